@@ -1,0 +1,80 @@
+#include <cuda_runtime.h>
+
+#include <array>
+
+#include "kernels/all_reduce/cuda.h"
+#include "kernels/all_reduce/kernel.cuh"
+
+namespace commd::gpu {
+namespace {
+
+using Kernel = void (*)(AllReduceArgs);
+
+enum Shape : std::uint8_t { kRagged, kOnePacket, kTwoPackets, kShapeCount };
+using KernelsByShape = std::array<Kernel, kShapeCount>;
+
+template <class Format, class Method, template <class> class Epilogue>
+constexpr KernelsByShape kByShape = {all_reduce<Method, Share<Format, Ragged, 1>, Epilogue>,
+                                     all_reduce<Method, Share<Format, Aligned, 1>, Epilogue>,
+                                     all_reduce<Method, Share<Format, Aligned, 2>, Epilogue>};
+
+/// Indexed by 2 * has_norm + two_shot.
+using KernelTable = std::array<KernelsByShape, 4>;
+
+template <class Format>
+constexpr KernelTable kTable = {
+    kByShape<Format, OneShot, StoreSum>, kByShape<Format, TwoShot, StoreSum>,
+    kByShape<Format, OneShot, ResidualRmsNorm>, kByShape<Format, TwoShot, ResidualRmsNorm>};
+
+const KernelTable& kernels_for(DType dtype) {
+  if (dtype == DType::kBFloat16) return kTable<BFloat16>;
+  return dtype == DType::kFloat16 ? kTable<Float16> : kTable<Float32>;
+}
+
+/// Alignment may differ between ranks, so it picks the kernel but never changes the plan.
+Shape shape_of(const AllReduceOp& op, const Plan& plan) {
+  auto bits = static_cast<std::uintptr_t>(plan.row_elements * element_bytes(op.dtype));
+  for (const std::byte* operand : std::initializer_list<const std::byte*>{
+           op.input, op.residual, op.weight, op.output, op.residual_out}) {
+    bits |= reinterpret_cast<std::uintptr_t>(operand);
+  }
+  if (bits % kPacketBytes != 0) return kRagged;
+  return plan.packets_per_thread == 1 ? kOnePacket : kTwoPackets;
+}
+
+}  // namespace
+
+void load_all_reduce_kernels(DType dtype) {
+  for (const KernelsByShape& kernels : kernels_for(dtype)) {
+    for (const Kernel kernel : kernels) load_kernel(reinterpret_cast<const void*>(kernel));
+  }
+}
+
+void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare& share,
+                       Stream stream, const Completion& completion) {
+  const Plan plan = make_plan(op, group, share);
+  const auto grid = static_cast<std::uint32_t>(plan.parts * 2 * kMaxBlocks + plan.row_step);
+  // Where ranks share a GPU, a dependent kernel that started early could take a peer's SMs.
+  const bool release_early = op.programmatic_launch && share.ranks_per_gpu == 1;
+  const AllReduceArgs args{
+      {group, Signature::make(op.kind, op.dtype, plan.algorithm, op.tokens, op.hidden, grid),
+       completion, new_badge(), release_early},
+      op,
+      plan};
+
+  cudaLaunchAttribute programmatic{};
+  programmatic.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  programmatic.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(plan.row_step, plan.parts);
+  config.blockDim = dim3(plan.threads);
+  config.stream = stream;
+  config.attrs = &programmatic;
+  config.numAttrs = op.programmatic_launch ? 1 : 0;
+
+  const int variant = (op.has_norm() ? 2 : 0) + (plan.algorithm == Algorithm::kTwoShot ? 1 : 0);
+  const Kernel kernel = kernels_for(op.dtype)[variant][shape_of(op, plan)];
+  check_runtime(cudaLaunchKernelEx(&config, kernel, args), "launch the all-reduce");
+}
+
+}  // namespace commd::gpu

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "kernels/all_reduce/op.h"
+#include "kernels/all_reduce/plan.h"
+#include "kernels/core/cuda_launch.h"
+
+namespace commd::gpu {
+
+/// Loads every kernel for `dtype` into the current context.
+void load_all_reduce_kernels(DType dtype);
+
+/// Enqueues a validated `op` on the current context. Workers and the daemon both launch this way.
+void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare& share,
+                       Stream stream, const Completion& completion = {});
+
+}  // namespace commd::gpu

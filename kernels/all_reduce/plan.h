@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/all_reduce/op.h"
+#include "kernels/core/group.h"
+
+namespace commd::gpu {
+
+/// With the kernels' 64 registers a thread, an SM holds two of the largest blocks.
+inline constexpr int kMaxBlockThreads = 512;
+inline constexpr int kThreadsPerSm = 1024;
+inline constexpr int kPacketBytes = 16;
+inline constexpr int kLinePackets = 8;  ///< Senders never share a 128-byte line.
+
+/// How a call is laid over thread blocks and slots. It depends only on what ranks agree on.
+///
+/// Block (x, y) takes part y of row x and of every `row_step` rows after. Row r passes
+/// through row r % lap_rows of the slot; `lap_rows` is a multiple of `row_step`, so a block only
+/// ever reuses its own part of the slot.
+struct Plan {
+  Algorithm algorithm;
+  int threads;
+  int packets_per_thread;  ///< In flight at once: 1 or 2.
+  int rows;                ///< Without a norm, several tokens may be folded into a row.
+  int row_elements;
+  int row_packets;
+  int row_step;
+  int parts;
+  int part_packets;
+  int lap_rows;
+  int piece_packets;  ///< What one sender has of a slot row: a row (one-shot) or a segment.
+  int slot_row_packets;
+  std::uint32_t piece_reciprocal;  ///< 2^32 / piece_packets, rounded up.
+  float inverse_row_elements;
+};
+
+Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share);
+
+}  // namespace commd::gpu

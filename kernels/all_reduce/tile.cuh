@@ -1,0 +1,108 @@
+// Which packets of which rows a thread works on.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/all_reduce/op.h"
+#include "kernels/all_reduce/plan.h"
+#include "kernels/core/access.cuh"
+#include "kernels/core/round.cuh"
+
+namespace commd::gpu {
+
+struct AllReduceArgs {
+  RoundArgs round;
+  AllReduceOp op;
+  Plan plan;
+};
+
+/// The block's share of the call. A thread walks a row in tiles of kPackets packets, a block's
+/// width apart; a tile is named by the index of its first packet.
+template <class FormatType, class Access, int kTilePackets>
+class Share {
+ public:
+  using Format = FormatType;
+  static constexpr int kPackets = kTilePackets;
+
+  struct Tile {
+    Packet at[kPackets];
+  };
+
+  __device__ explicit Share(const Plan& plan) : plan_(plan) {}
+
+  static __device__ int first_row() { return static_cast<int>(blockIdx.x); }
+  [[nodiscard]] __device__ int first_tile() const { return begin() + static_cast<int>(threadIdx.x); }
+  [[nodiscard]] __device__ int tile_step() const { return kPackets * plan_.threads; }
+  /// The same for all threads of the block, some of which may have no packet left in the tile.
+  [[nodiscard]] __device__ bool is_last(int tile) const {
+    return tile - static_cast<int>(threadIdx.x) + tile_step() >= end();
+  }
+  [[nodiscard]] __device__ bool holds(int packet) const { return packet < end(); }
+  [[nodiscard]] __device__ int packet(int tile, int i) const { return tile + i * plan_.threads; }
+
+  /// Calls `visit(i, packet)` for each packet of the tile that is inside the row.
+  template <class Visit>
+  __device__ __forceinline__ void for_packets(int tile, Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kPackets; ++i) {
+      if (holds(packet(tile, i))) visit(i, packet(tile, i));
+    }
+  }
+
+  template <class Byte>
+  [[nodiscard]] __device__ Byte* row_of(Byte* tensor, int row) const {
+    return tensor + std::int64_t{row} * (plan_.row_elements * int{sizeof(typename Format::Bits)});
+  }
+
+  template <class As = Format>
+  [[nodiscard]] __device__ Packet load_packet(const std::byte* row, int packet) const {
+    return Access::template load<As>(row, packet, plan_.row_elements);
+  }
+
+  __device__ void store_packet(std::byte* row, int packet, const Packet& value) const {
+    Access::template store<Format>(row, packet, plan_.row_elements, value);
+  }
+
+  [[nodiscard]] __device__ Tile load(const std::byte* tensor, int row, int tile) const {
+    Tile values{};
+    for_packets(tile, [&](int i, int at) { values.at[i] = load_packet(row_of(tensor, row), at); });
+    return values;
+  }
+
+  __device__ void store(std::byte* tensor, int row, int tile, const Tile& values) const {
+    for_packets(tile, [&](int i, int at) { store_packet(row_of(tensor, row), at, values.at[i]); });
+  }
+
+  /// Calls `visit(packet, value)` across the block's part of a row. `values` is the row's first
+  /// tile, which the caller loads so that it can do so early.
+  template <class Visit>
+  __device__ __forceinline__ void read_row(const std::byte* tensor, int row, Tile values,
+                                           Visit visit) const {
+    for (int tile = first_tile();; values = load(tensor, row, tile += tile_step())) {
+      for_packets(tile, [&](int i, int at) { visit(at, values.at[i]); });
+      if (is_last(tile)) return;
+    }
+  }
+
+  __device__ void poison(std::byte* tensor) const {
+    for (int row = first_row(); row < plan_.rows; row += plan_.row_step) {
+#pragma unroll 1
+      for (int at = first_tile(); at < end(); at += plan_.threads) {
+        store_packet(row_of(tensor, row), at, Packet::filled(kNanWord));
+      }
+    }
+  }
+
+ private:
+  // Only one-packet tiles are ever split between blocks.
+  [[nodiscard]] __device__ int begin() const {
+    return kPackets == 1 ? static_cast<int>(blockIdx.y) * plan_.part_packets : 0;
+  }
+  [[nodiscard]] __device__ int end() const {
+    return kPackets == 1 ? min(begin() + plan_.part_packets, plan_.row_packets) : plan_.row_packets;
+  }
+
+  const Plan& plan_;
+};
+
+}  // namespace commd::gpu

@@ -1,0 +1,58 @@
+// Reading and writing the caller's rows a packet at a time.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/core/packet.cuh"
+
+namespace commd::gpu {
+
+/// For rows that start on a packet boundary and hold whole packets.
+struct Aligned {
+  template <class Format>
+  static __device__ Packet load(const std::byte* row, int packet, int /*elements*/) {
+    const uint4 words = reinterpret_cast<const uint4*>(row)[packet];
+    return {{words.x, words.y, words.z, words.w}};
+  }
+
+  template <class Format>
+  static __device__ void store(std::byte* row, int packet, int /*elements*/, const Packet& value) {
+    reinterpret_cast<uint4*>(row)[packet] = {value.words[0], value.words[1], value.words[2],
+                                             value.words[3]};
+  }
+};
+
+/// For any row. Elements past its end read as zero and are not written.
+struct Ragged {
+  template <class Format>
+  static __device__ Packet load(const std::byte* row, int packet, int elements) {
+    const int first = packet * Values<Format>::kCount;
+    const auto* source = reinterpret_cast<const Format::Bits*>(row) + first;
+    Packet value{};
+#pragma unroll
+    for (int i = 0; i < Values<Format>::kCount; ++i) {
+      const std::uint32_t bits = first + i < elements ? source[i] : 0;
+      value.words[i / Format::kPerWord] |= bits << (16 * (i % Format::kPerWord));
+    }
+    return value;
+  }
+
+  template <class Format>
+  static __device__ void store(std::byte* row, int packet, int elements, const Packet& value) {
+    const int first = packet * Values<Format>::kCount;
+    auto* target = reinterpret_cast<Format::Bits*>(row) + first;
+#pragma unroll
+    for (int i = 0; i < Values<Format>::kCount; ++i) {
+      const std::uint32_t bits = value.words[i / Format::kPerWord] >> (16 * (i % Format::kPerWord));
+      if (first + i < elements) target[i] = static_cast<Format::Bits>(bits);
+    }
+  }
+};
+
+/// A hint, which is harmless on any address.
+__device__ inline void prefetch(const std::byte* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+}  // namespace commd::gpu

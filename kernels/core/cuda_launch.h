@@ -1,0 +1,32 @@
+// The CUDA side of kernels/core, for callers that are not compiled by nvcc.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/core/group.h"
+
+struct CUstream_st;
+
+namespace commd::gpu {
+
+using Stream = CUstream_st*;
+
+/// Throws if `result`, a cudaError_t, is a failure.
+void check_runtime(int result, const char* action);
+
+/// Tells one launch from any other that could run beside it.
+std::uint64_t new_badge();
+
+/// Makes the current context load `kernel` now: a lazy load can wait on a kernel that is spinning.
+void load_kernel(const void* kernel);
+
+void load_gate_kernels();
+
+/// Counts a call that this rank refused, at its place in `stream`, so that no peer waits for it.
+void launch_rejection(const Group& group, Stream stream);
+
+/// Closes the gate and waits a bounded time for the blocks inside to leave. Afterwards no launch
+/// touches the slots. `drained`, which the device can write, is set to 1 unless that time ran out.
+void launch_gate_closer(Gate* gate, std::uint32_t* drained, Stream stream);
+
+}  // namespace commd::gpu

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cerrno>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "commd/error.h"
+
+namespace commd {
+
+template <class... Args>
+[[noreturn]] void fail(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
+  throw Error(code, fmt::format(format, std::forward<Args>(args)...));
+}
+
+/// Throws for a system call that has just failed.
+[[noreturn]] inline void fail_errno(std::string_view action, int number = errno) {
+  const bool exhausted =
+      number == ENOMEM || number == ENOSPC || number == EMFILE || number == ENFILE;
+  fail(exhausted ? ErrorCode::kOutOfMemory : ErrorCode::kInternal, "cannot {}: {}", action,
+       std::generic_category().message(number));
+}
+
+}  // namespace commd

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/core/gate.h"
+#include "kernels/core/status_page.h"
+
+namespace commd {
+
+/// Memory that peers write into. A rank has two slots and operations alternate between them. Two
+/// are enough: a peer can start operation n + 2 only after it has this rank's header of n + 1,
+/// which is sent when n has finished here.
+///
+/// A slot starts out filled with kFillByte, and its payload returns to that after each use.
+struct Slot {
+  static constexpr std::int64_t kStrideBytes = 32 * kMiB;  ///< Address space, whatever the size.
+  static constexpr std::int64_t kMaxBytes = 30 * kMiB;
+  static constexpr std::int64_t kPayloadOffset = 256 * kKiB;
+  static constexpr std::uint8_t kFillByte = 0xFF;
+  static constexpr int kMaxSplitBlocks = 256;
+  static constexpr int kMaxSplitPartials = 128;
+
+  /// The daemon's kernels keep their gate here, out of the workers' reach. Zero at first.
+  Gate daemon_gate;
+  alignas(256) Header headers[kMaxRanks];
+  /// Handshakes so far between the blocks of one index; entry [block][rank] is that rank's count.
+  alignas(256) std::uint32_t laps[kMaxBlocks][kMaxRanks];
+  /// Sums of squares passed between this rank's blocks when they share a row.
+  std::uint32_t partials[kMaxSplitBlocks][kMaxSplitPartials];
+
+  COMMD_HOST_DEVICE std::byte* payload() {
+    return reinterpret_cast<std::byte*>(this) + kPayloadOffset;
+  }
+};
+static_assert(sizeof(Slot) <= Slot::kPayloadOffset);
+
+/// One rank's view of a buffer, as addresses in the launching process.
+struct Group {
+  std::byte* slots = nullptr;  ///< Every rank's two slots, Slot::kStrideBytes apart.
+  Gate* gate = nullptr;
+  StatusPage* status = nullptr;
+  std::int64_t slot_bytes = 0;
+  int rank = 0;
+  int world_size = 1;
+
+  static COMMD_HOST_DEVICE constexpr std::int64_t slot_offset(int rank, int parity) {
+    return (2 * rank + parity) * Slot::kStrideBytes;
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE Slot& slot(int owner, std::uint64_t operation) const {
+    return *reinterpret_cast<Slot*>(slots + slot_offset(owner, static_cast<int>(operation & 1)));
+  }
+  [[nodiscard]] std::int64_t payload_bytes() const { return slot_bytes - Slot::kPayloadOffset; }
+};
+
+/// How an operation that the daemon runs tells the worker. Empty for an inline launch.
+struct Completion {
+  std::uint32_t* word = nullptr;  ///< Set to `value` if the operation succeeds.
+  std::uint32_t* wake = nullptr;  ///< If not null, set to 1 afterwards, success or not.
+  std::uint32_t value = 0;
+};
+
+/// The part of a GPU that one rank may count on. All ranks of a buffer must use the same.
+struct GpuShare {
+  int sm_count = 0;
+  int ranks_per_gpu = 1;
+  int reserved_sms = 0;  ///< Held by kernels that wait for this one.
+};
+
+}  // namespace commd

@@ -1,0 +1,65 @@
+// Number formats on the CPU. The conversions have no branches, so loops over them vectorise.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "commd/types.h"
+
+namespace commd::host {
+
+inline constexpr std::uint32_t kMagnitudeMask = 0x7FFFFFFF;
+inline constexpr std::uint32_t kInfinityBits = 0x7F800000;
+inline constexpr std::uint32_t kNan16 = 0x7FFF;
+
+struct Float32 {
+  using Bits = float;
+  static float widen(Bits value) { return value; }
+  static Bits narrow(float value) { return value; }
+};
+
+struct BFloat16 {
+  using Bits = std::uint16_t;
+  static float widen(Bits value) { return std::bit_cast<float>(std::uint32_t{value} << 16); }
+  static Bits narrow(float value) {
+    const auto bits = std::bit_cast<std::uint32_t>(value);
+    const std::uint32_t nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+    return static_cast<Bits>((bits & kMagnitudeMask) > kInfinityBits ? kNan16 : nearest_even);
+  }
+};
+
+struct Float16 {
+  using Bits = std::uint16_t;
+  static constexpr std::uint32_t kRebias = (127 - 15) << 23;
+
+  static float widen(Bits value) {
+    const std::uint32_t magnitude = value & 0x7FFFU;
+    const auto subnormal =
+        std::bit_cast<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
+    const std::uint32_t normal = (magnitude << 13) + (magnitude >= 0x7C00 ? 2 * kRebias : kRebias);
+    return std::bit_cast<float>(((value & 0x8000U) << 16) | (magnitude < 0x400 ? subnormal : normal));
+  }
+
+  static Bits narrow(float value) {
+    const auto bits = std::bit_cast<std::uint32_t>(value);
+    const std::uint32_t magnitude = bits & kMagnitudeMask;
+    // The unit in the last place of 0.5 is the subnormal step, so adding it does the rounding.
+    const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
+                                    std::bit_cast<std::uint32_t>(0.5F);
+    const std::uint32_t normal =
+        std::min((magnitude - kRebias + 0xFFF + ((magnitude >> 13) & 1)) >> 13, 0x7C00U);
+    const std::uint32_t number = ((bits >> 16) & 0x8000) | (magnitude < 0x38800000 ? subnormal : normal);
+    return static_cast<Bits>(magnitude > kInfinityBits ? kNan16 : number);
+  }
+};
+
+/// Calls `visit` with the format of `dtype`.
+template <class Visit>
+[[gnu::always_inline]] inline auto with_format(DType dtype, Visit visit) {
+  if (dtype == DType::kBFloat16) return visit(BFloat16{});
+  if (dtype == DType::kFloat16) return visit(Float16{});
+  return visit(Float32{});
+}
+
+}  // namespace commd::host

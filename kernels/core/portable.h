@@ -1,0 +1,61 @@
+// What code shared by CUDA and host kernels needs in order to compile as both.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define COMMD_HOST_DEVICE __host__ __device__
+#else
+#define COMMD_HOST_DEVICE
+#endif
+
+#ifdef __CUDA_ARCH__
+#define COMMD_NO_UNROLL _Pragma("unroll 1")
+#else
+#define COMMD_NO_UNROLL
+#endif
+
+namespace commd {
+
+inline constexpr std::int64_t kKiB = 1024;
+inline constexpr std::int64_t kMiB = 1024 * kKiB;
+
+template <class T>
+COMMD_HOST_DEVICE constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+COMMD_HOST_DEVICE constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// Words that other processes and devices touch. On the GPU, volatile is a relaxed access at system
+// scope; callers order it with fence_system(). The host's accesses are acquire and release anyway.
+
+template <class T>
+COMMD_HOST_DEVICE T load_shared(const T& word) {
+#ifdef __CUDA_ARCH__
+  return *static_cast<const volatile T*>(&word);
+#else
+  return __atomic_load_n(&word, __ATOMIC_ACQUIRE);
+#endif
+}
+
+template <class T>
+COMMD_HOST_DEVICE void store_shared(T& word, T value) {
+#ifdef __CUDA_ARCH__
+  *static_cast<volatile T*>(&word) = value;
+#else
+  __atomic_store_n(&word, value, __ATOMIC_RELEASE);
+#endif
+}
+
+COMMD_HOST_DEVICE inline void fence_system() {
+#ifdef __CUDA_ARCH__
+  __threadfence_system();
+#endif
+}
+
+}  // namespace commd

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#define COMMD_API __attribute__((visibility("default")))
+
+namespace commd {
+
+enum class ErrorCode : std::uint8_t {
+  kInvalidArgument,  ///< The request can never succeed as written.
+  kNotFound,         ///< No such buffer or device.
+  kConflict,         ///< Clashes with what exists: another spec, a taken rank, a buffer in use.
+  kUnavailable,      ///< No daemon, no driver, or no path between the GPUs.
+  kOutOfMemory,
+  kTimeout,   ///< A rank did not arrive before the deadline.
+  kMismatch,  ///< Ranks made different calls.
+  kAborted,   ///< A rank or the daemon went away, or the buffer was destroyed or closed.
+  kInternal,  ///< The operating system or the driver failed.
+};
+
+/// The one exception type that commd throws.
+class COMMD_API Error : public std::runtime_error {
+ public:
+  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  [[nodiscard]] ErrorCode code() const noexcept { return code_; }
+
+ private:
+  ErrorCode code_;
+};
+
+}  // namespace commd

@@ -1,0 +1,218 @@
+// One operation as a thread block sees it: entering through the gate, waiting for peers, comparing
+// calls and leaving.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/core/group.h"
+#include "kernels/core/packet.cuh"
+#include "kernels/core/wait.cuh"
+
+namespace commd::gpu {
+
+/// Must be a __grid_constant__ parameter, since Round keeps its address.
+struct RoundArgs {
+  Group group;
+  Signature signature;
+  Completion completion;
+  std::uint64_t badge;  ///< From new_badge().
+  bool release_dependents_early;
+};
+
+/// With programmatic dependent launch, nothing may be read before this.
+__device__ inline void wait_for_earlier_kernels([[maybe_unused]] const RoundArgs& args) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (args.release_dependents_early) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+class Round {
+ public:
+  /// A badge counts 1 in its low bits and names its launch in the rest.
+  static constexpr std::uint64_t kBadgeCountMask = 0xFFFF;
+
+  /// The whole block enters together.
+  __device__ explicit Round(const RoundArgs& args) : args_(args) {
+    if (threadIdx.x == 0) announce(args);
+    __syncthreads();
+    const Ticket ticket = state().ticket;
+    failed_ = !ticket.open();
+    slots_ = reinterpret_cast<std::byte*>(&args.group.slot(0, ticket.operation()));
+    if (!failed_ && block() == 0 && is_envoy()) {
+      const Waiter self = waiter(args);
+      slot(static_cast<int>(threadIdx.x)).headers[rank()].write(self.operation, self.signature);
+    }
+  }
+
+  static __device__ unsigned block() { return blockIdx.y * gridDim.x + blockIdx.x; }
+  [[nodiscard]] __device__ int rank() const { return args_.group.rank; }
+  [[nodiscard]] __device__ int world_size() const { return args_.group.world_size; }
+  /// This thread's view. It is the block's only after the constructor and sync().
+  [[nodiscard]] __device__ bool ok() const { return !failed_; }
+
+  [[nodiscard]] __device__ Slot& slot(int owner) const {
+    return *reinterpret_cast<Slot*>(slots_ + Group::slot_offset(owner, 0));
+  }
+  [[nodiscard]] __device__ Packet* packets(int owner) const {
+    return reinterpret_cast<Packet*>(slot(owner).payload());
+  }
+
+  /// Waits for every peer to begin, and checks that it makes the same call. A late, lost or
+  /// mistaken rank is found and named here. Call it once, after the first sends, so that it costs
+  /// no trip of its own; the next sync() spreads the result.
+  __device__ void meet_peers() {
+    if (!is_envoy()) return;
+    const Header& header = slot(rank()).headers[threadIdx.x];
+    const Waiter self = waiter(args_);
+    Signature other{};
+    const bool arrived = spin_until([&] { return header.read(self.operation, other); },
+                                    [this](unsigned) { return judge(args_); });
+    if (arrived && other == self.signature) return;
+    if (arrived) raise_mismatch(args_, other.shape, other.call);
+    failed_ = true;
+  }
+
+  /// Polls until `ready()`, or until the operation fails. This is inlined in every hot loop, so it
+  /// only notices failure and leaves the explaining to meet_peers() and leave().
+  template <class Ready>
+  __device__ __forceinline__ void wait(Ready ready) {
+    const auto patient = [this](unsigned polls) {
+      constexpr unsigned kPollsPerLook = 1 << 15;
+      const Group& group = args_.group;
+      if (failed_ || has_failed(*group.gate)) return false;
+      if (polls % kPollsPerLook != 0) return true;
+      return !group.status->aborted() &&
+             now_ns() - state().start_ns < load_shared(group.status->ranks[rank()].timeout_ns);
+    };
+    if (!spin_until(ready, patient)) failed_ = true;
+  }
+
+  /// A block barrier that also shares failure.
+  __device__ bool sync() {
+    failed_ = __syncthreads_or(static_cast<int>(failed_)) != 0;
+    return ok();
+  }
+
+  /// Returns once the same block of every rank has erased what it received, so that the block may
+  /// use its part of the slot again.
+  __device__ bool handshake() {
+    auto& counts = slot(rank()).laps[block()];
+    const std::uint32_t lap = load_shared(counts[rank()]) + 1;
+    if (!sync()) return false;
+    if (threadIdx.x == rank()) store_shared(counts[rank()], lap);
+    if (is_envoy()) {
+      // Releases the block's erasures, which the barrier above ordered before this thread.
+      std::uint32_t* theirs = &slot(static_cast<int>(threadIdx.x)).laps[block()][rank()];
+      asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(theirs), "r"(lap) : "memory");
+      wait([&] {
+        std::uint32_t seen;
+        asm volatile("ld.acquire.sys.global.u32 %0, [%1];"
+                     : "=r"(seen)
+                     : "l"(&counts[threadIdx.x])
+                     : "memory");
+        return static_cast<std::int32_t>(seen - lap) >= 0;
+      });
+    }
+    return sync();
+  }
+
+  /// Follows the last sync() and any poisoning.
+  __device__ void leave() const {
+    if (failed_) __syncthreads();
+    if (threadIdx.x != 0) return;
+    if (failed_) raise_stall(args_);
+    Gate& gate = *args_.group.gate;
+    atomicAdd(as_atomic(gate.occupants), 0 - args_.badge);
+    if (args_.completion.word == nullptr) {
+      atomicAdd(as_atomic(gate.exits), share());
+    } else {
+      complete(gate, args_.completion);
+    }
+  }
+
+ private:
+  struct State {
+    Ticket ticket;
+    std::uint64_t start_ns;
+  };
+
+  static __device__ State& state() {
+    __shared__ State block_state;
+    return block_state;
+  }
+
+  static __device__ std::uint64_t share() { return Ticket::share(block(), gridDim.x * gridDim.y); }
+
+  /// Thread p speaks to rank p.
+  [[nodiscard]] __device__ bool is_envoy() const {
+    return threadIdx.x < world_size() && threadIdx.x != rank();
+  }
+
+  static __device__ Waiter waiter(const RoundArgs& args) {
+    const Ticket ticket = state().ticket;
+    return {args.group.rank, args.group.world_size, ticket.operation(),
+            args.signature.after_rejections(ticket.rejections())};
+  }
+
+  static __device__ void announce(const RoundArgs& args) {
+    Gate& gate = *args.group.gate;
+    const std::uint64_t ticket = atomicAdd(as_atomic(gate.ticket), share());
+    const std::uint64_t inside = atomicAdd(as_atomic(gate.occupants), args.badge);
+    state() = {{ticket}, now_ns()};
+    if (inside != (inside & kBadgeCountMask) * args.badge) refuse_overlap(args);
+  }
+
+  // The rare paths stay out of line, so that they cost the hot loops no registers.
+
+  static __device__ __noinline__ void refuse_overlap(const RoundArgs& args) {
+    const Group& group = args.group;
+    raise_fault(*group.gate, *group.status, group.rank,
+                waiter(args).fault(FaultKind::kConcurrentUse, RankSet{1} << group.rank));
+    state().ticket.bits |= Ticket::kFailed;
+  }
+
+  static __device__ __noinline__ void raise_mismatch(const RoundArgs& args, std::uint64_t shape,
+                                                     std::uint64_t call) {
+    const Group& group = args.group;
+    raise_fault(*group.gate, *group.status, group.rank,
+                waiter(args).mismatch(static_cast<int>(threadIdx.x), {shape, call}));
+  }
+
+  /// Any other cause has been reported by now, and the first report stands.
+  static __device__ __noinline__ void raise_stall(const RoundArgs& args) {
+    const Group& group = args.group;
+    if (!Ticket{load_shared(group.gate->ticket)}.open()) return;
+    Fault stall = waiter(args).fault(FaultKind::kTimeout, 0);
+    stall.timeout_ns = load_shared(group.status->ranks[group.rank].timeout_ns);
+    raise_fault(*group.gate, *group.status, group.rank, stall);
+  }
+
+  static __device__ __noinline__ bool judge(const RoundArgs& args) {
+    const Group& group = args.group;
+    const Waiter self = waiter(args);
+    const Header* headers = group.slot(group.rank, self.operation).headers;
+    return may_keep_waiting(
+        *group.gate, *group.status, self, state().start_ns,
+        [&](int peer, Signature& other) { return headers[peer].read(self.operation, other); });
+  }
+
+  /// The last block out tells the worker. Its kernels are on this GPU, so device scope orders the
+  /// outputs before the word; only a stream that waits on host memory needs more.
+  static __device__ void complete(Gate& gate, const Completion& completion) {
+    __threadfence();
+    const std::uint64_t exits = atomicAdd(as_atomic(gate.exits), share()) + share();
+    if (exits % Ticket::kOperation != 0) return;
+    completion.wake == nullptr ? __threadfence() : __threadfence_system();
+    if (Ticket{load_shared(gate.ticket)}.open()) store_shared(*completion.word, completion.value);
+    if (completion.wake == nullptr) return;
+    __threadfence_system();
+    store_shared(*completion.wake, 1U);
+  }
+
+  const RoundArgs& args_;
+  std::byte* slots_;  // Rank 0's slot for this operation.
+  bool failed_;
+};
+
+}  // namespace commd::gpu

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+
+#include "commd/types.h"
+#include "kernels/core/portable.h"
+
+namespace commd {
+
+enum class OpKind : std::uint8_t { kAllReduce, kAllReduceRmsNorm };
+
+/// 48 bits of payload under the low 16 bits of an operation number. Each word proves its own
+/// freshness, so a message of several needs no fence. Sixteen bits are enough because every such
+/// word is rewritten at least every second operation.
+struct Tagged {
+  static constexpr int kPayloadBits = 48;
+
+  static COMMD_HOST_DEVICE std::uint64_t make(std::uint64_t operation, std::uint64_t payload) {
+    return (operation << kPayloadBits) | payload;
+  }
+  static COMMD_HOST_DEVICE std::uint64_t payload(std::uint64_t word) {
+    return word & ((std::uint64_t{1} << kPayloadBits) - 1);
+  }
+  /// How many operations `word` is ahead of `operation`, across wraps; negative if behind.
+  static COMMD_HOST_DEVICE int lead(std::uint64_t word, std::uint64_t operation) {
+    return static_cast<std::int16_t>((word >> kPayloadBits) - operation);
+  }
+};
+
+/// All that ranks must agree on for one call, in two Tagged payloads.
+struct Signature {
+  std::uint64_t shape;
+  std::uint64_t call;
+
+  /// `grid` stands for the launch geometry, and has 20 bits.
+  static Signature make(OpKind kind, DType dtype, Algorithm algorithm, std::int64_t tokens,
+                        std::int64_t hidden, std::uint32_t grid) {
+    const auto bits = [](auto field, int at) { return static_cast<std::uint64_t>(field) << at; };
+    return {bits(tokens, 16) | bits(hidden, 0),
+            bits(grid, 28) | bits(algorithm, 24) | bits(dtype, 16) | bits(kind, 8)};
+  }
+
+  /// A rank that refused a call which its peers made is out of step, whatever it calls next.
+  [[nodiscard]] COMMD_HOST_DEVICE Signature after_rejections(std::uint8_t count) const {
+    return {shape, call | count};
+  }
+
+  [[nodiscard]] std::int64_t tokens() const { return static_cast<std::uint32_t>(shape >> 16); }
+  [[nodiscard]] std::int64_t hidden() const { return static_cast<std::uint16_t>(shape); }
+  [[nodiscard]] COMMD_HOST_DEVICE std::uint8_t rejections() const { return call & 0xFF; }
+  [[nodiscard]] OpKind kind() const { return static_cast<OpKind>((call >> 8) & 0xFF); }
+  [[nodiscard]] DType dtype() const { return static_cast<DType>((call >> 16) & 0xFF); }
+  [[nodiscard]] Algorithm algorithm() const { return static_cast<Algorithm>((call >> 24) & 0xF); }
+  [[nodiscard]] std::uint32_t grid() const { return (call >> 28) & 0xFFFFF; }
+
+  COMMD_HOST_DEVICE bool operator==(const Signature& other) const {
+    return shape == other.shape && call == other.call;
+  }
+};
+
+/// A Signature in memory that another rank writes.
+struct alignas(16) Header {
+  std::uint64_t shape;
+  std::uint64_t call;
+
+  COMMD_HOST_DEVICE void write(std::uint64_t operation, Signature signature) {
+    store_shared(shape, Tagged::make(operation, signature.shape));
+    store_shared(call, Tagged::make(operation, signature.call));
+  }
+
+  /// False until the whole header of `operation` is there.
+  COMMD_HOST_DEVICE bool read(std::uint64_t operation, Signature& signature) const {
+    const std::uint64_t first = load_shared(shape);
+    const std::uint64_t second = load_shared(call);
+    signature = {Tagged::payload(first), Tagged::payload(second)};
+    return Tagged::lead(first, operation) == 0 && Tagged::lead(second, operation) == 0;
+  }
+};
+
+}  // namespace commd

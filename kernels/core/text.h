@@ -1,0 +1,30 @@
+// Names and numbers as users read and write them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "commd/types.h"
+#include "kernels/core/status_page.h"
+
+namespace commd {
+
+std::string_view name_of(DType dtype);
+std::string_view name_of(Algorithm algorithm);
+std::string_view name_of(OpKind kind);
+
+/// Takes "bfloat16" or "bf16", and likewise for the others.
+DType parse_dtype(std::string_view text);
+Algorithm parse_algorithm(std::string_view text);
+
+/// "62.0 MiB"
+std::string human_bytes(std::int64_t bytes);
+
+/// "rank 3" or "ranks 1, 3", with each one's pid if `status` is given.
+std::string name_ranks(RankSet ranks, const StatusPage* status = nullptr);
+
+/// `text` in quotes, cut short and with all but printable ASCII escaped.
+std::string quote(std::string_view text);
+
+}  // namespace commd

@@ -1,0 +1,67 @@
+// The one way in which a kernel waits.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/core/gate.h"
+#include "kernels/core/verdict.h"
+
+namespace commd::gpu {
+
+__device__ inline std::uint64_t now_ns() {
+  std::uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+__device__ inline unsigned long long* as_atomic(std::uint64_t& word) {
+  return reinterpret_cast<unsigned long long*>(&word);
+}
+
+__device__ inline bool has_failed(const Gate& gate) {
+  return (load_shared(gate.ticket) & Ticket::kFailed) != 0;
+}
+
+/// Makes every later launch of this rank poison its outputs. True for the first caller.
+__device__ inline bool mark_failed(Gate& gate) {
+  return (atomicOr(as_atomic(gate.ticket), Ticket::kFailed) & Ticket::kFailed) == 0;
+}
+
+__device__ inline void raise_fault(Gate& gate, StatusPage& status, int rank, const Fault& fault) {
+  if (mark_failed(gate)) status.report(Reporter::kernel(rank), fault);
+}
+
+/// Whether a wait that began at `start_ns` may go on. Of all the threads that ask, one in each
+/// interval reads the status page; the others learn its verdict from the gate.
+template <class Arrived>
+__device__ bool may_keep_waiting(Gate& gate, StatusPage& status, const Waiter& waiter,
+                                 std::uint64_t start_ns, Arrived arrived) {
+  constexpr std::int64_t kLookIntervalNs = 500'000;
+  if (has_failed(gate)) return false;
+  const std::uint64_t looked_ns = load_shared(gate.looked_ns);
+  const std::uint64_t now = now_ns();
+  const auto waited_ns = static_cast<std::int64_t>(now - start_ns);
+  if (waited_ns < kLookIntervalNs || now - looked_ns < kLookIntervalNs) return true;
+  if (atomicCAS(as_atomic(gate.looked_ns), looked_ns, now) != looked_ns) return true;
+
+  if (status.aborted()) {
+    mark_failed(gate);
+    return false;
+  }
+  const Fault fault = judge_wait(status, waiter, waited_ns, arrived);
+  if (fault.kind == FaultKind::kNone) return true;
+  raise_fault(gate, status, waiter.rank, fault);
+  return false;
+}
+
+/// Polls until `ready()`. False if `patient(polls)`, which is asked now and then, says to stop.
+template <class Ready, class Patient>
+__device__ __forceinline__ bool spin_until(Ready ready, Patient patient) {
+  constexpr unsigned kPollsPerQuestion = 256;
+  for (unsigned polls = 1; !ready(); ++polls) {
+    if (polls % kPollsPerQuestion == 0 && !patient(polls)) return false;
+  }
+  return true;
+}
+
+}  // namespace commd::gpu

@@ -1,0 +1,165 @@
+#include "tests/unit/rig.h"
+
+#include <chrono>
+#include <new>
+#include <thread>
+
+#include "kernels/all_reduce/host.h"
+#include "kernels/core/fault_report.h"
+#include "kernels/core/host_round.h"
+
+#ifdef COMMD_CUDA
+#include <cuda_runtime_api.h>
+
+#include "kernels/all_reduce/cuda.h"
+#endif
+
+namespace commd::testing {
+namespace {
+constexpr float kEps = 1e-5F;
+}
+
+Rig::Rig(Place place, int world_size, std::int64_t slot_bytes) : place_(place), queues_(world_size) {
+  share_.ranks_per_gpu = world_size;
+#ifdef COMMD_CUDA
+  if (place == Place::kCuda) {
+    cudaDeviceGetAttribute(&share_.sm_count, cudaDevAttrMultiProcessorCount, 0);
+    gpu::load_gate_kernels();
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+      gpu::load_all_reduce_kernels(dtype);
+    }
+  }
+#endif
+  const auto keep = [&](std::shared_ptr<std::byte> block) {
+    return memory_.emplace_back(std::move(block)).get();
+  };
+  std::byte* slots = keep(allocate(place, Group::slot_offset(world_size, 0)));
+  auto* status = new (keep(allocate(place, sizeof(StatusPage), true))) StatusPage{};
+  for (int rank = 0; rank < world_size; ++rank) {
+    for (const int parity : {0, 1}) {
+      fill(place, slots + Group::slot_offset(rank, parity), Slot::kFillByte, slot_bytes);
+    }
+    auto* gate = reinterpret_cast<Gate*>(keep(allocate(place, sizeof(Gate))));
+    groups_.push_back({slots, gate, status, slot_bytes, rank, world_size});
+    streams_.push_back(make_stream(place));
+    status->ranks[rank].pid = 100 + rank;
+  }
+  set_timeout_ms(10'000);
+}
+
+void Rig::set_timeout_ms(std::uint64_t timeout_ms) const {
+  for (RankStatus& rank : status().ranks) store_shared(rank.timeout_ns, timeout_ms * 1'000'000);
+}
+
+void Rig::set_tickets(std::uint64_t bits) const {
+  for (const Group& group : groups_) copy(place_, &group.gate->ticket, &bits, sizeof bits);
+}
+
+void Rig::enqueue(int rank, const AllReduceOp& op) {
+  validate(op);
+  queues_.at(rank).emplace_back([=, this] {
+    if (place_ == Place::kHost) host::run_all_reduce(op, group(rank));
+#ifdef COMMD_CUDA
+    if (place_ == Place::kHost) return;
+    gpu::launch_all_reduce(op, group(rank), share_, static_cast<gpu::Stream>(stream(rank)));
+#endif
+  });
+}
+
+void Rig::reject(int rank) {
+  queues_.at(rank).emplace_back([=, this] {
+    if (place_ == Place::kHost) host::count_rejection(group(rank));
+#ifdef COMMD_CUDA
+    if (place_ == Place::kHost) return;
+    gpu::launch_rejection(group(rank), static_cast<gpu::Stream>(stream(rank)));
+#endif
+  });
+}
+
+void Rig::pause(int rank, int milliseconds) {
+  queues_.at(rank).emplace_back(
+      [=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); });
+}
+
+void Rig::run() {
+  std::vector<std::jthread> threads;
+  threads.reserve(queues_.size());
+  for (int rank = 0; rank < world_size(); ++rank) {
+    threads.emplace_back([=, this] {
+      for (const auto& step : std::exchange(queues_[rank], {})) step();
+      synchronize(place_, stream(rank));
+    });
+  }
+}
+
+std::string Rig::fault() const {
+  const std::optional<Error> error = read_fault(status(), "rig");
+  return error ? error->what() : "";
+}
+
+Call::Call(const Rig& rig, const CallSpec& spec, std::vector<Numbers> inputs) : spec_(spec) {
+  const std::int64_t count = spec.tokens * spec.hidden;
+  const DType weight_dtype = spec.wide_weight ? DType::kFloat32 : spec.dtype;
+  std::uint32_t seed = spec.seed * 100;
+  while (std::ssize(inputs) < rig.world_size()) {
+    inputs.push_back(random_numbers(spec.dtype, count, ++seed));
+  }
+  const bool has_residual = spec.norm && spec.residual;
+  const Numbers residual = random_numbers(spec.dtype, has_residual ? count : 0, ++seed);
+  const Numbers unwritten(count, 77);
+  weight_ = random_numbers(weight_dtype, spec.hidden, ++seed);
+  sum_ = expected_sum(spec.dtype, inputs);
+  if (has_residual) sum_ = expected_sum(spec.dtype, {sum_, residual});
+
+  for (int rank = 0; rank < rig.world_size(); ++rank) {
+    const auto array = [&](DType dtype, const Numbers& numbers) {
+      return Array(rig.place(), dtype, numbers, spec.misalign_odd_ranks ? rank % 2 : 0);
+    };
+    Operands& own = ranks_.emplace_back();
+    own.input = array(spec.dtype, inputs[rank]);
+    own.output = spec.in_place ? own.input : array(spec.dtype, unwritten);
+    if (has_residual) own.residual = array(spec.dtype, residual);
+    if (spec.norm) {
+      own.weight = array(weight_dtype, weight_);
+      own.residual_out = spec.in_place && has_residual ? own.residual : array(spec.dtype, unwritten);
+    }
+    own.op = {.kind = spec.norm ? OpKind::kAllReduceRmsNorm : OpKind::kAllReduce,
+              .dtype = spec.dtype,
+              .weight_dtype = weight_dtype,
+              .algorithm = spec.algorithm,
+              .sm_budget = spec.sm_budget,
+              .programmatic_launch = spec.programmatic_launch,
+              .eps = kEps,
+              .tokens = spec.tokens,
+              .hidden = spec.hidden,
+              .input = own.input.data(),
+              .residual = own.residual.data(),
+              .weight = own.weight.data(),
+              .output = own.output.data(),
+              .residual_out = own.residual_out.data()};
+  }
+}
+
+void Call::enqueue_on_all(Rig& rig) const {
+  for (int rank = 0; rank < rig.world_size(); ++rank) rig.enqueue(rank, op(rank));
+}
+
+::testing::AssertionResult Call::is_right() const {
+  const Numbers first = output(0);
+  auto result = spec_.norm ? close(spec_.dtype, first, expected_norm(sum_, weight_, kEps))
+                           : identical(first, sum_);
+  if (!result) return result << " in rank 0's output";
+  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+    result = identical(output(rank), first);
+    if (result && spec_.norm) result = identical(ranks_[rank].residual_out.read(), sum_);
+    if (!result) return result << " on rank " << rank;
+  }
+  return result;
+}
+
+::testing::AssertionResult Call::is_poisoned(int rank) const {
+  const auto result = all_nan(output(rank));
+  return result && spec_.norm ? all_nan(ranks_.at(rank).residual_out.read()) : result;
+}
+
+}  // namespace commd::testing

@@ -1,0 +1,101 @@
+// Ranks as threads (host) or streams (CUDA) of the test process, with no daemon.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "commd/error.h"
+#include "kernels/all_reduce/op.h"
+#include "kernels/core/group.h"
+#include "tests/support/memory.h"
+
+namespace commd::testing {
+
+class Rig {
+ public:
+  Rig(Place place, int world_size, std::int64_t slot_bytes = 2 * kMiB);
+
+  [[nodiscard]] Place place() const { return place_; }
+  [[nodiscard]] int world_size() const { return static_cast<int>(groups_.size()); }
+  [[nodiscard]] const Group& group(int rank) const { return groups_.at(rank); }
+  [[nodiscard]] StatusPage& status() const { return *groups_.front().status; }
+  [[nodiscard]] void* stream(int rank) const { return streams_.at(rank).get(); }
+  [[nodiscard]] const GpuShare& share() const { return share_; }
+
+  void set_timeout_ms(std::uint64_t timeout_ms) const;
+  void set_tickets(std::uint64_t bits) const;
+
+  // Each adds a step to a rank's queue, which run() works through.
+  void enqueue(int rank, const AllReduceOp& op);
+  void reject(int rank);
+  void pause(int rank, int milliseconds);
+  void run();
+
+  /// The fault's message, or "" if there is none.
+  [[nodiscard]] std::string fault() const;
+
+ private:
+  Place place_;
+  GpuShare share_;
+  std::vector<std::shared_ptr<std::byte>> memory_;
+  std::vector<std::shared_ptr<void>> streams_;
+  std::vector<Group> groups_;
+  std::vector<std::vector<std::function<void()>>> queues_;
+};
+
+struct CallSpec {
+  std::int64_t tokens = 3;
+  std::int64_t hidden = 64;
+  DType dtype = DType::kBFloat16;
+  Algorithm algorithm = Algorithm::kAuto;
+  bool norm = true;
+  bool residual = true;
+  bool wide_weight = false;
+  bool in_place = false;
+  bool misalign_odd_ranks = false;
+  bool programmatic_launch = false;
+  int sm_budget = 0;
+  std::uint32_t seed = 1;
+};
+
+/// One call's operands on every rank, and what it should yield.
+class Call {
+ public:
+  /// With random inputs, unless each rank's are given.
+  Call(const Rig& rig, const CallSpec& spec, std::vector<Numbers> inputs = {});
+
+  [[nodiscard]] const AllReduceOp& op(int rank) const { return ranks_.at(rank).op; }
+  [[nodiscard]] Numbers output(int rank) const { return ranks_.at(rank).output.read(); }
+  void enqueue_on_all(Rig& rig) const;
+
+  [[nodiscard]] ::testing::AssertionResult is_right() const;
+  [[nodiscard]] ::testing::AssertionResult is_poisoned(int rank) const;
+
+ private:
+  struct Operands {
+    Array input, residual, weight, output, residual_out;
+    AllReduceOp op;
+  };
+
+  CallSpec spec_;
+  Numbers sum_;  // With the residual, if there is one.
+  Numbers weight_;
+  std::vector<Operands> ranks_;
+};
+
+/// Runs each test on the host, and on the GPU if there is one.
+class OnEachBackend : public ::testing::TestWithParam<Place> {
+ protected:
+  void SetUp() override {
+    if (!is_available(GetParam())) GTEST_SKIP() << "no GPU";
+  }
+};
+
+#define COMMD_ON_EACH_BACKEND(Suite)                                                   \
+  using Suite = OnEachBackend;                                                         \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values(Place::kHost, Place::kCuda), \
+                           ::testing::PrintToStringParamName())
+
+}  // namespace commd::testing
