@@ -44,10 +44,12 @@ Shape shape_of(const AllReduceOp& op, const Plan& plan) {
 
 }  // namespace
 
-void load_all_reduce_kernels(DType dtype) {
+bool load_all_reduce_kernels(DType dtype) {
+  int architecture = 0;
   for (const KernelsByShape& kernels : kernels_for(dtype)) {
-    for (const Kernel kernel : kernels) load_kernel(reinterpret_cast<const void*>(kernel));
+    for (const Kernel kernel : kernels) architecture = load_kernel(reinterpret_cast<const void*>(kernel));
   }
+  return architecture >= 90;
 }
 
 void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare& share,

@@ -18,7 +18,8 @@ void check_runtime(int result, const char* action);
 std::uint64_t new_badge();
 
 /// Makes the current context load `kernel` now: a lazy load can wait on a kernel that is spinning.
-void load_kernel(const void* kernel);
+/// Returns the architecture that its source was compiled for: 90 for sm_90.
+int load_kernel(const void* kernel);
 
 void load_gate_kernels();
 

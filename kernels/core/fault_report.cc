@@ -69,7 +69,7 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
       return {ErrorCode::kInvalidArgument,
               fmt::format("{} posted a descriptor that is not valid; see the daemon's log", culprits)};
     case FaultKind::kLaunchFailed:
-      return {ErrorCode::kInternal, "the daemon could not launch an operation; see its log"};
+      return {ErrorCode::kInternal, "a launch failed; see the logs of the workers and the daemon"};
     case FaultKind::kNone:
       break;
   }

@@ -42,6 +42,7 @@ struct alignas(64) RankStatus {
   std::uint64_t late;  ///< The last wait to pass kLateAfterNs: operation << 16 | missing ranks.
   std::uint32_t rejections;
   std::int32_t pid;
+  std::uint32_t drained;  ///< Its gate is closed, with no kernel inside.
 };
 
 inline constexpr std::uint64_t kLateAfterNs = 10'000'000'000;
@@ -64,6 +65,7 @@ struct alignas(64) HostBarrier {
 struct StatusPage {
   std::uint32_t abort;  ///< 0, or 1 + the Reporter whose fault ended the buffer.
   RankSet departed;     ///< Ranks that finished their operations and closed.
+  std::uint32_t destroyed;  ///< Asks workers to give their memory back.
   HostBarrier barrier;
   RankStatus ranks[kMaxRanks];
   Fault faults[Reporter::kCount];

@@ -1,0 +1,39 @@
+# commctl and the tests link these objects, not libcommd: they use the protobuf messages too, and a
+# process can register those only once.
+add_library(commd_client OBJECT
+  arena.cc
+  attachment.cc
+  commd.cc
+  connection.cc
+  fork_safety.cc
+  host_launcher.cc
+  lease.cc
+  operands.cc
+  rank_memory.cc
+  settings.cc
+  staging.cc
+  watchdog.cc)
+target_include_directories(commd_client PUBLIC include)
+target_link_libraries(commd_client PUBLIC commd_proto)
+if(COMMD_CUDA)
+  target_sources(commd_client PRIVATE cuda_launcher.cc)
+endif()
+
+add_library(commd SHARED)
+add_library(commd::commd ALIAS commd)
+target_link_libraries(commd PRIVATE commd_client)
+target_link_options(commd PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+set(public_folders include ${PROJECT_SOURCE_DIR}/kernels/core/public)
+target_include_directories(commd INTERFACE ${public_folders})
+
+if(COMMD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(SKBUILD)
+  return()
+endif()
+
+list(TRANSFORM public_folders APPEND /)
+install(TARGETS commd LIBRARY DESTINATION lib COMPONENT native)
+install(DIRECTORY ${public_folders} DESTINATION include COMPONENT native)
+add_subdirectory(cli)

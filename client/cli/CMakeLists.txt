@@ -1,0 +1,3 @@
+add_executable(commctl buffers.cc doctor.cc main.cc output.cc trial.cc trial_rank.cc)
+target_link_libraries(commctl PRIVATE commd_client CLI11::CLI11)
+install(TARGETS commctl COMPONENT native)

@@ -1,0 +1,47 @@
+// commctl's commands. Each throws an Error if it cannot do its job.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "commd/commd.h"
+#include "commd/v1/buffer.pb.h"
+
+namespace commd::cli {
+
+struct Globals {
+  ClientOptions client;
+  bool json = false;
+};
+
+struct SpecFlags {
+  int world_size = 0;
+  std::int64_t max_tokens = 0;
+  std::int64_t hidden = 0;
+  std::string dtype = "bfloat16";
+  std::string launch = "auto";
+  std::optional<std::int64_t> arena_bytes;
+};
+
+struct BenchFlags {
+  int world_size = 0;  ///< 0 means one rank for each GPU, and at least two.
+  std::int64_t hidden = 4096;
+  std::vector<std::int64_t> tokens{1, 16, 128, 512};
+  std::string dtype = "bfloat16";
+  std::vector<std::string> launches{"inline", "daemon"};
+};
+
+void show_devices(const Globals& globals);
+void list_buffers(const Globals& globals, bool all_namespaces);
+void describe_buffer(const Globals& globals, const std::string& name);
+void estimate_buffer(const Globals& globals, const SpecFlags& flags);
+void create_buffer(const Globals& globals, const std::string& name, const SpecFlags& flags,
+                   const std::vector<std::string>& devices);
+void destroy_buffer(const Globals& globals, const std::string& name, bool force);
+void bench(const Globals& globals, const BenchFlags& flags);
+/// False if a check failed.
+bool doctor(const Globals& globals);
+
+}  // namespace commd::cli

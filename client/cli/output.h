@@ -1,0 +1,20 @@
+// How commctl prints.
+#pragma once
+
+#include <google/protobuf/message.h>
+
+#include <string>
+#include <vector>
+
+namespace commd::cli {
+
+using Row = std::vector<std::string>;
+
+/// In left-aligned columns.
+void print_table(const std::vector<Row>& rows);
+void print_json(const google::protobuf::Message& message);
+
+/// Prints rows under `header`, or as a JSON object whose `key` is a list of objects.
+void print_records(bool json, const std::string& key, const Row& header, std::vector<Row> rows);
+
+}  // namespace commd::cli

@@ -1,0 +1,134 @@
+// The processes of a trial. A child prints its times, or an error code and message.
+#include "client/cli/trial.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <random>
+#include <sstream>
+
+#include "client/cli/output.h"
+#include "client/connection.h"
+#include "kernels/core/fail.h"
+#include "proto/ipc/platform.h"
+
+namespace commd::cli {
+namespace {
+
+class Child {
+ public:
+  explicit Child(std::vector<std::string> arguments) {
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC) != 0) fail_errno("open a pipe");
+    output_ = UniqueFd(ends[0]);
+    const UniqueFd input(ends[1]);
+    std::vector<char*> argv(arguments.size() + 1);
+    std::ranges::transform(arguments, argv.begin(), [](std::string& word) { return word.data(); });
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, input.get(), STDOUT_FILENO);
+    const int error = posix_spawn(&pid_, "/proc/self/exe", &actions, nullptr, argv.data(), environ);
+    posix_spawn_file_actions_destroy(&actions);
+    if (error != 0) fail_errno("start a worker", error);
+  }
+
+  /// All that it printed.
+  [[nodiscard]] std::string finish() const {
+    std::string text;
+    std::array<char, 512> part{};
+    for (ssize_t length = 0; (length = read(output_.get(), part.data(), part.size())) > 0;) text.append(part.data(), length);
+    waitpid(pid_, nullptr, 0);
+    return text;
+  }
+
+ private:
+  pid_t pid_ = 0;
+  UniqueFd output_;
+};
+
+}  // namespace
+
+std::vector<int> shared_devices(const std::string& socket) {
+  const auto reply = client::Connection(socket).call(&client::Connection::Stub::ListDevices);
+  const std::vector<v1::Device>& own = platform_for(reply.backend()).devices();
+  std::vector<int> shared;
+  for (int index = 0; index < std::ssize(own); ++index) {
+    if (std::ranges::count(reply.devices(), own[index].uuid(), &v1::Device::uuid) > 0) shared.push_back(index);
+  }
+  if (shared.empty()) fail(ErrorCode::kUnavailable, "this process sees none of the daemon's GPUs");
+  return shared;
+}
+
+int default_world_size(const std::string& socket) {
+  return std::clamp(static_cast<int>(shared_devices(socket).size()), 2, kMaxRanks);
+}
+
+std::vector<double> run_trial(const Trial& trial) {
+  const std::string buffer = fmt::format("commctl-{:08x}", std::random_device()());
+  std::vector<Child> children;
+  for (int rank = 0; rank < trial.world_size; ++rank) {
+    std::vector<std::string> arguments{"commctl", kRankCommand, trial.client.socket, trial.client.name_space, trial.launch, trial.dtype,
+                                       std::to_string(trial.hidden), std::to_string(trial.world_size), buffer, std::to_string(rank)};
+    for (const std::int64_t tokens : trial.tokens) arguments.push_back(std::to_string(tokens));
+    children.emplace_back(std::move(arguments));
+  }
+
+  std::vector<double> slowest(trial.tokens.size());
+  std::vector<Error> errors;
+  for (const Child& child : children) {
+    std::istringstream answer(child.finish());
+    std::string word;
+    answer >> word;
+    if (word == "ok") {
+      for (double& worst : slowest) {
+        double time = 0;
+        answer >> time;
+        worst = std::max(worst, time);
+      }
+    } else if (int code = 0; answer >> code >> std::ws && std::getline(answer, word)) {
+      errors.emplace_back(static_cast<ErrorCode>(code), word);
+    } else {
+      errors.emplace_back(ErrorCode::kInternal, "a worker crashed");
+    }
+  }
+  if (errors.empty()) return slowest;
+  // The ranks that merely saw another one go know least.
+  throw Error(*std::ranges::min_element(errors, {}, [](const Error& error) { return error.code() == ErrorCode::kAborted; }));
+}
+
+int trial_rank_main(const std::vector<std::string>& arguments) {
+  try {
+    auto next = [&, index = std::size_t{0}]() mutable { return arguments.at(index++); };
+    Trial trial{{next(), next()}, next(), next(), std::stoll(next()), {}, std::stoi(next())};
+    const std::string buffer = next();
+    const int rank = std::stoi(next());
+    constexpr std::size_t kFixedArguments = 8;
+    while (trial.tokens.size() + kFixedArguments < arguments.size()) trial.tokens.push_back(std::stoll(next()));
+    const std::vector<double> times = run_trial_rank(trial, buffer, rank);
+    fmt::print("ok");
+    for (const double time : times) fmt::print(" {}", time);
+    return EXIT_SUCCESS;
+  } catch (const Error& error) {
+    fmt::print("error {} {}\n", static_cast<int>(error.code()), error.what());
+    return EXIT_FAILURE;
+  }
+}
+
+void bench(const Globals& globals, const BenchFlags& flags) {
+  const int usual_world_size = default_world_size(globals.client.socket);
+  const int world_size = flags.world_size > 0 ? flags.world_size : usual_world_size;
+  std::vector<Row> rows;
+  for (const std::string& launch : flags.launches) {
+    const std::vector<double> times = run_trial({globals.client, launch, flags.dtype, flags.hidden, flags.tokens, world_size});
+    for (std::size_t i = 0; i < times.size(); ++i) {
+      rows.push_back({launch, std::to_string(world_size), std::to_string(flags.tokens[i]), std::to_string(flags.hidden),
+                      flags.dtype, fmt::format("{:.1f}", times[i]), "correct"});
+    }
+  }
+  print_records(globals.json, "results", {"launch", "ranks", "tokens", "hidden", "dtype", "latency_us", "result"}, std::move(rows));
+}
+
+}  // namespace commd::cli

@@ -1,0 +1,167 @@
+// What one worker of a trial does.
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <functional>
+
+#include "client/cli/trial.h"
+#include "kernels/core/fail.h"
+#include "kernels/core/host_formats.h"
+#include "kernels/core/text.h"
+#include "proto/ipc/platform.h"
+
+#ifdef COMMD_CUDA
+#include <cuda_runtime_api.h>
+
+#include "kernels/core/cuda_launch.h"
+#include "proto/ipc/cuda_driver.h"
+#endif
+
+namespace commd::cli {
+namespace {
+
+constexpr float kEps = 1e-6F;
+constexpr int kResidual = kMaxRanks;
+constexpr int kWeight = kMaxRanks + 1;
+
+/// Eighths from -1 to 7/8. Any 17 of them sum exactly in every dtype.
+float sample(int source, std::int64_t index) {
+  const std::uint64_t mixed = (static_cast<std::uint64_t>(index) * 32 + source + 1) * 0x9E3779B97F4A7C15;
+  return static_cast<float>(static_cast<int>((mixed ^ (mixed >> 32)) * 0xD6E8FEB86659FD93 >> 60) - 8) / 8;
+}
+
+/// Enqueues one call on the given stream.
+using Step = std::function<void(void*)>;
+/// Runs some calls, and returns when they have finished.
+using Batch = std::function<void()>;
+
+/// On a GPU, a graph; the stream's own launch rate would hide the operation's latency.
+Batch make_batch([[maybe_unused]] int device, const Step& step, int calls) {
+  const auto enqueue = [=](void* stream) {
+    for (int call = 0; call < calls; ++call) step(stream);
+  };
+#ifdef COMMD_CUDA
+  if (device != kHostDevice) {
+    gpu::check_runtime(cudaSetDevice(device), "select the GPU");
+    const auto stream = gpu::make_stream();
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t instance = nullptr;
+    gpu::check_runtime(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal), "capture");
+    enqueue(stream.get());
+    gpu::check_runtime(cudaStreamEndCapture(stream.get(), &graph), "capture");
+    gpu::check_runtime(cudaGraphInstantiate(&instance, graph), "instantiate a graph");
+    cudaGraphDestroy(graph);
+    return [stream, replayable = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy)] {
+      gpu::check_runtime(cudaGraphLaunch(replayable.get(), stream.get()), "replay a graph");
+      gpu::check_runtime(cudaStreamSynchronize(stream.get()), "replay a graph");
+    };
+  }
+#endif
+  return [=] { enqueue(nullptr); };
+}
+
+/// An arena tensor that the CPU can fill and read.
+class Operand {
+ public:
+  Operand(AllReduceBuffer& buffer, Platform& platform, std::int64_t tokens)
+      : platform_(platform), tensor_{nullptr, buffer.spec().dtype, tokens, buffer.spec().hidden, buffer.device()},
+        memory_(buffer.allocate(bytes())) {
+    tensor_.data = memory_.get();
+  }
+
+  [[nodiscard]] const Tensor& tensor() const { return tensor_; }
+
+  void fill(const std::function<float(std::int64_t)>& value) const {
+    host::with_format(tensor_.dtype, [&]<class Format>(Format) {
+      std::vector<typename Format::Bits> bits(count());
+      for (std::int64_t i = 0; i < count(); ++i) bits[i] = Format::narrow(value(i));
+      platform_.copy(std::max(tensor_.device, 0), tensor_.data, bits.data(), bytes());
+    });
+  }
+
+  [[nodiscard]] std::vector<float> read() const {
+    return host::with_format(tensor_.dtype, [&]<class Format>(Format) {
+      std::vector<typename Format::Bits> bits(count());
+      platform_.copy(std::max(tensor_.device, 0), bits.data(), tensor_.data, bytes());
+      std::vector<float> values(count());
+      std::ranges::transform(bits, values.begin(), Format::widen);
+      return values;
+    });
+  }
+
+ private:
+  [[nodiscard]] std::int64_t count() const { return tensor_.tokens * tensor_.hidden; }
+  [[nodiscard]] std::int64_t bytes() const { return count() * element_bytes(tensor_.dtype); }
+
+  Platform& platform_;
+  Tensor tensor_;
+  std::shared_ptr<std::byte> memory_;
+};
+
+void verify(const AllReduceBuffer& buffer, const std::vector<float>& normed, const std::vector<float>& summed) {
+  const std::int64_t hidden = buffer.spec().hidden;
+  const double tolerance = buffer.spec().dtype == DType::kFloat32 ? 1e-5 : 0x1p-7;
+  std::vector<double> sums(hidden);
+  for (std::int64_t first = 0; first < std::ssize(summed); first += hidden) {
+    double squares = 0;
+    for (std::int64_t i = 0; i < hidden; ++i) {
+      sums[i] = sample(kResidual, first + i);
+      for (int rank = 0; rank < buffer.spec().world_size; ++rank) sums[i] += sample(rank, first + i);
+      squares += sums[i] * sums[i];
+    }
+    for (std::int64_t i = 0; i < hidden; ++i) {
+      const double norm = sums[i] / std::sqrt(squares / static_cast<double>(hidden) + kEps) * sample(kWeight, i);
+      if (summed[first + i] == sums[i] && std::abs(normed[first + i] - norm) <= tolerance * std::abs(norm)) continue;
+      fail(ErrorCode::kInternal, "rank {} got a wrong result at element {}: sum {} and norm {}, not {} and {}",
+           buffer.rank(), first + i, summed[first + i], normed[first + i], sums[i], norm);
+    }
+  }
+}
+
+double check_and_time(AllReduceBuffer& buffer, Platform& platform, std::int64_t tokens) {
+  const Operand input(buffer, platform, tokens);
+  const Operand residual(buffer, platform, tokens);
+  const Operand weight(buffer, platform, 1);
+  const Operand out(buffer, platform, tokens);
+  const Operand residual_out(buffer, platform, tokens);
+  input.fill([&](std::int64_t i) { return sample(buffer.rank(), i); });
+  residual.fill([](std::int64_t i) { return sample(kResidual, i); });
+  weight.fill([](std::int64_t i) { return sample(kWeight, i); });
+  for (const Operand* output : {&out, &residual_out}) output->fill([](std::int64_t) { return NAN; });
+
+  const int calls = tokens <= 16 ? 20 : 4;
+  const Batch batch = make_batch(buffer.device(), [&](void* stream) {
+    buffer.all_reduce_rmsnorm({input.tensor(), residual.tensor(), weight.tensor(), kEps, out.tensor(), residual_out.tensor()}, {stream});
+  }, calls);
+  std::array<double, 9> times{};
+  for (double& time : times) {
+    const auto start = std::chrono::steady_clock::now();
+    batch();
+    time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() / calls;
+  }
+  buffer.check();
+  verify(buffer, out.read(), residual_out.read());
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+}  // namespace
+
+std::vector<double> run_trial_rank(const Trial& trial, const std::string& buffer_name, int rank) {
+  constexpr double kTimeoutS = 60;
+  const Client client(trial.client);
+  const bool cuda = client.backend() == Backend::kCuda;
+  const std::vector<int> devices = shared_devices(trial.client.socket);
+  AllReduceBuffer buffer = client.all_reduce_buffer(
+      buffer_name, {trial.world_size, std::ranges::max(trial.tokens), trial.hidden, parse_dtype(trial.dtype)},
+      {rank, cuda ? devices.at(rank % devices.size()) : kHostDevice,
+       trial.launch == "inline" ? Launch::kInline : Launch::kDaemon, kTimeoutS, kTimeoutS, OnFault::kRaise});
+
+  Platform& platform = platform_for(cuda ? v1::BACKEND_CUDA : v1::BACKEND_HOST);
+  std::vector<double> times;
+  times.reserve(trial.tokens.size());
+  for (const std::int64_t tokens : trial.tokens) times.push_back(check_and_time(buffer, platform, tokens));
+  return times;
+}
+
+}  // namespace commd::cli

@@ -1,0 +1,49 @@
+#include "client/connection.h"
+
+#include <grpcpp/create_channel_posix.h>
+#include <grpcpp/grpcpp.h>
+#include <sys/socket.h>
+
+#include "client/fork_safety.h"
+#include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+#include "proto/convert.h"
+#include "proto/ipc/sockets.h"
+
+namespace commd::client {
+namespace {
+
+/// gRPC's threads do not survive a fork, so a child would hang in it.
+void require_usable_grpc() {
+  static const unsigned first_generation = [] {
+    grpc_init();  // Never undone: restarting gRPC for each connection is slow.
+    return fork_generation();
+  }();
+  if (fork_generation() != first_generation) {
+    fail(ErrorCode::kUnavailable,
+         "this process was forked from one that had connected to commd; connect only after forking, "
+         "or start workers with spawn");
+  }
+}
+
+}  // namespace
+
+Connection::Connection(std::string socket_path) : socket_path_(std::move(socket_path)) {
+  UniqueFd socket = connect_to(socket_path_, SOCK_STREAM);
+  require_usable_grpc();
+  close_in_children(socket.get());
+  stub_ = v1::BufferService::NewStub(grpc::CreateInsecureChannelFromFd("commd", socket.release()));
+}
+
+void Connection::check(const grpc::Status& status) const {
+  if (status.ok()) return;
+  const ErrorCode code = error_code(status.error_code());
+  // The daemon's own errors name their buffer. The rest are gRPC's.
+  const bool from_transport = !status.error_message().starts_with("buffer");
+  if (from_transport && (code == ErrorCode::kUnavailable || code == ErrorCode::kTimeout)) {
+    fail(ErrorCode::kUnavailable, "the daemon at {} did not answer: {}", quote(socket_path_), status.error_message());
+  }
+  throw Error(code, status.error_message());
+}
+
+}  // namespace commd::client

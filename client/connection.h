@@ -1,0 +1,44 @@
+#pragma once
+
+#include <grpcpp/client_context.h>
+
+#include <chrono>
+#include <memory>
+#include <string>
+
+#include "commd/v1/buffer_service.grpc.pb.h"
+
+namespace commd::client {
+
+/// One connection to the daemon. It does not reconnect.
+class Connection {
+ public:
+  using Stub = v1::BufferService::Stub;
+
+  /// Throws kUnavailable if nothing listens at the path.
+  explicit Connection(std::string socket_path);
+
+  [[nodiscard]] const std::string& socket_path() const { return socket_path_; }
+  [[nodiscard]] Stub& stub() const { return *stub_; }
+
+  template <class Request, class Response>
+  Response call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+                const Request& request = {}) const {
+    grpc::ClientContext context;
+    context.set_deadline(std::chrono::system_clock::now() + kCallTimeout);
+    Response response;
+    check((stub().*method)(&context, request, &response));
+    return response;
+  }
+
+  /// Throws the Error that a failed status stands for.
+  void check(const grpc::Status& status) const;
+
+ private:
+  static constexpr std::chrono::seconds kCallTimeout{30};
+
+  std::string socket_path_;
+  std::unique_ptr<Stub> stub_;
+};
+
+}  // namespace commd::client

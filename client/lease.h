@@ -1,0 +1,49 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "client/connection.h"
+
+namespace commd::client {
+
+/// A rank's Attach stream. A thread reads it, so that every wait on it can have a deadline.
+class Lease {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  explicit Lease(const std::string& socket_path);
+  /// Unless leave() came first, the daemon takes this for the rank's death.
+  ~Lease();
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+
+  /// Sends `request` and returns the answer, or throws the daemon's verdict.
+  v1::AttachResponse exchange(const v1::AttachRequest& request, Clock::time_point deadline,
+                              const std::function<void()>& while_waiting);
+
+  /// Says goodbye, and waits briefly for the daemon to act on it.
+  void leave();
+
+  [[nodiscard]] bool ended();
+
+ private:
+  void read();
+  void send(const v1::AttachRequest& request);
+
+  Connection connection_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::ClientReaderWriter<v1::AttachRequest, v1::AttachResponse>> stream_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<v1::AttachResponse> answers_;
+  std::optional<grpc::Status> status_;
+  std::jthread reader_;
+};
+
+}  // namespace commd::client

@@ -1,0 +1,54 @@
+"""From Python values to those of libcommd. Its enums are positions in the tuples here."""
+
+import operator
+from typing import Any, Literal
+
+from commd.errors import InvalidArgumentError
+
+Algorithm = Literal["auto", "one_shot", "two_shot"]
+Backend = Literal["host", "cuda"]
+Launch = Literal["auto", "daemon", "inline"]
+OnFault = Literal["raise", "exit"]
+
+ALGORITHMS: tuple[Algorithm, ...] = ("auto", "one_shot", "two_shot")
+BACKENDS: tuple[Backend, ...] = ("host", "cuda")
+LAUNCHES: tuple[Launch, ...] = ("auto", "daemon", "inline")
+ON_FAULT: tuple[OnFault, ...] = ("raise", "exit")
+DTYPES = ("bfloat16", "float16", "float32")
+
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def choice(name: str, value: object, choices: tuple[str, ...]) -> int:
+    if value not in choices:
+        raise InvalidArgumentError(f"{name} {value!r} is not one of {', '.join(choices)}")
+    return choices.index(value)
+
+
+def dtype_index(dtype: object) -> int:
+    """Takes a name, or any framework's dtype."""
+    name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2].lower()
+    return choice("dtype", _SHORT_DTYPES.get(name, name), DTYPES)
+
+
+def integer(name: str, value: Any, bits: int = 64) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidArgumentError(f"{name} {value!r} is not an integer") from None
+    if number.bit_length() >= bits:
+        raise InvalidArgumentError(f"{name} {number} overflows {bits} bits")
+    return number
+
+
+def real(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise InvalidArgumentError(f"{name} {value!r} is not a number") from None
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value.isprintable():
+        raise InvalidArgumentError(f"{name} {value!r} is not a printable string")
+    return value

@@ -1,0 +1,46 @@
+"""Reaching the daemon, and joining its buffers."""
+
+import os
+
+from commd import _arguments, _native
+from commd._arguments import Backend, Launch, OnFault, choice, integer, real
+from commd.all_reduce import AllReduceBuffer
+
+
+class Client:
+    """Made by `connect`."""
+
+    def __init__(self, native: _native.Client) -> None:
+        self.backend: Backend = _arguments.BACKENDS[native.backend]
+        self._native = native
+
+    def all_reduce_buffer(self, name: str, *, rank: int, world_size: int, max_tokens: int, hidden: int, dtype: object = "bfloat16", arena_bytes: int | None = None, device: int | None = None, launch: Launch | None = None, timeout: float | None = None, join_timeout: float | None = None, on_fault: OnFault | None = None) -> AllReduceBuffer:
+        """Creates or joins a buffer, and waits for all of its ranks.
+
+        `max_tokens` and `hidden` size the memory; calls may exceed the one and differ in the other.
+        `device` is a CUDA ordinal, by default the current one. The last four default to
+        COMMD_LAUNCH, COMMD_TIMEOUT, COMMD_JOIN_TIMEOUT and COMMD_ON_FAULT, or else to "auto",
+        600 seconds twice, and "raise".
+        """
+        dtype_index = _arguments.dtype_index(dtype)
+        native = self._native.all_reduce_buffer(
+            _arguments.text("name", name),
+            integer("rank", rank, 32),
+            integer("world_size", world_size, 32),
+            integer("max_tokens", max_tokens),
+            integer("hidden", hidden),
+            dtype_index,
+            None if arena_bytes is None else integer("arena_bytes", arena_bytes),
+            None if device is None else integer("device", device, 32),
+            None if launch is None else choice("launch", launch, _arguments.LAUNCHES),
+            None if timeout is None else real("timeout", timeout),
+            None if join_timeout is None else real("join_timeout", join_timeout),
+            None if on_fault is None else choice("on_fault", on_fault, _arguments.ON_FAULT),
+        )
+        return AllReduceBuffer(native, name, rank, world_size, _arguments.DTYPES[dtype_index])
+
+
+def connect(socket: str | os.PathLike[str] | None = None, *, namespace: str | None = None) -> Client:
+    """Raises UnavailableError if no daemon answers. Defaults: COMMD_SOCKET and COMMD_NAMESPACE."""
+    path = os.fspath(socket) if isinstance(socket, os.PathLike) else socket
+    return Client(_native.Client(_arguments.text("socket", path or ""), _arguments.text("namespace", namespace or "")))

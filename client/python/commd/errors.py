@@ -1,0 +1,55 @@
+"""The exceptions that commd raises."""
+
+
+class Error(Exception):
+    """The base of all of them."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """The request can never succeed as written."""
+
+
+class NotFoundError(Error, LookupError):
+    """No such buffer or device."""
+
+
+class ConflictError(Error):
+    """The rank is taken, or two operations of one rank overlapped."""
+
+
+class UnavailableError(Error, ConnectionError):
+    """There is no daemon, no driver, or no path between the GPUs."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The device or the arena is full."""
+
+
+class DeadlineError(Error, TimeoutError):
+    """A rank did not arrive in time."""
+
+
+class MismatchError(Error):
+    """Ranks gave different specs or made different calls."""
+
+
+class AbortedError(Error):
+    """A rank went away, or the buffer was destroyed or closed."""
+
+
+class InternalError(Error):
+    """The operating system or the driver failed."""
+
+
+# In the order of commd::ErrorCode.
+BY_CODE: tuple[type[Error], ...] = (
+    InvalidArgumentError,
+    NotFoundError,
+    ConflictError,
+    UnavailableError,
+    OutOfMemoryError,
+    DeadlineError,
+    MismatchError,
+    AbortedError,
+    InternalError,
+)

@@ -1,0 +1,90 @@
+#include <cuda_runtime_api.h>
+#include <spdlog/spdlog.h>
+
+#include <array>
+#include <map>
+
+#include "daemon/runner.h"
+#include "kernels/all_reduce/cuda.h"
+#include "proto/ipc/cuda_driver.h"
+
+namespace commd::daemon {
+namespace {
+
+constexpr std::chrono::milliseconds kSpin{200};
+
+/// One GPU's streams, a lane each, and the thread that launches on them.
+class Gpu {
+ public:
+  explicit Gpu(int device) : device_(device), queue_([this](const Task& task) { launch(task); }, kSpin) {}
+
+  void prepare(int lane, DType dtype) {
+    const gpu::DeviceScope scope(device_);
+    gpu::load_all_reduce_kernels(dtype);
+    if (!event_) event_ = gpu::make_event();
+    if (!streams_.at(lane)) streams_.at(lane) = gpu::make_stream();
+  }
+
+  void submit(const Task& task) { queue_.push(task); }
+
+  void drain() const {
+    const gpu::DeviceScope scope(device_);
+    for (const auto& stream : streams_) {
+      if (stream) gpu::check_runtime(cudaStreamSynchronize(stream.get()), "finish its operations");
+    }
+  }
+
+ private:
+  void launch(const Task& task) {
+    // The thread serves only this GPU, so its context can stay current.
+    thread_local const gpu::DeviceScope scope(device_);
+    if (task.seat.lanes != lanes_) change_lanes(task.seat.lanes);
+    gpu::launch_all_reduce(task.op, task.group, task.share, streams_.at(task.seat.lane).get(), task.completion);
+  }
+
+  /// Each lane's grid is sized for its buffer's lanes being all that run. So a buffer with another
+  /// number of them must not start early on a stream that the last one left idle.
+  void change_lanes(int lanes) {
+    for (int old_lane = 0; old_lane < lanes_; ++old_lane) {
+      gpu::check_runtime(cudaEventRecord(event_.get(), streams_.at(old_lane).get()), "order streams");
+      for (int lane = 0; lane < lanes; ++lane) {
+        gpu::check_runtime(cudaStreamWaitEvent(streams_.at(lane).get(), event_.get()), "order streams");
+      }
+    }
+    lanes_ = lanes;
+  }
+
+  int device_;
+  int lanes_ = 0;
+  std::array<std::shared_ptr<CUstream_st>, kMaxRanks> streams_;
+  std::shared_ptr<CUevent_st> event_;
+  TaskQueue queue_;
+};
+
+class CudaRunner final : public Runner {
+ public:
+  void prepare(Seat seat, DType dtype) override {
+    gpus_.try_emplace(seat.device, seat.device).first->second.prepare(seat.lane, dtype);
+  }
+  void submit(const Task& task) override { gpus_.at(task.seat.device).submit(task); }
+
+  void drain(int device) noexcept override {
+    try {
+      gpus_.at(device).drain();
+    } catch (const std::exception& error) {
+      spdlog::error("GPU {}: {}", device, error.what());
+    }
+  }
+
+  [[nodiscard]] std::chrono::microseconds spin() const override { return kSpin; }
+  [[nodiscard]] bool posts_ring_doorbell() const override { return false; }
+
+ private:
+  std::map<int, Gpu> gpus_;
+};
+
+}  // namespace
+
+std::unique_ptr<Runner> make_cuda_runner() { return std::make_unique<CudaRunner>(); }
+
+}  // namespace commd::daemon

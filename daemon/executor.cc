@@ -1,0 +1,100 @@
+#include "daemon/executor.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/core/fail.h"
+
+namespace commd::daemon {
+namespace {
+
+std::unique_ptr<Runner> make_runner([[maybe_unused]] v1::Backend backend) {
+#ifdef COMMD_CUDA
+  if (backend == v1::BACKEND_CUDA) return make_cuda_runner();
+#endif
+  return make_host_runner();
+}
+
+/// Edge-triggered, so the daemon never reads a descriptor that a worker could make blocking.
+void watch(const UniqueFd& epoll, int doorbell) {
+  epoll_event event{EPOLLIN | EPOLLET, {}};
+  if (epoll_ctl(epoll.get(), EPOLL_CTL_ADD, doorbell, &event) != 0) fail_errno("watch a doorbell");
+}
+
+}  // namespace
+
+Executor::Executor(Platform& platform)
+    : platform_(platform),
+      runner_(make_runner(platform.backend())),
+      epoll_(epoll_create1(EPOLL_CLOEXEC)),
+      wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  watch(epoll_, wakeup_.get());
+  thread_ = std::jthread([this](const std::stop_token& stop) { dispatch(stop); });
+}
+
+Executor::~Executor() {
+  thread_.request_stop();
+  wake();
+}
+
+std::shared_ptr<void> Executor::serve(std::shared_ptr<const Storage> storage, std::string label,
+                                      DType dtype, GpuShare share) {
+  const auto paused = pause();
+  std::list<ServedBuffer> added;
+  added.emplace_back(platform_, *runner_, std::move(storage), std::move(label), dtype, share);
+  const auto buffer = added.begin();
+  watch(epoll_, buffer->doorbell());
+  buffers_.splice(buffers_.end(), added);
+  wake();
+  return {&*buffer, [this, buffer](void*) {
+            const auto paused_again = pause();
+            epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, buffer->doorbell(), nullptr);
+            buffers_.erase(buffer);
+          }};
+}
+
+/// Loading kernels and pinning or unmapping memory may wait for running kernels. That is safe only
+/// while no operation is half launched, with one rank spinning for another that is not yet queued.
+std::unique_lock<std::mutex> Executor::pause() {
+  ++pausers_;
+  std::unique_lock lock(mutex_);
+  --pausers_;
+  while (std::ranges::any_of(buffers_, &ServedBuffer::is_launching)) {
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+  return lock;
+}
+
+void Executor::dispatch(const std::stop_token& stop) {
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point spin_until;
+  while (!stop.stop_requested()) {
+    while (pausers_ > 0) std::this_thread::yield();
+    bool started = false;
+    bool must_poll = false;
+    {
+      const std::lock_guard lock(mutex_);
+      for (ServedBuffer& buffer : buffers_) {
+        // A post that came while the last one was launching has already rung its doorbell.
+        must_poll |= buffer.is_launching() || !runner_->posts_ring_doorbell();
+        started |= buffer.poll();
+      }
+    }
+    if (started) spin_until = Clock::now() + runner_->spin();
+    if (started || Clock::now() < spin_until) {
+      std::this_thread::yield();
+      continue;
+    }
+    std::array<epoll_event, 16> events{};
+    if (epoll_wait(epoll_.get(), events.data(), events.size(), must_poll ? 1 : -1) > 0) {
+      spin_until = Clock::now() + runner_->spin();
+    }
+  }
+}
+
+void Executor::wake() const { eventfd_write(wakeup_.get(), 1); }
+
+}  // namespace commd::daemon

@@ -1,0 +1,34 @@
+#include <map>
+
+#include "daemon/runner.h"
+#include "kernels/all_reduce/host.h"
+#include "kernels/core/host_wait.h"
+
+namespace commd::daemon {
+namespace {
+
+/// A lane is a thread.
+class HostRunner final : public Runner {
+ public:
+  void prepare(Seat seat, DType /*dtype*/) override { lanes_.try_emplace(seat.lane, run, spin()); }
+  void submit(const Task& task) override { lanes_.at(task.seat.lane).push(task); }
+  void drain(int /*device*/) noexcept override {}
+
+  // Short, because the workers may need these cores.
+  [[nodiscard]] std::chrono::microseconds spin() const override { return std::chrono::microseconds(50); }
+  [[nodiscard]] bool posts_ring_doorbell() const override { return true; }
+
+ private:
+  static void run(const Task& task) {
+    if (!host::run_all_reduce(task.op, task.group)) return;
+    host::publish_change(task.mailbox->completed, task.completion.value, task.mailbox->sleepers);
+  }
+
+  std::map<int, TaskQueue> lanes_;
+};
+
+}  // namespace
+
+std::unique_ptr<Runner> make_host_runner() { return std::make_unique<HostRunner>(); }
+
+}  // namespace commd::daemon

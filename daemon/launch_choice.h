@@ -1,0 +1,25 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "daemon/requests.h"
+#include "kernels/core/group.h"
+
+namespace commd::daemon {
+
+struct LaunchChoice {
+  v1::Launch launch = v1::LAUNCH_UNSPECIFIED;
+  std::string reason;
+  std::string warning;
+  /// Whether the daemon and all workers have MPS, so that their kernels run side by side.
+  bool concurrent = false;
+  GpuShare share;
+};
+
+/// Decides who launches for a full group. `devices[r]` is rank r's device as the daemon sees it,
+/// and `joins[r].device()` as that worker does. Throws if the group cannot work.
+LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<const Join> joins,
+                           std::span<const v1::Device> devices);
+
+}  // namespace commd::daemon

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+
+#include "daemon/task_queue.h"
+
+namespace commd::daemon {
+
+/// A backend's streams, which all buffers share. Tasks for one lane of one device run in order.
+/// Its caller makes one call at a time.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+
+  /// Does all that is slow ahead of the first task for `seat`.
+  virtual void prepare(Seat seat, DType dtype) = 0;
+  virtual void submit(const Task& task) = 0;
+  /// Waits until the tasks that have been launched on `device` are finished.
+  virtual void drain(int device) noexcept = 0;
+
+  /// How long to keep polling after a post.
+  [[nodiscard]] virtual std::chrono::microseconds spin() const = 0;
+  /// A GPU posts with a plain write, which wakes nobody.
+  [[nodiscard]] virtual bool posts_ring_doorbell() const = 0;
+};
+
+std::unique_ptr<Runner> make_host_runner();
+std::unique_ptr<Runner> make_cuda_runner();
+
+}  // namespace commd::daemon

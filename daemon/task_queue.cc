@@ -1,0 +1,42 @@
+#include "daemon/task_queue.h"
+
+#include <spdlog/spdlog.h>
+
+namespace commd::daemon {
+
+TaskQueue::TaskQueue(std::function<void(const Task&)> run, std::chrono::microseconds spin)
+    : run_(std::move(run)), spin_(spin), thread_([this](const std::stop_token& stop) { serve(stop); }) {}
+
+void TaskQueue::push(const Task& task) {
+  {
+    const std::lock_guard lock(mutex_);
+    tasks_.push_back(task);
+  }
+  // After the lock is free, or the polling thread would go to sleep on it.
+  ++count_;
+  filled_.notify_one();
+}
+
+void TaskQueue::serve(const std::stop_token& stop) {
+  while (true) {
+    const auto until = std::chrono::steady_clock::now() + spin_;
+    while (count_ <= 0 && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+
+    std::unique_lock lock(mutex_);
+    if (!filled_.wait(lock, stop, [&] { return !tasks_.empty(); })) return;
+    const Task task = tasks_.front();
+    tasks_.pop_front();
+    --count_;
+    lock.unlock();
+
+    try {
+      run_(task);
+    } catch (const std::exception& error) {
+      spdlog::error("rank {}: {}", task.group.rank, error.what());
+      task.status->report(Reporter::kernel(task.group.rank), {FaultKind::kLaunchFailed});
+    }
+    --*task.unlaunched;
+  }
+}
+
+}  // namespace commd::daemon

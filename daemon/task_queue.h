@@ -1,0 +1,55 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "kernels/all_reduce/op.h"
+#include "kernels/core/group.h"
+#include "proto/ipc/mailbox.h"
+
+namespace commd::daemon {
+
+/// Where a rank's work runs: it is the `lane`-th of `lanes` ranks of its buffer on `device`.
+struct Seat {
+  int device = 0;
+  int lane = 0;
+  int lanes = 1;
+};
+
+/// One rank's part of an operation.
+struct Task {
+  AllReduceOp op;
+  Group group;
+  GpuShare share;
+  Completion completion;
+  Seat seat;
+  StatusPage* status = nullptr;  ///< As the CPU addresses it, like `mailbox`.
+  Mailbox* mailbox = nullptr;
+  std::atomic<int>* unlaunched = nullptr;  ///< The task's last touch of its buffer lowers this.
+};
+
+/// A thread that runs tasks in order. After one it polls for `spin`, to save the next a wake-up.
+class TaskQueue {
+ public:
+  TaskQueue(std::function<void(const Task&)> run, std::chrono::microseconds spin);
+
+  void push(const Task& task);
+
+ private:
+  void serve(const std::stop_token& stop);
+
+  std::function<void(const Task&)> run_;
+  std::chrono::microseconds spin_;
+  std::mutex mutex_;
+  std::condition_variable_any filled_;
+  std::deque<Task> tasks_;
+  std::atomic<int> count_{0};
+  std::jthread thread_;
+};
+
+}  // namespace commd::daemon

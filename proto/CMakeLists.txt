@@ -1,0 +1,32 @@
+find_package(PkgConfig REQUIRED)
+# gRPC's own CMake package fails on Debian unless every language's plugin is installed.
+pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++ protobuf)
+find_program(PROTOC protoc REQUIRED)
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
+
+set(protos commd/v1/buffer.proto commd/v1/buffer_service.proto)
+set(generated commd/v1/buffer.pb.cc commd/v1/buffer_service.pb.cc commd/v1/buffer_service.grpc.pb.cc)
+list(TRANSFORM generated PREPEND ${CMAKE_CURRENT_BINARY_DIR}/)
+list(TRANSFORM generated REPLACE "\\.cc$" ".h" OUTPUT_VARIABLE generated_headers)
+add_custom_command(
+  OUTPUT ${generated} ${generated_headers}
+  COMMAND ${PROTOC} -I. --cpp_out=${CMAKE_CURRENT_BINARY_DIR} --grpc_out=${CMAKE_CURRENT_BINARY_DIR}
+          --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} ${protos}
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+  DEPENDS ${protos})
+
+add_library(commd_proto STATIC
+  ${generated}
+  convert.cc
+  ipc/host_platform.cc
+  ipc/mailbox.cc
+  ipc/platform.cc
+  ipc/segments.cc
+  ipc/sockets.cc)
+target_include_directories(commd_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(commd_proto PUBLIC commd_kernels PkgConfig::GRPC ${CMAKE_DL_LIBS})
+
+if(COMMD_CUDA)
+  target_sources(commd_proto PRIVATE
+    ipc/cuda_driver.cc ipc/cuda_platform.cc ipc/handoff.cc ipc/handoff_kernels.cu)
+endif()

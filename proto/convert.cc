@@ -1,0 +1,79 @@
+#include "proto/convert.h"
+
+#include <array>
+#include <utility>
+
+#include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+
+namespace commd {
+namespace {
+
+// Where a code appears twice, the first row is the one that is sent.
+constexpr auto kCodes = std::to_array<std::pair<ErrorCode, grpc::StatusCode>>({
+    {ErrorCode::kInvalidArgument, grpc::INVALID_ARGUMENT},
+    {ErrorCode::kNotFound, grpc::NOT_FOUND},
+    {ErrorCode::kConflict, grpc::FAILED_PRECONDITION},
+    {ErrorCode::kUnavailable, grpc::UNAVAILABLE},
+    {ErrorCode::kUnavailable, grpc::CANCELLED},
+    {ErrorCode::kOutOfMemory, grpc::RESOURCE_EXHAUSTED},
+    {ErrorCode::kTimeout, grpc::DEADLINE_EXCEEDED},
+    {ErrorCode::kMismatch, grpc::ALREADY_EXISTS},
+    {ErrorCode::kAborted, grpc::ABORTED},
+});
+
+}  // namespace
+
+grpc::StatusCode status_code(ErrorCode code) {
+  for (const auto& [error, status] : kCodes) {
+    if (error == code) return status;
+  }
+  return grpc::INTERNAL;
+}
+
+ErrorCode error_code(int status_code) {
+  for (const auto& [error, status] : kCodes) {
+    if (status == status_code) return error;
+  }
+  return ErrorCode::kInternal;
+}
+
+v1::DType to_proto(DType dtype) { return static_cast<v1::DType>(static_cast<int>(dtype) + 1); }
+
+DType from_proto(v1::DType dtype) {
+  if (dtype == v1::D_TYPE_UNSPECIFIED || !v1::DType_IsValid(dtype)) {
+    fail(ErrorCode::kInvalidArgument, "dtype {} is not bfloat16, float16 or float32",
+         static_cast<int>(dtype));
+  }
+  return static_cast<DType>(dtype - 1);
+}
+
+v1::BufferSpec to_proto(int world_size, std::int64_t max_tokens, std::int64_t hidden, DType dtype, std::optional<std::int64_t> arena_bytes) {
+  v1::BufferSpec spec;
+  spec.set_world_size(world_size);
+  if (arena_bytes) spec.set_arena_bytes(*arena_bytes);
+  spec.mutable_all_reduce()->set_max_tokens(max_tokens);
+  spec.mutable_all_reduce()->set_hidden(hidden);
+  spec.mutable_all_reduce()->set_dtype(to_proto(dtype));
+  return spec;
+}
+
+std::string_view name_of(v1::Launch launch) {
+  if (launch == v1::LAUNCH_DAEMON) return "daemon";
+  return launch == v1::LAUNCH_INLINE ? "inline" : "auto";
+}
+
+v1::Launch parse_launch(std::string_view text) {
+  for (const v1::Launch launch : {v1::LAUNCH_UNSPECIFIED, v1::LAUNCH_DAEMON, v1::LAUNCH_INLINE}) {
+    if (text == name_of(launch)) return launch;
+  }
+  fail(ErrorCode::kInvalidArgument, "launch {} is not auto, daemon or inline", quote(text));
+}
+
+std::string summarise(const v1::BufferSpec& spec) {
+  const v1::AllReduceSpec& shape = spec.all_reduce();
+  return fmt::format("{} rank{}, {} x {} {}", spec.world_size(), spec.world_size() == 1 ? "" : "s",
+                     shape.max_tokens(), shape.hidden(), name_of(from_proto(shape.dtype())));
+}
+
+}  // namespace commd

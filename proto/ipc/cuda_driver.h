@@ -1,0 +1,55 @@
+// The CUDA driver, loaded at run time so that one binary starts on any machine.
+#pragma once
+
+#include <cuda.h>
+
+#include <memory>
+
+#include "proto/ipc/platform.h"
+
+namespace commd::gpu {
+
+#define COMMD_DRIVER_FUNCTIONS(X) \
+  X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPopCurrent) X(cuCtxPushCurrent) X(cuCtxSynchronize) \
+  X(cuDeviceCanAccessPeer) X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDeviceGetCount) \
+  X(cuDeviceGetName) X(cuDeviceGetUuid_v2) X(cuDevicePrimaryCtxRetain) X(cuDeviceTotalMem) \
+  X(cuDriverGetVersion) X(cuGetErrorString) X(cuInit) X(cuMemAddressFree) X(cuMemAddressReserve) \
+  X(cuMemCreate) X(cuMemExportToShareableHandle) X(cuMemGetAllocationGranularity) \
+  X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister) \
+  X(cuMemImportFromShareableHandle) X(cuMemMap) X(cuMemRelease) X(cuMemSetAccess) X(cuMemUnmap) \
+  X(cuStreamWaitValue32)
+
+/// cuda.h renames some functions to their current version, both here and where they are called.
+struct Driver {
+#define COMMD_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
+  COMMD_DRIVER_FUNCTIONS(COMMD_DECLARE)
+#undef COMMD_DECLARE
+};
+
+/// Loads and initialises the driver on first use. Throws kUnavailable if that fails.
+const Driver& driver();
+
+void check(CUresult result, const char* action);
+
+Platform& cuda_platform();
+
+/// The device of the calling thread's context, or 0 if it has none.
+int current_device();
+
+/// Makes a device's primary context, which frameworks use too, current until the scope ends.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  bool pushed_ = false;
+};
+
+// On the current device. The stream does not wait for the default stream.
+std::shared_ptr<CUstream_st> make_stream();
+std::shared_ptr<CUevent_st> make_event();
+
+}  // namespace commd::gpu

@@ -1,0 +1,164 @@
+#include <cuda_runtime.h>
+
+#include <algorithm>
+
+#include "kernels/core/packet.cuh"
+#include "kernels/core/wait.cuh"
+#include "proto/ipc/handoff_kernels.h"
+
+namespace commd::gpu {
+namespace {
+
+constexpr int kCopyThreads = 256;
+constexpr int kPostThreads = 128;
+
+template <class Visit>
+__device__ void across_grid(std::int64_t count, Visit visit) {
+  const std::int64_t step = std::int64_t{gridDim.x} * blockDim.x;
+#pragma unroll 4
+  for (std::int64_t i = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += step) {
+    visit(i);
+  }
+}
+
+template <class Unit>
+__device__ void copy_as(const Transfer& transfer) {
+  const auto* __restrict__ from = reinterpret_cast<const Unit*>(transfer.from);
+  auto* __restrict__ to = reinterpret_cast<Unit*>(transfer.to);
+  across_grid(transfer.bytes / sizeof(Unit), [&](std::int64_t i) { to[i] = from[i]; });
+}
+
+__device__ void copy(const Transfer& transfer) {
+  if (!transfer.needed()) return;
+  const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(transfer.from) |
+                              reinterpret_cast<std::uintptr_t>(transfer.to) | transfer.bytes;
+  bits % sizeof(uint4) == 0 ? copy_as<uint4>(transfer) : copy_as<std::uint16_t>(transfer);
+}
+
+__device__ void poison_outputs(const Handoff& handoff) {
+  for (const Transfer& output : handoff.outputs) {
+    auto* to = reinterpret_cast<std::uint16_t*>(output.to);
+    across_grid(output.bytes / 2, [&](std::int64_t i) { to[i] = 0xFFFF; });  // NaN in every dtype.
+  }
+}
+
+__device__ Waiter waiter(const HandoffArgs& args, Ticket ticket) {
+  return {args.group.rank, args.group.world_size, ticket.operation(),
+          args.handoff.post.signature.after_rejections(ticket.rejections())};
+}
+
+/// The staging area and the mailbox belong to one handoff from its first kernel to its last.
+/// Returns `ticket`, marked failed if another holds them.
+__device__ Ticket claim(const HandoffArgs& args, Ticket ticket) {
+  const Group& group = args.group;
+  const std::uint64_t holder = atomicCAS(as_atomic(group.gate->occupants), 0, args.badge);
+  if (holder == 0 || holder == args.badge) return ticket;
+  raise_fault(*group.gate, *group.status, group.rank,
+              waiter(args, ticket).fault(FaultKind::kConcurrentUse, RankSet{1} << group.rank));
+  return {ticket.bits | Ticket::kFailed};
+}
+
+/// Thread 0's answer, for the whole block.
+template <class Question>
+__device__ bool ask_once(Question question) {
+  return __syncthreads_or(threadIdx.x == 0 && question()) != 0;
+}
+
+__global__ void stage_in(const __grid_constant__ HandoffArgs args) {
+  if (!ask_once([&] { return claim(args, {load_shared(args.group.gate->ticket)}).open(); })) return;
+  for (const Transfer& input : args.handoff.inputs) copy(input);
+}
+
+__device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
+  Gate& gate = *args.group.gate;
+  const std::uint64_t start_ns = now_ns();
+  // Only later kernels read the results, so the kernel boundary is all the ordering they need.
+  return spin_until(
+      [&] { return load_shared(gate.completed) == static_cast<std::uint32_t>(self.operation); },
+      [&](unsigned) {
+        return may_keep_waiting(gate, *args.group.status, self, start_ns, [&](int peer, Signature& other) {
+          return args.page->mailboxes[peer].has_reached(self.operation, other);
+        });
+      });
+}
+
+__global__ void post(const __grid_constant__ HandoffArgs args) {
+  Gate& gate = *args.group.gate;
+  Mailbox& mailbox = args.page->mailboxes[args.group.rank];
+  Ticket ticket{Ticket::kFailed};
+  if (threadIdx.x == 0) ticket = claim(args, {atomicAdd(as_atomic(gate.ticket), Ticket::kOperation)});
+  ticket.bits = __shfl_sync(~0U, ticket.bits, 0);
+  const Waiter self = waiter(args, ticket);
+
+  // One store for the whole warp, so that the post crosses PCIe in as few writes as possible.
+  constexpr unsigned kHeaderWords = 2;
+  if (ticket.open() && threadIdx.x < kHeaderWords + Post::kWords) {
+    const bool in_header = threadIdx.x < kHeaderWords;
+    const std::uint64_t payload = !in_header         ? args.handoff.post.words[threadIdx.x - kHeaderWords]
+                                  : threadIdx.x == 0 ? self.signature.shape
+                                                     : self.signature.call;
+    static_assert(offsetof(Mailbox, words) == kHeaderWords * sizeof(std::uint64_t));
+    store_shared(reinterpret_cast<std::uint64_t*>(&mailbox)[threadIdx.x], Tagged::make(self.operation, payload));
+  }
+  __syncwarp();
+
+  if (!args.spin) {
+    if (threadIdx.x == 0 && !ticket.open()) store_shared(mailbox.wake, 1U);
+    return;
+  }
+  const bool completed = ask_once([&] { return ticket.open() && await_daemon(args, self); });
+  if (!args.post_finishes) return;
+  if (!completed) poison_outputs(args.handoff);
+  if (threadIdx.x == 0) store_shared(gate.occupants, std::uint64_t{0});
+}
+
+/// Being woken proves nothing, since the client's watchdog also wakes a stream that is stuck.
+__global__ void finish(const __grid_constant__ HandoffArgs args) {
+  Gate& gate = *args.group.gate;
+  Mailbox& mailbox = args.page->mailboxes[args.group.rank];
+  const bool completed = ask_once([&] {
+    const Ticket next{load_shared(gate.ticket)};
+    const std::uint32_t last = load_shared(args.spin ? gate.completed : mailbox.completed);
+    return next.open() && last == static_cast<std::uint32_t>(next.operation() - 1);
+  });
+  if (completed) {
+    for (const Transfer& output : args.handoff.outputs) copy(output);
+  } else {
+    poison_outputs(args.handoff);
+  }
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  if (!completed) raise_fault(gate, *args.group.status, args.group.rank, {FaultKind::kLaunchFailed});
+  const std::uint64_t share = Ticket::share(blockIdx.x, gridDim.x);
+  if ((atomicAdd(as_atomic(gate.exits), share) + share) % Ticket::kOperation != 0) return;
+  store_shared(gate.occupants, std::uint64_t{0});
+  if (!args.spin) store_shared(mailbox.wake, 0U);
+}
+
+unsigned copy_blocks(std::int64_t bytes) {
+  constexpr std::int64_t kBlockBytes = 2 * kCopyThreads * sizeof(uint4);
+  return std::clamp<std::int64_t>(ceil_div(bytes, kBlockBytes), 1, kMaxBlocks);
+}
+
+}  // namespace
+
+void load_handoff_kernels() {
+  for (const auto kernel : {stage_in, post, finish}) load_kernel(reinterpret_cast<const void*>(kernel));
+}
+
+void launch_stage_in(const HandoffArgs& args, std::int64_t bytes, Stream stream) {
+  stage_in<<<copy_blocks(bytes), kCopyThreads, 0, stream>>>(args);
+  check_runtime(cudaGetLastError(), "stage the inputs");
+}
+
+void launch_post(const HandoffArgs& args, Stream stream) {
+  post<<<1, kPostThreads, 0, stream>>>(args);
+  check_runtime(cudaGetLastError(), "post to the daemon");
+}
+
+void launch_finish(const HandoffArgs& args, std::int64_t bytes, Stream stream) {
+  finish<<<copy_blocks(bytes), kCopyThreads, 0, stream>>>(args);
+  check_runtime(cudaGetLastError(), "fetch the outputs");
+}
+
+}  // namespace commd::gpu

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "proto/ipc/handoff.h"
+
+namespace commd::gpu {
+
+struct HandoffArgs {
+  Handoff handoff;
+  Group group;
+  SharedPage* page;
+  std::uint64_t badge;
+  bool spin;           ///< The posting kernel waits; otherwise the stream does, after it.
+  bool post_finishes;  ///< No finishing kernel follows.
+};
+
+void launch_stage_in(const HandoffArgs& args, std::int64_t bytes, Stream stream);
+void launch_post(const HandoffArgs& args, Stream stream);
+void launch_finish(const HandoffArgs& args, std::int64_t bytes, Stream stream);
+
+}  // namespace commd::gpu

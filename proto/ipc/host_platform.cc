@@ -1,0 +1,103 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+#include <limits>
+
+#include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+#include "proto/ipc/platform.h"
+
+namespace commd {
+namespace {
+
+constexpr int kUnbacked = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+std::int64_t available_bytes() {
+  std::int64_t available = std::numeric_limits<std::int64_t>::max();
+  std::ifstream meminfo("/proc/meminfo");
+  for (std::string word; meminfo >> word;) {
+    std::int64_t kib = 0;
+    if (word == "MemAvailable:" && meminfo >> kib) available = kib * kKiB;
+  }
+  return available;
+}
+
+class HostPlatform final : public Platform {
+ public:
+  HostPlatform() : devices_(1) {
+    devices_[0].set_uuid("host");
+    devices_[0].set_name("shared memory");
+    devices_[0].set_memory_bytes(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  }
+
+  [[nodiscard]] v1::Backend backend() const override { return v1::BACKEND_HOST; }
+  [[nodiscard]] const std::vector<v1::Device>& devices() const override { return devices_; }
+  [[nodiscard]] std::int64_t granularity() const override { return 64 * kKiB; }
+
+  /// Pages are taken when first touched, so allocating alone never fails.
+  void check_room(std::int64_t bytes) const override {
+    const std::int64_t available = available_bytes();
+    if (bytes > available) {
+      fail(ErrorCode::kOutOfMemory, "the host has {} available", human_bytes(available));
+    }
+  }
+
+  UniqueFd allocate(int /*device*/, std::int64_t bytes) override {
+    UniqueFd fd(memfd_create("commd", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    // Sealed, or one process could shrink it under another's mapping.
+    if (!fd || ftruncate(fd.get(), bytes) != 0 ||
+        fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+      fail_errno("create shared memory");
+    }
+    return fd;
+  }
+
+  std::byte* reserve(int /*device*/, std::int64_t bytes) override {
+    void* base = mmap(nullptr, bytes, PROT_NONE, kUnbacked, -1, 0);
+    if (base == MAP_FAILED) fail_errno("reserve address space");
+    return static_cast<std::byte*>(base);
+  }
+
+  void release(int /*device*/, std::byte* base, std::int64_t bytes) noexcept override {
+    munmap(base, bytes);
+  }
+
+  void map(std::byte* at, int fd, std::int64_t bytes, std::span<const int> /*users*/) override {
+    if (mmap(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+      fail_errno("map shared memory");
+    }
+  }
+
+  void unmap(int /*device*/, std::byte* at, std::int64_t bytes) noexcept override {
+    static_cast<void>(mmap(at, bytes, PROT_NONE, kUnbacked | MAP_FIXED, -1, 0));
+  }
+
+  void fill(int /*device*/, std::byte* at, std::uint8_t value, std::int64_t bytes) override {
+    std::memset(at, value, bytes);
+  }
+
+  void copy(int /*device*/, void* to, const void* from, std::int64_t bytes) override {
+    std::memcpy(to, from, bytes);
+  }
+
+  std::shared_ptr<void> expose(int /*device*/, void* host, std::int64_t /*bytes*/) override {
+    return {std::shared_ptr<void>(), host};
+  }
+
+ private:
+  std::vector<v1::Device> devices_;
+};
+
+}  // namespace
+
+Platform& host_platform() {
+  // Never destroyed: a buffer with static storage may outlive it otherwise.
+  static auto* const platform = new HostPlatform;
+  return *platform;
+}
+
+}  // namespace commd

@@ -1,0 +1,79 @@
+"""Measures commd's fused all-reduce beside its peers, and writes results.json and results.png.
+
+On the GPU, ranks are processes that share one card under a private MPS server.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "support"))
+
+import torch
+import torch.distributed as dist
+
+import gpu_rank
+import host_rank
+import peer_library
+import report
+from cell import MAX_HIDDEN, MAX_TOKENS
+from daemon import BIN, Daemon
+from mps import Mps
+from ranks import run_ranks
+
+ENV = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
+
+
+def rank_main(rank, ranks, store, options):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
+    rows = (gpu_rank if options.backend == "cuda" else host_rank).run(rank, ranks, options)
+    dist.destroy_process_group()
+    return rows
+
+
+def measure(daemon, options):
+    device = daemon.json("devices")["devices"][0]
+    if options.backend == "cuda" and not options.peer_library:
+        options.peer_library = BIN.parent / "bench" / "libpeers.so"
+        peer_library.build(options.peer_library, device["compute_capability"])
+    shape = ["--max-tokens", MAX_TOKENS, "--hidden", MAX_HIDDEN]
+    results = {
+        "backend": options.backend,
+        "device": device["name"] if options.backend == "cuda" else host_rank.processor(),
+        "torch": torch.__version__,
+        "memory_at_8_ranks": daemon.json("estimate", "--world-size", 8, *shape)["memory"],
+        "rows": [],
+    }
+    for ranks in options.ranks or ([2, 4, 8] if options.backend == "cuda" else [2]):
+        print(f"measuring {ranks} ranks", file=sys.stderr, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            limits = {"env": ENV | daemon.env, "mps": daemon.mps, "timeout": options.timeout}
+            results["rows"] += run_ranks(rank_main, ranks, ranks, f"{folder}/store", options, **limits)[0]
+        (options.out / "results.json").write_text(json.dumps(results, indent=1))
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", choices=["cuda", "host"], default="cuda" if Mps.available() else "host")
+    parser.add_argument("--ranks", type=int, nargs="+", choices=[2, 4, 8])
+    parser.add_argument("--out", type=Path, default=BIN.parent / "bench")
+    parser.add_argument("--peer-library", type=Path, help="one that peer_library.py built earlier")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds for each rank count")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    if options.backend == "cuda":
+        with Mps() as mps, Daemon("cuda", mps) as daemon:
+            results = measure(daemon, options)
+    else:
+        with Daemon("host") as daemon:
+            results = measure(daemon, options)
+    print(report.tables(results))
+    report.plot(results, options.out / "results.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""The GPU contenders. Each yields its variants for a cell; the benchmark keeps the fastest."""
+
+import ctypes
+import dataclasses
+import itertools
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symmetric
+
+from cell import EPS, MAX_HIDDEN, MAX_TOKENS, Operands
+
+MAX_BYTES = MAX_TOKENS * MAX_HIDDEN * 2
+
+
+@dataclasses.dataclass
+class Variant:
+    name: str
+    operands: Operands
+    step: Callable[[], None]
+    # Part of the name of a kernel that deadlocks unless every rank's blocks are resident.
+    spinning_kernel: str | None = None
+    computes_result: bool = True
+
+
+def pointers(*tensors):
+    return [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
+
+
+def stream():
+    return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+
+
+def check(error):
+    if error != 0:
+        raise RuntimeError(f"CUDA error {error}")
+
+
+def shared_bytes(count):
+    """Zeroed memory on each rank, and where this process sees every rank's."""
+    tensor = symmetric.empty(count, dtype=torch.uint8, device="cuda").zero_()
+    return tensor, list(symmetric.rendezvous(tensor, dist.group.WORLD).buffer_ptrs)
+
+
+class Floor:
+    """Reads two tensors and writes two, with no communication."""
+
+    def __init__(self, library):
+        self.library = library
+
+    def variants(self, cell):
+        o = Operands.allocate(cell, "cuda")
+        tensors = pointers(o.input, o.residual, o.out, o.residual_out)
+        packets = o.input.nbytes // 16
+
+        def step():
+            check(self.library.launch_floor(*tensors, packets, stream()))
+
+        yield Variant("copy", o, step, computes_result=False)
+
+
+class FlashInfer:
+    def __init__(self, library):
+        self.library = library
+        ranks = dist.get_world_size()
+        slot_bytes = ranks * MAX_BYTES
+        # Its workspace: a two-shot buffer, barrier flags, and three slots filled with -0.
+        self.regions = [shared_bytes(size) for size in (slot_bytes, 1024 * ranks, 3 * slot_bytes)]
+        self.regions[2][0].view(torch.bfloat16).fill_(-0.0)
+        self.control = torch.tensor([0, 0, 0, slot_bytes, 0], dtype=torch.int32, device="cuda")
+        table = [address for _, addresses in self.regions for address in addresses]
+        self.table = torch.tensor([*table, self.control.data_ptr()], device="cuda")
+
+    def variants(self, cell):
+        o = Operands.allocate(cell, "cuda")
+        sms = torch.cuda.get_device_properties(0).multi_processor_count
+        sm_counts = sorted({sms // cell.ranks, 2 * sms // cell.ranks, sms})
+        algorithms = [True, False] if cell.tokens > cell.ranks else [True]
+        for one_shot, sm_count, pdl in itertools.product(algorithms, sm_counts, [False, True]):
+
+            def step(one_shot=one_shot, sm_count=sm_count, pdl=pdl):
+                self.library.flashinfer_set_sms(sm_count)
+                shape = [dist.get_rank(), cell.ranks, cell.tokens, cell.hidden]
+                tensors = pointers(o.input, o.residual, o.weight, o.out, o.residual_out)
+                options = [ctypes.c_float(EPS), ctypes.c_bool(one_shot), ctypes.c_bool(pdl)]
+                table = pointers(self.table)
+                check(self.library.flashinfer_fused(*table, *shape, *tensors, *options, stream()))
+
+            name = f"{'one' if one_shot else 'two'}-shot, {sm_count} SMs{', PDL' * pdl}"
+            yield Variant(name, o, step, spinning_kernel="allreduce_fusion_kernel")
+
+
+class TorchSymmetric:
+    """Its input already lies in symmetric memory, so it pays for no copy."""
+
+    def __init__(self):
+        self.memory, _ = shared_bytes(MAX_BYTES)
+
+    def variants(self, cell):
+        o = Operands.allocate(cell, "cuda")
+        o.input = self.memory[: o.input.nbytes].view(torch.bfloat16).view(o.input.shape)
+        total = torch.empty_like(o.out)
+        ops, group = torch.ops.symm_mem, dist.group.WORLD.group_name
+        reductions = {
+            "one-shot": lambda: ops.one_shot_all_reduce_out(o.input, "sum", group, total),
+            "two-shot": lambda: ops.two_shot_all_reduce_out(o.input, "sum", group, total),
+            "two-shot in place": lambda: ops.two_shot_all_reduce_(o.input, "sum", group),
+        }
+        torch.rms_norm(o.residual + o.residual, [cell.hidden], o.weight, EPS)  # Loads its kernels.
+        for name, reduce in reductions.items():
+
+            def step(reduce=reduce):
+                torch.add(reduce(), o.residual, out=o.residual_out)
+                o.out = torch.rms_norm(o.residual_out, [cell.hidden], o.weight, EPS)
+
+            yield Variant(name, o, step, spinning_kernel="shot_all_reduce")
+
+
+class Commd:
+    def __init__(self, buffer, use_arena):
+        self.buffer = buffer
+        self.use_arena = use_arena
+
+    def variants(self, cell):
+        o = Operands.allocate(cell, "cuda", self.buffer.empty if self.use_arena else None)
+        sms = torch.cuda.get_device_properties(0).multi_processor_count
+        pdl_choices = [False, True] if self.buffer.launch == "inline" else [False]
+        for sm_budget, pdl in itertools.product([0, sms], pdl_choices):
+
+            def step(sm_budget=sm_budget, pdl=pdl):
+                o.run(self.buffer, sm_budget=sm_budget, pdl=pdl)
+
+            yield Variant(f"{'all SMs' if sm_budget else 'default grid'}{', PDL' * pdl}", o, step)
+        self.buffer.check()

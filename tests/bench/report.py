@@ -1,0 +1,73 @@
+"""Tables and a plot from the benchmark's results. Run it on a results.json to redo them."""
+
+import collections
+import json
+import statistics
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+PEERS = ("FlashInfer", "PyTorch symmetric", "gloo")
+
+
+def by_cell(results):
+    cells = collections.defaultdict(dict)
+    for row in results["rows"]:
+        cells[row["ranks"], row["hidden"], row["tokens"]][row["contender"]] = row["us"]
+    return cells
+
+
+def speedup(times):
+    return min(times[peer] for peer in PEERS if peer in times) / times["commd inline"]
+
+
+def markdown(header, rows):
+    lines = [header, ["---:"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def tables(results):
+    cells = by_cell(results)
+    names = list(next(iter(cells.values())))
+    details = [[*cell, *(f"{times[name]:.1f}" for name in names), f"{speedup(times):.2f}"] for cell, times in cells.items()]
+    summary = []
+    for ranks in sorted({cell[0] for cell in cells}):
+        group = [times for cell, times in cells.items() if cell[0] == ranks]
+        gains = [speedup(times) for times in group]
+        extra = [times["commd daemon"] - times["commd inline"] for times in group]
+        summary.append([ranks, f"{statistics.geometric_mean(gains):.2f}", f"{min(gains):.2f}", f"{min(extra):.1f} to {max(extra):.1f}"])
+    protocol_mib = int(results["memory_at_8_ranks"]["protocol_bytes"]) / 2**20
+    return "\n\n".join(
+        [
+            f"{results['device']}; median µs. Speed-up is the fastest peer over commd inline.",
+            markdown(["ranks", "hidden", "tokens", *names, "speed-up"], details),
+            markdown(["ranks", "geometric mean", "worst cell", "daemon minus inline, µs"], summary),
+            f"Protocol memory at 8 ranks, 2048 x 7168: {protocol_mib:.1f} MiB a rank.",
+        ]
+    )
+
+
+def plot(results, path):
+    cells = by_cell(results)
+    rank_counts, hidden_sizes, token_counts = (sorted({cell[i] for cell in cells}) for i in range(3))
+    size = (max(4 * len(rank_counts), 6), 3.2 * len(hidden_sizes) + 0.8)
+    figure, axes = plt.subplots(len(hidden_sizes), len(rank_counts), figsize=size, squeeze=False, layout="constrained")
+    for row, hidden in zip(axes, hidden_sizes, strict=True):
+        for panel, ranks in zip(row, rank_counts, strict=True):
+            for name in cells[ranks, hidden, token_counts[0]]:
+                times = [cells[ranks, hidden, tokens][name] for tokens in token_counts]
+                style = "k:" if name == "floor" else "o-" if name.startswith("commd") else "s--"
+                panel.loglog(token_counts, times, style, label=name, markersize=4)
+            panel.set_xticks(token_counts, token_counts)
+            panel.set(title=f"{ranks} ranks, hidden {hidden}", xlabel="tokens", ylabel="µs")
+    figure.legend(*axes[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.suptitle(f"All-reduce + residual + RMSNorm, bfloat16\n{results['device']}")
+    figure.savefig(path, dpi=80)
+
+
+if __name__ == "__main__":
+    source = Path(sys.argv[1])
+    loaded = json.loads(source.read_text())
+    print(tables(loaded))
+    plot(loaded, source.with_suffix(".png"))

@@ -1,0 +1,189 @@
+"""Worker processes get the right numbers, on every backend and in both launch modes."""
+
+import threading
+import time
+
+import pytest
+
+from worker import EPS, assert_identical, run_workers, torch
+
+
+def any_dtype_and_shape(w):
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        with w.join(dtype=dtype) as tp:
+            assert tp.launch == w.launch
+            for shape in [(1, 1024), (0, 1024), (5, 64), (3, 2880), (4, 1001), (2, 3, 40), (77,), (2, 32768)]:
+                case = w.case(*shape, dtype=dtype)
+                case.check_sum(tp.all_reduce(case.x))
+                case.check_norm(*case.run(tp))
+                results = tp.all_reduce_rmsnorm(case.x, None, case.weight.float(), EPS)
+                case.check_norm(*results, with_residual=False)
+
+
+def more_tokens_than_the_spec(w):
+    with w.join(max_tokens=64) as tp:
+        case = w.case(1201, 1024)
+        case.check_norm(*case.run(tp))
+        case.check_sum(tp.all_reduce(case.x, out=case.x))
+
+
+def options_do_not_change_the_bits(w):
+    with w.join(max_tokens=64, hidden=4096) as tp:
+        case = w.case(33, 4096)
+        expected = case.run(tp)[0].cpu()
+        for options in [{"algorithm": "one_shot"}, {"algorithm": "two_shot"}, {"sm_budget": 3}, {"sm_budget": 1000}, {"pdl": True}]:
+            assert_identical(case.run(tp, **options)[0], expected)
+    with w.join(launch="inline" if w.launch == "daemon" else "daemon") as other:
+        assert_identical(case.run(other)[0], expected)
+
+
+def special_values(w):
+    values = torch.tensor([-0.0, 0.0, 2.0**-133, -(2.0**-133), torch.inf, -torch.inf, torch.nan, 1])
+    x = values.bfloat16()
+    x.view(torch.int16)[6] = -1  # A NaN with every bit set.
+    with w.join() as tp:
+        assert_identical(tp.all_reduce(x.to(w.device)), (values * w.world_size).bfloat16())
+
+
+def unaligned_pointers(w):
+    def shifted(tensor):
+        room = torch.empty(tensor.numel() + 8, dtype=tensor.dtype, device=w.device)
+        return room[w.rank % 3 :][: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+    with w.join() as tp:
+        case = w.case(9, 1024)
+        case.x, case.residual, case.weight = map(shifted, (case.x, case.residual, case.weight))
+        case.check_norm(*case.run(tp, out=shifted(case.x), residual_out=shifted(case.x)))
+
+
+def arena_tensors_on_any_ranks(w):
+    with w.join() as tp:
+        for in_arena in (True, w.rank == 0):
+            case = w.case(16, 1024)
+            if in_arena:
+                operands = (case.x, case.residual, case.weight)
+                case.x, case.residual, case.weight = (tp.empty(t.shape).copy_(t) for t in operands)
+            normed, hidden = case.run(tp, out=case.x, residual_out=case.residual)
+            assert normed is case.x
+            case.check_norm(normed, hidden)
+    case.check_norm(normed, hidden)  # They outlive the buffer.
+
+
+def a_thousand_queued_calls(w):
+    with w.join(dtype="float32") as tp:
+        steps = torch.arange(1000, dtype=torch.float32)[:, None].repeat(1, 256)
+        inputs = (steps + w.rank).to(w.device)
+        outputs = torch.stack([tp.all_reduce(row) for row in inputs])
+        assert_identical(outputs, steps * w.world_size + sum(range(w.world_size)))
+
+
+def large_and_small_with_one_rank_delayed(w):
+    with w.join(max_tokens=256, hidden=2048) as tp:
+        cases = [w.case(256 if index % 2 else 1, 2048) for index in range(8)]
+        results = []
+        for index, case in enumerate(cases):
+            if index % w.world_size == w.rank:
+                time.sleep(0.02)
+            results.append(case.run(tp))
+        for case, result in zip(cases, results, strict=True):
+            case.check_norm(*result)
+
+
+def graphs_replay_between_eager_calls(w):
+    with w.join(max_tokens=32) as tp:
+        for make in (tp.empty, lambda shape: torch.empty(shape, dtype=torch.bfloat16, device=w.device)):
+            x, residual, out, hidden, total = (make((16, 1024)) for _ in range(5))
+            weight = make((1024,))
+
+            def step(x=x, residual=residual, weight=weight, out=out, hidden=hidden, total=total):
+                tp.all_reduce_rmsnorm(x, residual, weight, EPS, out=out, residual_out=hidden, pdl=True)
+                tp.all_reduce(x, out=total, pdl=True)
+
+            replay = w.replayable(step)
+            for _ in range(3):
+                case = w.case(16, 1024)
+                for tensor, value in [(x, case.x), (residual, case.residual), (weight, case.weight)]:
+                    tensor.copy_(value)
+                replay()
+                case.check_norm(out, hidden)
+                case.check_sum(total)
+                case.check_sum(tp.all_reduce(case.x))
+
+
+def two_streams_are_ordered(w):
+    if not w.on_gpu:
+        return
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    with w.join() as tp:
+        cases = [w.case(8, 1024) for _ in range(20)]
+        results = []
+        w.sync()
+        time.sleep(0.05 * w.rank)
+        for index, case in enumerate(cases):
+            with torch.cuda.stream(streams[index % 2]):
+                results.append(case.run(tp))
+        w.sync()
+        tp.check()
+        for case, result in zip(cases, results, strict=True):
+            case.check_norm(*result)
+
+
+def two_threads_are_ordered(w):
+    with w.join() as tp:
+        case, results = w.case(8, 1024), []
+        threads = [threading.Thread(target=lambda: results.extend(case.run(tp) for _ in range(20))) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert len(results) == 40
+        for result in results:
+            case.check_norm(*result)
+
+
+EVERYTHING = [
+    any_dtype_and_shape,
+    more_tokens_than_the_spec,
+    options_do_not_change_the_bits,
+    special_values,
+    unaligned_pointers,
+    arena_tensors_on_any_ranks,
+    a_thousand_queued_calls,
+    large_and_small_with_one_rank_delayed,
+    graphs_replay_between_eager_calls,
+    two_streams_are_ordered,
+    two_threads_are_ordered,
+]
+
+
+def test_three_ranks_get_every_kind_of_call_right(node, launch):
+    run_workers(node, launch, 3, EVERYTHING)
+    assert node.buffers() == []
+
+
+@pytest.mark.parametrize("world_size", [1, 6, 8])
+def test_other_rank_counts_work_in_both_modes(node, world_size):
+    run_workers(node, "inline", world_size, [options_do_not_change_the_bits, special_values])
+
+
+def report_launch(w):
+    with w.join() as tp:
+        return tp.launch
+
+
+def test_auto_picks_the_daemon_where_ranks_share_a_device(node):
+    assert run_workers(node, "auto", 2, [report_launch]) == ["daemon", "daemon"]
+
+
+def a_late_rank_holds_up_no_other_buffer(w):
+    with w.join("slow") as slow:
+        alone = w.client.all_reduce_buffer(f"own{w.rank}", rank=0, world_size=1, max_tokens=4, hidden=64, launch="daemon")
+        case = w.case(4, 64)
+        if w.rank == 1:
+            time.sleep(0.2)  # Rank 0's post is now waiting for this rank's.
+            assert_identical(alone.all_reduce(case.x), case.x.cpu())
+        case.check_sum(slow.all_reduce(case.x))
+
+
+def test_the_shared_streams_do_not_wait_for_a_late_rank(node):
+    run_workers(node, "daemon", 2, [a_late_rank_holds_up_no_other_buffer])

@@ -1,0 +1,89 @@
+"""What the tests' worker processes share: PyTorch tensors, and results to expect."""
+
+import itertools
+import multiprocessing
+
+import pytest
+
+import commd
+from ranks import run_ranks
+
+torch = pytest.importorskip("torch")
+
+EPS = 1e-5
+
+
+class Worker:
+    def __init__(self, rank, world_size, launch, barrier):
+        torch.set_num_threads(1)
+        self.rank, self.world_size, self.launch, self.barrier = rank, world_size, launch, barrier
+        self.client = commd.connect()
+        self.on_gpu = self.client.backend == "cuda"
+        self.device = "cuda" if self.on_gpu else "cpu"
+        self.seeds = itertools.count()
+
+    def join(self, name="tp", **options):
+        spec = {"max_tokens": 16, "hidden": 1024, "launch": self.launch, "timeout": 60} | options
+        return self.client.all_reduce_buffer(name, rank=self.rank, world_size=self.world_size, **spec)
+
+    def case(self, *shape, dtype=torch.bfloat16):
+        """Ranks that ask in the same order get the same case."""
+        return Case(self, shape, dtype, next(self.seeds))
+
+    def sync(self):
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def meet(self):
+        self.barrier.wait(60)
+
+    def replayable(self, step):
+        """A captured graph on the GPU, and the function itself on the host."""
+        if not self.on_gpu:
+            return step
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        return graph.replay
+
+
+class Case:
+    def __init__(self, worker, shape, dtype, seed):
+        generator = torch.Generator().manual_seed(seed)
+        draws = torch.randn(worker.world_size + 1, *shape, generator=generator).to(dtype)
+        weight = torch.randn(shape[-1], generator=generator).to(dtype)
+        self.total = sum(draws[1:-1].float(), draws[0].float()).to(dtype)
+        self.hidden = (self.total.float() + draws[-1].float()).to(dtype)
+        self.x, self.residual, self.weight = (t.to(worker.device) for t in (draws[worker.rank], draws[-1], weight))
+
+    def check_sum(self, total):
+        assert_identical(total, self.total)
+
+    def check_norm(self, normed, hidden, with_residual=True):
+        expected = self.hidden if with_residual else self.total
+        assert_identical(hidden, expected)
+        wide = expected.double()
+        wide = wide / (wide.square().mean(-1, keepdim=True) + EPS).sqrt() * self.weight.cpu().double()
+        rounding = torch.finfo(hidden.dtype).eps / 2 + 1e-6
+        torch.testing.assert_close(normed.cpu().double(), wide, rtol=rounding, atol=1e-7)
+
+    def run(self, buffer, **options):
+        return buffer.all_reduce_rmsnorm(self.x, self.residual, self.weight, EPS, **options)
+
+
+def assert_identical(actual, expected):
+    actual = actual.cpu()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert ((actual.signbit() == expected.signbit()) | expected.isnan()).all()
+
+
+def _main(rank, scenarios, world_size, launch, barrier, args):
+    worker = Worker(rank, world_size, launch, barrier)
+    return [scenario(worker, *args) for scenario in scenarios][-1]
+
+
+def run_workers(node, launch, world_size, scenarios, *args, may_die=()):
+    """Runs each scenario on every rank. They share processes because starting those is slow."""
+    barrier = multiprocessing.get_context("spawn").Barrier(world_size)
+    shared = (scenarios, world_size, launch, barrier, args)
+    return run_ranks(_main, world_size, *shared, env=node.env, mps=node.mps, may_die=may_die)
