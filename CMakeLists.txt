@@ -5,7 +5,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 include(cmake/cuda.cmake)
-option(COMMD_TESTS "Build the tests and examples" OFF)
+option(COMMD_TESTS "Build the tests" OFF)
 option(COMMD_PYTHON "Build the Python extension" OFF)
 option(COMMD_WERROR "Treat warnings as errors" OFF)
 

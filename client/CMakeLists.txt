@@ -37,3 +37,6 @@ list(TRANSFORM public_folders APPEND /)
 install(TARGETS commd LIBRARY DESTINATION lib COMPONENT native)
 install(DIRECTORY ${public_folders} DESTINATION include COMPONENT native)
 add_subdirectory(cli)
+
+add_executable(all_reduce_example examples/all_reduce.cc)
+target_link_libraries(all_reduce_example PRIVATE commd::commd)

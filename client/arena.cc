@@ -12,7 +12,8 @@ Arena::Arena(Platform& platform, int device, const UniqueFd& fd, const v1::Memor
 std::shared_ptr<std::byte> Arena::allocate(std::int64_t bytes) {
   if (bytes < 0) fail(ErrorCode::kInvalidArgument, "cannot allocate {} bytes", bytes);
   // Capped first, so that rounding cannot overflow.
-  const std::int64_t needed = round_up(std::clamp<std::int64_t>(bytes, 1, mapping_.bytes() + 1), Staging::kAlignment);
+  const std::int64_t needed =
+      round_up(std::clamp<std::int64_t>(bytes, 1, mapping_.bytes() + 1), Staging::kAlignment);
   std::int64_t start = staging_bytes_;
   {
     const std::lock_guard lock(mutex_);
@@ -23,9 +24,10 @@ std::shared_ptr<std::byte> Arena::allocate(std::int64_t bytes) {
       used += end - begin;
     }
     if (start + needed > mapping_.bytes()) {
-      fail(ErrorCode::kOutOfMemory,
-           "the arena has no room for {}: {} of its {} is in use; drop tensors or raise arena_bytes",
-           human_bytes(bytes), human_bytes(used), human_bytes(mapping_.bytes() - staging_bytes_));
+      fail(
+          ErrorCode::kOutOfMemory,
+          "the arena has no room for {}: {} of its {} is in use; drop tensors or raise arena_bytes",
+          human_bytes(bytes), human_bytes(used), human_bytes(mapping_.bytes() - staging_bytes_));
     }
     taken_.emplace(start, start + needed);
   }

@@ -27,29 +27,34 @@ v1::AttachRequest join_request(const AttachParameters& parameters) {
   join.set_pid(getpid());
   join.set_layout_version(kLayoutVersion);
   const AllReduceSpec& spec = parameters.spec;
-  *join.mutable_spec() = to_proto(spec.world_size, spec.max_tokens, spec.hidden, spec.dtype, spec.arena_bytes);
+  *join.mutable_spec() =
+      to_proto(spec.world_size, spec.max_tokens, spec.hidden, spec.dtype, spec.arena_bytes);
   return request;
 }
 
 int choose_device(const Platform& platform, std::optional<int> wanted) {
   if (platform.backend() == v1::BACKEND_HOST) {
     if (wanted.value_or(kHostDevice) == kHostDevice) return 0;
-    fail(ErrorCode::kInvalidArgument, "cuda:{} was asked for, but the daemon runs the host backend", *wanted);
+    fail(ErrorCode::kInvalidArgument, "cuda:{} was asked for, but the daemon runs the host backend",
+         *wanted);
   }
 #ifdef COMMD_CUDA
   if (!wanted) return gpu::current_device();
 #endif
   const int device = wanted.value_or(0);
   if (device < 0 || device >= std::ssize(platform.devices())) {
-    fail(ErrorCode::kInvalidArgument, "the daemon runs the cuda backend, and device {} is not one of this process's {} GPUs",
+    fail(ErrorCode::kInvalidArgument,
+         "the daemon runs the cuda backend, and device {} is not one of this process's {} GPUs",
          device, platform.devices().size());
   }
   return device;
 }
 
-std::unique_ptr<Launcher> make_launcher([[maybe_unused]] const AttachParameters& parameters, const RankMemory& memory) {
+std::unique_ptr<Launcher> make_launcher([[maybe_unused]] const AttachParameters& parameters,
+                                        const RankMemory& memory) {
 #ifdef COMMD_CUDA
-  if (parameters.backend == Backend::kCuda) return make_cuda_launcher(memory, parameters.spec.dtype);
+  if (parameters.backend == Backend::kCuda)
+    return make_cuda_launcher(memory, parameters.spec.dtype);
 #endif
   return make_host_launcher(memory);
 }
@@ -64,7 +69,8 @@ Attachment::Attachment(const AttachParameters& parameters) : lease(parameters.cl
   int device = 0;
   try {
     settings = Settings::from(options);
-    platform = &platform_for(parameters.backend == Backend::kCuda ? v1::BACKEND_CUDA : v1::BACKEND_HOST);
+    platform =
+        &platform_for(parameters.backend == Backend::kCuda ? v1::BACKEND_CUDA : v1::BACKEND_HOST);
     device = choose_device(*platform, options.device);
   } catch (const Error& error) {
     request.mutable_join()->set_problem(error.what());
@@ -81,7 +87,8 @@ Attachment::Attachment(const AttachParameters& parameters) : lease(parameters.cl
   join.mutable_spec()->set_launch(settings.launch);
   join.set_join_timeout_ms(std::chrono::ceil<std::chrono::milliseconds>(join_timeout).count());
   *join.mutable_device() = platform->devices().at(device);
-  const v1::AttachResponse::Grant grant = lease.exchange(request, deadline, options.while_waiting).grant();
+  const v1::AttachResponse::Grant grant =
+      lease.exchange(request, deadline, options.while_waiting).grant();
 
   v1::AttachRequest::Mapped& mapped = *request.mutable_mapped();
   try {

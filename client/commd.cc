@@ -23,23 +23,16 @@ class AllReduceBuffer::Impl {
         device(parameters.backend == Backend::kHost ? kHostDevice : attachment_->memory->device),
         launch(attachment_->memory->is_inline() ? Launch::kInline : Launch::kDaemon) {
     watchdog_ = std::make_unique<client::Watchdog>(name, *attachment_->memory, attachment_->lease,
-                                                   attachment_->settings.on_fault, [this] { return release_slots(); });
-  }
-
-  Impl(const Impl&) = delete;
-  Impl& operator=(const Impl&) = delete;
-
-  ~Impl() {
-    close();
-    // In a forked child, their threads do not exist and their lease is the parent's.
-    [[maybe_unused]] const auto* abandoned_watchdog = watchdog_.release();
-    [[maybe_unused]] const auto* abandoned_attachment = attachment_.release();
+                                                   attachment_->settings.on_fault,
+                                                   [this] { return release_slots(); });
   }
 
   /// Calls `use(attachment)` unless the buffer is closed or has failed.
   template <class Use>
   auto with_attachment(Use use) const {
-    if (in_forked_child()) fail(ErrorCode::kAborted, "buffer {} belongs to the process that this one was forked from", quote(name));
+    if (in_forked_child())
+      fail(ErrorCode::kAborted, "buffer {} belongs to the process that this one was forked from",
+           quote(name));
     const std::shared_lock lock(attachment_mutex_);
     if (!attachment_) fail(ErrorCode::kAborted, "buffer {} is closed", quote(name));
     throw_any_fault();
@@ -61,6 +54,7 @@ class AllReduceBuffer::Impl {
       } catch (const Error& error) {
         // Some of it may have been enqueued, so this rank no longer knows where its peers are.
         attachment_->memory->status().report(Reporter::client(rank), {FaultKind::kLaunchFailed});
+        launcher.close_gate();
         throw blame(error);
       }
       // A host operation has finished by now. A GPU's failure shows at a later call.
@@ -76,12 +70,18 @@ class AllReduceBuffer::Impl {
     });
   }
 
-  void close() noexcept {
-    if (in_forked_child()) return;
+  /// If this returns false, the buffer is still open and must not be destroyed.
+  bool close() noexcept {
+    // In a forked child the threads do not exist, and the lease is the parent's.
+    if (in_forked_child()) return false;
     const std::unique_lock lock(attachment_mutex_);
-    if (!attachment_) return;
+    if (!attachment_) return true;
     try {
-      attachment_->launcher->drain();
+      if (!attachment_->launcher->drain()) {
+        client::log(fmt::format("buffer {} cannot be closed during graph capture, and stays open",
+                                quote(name)));
+        return false;
+      }
       watchdog_.reset();
       attachment_->launcher.reset();
       attachment_->memory.reset();
@@ -91,6 +91,7 @@ class AllReduceBuffer::Impl {
     }
     watchdog_.reset();
     attachment_.reset();
+    return true;
   }
 
   [[nodiscard]] Error blame(const Error& error) const {
@@ -132,14 +133,24 @@ class AllReduceBuffer::Impl {
 
 AllReduceBuffer::AllReduceBuffer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 AllReduceBuffer::AllReduceBuffer(AllReduceBuffer&& other) noexcept = default;
-AllReduceBuffer& AllReduceBuffer::operator=(AllReduceBuffer&& other) noexcept = default;
-AllReduceBuffer::~AllReduceBuffer() = default;
 
-void AllReduceBuffer::all_reduce(const Tensor& input, const Tensor& out, const CallOptions& options) {
+AllReduceBuffer& AllReduceBuffer::operator=(AllReduceBuffer&& other) noexcept {
+  const AllReduceBuffer replaced(std::exchange(impl_, std::move(other.impl_)));
+  return *this;
+}
+
+AllReduceBuffer::~AllReduceBuffer() {
+  if (impl_ && !impl_->close()) [[maybe_unused]]
+    const Impl* abandoned = impl_.release();
+}
+
+void AllReduceBuffer::all_reduce(const Tensor& input, const Tensor& out,
+                                 const CallOptions& options) {
   impl_->call(options, input, out);
 }
 
-void AllReduceBuffer::all_reduce_rmsnorm(const RmsNormOperands& operands, const CallOptions& options) {
+void AllReduceBuffer::all_reduce_rmsnorm(const RmsNormOperands& operands,
+                                         const CallOptions& options) {
   impl_->call(options, operands);
 }
 
@@ -163,7 +174,8 @@ void AllReduceBuffer::check() const {
 
 void AllReduceBuffer::set_timeout(double timeout_s) {
   impl_->with_attachment([&](const client::Attachment& attachment) {
-    store_shared(attachment.memory->status().ranks[rank()].timeout_ns, client::to_nanoseconds("timeout", timeout_s));
+    store_shared(attachment.memory->status().ranks[rank()].timeout_ns,
+                 client::to_nanoseconds("timeout", timeout_s));
   });
 }
 
@@ -179,10 +191,12 @@ Launch AllReduceBuffer::launch() const { return impl_->launch; }
 
 Client::Client(ClientOptions options) : options_(client::with_defaults(std::move(options))) {
   const client::Connection connection(options_.socket);
-  if (connection.call(&client::Connection::Stub::ListDevices).backend() == v1::BACKEND_CUDA) backend_ = Backend::kCuda;
+  if (connection.call(&client::Connection::Stub::ListDevices).backend() == v1::BACKEND_CUDA)
+    backend_ = Backend::kCuda;
 }
 
-AllReduceBuffer Client::all_reduce_buffer(const std::string& name, const AllReduceSpec& spec, const JoinOptions& options) const {
+AllReduceBuffer Client::all_reduce_buffer(const std::string& name, const AllReduceSpec& spec,
+                                          const JoinOptions& options) const {
   const client::AttachParameters parameters{options_, backend_, name, spec, options};
   return AllReduceBuffer(std::make_unique<AllReduceBuffer::Impl>(parameters));
 }

@@ -20,9 +20,10 @@ void require_usable_grpc() {
     return fork_generation();
   }();
   if (fork_generation() != first_generation) {
-    fail(ErrorCode::kUnavailable,
-         "this process was forked from one that had connected to commd; connect only after forking, "
-         "or start workers with spawn");
+    fail(
+        ErrorCode::kUnavailable,
+        "this process was forked from one that had connected to commd; connect only after forking, "
+        "or start workers with spawn");
   }
 }
 
@@ -41,7 +42,8 @@ void Connection::check(const grpc::Status& status) const {
   // The daemon's own errors name their buffer. The rest are gRPC's.
   const bool from_transport = !status.error_message().starts_with("buffer");
   if (from_transport && (code == ErrorCode::kUnavailable || code == ErrorCode::kTimeout)) {
-    fail(ErrorCode::kUnavailable, "the daemon at {} did not answer: {}", quote(socket_path_), status.error_message());
+    fail(ErrorCode::kUnavailable, "the daemon at {} did not answer: {}", quote(socket_path_),
+         status.error_message());
   }
   throw Error(code, status.error_message());
 }

@@ -1,5 +1,7 @@
 #include <cuda_runtime_api.h>
 
+#include <optional>
+
 #include "client/launcher.h"
 #include "client/staging.h"
 #include "kernels/all_reduce/cuda.h"
@@ -16,33 +18,30 @@ using gpu::Stream;
 class StreamOrder {
  public:
   template <class Enqueue>
-  void run(Stream stream, bool keep_adjacent, Enqueue enqueue) {
+  void run(Stream stream, Enqueue enqueue) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    unsigned long long capture = 0;
-    check_runtime(cudaStreamGetCaptureInfo(stream, &status, &capture), "inspect the stream");
+    unsigned long long id = 0;
+    check_runtime(cudaStreamGetCaptureInfo(stream, &status, &id), "inspect the stream");
     const bool capturing = status != cudaStreamCaptureStatusNone;
-    if (!capturing) capture = 0;
+    // A handle can be reused, or mean another stream in another thread. An id cannot.
+    if (!capturing) check_runtime(cudaStreamGetId(stream, &id), "inspect the stream");
 
     Last& last = capturing ? captured_ : eager_;
-    // The per-thread stream has one handle but is a different stream in each thread.
-    if (last.recorded && last.capture == capture && (last.stream != stream || stream == cudaStreamPerThread)) {
+    if (last.id && (capturing ? last.id == id && last.stream != stream : last.id != id)) {
       check_runtime(cudaStreamWaitEvent(stream, last.event.get()), "order two streams");
     }
     enqueue();
-    // Recorded now, since the stream may be destroyed before the next call. But an event between
-    // two kernels would undo programmatic dependent launch.
-    last.recorded = capturing || !keep_adjacent;
+    // Recorded now, since the stream may be destroyed before the next call.
+    check_runtime(cudaEventRecord(last.event.get(), stream), "record an event");
     last.stream = stream;
-    last.capture = capture;
-    if (last.recorded) check_runtime(cudaEventRecord(last.event.get(), stream), "record an event");
+    last.id = id;
   }
 
  private:
   struct Last {
     std::shared_ptr<CUevent_st> event = gpu::make_event();
     Stream stream = nullptr;
-    unsigned long long capture = 0;
-    bool recorded = false;
+    std::optional<unsigned long long> id;  // Of the capture, or else of the stream.
   };
 
   Last eager_;
@@ -66,8 +65,9 @@ class CudaLauncher final : public Launcher {
     auto* stream = static_cast<Stream>(handle);
     AllReduceOp op = call;
     op.programmatic_launch = call.programmatic_launch && can_launch_early_;
-    order_.run(stream, op.programmatic_launch, [&] {
-      if (memory_.is_inline()) return gpu::launch_all_reduce(op, memory_.group, memory_.share, stream);
+    order_.run(stream, [&] {
+      if (memory_.is_inline())
+        return gpu::launch_all_reduce(op, memory_.group, memory_.share, stream);
       for_each_handoff(*memory_.arena, op, memory_.waits_on_stream, [&](const Handoff& handoff) {
         gpu::launch_handoff(handoff, memory_.group, memory_.page.device(), stream);
       });
@@ -77,24 +77,30 @@ class CudaLauncher final : public Launcher {
   void reject(void* handle) override {
     const gpu::DeviceScope scope(memory_.device);
     auto* stream = static_cast<Stream>(handle);
-    order_.run(stream, false, [&] { gpu::launch_rejection(memory_.group, stream); });
+    order_.run(stream, [&] { gpu::launch_rejection(memory_.group, stream); });
   }
 
   bool close_gate() override {
     const gpu::DeviceScope scope(memory_.device);
-    // Or synchronising here would break a capture that another thread has under way.
+    const int rank = memory_.group.rank;
+    gpu::launch_gate_closer(memory_.group.gate, &memory_.group.status->ranks[rank].drained,
+                            side_stream_.get());
+    // Or synchronising here would break a capture that is under way.
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
-    const int rank = memory_.group.rank;
-    gpu::launch_gate_closer(memory_.group.gate, &memory_.group.status->ranks[rank].drained, side_stream_.get());
-    check_runtime(cudaStreamSynchronize(side_stream_.get()), "close the gate");
+    const cudaError_t result = cudaStreamSynchronize(side_stream_.get());
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    check_runtime(result, "close the gate");
     return load_shared(memory_.status().ranks[rank].drained) != 0;
   }
 
   /// Graphs may be replaying on streams that this library has never seen.
-  void drain() override {
+  bool drain() override {
     const gpu::DeviceScope scope(memory_.device);
-    gpu::check(gpu::driver().cuCtxSynchronize(), "finish the buffer's operations");
+    const CUresult result = gpu::driver().cuCtxSynchronize();
+    if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return false;
+    gpu::check(result, "finish the buffer's operations");
+    return true;
   }
 
  private:

@@ -28,7 +28,8 @@ struct Sockets {
   static Sockets& get() {
     static Sockets* const sockets = [] {
       auto* created = new Sockets;
-      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); }, [] { get().let_go(); });
+      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
+                     [] { get().let_go(); });
       return created;
     }();
     return *sockets;

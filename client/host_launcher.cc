@@ -27,7 +27,8 @@ class HostLauncher final : public Launcher {
       return;
     }
     bool ok = true;
-    for_each_handoff(*memory_.arena, op, false, [&](const Handoff& handoff) { ok = ok && hand_off(handoff); });
+    for_each_handoff(*memory_.arena, op, false,
+                     [&](const Handoff& handoff) { ok = ok && hand_off(handoff); });
     if (!ok) host::poison_outputs(op);
   }
 
@@ -38,7 +39,7 @@ class HostLauncher final : public Launcher {
     std::atomic_ref(memory_.group.gate->ticket) |= Ticket::kClosed;
     return true;
   }
-  void drain() override {}
+  bool drain() override { return true; }
 
  private:
   [[nodiscard]] bool hand_off(Handoff handoff) const {
@@ -53,9 +54,14 @@ class HostLauncher final : public Launcher {
     mailbox.write(waiter.operation, handoff.post);
     eventfd_write(memory_.doorbell.get(), 1);
     const auto number = static_cast<std::uint32_t>(waiter.operation);
-    const bool completed = host::wait_for_change(mailbox.completed, number - 1, mailbox.sleepers, [&](std::uint64_t waited_ns) {
-      return may_await_daemon(memory_.page.host(), waiter, waited_ns);
-    });
+    const auto await = [&](auto patient) {
+      return host::wait_for_change(mailbox.completed, number - 1, mailbox.sleepers, patient);
+    };
+    SharedPage& page = memory_.page.host();
+    const bool completed =
+        await([&](std::uint64_t waited_ns) { return may_await_daemon(page, waiter, waited_ns); }) ||
+        (page.is_running(number) &&
+         await([](std::uint64_t waited_ns) { return waited_ns < SharedPage::kGraceNs; }));
     if (completed) copy(handoff.outputs);
     return completed;
   }

@@ -18,8 +18,9 @@ class Launcher {
   virtual void reject(void* stream) = 0;
   /// True if nothing will touch the slots from now on, a replayed graph included.
   virtual bool close_gate() = 0;
-  /// Waits for every operation that this process has started.
-  virtual void drain() = 0;
+  /// Waits for every operation that this process has started. False if it cannot, because a
+  /// graph is being captured. If it throws, the GPU has stopped running them.
+  virtual bool drain() = 0;
 };
 
 std::unique_ptr<Launcher> make_host_launcher(const RankMemory& memory);

@@ -6,7 +6,9 @@
 namespace commd::client {
 
 Lease::Lease(const std::string& socket_path)
-    : connection_(socket_path), stream_(connection_.stub().Attach(&context_)), reader_([this] { read(); }) {}
+    : connection_(socket_path),
+      stream_(connection_.stub().Attach(&context_)),
+      reader_([this] { read(); }) {}
 
 Lease::~Lease() { context_.TryCancel(); }
 
@@ -33,7 +35,8 @@ v1::AttachResponse Lease::exchange(const v1::AttachRequest& request, Clock::time
   send(request);
   while (!changed_.wait_for(lock, kInterval, [&] { return !answers_.empty() || status_; })) {
     if (Clock::now() > deadline) {
-      fail(ErrorCode::kUnavailable, "the daemon at {} stopped answering", quote(connection_.socket_path()));
+      fail(ErrorCode::kUnavailable, "the daemon at {} stopped answering",
+           quote(connection_.socket_path()));
     }
     lock.unlock();
     if (while_waiting) while_waiting();

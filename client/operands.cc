@@ -8,23 +8,29 @@ namespace {
 
 constexpr auto kBad = ErrorCode::kInvalidArgument;
 
-std::string name_device(int device) { return device == kHostDevice ? "the CPU" : fmt::format("cuda:{}", device); }
+std::string name_device(int device) {
+  return device == kHostDevice ? "the CPU" : fmt::format("cuda:{}", device);
+}
 
 std::byte* data_of(const char* name, const Tensor& tensor, Expected expected, std::int64_t tokens,
                    std::int64_t hidden) {
   if (tensor.device != expected.device) {
-    fail(kBad, "{} is on {}, but the buffer is on {}", name, name_device(tensor.device), name_device(expected.device));
+    fail(kBad, "{} is on {}, but the buffer is on {}", name, name_device(tensor.device),
+         name_device(expected.device));
   }
   if (tensor.dtype != expected.dtype) {
-    fail(kBad, "{} is {}, but the buffer is for {}", name, name_of(tensor.dtype), name_of(expected.dtype));
+    fail(kBad, "{} is {}, but the buffer is for {}", name, name_of(tensor.dtype),
+         name_of(expected.dtype));
   }
   if (tensor.tokens != tokens || tensor.hidden != hidden) {
-    fail(kBad, "{} is {} x {}, but must be {} x {} to match the input", name, tensor.tokens, tensor.hidden, tokens, hidden);
+    fail(kBad, "{} is {} x {}, but must be {} x {} to match the input", name, tensor.tokens,
+         tensor.hidden, tokens, hidden);
   }
   return static_cast<std::byte*>(tensor.data);
 }
 
-AllReduceOp plain_sum(Expected expected, const Tensor& input, const Tensor& out, const CallOptions& options) {
+AllReduceOp plain_sum(Expected expected, const Tensor& input, const Tensor& out,
+                      const CallOptions& options) {
   return {.dtype = expected.dtype,
           .weight_dtype = expected.dtype,
           .algorithm = options.algorithm,
@@ -38,13 +44,15 @@ AllReduceOp plain_sum(Expected expected, const Tensor& input, const Tensor& out,
 
 }  // namespace
 
-AllReduceOp make_op(Expected expected, const Tensor& input, const Tensor& out, const CallOptions& options) {
+AllReduceOp make_op(Expected expected, const Tensor& input, const Tensor& out,
+                    const CallOptions& options) {
   const AllReduceOp op = plain_sum(expected, input, out, options);
   validate(op);
   return op;
 }
 
-AllReduceOp make_op(Expected expected, const RmsNormOperands& operands, const CallOptions& options) {
+AllReduceOp make_op(Expected expected, const RmsNormOperands& operands,
+                    const CallOptions& options) {
   AllReduceOp op = plain_sum(expected, operands.input, operands.out, options);
   op.kind = OpKind::kAllReduceRmsNorm;
   op.eps = operands.eps;

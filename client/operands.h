@@ -12,7 +12,8 @@ struct Expected {
   int device;
 };
 
-AllReduceOp make_op(Expected expected, const Tensor& input, const Tensor& out, const CallOptions& options);
+AllReduceOp make_op(Expected expected, const Tensor& input, const Tensor& out,
+                    const CallOptions& options);
 AllReduceOp make_op(Expected expected, const RmsNormOperands& operands, const CallOptions& options);
 
 }  // namespace commd::client

@@ -24,7 +24,8 @@ std::uint64_t duration(const char* name, std::optional<double> given, const char
   const std::string_view text = environment(variable, "600");
   double seconds = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), seconds);
-  if (error != std::errc() || end != text.end()) fail(kBad, "{} is {}, not a number of seconds", variable, quote(text));
+  if (error != std::errc() || end != text.end())
+    fail(kBad, "{} is {}, not a number of seconds", variable, quote(text));
   return to_nanoseconds(variable, seconds);
 }
 
@@ -41,7 +42,8 @@ v1::Launch launch_of(std::optional<Launch> given) {
 OnFault on_fault_of(std::optional<OnFault> given) {
   if (given) return *given;
   const std::string_view text = environment("COMMD_ON_FAULT", "raise");
-  if (text != "raise" && text != "exit") fail(kBad, "COMMD_ON_FAULT is {}, not raise or exit", quote(text));
+  if (text != "raise" && text != "exit")
+    fail(kBad, "COMMD_ON_FAULT is {}, not raise or exit", quote(text));
   return text == "exit" ? OnFault::kExit : OnFault::kRaise;
 }
 
@@ -49,12 +51,14 @@ OnFault on_fault_of(std::optional<OnFault> given) {
 
 Settings Settings::from(const JoinOptions& options) {
   return {launch_of(options.launch), duration("timeout", options.timeout_s, "COMMD_TIMEOUT"),
-          duration("join_timeout", options.join_timeout_s, "COMMD_JOIN_TIMEOUT"), on_fault_of(options.on_fault)};
+          duration("join_timeout", options.join_timeout_s, "COMMD_JOIN_TIMEOUT"),
+          on_fault_of(options.on_fault)};
 }
 
 ClientOptions with_defaults(ClientOptions options) {
   if (options.socket.empty()) options.socket = default_socket_path();
-  if (options.name_space.empty()) options.name_space = environment("COMMD_NAMESPACE", kDefaultNamespace);
+  if (options.name_space.empty())
+    options.name_space = environment("COMMD_NAMESPACE", kDefaultNamespace);
   return options;
 }
 

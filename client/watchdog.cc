@@ -30,7 +30,8 @@ void Watchdog::run(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     // A failed stream needs one wake for each operation that is queued on it.
     const bool releasing = memory_.waits_on_stream && fault_logged_;
-    stopped.wait_for(lock, stop, std::chrono::milliseconds(releasing ? 1 : 20), [] { return false; });
+    stopped.wait_for(lock, stop, std::chrono::milliseconds(releasing ? 1 : 20),
+                     [] { return false; });
     try {
       look();
     } catch (const std::exception& error) {
@@ -43,7 +44,8 @@ void Watchdog::look() {
   StatusPage& status = memory_.status();
   const int rank = memory_.group.rank;
   // An inline buffer needs no daemon once it is mapped.
-  if (!memory_.is_inline() && lease_.ended()) status.report(Reporter::client(rank), {FaultKind::kDaemonLost});
+  if (!memory_.is_inline() && lease_.ended())
+    status.report(Reporter::client(rank), {FaultKind::kDaemonLost});
   if (memory_.waits_on_stream) judge_stream_wait();
   if (status.aborted()) return handle_fault();
   const std::uint64_t late = load_shared(status.ranks[rank].late);
@@ -53,24 +55,36 @@ void Watchdog::look() {
 void Watchdog::judge_stream_wait() {
   const Group& group = memory_.group;
   const Mailbox& mailbox = memory_.mailbox(group.rank);
-  Waiter waiter{group.rank, group.world_size, std::uint64_t{load_shared(mailbox.completed)} + 1, {}};
+  Waiter waiter{
+      group.rank, group.world_size, std::uint64_t{load_shared(mailbox.completed)} + 1, {}};
   if (!mailbox.header.read(waiter.operation, waiter.signature)) return;
   const auto now = std::chrono::steady_clock::now();
   if (std::exchange(awaited_, waiter.operation) != waiter.operation) awaited_since_ = now;
-  may_await_daemon(memory_.page.host(), waiter, std::chrono::nanoseconds(now - awaited_since_).count());
+  may_await_daemon(memory_.page.host(), waiter,
+                   std::chrono::nanoseconds(now - awaited_since_).count());
+}
+
+void Watchdog::release_stream() {
+  Mailbox& mailbox = memory_.mailbox(memory_.group.rank);
+  const auto now = std::chrono::steady_clock::now();
+  if (!fault_logged_) failed_at_ = now;
+  const bool in_grace = now - failed_at_ < std::chrono::nanoseconds(SharedPage::kGraceNs);
+  if (in_grace && memory_.page.host().is_running(load_shared(mailbox.completed) + 1)) return;
+  store_shared(mailbox.wake, 1U);
 }
 
 void Watchdog::handle_fault() {
   constexpr int kSoftwareFailure = 70;
   const StatusPage& status = memory_.status();
-  if (memory_.waits_on_stream) store_shared(memory_.mailbox(memory_.group.rank).wake, 1U);
+  if (memory_.waits_on_stream) release_stream();
   if (!std::exchange(fault_logged_, true)) {
     if (const auto fault = read_fault(status, name_)) log(fault->what());
     // Not exit(): its handlers would wait for the GPU and for other threads.
     if (on_fault_ == OnFault::kExit) std::_Exit(kSoftwareFailure);
   }
   if (on_destroyed_ && load_shared(status.destroyed) != 0) {
-    auto release = std::exchange(on_destroyed_, nullptr);  // So that it is not retried if it throws.
+    auto release =
+        std::exchange(on_destroyed_, nullptr);  // So that it is not retried if it throws.
     if (!release()) on_destroyed_ = std::move(release);
   }
 }

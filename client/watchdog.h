@@ -26,6 +26,7 @@ class Watchdog {
   void run(const std::stop_token& stop);
   void look();
   void judge_stream_wait();
+  void release_stream();
   void handle_fault();
 
   std::string name_;
@@ -37,6 +38,7 @@ class Watchdog {
   std::uint64_t late_logged_ = 0;
   std::uint64_t awaited_ = 0;
   std::chrono::steady_clock::time_point awaited_since_;
+  std::chrono::steady_clock::time_point failed_at_;
   std::jthread thread_;
 };
 

@@ -16,7 +16,8 @@ constexpr std::chrono::milliseconds kSpin{200};
 /// One GPU's streams, a lane each, and the thread that launches on them.
 class Gpu {
  public:
-  explicit Gpu(int device) : device_(device), queue_([this](const Task& task) { launch(task); }, kSpin) {}
+  explicit Gpu(int device)
+      : device_(device), queue_([this](const Task& task) { launch(task); }, kSpin) {}
 
   void prepare(int lane, DType dtype) {
     const gpu::DeviceScope scope(device_);
@@ -39,16 +40,19 @@ class Gpu {
     // The thread serves only this GPU, so its context can stay current.
     thread_local const gpu::DeviceScope scope(device_);
     if (task.seat.lanes != lanes_) change_lanes(task.seat.lanes);
-    gpu::launch_all_reduce(task.op, task.group, task.share, streams_.at(task.seat.lane).get(), task.completion);
+    gpu::launch_all_reduce(task.op, task.group, task.share, streams_.at(task.seat.lane).get(),
+                           task.completion);
   }
 
   /// Each lane's grid is sized for its buffer's lanes being all that run. So a buffer with another
   /// number of them must not start early on a stream that the last one left idle.
   void change_lanes(int lanes) {
     for (int old_lane = 0; old_lane < lanes_; ++old_lane) {
-      gpu::check_runtime(cudaEventRecord(event_.get(), streams_.at(old_lane).get()), "order streams");
+      gpu::check_runtime(cudaEventRecord(event_.get(), streams_.at(old_lane).get()),
+                         "order streams");
       for (int lane = 0; lane < lanes; ++lane) {
-        gpu::check_runtime(cudaStreamWaitEvent(streams_.at(lane).get(), event_.get()), "order streams");
+        gpu::check_runtime(cudaStreamWaitEvent(streams_.at(lane).get(), event_.get()),
+                           "order streams");
       }
     }
     lanes_ = lanes;

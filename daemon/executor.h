@@ -22,8 +22,8 @@ class Executor {
   Executor& operator=(const Executor&) = delete;
 
   /// Serves the buffer for as long as the result is held, which must not outlast the executor.
-  std::shared_ptr<void> serve(std::shared_ptr<const Storage> storage, std::string label, DType dtype,
-                              GpuShare share);
+  std::shared_ptr<void> serve(std::shared_ptr<const Storage> storage, std::string label,
+                              DType dtype, GpuShare share);
 
  private:
   std::unique_lock<std::mutex> pause();

@@ -15,7 +15,9 @@ class HostRunner final : public Runner {
   void drain(int /*device*/) noexcept override {}
 
   // Short, because the workers may need these cores.
-  [[nodiscard]] std::chrono::microseconds spin() const override { return std::chrono::microseconds(50); }
+  [[nodiscard]] std::chrono::microseconds spin() const override {
+    return std::chrono::microseconds(50);
+  }
   [[nodiscard]] bool posts_ring_doorbell() const override { return true; }
 
  private:

@@ -31,7 +31,8 @@ GpuShare common_share(std::span<const Join> joins, std::span<const v1::Device> d
            device.compute_capability(), kOldestArchitecture);
     }
     // MPS can show a worker fewer SMs than the GPU has.
-    share.sm_count = std::min({share.sm_count, device.sm_count(), std::max(joins[rank].device().sm_count(), 1)});
+    share.sm_count =
+        std::min({share.sm_count, device.sm_count(), std::max(joins[rank].device().sm_count(), 1)});
     const auto sharers = std::ranges::count(devices, device.uuid(), &v1::Device::uuid);
     share.ranks_per_gpu = std::max(share.ranks_per_gpu, static_cast<int>(sharers));
   }
@@ -54,18 +55,22 @@ LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<
   }
 
   const auto world_size = static_cast<int>(joins.size());
-  const std::string daemon_gap = first_gap(world_size, [&](int rank) -> auto& { return devices[rank]; });
-  const std::string worker_gap = first_gap(world_size, [&](int rank) -> auto& { return joins[rank].device(); });
+  const std::string daemon_gap =
+      first_gap(world_size, [&](int rank) -> auto& { return devices[rank]; });
+  const std::string worker_gap =
+      first_gap(world_size, [&](int rank) -> auto& { return joins[rank].device(); });
   if (!daemon_gap.empty()) {
     fail(ErrorCode::kUnavailable, "{}: they have no peer access; run `commctl doctor`", daemon_gap);
   }
   if (requested == v1::LAUNCH_INLINE && !worker_gap.empty()) {
-    fail(ErrorCode::kUnavailable, "{}; inline launch needs every worker to see all GPUs, so show them or use daemon launch",
+    fail(ErrorCode::kUnavailable,
+         "{}; inline launch needs every worker to see all GPUs, so show them or use daemon launch",
          worker_gap);
   }
 
   choice.share = common_share(joins, devices);
-  const bool workers_mps = std::ranges::all_of(joins, [](const Join& join) { return join.device().mps(); });
+  const bool workers_mps =
+      std::ranges::all_of(joins, [](const Join& join) { return join.device().mps(); });
   const bool taking_turns = choice.share.ranks_per_gpu > 1 && !workers_mps;
   choice.concurrent = workers_mps && std::ranges::all_of(devices, &v1::Device::mps);
   settle(choice.concurrent, v1::LAUNCH_DAEMON, "the daemon and every worker use MPS");
@@ -74,9 +79,13 @@ LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<
   settle(true, v1::LAUNCH_INLINE, "without MPS in the daemon and every worker, a hand-off is slow");
 
   if (choice.launch == v1::LAUNCH_INLINE && taking_turns) {
-    choice.warning = "ranks share a GPU without MPS; from separate processes, each operation will take milliseconds";
+    choice.warning =
+        "ranks share a GPU without MPS; from separate processes, each operation will take "
+        "milliseconds";
   } else if (choice.launch == v1::LAUNCH_DAEMON && !choice.concurrent) {
-    choice.warning = "daemon launch without MPS switches GPU contexts, which adds 0.3 ms or more to each operation";
+    choice.warning =
+        "daemon launch without MPS switches GPU contexts, which adds 0.3 ms or more to each "
+        "operation";
   } else if (choice.launch == v1::LAUNCH_DAEMON) {
     choice.share.reserved_sms = choice.share.ranks_per_gpu;
   }

@@ -35,10 +35,12 @@ UniqueFd take_lock(const std::string& path) {
   UniqueFd lock(open(lock_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0660));
   if (!lock) {
     const std::string reason = std::generic_category().message(errno);
-    fail(ErrorCode::kInvalidArgument, "cannot open {}: {}; choose another path with --socket", quote(lock_path), reason);
+    fail(ErrorCode::kInvalidArgument, "cannot open {}: {}; choose another path with --socket",
+         quote(lock_path), reason);
   }
   if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
-    fail(ErrorCode::kConflict, "another commd is serving {}; stop it, or choose another path with --socket", quote(path));
+    fail(ErrorCode::kConflict,
+         "another commd is serving {}; stop it, or choose another path with --socket", quote(path));
   }
   return lock;
 }
@@ -47,7 +49,8 @@ UniqueFd take_lock(const std::string& path) {
 UniqueFd replace_socket(const std::string& path, int type) {
   struct stat info{};
   if (lstat(path.c_str(), &info) == 0) {
-    if (!S_ISSOCK(info.st_mode)) fail(ErrorCode::kConflict, "{} exists and is not a socket", quote(path));
+    if (!S_ISSOCK(info.st_mode))
+      fail(ErrorCode::kConflict, "{} exists and is not a socket", quote(path));
     unlink(path.c_str());
   }
   return listen_on(path, type);
@@ -91,11 +94,13 @@ Listener::~Listener() {
   unlink(fd_socket_path(path_).c_str());
 }
 
-void Listener::serve(const std::function<void(UniqueFd)>& on_connection, Tokens& tokens, const UniqueFd& stop) {
+void Listener::serve(const std::function<void(UniqueFd)>& on_connection, Tokens& tokens,
+                     const UniqueFd& stop) {
   constexpr std::chrono::seconds kTokenPatience{5};
   std::list<Caller> callers;
   while (true) {
-    std::vector<pollfd> watched{{stop.get(), POLLIN, 0}, {grpc_socket_.get(), POLLIN, 0}, {fd_socket_.get(), POLLIN, 0}};
+    std::vector<pollfd> watched{
+        {stop.get(), POLLIN, 0}, {grpc_socket_.get(), POLLIN, 0}, {fd_socket_.get(), POLLIN, 0}};
     for (const Caller& caller : callers) watched.push_back({caller.socket.get(), POLLIN, 0});
     poll(watched.data(), watched.size(), callers.empty() ? -1 : 1000);
     if (watched.front().revents != 0) return;

@@ -20,7 +20,8 @@ class Listener {
   Listener& operator=(const Listener&) = delete;
 
   /// Hands each gRPC connection to `on_connection`, and redeems tokens, until `stop` is readable.
-  void serve(const std::function<void(UniqueFd)>& on_connection, Tokens& tokens, const UniqueFd& stop);
+  void serve(const std::function<void(UniqueFd)>& on_connection, Tokens& tokens,
+             const UniqueFd& stop);
 
  private:
   std::string path_;

@@ -20,11 +20,12 @@
 namespace commd::daemon {
 namespace {
 
-/// Must run before any thread starts. Returns a descriptor that is readable when it is time to stop.
+/// Must run before any thread starts. Returns a descriptor that is readable when it is time to
+/// stop.
 UniqueFd prepare_process() {
   // Streams that share a hardware queue would block each other's ranks. The driver reads this once.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);  // NOLINT(concurrency-mt-unsafe)
-  umask(S_IRWXO);  // Only the daemon's user and group may connect.
+  umask(S_IRWXO);                                  // Only the daemon's user and group may connect.
   rlimit files{};
   if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
@@ -62,14 +63,18 @@ void run(const std::string& socket_path, const std::string& backend) {
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  const std::unique_ptr<grpc::Server> server = grpc::ServerBuilder().RegisterService(&service).BuildAndStart();
+  const std::unique_ptr<grpc::Server> server =
+      grpc::ServerBuilder().RegisterService(&service).BuildAndStart();
   if (!server) fail(ErrorCode::kInternal, "the gRPC server did not start");
   server->GetHealthCheckService()->SetServingStatus(v1::BufferService::service_full_name(), true);
 
   spdlog::info("commd {} is serving {} on the {} backend", COMMD_VERSION, socket_path,
                platform.backend() == v1::BACKEND_CUDA ? "cuda" : "host");
-  listener.serve([&](UniqueFd connection) { grpc::AddInsecureChannelFromFd(server.get(), connection.release()); },
-                 tokens, stop);
+  listener.serve(
+      [&](UniqueFd connection) {
+        grpc::AddInsecureChannelFromFd(server.get(), connection.release());
+      },
+      tokens, stop);
 
   spdlog::info("stopping");
   registry.shut_down();
@@ -86,7 +91,8 @@ int main(int argc, char** argv) try {
   std::string backend = "auto";
   CLI::App app("Owns the buffers that LLM inference workers communicate through.", "commd");
   app.set_version_flag("--version", COMMD_VERSION);
-  app.add_option("--socket", socket_path, "Unix socket to serve; COMMD_SOCKET sets the default")->capture_default_str();
+  app.add_option("--socket", socket_path, "Unix socket to serve; COMMD_SOCKET sets the default")
+      ->capture_default_str();
   app.add_option("--backend", backend, "auto is cuda if there is a usable GPU, else host")
       ->check(CLI::IsMember({"auto", "cuda", "host"}))
       ->capture_default_str();

@@ -53,8 +53,8 @@ bool Registry::destroy(const Key& key, bool force) {
   if (found == entries_.end()) return false;
   if (const std::shared_ptr<Session> session = found->second.session) {
     if (!force) {
-      fail(ErrorCode::kConflict, "{} is in use by {}; stop them, or force it to fail them", key.label(),
-           name_ranks(session->attached()));
+      fail(ErrorCode::kConflict, "{} is in use by {}; stop them, or force it to fail them",
+           key.label(), name_ranks(session->attached()));
     }
     session->abort(FaultKind::kDestroyed);
     session->end(key.blame({ErrorCode::kAborted, "it was destroyed while its ranks were joining"}));
@@ -70,7 +70,8 @@ void Registry::shut_down() {
   stopping_ = true;
   for (const auto& [key, entry] : std::exchange(entries_, {})) {
     if (!entry.session) continue;
-    if (entry.session->choice().launch == v1::LAUNCH_DAEMON) entry.session->abort(FaultKind::kDaemonLost);
+    if (entry.session->choice().launch == v1::LAUNCH_DAEMON)
+      entry.session->abort(FaultKind::kDaemonLost);
     entry.session->end(key.blame({ErrorCode::kUnavailable, "the daemon is stopping"}));
   }
   changed_.notify_all();
@@ -106,7 +107,8 @@ v1::Buffer Registry::describe(const Key& key, const Entry& entry) const {
   for (int index = 0; index < entry.spec.world_size(); ++index) {
     v1::Rank* rank = buffer.add_ranks();
     rank->set_rank(index);
-    if (buffer.persistent()) rank->set_device_uuid(platform_.devices().at(entry.devices.at(index)).uuid());
+    if (buffer.persistent())
+      rank->set_device_uuid(platform_.devices().at(entry.devices.at(index)).uuid());
   }
   if (entry.session) entry.session->describe(buffer);
   return buffer;

@@ -74,7 +74,8 @@ class Registry {
   void drop_stale_refusals(const Key& key, int rank);
   void refuse(const Key& key, int rank, const Error& error);
   std::shared_ptr<Session> admit(const Key& key, const Join& join);
-  void await_others(Lock& lock, const Member& member, RankSet (Session::*missing)() const, const char* step);
+  void await_others(Lock& lock, const Member& member, RankSet (Session::*missing)() const,
+                    const char* step);
   void end_session(Key key, const Error& verdict);
 
   Platform& platform_;

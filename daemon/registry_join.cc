@@ -18,7 +18,9 @@ constexpr auto kPatienceAfterRefusal = 5s;
 
 RankSet as_set(int rank) { return rank >= 0 && rank < kMaxRanks ? RankSet{1} << rank : 0; }
 
-double seconds(const Member& member) { return std::chrono::duration<double>(member.join_timeout).count(); }
+double seconds(const Member& member) {
+  return std::chrono::duration<double>(member.join_timeout).count();
+}
 
 }  // namespace
 
@@ -44,7 +46,8 @@ Member Registry::join(const Join& join, std::function<bool()> cancelled) {
 /// If one of those tries again, though, the refusal no longer says anything.
 void Registry::drop_stale_refusals(const Key& key, int rank) {
   std::erase_if(refusals_, [&, now = Clock::now()](const auto& item) {
-    return item.second.expires < now || (item.first == key && (item.second.told & as_set(rank)) != 0);
+    return item.second.expires < now ||
+           (item.first == key && (item.second.told & as_set(rank)) != 0);
   });
 }
 
@@ -55,10 +58,11 @@ void Registry::await_vacancy(Lock& lock, const Key& key, const Member& member) {
     const auto found = entries_.find(key);
     if (found == entries_.end() || !found->second.session) return;
     const Session& session = *found->second.session;
-    if (session.state() != v1::BUFFER_STATE_CLOSING && session.state() != v1::BUFFER_STATE_FAILED) return;
+    if (session.state() != v1::BUFFER_STATE_CLOSING && session.state() != v1::BUFFER_STATE_FAILED)
+      return;
     if (Clock::now() - member.since >= member.join_timeout || member.cancelled()) {
-      fail(ErrorCode::kTimeout, "after {:g} s it is still held by {} of an earlier group", seconds(member),
-           name_ranks(session.attached()));
+      fail(ErrorCode::kTimeout, "after {:g} s it is still held by {} of an earlier group",
+           seconds(member), name_ranks(session.attached()));
     }
     changed_.wait_for(lock, kCancelCheck);
   }
@@ -104,10 +108,12 @@ void Registry::await_others(Lock& lock, const Member& member, RankSet (Session::
     const auto refusal = refusals_.find(key);
     if (refusal != refusals_.end() && waited >= kPatienceAfterRefusal) {
       const Error& cause = refusal->second.error;
-      const std::string message = fmt::format("{} did not join after this refusal: {}", name_ranks(absent), cause.what());
+      const std::string message =
+          fmt::format("{} did not join after this refusal: {}", name_ranks(absent), cause.what());
       end_session(key, key.blame({cause.code(), message}));
     } else if (waited >= member.join_timeout) {
-      const std::string message = fmt::format("{} did not {} within {:g} s", name_ranks(absent), step, seconds(member));
+      const std::string message =
+          fmt::format("{} did not {} within {:g} s", name_ranks(absent), step, seconds(member));
       end_session(key, key.blame({ErrorCode::kTimeout, message}));
     } else {
       changed_.wait_for(lock, kCancelCheck);
@@ -139,7 +145,8 @@ void Registry::await_ready(const Member& member, const v1::AttachRequest::Mapped
     session.mark_mapped(member.rank);
     changed_.notify_all();
   } else if (!session.verdict()) {
-    const std::string message = fmt::format("rank {} could not map it: {}", member.rank, quote(mapped.problem()));
+    const std::string message =
+        fmt::format("rank {} could not map it: {}", member.rank, quote(mapped.problem()));
     end_session(session.key(), session.key().blame({error_code(mapped.code()), message}));
   }
   await_others(lock, member, &Session::not_mapped, "map the memory");
@@ -153,7 +160,8 @@ void Registry::depart(const Member& member, bool cleanly) {
     session.depart(member.rank, cleanly);
     if (session.attached() != 0) return;
   }
-  const std::string message = fmt::format("rank {} went away while the ranks were joining", member.rank);
+  const std::string message =
+      fmt::format("rank {} went away while the ranks were joining", member.rank);
   end_session(session.key(), session.key().blame({ErrorCode::kAborted, message}));
 }
 

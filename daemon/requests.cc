@@ -24,8 +24,8 @@ const std::string& plain_name(std::string_view what, const std::string& name) {
            c == '-' || c == '_';
   });
   if (name.empty() || name.size() > kMaxLength || !plain) {
-    fail(kBad, "{} {} must be 1 to {} letters, digits, dots, dashes or underscores", what, quote(name),
-         kMaxLength);
+    fail(kBad, "{} {} must be 1 to {} letters, digits, dots, dashes or underscores", what,
+         quote(name), kMaxLength);
   }
   return name;
 }
@@ -33,7 +33,8 @@ const std::string& plain_name(std::string_view what, const std::string& name) {
 }  // namespace
 
 Key Key::from(const v1::BufferKey& key) {
-  const std::string name_space = key.namespace_().empty() ? std::string(kDefaultNamespace) : key.namespace_();
+  const std::string name_space =
+      key.namespace_().empty() ? std::string(kDefaultNamespace) : key.namespace_();
   return {plain_name("namespace", name_space), plain_name("buffer name", key.name())};
 }
 
@@ -45,7 +46,8 @@ v1::BufferKey Key::to_proto() const {
 }
 
 std::string Key::label() const {
-  return "buffer " + quote(name) + (name_space == kDefaultNamespace ? "" : " in " + quote(name_space));
+  return "buffer " + quote(name) +
+         (name_space == kDefaultNamespace ? "" : " in " + quote(name_space));
 }
 
 void validate(const v1::BufferSpec& spec) {
@@ -57,7 +59,8 @@ void validate(const v1::BufferSpec& spec) {
   require_range("world_size", spec.world_size(), 1, kMaxRanks);
   require_range("hidden", shape.hidden(), 1, kMaxHidden);
   const std::int64_t row_bytes = shape.hidden() * element_bytes(from_proto(shape.dtype()));
-  require_range("max_tokens", shape.max_tokens(), 1, std::min(kMaxTokens, kMaxRegionBytes / row_bytes));
+  require_range("max_tokens", shape.max_tokens(), 1,
+                std::min(kMaxTokens, kMaxRegionBytes / row_bytes));
   require_range("arena_bytes", spec.arena_bytes(), 0, kMaxRegionBytes);
 }
 
@@ -68,7 +71,8 @@ void validate(const Join& join) {
   }
   if (join.layout_version() != kLayoutVersion) {
     fail(ErrorCode::kMismatch, "the client has layout version {} and the daemon {}; upgrade the {}",
-         join.layout_version(), kLayoutVersion, join.layout_version() < kLayoutVersion ? "client" : "daemon");
+         join.layout_version(), kLayoutVersion,
+         join.layout_version() < kLayoutVersion ? "client" : "daemon");
   }
   validate(join.spec());
   require_range("rank", join.rank(), 0, join.spec().world_size() - 1);
@@ -77,15 +81,18 @@ void validate(const Join& join) {
 
 void require_same_spec(const v1::BufferSpec& existing, const v1::BufferSpec& wanted) {
   const auto differ = [](const auto& has, const auto& wants) {
-    fail(ErrorCode::kMismatch, "it has {}, but {} was asked for; use the same spec or another name", has, wants);
+    fail(ErrorCode::kMismatch, "it has {}, but {} was asked for; use the same spec or another name",
+         has, wants);
   };
   if (summarise(existing) != summarise(wanted)) differ(summarise(existing), summarise(wanted));
   if (existing.launch() != wanted.launch() && existing.launch() != v1::LAUNCH_UNSPECIFIED &&
       wanted.launch() != v1::LAUNCH_UNSPECIFIED) {
     differ(fmt::format("launch {}", name_of(existing.launch())), name_of(wanted.launch()));
   }
-  if (wanted.has_arena_bytes() && (!existing.has_arena_bytes() || existing.arena_bytes() != wanted.arena_bytes())) {
-    differ(existing.has_arena_bytes() ? fmt::format("arena_bytes {}", existing.arena_bytes()) : "the default arena",
+  if (wanted.has_arena_bytes() &&
+      (!existing.has_arena_bytes() || existing.arena_bytes() != wanted.arena_bytes())) {
+    differ(existing.has_arena_bytes() ? fmt::format("arena_bytes {}", existing.arena_bytes())
+                                      : "the default arena",
            fmt::format("arena_bytes {}", wanted.arena_bytes()));
   }
 }
@@ -94,7 +101,8 @@ std::vector<int> place_ranks(const Platform& platform, const v1::CreateBufferReq
   const int world_size = request.spec().world_size();
   const auto count = static_cast<int>(platform.devices().size());
   std::vector<int> devices;
-  for (const std::string& uuid : request.device_uuids()) devices.push_back(platform.find_device(uuid));
+  for (const std::string& uuid : request.device_uuids())
+    devices.push_back(platform.find_device(uuid));
   if (devices.empty() && (count == 1 || count >= world_size)) {
     for (int rank = 0; rank < world_size; ++rank) devices.push_back(rank % count);
   }

@@ -11,27 +11,34 @@
 
 namespace commd::daemon {
 
-ServedBuffer::ServedBuffer(Platform& platform, Runner& runner, std::shared_ptr<const Storage> storage,
-                           std::string label, DType dtype, GpuShare share)
+ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
+                           std::shared_ptr<const Storage> storage, std::string label, DType dtype,
+                           GpuShare share)
     : runner_(runner), storage_(std::move(storage)), label_(std::move(label)), dtype_(dtype) {
   const std::vector<int>& devices = storage_->devices();
   const Sizes& sizes = storage_->sizes();
   const std::set distinct(devices.begin(), devices.end());
-  slots_ = map_slots(platform, {distinct.begin(), distinct.end()}, storage_->slots(), sizes.slot_bytes);
+  slots_ =
+      map_slots(platform, {distinct.begin(), distinct.end()}, storage_->slots(), sizes.slot_bytes);
 
   const auto world_size = static_cast<int>(devices.size());
   for (int index = 0; index < world_size; ++index) {
     const int device = devices[index];
-    const PageView& page = pages_.try_emplace(device, platform, device, storage_->page_fd()).first->second;
+    const PageView& page =
+        pages_.try_emplace(device, platform, device, storage_->page_fd()).first->second;
     Rank& rank = ranks_.emplace_back();
-    rank.control = std::make_unique<Mapping>(platform, device, sizes.control_bytes, storage_->control(index));
-    rank.arena = std::make_unique<Mapping>(platform, device, sizes.arena_chunk_bytes(), storage_->arena(index));
+    rank.control =
+        std::make_unique<Mapping>(platform, device, sizes.control_bytes, storage_->control(index));
+    rank.arena = std::make_unique<Mapping>(platform, device, sizes.arena_chunk_bytes(),
+                                           storage_->arena(index));
 
     Task& task = rank.task;
-    task.group = {slots_->base(), nullptr, &page.device()->status, sizes.slot_bytes, index, world_size};
+    task.group = {slots_->base(),   nullptr, &page.device()->status,
+                  sizes.slot_bytes, index,   world_size};
     task.group.gate = &task.group.slot(index, 0).daemon_gate;
     task.share = share;
-    task.seat = {device, static_cast<int>(std::count(devices.begin(), devices.begin() + index, device)),
+    task.seat = {device,
+                 static_cast<int>(std::count(devices.begin(), devices.begin() + index, device)),
                  static_cast<int>(std::ranges::count(devices, device))};
     task.status = &storage_->page().status;
     task.mailbox = &storage_->page().mailboxes[index];
@@ -50,6 +57,7 @@ bool ServedBuffer::poll() {
   for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
     if (!accept_post(rank)) return false;
   }
+  if (!storage_->page().try_start(static_cast<std::uint32_t>(operation_))) return false;
   unlaunched_ = static_cast<int>(ranks_.size());
   for (const Rank& rank : ranks_) runner_.submit(rank.task);
   ++operation_;
@@ -76,9 +84,11 @@ bool ServedBuffer::accept_post(int index) {
   }
   try {
     task.op = rank.post.decode(rank.arena->base(), rank.arena->bytes());
-    if (task.op.dtype != dtype_) fail(ErrorCode::kInvalidArgument, "it is for {}", name_of(task.op.dtype));
+    if (task.op.dtype != dtype_)
+      fail(ErrorCode::kInvalidArgument, "it is for {}", name_of(task.op.dtype));
   } catch (const Error& error) {
-    spdlog::warn("{}: post #{} of rank {} is not valid: {}", label_, operation_, index, error.what());
+    spdlog::warn("{}: post #{} of rank {} is not valid: {}", label_, operation_, index,
+                 error.what());
     task.status->report(Reporter::kDaemon, first.fault(FaultKind::kBadPost, RankSet{1} << index));
     return false;
   }

@@ -24,7 +24,8 @@ grpc::Status answer(Handler handler) {
 
 }  // namespace
 
-grpc::Status Service::ListDevices(Context* /*context*/, const v1::ListDevicesRequest* /*request*/, v1::ListDevicesResponse* response) {
+grpc::Status Service::ListDevices(Context* /*context*/, const v1::ListDevicesRequest* /*request*/,
+                                  v1::ListDevicesResponse* response) {
   return answer([&] {
     response->set_backend(platform_.backend());
     response->mutable_devices()->Add(platform_.devices().begin(), platform_.devices().end());
@@ -32,21 +33,26 @@ grpc::Status Service::ListDevices(Context* /*context*/, const v1::ListDevicesReq
   });
 }
 
-grpc::Status Service::CreateBuffer(Context* /*context*/, const v1::CreateBufferRequest* request, v1::CreateBufferResponse* response) {
+grpc::Status Service::CreateBuffer(Context* /*context*/, const v1::CreateBufferRequest* request,
+                                   v1::CreateBufferResponse* response) {
   return answer([&] { *response->mutable_buffer() = registry_.create(*request); });
 }
 
-grpc::Status Service::GetBuffer(Context* /*context*/, const v1::GetBufferRequest* request, v1::GetBufferResponse* response) {
+grpc::Status Service::GetBuffer(Context* /*context*/, const v1::GetBufferRequest* request,
+                                v1::GetBufferResponse* response) {
   return answer([&] { *response->mutable_buffer() = registry_.get(Key::from(request->key())); });
 }
 
-grpc::Status Service::ListBuffers(Context* /*context*/, const v1::ListBuffersRequest* request, v1::ListBuffersResponse* response) {
+grpc::Status Service::ListBuffers(Context* /*context*/, const v1::ListBuffersRequest* request,
+                                  v1::ListBuffersResponse* response) {
   return answer([&] {
-    for (v1::Buffer& buffer : registry_.list(request->namespace_())) *response->add_buffers() = std::move(buffer);
+    for (v1::Buffer& buffer : registry_.list(request->namespace_()))
+      *response->add_buffers() = std::move(buffer);
   });
 }
 
-grpc::Status Service::EstimateBuffer(Context* /*context*/, const v1::EstimateBufferRequest* request, v1::EstimateBufferResponse* response) {
+grpc::Status Service::EstimateBuffer(Context* /*context*/, const v1::EstimateBufferRequest* request,
+                                     v1::EstimateBufferResponse* response) {
   // Measured on an H100 with driver 580. The driver offers no way to ask without opening one.
   constexpr std::int64_t kContextBytes = 530 * kMiB;
   return answer([&] {
@@ -60,8 +66,11 @@ grpc::Status Service::EstimateBuffer(Context* /*context*/, const v1::EstimateBuf
   });
 }
 
-grpc::Status Service::DestroyBuffer(Context* /*context*/, const v1::DestroyBufferRequest* request, v1::DestroyBufferResponse* response) {
-  return answer([&] { response->set_existed(registry_.destroy(Key::from(request->key()), request->force())); });
+grpc::Status Service::DestroyBuffer(Context* /*context*/, const v1::DestroyBufferRequest* request,
+                                    v1::DestroyBufferResponse* response) {
+  return answer([&] {
+    response->set_existed(registry_.destroy(Key::from(request->key()), request->force()));
+  });
 }
 
 grpc::Status Service::Attach(Context* context, AttachStream* stream) {
@@ -70,7 +79,8 @@ grpc::Status Service::Attach(Context* context, AttachStream* stream) {
     if (!stream->Read(&request) || !request.has_join()) {
       fail(ErrorCode::kInvalidArgument, "an Attach stream must start with Join");
     }
-    const Member member = registry_.join(request.join(), [context] { return context->IsCancelled(); });
+    const Member member =
+        registry_.join(request.join(), [context] { return context->IsCancelled(); });
     bool cleanly = false;
     try {
       cleanly = hold_lease(member, *stream);

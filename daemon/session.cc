@@ -30,19 +30,22 @@ std::vector<int> Session::devices(const Platform& platform) const {
   return devices;
 }
 
-void Session::start(Platform& platform, Executor& executor, std::shared_ptr<const Storage> storage) {
+void Session::start(Platform& platform, Executor& executor,
+                    std::shared_ptr<const Storage> storage) {
   std::vector<v1::Device> devices;
   for (const Join& join : joins_) {
-    const v1::Device& device = devices.emplace_back(platform.devices().at(storage->devices().at(join.rank())));
+    const v1::Device& device =
+        devices.emplace_back(platform.devices().at(storage->devices().at(join.rank())));
     if (device.uuid() != join.device().uuid()) {
-      fail(ErrorCode::kMismatch, "rank {} has its memory on {}, but its worker uses {}", join.rank(),
-           device.uuid(), join.device().uuid());
+      fail(ErrorCode::kMismatch, "rank {} has its memory on {}, but its worker uses {}",
+           join.rank(), device.uuid(), join.device().uuid());
     }
     store_shared(storage->page().status.ranks[join.rank()].pid, join.pid());
   }
   choice_ = choose_launch(platform.backend(), spec_.launch(), joins_, devices);
   if (choice_.launch == v1::LAUNCH_DAEMON) {
-    served_ = executor.serve(storage, key_.label(), from_proto(spec_.all_reduce().dtype()), choice_.share);
+    served_ = executor.serve(storage, key_.label(), from_proto(spec_.all_reduce().dtype()),
+                             choice_.share);
   }
   storage_ = std::move(storage);
   spdlog::info("{}: {} joined; {} launch, because {}", key_.label(), summarise(spec_),
@@ -88,7 +91,8 @@ void Session::describe(v1::Buffer& buffer) const {
     if (rank.device_uuid().empty()) rank.set_device_uuid(join.device().uuid());
   }
   if (!storage_) return;
-  if (const auto fault = read_fault(storage_->page().status, key_.name)) buffer.set_fault(fault->what());
+  if (const auto fault = read_fault(storage_->page().status, key_.name))
+    buffer.set_fault(fault->what());
 }
 
 }  // namespace commd::daemon

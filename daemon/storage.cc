@@ -15,15 +15,16 @@ Sizes Sizes::of(const v1::BufferSpec& spec, std::int64_t granularity) {
   const std::int64_t tensor_bytes =
       shape.max_tokens() * shape.hidden() * element_bytes(from_proto(shape.dtype()));
   const std::int64_t wanted_arena_bytes =
-      spec.has_arena_bytes()
-          ? spec.arena_bytes()
-          : kDefaultArenaTensors * round_up(tensor_bytes, Staging::kAlignment) + Staging::kWeightBytes;
+      spec.has_arena_bytes() ? spec.arena_bytes()
+                             : kDefaultArenaTensors * round_up(tensor_bytes, Staging::kAlignment) +
+                                   Staging::kWeightBytes;
 
   Sizes sizes;
   sizes.control_bytes = granularity;
   sizes.slot_bytes = round_up(all_reduce_slot_bytes(tensor_bytes, spec.world_size()), granularity);
   sizes.staging_bytes = spec.launch() == v1::LAUNCH_INLINE ? 0 : Staging::bytes_for(tensor_bytes);
-  const std::int64_t chunk_bytes = std::max<std::int64_t>(sizes.staging_bytes + wanted_arena_bytes, 1);
+  const std::int64_t chunk_bytes =
+      std::max<std::int64_t>(sizes.staging_bytes + wanted_arena_bytes, 1);
   sizes.arena_bytes = round_up(chunk_bytes, granularity) - sizes.staging_bytes;
   return sizes;
 }
@@ -48,7 +49,9 @@ Storage::Storage(Platform& platform, const v1::BufferSpec& spec, std::vector<int
   try {
     platform.check_room(rank_bytes * spec.world_size());
     for (; rank < spec.world_size(); ++rank) {
-      const auto allocate = [&](std::int64_t bytes) { return platform.allocate(devices_.at(rank), bytes); };
+      const auto allocate = [&](std::int64_t bytes) {
+        return platform.allocate(devices_.at(rank), bytes);
+      };
       arenas_.push_back(allocate(sizes_.arena_chunk_bytes()));
       controls_.push_back(allocate(sizes_.control_bytes));
       slots_.push_back(allocate(sizes_.slot_bytes));
@@ -56,8 +59,8 @@ Storage::Storage(Platform& platform, const v1::BufferSpec& spec, std::vector<int
     }
   } catch (const Error& error) {
     fail(error.code(), "no room for {} x {} on {}: {}; lower max_tokens or arena_bytes",
-         spec.world_size(), human_bytes(rank_bytes), platform.devices().at(devices_.at(rank)).uuid(),
-         error.what());
+         spec.world_size(), human_bytes(rank_bytes),
+         platform.devices().at(devices_.at(rank)).uuid(), error.what());
   }
 }
 

@@ -5,7 +5,9 @@
 namespace commd::daemon {
 
 TaskQueue::TaskQueue(std::function<void(const Task&)> run, std::chrono::microseconds spin)
-    : run_(std::move(run)), spin_(spin), thread_([this](const std::stop_token& stop) { serve(stop); }) {}
+    : run_(std::move(run)),
+      spin_(spin),
+      thread_([this](const std::stop_token& stop) { serve(stop); }) {}
 
 void TaskQueue::push(const Task& task) {
   {

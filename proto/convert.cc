@@ -48,7 +48,8 @@ DType from_proto(v1::DType dtype) {
   return static_cast<DType>(dtype - 1);
 }
 
-v1::BufferSpec to_proto(int world_size, std::int64_t max_tokens, std::int64_t hidden, DType dtype, std::optional<std::int64_t> arena_bytes) {
+v1::BufferSpec to_proto(int world_size, std::int64_t max_tokens, std::int64_t hidden, DType dtype,
+                        std::optional<std::int64_t> arena_bytes) {
   v1::BufferSpec spec;
   spec.set_world_size(world_size);
   if (arena_bytes) spec.set_arena_bytes(*arena_bytes);

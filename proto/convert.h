@@ -21,7 +21,8 @@ v1::DType to_proto(DType dtype);
 DType from_proto(v1::DType dtype);
 
 /// With `auto` launch.
-v1::BufferSpec to_proto(int world_size, std::int64_t max_tokens, std::int64_t hidden, DType dtype, std::optional<std::int64_t> arena_bytes);
+v1::BufferSpec to_proto(int world_size, std::int64_t max_tokens, std::int64_t hidden, DType dtype,
+                        std::optional<std::int64_t> arena_bytes);
 
 /// "auto", "daemon" or "inline".
 std::string_view name_of(v1::Launch launch);

@@ -34,7 +34,8 @@ Request request_for(const Globals& globals, const std::string& name) {
 }
 
 v1::BufferSpec spec_of(const SpecFlags& flags) {
-  v1::BufferSpec spec = to_proto(flags.world_size, flags.max_tokens, flags.hidden, parse_dtype(flags.dtype), flags.arena_bytes);
+  v1::BufferSpec spec = to_proto(flags.world_size, flags.max_tokens, flags.hidden,
+                                 parse_dtype(flags.dtype), flags.arena_bytes);
   spec.set_launch(parse_launch(flags.launch));
   return spec;
 }
@@ -47,7 +48,8 @@ std::string state_of(const v1::Buffer& buffer) {
 }
 
 std::string launch_of(const v1::Buffer& buffer) {
-  return std::string(name_of(buffer.launch() == v1::LAUNCH_UNSPECIFIED ? buffer.spec().launch() : buffer.launch()));
+  return std::string(name_of(buffer.launch() == v1::LAUNCH_UNSPECIFIED ? buffer.spec().launch()
+                                                                       : buffer.launch()));
 }
 
 std::string describe_memory(const v1::MemoryUse& memory) {
@@ -57,7 +59,8 @@ std::string describe_memory(const v1::MemoryUse& memory) {
 }
 
 void print_buffer(const v1::Buffer& buffer) {
-  const std::string reason = buffer.launch_reason().empty() ? "" : ", because " + buffer.launch_reason();
+  const std::string reason =
+      buffer.launch_reason().empty() ? "" : ", because " + buffer.launch_reason();
   std::vector<Row> facts{
       {"Name:", buffer.key().name()},
       {"Namespace:", buffer.key().namespace_()},
@@ -71,8 +74,11 @@ void print_buffer(const v1::Buffer& buffer) {
 
   std::vector<Row> ranks{{"RANK", "DEVICE", "WORKER"}};
   for (const v1::Rank& rank : buffer.ranks()) {
-    const std::string worker = rank.pid() == 0 ? "-" : fmt::format("pid {}{}", rank.pid(), rank.attached() ? "" : ", gone");
-    ranks.push_back({std::to_string(rank.rank()), rank.device_uuid().empty() ? "-" : rank.device_uuid(), worker});
+    const std::string worker =
+        rank.pid() == 0 ? "-"
+                        : fmt::format("pid {}{}", rank.pid(), rank.attached() ? "" : ", gone");
+    ranks.push_back({std::to_string(rank.rank()),
+                     rank.device_uuid().empty() ? "-" : rank.device_uuid(), worker});
   }
   fmt::print("\n");
   print_table(ranks);
@@ -88,9 +94,10 @@ void show_devices(const Globals& globals) {
     for (const v1::Device& device : reply.devices()) {
       rows.push_back({device.uuid(), device.name(), human_bytes(device.memory_bytes())});
       if (!cuda) continue;
-      rows.back().insert(rows.back().end(),
-                         {fmt::format("sm_{}", device.compute_capability()), std::to_string(device.sm_count()),
-                          device.mps() ? "yes" : "no", std::to_string(device.peer_uuids_size())});
+      rows.back().insert(
+          rows.back().end(),
+          {fmt::format("sm_{}", device.compute_capability()), std::to_string(device.sm_count()),
+           device.mps() ? "yes" : "no", std::to_string(device.peer_uuids_size())});
     }
     print_table(rows);
   });
@@ -100,11 +107,12 @@ void list_buffers(const Globals& globals, bool all_namespaces) {
   v1::ListBuffersRequest request;
   if (!all_namespaces) request.set_namespace_(globals.client.name_space);
   call_and_print(globals, &Stub::ListBuffers, request, [](const v1::ListBuffersResponse& reply) {
-    std::vector<Row> rows{{"NAMESPACE", "NAME", "STATE", "LAUNCH", "ATTACHED", "MEMORY/RANK", "SPEC"}};
+    std::vector<Row> rows{
+        {"NAMESPACE", "NAME", "STATE", "LAUNCH", "ATTACHED", "MEMORY/RANK", "SPEC"}};
     for (const v1::Buffer& buffer : reply.buffers()) {
       const auto attached = std::ranges::count_if(buffer.ranks(), &v1::Rank::attached);
-      rows.push_back({buffer.key().namespace_(), buffer.key().name(), state_of(buffer), launch_of(buffer),
-                      fmt::format("{}/{}", attached, buffer.ranks_size()),
+      rows.push_back({buffer.key().namespace_(), buffer.key().name(), state_of(buffer),
+                      launch_of(buffer), fmt::format("{}/{}", attached, buffer.ranks_size()),
                       human_bytes(total_bytes(buffer.memory())), summarise(buffer.spec())});
     }
     print_table(rows);
@@ -119,13 +127,17 @@ void describe_buffer(const Globals& globals, const std::string& name) {
 void estimate_buffer(const Globals& globals, const SpecFlags& flags) {
   v1::EstimateBufferRequest request;
   *request.mutable_spec() = spec_of(flags);
-  call_and_print(globals, &Stub::EstimateBuffer, request, [](const v1::EstimateBufferResponse& reply) {
-    std::vector<Row> facts{{"Each rank:", describe_memory(reply.memory())}, {"All ranks:", human_bytes(reply.total_bytes())}};
-    if (reply.context_bytes() > 0) {
-      facts.push_back({"Daemon launch:", fmt::format("about {} more on each GPU, once for all buffers", human_bytes(reply.context_bytes()))});
-    }
-    print_table(facts);
-  });
+  call_and_print(
+      globals, &Stub::EstimateBuffer, request, [](const v1::EstimateBufferResponse& reply) {
+        std::vector<Row> facts{{"Each rank:", describe_memory(reply.memory())},
+                               {"All ranks:", human_bytes(reply.total_bytes())}};
+        if (reply.context_bytes() > 0) {
+          facts.push_back(
+              {"Daemon launch:", fmt::format("about {} more on each GPU, once for all buffers",
+                                             human_bytes(reply.context_bytes()))});
+        }
+        print_table(facts);
+      });
 }
 
 void create_buffer(const Globals& globals, const std::string& name, const SpecFlags& flags,
@@ -140,9 +152,10 @@ void create_buffer(const Globals& globals, const std::string& name, const SpecFl
 void destroy_buffer(const Globals& globals, const std::string& name, bool force) {
   auto request = request_for<v1::DestroyBufferRequest>(globals, name);
   request.set_force(force);
-  call_and_print(globals, &Stub::DestroyBuffer, request, [&](const v1::DestroyBufferResponse& reply) {
-    fmt::print("buffer {} {}\n", quote(name), reply.existed() ? "destroyed" : "does not exist");
-  });
+  call_and_print(
+      globals, &Stub::DestroyBuffer, request, [&](const v1::DestroyBufferResponse& reply) {
+        fmt::print("buffer {} {}\n", quote(name), reply.existed() ? "destroyed" : "does not exist");
+      });
 }
 
 }  // namespace commd::cli

@@ -35,18 +35,21 @@ class Checkup {
   [[nodiscard]] bool uses_cuda() const { return daemon_.backend() == v1::BACKEND_CUDA; }
 
   template <class... Args>
-  void note(const std::string& check, const char* result, fmt::format_string<Args...> detail, Args&&... args) {
+  void note(const std::string& check, const char* result, fmt::format_string<Args...> detail,
+            Args&&... args) {
     rows_.push_back({check, result, fmt::format(detail, std::forward<Args>(args)...)});
   }
 
   bool check_daemon() {
     try {
-      daemon_ = client::Connection(globals_.client.socket).call(&client::Connection::Stub::ListDevices);
+      daemon_ =
+          client::Connection(globals_.client.socket).call(&client::Connection::Stub::ListDevices);
     } catch (const Error& error) {
       note("daemon", "fail", "{}", error.what());
       return false;
     }
-    note("daemon", "ok", "commd {} at {}, {} backend", daemon_.daemon_version(), globals_.client.socket, uses_cuda() ? "cuda" : "host");
+    note("daemon", "ok", "commd {} at {}, {} backend", daemon_.daemon_version(),
+         globals_.client.socket, uses_cuda() ? "cuda" : "host");
     return true;
   }
 
@@ -55,16 +58,22 @@ class Checkup {
       own_gpus_ = platform_for(v1::BACKEND_CUDA).devices();
     } catch (const Error& error) {
       note("driver", uses_cuda() ? "fail" : "ok", "{}; {}", error.what(),
-           uses_cuda() ? "give this container the daemon's GPUs" : "only the host backend can run here");
+           uses_cuda() ? "give this container the daemon's GPUs"
+                       : "only the host backend can run here");
       return;
     }
-    const v1::Device& oldest = *std::ranges::min_element(own_gpus_, {}, &v1::Device::compute_capability);
+    const v1::Device& oldest =
+        *std::ranges::min_element(own_gpus_, {}, &v1::Device::compute_capability);
     if (oldest.compute_capability() < kOldestArchitecture) {
-      note("driver", "warn", "{} is sm_{}; use only GPUs of sm_{} or later", oldest.uuid(), oldest.compute_capability(), kOldestArchitecture);
+      note("driver", "warn", "{} is sm_{}; use only GPUs of sm_{} or later", oldest.uuid(),
+           oldest.compute_capability(), kOldestArchitecture);
     } else if (reachable && !uses_cuda()) {
-      note("driver", "warn", "there is a GPU here, but the daemon is on the host backend; start it with --backend cuda");
+      note("driver", "warn",
+           "there is a GPU here, but the daemon is on the host backend; start it with --backend "
+           "cuda");
     } else {
-      note("driver", "ok", "{} x {}, with shareable virtual memory", own_gpus_.size(), oldest.name());
+      note("driver", "ok", "{} x {}, with shareable virtual memory", own_gpus_.size(),
+           oldest.name());
     }
   }
 
@@ -73,21 +82,28 @@ class Checkup {
     for (const v1::Device& device : daemon_.devices()) {
       if (device.peer_uuids_size() == count - 1) continue;
       return note("peer access", "warn",
-                  "{} reaches {} of the {} other GPUs; keep each buffer on GPUs that `nvidia-smi topo -p2p w` shows as OK",
+                  "{} reaches {} of the {} other GPUs; keep each buffer on GPUs that `nvidia-smi "
+                  "topo -p2p w` shows as OK",
                   device.uuid(), device.peer_uuids_size(), count - 1);
     }
-    note("peer access", "ok", "{}", count == 1 ? "not needed with one GPU" : "every GPU reaches every other");
+    note("peer access", "ok", "{}",
+         count == 1 ? "not needed with one GPU" : "every GPU reaches every other");
   }
 
   void check_mps() {
     const bool in_daemon = std::ranges::all_of(daemon_.devices(), &v1::Device::mps);
     const bool here = !own_gpus_.empty() && std::ranges::all_of(own_gpus_, &v1::Device::mps);
     if (in_daemon && here) {
-      note("mps", "ok", "on, so daemon launch is fast; but a GPU fault or a kill in one client can reach all the others");
+      note("mps", "ok",
+           "on, so daemon launch is fast; but a GPU fault or a kill in one client can reach all "
+           "the others");
     } else if (in_daemon || here) {
-      note("mps", "warn", "on only in {}; give both the same CUDA_MPS_PIPE_DIRECTORY and user", in_daemon ? "the daemon" : "this process");
+      note("mps", "warn", "on only in {}; give both the same CUDA_MPS_PIPE_DIRECTORY and user",
+           in_daemon ? "the daemon" : "this process");
     } else {
-      note("mps", "ok", "off, which suits inline launch with a GPU for each rank; for daemon launch or shared GPUs, run `nvidia-cuda-mps-control -d` first");
+      note("mps", "ok",
+           "off, which suits inline launch with a GPU for each rank; for daemon launch or shared "
+           "GPUs, run `nvidia-cuda-mps-control -d` first");
     }
   }
 
@@ -98,9 +114,12 @@ class Checkup {
     getrlimit(RLIMIT_NOFILE, &files);
     getrlimit(RLIMIT_AS, &addresses);
     if (files.rlim_cur < kFilesNeeded) {
-      note("limits", "warn", "only {} open files are allowed; run `ulimit -n {}`", files.rlim_cur, kFilesNeeded);
+      note("limits", "warn", "only {} open files are allowed; run `ulimit -n {}`", files.rlim_cur,
+           kFilesNeeded);
     } else if (addresses.rlim_cur != RLIM_INFINITY) {
-      note("limits", "warn", "address space is limited, and a buffer reserves 64 MiB of it for each rank; run `ulimit -v unlimited`");
+      note("limits", "warn",
+           "address space is limited, and a buffer reserves 64 MiB of it for each rank; run "
+           "`ulimit -v unlimited`");
     } else {
       note("limits", "ok", "{} open files, unlimited address space", files.rlim_cur);
     }
@@ -110,12 +129,16 @@ class Checkup {
   void check_transfers(const std::string& launch) {
     try {
       const int world_size = default_world_size(globals_.client.socket);
-      const std::vector<double> times = run_trial({globals_.client, launch, "bfloat16", 4096, {1, 256}, world_size});
-      note(launch + " launch", "ok", "{} ranks match the reference; one token takes {:.1f} us", world_size, times.front());
+      const std::vector<double> times =
+          run_trial({globals_.client, launch, "bfloat16", 4096, {1, 256}, world_size});
+      note(launch + " launch", "ok", "{} ranks match the reference; one token takes {:.1f} us",
+           world_size, times.front());
     } catch (const Error& error) {
-      const bool corrupt = std::string_view(error.what()).find("wrong result") != std::string_view::npos;
+      const bool corrupt =
+          std::string_view(error.what()).find("wrong result") != std::string_view::npos;
       note(launch + " launch", "fail", "{}{}", error.what(),
-           corrupt ? "; if the GPUs talk over PCIe, turn off ACS and set the IOMMU to passthrough" : "");
+           corrupt ? "; if the GPUs talk over PCIe, turn off ACS and set the IOMMU to passthrough"
+                   : "");
     }
   }
 

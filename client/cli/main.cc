@@ -13,14 +13,17 @@ namespace commd::cli {
 namespace {
 
 /// 1 is a failed `doctor` check or an unexpected error. The rest follow the order of ErrorCode.
-int exit_code(ErrorCode code) { return code == ErrorCode::kInternal ? 1 : static_cast<int>(code) + 2; }
+int exit_code(ErrorCode code) {
+  return code == ErrorCode::kInternal ? 1 : static_cast<int>(code) + 2;
+}
 
 /// CLI11 would take 010 for octal, and clamp a number that overflows.
 const CLI::Validator& decimal() {
   static const CLI::Validator validator(
       [](std::string& text) -> std::string {
         constexpr std::size_t kMaxDigits = 18;
-        if (text.empty() || text.find_first_not_of("0123456789") != std::string::npos) return quote(text) + " is not a whole number";
+        if (text.empty() || text.find_first_not_of("0123456789") != std::string::npos)
+          return quote(text) + " is not a whole number";
         text.erase(0, std::min(text.find_first_not_of('0'), text.size() - 1));
         return text.size() > kMaxDigits ? text + " is too large" : "";
       },
@@ -29,21 +32,38 @@ const CLI::Validator& decimal() {
 }
 
 void add_spec_flags(CLI::App& command, SpecFlags& flags) {
-  command.add_option("--world-size", flags.world_size, "Number of ranks, 1 to 16")->transform(decimal())->required();
-  command.add_option("--max-tokens", flags.max_tokens, "Tokens in the largest usual call")->transform(decimal())->required();
+  command.add_option("--world-size", flags.world_size, "Number of ranks, 1 to 16")
+      ->transform(decimal())
+      ->required();
+  command.add_option("--max-tokens", flags.max_tokens, "Tokens in the largest usual call")
+      ->transform(decimal())
+      ->required();
   command.add_option("--hidden", flags.hidden, "Hidden size")->transform(decimal())->required();
   command.add_option("--dtype", flags.dtype, "bfloat16, float16 or float32")->capture_default_str();
   command.add_option("--launch", flags.launch, "auto, daemon or inline")->capture_default_str();
-  command.add_option_function<std::int64_t>("--arena-bytes", [&flags](std::int64_t bytes) { flags.arena_bytes = bytes; },
-                                            "Room for zero-copy tensors; by default, four of the largest")->transform(decimal());
+  command
+      .add_option_function<std::int64_t>(
+          "--arena-bytes", [&flags](std::int64_t bytes) { flags.arena_bytes = bytes; },
+          "Room for zero-copy tensors; by default, four of the largest")
+      ->transform(decimal());
 }
 
 void add_bench_flags(CLI::App& command, BenchFlags& flags) {
-  command.add_option("--world-size", flags.world_size, "Number of ranks; by default, one a GPU")->transform(decimal())->check(CLI::Range(1, kMaxRanks));
-  command.add_option("--hidden", flags.hidden, "Hidden size")->transform(decimal())->capture_default_str();
-  command.add_option("--tokens", flags.tokens, "Token counts")->delimiter(',')->transform(decimal())->capture_default_str();
+  command.add_option("--world-size", flags.world_size, "Number of ranks; by default, one a GPU")
+      ->transform(decimal())
+      ->check(CLI::Range(1, kMaxRanks));
+  command.add_option("--hidden", flags.hidden, "Hidden size")
+      ->transform(decimal())
+      ->capture_default_str();
+  command.add_option("--tokens", flags.tokens, "Token counts")
+      ->delimiter(',')
+      ->transform(decimal())
+      ->capture_default_str();
   command.add_option("--dtype", flags.dtype, "bfloat16, float16 or float32")->capture_default_str();
-  command.add_option("--launch", flags.launches, "Launch modes")->delimiter(',')->check(CLI::IsMember({"inline", "daemon"}))->capture_default_str();
+  command.add_option("--launch", flags.launches, "Launch modes")
+      ->delimiter(',')
+      ->check(CLI::IsMember({"inline", "daemon"}))
+      ->capture_default_str();
 }
 
 int run(int argc, char** argv) {
@@ -59,13 +79,16 @@ int run(int argc, char** argv) {
   CLI::App app("Inspects and controls commd.", "commctl");
   app.set_version_flag("--version", COMMD_VERSION);
   app.add_flag("--json", globals.json, "Print JSON");
-  app.add_option("--socket", globals.client.socket, "The daemon's socket; by default, COMMD_SOCKET");
+  app.add_option("--socket", globals.client.socket,
+                 "The daemon's socket; by default, COMMD_SOCKET");
   app.add_option("--namespace", globals.client.name_space, "By default, COMMD_NAMESPACE");
   app.require_subcommand(1)->fallthrough();
 
   std::map<const CLI::App*, std::function<void()>> actions;
-  const auto command = [&](const char* word, const char* help, const char* example, std::function<void()> action) -> CLI::App& {
-    CLI::App* added = app.add_subcommand(word, help)->footer(fmt::format("Example: commctl {}{}", word, example));
+  const auto command = [&](const char* word, const char* help, const char* example,
+                           std::function<void()> action) -> CLI::App& {
+    CLI::App* added =
+        app.add_subcommand(word, help)->footer(fmt::format("Example: commctl {}{}", word, example));
     actions[added] = std::move(action);
     return *added;
   };
@@ -75,20 +98,27 @@ int run(int argc, char** argv) {
   };
 
   command("devices", "Show the daemon's devices", "", [&] { show_devices(globals); });
-  command("list", "List buffers", " -A", [&] { list_buffers(globals, all_namespaces); })
-      .add_flag("-A,--all-namespaces", all_namespaces, "Of every namespace");
+  command("list", "List buffers", " -A", [&] {
+    list_buffers(globals, all_namespaces);
+  }).add_flag("-A,--all-namespaces", all_namespaces, "Of every namespace");
   named(command("describe", "Show one buffer", " tp0", [&] { describe_buffer(globals, name); }));
-  add_spec_flags(command("estimate", "Show the memory that a buffer would take", " --world-size 8 --max-tokens 2048 --hidden 7168",
-                         [&] { estimate_buffer(globals, spec); }), spec);
-  CLI::App& create = named(command("create", "Create a buffer that stays until it is destroyed", " tp0 --world-size 8 --max-tokens 2048 --hidden 7168",
+  add_spec_flags(command("estimate", "Show the memory that a buffer would take",
+                         " --world-size 8 --max-tokens 2048 --hidden 7168",
+                         [&] { estimate_buffer(globals, spec); }),
+                 spec);
+  CLI::App& create = named(command("create", "Create a buffer that stays until it is destroyed",
+                                   " tp0 --world-size 8 --max-tokens 2048 --hidden 7168",
                                    [&] { create_buffer(globals, name, spec, devices); }));
   add_spec_flags(create, spec);
-  create.add_option("--devices", devices, "Each rank's device UUID; by default, in order")->delimiter(',');
-  named(command("destroy", "Destroy a buffer", " tp0", [&] { destroy_buffer(globals, name, force); }))
-      .add_flag("--force", force, "Fail its workers instead of refusing");
+  create.add_option("--devices", devices, "Each rank's device UUID; by default, in order")
+      ->delimiter(',');
+  named(command("destroy", "Destroy a buffer", " tp0", [&] {
+    destroy_buffer(globals, name, force);
+  })).add_flag("--force", force, "Fail its workers instead of refusing");
   command("doctor", "Check this node, with real transfers", "", [&] { healthy = doctor(globals); });
-  add_bench_flags(command("bench", "Check and time all-reduce + residual + RMSNorm", " --world-size 4 --tokens 1,128",
-                          [&] { bench(globals, bench_flags); }), bench_flags);
+  add_bench_flags(command("bench", "Check and time all-reduce + residual + RMSNorm",
+                          " --world-size 4 --tokens 1,128", [&] { bench(globals, bench_flags); }),
+                  bench_flags);
 
   try {
     app.parse(argc, argv);

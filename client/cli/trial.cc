@@ -39,7 +39,8 @@ class Child {
   [[nodiscard]] std::string finish() const {
     std::string text;
     std::array<char, 512> part{};
-    for (ssize_t length = 0; (length = read(output_.get(), part.data(), part.size())) > 0;) text.append(part.data(), length);
+    for (ssize_t length = 0; (length = read(output_.get(), part.data(), part.size())) > 0;)
+      text.append(part.data(), length);
     waitpid(pid_, nullptr, 0);
     return text;
   }
@@ -56,7 +57,8 @@ std::vector<int> shared_devices(const std::string& socket) {
   const std::vector<v1::Device>& own = platform_for(reply.backend()).devices();
   std::vector<int> shared;
   for (int index = 0; index < std::ssize(own); ++index) {
-    if (std::ranges::count(reply.devices(), own[index].uuid(), &v1::Device::uuid) > 0) shared.push_back(index);
+    if (std::ranges::count(reply.devices(), own[index].uuid(), &v1::Device::uuid) > 0)
+      shared.push_back(index);
   }
   if (shared.empty()) fail(ErrorCode::kUnavailable, "this process sees none of the daemon's GPUs");
   return shared;
@@ -70,8 +72,16 @@ std::vector<double> run_trial(const Trial& trial) {
   const std::string buffer = fmt::format("commctl-{:08x}", std::random_device()());
   std::vector<Child> children;
   for (int rank = 0; rank < trial.world_size; ++rank) {
-    std::vector<std::string> arguments{"commctl", kRankCommand, trial.client.socket, trial.client.name_space, trial.launch, trial.dtype,
-                                       std::to_string(trial.hidden), std::to_string(trial.world_size), buffer, std::to_string(rank)};
+    std::vector<std::string> arguments{"commctl",
+                                       kRankCommand,
+                                       trial.client.socket,
+                                       trial.client.name_space,
+                                       trial.launch,
+                                       trial.dtype,
+                                       std::to_string(trial.hidden),
+                                       std::to_string(trial.world_size),
+                                       buffer,
+                                       std::to_string(rank)};
     for (const std::int64_t tokens : trial.tokens) arguments.push_back(std::to_string(tokens));
     children.emplace_back(std::move(arguments));
   }
@@ -96,7 +106,8 @@ std::vector<double> run_trial(const Trial& trial) {
   }
   if (errors.empty()) return slowest;
   // The ranks that merely saw another one go know least.
-  throw Error(*std::ranges::min_element(errors, {}, [](const Error& error) { return error.code() == ErrorCode::kAborted; }));
+  throw Error(*std::ranges::min_element(
+      errors, {}, [](const Error& error) { return error.code() == ErrorCode::kAborted; }));
 }
 
 int trial_rank_main(const std::vector<std::string>& arguments) {
@@ -106,7 +117,8 @@ int trial_rank_main(const std::vector<std::string>& arguments) {
     const std::string buffer = next();
     const int rank = std::stoi(next());
     constexpr std::size_t kFixedArguments = 8;
-    while (trial.tokens.size() + kFixedArguments < arguments.size()) trial.tokens.push_back(std::stoll(next()));
+    while (trial.tokens.size() + kFixedArguments < arguments.size())
+      trial.tokens.push_back(std::stoll(next()));
     const std::vector<double> times = run_trial_rank(trial, buffer, rank);
     fmt::print("ok");
     for (const double time : times) fmt::print(" {}", time);
@@ -122,13 +134,17 @@ void bench(const Globals& globals, const BenchFlags& flags) {
   const int world_size = flags.world_size > 0 ? flags.world_size : usual_world_size;
   std::vector<Row> rows;
   for (const std::string& launch : flags.launches) {
-    const std::vector<double> times = run_trial({globals.client, launch, flags.dtype, flags.hidden, flags.tokens, world_size});
+    const std::vector<double> times =
+        run_trial({globals.client, launch, flags.dtype, flags.hidden, flags.tokens, world_size});
     for (std::size_t i = 0; i < times.size(); ++i) {
-      rows.push_back({launch, std::to_string(world_size), std::to_string(flags.tokens[i]), std::to_string(flags.hidden),
-                      flags.dtype, fmt::format("{:.1f}", times[i]), "correct"});
+      rows.push_back({launch, std::to_string(world_size), std::to_string(flags.tokens[i]),
+                      std::to_string(flags.hidden), flags.dtype, fmt::format("{:.1f}", times[i]),
+                      "correct"});
     }
   }
-  print_records(globals.json, "results", {"launch", "ranks", "tokens", "hidden", "dtype", "latency_us", "result"}, std::move(rows));
+  print_records(globals.json, "results",
+                {"launch", "ranks", "tokens", "hidden", "dtype", "latency_us", "result"},
+                std::move(rows));
 }
 
 }  // namespace commd::cli

@@ -26,8 +26,11 @@ constexpr int kWeight = kMaxRanks + 1;
 
 /// Eighths from -1 to 7/8. Any 17 of them sum exactly in every dtype.
 float sample(int source, std::int64_t index) {
-  const std::uint64_t mixed = (static_cast<std::uint64_t>(index) * 32 + source + 1) * 0x9E3779B97F4A7C15;
-  return static_cast<float>(static_cast<int>((mixed ^ (mixed >> 32)) * 0xD6E8FEB86659FD93 >> 60) - 8) / 8;
+  const std::uint64_t mixed =
+      (static_cast<std::uint64_t>(index) * 32 + source + 1) * 0x9E3779B97F4A7C15;
+  return static_cast<float>(static_cast<int>((mixed ^ (mixed >> 32)) * 0xD6E8FEB86659FD93 >> 60) -
+                            8) /
+         8;
 }
 
 /// Enqueues one call on the given stream.
@@ -46,7 +49,8 @@ Batch make_batch([[maybe_unused]] int device, const Step& step, int calls) {
     const auto stream = gpu::make_stream();
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t instance = nullptr;
-    gpu::check_runtime(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal), "capture");
+    gpu::check_runtime(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal),
+                       "capture");
     enqueue(stream.get());
     gpu::check_runtime(cudaStreamEndCapture(stream.get(), &graph), "capture");
     gpu::check_runtime(cudaGraphInstantiate(&instance, graph), "instantiate a graph");
@@ -64,7 +68,8 @@ Batch make_batch([[maybe_unused]] int device, const Step& step, int calls) {
 class Operand {
  public:
   Operand(AllReduceBuffer& buffer, Platform& platform, std::int64_t tokens)
-      : platform_(platform), tensor_{nullptr, buffer.spec().dtype, tokens, buffer.spec().hidden, buffer.device()},
+      : platform_(platform),
+        tensor_{nullptr, buffer.spec().dtype, tokens, buffer.spec().hidden, buffer.device()},
         memory_(buffer.allocate(bytes())) {
     tensor_.data = memory_.get();
   }
@@ -98,7 +103,8 @@ class Operand {
   std::shared_ptr<std::byte> memory_;
 };
 
-void verify(const AllReduceBuffer& buffer, const std::vector<float>& normed, const std::vector<float>& summed) {
+void verify(const AllReduceBuffer& buffer, const std::vector<float>& normed,
+            const std::vector<float>& summed) {
   const std::int64_t hidden = buffer.spec().hidden;
   const double tolerance = buffer.spec().dtype == DType::kFloat32 ? 1e-5 : 0x1p-7;
   std::vector<double> sums(hidden);
@@ -106,13 +112,18 @@ void verify(const AllReduceBuffer& buffer, const std::vector<float>& normed, con
     double squares = 0;
     for (std::int64_t i = 0; i < hidden; ++i) {
       sums[i] = sample(kResidual, first + i);
-      for (int rank = 0; rank < buffer.spec().world_size; ++rank) sums[i] += sample(rank, first + i);
+      for (int rank = 0; rank < buffer.spec().world_size; ++rank)
+        sums[i] += sample(rank, first + i);
       squares += sums[i] * sums[i];
     }
     for (std::int64_t i = 0; i < hidden; ++i) {
-      const double norm = sums[i] / std::sqrt(squares / static_cast<double>(hidden) + kEps) * sample(kWeight, i);
-      if (summed[first + i] == sums[i] && std::abs(normed[first + i] - norm) <= tolerance * std::abs(norm)) continue;
-      fail(ErrorCode::kInternal, "rank {} got a wrong result at element {}: sum {} and norm {}, not {} and {}",
+      const double norm =
+          sums[i] / std::sqrt(squares / static_cast<double>(hidden) + kEps) * sample(kWeight, i);
+      if (summed[first + i] == sums[i] &&
+          std::abs(normed[first + i] - norm) <= tolerance * std::abs(norm))
+        continue;
+      fail(ErrorCode::kInternal,
+           "rank {} got a wrong result at element {}: sum {} and norm {}, not {} and {}",
            buffer.rank(), first + i, summed[first + i], normed[first + i], sums[i], norm);
     }
   }
@@ -127,17 +138,25 @@ double check_and_time(AllReduceBuffer& buffer, Platform& platform, std::int64_t 
   input.fill([&](std::int64_t i) { return sample(buffer.rank(), i); });
   residual.fill([](std::int64_t i) { return sample(kResidual, i); });
   weight.fill([](std::int64_t i) { return sample(kWeight, i); });
-  for (const Operand* output : {&out, &residual_out}) output->fill([](std::int64_t) { return NAN; });
+  for (const Operand* output : {&out, &residual_out})
+    output->fill([](std::int64_t) { return NAN; });
 
   const int calls = tokens <= 16 ? 20 : 4;
-  const Batch batch = make_batch(buffer.device(), [&](void* stream) {
-    buffer.all_reduce_rmsnorm({input.tensor(), residual.tensor(), weight.tensor(), kEps, out.tensor(), residual_out.tensor()}, {stream});
-  }, calls);
+  const Batch batch = make_batch(
+      buffer.device(),
+      [&](void* stream) {
+        buffer.all_reduce_rmsnorm({input.tensor(), residual.tensor(), weight.tensor(), kEps,
+                                   out.tensor(), residual_out.tensor()},
+                                  {stream});
+      },
+      calls);
   std::array<double, 9> times{};
   for (double& time : times) {
     const auto start = std::chrono::steady_clock::now();
     batch();
-    time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() / calls;
+    time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+               .count() /
+           calls;
   }
   buffer.check();
   verify(buffer, out.read(), residual_out.read());
@@ -153,14 +172,17 @@ std::vector<double> run_trial_rank(const Trial& trial, const std::string& buffer
   const bool cuda = client.backend() == Backend::kCuda;
   const std::vector<int> devices = shared_devices(trial.client.socket);
   AllReduceBuffer buffer = client.all_reduce_buffer(
-      buffer_name, {trial.world_size, std::ranges::max(trial.tokens), trial.hidden, parse_dtype(trial.dtype)},
+      buffer_name,
+      {trial.world_size, std::ranges::max(trial.tokens), trial.hidden, parse_dtype(trial.dtype)},
       {rank, cuda ? devices.at(rank % devices.size()) : kHostDevice,
-       trial.launch == "inline" ? Launch::kInline : Launch::kDaemon, kTimeoutS, kTimeoutS, OnFault::kRaise});
+       trial.launch == "inline" ? Launch::kInline : Launch::kDaemon, kTimeoutS, kTimeoutS,
+       OnFault::kRaise});
 
   Platform& platform = platform_for(cuda ? v1::BACKEND_CUDA : v1::BACKEND_HOST);
   std::vector<double> times;
   times.reserve(trial.tokens.size());
-  for (const std::int64_t tokens : trial.tokens) times.push_back(check_and_time(buffer, platform, tokens));
+  for (const std::int64_t tokens : trial.tokens)
+    times.push_back(check_and_time(buffer, platform, tokens));
   return times;
 }
 

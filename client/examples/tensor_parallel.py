@@ -1,7 +1,7 @@
 """Runs a Llama-style model tensor-parallel through commd, and compares it with the whole model.
 
-Each worker holds some of every layer's attention heads and MLP columns, and some of the vocabulary's
-embeddings. Every reduction, residual add and RMSNorm is one commd call. Needs a running daemon,
+Each worker holds some of every layer's attention heads and MLP columns, and some embeddings.
+Every reduction, with its residual add and RMSNorm, is one commd call. Needs a running daemon,
 PyTorch and Transformers:
 
     python tensor_parallel.py --ranks 3 --launch inline
@@ -73,7 +73,9 @@ class Layer:
         if self.cache is not None:
             k, v = torch.cat((self.cache[0], k), 2), torch.cat((self.cache[1], v), 2)
         self.cache = k, v
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=is_prompt, enable_gqa=True)
+        mixed = functional.scaled_dot_product_attention(
+            q, k, v, is_causal=is_prompt, enable_gqa=True
+        )
         return mixed.transpose(1, 2).reshape(len(x), -1) @ self.out.T
 
     def mlp(self, x: Tensor) -> Tensor:
@@ -104,7 +106,9 @@ class ShardedModel:
         return (self.head @ x[-1]).argmax()[None]
 
 
-def generate_sharded(rank: int, name: str, prompt: list[int], options: argparse.Namespace) -> list[int]:
+def generate_sharded(
+    rank: int, name: str, prompt: list[int], options: argparse.Namespace
+) -> list[int]:
     torch.set_grad_enabled(False)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
     client = commd.connect()
@@ -112,7 +116,9 @@ def generate_sharded(rank: int, name: str, prompt: list[int], options: argparse.
     device = "cpu" if gpu is None else f"cuda:{gpu}"
     whole = load_model(options)
     spec = {"max_tokens": len(prompt), "hidden": whole.config.hidden_size, "launch": options.launch}
-    with client.all_reduce_buffer(name, rank=rank, world_size=options.ranks, dtype="float32", device=gpu, **spec) as tp:
+    with client.all_reduce_buffer(
+        name, rank=rank, world_size=options.ranks, dtype="float32", device=gpu, **spec
+    ) as tp:
         model = ShardedModel(whole, tp, device)
         del whole
         tokens = torch.tensor(prompt, device=device)
@@ -123,7 +129,9 @@ def generate_sharded(rank: int, name: str, prompt: list[int], options: argparse.
             generated.append(int(tokens))
         tp.check()
         if rank == 0:
-            print(f"{options.ranks} ranks, {client.backend} backend, {tp.launch} launch", flush=True)
+            print(
+                f"{options.ranks} ranks, {client.backend} backend, {tp.launch} launch", flush=True
+            )
         return generated
 
 
@@ -139,7 +147,9 @@ def generate_whole(model: Any, prompt: list[int], count: int) -> list[int]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seeded", action="store_true", help="random weights; downloads nothing")
     parser.add_argument("--prompt", default="Why is the sky blue?")
@@ -161,7 +171,10 @@ def main() -> int:
 
     with ProcessPoolExecutor(options.ranks, multiprocessing.get_context("spawn")) as pool:
         name = f"example-{os.getpid()}"
-        workers = [pool.submit(generate_sharded, rank, name, prompt, options) for rank in range(options.ranks)]
+        workers = [
+            pool.submit(generate_sharded, rank, name, prompt, options)
+            for rank in range(options.ranks)
+        ]
         expected = generate_whole(model, prompt, options.new_tokens)
         results = [worker.result() for worker in workers]
 

@@ -5,8 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "commd/commd.h"
 #include "client/python/tensors.h"
+#include "commd/commd.h"
 
 namespace nb = nanobind;
 
@@ -18,14 +18,17 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const nb::object type = nb::module_::import_("commd.errors").attr("BY_CODE")[static_cast<int>(error.code())];
+    const nb::object type =
+        nb::module_::import_("commd.errors").attr("BY_CODE")[static_cast<int>(error.code())];
     PyErr_SetString(type.ptr(), error.what());
   }
 }
 
-void init_call_options(CallOptions* self, std::uintptr_t stream, int algorithm, int sm_budget, bool pdl) {
+void init_call_options(CallOptions* self, std::uintptr_t stream, int algorithm, int sm_budget,
+                       bool pdl) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give the stream as an integer
-  new (self) CallOptions{reinterpret_cast<void*>(stream), static_cast<Algorithm>(algorithm), sm_budget, pdl};
+  new (self) CallOptions{reinterpret_cast<void*>(stream), static_cast<Algorithm>(algorithm),
+                         sm_budget, pdl};
 }
 
 /// Runs `convert`. If that refuses an argument, the call still counts, as it does in libcommd.
@@ -40,7 +43,8 @@ auto or_reject(AllReduceBuffer& buffer, const CallOptions& options, Convert conv
   }
 }
 
-void all_reduce(AllReduceBuffer& buffer, nb::handle input, nb::handle out, const CallOptions& options) {
+void all_reduce(AllReduceBuffer& buffer, nb::handle input, nb::handle out,
+                const CallOptions& options) {
   Operands held;
   const auto [from, to] = or_reject(buffer, options, [&] {
     return std::pair{held.read("input", input), held.write("out", out)};
@@ -49,14 +53,18 @@ void all_reduce(AllReduceBuffer& buffer, nb::handle input, nb::handle out, const
   buffer.all_reduce(from, to, options);
 }
 
-void all_reduce_rmsnorm(AllReduceBuffer& buffer, nb::handle input, nb::handle residual, nb::handle weight,
-                        float eps, nb::handle out, nb::handle residual_out, const CallOptions& options) {
+void all_reduce_rmsnorm(AllReduceBuffer& buffer, nb::handle input, nb::handle residual,
+                        nb::handle weight, float eps, nb::handle out, nb::handle residual_out,
+                        const CallOptions& options) {
   Operands held;
   const RmsNormOperands operands = or_reject(buffer, options, [&] {
-    return RmsNormOperands{held.read("input", input),
-                           residual.is_none() ? std::nullopt : std::optional(held.read("residual", residual)),
-                           held.read_vector("weight", weight), eps, held.write("out", out),
-                           held.write("residual_out", residual_out)};
+    return RmsNormOperands{
+        held.read("input", input),
+        residual.is_none() ? std::nullopt : std::optional(held.read("residual", residual)),
+        held.read_vector("weight", weight),
+        eps,
+        held.write("out", out),
+        held.write("residual_out", residual_out)};
   });
   const nb::gil_scoped_release unlocked;
   buffer.all_reduce_rmsnorm(operands, options);
@@ -77,9 +85,10 @@ AllReduceBuffer join(const Client& client, const std::string& name, int rank, in
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
   const nb::gil_scoped_release unlocked;
-  return client.all_reduce_buffer(name, {world_size, max_tokens, hidden, static_cast<DType>(dtype), arena_bytes},
-                                  {rank, device, as_enum<Launch>(launch), timeout_s, join_timeout_s,
-                                   as_enum<OnFault>(on_fault), allow_interrupt});
+  return client.all_reduce_buffer(
+      name, {world_size, max_tokens, hidden, static_cast<DType>(dtype), arena_bytes},
+      {rank, device, as_enum<Launch>(launch), timeout_s, join_timeout_s, as_enum<OnFault>(on_fault),
+       allow_interrupt});
 }
 
 void bind(nb::module_& module) {
@@ -93,23 +102,32 @@ void bind(nb::module_& module) {
 
   nb::class_<AllReduceBuffer>(module, "AllReduceBuffer")
       .def("all_reduce", &all_reduce)
-      .def("all_reduce_rmsnorm", &all_reduce_rmsnorm, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
-      .def("reject_call", [](AllReduceBuffer& self, const CallOptions& options) { self.reject_call(options.stream); }, Unlocked())
+      .def("all_reduce_rmsnorm", &all_reduce_rmsnorm, nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def(
+          "reject_call",
+          [](AllReduceBuffer& self, const CallOptions& options) {
+            self.reject_call(options.stream);
+          },
+          Unlocked())
       .def("empty", &empty)
       .def("check", &AllReduceBuffer::check, Unlocked())
       .def("set_timeout", &AllReduceBuffer::set_timeout, Unlocked())
       .def("close", &AllReduceBuffer::close, Unlocked())
       .def_prop_ro("device", &AllReduceBuffer::device)
-      .def_prop_ro("launch", [](const AllReduceBuffer& self) { return static_cast<int>(self.launch()); });
+      .def_prop_ro("launch",
+                   [](const AllReduceBuffer& self) { return static_cast<int>(self.launch()); });
 
   nb::class_<Client>(module, "Client")
-      .def("__init__", [](Client* self, const std::string& socket, const std::string& name_space) {
-        const nb::gil_scoped_release unlocked;
-        new (self) Client({socket, name_space});
-      })
+      .def("__init__",
+           [](Client* self, const std::string& socket, const std::string& name_space) {
+             const nb::gil_scoped_release unlocked;
+             new (self) Client({socket, name_space});
+           })
       .def_prop_ro("backend", [](const Client& self) { return static_cast<int>(self.backend()); })
-      .def("all_reduce_buffer", &join, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none());
+      .def("all_reduce_buffer", &join, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
+           nb::arg().none(), nb::arg().none());
 }
 
 }  // namespace

@@ -13,9 +13,10 @@ using Shape = std::span<const std::int64_t>;
 using nb::dlpack::dtype_code;
 
 /// In the order of DType.
-constexpr std::array<nb::dlpack::dtype, 3> kDTypes{{{static_cast<std::uint8_t>(dtype_code::Bfloat), 16, 1},
-                                                    {static_cast<std::uint8_t>(dtype_code::Float), 16, 1},
-                                                    {static_cast<std::uint8_t>(dtype_code::Float), 32, 1}}};
+constexpr std::array<nb::dlpack::dtype, 3> kDTypes{
+    {{static_cast<std::uint8_t>(dtype_code::Bfloat), 16, 1},
+     {static_cast<std::uint8_t>(dtype_code::Float), 16, 1},
+     {static_cast<std::uint8_t>(dtype_code::Float), 32, 1}}};
 
 [[noreturn]] void refuse(const char* name, const std::string& problem) {
   throw Error(ErrorCode::kInvalidArgument, std::string(name) + " " + problem);
@@ -51,43 +52,53 @@ Tensor view(const char* name, const nb::ndarray<nb::ro>& array) {
   std::int64_t stride = 1;
   for (std::size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) {
     if (array.size() > 0 && shape[axis] > 1 && array.stride(axis) != stride) {
-      refuse(name, "of shape " + to_text(shape) + " has strides " + to_text({array.stride_ptr(), array.ndim()}) +
-                       "; it must be contiguous");
+      refuse(name, "of shape " + to_text(shape) + " has strides " +
+                       to_text({array.stride_ptr(), array.ndim()}) + "; it must be contiguous");
     }
     if (axis + 1 < shape.size()) tokens *= shape[axis];
   }
-  return {const_cast<void*>(array.data()), dtype_of(name, array.dtype()), tokens, shape.back(), device_of(name, array)};
+  return {const_cast<void*>(array.data()), dtype_of(name, array.dtype()), tokens, shape.back(),
+          device_of(name, array)};
 }
 
 }  // namespace
 
 const Operands::Array& Operands::hold(const char* name, nb::handle object) {
   Array& array = held_.at(count_++);
-  if (!nb::try_cast(object, array, false)) refuse(name, "cannot be read through DLPack; check its dtype and byte order");
+  if (!nb::try_cast(object, array, false))
+    refuse(name, "cannot be read through DLPack; check its dtype and byte order");
   return array;
 }
 
 Tensor Operands::like_first(const char* name, const Array& array) const {
   if (!std::ranges::equal(shape_of(array), shape_of(held_.front()))) {
-    refuse(name, "has shape " + to_text(shape_of(array)) + ", but the input has " + to_text(shape_of(held_.front())));
+    refuse(name, "has shape " + to_text(shape_of(array)) + ", but the input has " +
+                     to_text(shape_of(held_.front())));
   }
   return view(name, array);
 }
 
-Tensor Operands::read(const char* name, nb::handle object) { return like_first(name, hold(name, object)); }
+Tensor Operands::read(const char* name, nb::handle object) {
+  return like_first(name, hold(name, object));
+}
 
 Tensor Operands::write(const char* name, nb::handle object) {
   nb::ndarray<> writable;
-  if (!nb::try_cast(object, writable, false)) refuse(name, "cannot be written through DLPack; is it read-only?");
+  if (!nb::try_cast(object, writable, false))
+    refuse(name, "cannot be written through DLPack; is it read-only?");
   return like_first(name, held_.at(count_++) = Array(writable));
 }
 
-Tensor Operands::read_vector(const char* name, nb::handle object) { return view(name, hold(name, object)); }
+Tensor Operands::read_vector(const char* name, nb::handle object) {
+  return view(name, hold(name, object));
+}
 
-nb::ndarray<nb::array_api> empty(AllReduceBuffer& buffer, const std::vector<std::int64_t>& shape, int dtype) {
+nb::ndarray<nb::array_api> empty(AllReduceBuffer& buffer, const std::vector<std::int64_t>& shape,
+                                 int dtype) {
   std::int64_t bytes = element_bytes(static_cast<DType>(dtype));
   for (const std::int64_t size : shape) {
-    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) refuse("shape", to_text(shape) + " is negative or overflows");
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes))
+      refuse("shape", to_text(shape) + " is negative or overflows");
   }
   using Block = std::shared_ptr<std::byte>;
   auto block = std::make_unique<Block>();
@@ -96,11 +107,18 @@ nb::ndarray<nb::array_api> empty(AllReduceBuffer& buffer, const std::vector<std:
     *block = buffer.allocate(bytes);
   }
   void* data = block->get();
-  const nb::capsule owner(block.release(), [](void* held) noexcept { delete static_cast<Block*>(held); });
+  const nb::capsule owner(block.release(),
+                          [](void* held) noexcept { delete static_cast<Block*>(held); });
   const std::vector<std::size_t> sizes(shape.begin(), shape.end());
   const bool host = buffer.device() == kHostDevice;
-  return {data, sizes.size(), sizes.data(), owner, nullptr, kDTypes.at(dtype),
-          host ? nb::device::cpu::value : nb::device::cuda::value, host ? 0 : buffer.device()};
+  return {data,
+          sizes.size(),
+          sizes.data(),
+          owner,
+          nullptr,
+          kDTypes.at(dtype),
+          host ? nb::device::cpu::value : nb::device::cuda::value,
+          host ? 0 : buffer.device()};
 }
 
 }  // namespace commd::python

@@ -32,6 +32,7 @@ class Operands {
 };
 
 /// An object with __dlpack__, over new memory in the arena.
-nanobind::ndarray<nanobind::array_api> empty(AllReduceBuffer& buffer, const std::vector<std::int64_t>& shape, int dtype);
+nanobind::ndarray<nanobind::array_api> empty(AllReduceBuffer& buffer,
+                                             const std::vector<std::int64_t>& shape, int dtype);
 
 }  // namespace commd::python

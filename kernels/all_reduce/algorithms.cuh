@@ -105,7 +105,8 @@ struct OneShot {
       const Packet packet = sendable(value);
       const int place = slot_row(args.plan, begin, row) + interleaved(round, at);
       for_next_ranks(round, round.world_size() - 1, [&](int peer) {
-        send(round.packets(peer) + (place + piece_index(round.rank(), peer) * kLinePackets), packet);
+        send(round.packets(peer) + (place + piece_index(round.rank(), peer) * kLinePackets),
+             packet);
       });
     });
   }
@@ -189,7 +190,8 @@ struct TwoShot {
     for (int at = first + static_cast<int>(threadIdx.x); at < last; at += plan.threads) {
       Packet sum[1] = {share.load_packet(share.row_of(args.op.input, row), at)};
       const int place = slot_row(plan, begin, row) + interleaved(round, at - first);
-      sum_in_rank_order<typename Share::Format>(round, sum, 1, round.packets(round.rank()) + place, 0);
+      sum_in_rank_order<typename Share::Format>(round, sum, 1, round.packets(round.rank()) + place,
+                                                0);
       if (!round.ok()) return;
       // A sum holds only the canonical NaN, which is not kEmptyWord.
       for_next_ranks(round, round.world_size(), [&](int peer) {

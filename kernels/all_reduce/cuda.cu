@@ -47,7 +47,8 @@ Shape shape_of(const AllReduceOp& op, const Plan& plan) {
 bool load_all_reduce_kernels(DType dtype) {
   int architecture = 0;
   for (const KernelsByShape& kernels : kernels_for(dtype)) {
-    for (const Kernel kernel : kernels) architecture = load_kernel(reinterpret_cast<const void*>(kernel));
+    for (const Kernel kernel : kernels)
+      architecture = load_kernel(reinterpret_cast<const void*>(kernel));
   }
   return architecture >= 90;
 }

@@ -65,7 +65,8 @@ void two_shot(const Chunk& chunk) {
   const AllReduceOp& op = chunk.op;
   const auto first_row = [&](int owner) { return op.tokens * owner / chunk.group.world_size; };
   const int rank = chunk.group.rank;
-  chunk.sum(first_row(rank), first_row(rank + 1) - first_row(rank), chunk.row(rank, first_row(rank)));
+  chunk.sum(first_row(rank), first_row(rank + 1) - first_row(rank),
+            chunk.row(rank, first_row(rank)));
   if (!chunk.round.barrier()) return;
   for (int owner = 0; owner < chunk.group.world_size; ++owner) {
     for (std::int64_t row = first_row(owner); row < first_row(owner + 1); ++row) {
@@ -89,7 +90,8 @@ bool run_all_reduce(const AllReduceOp& op, const Group& group) {
   const std::int64_t chunk_rows = kChunkBytes / op.row_bytes();
   std::int64_t offset = 0;
   for (std::int64_t first = 0; round.ok() && first < op.tokens; first += chunk_rows) {
-    const Chunk chunk{round, group, op.rows(first, std::min(chunk_rows, op.tokens - first)), offset};
+    const Chunk chunk{round, group, op.rows(first, std::min(chunk_rows, op.tokens - first)),
+                      offset};
     std::memcpy(chunk.row(group.rank, 0), chunk.op.input, chunk.op.tensor_bytes());
     if (round.barrier()) (algorithm == Algorithm::kOneShot ? one_shot : two_shot)(chunk);
     offset = kChunkBytes - offset;

@@ -21,7 +21,8 @@ using Block = std::array<float, kBlock>;
 
 template <class Format, class Byte>
 auto* elements(Byte* data, std::int64_t first) {
-  using Bits = std::conditional_t<std::is_const_v<Byte>, const typename Format::Bits, typename Format::Bits>;
+  using Bits =
+      std::conditional_t<std::is_const_v<Byte>, const typename Format::Bits, typename Format::Bits>;
   return reinterpret_cast<Bits*>(data) + first;
 }
 

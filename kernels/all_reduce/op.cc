@@ -58,7 +58,8 @@ void validate_operands(const AllReduceOp& op) {
   const std::int64_t bytes = op.tensor_bytes();
   const std::int64_t norm_bytes = op.has_norm() ? bytes : 0;
   const Operand input("input", op.input, bytes, op.dtype);
-  const Operand residual("residual", op.residual, op.residual == nullptr ? 0 : norm_bytes, op.dtype);
+  const Operand residual("residual", op.residual, op.residual == nullptr ? 0 : norm_bytes,
+                         op.dtype);
   const Operand weight("weight", op.weight, norm_bytes == 0 ? 0 : op.weight_bytes(),
                        op.weight_dtype);
   const Operand out("out", op.output, bytes, op.dtype);

@@ -50,7 +50,7 @@ void lay_out_slot(Plan& plan, Algorithm algorithm, const Group& group) {
 bool split_rows(Plan& plan, const AllReduceOp& op, const Group& group, const GpuShare& share) {
   constexpr int kWorthSplittingPackets = 1536;
   const int warps = ceil_div(plan.row_packets, kWarp);
-  if (plan.algorithm != Algorithm::kOneShot || plan.rows > plan.lap_rows ||
+  if (plan.algorithm != Algorithm::kOneShot || plan.rows == 0 || plan.rows > plan.lap_rows ||
       warps > Slot::kMaxSplitPartials ||
       plan.row_packets * group.world_size < kWorthSplittingPackets) {
     return false;
@@ -62,7 +62,7 @@ bool split_rows(Plan& plan, const AllReduceOp& op, const Group& group, const Gpu
     plan.parts = parts;
     plan.part_packets = plan.threads = threads;
     plan.packets_per_thread = 1;
-    plan.row_step = std::max(plan.rows, 1);
+    plan.row_step = plan.rows;
     return true;
   }
   return false;

@@ -31,7 +31,9 @@ class Share {
   __device__ explicit Share(const Plan& plan) : plan_(plan) {}
 
   static __device__ int first_row() { return static_cast<int>(blockIdx.x); }
-  [[nodiscard]] __device__ int first_tile() const { return begin() + static_cast<int>(threadIdx.x); }
+  [[nodiscard]] __device__ int first_tile() const {
+    return begin() + static_cast<int>(threadIdx.x);
+  }
   [[nodiscard]] __device__ int tile_step() const { return kPackets * plan_.threads; }
   /// The same for all threads of the block, some of which may have no packet left in the tile.
   [[nodiscard]] __device__ bool is_last(int tile) const {

@@ -23,7 +23,8 @@ std::string describe_mismatch(const Fault& fault, const std::string& reporter,
   }
   const std::string own = describe_call(fault.own);
   const std::string other = describe_call(fault.other);
-  if (own != other) return fmt::format("{} called {} but {} called {}", reporter, own, culprit, other);
+  if (own != other)
+    return fmt::format("{} called {} but {} called {}", reporter, own, culprit, other);
   return fmt::format("{} and {} called {} with a different algorithm or SM budget", reporter,
                      culprit, own);
 }
@@ -50,8 +51,9 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
                                                 describe_mismatch(fault, own, culprits))};
     }
     case FaultKind::kRejected:
-      return {ErrorCode::kMismatch,
-              fmt::format("{} failed: the call of {} was refused for bad arguments", call, culprits)};
+      return {
+          ErrorCode::kMismatch,
+          fmt::format("{} failed: the call of {} was refused for bad arguments", call, culprits)};
     case FaultKind::kRankLeft:
       return {ErrorCode::kAborted, fmt::format("{} failed: {} closed the buffer", call, culprits)};
     case FaultKind::kRankLost:
@@ -66,8 +68,9 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
     case FaultKind::kDaemonLost:
       return {ErrorCode::kUnavailable, "the daemon that launches its operations has gone"};
     case FaultKind::kBadPost:
-      return {ErrorCode::kInvalidArgument,
-              fmt::format("{} posted a descriptor that is not valid; see the daemon's log", culprits)};
+      return {
+          ErrorCode::kInvalidArgument,
+          fmt::format("{} posted a descriptor that is not valid; see the daemon's log", culprits)};
     case FaultKind::kLaunchFailed:
       return {ErrorCode::kInternal, "a launch failed; see the logs of the workers and the daemon"};
     case FaultKind::kNone:

@@ -8,6 +8,13 @@
 
 namespace commd {
 
+/// The host backend's barrier, zero at first. Waiters sleep on `phase`.
+struct alignas(64) HostBarrier {
+  std::uint32_t arrivals;
+  std::uint32_t phase;
+  std::uint32_t sleepers;
+};
+
 /// Memory that peers write into. A rank has two slots and operations alternate between them. Two
 /// are enough: a peer can start operation n + 2 only after it has this rank's header of n + 1,
 /// which is sent when n has finished here.
@@ -23,6 +30,7 @@ struct Slot {
 
   /// The daemon's kernels keep their gate here, out of the workers' reach. Zero at first.
   Gate daemon_gate;
+  HostBarrier barrier;  ///< The group uses the one in the first slot of rank 0.
   alignas(256) Header headers[kMaxRanks];
   /// Handshakes so far between the blocks of one index; entry [block][rank] is that rank's count.
   alignas(256) std::uint32_t laps[kMaxBlocks][kMaxRanks];

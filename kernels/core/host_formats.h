@@ -38,18 +38,21 @@ struct Float16 {
     const auto subnormal =
         std::bit_cast<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
     const std::uint32_t normal = (magnitude << 13) + (magnitude >= 0x7C00 ? 2 * kRebias : kRebias);
-    return std::bit_cast<float>(((value & 0x8000U) << 16) | (magnitude < 0x400 ? subnormal : normal));
+    return std::bit_cast<float>(((value & 0x8000U) << 16) |
+                                (magnitude < 0x400 ? subnormal : normal));
   }
 
   static Bits narrow(float value) {
     const auto bits = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t magnitude = bits & kMagnitudeMask;
     // The unit in the last place of 0.5 is the subnormal step, so adding it does the rounding.
-    const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
-                                    std::bit_cast<std::uint32_t>(0.5F);
+    const std::uint32_t subnormal =
+        std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
+        std::bit_cast<std::uint32_t>(0.5F);
     const std::uint32_t normal =
         std::min((magnitude - kRebias + 0xFFF + ((magnitude >> 13) & 1)) >> 13, 0x7C00U);
-    const std::uint32_t number = ((bits >> 16) & 0x8000) | (magnitude < 0x38800000 ? subnormal : normal);
+    const std::uint32_t number =
+        ((bits >> 16) & 0x8000) | (magnitude < 0x38800000 ? subnormal : normal);
     return static_cast<Bits>(magnitude > kInfinityBits ? kNan16 : number);
   }
 };

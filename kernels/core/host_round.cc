@@ -20,13 +20,15 @@ Round::Round(const Group& group, Signature signature) : group_(group) {
              signature.after_rejections(ticket.rejections())};
   ok_ = ticket.open() && !group.status->aborted();
   for (int peer = 0; ok_ && peer < group.world_size; ++peer) {
-    group.slot(peer, waiter_.operation).headers[group.rank].write(waiter_.operation, waiter_.signature);
+    group.slot(peer, waiter_.operation)
+        .headers[group.rank]
+        .write(waiter_.operation, waiter_.signature);
   }
 }
 
 bool Round::barrier() {
   if (!ok_) return false;
-  HostBarrier& barrier = group_.status->barrier;
+  HostBarrier& barrier = group_.slot(0, 0).barrier;
   const std::uint32_t phase = load_shared(barrier.phase);
   if (++std::atomic_ref(barrier.arrivals) == static_cast<std::uint32_t>(group_.world_size)) {
     store_shared(barrier.arrivals, 0U);
@@ -52,7 +54,9 @@ bool Round::peers_agree() {
 }
 
 bool Round::read_header(int peer, Signature& signature) const {
-  return group_.slot(group_.rank, waiter_.operation).headers[peer].read(waiter_.operation, signature);
+  return group_.slot(group_.rank, waiter_.operation)
+      .headers[peer]
+      .read(waiter_.operation, signature);
 }
 
 }  // namespace commd::host

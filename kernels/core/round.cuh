@@ -119,7 +119,8 @@ class Round {
 
   /// Follows the last sync() and any poisoning.
   __device__ void leave() const {
-    if (failed_) __syncthreads();
+    // Thread 0 speaks for the block, so the stores that followed the last sync() must be done.
+    if (failed_ || args_.completion.word != nullptr) __syncthreads();
     if (threadIdx.x != 0) return;
     if (failed_) raise_stall(args_);
     Gate& gate = *args_.group.gate;

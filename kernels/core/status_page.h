@@ -55,18 +55,10 @@ struct Reporter {
   static constexpr int client(int rank) { return kMaxRanks + rank; }
 };
 
-/// The host backend's barrier. Waiters sleep on `phase`.
-struct alignas(64) HostBarrier {
-  std::uint32_t arrivals;
-  std::uint32_t phase;
-  std::uint32_t sleepers;
-};
-
 struct StatusPage {
-  std::uint32_t abort;  ///< 0, or 1 + the Reporter whose fault ended the buffer.
-  RankSet departed;     ///< Ranks that finished their operations and closed.
+  std::uint32_t abort;      ///< 0, or 1 + the Reporter whose fault ended the buffer.
+  RankSet departed;         ///< Ranks that finished their operations and closed.
   std::uint32_t destroyed;  ///< Asks workers to give their memory back.
-  HostBarrier barrier;
   RankStatus ranks[kMaxRanks];
   Fault faults[Reporter::kCount];
 

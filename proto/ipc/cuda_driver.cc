@@ -20,10 +20,12 @@ const char* describe(const Driver& api, CUresult result) {
 
 Driver load_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) fail(ErrorCode::kUnavailable, "no NVIDIA driver: libcuda.so.1 was not found");
+  if (library == nullptr)
+    fail(ErrorCode::kUnavailable, "no NVIDIA driver: libcuda.so.1 was not found");
   const auto find = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(dlsym(library, name));
-    if (function == nullptr) fail(ErrorCode::kUnavailable, "the NVIDIA driver lacks {}; upgrade it", name);
+    if (function == nullptr)
+      fail(ErrorCode::kUnavailable, "the NVIDIA driver lacks {}; upgrade it", name);
   };
   Driver api;
 #define COMMD_STRING(name) #name
@@ -46,7 +48,8 @@ Driver load_driver() {
 
 /// Kept until the process exits, as the CUDA runtime keeps it.
 CUcontext primary_context(int ordinal) {
-  static auto& contexts = *new std::vector<std::atomic<CUcontext>>(cuda_platform().devices().size());
+  static auto& contexts =
+      *new std::vector<std::atomic<CUcontext>>(cuda_platform().devices().size());
   std::atomic<CUcontext>& known = contexts.at(ordinal);
   if (known == nullptr) {
     CUdevice device = 0;

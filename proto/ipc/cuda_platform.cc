@@ -80,7 +80,8 @@ class CudaPlatform final : public Platform {
       devices_.push_back(describe_device(device, count));
       const CUmemAllocationProp properties = shareable_on(device);
       std::size_t bytes = 0;
-      check(driver().cuMemGetAllocationGranularity(&bytes, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+      check(driver().cuMemGetAllocationGranularity(&bytes, &properties,
+                                                   CU_MEM_ALLOC_GRANULARITY_MINIMUM),
             "use virtual memory management");
       granularity_ = std::max(granularity_, static_cast<std::int64_t>(bytes));
     }
@@ -124,12 +125,14 @@ class CudaPlatform final : public Platform {
     CUmemGenericAllocationHandle handle = 0;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes the descriptor as a pointer
     auto* shareable = reinterpret_cast<void*>(static_cast<std::uintptr_t>(fd));
-    check(driver().cuMemImportFromShareableHandle(&handle, shareable, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+    check(driver().cuMemImportFromShareableHandle(&handle, shareable,
+                                                  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
           "import memory");
     const CUresult mapped = driver().cuMemMap(address(at), bytes, 0, handle, 0);
     driver().cuMemRelease(handle);
     check(mapped, "map memory");
-    const CUresult opened = driver().cuMemSetAccess(address(at), bytes, access.data(), access.size());
+    const CUresult opened =
+        driver().cuMemSetAccess(address(at), bytes, access.data(), access.size());
     if (opened != CUDA_SUCCESS) driver().cuMemUnmap(address(at), bytes);
     check(opened, "give a GPU access to memory");
   }
@@ -139,7 +142,8 @@ class CudaPlatform final : public Platform {
   }
 
   void fill(int device, std::byte* at, std::uint8_t value, std::int64_t bytes) override {
-    on_own_stream(device, "fill memory", [&](Stream on) { return cudaMemsetAsync(at, value, bytes, on); });
+    on_own_stream(device, "fill memory",
+                  [&](Stream on) { return cudaMemsetAsync(at, value, bytes, on); });
   }
 
   void copy(int device, void* to, const void* from, std::int64_t bytes) override {
@@ -150,7 +154,8 @@ class CudaPlatform final : public Platform {
 
   std::shared_ptr<void> expose(int device, void* host, std::int64_t bytes) override {
     const DeviceScope scope(device);
-    check(driver().cuMemHostRegister(host, bytes, CU_MEMHOSTREGISTER_DEVICEMAP), "pin the status page");
+    check(driver().cuMemHostRegister(host, bytes, CU_MEMHOSTREGISTER_DEVICEMAP),
+          "pin the status page");
     const std::shared_ptr<void> registration(host, [device](void* pinned) {
       quietly_on(device, [&] { driver().cuMemHostUnregister(pinned); });
     });

@@ -27,7 +27,8 @@ void launch_handoff(const Handoff& handoff, const Group& group, SharedPage* page
   if (!spin) {
     // Without MPS, a spinning kernel would hold the GPU for a whole time slice.
     const auto wake = reinterpret_cast<CUdeviceptr>(&page->mailboxes[group.rank].wake);
-    check(driver().cuStreamWaitValue32(stream, wake, 1, CU_STREAM_WAIT_VALUE_EQ), "wait for the daemon");
+    check(driver().cuStreamWaitValue32(stream, wake, 1, CU_STREAM_WAIT_VALUE_EQ),
+          "wait for the daemon");
   }
   if (!args.post_finishes) launch_finish(args, bytes_out, stream);
 }

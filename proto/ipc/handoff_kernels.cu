@@ -71,22 +71,30 @@ __global__ void stage_in(const __grid_constant__ HandoffArgs args) {
 
 __device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
   Gate& gate = *args.group.gate;
-  const std::uint64_t start_ns = now_ns();
+  const auto number = static_cast<std::uint32_t>(self.operation);
   // Only later kernels read the results, so the kernel boundary is all the ordering they need.
-  return spin_until(
-      [&] { return load_shared(gate.completed) == static_cast<std::uint32_t>(self.operation); },
-      [&](unsigned) {
-        return may_keep_waiting(gate, *args.group.status, self, start_ns, [&](int peer, Signature& other) {
-          return args.page->mailboxes[peer].has_reached(self.operation, other);
-        });
-      });
+  const auto completed = [&] { return load_shared(gate.completed) == number; };
+  const auto arrived = [&](int peer, Signature& other) {
+    return args.page->mailboxes[peer].has_reached(self.operation, other);
+  };
+  const std::uint64_t start_ns = now_ns();
+  if (spin_until(completed, [&](unsigned) {
+        return may_keep_waiting(gate, *args.group.status, self, start_ns, arrived);
+      })) {
+    return true;
+  }
+  const std::uint64_t failed_ns = now_ns();
+  return args.page->is_running(number) && spin_until(completed, [&](unsigned) {
+           return now_ns() - failed_ns < SharedPage::kGraceNs;
+         });
 }
 
 __global__ void post(const __grid_constant__ HandoffArgs args) {
   Gate& gate = *args.group.gate;
   Mailbox& mailbox = args.page->mailboxes[args.group.rank];
   Ticket ticket{Ticket::kFailed};
-  if (threadIdx.x == 0) ticket = claim(args, {atomicAdd(as_atomic(gate.ticket), Ticket::kOperation)});
+  if (threadIdx.x == 0)
+    ticket = claim(args, {atomicAdd(as_atomic(gate.ticket), Ticket::kOperation)});
   ticket.bits = __shfl_sync(~0U, ticket.bits, 0);
   const Waiter self = waiter(args, ticket);
 
@@ -94,11 +102,12 @@ __global__ void post(const __grid_constant__ HandoffArgs args) {
   constexpr unsigned kHeaderWords = 2;
   if (ticket.open() && threadIdx.x < kHeaderWords + Post::kWords) {
     const bool in_header = threadIdx.x < kHeaderWords;
-    const std::uint64_t payload = !in_header         ? args.handoff.post.words[threadIdx.x - kHeaderWords]
+    const std::uint64_t payload = !in_header ? args.handoff.post.words[threadIdx.x - kHeaderWords]
                                   : threadIdx.x == 0 ? self.signature.shape
                                                      : self.signature.call;
     static_assert(offsetof(Mailbox, words) == kHeaderWords * sizeof(std::uint64_t));
-    store_shared(reinterpret_cast<std::uint64_t*>(&mailbox)[threadIdx.x], Tagged::make(self.operation, payload));
+    store_shared(reinterpret_cast<std::uint64_t*>(&mailbox)[threadIdx.x],
+                 Tagged::make(self.operation, payload));
   }
   __syncwarp();
 
@@ -128,7 +137,8 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
-  if (!completed) raise_fault(gate, *args.group.status, args.group.rank, {FaultKind::kLaunchFailed});
+  if (!completed)
+    raise_fault(gate, *args.group.status, args.group.rank, {FaultKind::kLaunchFailed});
   const std::uint64_t share = Ticket::share(blockIdx.x, gridDim.x);
   if ((atomicAdd(as_atomic(gate.exits), share) + share) % Ticket::kOperation != 0) return;
   store_shared(gate.occupants, std::uint64_t{0});
@@ -143,7 +153,8 @@ unsigned copy_blocks(std::int64_t bytes) {
 }  // namespace
 
 void load_handoff_kernels() {
-  for (const auto kernel : {stage_in, post, finish}) load_kernel(reinterpret_cast<const void*>(kernel));
+  for (const auto kernel : {stage_in, post, finish})
+    load_kernel(reinterpret_cast<const void*>(kernel));
 }
 
 void launch_stage_in(const HandoffArgs& args, std::int64_t bytes, Stream stream) {

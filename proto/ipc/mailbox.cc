@@ -22,7 +22,8 @@ Post Post::encode(const AllReduceOp& part, std::int64_t call_tokens, const std::
   const std::uint64_t rows = part.tokens |
                              static_cast<std::uint64_t>(part.weight_dtype) << kWeightDTypeShift |
                              static_cast<std::uint64_t>(wants_wake) << kWakeShift;
-  return {Signature::make(part.kind, part.dtype, part.algorithm, call_tokens, part.hidden, part.sm_budget),
+  return {Signature::make(part.kind, part.dtype, part.algorithm, call_tokens, part.hidden,
+                          part.sm_budget),
           {offset(part.input), offset(part.residual), offset(part.weight), offset(part.output),
            offset(part.residual_out), rows, std::bit_cast<std::uint32_t>(part.eps)}};
 }
@@ -60,7 +61,8 @@ AllReduceOp Post::decode(std::byte* arena, std::int64_t arena_bytes) const {
 bool Post::wants_wake() const { return (words[kRows] >> kWakeShift & 1) != 0; }
 
 void Mailbox::write(std::uint64_t operation, const Post& post) {
-  for (int i = 0; i < Post::kWords; ++i) store_shared(words[i], Tagged::make(operation, post.words[i]));
+  for (int i = 0; i < Post::kWords; ++i)
+    store_shared(words[i], Tagged::make(operation, post.words[i]));
   header.write(operation, post.signature);
 }
 

@@ -12,7 +12,16 @@ namespace commd {
 
 /// An AllReduceOp with offsets into the arena for pointers, as Tagged payloads.
 struct Post {
-  enum Word : std::uint8_t { kInput, kResidual, kWeight, kOutput, kResidualOut, kRows, kEps, kWords };
+  enum Word : std::uint8_t {
+    kInput,
+    kResidual,
+    kWeight,
+    kOutput,
+    kResidualOut,
+    kRows,
+    kEps,
+    kWords
+  };
 
   /// Of the whole call, of which this post may cover only some rows. Its grid is the SM budget.
   Signature signature;
@@ -47,7 +56,8 @@ struct alignas(128) Mailbox {
   /// For judge_wait(). The owner may have finished the operation and posted its next.
   COMMD_HOST_DEVICE bool has_reached(std::uint64_t operation, Signature& signature) const {
     Signature posted{};
-    if (!header.read(operation, posted)) return Tagged::lead(load_shared(header.shape), operation) > 0;
+    if (!header.read(operation, posted))
+      return Tagged::lead(load_shared(header.shape), operation) > 0;
     signature = posted;
     return true;
   }
@@ -57,8 +67,31 @@ struct alignas(128) Mailbox {
 struct SharedPage {
   static constexpr std::int64_t kBytes = 64 * kKiB;
 
+  /// How long a worker of a failed buffer still waits for an operation that is_running().
+  static constexpr std::uint64_t kGraceNs = 1'000'000'000;
+
   StatusPage status;
+  alignas(64) std::uint32_t started;
   Mailbox mailboxes[kMaxRanks];
+
+  /// The daemon announces an operation and then reads the abort word; a worker does the reverse.
+  /// So either the operation never starts, or the worker knows not to reuse its operands yet.
+  bool try_start(std::uint32_t operation) {
+    std::atomic_ref(started).exchange(operation);
+    if (std::atomic_ref(status.abort).load() == 0) return true;
+    store_shared(started, operation - 1);
+    return false;
+  }
+
+  /// For a worker that has seen the abort word set, and whose post is not complete.
+  COMMD_HOST_DEVICE bool is_running(std::uint32_t operation) {
+#ifdef __CUDA_ARCH__
+    fence_system();
+    return load_shared(started) == operation;
+#else
+    return std::atomic_ref(started).fetch_add(0) == operation;
+#endif
+  }
 };
 static_assert(sizeof(SharedPage) <= SharedPage::kBytes);
 

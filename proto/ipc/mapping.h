@@ -44,7 +44,8 @@ class Mapping {
 
   /// Nothing may be using the memory. The addresses stay reserved.
   void unmap_all() noexcept {
-    for (const auto& [offset, bytes] : chunks_) platform_.unmap(users_.front(), base_ + offset, bytes);
+    for (const auto& [offset, bytes] : chunks_)
+      platform_.unmap(users_.front(), base_ + offset, bytes);
     chunks_.clear();
   }
 

@@ -5,7 +5,8 @@ namespace commd {
 std::unique_ptr<Mapping> map_slots(Platform& platform, std::vector<int> users,
                                    std::span<const UniqueFd> fds, std::int64_t slot_bytes) {
   const int world_size = static_cast<int>(fds.size()) / 2;
-  auto slots = std::make_unique<Mapping>(platform, std::move(users), Group::slot_offset(world_size, 0));
+  auto slots =
+      std::make_unique<Mapping>(platform, std::move(users), Group::slot_offset(world_size, 0));
   for (int index = 0; index < 2 * world_size; ++index) {
     slots->map(Group::slot_offset(index / 2, index % 2), fds[index], slot_bytes);
   }
@@ -20,6 +21,8 @@ void initialise_slots(Platform& platform, int device, const Group& group) {
                   host ? Slot::kPayloadOffset : group.slot_bytes);
   }
   platform.fill(device, reinterpret_cast<std::byte*>(group.gate), 0, sizeof(Gate));
+  platform.fill(device, reinterpret_cast<std::byte*>(&group.slot(group.rank, 0).barrier), 0,
+                sizeof(HostBarrier));
 }
 
 }  // namespace commd

@@ -15,7 +15,8 @@ namespace commd {
 /// Covers SharedPage, Gate, Slot, Staging and GrantedFd.
 inline constexpr std::uint32_t kLayoutVersion = 1;
 
-/// The order of the descriptors that a token buys. For inline launch, every rank's two slots follow.
+/// The order of the descriptors that a token buys. For inline launch, every rank's two slots
+/// follow.
 enum GrantedFd : std::uint8_t { kPageFd, kDoorbellFd, kControlFd, kArenaFd, kFirstSlotFd };
 
 /// The start of the arena, where daemon launch keeps copies of operands that lie elsewhere.

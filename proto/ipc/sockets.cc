@@ -20,7 +20,8 @@ constexpr std::size_t kMaxFds = 64;
 
 sockaddr_un address_of(const std::string& path) {
   sockaddr_un address{AF_UNIX, {}};
-  if (path.empty() || path.size() >= sizeof address.sun_path || path.find('\0') != std::string::npos) {
+  if (path.empty() || path.size() >= sizeof address.sun_path ||
+      path.find('\0') != std::string::npos) {
     fail(ErrorCode::kInvalidArgument, "socket path {} has {} bytes; it needs 1 to {}, with no NUL",
          quote(path), path.size(), sizeof address.sun_path - 1);
   }
@@ -95,7 +96,8 @@ std::vector<UniqueFd> redeem_token(const std::string& socket_path, const std::st
   if (send(socket.get(), token.data(), token.size(), MSG_NOSIGNAL) < 0) fail_errno("send a token");
   pollfd reply{socket.get(), POLLIN, 0};
   if (TEMP_FAILURE_RETRY(poll(&reply, 1, kReplyTimeoutSeconds * 1000)) == 0) {
-    fail(ErrorCode::kUnavailable, "the daemon sent no file descriptors in {} s", kReplyTimeoutSeconds);
+    fail(ErrorCode::kUnavailable, "the daemon sent no file descriptors in {} s",
+         kReplyTimeoutSeconds);
   }
   FdMessage message;
   if (recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC) < 0) {
@@ -114,7 +116,8 @@ std::vector<UniqueFd> redeem_token(const std::string& socket_path, const std::st
   if ((message.header.msg_flags & MSG_CTRUNC) != 0) {
     fail(ErrorCode::kOutOfMemory, "too many open files to receive the buffer; raise `ulimit -n`");
   }
-  if (fds.empty()) fail(ErrorCode::kAborted, "the daemon refused the token for the buffer's memory");
+  if (fds.empty())
+    fail(ErrorCode::kAborted, "the daemon refused the token for the buffer's memory");
   return fds;
 }
 

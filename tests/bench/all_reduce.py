@@ -51,14 +51,18 @@ def measure(daemon, options):
         print(f"measuring {ranks} ranks", file=sys.stderr, flush=True)
         with tempfile.TemporaryDirectory() as folder:
             limits = {"env": ENV | daemon.env, "mps": daemon.mps, "timeout": options.timeout}
-            results["rows"] += run_ranks(rank_main, ranks, ranks, f"{folder}/store", options, **limits)[0]
+            results["rows"] += run_ranks(
+                rank_main, ranks, ranks, f"{folder}/store", options, **limits
+            )[0]
         (options.out / "results.json").write_text(json.dumps(results, indent=1))
     return results
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", choices=["cuda", "host"], default="cuda" if Mps.available() else "host")
+    parser.add_argument(
+        "--backend", choices=["cuda", "host"], default="cuda" if Mps.available() else "host"
+    )
     parser.add_argument("--ranks", type=int, nargs="+", choices=[2, 4, 8])
     parser.add_argument("--out", type=Path, default=BIN.parent / "bench")
     parser.add_argument("--peer-library", type=Path, help="one that peer_library.py built earlier")

@@ -33,7 +33,9 @@ class Operands:
     @classmethod
     def allocate(cls, cell, device, empty=None):
         def make(*shape):
-            tensor = empty(shape) if empty else torch.empty(shape, dtype=torch.bfloat16, device=device)
+            tensor = (
+                empty(shape) if empty else torch.empty(shape, dtype=torch.bfloat16, device=device)
+            )
             return tensor.zero_()
 
         rows = (cell.tokens, cell.hidden)

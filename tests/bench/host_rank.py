@@ -41,25 +41,42 @@ def time_calls(step, operands, problem, calls):
 
 def run(rank, ranks, _options):
     spec = {"rank": rank, "world_size": ranks, "max_tokens": MAX_TOKENS, "hidden": MAX_HIDDEN}
-    inline, daemon = (commd.connect().all_reduce_buffer(launch, **spec, launch=launch) for launch in ("inline", "daemon"))
+    inline, daemon = (
+        commd.connect().all_reduce_buffer(launch, **spec, launch=launch)
+        for launch in ("inline", "daemon")
+    )
     fused = {
         "commd inline": (functools.partial(Operands.run, buffer=inline), None),
         "commd daemon": (functools.partial(Operands.run, buffer=daemon), daemon.empty),
         "commd daemon, staged": (functools.partial(Operands.run, buffer=daemon), None),
         "gloo": (gloo, None),
     }
-    sums = {"commd inline, sum only": lambda o: inline.all_reduce(o.input, out=o.input), "gloo, sum only": lambda o: dist.all_reduce(o.input)}
+    sums = {
+        "commd inline, sum only": lambda o: inline.all_reduce(o.input, out=o.input),
+        "gloo, sum only": lambda o: dist.all_reduce(o.input),
+    }
     rows = []
     for cell in grid(ranks):
         problem = Problem(cell, rank, "cpu", seed=1)
         calls = max(15, 500 // cell.tokens)
-        for name, (step, empty) in (fused | {name: (step, None) for name, step in sums.items()}).items():
+        for name, (step, empty) in (
+            fused | {name: (step, None) for name, step in sums.items()}
+        ).items():
             operands = Operands.allocate(cell, "cpu", empty)
             problem.load(operands)
             us = time_calls(step, operands, problem, calls)
             if name in sums:
                 operands.residual_out = operands.input.double() + operands.residual
-                operands.out = torch.rms_norm(operands.residual_out, [cell.hidden], operands.weight.double(), EPS)
-            rows.append({**dataclasses.asdict(cell), "contender": name, "us": us, "error": problem.error(operands)})
+                operands.out = torch.rms_norm(
+                    operands.residual_out, [cell.hidden], operands.weight.double(), EPS
+                )
+            rows.append(
+                {
+                    **dataclasses.asdict(cell),
+                    "contender": name,
+                    "us": us,
+                    "error": problem.error(operands),
+                }
+            )
             del operands
     return rows

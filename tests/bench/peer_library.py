@@ -8,17 +8,18 @@ import sys
 from pathlib import Path
 
 SOURCES = Path(__file__).parent / "peers"
-REQUIREMENT = "flashinfer-python==0.6.18"
 
 
 def include_flags():
     try:
         package = importlib.metadata.distribution("flashinfer-python")
     except importlib.metadata.PackageNotFoundError:
-        sys.exit(f"FlashInfer is missing; run: pip install --no-deps {REQUIREMENT}")
+        sys.exit(
+            "FlashInfer is missing; run: pip install --no-deps -r tests/bench/requirements.txt"
+        )
     data = Path(package.locate_file("flashinfer/data"))
     folders = ["include", "spdlog/include", "cutlass/include", "cccl/libcudacxx/include"]
-    return [f"-I{data / folder}" for folder in folders]
+    return [flag for folder in folders for flag in ("-isystem", str(data / folder))]
 
 
 def build(path, architecture):
@@ -34,4 +35,9 @@ def build(path, architecture):
 
 
 if __name__ == "__main__":
-    build(Path(sys.argv[1]), sys.argv[2])
+    if sys.argv[1:] == ["--print-includes"]:
+        print("\n".join(include_flags()))
+    elif len(sys.argv) == 3:
+        build(Path(sys.argv[1]), sys.argv[2])
+    else:
+        sys.exit("usage: peer_library.py FILE.so ARCHITECTURE | --print-includes")

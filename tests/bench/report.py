@@ -30,13 +30,23 @@ def markdown(header, rows):
 def tables(results):
     cells = by_cell(results)
     names = list(next(iter(cells.values())))
-    details = [[*cell, *(f"{times[name]:.1f}" for name in names), f"{speedup(times):.2f}"] for cell, times in cells.items()]
+    details = [
+        [*cell, *(f"{times[name]:.1f}" for name in names), f"{speedup(times):.2f}"]
+        for cell, times in cells.items()
+    ]
     summary = []
     for ranks in sorted({cell[0] for cell in cells}):
         group = [times for cell, times in cells.items() if cell[0] == ranks]
         gains = [speedup(times) for times in group]
         extra = [times["commd daemon"] - times["commd inline"] for times in group]
-        summary.append([ranks, f"{statistics.geometric_mean(gains):.2f}", f"{min(gains):.2f}", f"{min(extra):.1f} to {max(extra):.1f}"])
+        summary.append(
+            [
+                ranks,
+                f"{statistics.geometric_mean(gains):.2f}",
+                f"{min(gains):.2f}",
+                f"{min(extra):.1f} to {max(extra):.1f}",
+            ]
+        )
     protocol_mib = int(results["memory_at_8_ranks"]["protocol_bytes"]) / 2**20
     return "\n\n".join(
         [
@@ -50,9 +60,13 @@ def tables(results):
 
 def plot(results, path):
     cells = by_cell(results)
-    rank_counts, hidden_sizes, token_counts = (sorted({cell[i] for cell in cells}) for i in range(3))
+    rank_counts, hidden_sizes, token_counts = (
+        sorted({cell[i] for cell in cells}) for i in range(3)
+    )
     size = (max(4 * len(rank_counts), 6), 3.2 * len(hidden_sizes) + 0.8)
-    figure, axes = plt.subplots(len(hidden_sizes), len(rank_counts), figsize=size, squeeze=False, layout="constrained")
+    figure, axes = plt.subplots(
+        len(hidden_sizes), len(rank_counts), figsize=size, squeeze=False, layout="constrained"
+    )
     for row, hidden in zip(axes, hidden_sizes, strict=True):
         for panel, ranks in zip(row, rank_counts, strict=True):
             for name in cells[ranks, hidden, token_counts[0]]:

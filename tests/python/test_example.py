@@ -4,15 +4,28 @@ import sys
 
 import pytest
 
-from daemon import ROOT
+from daemon import BIN, ROOT
 
-pytest.importorskip("transformers")
+
+def test_the_cpp_example_runs_on_libcommd(host, launch):
+    env = os.environ | host.env | {"COMMD_LAUNCH": launch}
+    ranks = [
+        subprocess.Popen(
+            [BIN / "all_reduce_example", rank, "3"], env=env, stdout=subprocess.PIPE, text=True
+        )
+        for rank in "012"
+    ]
+    for rank, process in enumerate(ranks):
+        assert process.communicate(timeout=60)[0] == f"rank {rank}: residual 16, normed 2\n"
 
 
 def test_a_sharded_model_generates_the_same_tokens(node, launch):
+    pytest.importorskip("transformers")
     script = ROOT / "client/examples/tensor_parallel.py"
     command = [sys.executable, script, "--seeded", "--new-tokens", "12", "--launch", launch]
-    result = subprocess.run(command, env=os.environ | node.env, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        command, env=os.environ | node.env, capture_output=True, text=True, check=False
+    )
     print(result.stdout)
     assert result.returncode == 0, result.stderr
     assert f"3 ranks, {node.backend} backend, {launch} launch" in result.stdout

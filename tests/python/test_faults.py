@@ -46,7 +46,9 @@ def a_refused_call_fails_the_peers_that_made_it(w):
         if w.rank == 0:
             expect_failure(w, tp, x, commd.MismatchError, "call of rank 1 .* was refused")
         else:
-            with pytest.raises(commd.InvalidArgumentError, match="float32, but the buffer is for bfloat16"):
+            with pytest.raises(
+                commd.InvalidArgumentError, match="float32, but the buffer is for bfloat16"
+            ):
                 tp.all_reduce(x.float())
         w.meet()
 

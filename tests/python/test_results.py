@@ -12,7 +12,16 @@ def any_dtype_and_shape(w):
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         with w.join(dtype=dtype) as tp:
             assert tp.launch == w.launch
-            for shape in [(1, 1024), (0, 1024), (5, 64), (3, 2880), (4, 1001), (2, 3, 40), (77,), (2, 32768)]:
+            for shape in [
+                (1, 1024),
+                (0, 1024),
+                (5, 64),
+                (3, 2880),
+                (4, 1001),
+                (2, 3, 40),
+                (77,),
+                (2, 32768),
+            ]:
                 case = w.case(*shape, dtype=dtype)
                 case.check_sum(tp.all_reduce(case.x))
                 case.check_norm(*case.run(tp))
@@ -31,7 +40,13 @@ def options_do_not_change_the_bits(w):
     with w.join(max_tokens=64, hidden=4096) as tp:
         case = w.case(33, 4096)
         expected = case.run(tp)[0].cpu()
-        for options in [{"algorithm": "one_shot"}, {"algorithm": "two_shot"}, {"sm_budget": 3}, {"sm_budget": 1000}, {"pdl": True}]:
+        for options in [
+            {"algorithm": "one_shot"},
+            {"algorithm": "two_shot"},
+            {"sm_budget": 3},
+            {"sm_budget": 1000},
+            {"pdl": True},
+        ]:
             assert_identical(case.run(tp, **options)[0], expected)
     with w.join(launch="inline" if w.launch == "daemon" else "daemon") as other:
         assert_identical(case.run(other)[0], expected)
@@ -91,18 +106,27 @@ def large_and_small_with_one_rank_delayed(w):
 
 def graphs_replay_between_eager_calls(w):
     with w.join(max_tokens=32) as tp:
-        for make in (tp.empty, lambda shape: torch.empty(shape, dtype=torch.bfloat16, device=w.device)):
+        for make in (
+            tp.empty,
+            lambda shape: torch.empty(shape, dtype=torch.bfloat16, device=w.device),
+        ):
             x, residual, out, hidden, total = (make((16, 1024)) for _ in range(5))
             weight = make((1024,))
 
             def step(x=x, residual=residual, weight=weight, out=out, hidden=hidden, total=total):
-                tp.all_reduce_rmsnorm(x, residual, weight, EPS, out=out, residual_out=hidden, pdl=True)
+                tp.all_reduce_rmsnorm(
+                    x, residual, weight, EPS, out=out, residual_out=hidden, pdl=True
+                )
                 tp.all_reduce(x, out=total, pdl=True)
 
             replay = w.replayable(step)
             for _ in range(3):
                 case = w.case(16, 1024)
-                for tensor, value in [(x, case.x), (residual, case.residual), (weight, case.weight)]:
+                for tensor, value in [
+                    (x, case.x),
+                    (residual, case.residual),
+                    (weight, case.weight),
+                ]:
                     tensor.copy_(value)
                 replay()
                 case.check_norm(out, hidden)
@@ -121,7 +145,7 @@ def two_streams_are_ordered(w):
         time.sleep(0.05 * w.rank)
         for index, case in enumerate(cases):
             with torch.cuda.stream(streams[index % 2]):
-                results.append(case.run(tp))
+                results.append(case.run(tp, pdl=index >= 10))
         w.sync()
         tp.check()
         for case, result in zip(cases, results, strict=True):
@@ -131,7 +155,10 @@ def two_streams_are_ordered(w):
 def two_threads_are_ordered(w):
     with w.join() as tp:
         case, results = w.case(8, 1024), []
-        threads = [threading.Thread(target=lambda: results.extend(case.run(tp) for _ in range(20))) for _ in range(2)]
+        threads = [
+            threading.Thread(target=lambda: results.extend(case.run(tp) for _ in range(20)))
+            for _ in range(2)
+        ]
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -177,7 +204,9 @@ def test_auto_picks_the_daemon_where_ranks_share_a_device(node):
 
 def a_late_rank_holds_up_no_other_buffer(w):
     with w.join("slow") as slow:
-        alone = w.client.all_reduce_buffer(f"own{w.rank}", rank=0, world_size=1, max_tokens=4, hidden=64, launch="daemon")
+        alone = w.client.all_reduce_buffer(
+            f"own{w.rank}", rank=0, world_size=1, max_tokens=4, hidden=64, launch="daemon"
+        )
         case = w.case(4, 64)
         if w.rank == 1:
             time.sleep(0.2)  # Rank 0's post is now waiting for this rank's.

@@ -24,7 +24,9 @@ class Worker:
 
     def join(self, name="tp", **options):
         spec = {"max_tokens": 16, "hidden": 1024, "launch": self.launch, "timeout": 60} | options
-        return self.client.all_reduce_buffer(name, rank=self.rank, world_size=self.world_size, **spec)
+        return self.client.all_reduce_buffer(
+            name, rank=self.rank, world_size=self.world_size, **spec
+        )
 
     def case(self, *shape, dtype=torch.bfloat16):
         """Ranks that ask in the same order get the same case."""
@@ -54,7 +56,9 @@ class Case:
         weight = torch.randn(shape[-1], generator=generator).to(dtype)
         self.total = sum(draws[1:-1].float(), draws[0].float()).to(dtype)
         self.hidden = (self.total.float() + draws[-1].float()).to(dtype)
-        self.x, self.residual, self.weight = (t.to(worker.device) for t in (draws[worker.rank], draws[-1], weight))
+        self.x, self.residual, self.weight = (
+            t.to(worker.device) for t in (draws[worker.rank], draws[-1], weight)
+        )
 
     def check_sum(self, total):
         assert_identical(total, self.total)
@@ -63,7 +67,9 @@ class Case:
         expected = self.hidden if with_residual else self.total
         assert_identical(hidden, expected)
         wide = expected.double()
-        wide = wide / (wide.square().mean(-1, keepdim=True) + EPS).sqrt() * self.weight.cpu().double()
+        wide = (
+            wide / (wide.square().mean(-1, keepdim=True) + EPS).sqrt() * self.weight.cpu().double()
+        )
         rounding = torch.finfo(hidden.dtype).eps / 2 + 1e-6
         torch.testing.assert_close(normed.cpu().double(), wide, rtol=rounding, atol=1e-7)
 

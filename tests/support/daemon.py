@@ -67,4 +67,11 @@ class Daemon:
 
 def commctl(*args, env=None):
     command = [BIN / "commctl", *map(str, args)]
-    return subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=300, check=False)
+    return subprocess.run(
+        command,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )

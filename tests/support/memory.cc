@@ -31,7 +31,8 @@ std::shared_ptr<std::byte> allocate_cuda(std::int64_t bytes, bool host_visible) 
   }
   check(cudaMallocAsync(&data, bytes, cudaStreamPerThread));
   fill(Place::kCuda, data, 0, bytes);
-  return {static_cast<std::byte*>(data), [](void* old) { cudaFreeAsync(old, cudaStreamPerThread); }};
+  return {static_cast<std::byte*>(data),
+          [](void* old) { cudaFreeAsync(old, cudaStreamPerThread); }};
 }
 #endif
 

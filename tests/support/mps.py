@@ -15,7 +15,9 @@ class Mps:
 
     def __enter__(self):
         self.folder = tempfile.TemporaryDirectory(prefix="mps")
-        self.env = dict.fromkeys(["CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"], self.folder.name)
+        self.env = dict.fromkeys(
+            ["CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"], self.folder.name
+        )
         subprocess.run([CONTROL, "-d"], env=os.environ | self.env, check=True)
         return self
 

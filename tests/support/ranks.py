@@ -28,7 +28,9 @@ def run_ranks(function, count, *args, env=None, timeout=120, mps=None, may_die=(
         waiting[ours] = rank
 
     deadline = time.monotonic() + timeout
-    while waiting and (ready := multiprocessing.connection.wait(waiting, deadline - time.monotonic())):
+    while waiting and (
+        ready := multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+    ):
         for pipe in ready:
             rank = waiting.pop(pipe)
             try:

@@ -18,7 +18,9 @@ struct Format {
         exponent_bits(dtype == DType::kFloat16 ? 5 : 8) {}
 
   [[nodiscard]] int min_exponent() const { return 2 - (1 << (exponent_bits - 1)); }
-  [[nodiscard]] std::uint32_t infinity() const { return ((1U << exponent_bits) - 1) << fraction_bits; }
+  [[nodiscard]] std::uint32_t infinity() const {
+    return ((1U << exponent_bits) - 1) << fraction_bits;
+  }
   [[nodiscard]] std::uint32_t sign() const { return 1U << (exponent_bits + fraction_bits); }
 
   [[nodiscard]] std::uint32_t encode(double number) const {
@@ -51,7 +53,8 @@ template <class Accept>
     return ::testing::AssertionFailure() << actual.size() << " elements, not " << expected.size();
   }
   for (std::size_t i = 0; i < actual.size(); ++i) {
-    if ((std::isnan(actual[i]) && std::isnan(expected[i])) || accept(actual[i], expected[i])) continue;
+    if ((std::isnan(actual[i]) && std::isnan(expected[i])) || accept(actual[i], expected[i]))
+      continue;
     return ::testing::AssertionFailure()
            << "element " << i << " is " << actual[i] << ", not " << expected[i];
   }

@@ -90,8 +90,9 @@ TEST_P(AllReduce, TakesEveryFormOfOperand) {
 
 TEST_P(AllReduce, SumsEveryPairOfSpecialValuesExactly) {
   constexpr double kInf = std::numeric_limits<double>::infinity();
-  const Numbers specials{0.0,      -0.0,     1,       -1,       kInf,   -kInf,    std::nan(""), 0x1p-24,
-                         -0x1p-24, 0x1p-133, 0x1p-149, -0x1p-149, 65504, 0x1.FEp127, 0x1p-8,     0x1p-11};
+  const Numbers specials{0.0,          -0.0,       1,        -1,       kInf,     -kInf,
+                         std::nan(""), 0x1p-24,    -0x1p-24, 0x1p-133, 0x1p-149, -0x1p-149,
+                         65504,        0x1.FEp127, 0x1p-8,   0x1p-11};
   Rig rig(GetParam(), 3);
   for (const DType dtype : kDTypes) {
     std::vector<Numbers> inputs(3);
@@ -122,10 +123,12 @@ TEST_P(AllReduce, EverySixteenBitPatternCompletes) {
   for (const DType dtype : kDTypes) {
     const Numbers numbers = decode(dtype, patterns);
     for (const Algorithm algorithm : kAlgorithms) {
-      const Call call(rig, {std::ssize(numbers) / 1024, 1024, dtype, algorithm, false}, {numbers, numbers});
+      const Call call(rig, {std::ssize(numbers) / 1024, 1024, dtype, algorithm, false},
+                      {numbers, numbers});
       for (const int rank : {0, 1}) {
         // Encoding makes every NaN the same, so put the original bits back.
-        copy(GetParam(), const_cast<std::byte*>(call.op(rank).input), patterns.data(), patterns.size());
+        copy(GetParam(), const_cast<std::byte*>(call.op(rank).input), patterns.data(),
+             patterns.size());
       }
       call.enqueue_on_all(rig);
       rig.run();

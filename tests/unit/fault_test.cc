@@ -38,7 +38,8 @@ TEST_P(Faults, AMissingRankIsNamedAndOutputsArePoisoned) {
     const Call call(rig, spec);
     for (const int rank : {0, 2}) rig.enqueue(rank, call.op(rank));
     rig.run();
-    EXPECT_THAT(rig.fault(), HasSubstr("#2 timed out after 0.1 s; rank 1 (pid 101) is still at #1"));
+    EXPECT_THAT(rig.fault(),
+                HasSubstr("#2 timed out after 0.1 s; rank 1 (pid 101) is still at #1"));
     EXPECT_TRUE(call.is_poisoned(0));
     EXPECT_TRUE(call.is_poisoned(2));
   }
@@ -77,7 +78,8 @@ TEST_P(Faults, RanksThatDisagreeAllFailAndAreToldWhy) {
     rig.run();
     EXPECT_THAT(rig.fault(), AllOf(HasSubstr("ranks disagree at #1"), HasSubstr(words),
                                    HasSubstr("all_reduce_rmsnorm of 4 x 64 bfloat16")));
-    for (const int rank : {0, 1, 2}) EXPECT_TRUE((rank == 1 ? one : most).is_poisoned(rank)) << words;
+    for (const int rank : {0, 1, 2})
+      EXPECT_TRUE((rank == 1 ? one : most).is_poisoned(rank)) << words;
   }
 }
 
@@ -96,7 +98,8 @@ TEST_P(Faults, TheAbortWordEndsAWait) {
   Rig rig(GetParam(), 2);
   const Call call(rig, {});
   rig.enqueue(0, call.op(0));
-  run_and_meanwhile(rig, [&] { rig.status().report(Reporter::kDaemon, {FaultKind::kRankLost, 2}); });
+  run_and_meanwhile(rig,
+                    [&] { rig.status().report(Reporter::kDaemon, {FaultKind::kRankLost, 2}); });
   EXPECT_THAT(rig.fault(), HasSubstr("rank 1 (pid 101) went away"));
   EXPECT_TRUE(call.is_poisoned(0));
 }
@@ -155,15 +158,17 @@ TEST_P(Faults, CallsThatEveryRankRejectsDoNoHarm) {
 TEST_P(Faults, BehindAClosedGateNoKernelTouchesTheSlots) {
   Rig rig(GetParam(), 2);
   rig.set_tickets(Ticket::kClosed);
+  const auto first_ranks_slots = [&] {
+    Bytes bytes(2 * Slot::kStrideBytes);
+    copy(GetParam(), bytes.data(), rig.group(0).slots, bytes.size());
+    return bytes;
+  };
+  const Bytes before = first_ranks_slots();
   const Call call(rig, {});
   call.enqueue_on_all(rig);
   rig.run();
   EXPECT_TRUE(call.is_poisoned(0));
-  for (const int parity : {0, 1}) {
-    Bytes slot(rig.group(0).slot_bytes);
-    copy(GetParam(), slot.data(), &rig.group(0).slot(0, parity), slot.size());
-    EXPECT_EQ(std::count(slot.begin(), slot.end(), std::byte{0xFF}), std::ssize(slot));
-  }
+  EXPECT_TRUE(first_ranks_slots() == before);
 }
 
 #ifdef COMMD_CUDA
@@ -174,7 +179,8 @@ TEST(CudaFaults, OverlappingLaunchesOfOneRankAreRefused) {
   const Call second(rig, {.seed = 2});
   rig.enqueue(0, first.op(0));
   run_and_meanwhile(rig, [&] {
-    gpu::launch_all_reduce(second.op(0), rig.group(0), rig.share(), static_cast<gpu::Stream>(rig.stream(1)));
+    gpu::launch_all_reduce(second.op(0), rig.group(0), rig.share(),
+                           static_cast<gpu::Stream>(rig.stream(1)));
     synchronize(Place::kCuda, rig.stream(1));
   });
   EXPECT_THAT(rig.fault(), HasSubstr("overlapped another operation of rank 0"));

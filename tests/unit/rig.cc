@@ -19,7 +19,8 @@ namespace {
 constexpr float kEps = 1e-5F;
 }
 
-Rig::Rig(Place place, int world_size, std::int64_t slot_bytes) : place_(place), queues_(world_size) {
+Rig::Rig(Place place, int world_size, std::int64_t slot_bytes)
+    : place_(place), queues_(world_size) {
   share_.ranks_per_gpu = world_size;
 #ifdef COMMD_CUDA
   if (place == Place::kCuda) {
@@ -44,6 +45,7 @@ Rig::Rig(Place place, int world_size, std::int64_t slot_bytes) : place_(place), 
     streams_.push_back(make_stream(place));
     status->ranks[rank].pid = 100 + rank;
   }
+  fill(place, &group(0).slot(0, 0).barrier, 0, sizeof(HostBarrier));
   set_timeout_ms(10'000);
 }
 
@@ -121,7 +123,8 @@ Call::Call(const Rig& rig, const CallSpec& spec, std::vector<Numbers> inputs) : 
     if (has_residual) own.residual = array(spec.dtype, residual);
     if (spec.norm) {
       own.weight = array(weight_dtype, weight_);
-      own.residual_out = spec.in_place && has_residual ? own.residual : array(spec.dtype, unwritten);
+      own.residual_out =
+          spec.in_place && has_residual ? own.residual : array(spec.dtype, unwritten);
     }
     own.op = {.kind = spec.norm ? OpKind::kAllReduceRmsNorm : OpKind::kAllReduce,
               .dtype = spec.dtype,

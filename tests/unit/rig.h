@@ -93,8 +93,8 @@ class OnEachBackend : public ::testing::TestWithParam<Place> {
   }
 };
 
-#define COMMD_ON_EACH_BACKEND(Suite)                                                   \
-  using Suite = OnEachBackend;                                                         \
+#define COMMD_ON_EACH_BACKEND(Suite)                                               \
+  using Suite = OnEachBackend;                                                     \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values(Place::kHost, Place::kCuda), \
                            ::testing::PrintToStringParamName())
 

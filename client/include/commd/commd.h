@@ -137,7 +137,8 @@ class COMMD_API Client {
   [[nodiscard]] Backend backend() const { return backend_; }
 
   /// Creates or joins the buffer, and waits for all of its ranks. They all succeed or all throw.
-  [[nodiscard]] AllReduceBuffer all_reduce_buffer(const std::string& name, const AllReduceSpec& spec,
+  [[nodiscard]] AllReduceBuffer all_reduce_buffer(const std::string& name,
+                                                  const AllReduceSpec& spec,
                                                   const JoinOptions& options) const;
 
  private:

@@ -54,7 +54,9 @@ class _NumPy(Framework):
         try:
             return self.module.from_dlpack(array)
         except (RuntimeError, BufferError) as error:
-            raise InvalidArgumentError(f"NumPy cannot hold bfloat16 or GPU memory: {error}") from None
+            raise InvalidArgumentError(
+                f"NumPy cannot hold bfloat16 or GPU memory: {error}"
+            ) from None
 
     def stream(self, device: int) -> int:
         return 0
@@ -94,7 +96,9 @@ def of(name: str, tensor: object) -> Framework:
     kind: type = type(tensor)
     framework = _of_type(kind)
     if framework is None:
-        raise InvalidArgumentError(f"{name} is a {kind.__name__}, not a PyTorch, Paddle or NumPy tensor")
+        raise InvalidArgumentError(
+            f"{name} is a {kind.__name__}, not a PyTorch, Paddle or NumPy tensor"
+        )
     return framework
 
 

@@ -11,7 +11,17 @@ class AllReduceBuffer:
     @property
     def launch(self) -> int: ...
     def all_reduce(self, x: object, out: object, options: CallOptions, /) -> None: ...
-    def all_reduce_rmsnorm(self, x: object, residual: object, weight: object, eps: float, out: object, residual_out: object, options: CallOptions, /) -> None: ...
+    def all_reduce_rmsnorm(
+        self,
+        x: object,
+        residual: object,
+        weight: object,
+        eps: float,
+        out: object,
+        residual_out: object,
+        options: CallOptions,
+        /,
+    ) -> None: ...
     def reject_call(self, options: CallOptions, /) -> None: ...
     def empty(self, shape: Sequence[int], dtype: int, /) -> object: ...
     def check(self) -> None: ...
@@ -22,4 +32,19 @@ class Client:
     def __init__(self, socket: str, namespace: str, /) -> None: ...
     @property
     def backend(self) -> int: ...
-    def all_reduce_buffer(self, name: str, rank: int, world_size: int, max_tokens: int, hidden: int, dtype: int, arena_bytes: int | None, device: int | None, launch: int | None, timeout: float | None, join_timeout: float | None, on_fault: int | None, /) -> AllReduceBuffer: ...
+    def all_reduce_buffer(
+        self,
+        name: str,
+        rank: int,
+        world_size: int,
+        max_tokens: int,
+        hidden: int,
+        dtype: int,
+        arena_bytes: int | None,
+        device: int | None,
+        launch: int | None,
+        timeout: float | None,
+        join_timeout: float | None,
+        on_fault: int | None,
+        /,
+    ) -> AllReduceBuffer: ...

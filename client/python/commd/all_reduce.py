@@ -20,7 +20,9 @@ class AllReduceBuffer:
     outputs with NaN, and from then on every call raises.
     """
 
-    def __init__(self, native: _native.AllReduceBuffer, name: str, rank: int, world_size: int, dtype: str) -> None:
+    def __init__(
+        self, native: _native.AllReduceBuffer, name: str, rank: int, world_size: int, dtype: str
+    ) -> None:
         self.name = name
         self.rank = rank
         self.world_size = world_size
@@ -31,7 +33,15 @@ class AllReduceBuffer:
         # Also runs at exit, so that peers do not take the end of a script for a crash.
         weakref.finalize(self, native.close)
 
-    def all_reduce(self, x: Tensor, *, out: Tensor | None = None, algorithm: Algorithm = "auto", sm_budget: int = 0, pdl: bool = False) -> Tensor:
+    def all_reduce(
+        self,
+        x: Tensor,
+        *,
+        out: Tensor | None = None,
+        algorithm: Algorithm = "auto",
+        sm_budget: int = 0,
+        pdl: bool = False,
+    ) -> Tensor:
         """Sums `x` over the ranks, in float32 and rank order. `out` may be `x`.
 
         `sm_budget` caps the SMs used; 0 uses half of each. `pdl` allows programmatic dependent
@@ -47,7 +57,19 @@ class AllReduceBuffer:
         self._native.all_reduce(source, target, options)
         return result
 
-    def all_reduce_rmsnorm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float = 1e-6, *, out: Tensor | None = None, residual_out: Tensor | None = None, algorithm: Algorithm = "auto", sm_budget: int = 0, pdl: bool = False) -> tuple[Tensor, Tensor]:
+    def all_reduce_rmsnorm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float = 1e-6,
+        *,
+        out: Tensor | None = None,
+        residual_out: Tensor | None = None,
+        algorithm: Algorithm = "auto",
+        sm_budget: int = 0,
+        pdl: bool = False,
+    ) -> tuple[Tensor, Tensor]:
         """Returns `(rms_norm(h) * weight, h)`, where `h` is `all_reduce(x) + residual`.
 
         `weight` has the dtype of `x`, or float32. `out` and `residual_out` receive the two results,
@@ -69,14 +91,23 @@ class AllReduceBuffer:
         self._native.all_reduce_rmsnorm(*inputs, *outputs, options)
         return normed, summed
 
-    def empty(self, shape: int | Sequence[int], dtype: object = None, *, framework: FrameworkName | None = None) -> Any:
+    def empty(
+        self,
+        shape: int | Sequence[int],
+        dtype: object = None,
+        *,
+        framework: FrameworkName | None = None,
+    ) -> Any:
         """An uninitialised tensor in the arena, which daemon launch uses with no staging copy.
 
         Its memory is reused once it is dropped, so keep it for as long as a graph or another stream
         uses it. `dtype` defaults to the buffer's, and `framework` to the first one imported of
         PyTorch, Paddle and NumPy.
         """
-        sizes = [_arguments.integer("size", size) for size in (shape if isinstance(shape, Sequence) else [shape])]
+        sizes = [
+            _arguments.integer("size", size)
+            for size in (shape if isinstance(shape, Sequence) else [shape])
+        ]
         index = _arguments.dtype_index(self.dtype if dtype is None else dtype)
         return _frameworks.named(framework).adopt(self._native.empty(sizes, index))
 
@@ -99,7 +130,8 @@ class AllReduceBuffer:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<AllReduceBuffer {self.name!r}: rank {self.rank} of {self.world_size}, {self.dtype}, {self.launch} launch>"
+        place = f"rank {self.rank} of {self.world_size}"
+        return f"<AllReduceBuffer {self.name!r}: {place}, {self.dtype}, {self.launch} launch>"
 
     def _options(self, x: object, algorithm: str, sm_budget: int, pdl: bool) -> _native.CallOptions:
         return _native.CallOptions(

@@ -14,7 +14,22 @@ class Client:
         self.backend: Backend = _arguments.BACKENDS[native.backend]
         self._native = native
 
-    def all_reduce_buffer(self, name: str, *, rank: int, world_size: int, max_tokens: int, hidden: int, dtype: object = "bfloat16", arena_bytes: int | None = None, device: int | None = None, launch: Launch | None = None, timeout: float | None = None, join_timeout: float | None = None, on_fault: OnFault | None = None) -> AllReduceBuffer:
+    def all_reduce_buffer(
+        self,
+        name: str,
+        *,
+        rank: int,
+        world_size: int,
+        max_tokens: int,
+        hidden: int,
+        dtype: object = "bfloat16",
+        arena_bytes: int | None = None,
+        device: int | None = None,
+        launch: Launch | None = None,
+        timeout: float | None = None,
+        join_timeout: float | None = None,
+        on_fault: OnFault | None = None,
+    ) -> AllReduceBuffer:
         """Creates or joins a buffer, and waits for all of its ranks.
 
         `max_tokens` and `hidden` size the memory; calls may exceed the one and differ in the other.
@@ -40,7 +55,13 @@ class Client:
         return AllReduceBuffer(native, name, rank, world_size, _arguments.DTYPES[dtype_index])
 
 
-def connect(socket: str | os.PathLike[str] | None = None, *, namespace: str | None = None) -> Client:
+def connect(
+    socket: str | os.PathLike[str] | None = None, *, namespace: str | None = None
+) -> Client:
     """Raises UnavailableError if no daemon answers. Defaults: COMMD_SOCKET and COMMD_NAMESPACE."""
     path = os.fspath(socket) if isinstance(socket, os.PathLike) else socket
-    return Client(_native.Client(_arguments.text("socket", path or ""), _arguments.text("namespace", namespace or "")))
+    return Client(
+        _native.Client(
+            _arguments.text("socket", path or ""), _arguments.text("namespace", namespace or "")
+        )
+    )

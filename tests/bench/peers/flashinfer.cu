@@ -33,11 +33,14 @@ extern "C" int flashinfer_fused(void** workspace, int rank, int ranks, int token
   // Without FP32 accumulation, which is its default and its faster setting.
   switch (ranks) {
     case 2:
-      return fusion::allreduce_fusion_kernel_launcher<kPattern, __nv_bfloat16, 2, false>(params, pdl);
+      return fusion::allreduce_fusion_kernel_launcher<kPattern, __nv_bfloat16, 2, false>(params,
+                                                                                         pdl);
     case 4:
-      return fusion::allreduce_fusion_kernel_launcher<kPattern, __nv_bfloat16, 4, false>(params, pdl);
+      return fusion::allreduce_fusion_kernel_launcher<kPattern, __nv_bfloat16, 4, false>(params,
+                                                                                         pdl);
     case 8:
-      return fusion::allreduce_fusion_kernel_launcher<kPattern, __nv_bfloat16, 8, false>(params, pdl);
+      return fusion::allreduce_fusion_kernel_launcher<kPattern, __nv_bfloat16, 8, false>(params,
+                                                                                         pdl);
     default:
       return cudaErrorInvalidValue;
   }

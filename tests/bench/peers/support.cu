@@ -22,7 +22,8 @@ __global__ void read_two_write_two(const uint4* input, const uint4* residual, ui
 }
 
 /// How many blocks of this kernel node the GPU holds at once, in whole clusters; 0 on failure.
-unsigned resident_blocks(const CUDA_KERNEL_NODE_PARAMS& node, CUfunction function, unsigned cluster) {
+unsigned resident_blocks(const CUDA_KERNEL_NODE_PARAMS& node, CUfunction function,
+                         unsigned cluster) {
   int count = 0;
   if (cluster == 1) {
     int sms = 0;
@@ -34,7 +35,8 @@ unsigned resident_blocks(const CUDA_KERNEL_NODE_PARAMS& node, CUfunction functio
   CUlaunchAttribute attribute{};
   attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
   attribute.value.clusterDim = {cluster, 1, 1};
-  const CUlaunchConfig config{node.gridDimX, 1, 1, node.blockDimX, 1, 1, node.sharedMemBytes, nullptr, &attribute, 1};
+  const CUlaunchConfig config{
+      node.gridDimX, 1, 1, node.blockDimX, 1, 1, node.sharedMemBytes, nullptr, &attribute, 1};
   cuOccupancyMaxActiveClusters(&count, function, &config);
   // Clusters placed by several launches need not pack as tightly as those of one.
   return count * 3 / 4 * cluster;

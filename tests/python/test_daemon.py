@@ -1,0 +1,134 @@
+"""commd as a process and as a gRPC server."""
+
+import socket
+import subprocess
+
+import grpc
+import pytest
+from google.protobuf import descriptor_pool, json_format, message_factory
+
+import commd
+from daemon import BIN, wait_until
+from threads import in_background, join
+
+
+def start_another(*args):
+    return subprocess.run(
+        [BIN / "commd", *args], capture_output=True, text=True, timeout=20, check=False
+    )
+
+
+def test_a_second_daemon_leaves_the_first_alone(host):
+    second = start_another("--socket", host.socket)
+    assert second.returncode == 1
+    assert "another commd is serving" in second.stderr
+    assert host.buffers() == []
+
+
+def test_sigterm_tells_joining_ranks_and_removes_the_sockets(host):
+    waiting = in_background(join, host, 0, 2)
+    wait_until(lambda: host.buffers() == ["tp"])
+    assert host.stop() == 0
+    with pytest.raises(commd.UnavailableError, match="the daemon is stopping"):
+        waiting.result()
+    assert not [path for path in host.socket.parent.iterdir() if path.is_socket()]
+
+
+def test_a_new_daemon_takes_over_a_killed_ones_path(host):
+    host.process.kill()
+    host.process.wait()
+    host.start()
+    assert host.buffers() == []
+
+
+def test_a_file_at_the_socket_path_is_not_destroyed(tmp_path):
+    path = tmp_path / "notes"
+    path.write_text("keep")
+    assert "is not a socket" in start_another("--socket", path).stderr
+    assert path.read_text() == "keep"
+
+
+def test_other_users_cannot_connect(host):
+    assert host.socket.stat().st_mode & 0o007 == 0
+
+
+@pytest.fixture
+def channel(host):
+    with grpc.insecure_channel(
+        f"unix:{host.socket}", [("grpc.default_authority", "commd")]
+    ) as opened:
+        yield opened
+
+
+@pytest.fixture
+def messages(channel):
+    """Makes the service's messages, knowing them only by reflection."""
+    reflection = pytest.importorskip("grpc_reflection.v1alpha.proto_reflection_descriptor_database")
+    database = reflection.ProtoReflectionDescriptorDatabase(channel)
+    assert "commd.v1.BufferService" in database.get_services()
+    pool = descriptor_pool.DescriptorPool(database)
+    return lambda name: message_factory.GetMessageClass(
+        pool.FindMessageTypeByName(f"commd.v1.{name}")
+    )
+
+
+def test_it_answers_health_checks(channel):
+    health = pytest.importorskip("grpc_health.v1.health_pb2")
+    check = channel.unary_unary("/grpc.health.v1.Health/Check")
+    for service in ("", "commd.v1.BufferService"):
+        reply = check(health.HealthCheckRequest(service=service).SerializeToString())
+        assert (
+            health.HealthCheckResponse.FromString(reply).status
+            == health.HealthCheckResponse.SERVING
+        )
+
+
+SPEC = {"world_size": 1, "all_reduce": {"max_tokens": 4, "hidden": 8, "dtype": "D_TYPE_FLOAT32"}}
+
+
+def test_plain_grpc_creates_a_buffer_and_gets_status_codes(host, channel, messages):
+    def create(spec):
+        request = json_format.ParseDict(
+            {"key": {"name": "tp"}, "spec": spec}, messages("CreateBufferRequest")()
+        )
+        channel.unary_unary("/commd.v1.BufferService/CreateBuffer")(request.SerializeToString())
+
+    create(SPEC)
+    assert host.buffers() == ["tp"]
+    for spec, code in [
+        ({}, "INVALID_ARGUMENT"),
+        (SPEC | {"launch": 9}, "INVALID_ARGUMENT"),
+        (SPEC | {"world_size": 2}, "ALREADY_EXISTS"),
+    ]:
+        with pytest.raises(grpc.RpcError) as failure:
+            create(spec)
+        assert failure.value.code().name == code
+
+
+def test_a_token_buys_descriptors_once(host, channel, messages):
+    def redeem(token):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.connect(f"{host.socket}.fds")
+            connection.send(token)
+            fds = socket.recv_fds(connection, 1, 64)[1]
+        for fd in fds:
+            socket.close(fd)
+        return len(fds)
+
+    def requests():
+        join = {
+            "key": {"name": "tp"},
+            "spec": SPEC,
+            "layout_version": 1,
+            "join_timeout_ms": 20000,
+            "device": {"uuid": "host"},
+        }
+        yield json_format.ParseDict({"join": join}, messages("AttachRequest")()).SerializeToString()
+        wait_until(lambda: finished)
+
+    finished = False
+    replies = channel.stream_stream("/commd.v1.BufferService/Attach")(requests())
+    token = messages("AttachResponse").FromString(next(replies)).grant.token
+    assert [redeem(bytes(16)), redeem(token + b"x"), redeem(token), redeem(token)] == [0, 0, 4, 0]
+    finished = True
+    wait_until(lambda: host.buffers() == [])

@@ -1,0 +1,99 @@
+#include "proto/ipc/mailbox.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "commd/error.h"
+
+namespace commd {
+namespace {
+
+class Posts : public ::testing::Test {
+ protected:
+  static constexpr std::int64_t kArenaBytes = 4096;
+
+  alignas(16) std::array<std::byte, kArenaBytes> arena{};
+  AllReduceOp op{.kind = OpKind::kAllReduceRmsNorm,
+                 .dtype = DType::kFloat16,
+                 .weight_dtype = DType::kFloat32,
+                 .algorithm = Algorithm::kTwoShot,
+                 .sm_budget = 7,
+                 .eps = 0.25F,
+                 .tokens = 2,
+                 .hidden = 64,
+                 .input = arena.data(),
+                 .weight = &arena[1024],
+                 .output = &arena[2048],
+                 .residual_out = &arena[kArenaBytes - 256]};
+  Post post = Post::encode(op, 1000, arena.data(), true);
+};
+
+TEST_F(Posts, ArriveAsTheyWereSent) {
+  Mailbox mailbox{};
+  mailbox.write(0x10000, post);
+  Post copy{};
+  ASSERT_TRUE(mailbox.read(0x10000, copy));
+  const auto fields = [](const AllReduceOp& o) {
+    return std::tuple(o.kind, o.dtype, o.weight_dtype, o.algorithm, o.sm_budget, o.eps, o.tokens,
+                      o.hidden, o.input, o.residual, o.weight, o.output, o.residual_out);
+  };
+  EXPECT_EQ(fields(copy.decode(arena.data(), kArenaBytes)), fields(op));
+  EXPECT_EQ(copy.signature.tokens(), 1000);
+  EXPECT_TRUE(copy.wants_wake());
+}
+
+TEST_F(Posts, AreNotReadUntilEveryWordIsThere) {
+  for (int stale = 0; stale < Post::kWords; ++stale) {
+    Mailbox mailbox{};
+    mailbox.write(5, post);
+    mailbox.words[stale] = Tagged::make(4, post.words[stale]);
+    EXPECT_FALSE(mailbox.read(5, post));
+  }
+}
+
+TEST(SharedPage, AnOperationEitherStartsBeforeAnAbortOrNever) {
+  SharedPage page{};
+  EXPECT_TRUE(page.try_start(1));
+  page.status.report(Reporter::kDaemon, {FaultKind::kDestroyed});
+  EXPECT_TRUE(page.is_running(1));
+  EXPECT_FALSE(page.try_start(2));
+  EXPECT_FALSE(page.is_running(2));
+}
+
+TEST_F(Posts, MayNotReachPastTheArena) {
+  EXPECT_THAT([&] { return post.decode(arena.data(), kArenaBytes - 1); },
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("256 bytes at offset 3840")));
+}
+
+TEST_F(Posts, StayInsideTheArenaWhateverBitsAreFlipped) {
+  std::mt19937_64 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  int refused = 0;
+  constexpr int kTrials = 20000;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    Post damaged = post;
+    for (int flips = 0; flips < 2; ++flips) {
+      const std::size_t word = random() % (Post::kWords + 2);
+      std::uint64_t& target =
+          word < Post::kWords ? damaged.words[word]
+                              : (word % 2 == 0 ? damaged.signature.shape : damaged.signature.call);
+      target ^= std::uint64_t{1} << (random() % Tagged::kPayloadBits);
+    }
+    try {
+      const AllReduceOp got = damaged.decode(arena.data(), kArenaBytes);
+      for (const std::byte* data :
+           {got.input, got.residual, static_cast<const std::byte*>(got.output),
+            static_cast<const std::byte*>(got.residual_out)}) {
+        ASSERT_TRUE(data == nullptr || (data >= arena.data() &&
+                                        data + got.tensor_bytes() <= arena.data() + kArenaBytes));
+      }
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 0);
+  EXPECT_LT(refused, kTrials);
+}
+
+}  // namespace
+}  // namespace commd

@@ -1,0 +1,68 @@
+// The CUDA kernels trust their plan. These need no GPU, and cover GPUs that ranks do not share.
+#include "kernels/all_reduce/plan.h"
+
+#include <gtest/gtest.h>
+
+namespace commd::gpu {
+namespace {
+
+void expect_sound(const AllReduceOp& op, const Group& group, const GpuShare& share) {
+  const Plan plan = make_plan(op, group, share);
+  SCOPED_TRACE(::testing::Message() << group.world_size << " ranks, " << op.tokens << " x "
+                                    << op.hidden << ", budget " << op.sm_budget);
+  const int blocks = plan.row_step * plan.parts;
+  EXPECT_EQ(std::int64_t{plan.rows} * plan.row_elements, op.tokens * op.hidden);
+  EXPECT_GE(plan.parts * plan.part_packets * kPacketBytes,
+            plan.row_elements * element_bytes(op.dtype));
+  EXPECT_LE(std::int64_t{plan.lap_rows} * plan.slot_row_packets * kPacketBytes,
+            group.payload_bytes());
+  EXPECT_TRUE(plan.lap_rows > 0 && plan.lap_rows % plan.row_step == 0);
+  EXPECT_TRUE(plan.threads % 32 == 0 && plan.threads <= kMaxBlockThreads);
+  EXPECT_TRUE(plan.parts == 1 || (plan.rows <= plan.row_step && blocks <= Slot::kMaxSplitBlocks));
+  EXPECT_LE(blocks, op.sm_budget > 0 && op.sm_budget < share.sm_count ? op.sm_budget : kMaxBlocks);
+
+  const int operations = op.sm_budget == 0 ? 2 : 1;
+  EXPECT_LE(operations * blocks * share.ranks_per_gpu,
+            share.sm_count * (kThreadsPerSm / plan.threads));
+  const std::uint64_t last = plan.row_packets - 1;
+  EXPECT_EQ(last * plan.piece_reciprocal >> 32, last / plan.piece_packets);
+}
+
+TEST(Plan, CoversTheCallFitsTheSlotAndIsResident) {
+  for (int world_size = 1; world_size <= kMaxRanks; ++world_size) {
+    for (const std::int64_t hidden : {1, 64, 1001, 2880, 4096, 7168, 16384, 32768}) {
+      for (const std::int64_t tokens :
+           std::initializer_list<std::int64_t>{0, 1, 7, 33, 256, 2049, kMaxTokens}) {
+        for (int variant = 0; variant < 144 && !HasFailure(); ++variant) {
+          int rest = variant;
+          const auto pick = [&]<class T>(std::initializer_list<T> choices) {
+            const int count = static_cast<int>(choices.size());
+            return choices.begin()[std::exchange(rest, rest / count) % count];
+          };
+          const AllReduceOp op{
+              .kind = pick({OpKind::kAllReduce, OpKind::kAllReduceRmsNorm}),
+              .dtype = pick({DType::kBFloat16, DType::kFloat32}),
+              .algorithm = pick({Algorithm::kAuto, Algorithm::kOneShot, Algorithm::kTwoShot}),
+              .sm_budget = pick({0, 5, 1000}),
+              .tokens = tokens,
+              .hidden = hidden};
+          const Group group{.slot_bytes = pick({2 * kMiB, Slot::kMaxBytes}),
+                            .world_size = world_size};
+          expect_sound(op, group, {108, pick({1, world_size})});
+        }
+      }
+    }
+  }
+}
+
+TEST(Plan, ChoosesTheAlgorithmByBytesSent) {
+  const auto algorithm = [](int world_size, std::int64_t tokens) {
+    return choose_algorithm({.tokens = tokens, .hidden = 4096}, world_size);
+  };
+  EXPECT_EQ(algorithm(2, 100000), Algorithm::kOneShot);  // Two-shot would send as much.
+  EXPECT_EQ(algorithm(8, 1), Algorithm::kOneShot);
+  EXPECT_EQ(algorithm(8, 128), Algorithm::kTwoShot);
+}
+
+}  // namespace
+}  // namespace commd::gpu
