@@ -34,7 +34,7 @@ v1::AttachRequest join_request(const AttachParameters& parameters) {
 
 int choose_device(const Platform& platform, std::optional<int> wanted) {
   if (platform.backend() == v1::BACKEND_HOST) {
-    if (wanted.value_or(kHostDevice) == kHostDevice) return 0;
+    if (!wanted || *wanted == kHostDevice) return 0;
     fail(ErrorCode::kInvalidArgument, "cuda:{} was asked for, but the daemon runs the host backend",
          *wanted);
   }

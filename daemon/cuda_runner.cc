@@ -11,13 +11,13 @@
 namespace commd::daemon {
 namespace {
 
-constexpr std::chrono::milliseconds kSpin{200};
+constexpr Polling kPolling{std::chrono::milliseconds(200), 4096};
 
 /// One GPU's streams, a lane each, and the thread that launches on them.
 class Gpu {
  public:
   explicit Gpu(int device)
-      : device_(device), queue_([this](const Task& task) { launch(task); }, kSpin) {}
+      : device_(device), queue_([this](const Task& task) { launch(task); }, kPolling) {}
 
   void prepare(int lane, DType dtype) {
     const gpu::DeviceScope scope(device_);
@@ -80,7 +80,7 @@ class CudaRunner final : public Runner {
     }
   }
 
-  [[nodiscard]] std::chrono::microseconds spin() const override { return kSpin; }
+  [[nodiscard]] Polling polling() const override { return kPolling; }
   [[nodiscard]] bool posts_ring_doorbell() const override { return false; }
 
  private:

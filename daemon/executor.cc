@@ -71,7 +71,8 @@ std::unique_lock<std::mutex> Executor::pause() {
 void Executor::dispatch(const std::stop_token& stop) {
   using Clock = std::chrono::steady_clock;
   Clock::time_point spin_until;
-  while (!stop.stop_requested()) {
+  const Polling polling = runner_->polling();
+  for (unsigned polls = 1; !stop.stop_requested(); ++polls) {
     while (pausers_ > 0) std::this_thread::yield();
     bool started = false;
     bool must_poll = false;
@@ -83,14 +84,14 @@ void Executor::dispatch(const std::stop_token& stop) {
         started |= buffer.poll();
       }
     }
-    if (started) spin_until = Clock::now() + runner_->spin();
+    if (started) spin_until = Clock::now() + polling.duration;
     if (started || Clock::now() < spin_until) {
-      std::this_thread::yield();
+      polling.relax(polls);
       continue;
     }
     std::array<epoll_event, 16> events{};
     if (epoll_wait(epoll_.get(), events.data(), events.size(), must_poll ? 1 : -1) > 0) {
-      spin_until = Clock::now() + runner_->spin();
+      spin_until = Clock::now() + polling.duration;
     }
   }
 }

@@ -10,14 +10,14 @@ namespace {
 /// A lane is a thread.
 class HostRunner final : public Runner {
  public:
-  void prepare(Seat seat, DType /*dtype*/) override { lanes_.try_emplace(seat.lane, run, spin()); }
+  void prepare(Seat seat, DType /*dtype*/) override {
+    lanes_.try_emplace(seat.lane, run, polling());
+  }
   void submit(const Task& task) override { lanes_.at(task.seat.lane).push(task); }
   void drain(int /*device*/) noexcept override {}
 
-  // Short, because the workers may need these cores.
-  [[nodiscard]] std::chrono::microseconds spin() const override {
-    return std::chrono::microseconds(50);
-  }
+  // Brief and yielding, because the workers may need these cores.
+  [[nodiscard]] Polling polling() const override { return {std::chrono::microseconds(50), 1}; }
   [[nodiscard]] bool posts_ring_doorbell() const override { return true; }
 
  private:

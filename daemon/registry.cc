@@ -77,10 +77,11 @@ void Registry::shut_down() {
   changed_.notify_all();
 }
 
-void Registry::end_session(Key key, const Error& verdict) {
+void Registry::end_session(const Key& key, const Error& verdict) {
   Entry& entry = entries_.at(key);
-  const bool used = entry.session->storage() != nullptr;
-  std::exchange(entry.session, nullptr)->end(verdict);
+  const std::shared_ptr<Session> session = std::move(entry.session);  // It may own `key`.
+  const bool used = session->storage() != nullptr;
+  session->end(verdict);
   changed_.notify_all();
   if (entry.devices.empty()) {
     entries_.erase(key);

@@ -76,7 +76,7 @@ class Registry {
   std::shared_ptr<Session> admit(const Key& key, const Join& join);
   void await_others(Lock& lock, const Member& member, RankSet (Session::*missing)() const,
                     const char* step);
-  void end_session(Key key, const Error& verdict);
+  void end_session(const Key& key, const Error& verdict);
 
   Platform& platform_;
   Executor executor_;

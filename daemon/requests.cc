@@ -17,7 +17,7 @@ void require_range(std::string_view name, std::int64_t value, std::int64_t low, 
   if (value < low || value > high) fail(kBad, "{} {} is outside {} to {}", name, value, low, high);
 }
 
-const std::string& plain_name(std::string_view what, const std::string& name) {
+std::string plain_name(std::string_view what, const std::string& name) {
   constexpr std::size_t kMaxLength = 128;
   const bool plain = std::ranges::all_of(name, [](char c) {
     return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '.' ||

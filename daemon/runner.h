@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <memory>
 
 #include "daemon/task_queue.h"
@@ -19,8 +18,7 @@ class Runner {
   /// Waits until the tasks that have been launched on `device` are finished.
   virtual void drain(int device) noexcept = 0;
 
-  /// How long to keep polling after a post.
-  [[nodiscard]] virtual std::chrono::microseconds spin() const = 0;
+  [[nodiscard]] virtual Polling polling() const = 0;
   /// A GPU posts with a plain write, which wakes nobody.
   [[nodiscard]] virtual bool posts_ring_doorbell() const = 0;
 };

@@ -37,7 +37,7 @@ class ServedBuffer {
   };
 
   bool read_posts();
-  bool accept_post(int rank);
+  bool accept_post(int index);
 
   Runner& runner_;
   std::shared_ptr<const Storage> storage_;

@@ -4,9 +4,9 @@
 
 namespace commd::daemon {
 
-TaskQueue::TaskQueue(std::function<void(const Task&)> run, std::chrono::microseconds spin)
+TaskQueue::TaskQueue(std::function<void(const Task&)> run, Polling polling)
     : run_(std::move(run)),
-      spin_(spin),
+      polling_(polling),
       thread_([this](const std::stop_token& stop) { serve(stop); }) {}
 
 void TaskQueue::push(const Task& task) {
@@ -21,8 +21,10 @@ void TaskQueue::push(const Task& task) {
 
 void TaskQueue::serve(const std::stop_token& stop) {
   while (true) {
-    const auto until = std::chrono::steady_clock::now() + spin_;
-    while (count_ <= 0 && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+    const auto until = std::chrono::steady_clock::now() + polling_.duration;
+    for (unsigned polls = 1; count_ <= 0 && std::chrono::steady_clock::now() < until; ++polls) {
+      polling_.relax(polls);
+    }
 
     std::unique_lock lock(mutex_);
     if (!filled_.wait(lock, stop, [&] { return !tasks_.empty(); })) return;

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
 #include <mutex>
 #include <thread>
 
+#include "daemon/polling.h"
 #include "kernels/all_reduce/op.h"
 #include "kernels/core/group.h"
 #include "proto/ipc/mailbox.h"
@@ -33,10 +33,10 @@ struct Task {
   std::atomic<int>* unlaunched = nullptr;  ///< The task's last touch of its buffer lowers this.
 };
 
-/// A thread that runs tasks in order. After one it polls for `spin`, to save the next a wake-up.
+/// A thread that runs tasks in order.
 class TaskQueue {
  public:
-  TaskQueue(std::function<void(const Task&)> run, std::chrono::microseconds spin);
+  TaskQueue(std::function<void(const Task&)> run, Polling polling);
 
   void push(const Task& task);
 
@@ -44,7 +44,7 @@ class TaskQueue {
   void serve(const std::stop_token& stop);
 
   std::function<void(const Task&)> run_;
-  std::chrono::microseconds spin_;
+  Polling polling_;
   std::mutex mutex_;
   std::condition_variable_any filled_;
   std::deque<Task> tasks_;

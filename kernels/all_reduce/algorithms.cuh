@@ -1,6 +1,7 @@
 // The two ways to sum. Both push to peers and poll only local memory. They work a lap at a time:
-// the block's rows in [begin, end), which fit in the slot together. send_row() starts a row, and
-// finish_lap() does all the rest once the lap's first row has been started.
+// the block's rows in [begin, end), which fit in the slot together. send_row() starts a row. Once
+// the lap's first row is started, finish_lap() does the rest; finish_tile() does so for a kOneTile
+// share.
 #pragma once
 
 #include "kernels/all_reduce/tile.cuh"
@@ -97,6 +98,8 @@ __device__ __forceinline__ void for_next_ranks(const Round& round, int count, Vi
 
 /// Every rank sends its whole input to every peer: one trip, (ranks - 1) x the bytes.
 struct OneShot {
+  static constexpr Algorithm kAlgorithm = Algorithm::kOneShot;
+
   template <class Share>
   static __device__ __forceinline__ void send_row(const AllReduceArgs& args, Round& round,
                                                   const Share& share, int begin, int row,
@@ -123,24 +126,43 @@ struct OneShot {
         send_row(args, round, share, begin, next, share.load(input, next, share.first_tile()));
       }
       const bool ok = epilogue(round, row, [&](int tile) {
-        typename Share::Tile values = share.load(input, row, tile);
-        int count = 0;
-        share.for_packets(tile, [&](int, int) { ++count; });
-        if (count == 0) return values;
-        const int place = slot_row(plan, begin, row) + interleaved(round, tile);
-        sum_in_rank_order<typename Share::Format>(round, values.at, count,
-                                                  round.packets(round.rank()) + place,
-                                                  plan.threads * (round.world_size() - 1));
-        return values;
+        return sum(plan, round, share, slot_row(plan, begin, row), tile,
+                   share.load(input, row, tile));
       });
       if (!ok) return;
     }
+  }
+
+  template <class Share, class Epilogue>
+  static __device__ __forceinline__ void finish_tile(const AllReduceArgs& args, Round& round,
+                                                     const Share& share, Epilogue& epilogue,
+                                                     const Share::Tile& input) {
+    const int row = share.first_row();
+    epilogue(round, row, [&](int tile) {
+      return sum(args.plan, round, share, slot_row(args.plan, row, row), tile, input);
+    });
+  }
+
+ private:
+  template <class Share>
+  static __device__ __forceinline__ Share::Tile sum(const Plan& plan, Round& round,
+                                                    const Share& share, int pieces, int tile,
+                                                    Share::Tile values) {
+    int count = 0;
+    share.for_packets(tile, [&](int, int) { ++count; });
+    if (count == 0) return values;
+    Packet* inbox = round.packets(round.rank()) + (pieces + interleaved(round, tile));
+    sum_in_rank_order<typename Share::Format>(round, values.at, count, inbox,
+                                              plan.threads * (round.world_size() - 1));
+    return values;
   }
 };
 
 /// Rank r sums segment r of every row and sends it back to all: two trips, under 2 x the bytes.
 /// The three stages work on consecutive rows, so each waits for data sent a whole step earlier.
 struct TwoShot {
+  static constexpr Algorithm kAlgorithm = Algorithm::kTwoShot;
+
   template <class Share>
   static __device__ __forceinline__ void send_row(const AllReduceArgs& args, Round& round,
                                                   const Share& share, int begin, int row,
@@ -173,6 +195,18 @@ struct TwoShot {
       });
       if (!ok) return;
     }
+  }
+
+  template <class Share, class Epilogue>
+  static __device__ __forceinline__ void finish_tile(const AllReduceArgs& args, Round& round,
+                                                     const Share& share, Epilogue& epilogue,
+                                                     const Share::Tile& /*input*/) {
+    const int row = share.first_row();
+    reduce(args, round, share, row, row);
+    epilogue.load_early();  // Any sooner, and there would be no registers for it.
+    epilogue(round, row, [&](int tile) {
+      return gather(round, share, sums_row(args.plan, round, row, row), tile);
+    });
   }
 
  private:

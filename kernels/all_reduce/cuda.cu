@@ -10,13 +10,16 @@ namespace {
 
 using Kernel = void (*)(AllReduceArgs);
 
-enum Shape : std::uint8_t { kRagged, kOnePacket, kTwoPackets, kShapeCount };
+enum Shape : std::uint8_t { kRagged, kLaps, kOnePacket, kTwoPackets, kShapeCount };
 using KernelsByShape = std::array<Kernel, kShapeCount>;
 
 template <class Format, class Method, template <class> class Epilogue>
-constexpr KernelsByShape kByShape = {all_reduce<Method, Share<Format, Ragged, 1>, Epilogue>,
-                                     all_reduce<Method, Share<Format, Aligned, 1>, Epilogue>,
-                                     all_reduce<Method, Share<Format, Aligned, 2>, Epilogue>};
+constexpr KernelsByShape kByShape = {
+    all_reduce_in_laps<Method, Share<Format, Ragged, 1, false>, Epilogue>,
+    all_reduce_in_laps<Method, Share<Format, Aligned, lap_tile_packets(Method::kAlgorithm), false>,
+                       Epilogue>,
+    all_reduce_one_tile<Method, Share<Format, Aligned, 1, true>, Epilogue>,
+    all_reduce_one_tile<Method, Share<Format, Aligned, 2, true>, Epilogue>};
 
 /// Indexed by 2 * has_norm + two_shot.
 using KernelTable = std::array<KernelsByShape, 4>;
@@ -39,7 +42,8 @@ Shape shape_of(const AllReduceOp& op, const Plan& plan) {
     bits |= reinterpret_cast<std::uintptr_t>(operand);
   }
   if (bits % kPacketBytes != 0) return kRagged;
-  return plan.packets_per_thread == 1 ? kOnePacket : kTwoPackets;
+  if (plan.only_tile_packets == 0) return kLaps;
+  return plan.only_tile_packets == 1 ? kOnePacket : kTwoPackets;
 }
 
 }  // namespace
@@ -69,7 +73,7 @@ void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare
   programmatic.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   programmatic.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(plan.row_step, plan.parts);
+  config.gridDim = dim3(plan.block_rows, plan.parts);
   config.blockDim = dim3(plan.threads);
   config.stream = stream;
   config.attrs = &programmatic;

@@ -1,5 +1,6 @@
 // What becomes of a summed row. An epilogue is called by the whole block with `sum(tile)`, which
-// waits for that tile of the sum. It ends in Round::sync(), and returns its result.
+// waits for that tile of the sum. It ends in Round::sync(), and returns its result. For a
+// kOneTile share, load_early() comes first.
 #pragma once
 
 #include "kernels/all_reduce/tile.cuh"
@@ -20,6 +21,7 @@ class StoreSum {
     }
   }
 
+  __device__ void load_early() const {}
   __device__ void poison() const { share_.poison(op_.output); }
 
  private:
@@ -38,11 +40,11 @@ class ResidualRmsNorm {
 
  public:
   __device__ ResidualRmsNorm(const AllReduceArgs& args, const Share& share)
-      : op_(args.op), plan_(args.plan), share_(share) {
-    if (share.first_row() >= plan_.rows) return;
-    const int weight_packet_bytes = kPacketBytes * (wide_weight() ? 2 : 1);
-    share.for_packets(share.first_tile(),
-                      [&](int, int at) { prefetch(op_.weight + at * weight_packet_bytes); });
+      : op_(args.op), plan_(args.plan), share_(share) {}
+
+  __device__ void load_early() {
+    early_residual_ = load_residual(share_.first_row(), share_.first_tile());
+    if (has_early_weight()) early_weight_ = share_.load(op_.weight, 0, share_.first_tile());
   }
 
   template <class Sum>
@@ -54,14 +56,14 @@ class ResidualRmsNorm {
     int tile = share_.first_tile();
     Tile hidden;
     for (;; tile += share_.tile_step()) {
-      const Tile residual = load_residual(row, tile);
+      const Tile residual = Share::kOneTile ? early_residual_ : load_residual(row, tile);
       hidden = sum(tile);
       add(hidden, residual);
       share_.store(op_.residual_out, row, tile, hidden);
       publish_squares(round, hidden, tile, partials);
       if (share_.is_last(tile)) break;
     }
-    Weights weights = load_weights(tile);
+    Weights weights = has_early_weight() ? Weights{early_weight_, {}} : load_weights(tile);
     if (is_split()) collect_squares(round, partials);
     if (!round.sync()) return false;
 
@@ -69,7 +71,7 @@ class ResidualRmsNorm {
     const float scale = inverse_rms(partials);
     while (true) {
       share_.store(op_.output, row, tile, normalised(hidden, scale, weights));
-      if (tile == share_.first_tile()) return true;
+      if (Share::kOneTile || tile == share_.first_tile()) return true;
       tile -= share_.tile_step();
       hidden = share_.load(op_.residual_out, row, tile);
       weights = load_weights(tile);
@@ -91,7 +93,10 @@ class ResidualRmsNorm {
   [[nodiscard]] __device__ bool wide_weight() const {
     return Format::kPerWord == 2 && op_.weight_dtype == DType::kFloat32;
   }
-  [[nodiscard]] __device__ bool is_split() const { return Share::kPackets == 1 && plan_.parts > 1; }
+  [[nodiscard]] __device__ bool has_early_weight() const {
+    return Share::kOneTile && Share::kPackets == 1 && !wide_weight();
+  }
+  [[nodiscard]] __device__ bool is_split() const { return Share::kMaySplit && plan_.parts > 1; }
   [[nodiscard]] __device__ int partial_count() const {
     return ceil_div(plan_.row_packets, kWarpSize);
   }
@@ -196,6 +201,8 @@ class ResidualRmsNorm {
   const AllReduceOp& op_;
   const Plan& plan_;
   const Share& share_;
+  Tile early_residual_{};
+  Tile early_weight_{};
   int parity_ = 0;
 };
 

@@ -11,9 +11,9 @@
 namespace commd {
 namespace {
 
-// Two-shot sends 2 / world_size of one-shot's bytes but makes two trips. This is about what NVLink
-// carries in the time of one trip.
-constexpr std::int64_t kOneShotMaxSentBytes = 512 * kKiB;
+// Two-shot sends 2 / world_size of one-shot's bytes but makes two trips. NVLink carries this much
+// in about the time that the second trip takes.
+constexpr std::int64_t kOneShotMaxSentBytes = kMiB;
 
 struct Operand {
   const char* name;

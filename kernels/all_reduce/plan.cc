@@ -45,40 +45,40 @@ void lay_out_slot(Plan& plan, Algorithm algorithm, const Group& group) {
   plan.lap_rows = slot_packets / std::max(plan.slot_row_packets, 1);
 }
 
-/// With few rows, latency is the time that one SM takes to move a row to and from every peer.
-/// Sharing the row between blocks divides that, for one more trip to L2 if there is a norm.
-bool split_rows(Plan& plan, const AllReduceOp& op, const Group& group, const GpuShare& share) {
-  constexpr int kWorthSplittingPackets = 1536;
-  const int warps = ceil_div(plan.row_packets, kWarp);
-  if (plan.algorithm != Algorithm::kOneShot || plan.rows == 0 || plan.rows > plan.lap_rows ||
-      warps > Slot::kMaxSplitPartials ||
-      plan.row_packets * group.world_size < kWorthSplittingPackets) {
+/// Gives every row blocks of its own, if they are all resident at once.
+bool try_one_tile(Plan& plan, int packets, int parts, int sm_budget, const GpuShare& share) {
+  const int threads = round_up(ceil_div(plan.row_packets, packets * parts), kWarp);
+  if (plan.rows == 0 || plan.rows > plan.lap_rows || threads > kMaxBlockThreads) return false;
+  const int blocks = max_blocks(threads, sm_budget, share);
+  plan.block_rows = plan.rows + 1;
+  if (plan.block_rows > (parts > 1 ? std::min(blocks, Slot::kMaxSplitBlocks) : blocks) / parts)
     return false;
-  }
-  for (int threads = 128; threads <= kMaxBlockThreads; threads += kWarp) {
-    const int parts = ceil_div(plan.row_packets, threads);
-    const int limit = std::min(max_blocks(threads, op.sm_budget, share), Slot::kMaxSplitBlocks);
-    if (parts == 1 || plan.rows > limit / parts) continue;
-    plan.parts = parts;
-    plan.part_packets = plan.threads = threads;
-    plan.packets_per_thread = 1;
-    plan.row_step = plan.rows;
-    return true;
-  }
-  return false;
+  plan.only_tile_packets = packets;
+  plan.threads = threads;
+  plan.parts = parts;
+  plan.part_packets = packets * threads;
+  plan.row_step = plan.rows;
+  return true;
 }
 
-void keep_rows_whole(Plan& plan, const AllReduceOp& op, const GpuShare& share) {
+/// One SM is slow to move a wide row to and from many peers. Sharing the row between blocks divides
+/// that time, for one more trip to L2 if there is a norm.
+int parts_worth_having(const Plan& plan, int world_size) {
+  constexpr int kSentPacketsPerBlock = 64 * kKiB / kPacketBytes;
+  const bool fits_one_block = plan.row_packets <= (world_size <= 2 ? 2 : 1) * kMaxBlockThreads;
+  if (plan.algorithm != Algorithm::kOneShot || plan.row_packets > Slot::kMaxSplitPartials * kWarp)
+    return 1;
+  return std::max(ceil_div(plan.row_packets * (world_size - 1), kSentPacketsPerBlock),
+                  fits_one_block ? 1 : ceil_div(plan.row_packets, kMaxBlockThreads));
+}
+
+void plan_laps(Plan& plan, int sm_budget, const GpuShare& share) {
+  const int wanted = ceil_div(plan.row_packets, lap_tile_packets(plan.algorithm));
+  plan.threads = round_up(ceil_div(wanted, ceil_div(wanted, kMaxBlockThreads)), kWarp);
   plan.parts = 1;
   plan.part_packets = plan.row_packets;
-  for (plan.packets_per_thread = 1;; ++plan.packets_per_thread) {
-    const int wanted = ceil_div(plan.row_packets, plan.packets_per_thread);
-    plan.threads = round_up(ceil_div(wanted, ceil_div(wanted, kMaxBlockThreads)), kWarp);
-    const int limit = max_blocks(plan.threads, op.sm_budget, share);
-    plan.row_step = std::max(std::min({plan.rows, limit, plan.lap_rows}), 1);
-    const bool all_at_once = wanted <= kMaxBlockThreads && plan.rows <= limit;
-    if (all_at_once || wanted <= kWarp || plan.packets_per_thread == 2) return;
-  }
+  const int blocks = max_blocks(plan.threads, sm_budget, share);
+  plan.block_rows = plan.row_step = std::max(std::min({plan.rows, blocks, plan.lap_rows}), 1);
 }
 
 }  // namespace
@@ -88,7 +88,13 @@ Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share)
   choose_rows(plan, op, share);
   lay_out_slot(plan, choose_algorithm(op, group.world_size), group);
   if (plan.lap_rows == 0) lay_out_slot(plan, Algorithm::kTwoShot, group);
-  if (!split_rows(plan, op, group, share)) keep_rows_whole(plan, op, share);
+  const auto one_tile = [&](int packets, int parts) {
+    return try_one_tile(plan, packets, parts, op.sm_budget, share);
+  };
+  if (!one_tile(1, parts_worth_having(plan, group.world_size)) && !one_tile(1, 1) &&
+      !one_tile(2, 1)) {
+    plan_laps(plan, op.sm_budget, share);
+  }
   plan.lap_rows -= plan.lap_rows % plan.row_step;
   return plan;
 }

@@ -13,6 +13,12 @@ inline constexpr int kThreadsPerSm = 1024;
 inline constexpr int kPacketBytes = 16;
 inline constexpr int kLinePackets = 8;  ///< Senders never share a 128-byte line.
 
+/// The packets that a thread has in flight when it works through many. Two-shot has registers for
+/// one.
+constexpr int lap_tile_packets(Algorithm algorithm) {
+  return algorithm == Algorithm::kOneShot ? 2 : 1;
+}
+
 /// How a call is laid over thread blocks and slots. It depends only on what ranks agree on.
 ///
 /// Block (x, y) takes part y of row x and of every `row_step` rows after. Row r passes
@@ -21,11 +27,12 @@ inline constexpr int kLinePackets = 8;  ///< Senders never share a 128-byte line
 struct Plan {
   Algorithm algorithm;
   int threads;
-  int packets_per_thread;  ///< In flight at once: 1 or 2.
-  int rows;                ///< Without a norm, several tokens may be folded into a row.
+  int only_tile_packets;  ///< 1 or 2 if that is all a thread has to do, or else 0.
+  int rows;               ///< Without a norm, several tokens may be folded into a row.
   int row_elements;
   int row_packets;
   int row_step;
+  int block_rows;  ///< The grid is this by `parts`. Blocks beyond `row_step` have no rows.
   int parts;
   int part_packets;
   int lap_rows;

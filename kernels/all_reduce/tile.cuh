@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <type_traits>
 
 #include "kernels/all_reduce/op.h"
 #include "kernels/all_reduce/plan.h"
@@ -18,11 +19,16 @@ struct AllReduceArgs {
 
 /// The block's share of the call. A thread walks a row in tiles of kPackets packets, a block's
 /// width apart; a tile is named by the index of its first packet.
-template <class FormatType, class Access, int kTilePackets>
+///
+/// With kOneTile the whole share is one tile of one row, and every loop over it compiles away.
+template <class FormatType, class Access, int kTilePackets, bool kIsOneTile>
 class Share {
  public:
   using Format = FormatType;
   static constexpr int kPackets = kTilePackets;
+  static constexpr bool kOneTile = kIsOneTile;
+  /// Ragged kernels stand in for any other, so they too must cope with a row split between blocks.
+  static constexpr bool kMaySplit = kPackets == 1 && (kOneTile || std::is_same_v<Access, Ragged>);
 
   struct Tile {
     Packet at[kPackets];
@@ -37,7 +43,7 @@ class Share {
   [[nodiscard]] __device__ int tile_step() const { return kPackets * plan_.threads; }
   /// The same for all threads of the block, some of which may have no packet left in the tile.
   [[nodiscard]] __device__ bool is_last(int tile) const {
-    return tile - static_cast<int>(threadIdx.x) + tile_step() >= end();
+    return kOneTile || tile - static_cast<int>(threadIdx.x) + tile_step() >= end();
   }
   [[nodiscard]] __device__ bool holds(int packet) const { return packet < end(); }
   [[nodiscard]] __device__ int packet(int tile, int i) const { return tile + i * plan_.threads; }
@@ -96,12 +102,11 @@ class Share {
   }
 
  private:
-  // Only one-packet tiles are ever split between blocks.
   [[nodiscard]] __device__ int begin() const {
-    return kPackets == 1 ? static_cast<int>(blockIdx.y) * plan_.part_packets : 0;
+    return kMaySplit ? static_cast<int>(blockIdx.y) * plan_.part_packets : 0;
   }
   [[nodiscard]] __device__ int end() const {
-    return kPackets == 1 ? min(begin() + plan_.part_packets, plan_.row_packets) : plan_.row_packets;
+    return kMaySplit ? min(begin() + plan_.part_packets, plan_.row_packets) : plan_.row_packets;
   }
 
   const Plan& plan_;

@@ -50,9 +50,4 @@ struct Ragged {
   }
 };
 
-/// A hint, which is harmless on any address.
-__device__ inline void prefetch(const std::byte* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 }  // namespace commd::gpu

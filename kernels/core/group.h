@@ -61,6 +61,16 @@ struct Group {
   [[nodiscard]] std::int64_t payload_bytes() const { return slot_bytes - Slot::kPayloadOffset; }
 };
 
+/// Reads the headers that peers have sent to `group`'s rank, as judge_wait() asks for them.
+struct Greetings {
+  const Group& group;
+  std::uint64_t operation;
+
+  COMMD_HOST_DEVICE bool operator()(int peer, Signature& signature) const {
+    return group.slot(group.rank, operation).headers[peer].read(operation, signature);
+  }
+};
+
 /// How an operation that the daemon runs tells the worker. Empty for an inline launch.
 struct Completion {
   std::uint32_t* word = nullptr;  ///< Set to `value` if the operation succeeds.

@@ -36,7 +36,7 @@ bool Round::barrier() {
   } else {
     ok_ = wait_for_change(barrier.phase, phase, barrier.sleepers, [&](std::uint64_t waited_ns) {
       return may_keep_waiting(*group_.status, Reporter::kernel(group_.rank), waiter_, waited_ns,
-                              [&](int peer, Signature& other) { return read_header(peer, other); });
+                              Greetings{group_, waiter_.operation});
     });
   }
   if (ok_ && !compared_) ok_ = compared_ = peers_agree();
@@ -46,17 +46,11 @@ bool Round::barrier() {
 bool Round::peers_agree() {
   for (int peer = 0; peer < group_.world_size; ++peer) {
     Signature other{};
-    if (read_header(peer, other) && other == waiter_.signature) continue;
+    if (Greetings{group_, waiter_.operation}(peer, other) && other == waiter_.signature) continue;
     group_.status->report(Reporter::kernel(group_.rank), waiter_.mismatch(peer, other));
     return false;
   }
   return true;
-}
-
-bool Round::read_header(int peer, Signature& signature) const {
-  return group_.slot(group_.rank, waiter_.operation)
-      .headers[peer]
-      .read(waiter_.operation, signature);
 }
 
 }  // namespace commd::host

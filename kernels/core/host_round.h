@@ -40,7 +40,6 @@ class Round {
 
  private:
   bool peers_agree();
-  bool read_header(int peer, Signature& signature) const;
 
   Group group_;
   Waiter waiter_{};

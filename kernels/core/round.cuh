@@ -39,10 +39,6 @@ class Round {
     const Ticket ticket = state().ticket;
     failed_ = !ticket.open();
     slots_ = reinterpret_cast<std::byte*>(&args.group.slot(0, ticket.operation()));
-    if (!failed_ && block() == 0 && is_envoy()) {
-      const Waiter self = waiter(args);
-      slot(static_cast<int>(threadIdx.x)).headers[rank()].write(self.operation, self.signature);
-    }
   }
 
   static __device__ unsigned block() { return blockIdx.y * gridDim.x + blockIdx.x; }
@@ -58,11 +54,19 @@ class Round {
     return reinterpret_cast<Packet*>(slot(owner).payload());
   }
 
-  /// Waits for every peer to begin, and checks that it makes the same call. A late, lost or
-  /// mistaken rank is found and named here. Call it once, after the first sends, so that it costs
-  /// no trip of its own; the next sync() spreads the result.
-  __device__ void meet_peers() {
+  /// Tells every peer what this call is. One block of the launch does this, before any wait.
+  __device__ void greet_peers() const {
     if (!is_envoy()) return;
+    const Waiter self = waiter(args_);
+    slot(static_cast<int>(threadIdx.x)).headers[rank()].write(self.operation, self.signature);
+  }
+
+  /// Waits for every peer's greeting, and checks that it makes the same call. Every block does this
+  /// once, and the next sync() spreads the result; until then a mismatch only spoils outputs that
+  /// will be poisoned. A late, lost or mistaken rank is found and named here, so at least one block
+  /// must come here before it calls wait().
+  __device__ void meet_peers() {
+    if (!is_envoy() || failed_) return;
     const Header& header = slot(rank()).headers[threadIdx.x];
     const Waiter self = waiter(args_);
     Signature other{};
@@ -82,8 +86,11 @@ class Round {
       const Group& group = args_.group;
       if (failed_ || has_failed(*group.gate)) return false;
       if (polls % kPollsPerLook != 0) return true;
+      const std::uint64_t since_ns = start_ns();
+      const auto waited_ns = static_cast<std::int64_t>(now_ns() - since_ns);
       return !group.status->aborted() &&
-             now_ns() - state().start_ns < load_shared(group.status->ranks[rank()].timeout_ns);
+             waited_ns <
+                 static_cast<std::int64_t>(load_shared(group.status->ranks[rank()].timeout_ns));
     };
     if (!spin_until(ready, patient)) failed_ = true;
   }
@@ -143,6 +150,12 @@ class Round {
     return block_state;
   }
 
+  /// When the block first found a wait long. Threads that race here store much the same time.
+  static __device__ std::uint64_t start_ns() {
+    if (load_shared(state().start_ns) == 0) store_shared(state().start_ns, now_ns());
+    return load_shared(state().start_ns);
+  }
+
   static __device__ std::uint64_t share() { return Ticket::share(block(), gridDim.x * gridDim.y); }
 
   /// Thread p speaks to rank p.
@@ -160,7 +173,7 @@ class Round {
     Gate& gate = *args.group.gate;
     const std::uint64_t ticket = atomicAdd(as_atomic(gate.ticket), share());
     const std::uint64_t inside = atomicAdd(as_atomic(gate.occupants), args.badge);
-    state() = {{ticket}, now_ns()};
+    state() = {{ticket}, 0};
     if (inside != (inside & kBadgeCountMask) * args.badge) refuse_overlap(args);
   }
 
@@ -180,22 +193,21 @@ class Round {
                 waiter(args).mismatch(static_cast<int>(threadIdx.x), {shape, call}));
   }
 
-  /// Any other cause has been reported by now, and the first report stands.
+  /// Unless the cause has been reported already, a wait() ran into the deadline.
   static __device__ __noinline__ void raise_stall(const RoundArgs& args) {
     const Group& group = args.group;
     if (!Ticket{load_shared(group.gate->ticket)}.open()) return;
-    Fault stall = waiter(args).fault(FaultKind::kTimeout, 0);
-    stall.timeout_ns = load_shared(group.status->ranks[group.rank].timeout_ns);
-    raise_fault(*group.gate, *group.status, group.rank, stall);
+    const Waiter self = waiter(args);
+    raise_fault(
+        *group.gate, *group.status, group.rank,
+        judge_wait(*group.status, self, ~std::uint64_t{0}, Greetings{group, self.operation}));
   }
 
   static __device__ __noinline__ bool judge(const RoundArgs& args) {
     const Group& group = args.group;
     const Waiter self = waiter(args);
-    const Header* headers = group.slot(group.rank, self.operation).headers;
-    return may_keep_waiting(
-        *group.gate, *group.status, self, state().start_ns,
-        [&](int peer, Signature& other) { return headers[peer].read(self.operation, other); });
+    return may_keep_waiting(*group.gate, *group.status, self, start_ns(),
+                            Greetings{group, self.operation});
   }
 
   /// The last block out tells the worker. Its kernels are on this GPU, so device scope orders the

@@ -79,18 +79,18 @@ int current_device() {
   return driver().cuCtxGetDevice(&device) == CUDA_SUCCESS ? device : 0;
 }
 
-DeviceScope::DeviceScope(int device) {
+DeviceScope::DeviceScope(int device) : api_(driver()) {
   CUcontext wanted = primary_context(device);
   CUcontext current = nullptr;
-  driver().cuCtxGetCurrent(&current);
+  api_.cuCtxGetCurrent(&current);
   if (current == wanted) return;
-  check(driver().cuCtxPushCurrent(wanted), "switch context");
+  check(api_.cuCtxPushCurrent(wanted), "switch context");
   pushed_ = true;
 }
 
 DeviceScope::~DeviceScope() {
   CUcontext popped = nullptr;
-  if (pushed_) driver().cuCtxPopCurrent(&popped);
+  if (pushed_) api_.cuCtxPopCurrent(&popped);
 }
 
 std::shared_ptr<CUstream_st> make_stream() {

@@ -9,17 +9,37 @@
 
 namespace commd::gpu {
 
-#define COMMD_DRIVER_FUNCTIONS(X)                                                                  \
-  X(cuCtxGetCurrent)                                                                               \
-  X(cuCtxGetDevice) X(cuCtxPopCurrent) X(cuCtxPushCurrent) X(cuCtxSynchronize)                     \
-      X(cuDeviceCanAccessPeer) X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDeviceGetCount)          \
-          X(cuDeviceGetName) X(cuDeviceGetUuid_v2) X(cuDevicePrimaryCtxRetain) X(cuDeviceTotalMem) \
-              X(cuDriverGetVersion) X(cuGetErrorString) X(cuInit) X(cuMemAddressFree)              \
-                  X(cuMemAddressReserve) X(cuMemCreate) X(cuMemExportToShareableHandle)            \
-                      X(cuMemGetAllocationGranularity) X(cuMemHostGetDevicePointer)                \
-                          X(cuMemHostRegister) X(cuMemHostUnregister)                              \
-                              X(cuMemImportFromShareableHandle) X(cuMemMap) X(cuMemRelease)        \
-                                  X(cuMemSetAccess) X(cuMemUnmap) X(cuStreamWaitValue32)
+#define COMMD_DRIVER_FUNCTIONS(X)   \
+  X(cuCtxGetCurrent)                \
+  X(cuCtxGetDevice)                 \
+  X(cuCtxPopCurrent)                \
+  X(cuCtxPushCurrent)               \
+  X(cuCtxSynchronize)               \
+  X(cuDeviceCanAccessPeer)          \
+  X(cuDeviceGet)                    \
+  X(cuDeviceGetAttribute)           \
+  X(cuDeviceGetCount)               \
+  X(cuDeviceGetName)                \
+  X(cuDeviceGetUuid_v2)             \
+  X(cuDevicePrimaryCtxRetain)       \
+  X(cuDeviceTotalMem)               \
+  X(cuDriverGetVersion)             \
+  X(cuGetErrorString)               \
+  X(cuInit)                         \
+  X(cuMemAddressFree)               \
+  X(cuMemAddressReserve)            \
+  X(cuMemCreate)                    \
+  X(cuMemExportToShareableHandle)   \
+  X(cuMemGetAllocationGranularity)  \
+  X(cuMemHostGetDevicePointer)      \
+  X(cuMemHostRegister)              \
+  X(cuMemHostUnregister)            \
+  X(cuMemImportFromShareableHandle) \
+  X(cuMemMap)                       \
+  X(cuMemRelease)                   \
+  X(cuMemSetAccess)                 \
+  X(cuMemUnmap)                     \
+  X(cuStreamWaitValue32)
 
 /// cuda.h renames some functions to their current version, both here and where they are called.
 struct Driver {
@@ -47,6 +67,7 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
+  const Driver& api_;
   bool pushed_ = false;
 };
 

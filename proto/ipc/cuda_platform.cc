@@ -156,12 +156,13 @@ class CudaPlatform final : public Platform {
     const DeviceScope scope(device);
     check(driver().cuMemHostRegister(host, bytes, CU_MEMHOSTREGISTER_DEVICEMAP),
           "pin the status page");
-    const std::shared_ptr<void> registration(host, [device](void* pinned) {
+    std::shared_ptr<void> registration(host, [device](void* pinned) {
       quietly_on(device, [&] { driver().cuMemHostUnregister(pinned); });
     });
     CUdeviceptr on_device = 0;
     check(driver().cuMemHostGetDevicePointer(&on_device, host, 0), "map the status page");
-    return {registration, reinterpret_cast<void*>(on_device)};  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return {std::move(registration), reinterpret_cast<void*>(on_device)};
   }
 
  private:

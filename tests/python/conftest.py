@@ -21,6 +21,8 @@ def start(kind):
         pytest.skip("no GPU")
     if kind == "mps" and not Mps.available():
         pytest.skip("no MPS")
+    if kind == "cuda" and Mps.inherited():
+        pytest.skip("the environment turns MPS on")
     with contextlib.ExitStack() as stack:
         mps = stack.enter_context(Mps()) if kind == "mps" else None
         daemon = stack.enter_context(Daemon("host" if kind == "host" else "cuda", mps))

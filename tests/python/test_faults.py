@@ -101,14 +101,14 @@ def overlapping_graphs_are_refused(w):
         outs = [torch.zeros_like(x) for _ in range(2)]
         replays = [w.replayable(lambda out=out: tp.all_reduce(x, out=out)) for out in outs]
         tp.set_timeout(3)
+        w.meet()
         if w.rank == 0:
             for replay in replays:
                 with torch.cuda.stream(torch.cuda.Stream()):
                     replay()
             w.sync()
             assert all(out.isnan().all() for out in outs)
-            # CUDA may run the two streams one after the other, and then the first just times out.
-            with pytest.raises((commd.ConflictError, commd.DeadlineError)):
+            with pytest.raises(commd.ConflictError, match="overlapped another operation of rank 0"):
                 tp.check()
         w.meet()
 

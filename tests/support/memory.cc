@@ -86,6 +86,10 @@ std::shared_ptr<void> make_stream([[maybe_unused]] Place place) {
   if (place == Place::kCuda) {
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    // A stream's first launch sets it up, which may wait for the kernels of other streams.
+    const auto scratch = allocate(place, 1);
+    check(cudaMemsetAsync(scratch.get(), 0, 1, stream));
+    synchronize(place, stream);
     return {stream, cudaStreamDestroy};
   }
 #endif

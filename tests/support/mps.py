@@ -1,4 +1,7 @@
-"""A private MPS server, under which processes share one GPU without taking turns."""
+"""An MPS server, under which processes share one GPU without taking turns.
+
+It is a private one, unless the environment names one already.
+"""
 
 import os
 import shutil
@@ -13,17 +16,23 @@ class Mps:
     def available():
         return shutil.which(CONTROL) is not None
 
+    @staticmethod
+    def inherited():
+        return "CUDA_MPS_PIPE_DIRECTORY" in os.environ
+
     def __enter__(self):
-        self.folder = tempfile.TemporaryDirectory(prefix="mps")
-        self.env = dict.fromkeys(
-            ["CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"], self.folder.name
-        )
-        subprocess.run([CONTROL, "-d"], env=os.environ | self.env, check=True)
+        self.env = {}
+        if not self.inherited():
+            self.folder = tempfile.TemporaryDirectory(prefix="mps", ignore_cleanup_errors=True)
+            variables = ["CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"]
+            self.env = dict.fromkeys(variables, self.folder.name)
+            subprocess.run([CONTROL, "-d"], env=os.environ | self.env, check=True)
         return self
 
     def __exit__(self, *_):
-        self.tell("quit")
-        self.folder.cleanup()
+        if self.env:
+            self.tell("quit")
+            self.folder.cleanup()
 
     def tell(self, command):
         env = os.environ | self.env

@@ -59,8 +59,9 @@ TEST_P(AllReduce, TheWidestRowFitsTheSmallestSlotAtSixteenRanks) {
 TEST_P(AllReduce, InputsLargerThanTheSlotPassThroughItInLaps) {
   for (const int world_size : {2, 6}) {
     Rig rig(GetParam(), world_size);
-    expect_right_every_way(rig, {.tokens = 301, .hidden = 7168});
+    expect_right_every_way(rig, {.tokens = 151, .hidden = 7168});
     expect_right_every_way(rig, {.tokens = 8192, .hidden = 64});
+    expect_right(rig, {.tokens = 70, .hidden = 16385, .misalign_odd_ranks = true});
   }
 }
 
@@ -77,7 +78,7 @@ TEST_P(AllReduce, TakesEveryFormOfOperand) {
                                  CallSpec{.in_place = true}, CallSpec{.programmatic_launch = true},
                                  CallSpec{.wide_weight = true, .misalign_odd_ranks = true},
                                  CallSpec{.sm_budget = 1}, CallSpec{.sm_budget = kMaxSmBudget}}) {
-      for (const auto& [tokens, hidden] : {std::pair{2, 9000}, std::pair{70, 520}}) {
+      for (const auto& [tokens, hidden] : {std::pair{2, 9000}, {3, 7168}, {2, 4096}, {70, 520}}) {
         CallSpec spec = form;
         spec.dtype = dtype;
         spec.tokens = tokens;

@@ -67,7 +67,7 @@ TEST_F(Posts, MayNotReachPastTheArena) {
 }
 
 TEST_F(Posts, StayInsideTheArenaWhateverBitsAreFlipped) {
-  std::mt19937_64 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): repeatable
   int refused = 0;
   constexpr int kTrials = 20000;
   for (int trial = 0; trial < kTrials; ++trial) {

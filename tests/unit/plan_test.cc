@@ -10,7 +10,7 @@ void expect_sound(const AllReduceOp& op, const Group& group, const GpuShare& sha
   const Plan plan = make_plan(op, group, share);
   SCOPED_TRACE(::testing::Message() << group.world_size << " ranks, " << op.tokens << " x "
                                     << op.hidden << ", budget " << op.sm_budget);
-  const int blocks = plan.row_step * plan.parts;
+  const int blocks = plan.block_rows * plan.parts;
   EXPECT_EQ(std::int64_t{plan.rows} * plan.row_elements, op.tokens * op.hidden);
   EXPECT_GE(plan.parts * plan.part_packets * kPacketBytes,
             plan.row_elements * element_bytes(op.dtype));
@@ -20,6 +20,11 @@ void expect_sound(const AllReduceOp& op, const Group& group, const GpuShare& sha
   EXPECT_TRUE(plan.threads % 32 == 0 && plan.threads <= kMaxBlockThreads);
   EXPECT_TRUE(plan.parts == 1 || (plan.rows <= plan.row_step && blocks <= Slot::kMaxSplitBlocks));
   EXPECT_LE(blocks, op.sm_budget > 0 && op.sm_budget < share.sm_count ? op.sm_budget : kMaxBlocks);
+
+  EXPECT_TRUE(
+      plan.only_tile_packets == 0 ||
+      (plan.rows == plan.row_step && plan.part_packets <= plan.only_tile_packets * plan.threads));
+  EXPECT_LE(plan.parts, 32);  // One lane of a warp tells each part.
 
   const int operations = op.sm_budget == 0 ? 2 : 1;
   EXPECT_LE(operations * blocks * share.ranks_per_gpu,

@@ -93,9 +93,11 @@ class OnEachBackend : public ::testing::TestWithParam<Place> {
   }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type name
 #define COMMD_ON_EACH_BACKEND(Suite)                                               \
   using Suite = OnEachBackend;                                                     \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values(Place::kHost, Place::kCuda), \
                            ::testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace commd::testing
