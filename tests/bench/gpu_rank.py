@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import itertools
 import statistics
+import sys
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ import commd
 from cell import MAX_HIDDEN, MAX_TOKENS, Problem, grid
 from gpu_contenders import Commd, FlashInfer, Floor, TorchSymmetric
 
-REPLAYS = 15
+REPLAYS = 11
 
 
 def capture(variant, steps, library):
@@ -94,4 +95,6 @@ def run(rank, ranks, options):
             tried = [measure(v, cell, problems, library) for v in contender.variants(cell)]
             best = min(tried, key=lambda result: result["us"])
             rows.append({**dataclasses.asdict(cell), "contender": name, **best, "tried": tried})
+        if rank == 0:
+            print(cell, *(f"{row['us']:.1f}" for row in rows[-len(contenders) :]), file=sys.stderr)
     return rows
