@@ -23,7 +23,11 @@ from daemon import BIN, Daemon
 from mps import Mps
 from ranks import run_ranks
 
-ENV = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
+ENV = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+    "TORCH_SYMMMEM_IMPLICIT_POOL": "0",  # So that each tensor starts at its buffer's address.
+}
 
 
 def rank_main(rank, ranks, store, options):

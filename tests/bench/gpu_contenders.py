@@ -39,7 +39,7 @@ def check(error):
 
 def shared_bytes(count):
     """Zeroed memory on each rank, and where this process sees every rank's."""
-    tensor = symmetric.empty(count, dtype=torch.uint8, device="cuda").zero_()
+    tensor = symmetric.empty(count, dtype=torch.uint8, device="cuda:0").zero_()
     return tensor, list(symmetric.rendezvous(tensor, dist.group.WORLD).buffer_ptrs)
 
 
