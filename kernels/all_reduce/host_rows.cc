@@ -15,6 +15,8 @@
 namespace commd::host {
 namespace {
 
+// A helper that is not inlined would be compiled for the baseline vector width only.
+
 /// Work goes through a block on the stack, which stays in L1 and lets outputs alias inputs.
 constexpr std::int64_t kBlock = 512;
 using Block = std::array<float, kBlock>;
@@ -27,26 +29,29 @@ auto* elements(Byte* data, std::int64_t first) {
 }
 
 template <class Format>
-void load(Block& block, const std::byte* data, std::int64_t first, std::int64_t count) {
+[[gnu::always_inline]] inline void load(Block& block, const std::byte* data, std::int64_t first,
+                                        std::int64_t count) {
   const auto* source = elements<Format>(data, first);
   for (std::int64_t i = 0; i < count; ++i) block[i] = Format::widen(source[i]);
 }
 
 template <class Format>
-void add(Block& block, const std::byte* data, std::int64_t first, std::int64_t count) {
+[[gnu::always_inline]] inline void add(Block& block, const std::byte* data, std::int64_t first,
+                                       std::int64_t count) {
   const auto* source = elements<Format>(data, first);
   for (std::int64_t i = 0; i < count; ++i) block[i] += Format::widen(source[i]);
 }
 
 template <class Format>
-void store(const Block& block, std::byte* data, std::int64_t first, std::int64_t count) {
+[[gnu::always_inline]] inline void store(const Block& block, std::byte* data, std::int64_t first,
+                                         std::int64_t count) {
   auto* target = elements<Format>(data, first);
   for (std::int64_t i = 0; i < count; ++i) target[i] = Format::narrow(block[i]);
 }
 
 /// Element i always goes to lane i % kLanes, so the result does not depend on the vector width.
 template <class Format>
-float add_residual(const AllReduceOp& op, const std::byte* sum) {
+[[gnu::always_inline]] inline float add_residual(const AllReduceOp& op, const std::byte* sum) {
   constexpr std::int64_t kLanes = 64;
   std::array<float, kLanes> squares{};
   Block block;
@@ -70,7 +75,7 @@ float add_residual(const AllReduceOp& op, const std::byte* sum) {
 }
 
 template <class Format, class WeightFormat>
-void scale_row(const AllReduceOp& op, float scale) {
+[[gnu::always_inline]] inline void scale_row(const AllReduceOp& op, float scale) {
   const auto* hidden = elements<Format>(op.residual_out, 0);
   const auto* weight = elements<WeightFormat>(op.weight, 0);
   auto* out = elements<Format>(op.output, 0);
