@@ -78,7 +78,7 @@ struct Format16 {
   static constexpr std::uint32_t kNegativeZero = 0x80008000;
 
   static __device__ Pair pair(std::uint32_t word) { return reinterpret_cast<const Pair&>(word); }
-  static __device__ std::uint32_t word(Pair pair) {
+  static __device__ std::uint32_t word(const Pair& pair) {
     return reinterpret_cast<const std::uint32_t&>(pair);
   }
   static __device__ std::uint32_t add(std::uint32_t a, std::uint32_t b) {

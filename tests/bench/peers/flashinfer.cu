@@ -1,10 +1,15 @@
 // Calls FlashInfer's fused kernel through its own launcher. The header comes from the installed
 // flashinfer-python package when the benchmark runs.
 
+#include <algorithm>
+
 // The launcher sizes its grid for a GPU of its own. This lets support.cu tell it another SM count.
 namespace flashinfer::trtllm_allreduce_fusion {
 [[gnu::weak]] int get_sm_count();
-}
+#ifdef __clang__
+using std::min;  // nvcc has a global one for host code.
+#endif
+}  // namespace flashinfer::trtllm_allreduce_fusion
 
 #include <flashinfer/comm/trtllm_allreduce_fusion.cuh>
 
