@@ -4,7 +4,6 @@
 #include <array>
 #include <map>
 
-#include "commd/error.h"
 #include "daemon/runner.h"
 #include "kernels/all_reduce/cuda.h"
 #include "proto/ipc/cuda_driver.h"
@@ -14,27 +13,20 @@ namespace {
 
 constexpr Polling kPolling{std::chrono::milliseconds(200), 4096};
 
-/// One GPU's lanes. Each has a stream, and a thread of its own so that ranks launch side by side.
+/// One GPU's streams, a lane each, and the thread that launches on them.
 class Gpu {
  public:
-  explicit Gpu(int device) : device_(device) {}
+  explicit Gpu(int device)
+      : device_(device), queue_([this](const Task& task) { launch(task); }, kPolling) {}
 
   void prepare(int lane, DType dtype) {
     const gpu::DeviceScope scope(device_);
     gpu::load_all_reduce_kernels(dtype);
     if (!event_) event_ = gpu::make_event();
     if (!streams_.at(lane)) streams_.at(lane) = gpu::make_stream();
-    queues_.try_emplace(lane, [this](const Task& task) { launch(task); }, kPolling);
   }
 
-  void submit(const Task& task) {
-    try {
-      if (task.seat.lanes != lanes_) change_lanes(task.seat.lanes);
-    } catch (const Error& error) {
-      report_failure(task, error);
-    }
-    queues_.at(task.seat.lane).push(task);
-  }
+  void submit(const Task& task) { queue_.push(task); }
 
   void drain() const {
     const gpu::DeviceScope scope(device_);
@@ -47,6 +39,7 @@ class Gpu {
   void launch(const Task& task) {
     // The thread serves only this GPU, so its context can stay current.
     thread_local const gpu::DeviceScope scope(device_);
+    if (task.seat.lanes != lanes_) change_lanes(task.seat.lanes);
     gpu::launch_all_reduce(task.op, task.group, task.share, streams_.at(task.seat.lane).get(),
                            task.completion);
   }
@@ -54,10 +47,6 @@ class Gpu {
   /// Each lane's grid is sized for its buffer's lanes being all that run. So a buffer with another
   /// number of them must not start early on a stream that the last one left idle.
   void change_lanes(int lanes) {
-    for (const auto& [lane, queue] : queues_) {
-      while (!queue.idle()) std::this_thread::yield();
-    }
-    const gpu::DeviceScope scope(device_);
     for (int old_lane = 0; old_lane < lanes_; ++old_lane) {
       gpu::check_runtime(cudaEventRecord(event_.get(), streams_.at(old_lane).get()),
                          "order streams");
@@ -73,7 +62,7 @@ class Gpu {
   int lanes_ = 0;
   std::array<std::shared_ptr<CUstream_st>, kMaxRanks> streams_;
   std::shared_ptr<CUevent_st> event_;
-  std::map<int, TaskQueue> queues_;
+  TaskQueue queue_;
 };
 
 class CudaRunner final : public Runner {

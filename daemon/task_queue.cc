@@ -4,11 +4,6 @@
 
 namespace commd::daemon {
 
-void report_failure(const Task& task, const std::exception& error) {
-  spdlog::error("rank {}: {}", task.group.rank, error.what());
-  task.status->report(Reporter::kernel(task.group.rank), {FaultKind::kLaunchFailed});
-}
-
 TaskQueue::TaskQueue(std::function<void(const Task&)> run, Polling polling)
     : run_(std::move(run)),
       polling_(polling),
@@ -20,15 +15,14 @@ void TaskQueue::push(const Task& task) {
     tasks_.push_back(task);
   }
   // After the lock is free, or the polling thread would go to sleep on it.
-  ++unfinished_;
+  ++count_;
   filled_.notify_one();
 }
 
 void TaskQueue::serve(const std::stop_token& stop) {
   while (true) {
     const auto until = std::chrono::steady_clock::now() + polling_.duration;
-    for (unsigned polls = 1; unfinished_ <= 0 && std::chrono::steady_clock::now() < until;
-         ++polls) {
+    for (unsigned polls = 1; count_ <= 0 && std::chrono::steady_clock::now() < until; ++polls) {
       polling_.relax(polls);
     }
 
@@ -36,15 +30,16 @@ void TaskQueue::serve(const std::stop_token& stop) {
     if (!filled_.wait(lock, stop, [&] { return !tasks_.empty(); })) return;
     const Task task = tasks_.front();
     tasks_.pop_front();
+    --count_;
     lock.unlock();
 
     try {
       run_(task);
     } catch (const std::exception& error) {
-      report_failure(task, error);
+      spdlog::error("rank {}: {}", task.group.rank, error.what());
+      task.status->report(Reporter::kernel(task.group.rank), {FaultKind::kLaunchFailed});
     }
     --*task.unlaunched;
-    --unfinished_;
   }
 }
 

@@ -122,8 +122,6 @@ struct OneShot {
     const std::byte* input = args.op.input;
     for (int row = begin; row < end; row += plan.row_step) {
       const int next = row + plan.row_step;
-      share.prefetch(input, next + plan.row_step);
-      share.prefetch(args.op.residual, next);
       if (next < end) {
         send_row(args, round, share, begin, next, share.load(input, next, share.first_tile()));
       }
@@ -186,8 +184,6 @@ struct TwoShot {
                                                     int begin, int end) {
     const int step = args.plan.row_step;
     for (int row = begin; row - step < end; row += step) {
-      share.prefetch(args.op.input, row + 2 * step);
-      share.prefetch(args.op.residual, row);
       if (row + step < end) {
         send_row(args, round, share, begin, row + step,
                  share.load(args.op.input, row + step, share.first_tile()));

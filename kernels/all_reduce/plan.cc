@@ -61,35 +61,20 @@ bool try_one_tile(Plan& plan, int packets, int parts, int sm_budget, const GpuSh
   return true;
 }
 
-/// One SM is slow to move a row to and from many peers. Sharing the row between blocks divides that
-/// time, for one more trip to L2 if there is a norm. It pays while there are few rows.
-bool try_split(Plan& plan, int world_size, int sm_budget, const GpuShare& share) {
-  constexpr int kFewBlocks = 16;
-  const bool too_wide = plan.row_packets > 2 * kMaxBlockThreads;
-  if (plan.algorithm != Algorithm::kOneShot || (world_size <= 2 && !too_wide) ||
-      plan.row_packets > Slot::kMaxSplitPartials * kWarp) {
-    return false;
-  }
-  for (const int threads : {128, 256, kMaxBlockThreads}) {
-    const int parts = ceil_div(plan.row_packets, threads);
-    const bool pays = plan.rows <= kFewBlocks / parts || threads == kMaxBlockThreads;
-    if (pays && try_one_tile(plan, 1, parts, sm_budget, share)) return true;
-  }
-  return false;
-}
-
-/// Two packets a thread are a little faster, but then a thread polls one peer at a time.
-bool try_whole_rows(Plan& plan, int world_size, int sm_budget, const GpuShare& share) {
-  const int preferred = world_size <= 2 ? 2 : 1;
-  return try_one_tile(plan, preferred, 1, sm_budget, share) ||
-         try_one_tile(plan, 3 - preferred, 1, sm_budget, share);
+/// One SM is slow to move a wide row to and from many peers. Sharing the row between blocks divides
+/// that time, for one more trip to L2 if there is a norm.
+int parts_worth_having(const Plan& plan, int world_size) {
+  constexpr int kSentPacketsPerBlock = 64 * kKiB / kPacketBytes;
+  const bool fits_one_block = plan.row_packets <= (world_size <= 2 ? 2 : 1) * kMaxBlockThreads;
+  if (plan.algorithm != Algorithm::kOneShot || plan.row_packets > Slot::kMaxSplitPartials * kWarp)
+    return 1;
+  return std::max(ceil_div(plan.row_packets * (world_size - 1), kSentPacketsPerBlock),
+                  fits_one_block ? 1 : ceil_div(plan.row_packets, kMaxBlockThreads));
 }
 
 void plan_laps(Plan& plan, int sm_budget, const GpuShare& share) {
   const int wanted = ceil_div(plan.row_packets, lap_tile_packets(plan.algorithm));
-  // Only a few of a two-shot block's threads sum its segment, so more and smaller blocks do better.
-  const int most = plan.algorithm == Algorithm::kTwoShot ? kMaxBlockThreads / 2 : kMaxBlockThreads;
-  plan.threads = round_up(ceil_div(wanted, ceil_div(wanted, most)), kWarp);
+  plan.threads = round_up(ceil_div(wanted, ceil_div(wanted, kMaxBlockThreads)), kWarp);
   plan.parts = 1;
   plan.part_packets = plan.row_packets;
   const int blocks = max_blocks(plan.threads, sm_budget, share);
@@ -103,8 +88,11 @@ Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share)
   choose_rows(plan, op, share);
   lay_out_slot(plan, choose_algorithm(op, group.world_size), group);
   if (plan.lap_rows == 0) lay_out_slot(plan, Algorithm::kTwoShot, group);
-  if (!try_split(plan, group.world_size, op.sm_budget, share) &&
-      !try_whole_rows(plan, group.world_size, op.sm_budget, share)) {
+  const auto one_tile = [&](int packets, int parts) {
+    return try_one_tile(plan, packets, parts, op.sm_budget, share);
+  };
+  if (!one_tile(1, parts_worth_having(plan, group.world_size)) && !one_tile(1, 1) &&
+      !one_tile(2, 1)) {
     plan_laps(plan, op.sm_budget, share);
   }
   plan.lap_rows -= plan.lap_rows % plan.row_step;

@@ -92,12 +92,6 @@ class Share {
     }
   }
 
-  /// Does nothing for a missing tensor or a row past the end. The last thread is the least busy.
-  __device__ void prefetch(const std::byte* tensor, int row) const {
-    if (threadIdx.x + 1 != blockDim.x || tensor == nullptr || row >= plan_.rows) return;
-    Access::prefetch(row_of(tensor, row), plan_.row_packets);
-  }
-
   __device__ void poison(std::byte* tensor) const {
     for (int row = first_row(); row < plan_.rows; row += plan_.row_step) {
 #pragma unroll 1

@@ -10,15 +10,6 @@ namespace commd::gpu {
 
 /// For rows that start on a packet boundary and hold whole packets.
 struct Aligned {
-  /// Asks for a row to be brought into L2. It takes no registers, and one thread asks for all.
-  static __device__ void prefetch([[maybe_unused]] const std::byte* row,
-                                  [[maybe_unused]] int packets) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row),
-                 "r"(packets * int{sizeof(Packet)}));
-#endif
-  }
-
   template <class Format>
   static __device__ Packet load(const std::byte* row, int packet, int /*elements*/) {
     const uint4 words = reinterpret_cast<const uint4*>(row)[packet];
@@ -34,8 +25,6 @@ struct Aligned {
 
 /// For any row. Elements past its end read as zero and are not written.
 struct Ragged {
-  static __device__ void prefetch(const std::byte* /*row*/, int /*packets*/) {}
-
   template <class Format>
   static __device__ Packet load(const std::byte* row, int packet, int elements) {
     const int first = packet * Values<Format>::kCount;
