@@ -3,15 +3,20 @@
 add_library(commd_client OBJECT
   arena.cc
   attachment.cc
+  change_request.cc
   commd.cc
   connection.cc
   fork_safety.cc
   host_launcher.cc
+  keeper.cc
   lease.cc
   operands.cc
+  rank.cc
   rank_memory.cc
+  remodel.cc
   settings.cc
   staging.cc
+  turnstile.cc
   watchdog.cc)
 target_include_directories(commd_client PUBLIC include)
 target_link_libraries(commd_client PUBLIC commd_proto)

@@ -5,16 +5,12 @@
 
 namespace commd::client {
 
-Arena::Arena(Platform& platform, int device, const UniqueFd& fd, const v1::MemoryUse& sizes)
-    : mapping_(platform, device, sizes.staging_bytes() + sizes.arena_bytes(), fd),
-      staging_bytes_(sizes.staging_bytes()) {}
-
-std::shared_ptr<std::byte> Arena::allocate(std::int64_t bytes) {
+std::shared_ptr<std::byte> Arena::allocate(std::int64_t bytes, std::int64_t arena_bytes) {
   if (bytes < 0) fail(ErrorCode::kInvalidArgument, "cannot allocate {} bytes", bytes);
   // Capped first, so that rounding cannot overflow.
   const std::int64_t needed =
-      round_up(std::clamp<std::int64_t>(bytes, 1, mapping_.bytes() + 1), Staging::kAlignment);
-  std::int64_t start = staging_bytes_;
+      round_up(std::clamp<std::int64_t>(bytes, 1, arena_bytes + 1), Staging::kAlignment);
+  std::int64_t start = 0;
   {
     const std::lock_guard lock(mutex_);
     std::int64_t used = 0;
@@ -23,24 +19,29 @@ std::shared_ptr<std::byte> Arena::allocate(std::int64_t bytes) {
       start = end;
       used += end - begin;
     }
-    if (start + needed > mapping_.bytes()) {
+    if (start + needed > arena_bytes) {
       fail(
           ErrorCode::kOutOfMemory,
           "the arena has no room for {}: {} of its {} is in use; drop tensors or raise arena_bytes",
-          human_bytes(bytes), human_bytes(used), human_bytes(mapping_.bytes() - staging_bytes_));
+          human_bytes(bytes), human_bytes(used), human_bytes(arena_bytes));
     }
     taken_.emplace(start, start + needed);
+    pinned_bytes_ = std::max(pinned_bytes_, start + needed);
   }
-  return {base() + start, [self = shared_from_this(), start](std::byte*) {
+  return {mapping_.base() + start, [self = shared_from_this(), start](std::byte*) {
             const std::lock_guard lock(self->mutex_);
             self->taken_.erase(start);
           }};
 }
 
-bool Arena::holds(const std::byte* data, std::int64_t bytes) const {
-  const auto offset = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(data) -
-                                                reinterpret_cast<std::uintptr_t>(base()));
-  return offset >= staging_bytes_ && offset <= mapping_.bytes() - bytes;
+std::int64_t Arena::pinned_bytes() {
+  const std::lock_guard lock(mutex_);
+  return pinned_bytes_;
+}
+
+void Arena::unpin_dropped() {
+  const std::lock_guard lock(mutex_);
+  pinned_bytes_ = taken_.empty() ? 0 : taken_.rbegin()->second;
 }
 
 }  // namespace commd::client

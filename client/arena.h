@@ -13,20 +13,25 @@ namespace commd::client {
 /// A rank's memory that the daemon can also reach. Blocks keep it mapped, even past close().
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
-  Arena(Platform& platform, int device, const UniqueFd& fd, const v1::MemoryUse& sizes);
+  Arena(Platform& platform, int device, std::int64_t reserved_bytes)
+      : mapping_(platform, {device}, reserved_bytes) {}
 
-  /// First fit, aligned for any kernel. Thread-safe.
-  std::shared_ptr<std::byte> allocate(std::int64_t bytes);
+  /// First fit within `arena_bytes`, aligned for any kernel. Thread-safe.
+  std::shared_ptr<std::byte> allocate(std::int64_t bytes, std::int64_t arena_bytes);
 
-  [[nodiscard]] std::byte* base() const { return mapping_.base(); }
-  [[nodiscard]] Staging staging() const { return {base(), staging_bytes_}; }
-  [[nodiscard]] bool holds(const std::byte* data, std::int64_t bytes) const;
+  /// How far blocks have reached. One that was dropped still counts, since a stream may be using
+  /// it.
+  [[nodiscard]] std::int64_t pinned_bytes();
+  /// For when the process's GPU work has finished: only blocks that are held count from now on.
+  void unpin_dropped();
+
+  [[nodiscard]] Mapping& mapping() { return mapping_; }
 
  private:
   Mapping mapping_;
-  std::int64_t staging_bytes_;
   std::mutex mutex_;
   std::map<std::int64_t, std::int64_t> taken_;  // From each block's start to its end.
+  std::int64_t pinned_bytes_ = 0;
 };
 
 }  // namespace commd::client

@@ -17,14 +17,24 @@ struct AttachParameters {
   const JoinOptions& options;
 };
 
-/// A rank's hold on a buffer. Building one goes through the whole Attach exchange.
+/// A rank's hold on a buffer. Building one goes through the first steps of Attach.
 struct Attachment {
   explicit Attachment(const AttachParameters& parameters);
 
-  Lease lease;
+  /// Finds a new daemon and hands it the buffer. `membership` must be current.
+  void reattach(const std::function<void()>& while_waiting);
+
+  [[nodiscard]] const std::string& name() const { return join.key().name(); }
+
+  const std::string socket;
+  v1::AttachRequest::Join join;
+  std::unique_ptr<Lease> lease;
   Settings settings;
+  v1::Membership membership;
   std::unique_ptr<RankMemory> memory;
   std::unique_ptr<Launcher> launcher;
 };
+
+v1::Problem to_problem(const Error& error);
 
 }  // namespace commd::client

@@ -15,6 +15,9 @@ class Connection {
  public:
   using Stub = v1::BufferService::Stub;
 
+  /// Longer than the daemon waits for the workers of one change.
+  static constexpr std::chrono::seconds kChangeTimeout{90};
+
   /// Throws kUnavailable if nothing listens at the path.
   explicit Connection(std::string socket_path);
 
@@ -23,9 +26,9 @@ class Connection {
 
   template <class Request, class Response>
   Response call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
-                const Request& request = {}) const {
+                const Request& request = {}, std::chrono::seconds timeout = kCallTimeout) const {
     grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + kCallTimeout);
+    context.set_deadline(std::chrono::system_clock::now() + timeout);
     Response response;
     check((stub().*method)(&context, request, &response));
     return response;

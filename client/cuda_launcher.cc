@@ -1,6 +1,8 @@
 #include <cuda_runtime_api.h>
 
+#include <chrono>
 #include <optional>
+#include <thread>
 
 #include "client/launcher.h"
 #include "client/staging.h"
@@ -12,6 +14,11 @@ namespace {
 
 using gpu::check_runtime;
 using gpu::Stream;
+
+bool is_done(cudaError_t query) {
+  if (query != cudaErrorNotReady) check_runtime(query, "run the buffer's operations");
+  return query == cudaSuccess;
+}
 
 /// Makes a call wait for the last one, if that was on another stream. It cannot see graph replays;
 /// the kernels refuse those if they overlap.
@@ -30,12 +37,14 @@ class StreamOrder {
     if (last.id && (capturing ? last.id == id && last.stream != stream : last.id != id)) {
       check_runtime(cudaStreamWaitEvent(stream, last.event.get()), "order two streams");
     }
-    enqueue();
+    enqueue(capturing);
     // Recorded now, since the stream may be destroyed before the next call.
     check_runtime(cudaEventRecord(last.event.get(), stream), "record an event");
     last.stream = stream;
     last.id = id;
   }
+
+  [[nodiscard]] cudaEvent_t last_eager_event() const { return eager_.event.get(); }
 
  private:
   struct Last {
@@ -48,27 +57,66 @@ class StreamOrder {
   Last captured_;
 };
 
+/// Makes a graph that `stream` is capturing count among `captures` until it, and every instance of
+/// it, is destroyed.
+class CaptureNotes {
+ public:
+  void note(Stream stream, Captures& captures, const Captures::Reach& reach) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    cudaGraph_t graph = nullptr;
+    check_runtime(cudaStreamGetCaptureInfo(stream, &status, &id, &graph), "inspect the stream");
+    if (status != cudaStreamCaptureStatusActive || (id == id_ && reach.bytes <= bytes_)) return;
+
+    using Held = std::shared_ptr<const Captures::Reach>;
+    auto held = std::make_unique<Held>(captures.add(reach));
+    cudaUserObject_t object = nullptr;
+    check_runtime(cudaUserObjectCreate(
+                      &object, held.get(), [](void* owned) { delete static_cast<Held*>(owned); }, 1,
+                      cudaUserObjectNoDestructorSync),
+                  "follow a graph");
+    [[maybe_unused]] const Held* owned_by_object = held.release();
+    const cudaError_t result = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
+    if (result != cudaSuccess) cudaUserObjectRelease(object);
+    check_runtime(result, "follow a graph");
+    id_ = id;
+    bytes_ = reach.bytes;
+  }
+
+ private:
+  std::optional<unsigned long long> id_;
+  std::int64_t bytes_ = 0;
+};
+
 /// Built with the rank's context current.
 class CudaLauncher final : public Launcher {
  public:
-  CudaLauncher(const RankMemory& memory, DType dtype) : memory_(memory) {
+  explicit CudaLauncher(RankMemory& memory) : memory_(memory) {
     gpu::load_gate_kernels();
     if (memory.is_inline()) {
-      can_launch_early_ = gpu::load_all_reduce_kernels(dtype);
+      can_launch_early_ = gpu::load_all_reduce_kernels();
     } else {
       gpu::load_handoff_kernels();
     }
   }
 
-  void run(const AllReduceOp& call, void* handle) override {
+  void run(const AllReduceOp& call, const Capacity& capacity, void* handle) override {
     const gpu::DeviceScope scope(memory_.device);
     auto* stream = static_cast<Stream>(handle);
     AllReduceOp op = call;
     op.programmatic_launch = call.programmatic_launch && can_launch_early_;
-    order_.run(stream, [&] {
-      if (memory_.is_inline())
-        return gpu::launch_all_reduce(op, memory_.group, memory_.share, stream);
-      for_each_handoff(*memory_.arena, op, memory_.waits_on_stream, [&](const Handoff& handoff) {
+    order_.run(stream, [&](bool capturing) {
+      const auto note = [&](std::int64_t reach_bytes) {
+        const auto shown =
+            Signature::make(op.kind, op.dtype, op.algorithm, op.tokens, op.hidden, 0);
+        notes_.note(stream, memory_.captures, {reach_bytes, shown});
+      };
+      if (memory_.is_inline()) {
+        if (capturing) note(slot_reach(op, capacity.slot_bytes));
+        return gpu::launch_all_reduce(op, memory_.group_for(capacity), memory_.share, stream);
+      }
+      for_each_handoff(memory_, capacity, op, [&](const Handoff& handoff) {
+        if (capturing) note(handoff.reach_bytes);
         gpu::launch_handoff(handoff, memory_.group, memory_.page.device(), stream);
       });
     });
@@ -77,21 +125,53 @@ class CudaLauncher final : public Launcher {
   void reject(void* handle) override {
     const gpu::DeviceScope scope(memory_.device);
     auto* stream = static_cast<Stream>(handle);
-    order_.run(stream, [&] { gpu::launch_rejection(memory_.group, stream); });
+    order_.run(stream, [&](bool) { gpu::launch_rejection(memory_.group, stream); });
   }
 
-  bool close_gate() override {
+  /// A stream that is not valid is left for run() to report.
+  [[nodiscard]] bool is_capturing(void* stream) const override {
     const gpu::DeviceScope scope(memory_.device);
-    const int rank = memory_.group.rank;
-    gpu::launch_gate_closer(memory_.group.gate, &memory_.group.status->ranks[rank].drained,
-                            side_stream_.get());
-    // Or synchronising here would break a capture that is under way.
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    const cudaError_t result = cudaStreamSynchronize(side_stream_.get());
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    check_runtime(result, "close the gate");
-    return load_shared(memory_.status().ranks[rank].drained) != 0;
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    return cudaStreamIsCapturing(static_cast<Stream>(stream), &status) == cudaSuccess &&
+           status != cudaStreamCaptureStatusNone;
+  }
+
+  [[nodiscard]] bool fits(const AllReduceOp& op, const Capacity& capacity) const override {
+    return memory_.is_inline() ? slot_reach(op, Slot::kMaxBytes) <= capacity.slot_bytes
+                               : op.tokens <= rows_per_handoff(capacity, op);
+  }
+
+  [[nodiscard]] bool has_queued_calls() const override {
+    const gpu::DeviceScope scope(memory_.device);
+    const gpu::BesideCaptures beside;
+    return !is_done(cudaEventQuery(order_.last_eager_event()));
+  }
+
+  /// The side stream may share a hardware queue with one that waits for a peer, hence the patience.
+  std::uint64_t order_gate(GateOrder order) override {
+    constexpr std::chrono::seconds kPatience{1};
+    const gpu::DeviceScope scope(memory_.device);
+    const gpu::BesideCaptures beside;
+    const std::lock_guard lock(side_mutex_);
+    gpu::launch_gate_order(memory_.group, order, side_stream_.get());
+    if (order.action == GateOrder::kUnguard) return 0;
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    while (!is_done(cudaStreamQuery(side_stream_.get()))) {
+      if (std::chrono::steady_clock::now() > deadline) return GateOrder::kBusy;
+      std::this_thread::yield();
+    }
+    return load_shared(memory_.own_status().gate_answer);
+  }
+
+  void show_gate() override {
+    const gpu::DeviceScope scope(memory_.device);
+    const gpu::BesideCaptures beside;
+    const std::unique_lock lock(side_mutex_, std::try_to_lock);
+    if (!lock || !is_done(cudaStreamQuery(side_stream_.get()))) return;
+    check_runtime(
+        cudaMemcpyAsync(&memory_.page.host().gates[memory_.group.rank], memory_.group.gate,
+                        sizeof(Gate), cudaMemcpyDeviceToHost, side_stream_.get()),
+        "copy the gate");
   }
 
   /// Graphs may be replaying on streams that this library has never seen.
@@ -104,17 +184,24 @@ class CudaLauncher final : public Launcher {
   }
 
  private:
-  const RankMemory& memory_;
+  [[nodiscard]] std::int64_t slot_reach(const AllReduceOp& op, std::int64_t slot_bytes) const {
+    return gpu::reach_bytes(
+        gpu::make_plan(op, memory_.group_for({.slot_bytes = slot_bytes}), memory_.share));
+  }
+
+  RankMemory& memory_;
   bool can_launch_early_ = false;
   StreamOrder order_;
+  CaptureNotes notes_;
+  std::mutex side_mutex_;
   std::shared_ptr<CUstream_st> side_stream_ = gpu::make_stream();
 };
 
 }  // namespace
 
-std::unique_ptr<Launcher> make_cuda_launcher(const RankMemory& memory, DType dtype) {
+std::unique_ptr<Launcher> make_cuda_launcher(RankMemory& memory) {
   const gpu::DeviceScope scope(memory.device);
-  return std::make_unique<CudaLauncher>(memory, dtype);
+  return std::make_unique<CudaLauncher>(memory);
 }
 
 }  // namespace commd::client

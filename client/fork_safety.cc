@@ -3,36 +3,32 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <set>
 
-#include "proto/ipc/unique_fd.h"
+#include "proto/ipc/sockets.h"
 
 namespace commd::client {
 namespace {
 
-ino_t socket_inode(int fd) {
-  struct stat info{};
-  return fstat(fd, &info) == 0 && S_ISSOCK(info.st_mode) ? info.st_ino : 0;
-}
-
-struct Sockets {
+struct Descriptors {
   std::mutex mutex;
   // gRPC closes a socket when it likes, so the inode tells whether a number still means it.
   std::map<int, ino_t> inodes;
+  std::set<int> private_fds;
   std::atomic<unsigned> generation{0};
 
-  static Sockets& get() {
-    static Sockets* const sockets = [] {
-      auto* created = new Sockets;
+  static Descriptors& get() {
+    static Descriptors* const all = [] {
+      auto* created = new Descriptors;
       pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
                      [] { get().let_go(); });
       return created;
     }();
-    return *sockets;
+    return *all;
   }
 
   /// Swaps in a dead socket, so that the number is not reused under code that still holds it.
@@ -42,6 +38,7 @@ struct Sockets {
     for (const auto& [fd, inode] : inodes) {
       if (socket_inode(fd) == inode) dup3(dead.get(), fd, O_CLOEXEC);
     }
+    for (const int fd : private_fds) dup3(dead.get(), fd, O_CLOEXEC);
     mutex.unlock();
   }
 };
@@ -49,11 +46,24 @@ struct Sockets {
 }  // namespace
 
 void close_in_children(int fd) {
-  Sockets& sockets = Sockets::get();
-  const std::lock_guard lock(sockets.mutex);
-  sockets.inodes[fd] = socket_inode(fd);
+  Descriptors& all = Descriptors::get();
+  const std::lock_guard lock(all.mutex);
+  all.inodes[fd] = socket_inode(fd);
 }
 
-unsigned fork_generation() { return Sockets::get().generation; }
+PrivateFd::PrivateFd(UniqueFd fd) : fd_(std::move(fd)) {
+  if (!fd_) return;
+  const std::lock_guard lock(Descriptors::get().mutex);
+  Descriptors::get().private_fds.insert(fd_.get());
+}
+
+PrivateFd::~PrivateFd() {
+  if (!fd_) return;
+  const std::lock_guard lock(Descriptors::get().mutex);
+  Descriptors::get().private_fds.erase(fd_.get());
+  fd_ = {};
+}
+
+unsigned fork_generation() { return Descriptors::get().generation; }
 
 }  // namespace commd::client

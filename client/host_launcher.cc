@@ -21,38 +21,44 @@ class HostLauncher final : public Launcher {
  public:
   explicit HostLauncher(const RankMemory& memory) : memory_(memory) {}
 
-  void run(const AllReduceOp& op, void* /*stream*/) override {
-    if (memory_.is_inline()) {
-      host::run_all_reduce(op, memory_.group);
-      return;
-    }
+  void run(const AllReduceOp& op, const Capacity& capacity, void* /*stream*/) override {
     bool ok = true;
-    for_each_handoff(*memory_.arena, op, false,
-                     [&](const Handoff& handoff) { ok = ok && hand_off(handoff); });
-    if (!ok) host::poison_outputs(op);
+    if (memory_.is_inline()) {
+      ok = host::run_all_reduce(op, memory_.group_for(capacity));
+    } else {
+      for_each_handoff(memory_, capacity, op,
+                       [&](const Handoff& handoff) { ok = ok && hand_off(handoff); });
+      if (!ok) host::poison_outputs(op);
+    }
+    // The cause has been reported, unless a peer wrote over the page.
+    if (!ok) memory_.report(FaultKind::kNone);
   }
 
   void reject(void* /*stream*/) override { host::count_rejection(memory_.group); }
 
-  // Operations end within run(), so there is never one to wait for.
-  bool close_gate() override {
-    std::atomic_ref(memory_.group.gate->ticket) |= Ticket::kClosed;
-    return true;
+  [[nodiscard]] bool fits(const AllReduceOp& op, const Capacity& capacity) const override {
+    return memory_.is_inline() || op.tokens <= rows_per_handoff(capacity, op);
   }
+  std::uint64_t order_gate(GateOrder order) override { return memory_.group.gate->obey(order); }
+
+  // Operations end within run(), and the gate is in the page.
+  [[nodiscard]] bool is_capturing(void* /*stream*/) const override { return false; }
+  [[nodiscard]] bool has_queued_calls() const override { return false; }
+  void show_gate() override {}
   bool drain() override { return true; }
 
  private:
   [[nodiscard]] bool hand_off(Handoff handoff) const {
-    const Group& group = memory_.group;
-    const Ticket ticket = host::take_ticket(*group.gate);
-    if (!ticket.open()) return false;
-    handoff.post.signature = handoff.post.signature.after_rejections(ticket.rejections());
-    const Waiter waiter{group.rank, group.world_size, ticket.operation(), handoff.post.signature};
-    Mailbox& mailbox = memory_.mailbox(group.rank);
+    const host::Visit visit(memory_.group, handoff.post.signature, handoff.input_bytes,
+                            handoff.reach_bytes);
+    if (!visit.admitted()) return false;
+    const Waiter& waiter = visit.waiter();
+    handoff.post.signature = waiter.signature;
+    Mailbox& mailbox = memory_.mailbox();
 
     copy(handoff.inputs);
     mailbox.write(waiter.operation, handoff.post);
-    eventfd_write(memory_.doorbell.get(), 1);
+    eventfd_write(memory_.doorbell.fd().get(), 1);
     const auto number = static_cast<std::uint32_t>(waiter.operation);
     const auto await = [&](auto patient) {
       return host::wait_for_change(mailbox.completed, number - 1, mailbox.sleepers, patient);
@@ -62,8 +68,10 @@ class HostLauncher final : public Launcher {
         await([&](std::uint64_t waited_ns) { return may_await_daemon(page, waiter, waited_ns); }) ||
         (page.is_running(number) &&
          await([](std::uint64_t waited_ns) { return waited_ns < SharedPage::kGraceNs; }));
-    if (completed) copy(handoff.outputs);
-    return completed;
+    if (!completed || load_shared(mailbox.completed) != number) return false;
+    copy(handoff.outputs);
+    visit.note_success();
+    return true;
   }
 
   const RankMemory& memory_;
@@ -71,7 +79,7 @@ class HostLauncher final : public Launcher {
 
 }  // namespace
 
-std::unique_ptr<Launcher> make_host_launcher(const RankMemory& memory) {
+std::unique_ptr<Launcher> make_host_launcher(RankMemory& memory) {
   return std::make_unique<HostLauncher>(memory);
 }
 

@@ -7,23 +7,34 @@
 
 namespace commd::client {
 
-/// Runs one rank's operations on one backend, itself or through the daemon. Its caller makes one
-/// call at a time.
+/// Runs one rank's operations on one backend, itself or through the daemon.
 class Launcher {
  public:
   virtual ~Launcher() = default;
 
+  // One call at a time.
+
   /// `op` is valid. If the operation fails, that shows on the status page.
-  virtual void run(const AllReduceOp& op, void* stream) = 0;
+  virtual void run(const AllReduceOp& op, const Capacity& capacity, void* stream) = 0;
   virtual void reject(void* stream) = 0;
-  /// True if nothing will touch the slots from now on, a replayed graph included.
-  virtual bool close_gate() = 0;
+
+  // From any thread, at any time.
+
+  [[nodiscard]] virtual bool is_capturing(void* stream) const = 0;
+  /// Whether any larger capacity would run `op` in the same way.
+  [[nodiscard]] virtual bool fits(const AllReduceOp& op, const Capacity& capacity) const = 0;
+  /// Whether a call that has returned has yet to finish. Graph replays do not count.
+  [[nodiscard]] virtual bool has_queued_calls() const = 0;
+  /// Returns the gate's answer, which for kUnguard means nothing.
+  virtual std::uint64_t order_gate(GateOrder order) = 0;
+  /// Brings SharedPage::gates up to date soon, without waiting.
+  virtual void show_gate() = 0;
   /// Waits for every operation that this process has started. False if it cannot, because a
   /// graph is being captured. If it throws, the GPU has stopped running them.
   virtual bool drain() = 0;
 };
 
-std::unique_ptr<Launcher> make_host_launcher(const RankMemory& memory);
-std::unique_ptr<Launcher> make_cuda_launcher(const RankMemory& memory, DType dtype);
+std::unique_ptr<Launcher> make_host_launcher(RankMemory& memory);
+std::unique_ptr<Launcher> make_cuda_launcher(RankMemory& memory);
 
 }  // namespace commd::client

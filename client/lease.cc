@@ -22,47 +22,52 @@ void Lease::read() {
   changed_.notify_all();
 }
 
-/// The caller holds the mutex, since a write must not overlap Finish. It does not block: all that a
-/// lease ever sends fits in the socket's buffer.
+/// A write must not overlap Finish. It does not block: a lease sends only small answers to what the
+/// daemon asks.
 void Lease::send(const v1::AttachRequest& request) {
+  const std::lock_guard lock(mutex_);
   if (!status_) stream_->Write(request);
+}
+
+std::optional<v1::AttachResponse> Lease::receive(Clock::time_point deadline,
+                                                 const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_until(lock, stop, deadline, [&] { return !answers_.empty() || status_; });
+  if (answers_.empty()) return std::nullopt;
+  v1::AttachResponse answer = std::move(answers_.front());
+  answers_.pop_front();
+  return answer;
 }
 
 v1::AttachResponse Lease::exchange(const v1::AttachRequest& request, Clock::time_point deadline,
                                    const std::function<void()>& while_waiting) {
   constexpr std::chrono::milliseconds kInterval{100};
-  std::unique_lock lock(mutex_);
   send(request);
-  while (!changed_.wait_for(lock, kInterval, [&] { return !answers_.empty() || status_; })) {
-    if (Clock::now() > deadline) {
+  while (!ended()) {
+    // Read first, so that time spent stopped does not count against an answer that has come.
+    const bool overdue = Clock::now() > deadline;
+    if (auto answer = receive(Clock::now() + kInterval)) return std::move(*answer);
+    if (overdue)
       fail(ErrorCode::kUnavailable, "the daemon at {} stopped answering",
            quote(connection_.socket_path()));
-    }
-    lock.unlock();
     if (while_waiting) while_waiting();
-    lock.lock();
   }
-  if (answers_.empty()) {
-    connection_.check(status_.value_or(grpc::Status::CANCELLED));
-    fail(ErrorCode::kAborted, "the daemon ended the lease");
-  }
-  v1::AttachResponse answer = std::move(answers_.front());
-  answers_.pop_front();
-  return answer;
+  connection_.check(status_.value_or(grpc::Status::CANCELLED));
+  fail(ErrorCode::kUnavailable, "the daemon ended the lease");
 }
 
 void Lease::leave() {
   constexpr std::chrono::seconds kPatience{5};
   v1::AttachRequest request;
   request.mutable_leave();
-  std::unique_lock lock(mutex_);
   send(request);
+  std::unique_lock lock(mutex_);
   changed_.wait_for(lock, kPatience, [&] { return status_.has_value(); });
 }
 
 bool Lease::ended() {
   const std::lock_guard lock(mutex_);
-  return status_.has_value();
+  return status_ && answers_.empty();
 }
 
 }  // namespace commd::client

@@ -6,6 +6,7 @@
 #include <functional>
 #include <mutex>
 #include <optional>
+#include <stop_token>
 #include <thread>
 
 #include "client/connection.h"
@@ -23,6 +24,11 @@ class Lease {
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
 
+  void send(const v1::AttachRequest& request);
+  /// Empty if the lease ends, the deadline passes or a stop is requested first.
+  std::optional<v1::AttachResponse> receive(Clock::time_point deadline,
+                                            const std::stop_token& stop = {});
+
   /// Sends `request` and returns the answer, or throws the daemon's verdict.
   v1::AttachResponse exchange(const v1::AttachRequest& request, Clock::time_point deadline,
                               const std::function<void()>& while_waiting);
@@ -30,17 +36,17 @@ class Lease {
   /// Says goodbye, and waits briefly for the daemon to act on it.
   void leave();
 
+  /// Whether there is nothing more to receive.
   [[nodiscard]] bool ended();
 
  private:
   void read();
-  void send(const v1::AttachRequest& request);
 
   Connection connection_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientReaderWriter<v1::AttachRequest, v1::AttachResponse>> stream_;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   std::deque<v1::AttachResponse> answers_;
   std::optional<grpc::Status> status_;
   std::jthread reader_;

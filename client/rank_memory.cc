@@ -1,31 +1,79 @@
 #include "client/rank_memory.h"
 
-namespace commd::client {
+#include "kernels/core/fail.h"
+#include "proto/ipc/presence.h"
 
-RankMemory::RankMemory(Platform& platform, int device, int rank,
-                       const v1::AttachResponse::Grant& grant, std::vector<UniqueFd> fds)
-    : device(device),
-      page(platform, device, fds.at(kPageFd)),
-      doorbell(std::move(fds.at(kDoorbellFd))),
-      control(platform, device, grant.control_bytes(), fds.at(kControlFd)),
-      arena(std::make_shared<Arena>(platform, device, fds.at(kArenaFd), grant.buffer().memory())),
-      group{nullptr,
-            reinterpret_cast<Gate*>(control.base()),
-            &page.device()->status,
-            grant.slot_bytes(),
-            rank,
-            grant.buffer().spec().world_size()},
-      share{grant.sm_count(), grant.ranks_per_gpu()},
+namespace commd::client {
+namespace {
+
+/// Addresses cost nothing until memory is behind them, and they bound how far a region can grow.
+std::int64_t room_to_grow(const v1::Layout::Region& region) {
+  constexpr std::int64_t kAmpleBytes = 16 * kKiB * kMiB;
+  return std::max(kAmpleBytes, 4 * size_bytes(region));
+}
+
+UniqueFd take(std::span<UniqueFd> fds, GrantedFd which) {
+  if (fds.size() <= which) fail(ErrorCode::kInternal, "the daemon sent too few descriptors");
+  return std::move(fds[which]);
+}
+
+}  // namespace
+
+RankMemory::RankMemory(Platform& platform, int device, int rank, const v1::Membership& membership,
+                       std::span<UniqueFd> fds)
+    : platform(platform),
+      device(device),
+      page_fd(take(fds, kPageFd)),
+      doorbell(take(fds, kDoorbellFd)),
+      control_fd(take(fds, kControlFd)),
+      page(platform, device, page_fd.fd()),
+      presence(announce_presence(page_fd.fd(), page.host(), rank)),
+      control(platform, device, membership.layout().control_bytes(), control_fd.fd()),
+      staging(platform, {device}, room_to_grow(membership.layout().staging())),
+      arena(std::make_shared<Arena>(platform, device, room_to_grow(membership.layout().arena()))),
+      group{nullptr, reinterpret_cast<Gate*>(control.base()), &page.device()->status, 0,
+            rank,    membership.spec().world_size()},
+      share{membership.sm_count(), membership.ranks_per_gpu()},
       waits_on_stream(platform.backend() == v1::BACKEND_CUDA &&
-                      grant.buffer().launch() == v1::LAUNCH_DAEMON &&
-                      !grant.concurrent_with_daemon()) {
-  if (grant.buffer().launch() == v1::LAUNCH_INLINE) {
-    slots = map_slots(platform, {device}, std::span(fds).subspan(kFirstSlotFd), grant.slot_bytes());
+                      membership.launch() == v1::LAUNCH_DAEMON &&
+                      !membership.concurrent_with_daemon()) {
+  if (membership.launch() == v1::LAUNCH_INLINE) {
+    slots = std::make_unique<Mapping>(platform, std::vector{device},
+                                      Group::slot_offset(group.world_size, 0));
     group.slots = slots->base();
-    initialise_slots(platform, device, group);
-  } else {
-    platform.fill(device, control.base(), 0, sizeof(Gate));
   }
+  wipe_chunk(platform, device, control.base(), control.bytes());
+  // The page may hold the gate of a worker that this one replaces.
+  Gate& shown = page.host().gates[rank];
+  for (std::uint64_t* word : {&shown.ticket, &shown.exits, &shown.occupants})
+    store_shared(*word, std::uint64_t{0});
+  shown.trail.clear();
+  if (platform.backend() == v1::BACKEND_HOST) group.gate = &shown;
+  publish_stakes();
+}
+
+Group RankMemory::group_for(const Capacity& capacity) const {
+  Group sized = group;
+  sized.slot_bytes = capacity.slot_bytes;
+  return sized;
+}
+
+void RankMemory::publish_stakes() {
+  const std::lock_guard lock(stakes_mutex_);
+  Stakes& stakes = page.host().stakes[group.rank];
+  const Captures::Reach reach = captures.furthest();
+  store_shared(stakes.captured_call.shape, reach.call.shape);
+  store_shared(stakes.captured_call.call, reach.call.call);
+  store_shared(stakes.captured_bytes, reach.bytes);
+  store_shared(stakes.pinned_bytes, arena->pinned_bytes());
+}
+
+std::vector<int> RankMemory::fds_to_hand_back() const {
+  std::vector fds{page_fd.fd().get(), doorbell.fd().get(), control_fd.fd().get()};
+  for (const std::vector<PrivateFd>& region : chunk_fds) {
+    for (const PrivateFd& chunk : region) fds.push_back(chunk.fd().get());
+  }
+  return fds;
 }
 
 }  // namespace commd::client

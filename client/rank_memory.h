@@ -1,32 +1,62 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
 #include "client/arena.h"
-#include "commd/v1/buffer_service.pb.h"
+#include "client/capacity.h"
+#include "client/captures.h"
+#include "client/fork_safety.h"
+#include "proto/ipc/layout.h"
 
 namespace commd::client {
 
-/// What one rank has mapped of a buffer, ready for its first operation.
+/// One rank's ranges of addresses for a buffer, which never move. A Remodel fills and empties them.
 struct RankMemory {
-  RankMemory(Platform& platform, int device, int rank, const v1::AttachResponse::Grant& grant,
-             std::vector<UniqueFd> fds);
+  /// Takes the first descriptors of a Grant.
+  RankMemory(Platform& platform, int device, int rank, const v1::Membership& membership,
+             std::span<UniqueFd> fds);
 
   [[nodiscard]] bool is_inline() const { return slots != nullptr; }
   [[nodiscard]] StatusPage& status() const { return page.host().status; }
-  [[nodiscard]] Mailbox& mailbox(int rank) const { return page.host().mailboxes[rank]; }
+  [[nodiscard]] RankStatus& own_status() const { return status().ranks[group.rank]; }
+  [[nodiscard]] Mailbox& mailbox() const { return page.host().mailboxes[group.rank]; }
+  [[nodiscard]] Group group_for(const Capacity& capacity) const;
+  /// How much there is of the memory that launches check at a guarded gate.
+  [[nodiscard]] std::int64_t usable_bytes(const Capacity& capacity) const {
+    return is_inline() ? capacity.slot_bytes : capacity.staging_bytes;
+  }
 
+  /// Tells the daemon what this rank would lose if memory went away.
+  void publish_stakes();
+  void report(FaultKind kind, RankSet culprits = 0) const {
+    status().report(Reporter::client(group.rank), {kind, culprits});
+  }
+  /// In the order of a Grant.
+  [[nodiscard]] std::vector<int> fds_to_hand_back() const;
+
+  Platform& platform;
   int device;
+  PrivateFd page_fd;
+  PrivateFd doorbell;
+  PrivateFd control_fd;
   PageView page;
-  UniqueFd doorbell;
+  PrivateFd presence;
   Mapping control;
+  Mapping staging;
   std::shared_ptr<Arena> arena;
   std::unique_ptr<Mapping> slots;  ///< Only for inline launch.
-  Group group;
+  /// Under daemon launch, the chunks of staging and of the arena, for the next daemon.
+  std::array<std::vector<PrivateFd>, 2> chunk_fds;
+  Captures captures;
+  Group group;  ///< Without a slot size, which depends on the call.
   GpuShare share;
   /// Whether operations wait with a stream memory operation, which has no deadline of its own.
   bool waits_on_stream;
+
+ private:
+  std::mutex stakes_mutex_;
 };
 
 }  // namespace commd::client

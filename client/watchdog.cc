@@ -7,6 +7,8 @@
 #include <cstdlib>
 
 #include "kernels/core/fault_report.h"
+#include "kernels/core/text.h"
+#include "proto/ipc/presence.h"
 
 namespace commd::client {
 
@@ -14,19 +16,27 @@ void log(std::string_view message) {
   static_cast<void>(std::fputs(fmt::format("commd: {}\n", message).c_str(), stderr));
 }
 
-Watchdog::Watchdog(std::string name, const RankMemory& memory, Lease& lease, OnFault on_fault,
-                   std::function<bool()> on_destroyed)
+void log(std::string_view buffer, std::string_view message) {
+  log(fmt::format("buffer {}: {}", quote(buffer), message));
+}
+
+Watchdog::Watchdog(std::string name, RankMemory& memory, Launcher& launcher, OnFault on_fault)
     : name_(std::move(name)),
       memory_(memory),
-      lease_(lease),
+      launcher_(launcher),
       on_fault_(on_fault),
-      on_destroyed_(std::move(on_destroyed)),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
+void Watchdog::forget_fault() {
+  const std::lock_guard lock(mutex_);
+  fault_logged_ = false;
+  awaited_ = 0;
+  store_shared(memory_.mailbox().wake, 0U);
+}
+
 void Watchdog::run(const std::stop_token& stop) {
-  std::mutex mutex;
   std::condition_variable_any stopped;
-  std::unique_lock lock(mutex);
+  std::unique_lock lock(mutex_);
   while (!stop.stop_requested()) {
     // A failed stream needs one wake for each operation that is queued on it.
     const bool releasing = memory_.waits_on_stream && fault_logged_;
@@ -42,19 +52,27 @@ void Watchdog::run(const std::stop_token& stop) {
 
 void Watchdog::look() {
   StatusPage& status = memory_.status();
-  const int rank = memory_.group.rank;
-  // An inline buffer needs no daemon once it is mapped.
-  if (!memory_.is_inline() && lease_.ended())
-    status.report(Reporter::client(rank), {FaultKind::kDaemonLost});
+  if (daemon_away_ && !status.aborted()) {
+    const RankSet dead = find_dead(memory_.page_fd.fd().get(), memory_.page.host(),
+                                   first_ranks(memory_.group.world_size));
+    if (dead != 0) memory_.report(FaultKind::kRankLost, dead);
+  }
   if (memory_.waits_on_stream) judge_stream_wait();
-  if (status.aborted()) return handle_fault();
-  const std::uint64_t late = load_shared(status.ranks[rank].late);
-  if (std::exchange(late_logged_, late) != late) log(describe_lateness(status, name_, late));
+  if (status.aborted()) handle_fault();
+  const std::uint64_t late = load_shared(memory_.own_status().late);
+  if (std::exchange(late_logged_, late) != late && late != 0 && !status.aborted()) {
+    log(describe_lateness(status, name_, late));
+  }
+  memory_.publish_stakes();
+  // Once a GPU has failed this would throw every time.
+  if (!std::exchange(device_works_, false)) return;
+  launcher_.show_gate();
+  device_works_ = true;
 }
 
 void Watchdog::judge_stream_wait() {
   const Group& group = memory_.group;
-  const Mailbox& mailbox = memory_.mailbox(group.rank);
+  const Mailbox& mailbox = memory_.mailbox();
   Waiter waiter{
       group.rank, group.world_size, std::uint64_t{load_shared(mailbox.completed)} + 1, {}};
   if (!mailbox.header.read(waiter.operation, waiter.signature)) return;
@@ -65,7 +83,7 @@ void Watchdog::judge_stream_wait() {
 }
 
 void Watchdog::release_stream() {
-  Mailbox& mailbox = memory_.mailbox(memory_.group.rank);
+  Mailbox& mailbox = memory_.mailbox();
   const auto now = std::chrono::steady_clock::now();
   if (!fault_logged_) failed_at_ = now;
   const bool in_grace = now - failed_at_ < std::chrono::nanoseconds(SharedPage::kGraceNs);
@@ -81,11 +99,6 @@ void Watchdog::handle_fault() {
     if (const auto fault = read_fault(status, name_)) log(fault->what());
     // Not exit(): its handlers would wait for the GPU and for other threads.
     if (on_fault_ == OnFault::kExit) std::_Exit(kSoftwareFailure);
-  }
-  if (on_destroyed_ && load_shared(status.destroyed) != 0) {
-    auto release =
-        std::exchange(on_destroyed_, nullptr);  // So that it is not retried if it throws.
-    if (!release()) on_destroyed_ = std::move(release);
   }
 }
 

@@ -1,26 +1,30 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
-#include <functional>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <thread>
 
-#include "client/lease.h"
-#include "client/rank_memory.h"
+#include "client/launcher.h"
 #include "commd/commd.h"
 
 namespace commd::client {
 
 void log(std::string_view message);
+void log(std::string_view buffer, std::string_view message);
 
-/// A thread that watches a rank's buffer. It logs faults and lateness, notices a lost daemon, and
-/// gives a stream that waits for the daemon the deadline that CUDA does not.
+/// A thread that watches a rank's buffer. It logs faults and lateness, shows the daemon the rank's
+/// progress, and gives a stream that waits for the daemon the deadline that CUDA does not.
 class Watchdog {
  public:
-  /// `on_destroyed` is called from that thread until it returns true.
-  Watchdog(std::string name, const RankMemory& memory, Lease& lease, OnFault on_fault,
-           std::function<bool()> on_destroyed);
+  Watchdog(std::string name, RankMemory& memory, Launcher& launcher, OnFault on_fault);
+
+  /// Meanwhile no lease tells of a peer's death, so this looks for itself.
+  void set_daemon_away(bool away) { daemon_away_ = away; }
+  /// For a reset, while no operation is queued.
+  void forget_fault();
 
  private:
   void run(const std::stop_token& stop);
@@ -30,11 +34,13 @@ class Watchdog {
   void handle_fault();
 
   std::string name_;
-  const RankMemory& memory_;
-  Lease& lease_;
+  RankMemory& memory_;
+  Launcher& launcher_;
   OnFault on_fault_;
-  std::function<bool()> on_destroyed_;
+  std::atomic<bool> daemon_away_ = false;
+  std::mutex mutex_;
   bool fault_logged_ = false;
+  bool device_works_ = true;
   std::uint64_t late_logged_ = 0;
   std::uint64_t awaited_ = 0;
   std::chrono::steady_clock::time_point awaited_since_;

@@ -1,21 +1,42 @@
 find_package(spdlog REQUIRED)
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
+find_package(tomlplusplus REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 
 add_library(commd_daemon STATIC
+  access.cc
+  change.cc
+  config.cc
+  config_table.cc
+  connections.cc
+  entry.cc
   executor.cc
+  feed.cc
   host_runner.cc
   launch_choice.cc
+  ledger.cc
   listener.cc
+  logging.cc
+  metrics.cc
+  negotiation.cc
+  progress.cc
+  records.cc
   registry.cc
+  registry_change.cc
   registry_join.cc
+  registry_recover.cc
+  registry_report.cc
   requests.cc
   served_buffer.cc
   service.cc
   session.cc
+  sizing.cc
   storage.cc
   task_queue.cc
   tokens.cc)
-target_link_libraries(commd_daemon PUBLIC commd_proto spdlog::spdlog)
+target_link_libraries(commd_daemon PUBLIC commd_proto spdlog::spdlog
+  PRIVATE tomlplusplus::tomlplusplus PkgConfig::PROMETHEUS)
 if(COMMD_CUDA)
   target_sources(commd_daemon PRIVATE cuda_runner.cc)
 endif()

@@ -6,6 +6,7 @@
 
 #include "daemon/runner.h"
 #include "kernels/all_reduce/cuda.h"
+#include "kernels/core/trace_range.h"
 #include "proto/ipc/cuda_driver.h"
 
 namespace commd::daemon {
@@ -19,9 +20,9 @@ class Gpu {
   explicit Gpu(int device)
       : device_(device), queue_([this](const Task& task) { launch(task); }, kPolling) {}
 
-  void prepare(int lane, DType dtype) {
+  void prepare(int lane) {
     const gpu::DeviceScope scope(device_);
-    gpu::load_all_reduce_kernels(dtype);
+    gpu::load_all_reduce_kernels();
     if (!event_) event_ = gpu::make_event();
     if (!streams_.at(lane)) streams_.at(lane) = gpu::make_stream();
   }
@@ -35,10 +36,19 @@ class Gpu {
     }
   }
 
+  /// After a fault in a kernel, every call on the context fails.
+  void check_health() const {
+    if (!streams_.front()) return;
+    const gpu::DeviceScope scope(device_);
+    const cudaError_t result = cudaStreamQuery(streams_.front().get());
+    if (result != cudaErrorNotReady) gpu::check_runtime(result, "go on using a GPU");
+  }
+
  private:
   void launch(const Task& task) {
     // The thread serves only this GPU, so its context can stay current.
     thread_local const gpu::DeviceScope scope(device_);
+    const TraceRange range(task.op.kind);
     if (task.seat.lanes != lanes_) change_lanes(task.seat.lanes);
     gpu::launch_all_reduce(task.op, task.group, task.share, streams_.at(task.seat.lane).get(),
                            task.completion);
@@ -67,8 +77,8 @@ class Gpu {
 
 class CudaRunner final : public Runner {
  public:
-  void prepare(Seat seat, DType dtype) override {
-    gpus_.try_emplace(seat.device, seat.device).first->second.prepare(seat.lane, dtype);
+  void prepare(Seat seat) override {
+    gpus_.try_emplace(seat.device, seat.device).first->second.prepare(seat.lane);
   }
   void submit(const Task& task) override { gpus_.at(task.seat.device).submit(task); }
 
@@ -78,6 +88,10 @@ class CudaRunner final : public Runner {
     } catch (const std::exception& error) {
       spdlog::error("GPU {}: {}", device, error.what());
     }
+  }
+
+  void check_health() override {
+    for (const auto& [device, gpu] : gpus_) gpu.check_health();
   }
 
   [[nodiscard]] Polling polling() const override { return kPolling; }

@@ -40,21 +40,44 @@ Executor::~Executor() {
   wake();
 }
 
-std::shared_ptr<void> Executor::serve(std::shared_ptr<const Storage> storage, std::string label,
-                                      DType dtype, GpuShare share) {
+std::shared_ptr<ServedBuffer> Executor::load(std::shared_ptr<const Storage> storage,
+                                             std::string label, GpuShare share) {
   const auto paused = pause();
-  std::list<ServedBuffer> added;
-  added.emplace_back(platform_, *runner_, std::move(storage), std::move(label), dtype, share);
-  const auto buffer = added.begin();
-  watch(epoll_, buffer->doorbell());
-  buffers_.splice(buffers_.end(), added);
-  wake();
-  return {&*buffer, [this, buffer](void*) {
+  return {new ServedBuffer(platform_, *runner_, std::move(storage), std::move(label), share),
+          [this](ServedBuffer* buffer) {
             const auto paused_again = pause();
-            epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, buffer->doorbell(), nullptr);
-            buffers_.erase(buffer);
+            stop_serving(buffer);
+            delete buffer;
           }};
 }
+
+bool Executor::hand_over(ServedBuffer* from, ServedBuffer* to,
+                         const std::function<bool()>& decide) {
+  if (from == nullptr && to == nullptr) return decide();
+  const auto paused = pause();
+  if (from != nullptr) from->drain();
+  if (!decide()) return false;
+  stop_serving(from);
+  if (to == nullptr) return true;
+  try {
+    to->start();
+    watch(epoll_, to->doorbell());
+    buffers_.push_back(to);
+    wake();
+  } catch (const Error& error) {
+    to->give_up(error);
+  }
+  return true;
+}
+
+void Executor::stop_serving(ServedBuffer* buffer) {
+  if (std::erase(buffers_, buffer) == 0) return;
+  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, buffer->doorbell(), nullptr);
+  buffer->drain();
+}
+
+/// The dispatcher only submits, so this need not hold it up.
+void Executor::check_health() { runner_->check_health(); }
 
 /// Loading kernels and pinning or unmapping memory may wait for running kernels. That is safe only
 /// while no operation is half launched, with one rank spinning for another that is not yet queued.
@@ -78,10 +101,10 @@ void Executor::dispatch(const std::stop_token& stop) {
     bool must_poll = false;
     {
       const std::lock_guard lock(mutex_);
-      for (ServedBuffer& buffer : buffers_) {
+      for (ServedBuffer* buffer : buffers_) {
         // A post that came while the last one was launching has already rung its doorbell.
-        must_poll |= buffer.is_launching() || !runner_->posts_ring_doorbell();
-        started |= buffer.poll();
+        must_poll |= buffer->is_launching() || !runner_->posts_ring_doorbell();
+        started |= buffer->poll();
       }
     }
     if (started) spin_until = Clock::now() + polling.duration;

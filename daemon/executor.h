@@ -1,11 +1,12 @@
 #pragma once
 
 #include <atomic>
-#include <list>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "daemon/served_buffer.h"
 
@@ -14,6 +15,8 @@ namespace commd::daemon {
 /// Runs the operations of daemon-launch buffers. One thread decides their order, which every GPU
 /// follows, and an operation starts only when all its ranks have posted. So operations cannot
 /// deadlock on the shared streams, and a late rank holds up no other buffer.
+///
+/// Its caller makes one call at a time.
 class Executor {
  public:
   explicit Executor(Platform& platform);
@@ -21,13 +24,19 @@ class Executor {
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
-  /// Serves the buffer for as long as the result is held, which must not outlast the executor.
-  std::shared_ptr<void> serve(std::shared_ptr<const Storage> storage, std::string label,
-                              DType dtype, GpuShare share);
+  /// Maps a buffer, ready for hand_over(). The result must not outlast the executor.
+  std::shared_ptr<ServedBuffer> load(std::shared_ptr<const Storage> storage, std::string label,
+                                     GpuShare share);
+  /// Between two operations, asks `decide`; if it agrees, `to` goes on where `from` stops. Either
+  /// may be null. Posts only wait meanwhile.
+  bool hand_over(ServedBuffer* from, ServedBuffer* to, const std::function<bool()>& decide);
+  /// Throws if the daemon must exit.
+  void check_health();
 
  private:
   std::unique_lock<std::mutex> pause();
   void dispatch(const std::stop_token& stop);
+  void stop_serving(ServedBuffer* buffer);
   void wake() const;
 
   Platform& platform_;
@@ -36,7 +45,7 @@ class Executor {
   UniqueFd wakeup_;
   std::mutex mutex_;
   std::atomic<int> pausers_{0};
-  std::list<ServedBuffer> buffers_;
+  std::vector<ServedBuffer*> buffers_;
   std::jthread thread_;
 };
 

@@ -10,11 +10,10 @@ namespace {
 /// A lane is a thread.
 class HostRunner final : public Runner {
  public:
-  void prepare(Seat seat, DType /*dtype*/) override {
-    lanes_.try_emplace(seat.lane, run, polling());
-  }
+  void prepare(Seat seat) override { lanes_.try_emplace(seat.lane, run, polling()); }
   void submit(const Task& task) override { lanes_.at(task.seat.lane).push(task); }
   void drain(int /*device*/) noexcept override {}
+  void check_health() override {}
 
   // Brief and yielding, because the workers may need these cores.
   [[nodiscard]] Polling polling() const override { return {std::chrono::microseconds(50), 1}; }

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "kernels/core/fail.h"
+#include "proto/ipc/platform.h"
 
 namespace commd::daemon {
 namespace {

@@ -7,12 +7,15 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <list>
 #include <thread>
 
+#include "daemon/caller.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
+#include "proto/ipc/fd_passing.h"
 #include "proto/ipc/sockets.h"
 
 namespace commd::daemon {
@@ -20,10 +23,13 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// A connection that has yet to send its token.
-struct Caller {
+/// A connection to the descriptor socket.
+struct Visitor {
   UniqueFd socket;
+  uid_t uid;
   Clock::time_point deadline;
+  TransferReader transfer{};
+  std::unique_ptr<Claim> claim{};
 };
 
 /// The file stays when the daemon exits: removing it would let two daemons lock different files.
@@ -32,7 +38,7 @@ UniqueFd take_lock(const std::string& path) {
   std::error_code ignored;  // Opening the lock says what is wrong.
   std::filesystem::create_directories(std::filesystem::path(path).parent_path(), ignored);
   const std::string lock_path = path + ".lock";
-  UniqueFd lock(open(lock_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0660));
+  UniqueFd lock(open(lock_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
   if (!lock) {
     const std::string reason = std::generic_category().message(errno);
     fail(ErrorCode::kInvalidArgument, "cannot open {}: {}; choose another path with --socket",
@@ -46,14 +52,21 @@ UniqueFd take_lock(const std::string& path) {
 }
 
 /// With the lock held, a socket at the path is a dead daemon's. Anything else is somebody's file.
-UniqueFd replace_socket(const std::string& path, int type) {
+UniqueFd replace_socket(const std::string& path, int type, const Config& config) {
   struct stat info{};
   if (lstat(path.c_str(), &info) == 0) {
     if (!S_ISSOCK(info.st_mode))
       fail(ErrorCode::kConflict, "{} exists and is not a socket", quote(path));
     unlink(path.c_str());
   }
-  return listen_on(path, type);
+  UniqueFd socket = bind_to(path, type);
+  // Nobody can connect before it listens.
+  if (config.socket_group && lchown(path.c_str(), -1, *config.socket_group) != 0) {
+    fail_errno(fmt::format("give the socket to group {}", *config.socket_group));
+  }
+  if (chmod(path.c_str(), config.socket_mode) != 0) fail_errno("set the socket's mode");
+  if (listen(socket.get(), SOMAXCONN) != 0) fail_errno("listen on the socket");
+  return socket;
 }
 
 UniqueFd accept_from(const UniqueFd& socket) {
@@ -65,29 +78,38 @@ UniqueFd accept_from(const UniqueFd& socket) {
   return connection;
 }
 
-/// True when there is no more to do for this caller.
-bool try_redeem(const Caller& caller, Tokens& tokens) {
-  std::string token(kTokenBytes + 1, '\0');
-  const ssize_t length = recv(caller.socket.get(), token.data(), token.size(), 0);
-  if (length < 0 && errno == EAGAIN) return Clock::now() > caller.deadline;
-  if (length <= 0) return true;
-  token.resize(length);
+/// True when there is no more to do for this visitor.
+bool attend(Visitor& visitor, Tokens& tokens) {
+  TransferReader& transfer = visitor.transfer;
   try {
-    const Tokens::Fds fds = tokens.redeem(token);
-    send_fds(caller.socket.get(), fds.numbers);
+    while (!transfer.is_complete()) {
+      if (!transfer.read_packet(visitor.socket.get())) return Clock::now() > visitor.deadline;
+      if (!visitor.claim) visitor.claim = tokens.redeem(transfer.token(), visitor.uid);
+      if (!visitor.claim || transfer.fds().size() > visitor.claim->wanted) return true;
+    }
+    visitor.claim->handed_back.set_value(std::move(transfer.fds()));
+    send_transfer(visitor.socket.get(), "", visitor.claim->fds);
   } catch (const Error& error) {
-    spdlog::warn("{}", error.what());
+    if (visitor.claim) spdlog::warn("uid {}: {}", visitor.uid, error.what());
   }
   return true;
 }
 
+void receive(std::list<Visitor>& visitors, UniqueFd connection) {
+  constexpr std::chrono::seconds kPatience{5};
+  constexpr int kMaxVisitorsPerUid = 256;
+  const uid_t uid = Caller::of_socket(connection.get()).uid;
+  if (std::ranges::count(visitors, uid, &Visitor::uid) >= kMaxVisitorsPerUid) return;
+  visitors.push_back({std::move(connection), uid, Clock::now() + kPatience});
+}
+
 }  // namespace
 
-Listener::Listener(std::string path)
-    : path_(std::move(path)),
+Listener::Listener(const Config& config)
+    : path_(config.socket),
       lock_(take_lock(path_)),
-      grpc_socket_(replace_socket(path_, SOCK_STREAM)),
-      fd_socket_(replace_socket(fd_socket_path(path_), SOCK_SEQPACKET)) {}
+      fd_socket_(replace_socket(fd_socket_path(path_), SOCK_SEQPACKET, config)),
+      grpc_socket_(replace_socket(path_, SOCK_STREAM, config)) {}
 
 Listener::~Listener() {
   unlink(path_.c_str());
@@ -96,21 +118,20 @@ Listener::~Listener() {
 
 void Listener::serve(const std::function<void(UniqueFd)>& on_connection, Tokens& tokens,
                      const UniqueFd& stop) {
-  constexpr std::chrono::seconds kTokenPatience{5};
-  std::list<Caller> callers;
+  std::list<Visitor> visitors;
   while (true) {
     std::vector<pollfd> watched{
         {stop.get(), POLLIN, 0}, {grpc_socket_.get(), POLLIN, 0}, {fd_socket_.get(), POLLIN, 0}};
-    for (const Caller& caller : callers) watched.push_back({caller.socket.get(), POLLIN, 0});
-    poll(watched.data(), watched.size(), callers.empty() ? -1 : 1000);
-    if (watched.front().revents != 0) return;
+    for (const Visitor& visitor : visitors) watched.push_back({visitor.socket.get(), POLLIN, 0});
+    poll(watched.data(), watched.size(), visitors.empty() ? -1 : 1000);
+    if (watched.front().revents != 0) break;
 
     if (UniqueFd connection = accept_from(grpc_socket_)) on_connection(std::move(connection));
-    if (UniqueFd connection = accept_from(fd_socket_)) {
-      callers.push_back({std::move(connection), Clock::now() + kTokenPatience});
-    }
-    callers.remove_if([&](const Caller& caller) { return try_redeem(caller, tokens); });
+    if (UniqueFd connection = accept_from(fd_socket_)) receive(visitors, std::move(connection));
+    visitors.remove_if([&](Visitor& visitor) { return attend(visitor, tokens); });
   }
+  grpc_socket_ = {};
+  fd_socket_ = {};
 }
 
 }  // namespace commd::daemon

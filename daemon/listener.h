@@ -1,10 +1,9 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <string>
-#include <vector>
 
+#include "daemon/config.h"
 #include "daemon/tokens.h"
 #include "proto/ipc/unique_fd.h"
 
@@ -14,20 +13,21 @@ namespace commd::daemon {
 class Listener {
  public:
   /// Throws kConflict if another daemon has the path.
-  explicit Listener(std::string path);
+  explicit Listener(const Config& config);
   ~Listener();
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
 
   /// Hands each gRPC connection to `on_connection`, and redeems tokens, until `stop` is readable.
+  /// Then it refuses new connections, but keeps the lock.
   void serve(const std::function<void(UniqueFd)>& on_connection, Tokens& tokens,
              const UniqueFd& stop);
 
  private:
   std::string path_;
   UniqueFd lock_;
+  UniqueFd fd_socket_;  // First, so that it is there for whoever finds the other.
   UniqueFd grpc_socket_;
-  UniqueFd fd_socket_;
 };
 
 }  // namespace commd::daemon

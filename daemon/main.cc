@@ -2,19 +2,21 @@
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/server_posix.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
-#include <sys/stat.h>
 
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <cstdlib>
+#include <thread>
 
 #include "daemon/listener.h"
+#include "daemon/logging.h"
+#include "daemon/metrics.h"
 #include "daemon/service.h"
 #include "kernels/core/fail.h"
+#include "kernels/core/text.h"
 #include "proto/ipc/sockets.h"
 
 namespace commd::daemon {
@@ -25,7 +27,6 @@ namespace {
 UniqueFd prepare_process() {
   // Streams that share a hardware queue would block each other's ranks. The driver reads this once.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);  // NOLINT(concurrency-mt-unsafe)
-  umask(S_IRWXO);                                  // Only the daemon's user and group may connect.
   rlimit files{};
   if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
@@ -53,26 +54,60 @@ Platform& choose_platform(const std::string& backend) {
   }
 }
 
-void run(const std::string& socket_path, const std::string& backend) {
-  const UniqueFd stop = prepare_process();
-  Listener listener(socket_path);
-  Platform& platform = choose_platform(backend);
-  Tokens tokens;
-  Registry registry(platform);
-  Service service(platform, registry, tokens);
+void keep_house(const std::stop_token& stop, Registry& registry) {
+  constexpr std::chrono::milliseconds kInterval{100};
+  std::mutex mutex;
+  std::condition_variable_any stopped;
+  std::unique_lock lock(mutex);
+  while (!stopped.wait_for(lock, stop, kInterval, [&] { return stop.stop_requested(); })) {
+    try {
+      registry.tick();
+    } catch (const std::exception& error) {
+      // Cleaning up could wait on the broken context for ever. Workers take this as they take a
+      // kill.
+      spdlog::critical("{}; exiting, so that a new daemon can take over", error.what());
+      std::_Exit(EXIT_FAILURE);
+    }
+  }
+}
 
+std::unique_ptr<grpc::Server> start_server(Service& service) {
+  // Each call takes a thread, and no request is near this size.
+  constexpr int kMaxCallsPerConnection = 32;
+  constexpr int kMaxRequestBytes = 64 * kKiB;
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  const std::unique_ptr<grpc::Server> server =
-      grpc::ServerBuilder().RegisterService(&service).BuildAndStart();
+  std::unique_ptr<grpc::Server> server =
+      grpc::ServerBuilder()
+          .AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsPerConnection)
+          .SetMaxReceiveMessageSize(kMaxRequestBytes)
+          .RegisterService(&service)
+          .BuildAndStart();
   if (!server) fail(ErrorCode::kInternal, "the gRPC server did not start");
   server->GetHealthCheckService()->SetServingStatus(v1::BufferService::service_full_name(), true);
+  return server;
+}
 
-  spdlog::info("commd {} is serving {} on the {} backend", COMMD_VERSION, socket_path,
+void run(const Config& config) {
+  const UniqueFd stop = prepare_process();
+  Listener listener(config);
+  Platform& platform = choose_platform(config.backend);
+  Tokens tokens;
+  Registry registry(platform, config, tokens, Records(config.socket + ".state"));
+  Connections connections(config.limits.connections_per_uid);
+  Service service(platform, registry, connections);
+  const std::shared_ptr<void> metrics =
+      config.metrics_address.empty() ? nullptr
+                                     : serve_metrics(config.metrics_address, platform, registry);
+  const std::unique_ptr<grpc::Server> server = start_server(service);
+  const std::jthread housekeeper(keep_house, std::ref(registry));
+
+  spdlog::info("commd {} is serving {} on the {} backend", COMMD_VERSION, config.socket,
                platform.backend() == v1::BACKEND_CUDA ? "cuda" : "host");
   listener.serve(
       [&](UniqueFd connection) {
-        grpc::AddInsecureChannelFromFd(server.get(), connection.release());
+        if (connections.add(connection.get()))
+          grpc::AddInsecureChannelFromFd(server.get(), connection.release());
       },
       tokens, stop);
 
@@ -82,23 +117,45 @@ void run(const std::string& socket_path, const std::string& backend) {
   server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(100));
 }
 
+int start(int argc, char** argv) {
+  std::string config_path;
+  Config flags;
+  bool only_check = false;
+  CLI::App app("Owns the buffers that LLM inference workers communicate through.", "commd");
+  app.set_version_flag("--version", COMMD_VERSION);
+  auto* config_flag =
+      app.add_option("--config", config_path, "A TOML file of settings; flags win over it");
+  app.add_flag("--check-config", only_check, "Check that file and exit")->needs(config_flag);
+  app.add_option("--socket", flags.socket, "Unix socket to serve; by default, COMMD_SOCKET");
+  const auto* backend =
+      app.add_option("--backend", flags.backend, "auto is cuda if there is a usable GPU, else host")
+          ->check(CLI::IsMember({"auto", "cuda", "host"}))
+          ->capture_default_str();
+  app.add_option("--metrics-address", flags.metrics_address,
+                 "HOST:PORT for Prometheus; by default, none");
+  CLI11_PARSE(app, argc, argv);
+
+  Config config = *config_flag ? read_config(config_path) : Config();
+  if (!flags.socket.empty()) config.socket = flags.socket;
+  if (config.socket.empty()) config.socket = default_socket_path();
+  if (*backend) config.backend = flags.backend;
+  if (!flags.metrics_address.empty())
+    check_metrics_address(config.metrics_address = flags.metrics_address);
+  if (only_check) {
+    fmt::print("{} is valid\n", plain(config_path));
+  } else {
+    set_up_logging(config.log_format, config.log_level);
+    run(config);
+  }
+  return EXIT_SUCCESS;
+}
+
 }  // namespace
 }  // namespace commd::daemon
 
 int main(int argc, char** argv) try {
-  spdlog::set_default_logger(spdlog::stderr_color_mt("commd"));
-  std::string socket_path = commd::default_socket_path();
-  std::string backend = "auto";
-  CLI::App app("Owns the buffers that LLM inference workers communicate through.", "commd");
-  app.set_version_flag("--version", COMMD_VERSION);
-  app.add_option("--socket", socket_path, "Unix socket to serve; COMMD_SOCKET sets the default")
-      ->capture_default_str();
-  app.add_option("--backend", backend, "auto is cuda if there is a usable GPU, else host")
-      ->check(CLI::IsMember({"auto", "cuda", "host"}))
-      ->capture_default_str();
-  CLI11_PARSE(app, argc, argv);
-  commd::daemon::run(socket_path, backend);
-  return EXIT_SUCCESS;
+  commd::daemon::set_up_logging("text", "info");
+  return commd::daemon::start(argc, argv);
 } catch (const std::exception& error) {
   spdlog::error("{}", error.what());
   return EXIT_FAILURE;

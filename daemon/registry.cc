@@ -1,118 +1,214 @@
-// Buffers as operators see them. How workers come and go is in registry_join.cc.
+// Creating and destroying the registry's buffers, and their memory.
 #include "daemon/registry.h"
 
 #include <spdlog/spdlog.h>
 
+#include "daemon/sizing.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 #include "proto/convert.h"
 
 namespace commd::daemon {
 
-v1::Buffer Registry::create(const v1::CreateBufferRequest& request) {
+Registry::Registry(Platform& platform, const Config& config, Tokens& tokens, Records records)
+    : platform_(platform),
+      config_(config),
+      tokens_(tokens),
+      records_(std::move(records)),
+      executor_(platform),
+      ledger_(platform, config),
+      feed_(config) {
+  restore();
+}
+
+v1::Buffer Registry::create(Caller caller, const v1::CreateBufferRequest& request) {
   const Key key = Key::from(request.key());
   const Lock lock(mutex_);
   try {
-    validate(request.spec());
-    std::vector<int> devices = place_ranks(platform_, request);
-    if (const auto found = entries_.find(key); found != entries_.end()) {
-      const Entry& entry = found->second;
-      require_same_spec(entry.spec, request.spec());
-      if (entry.devices.empty()) fail(ErrorCode::kConflict, "workers have already created it");
-      if (entry.devices != devices) fail(ErrorCode::kMismatch, "it exists on other devices");
-      return describe(key, entry);
+    require_serving();
+    validate(request);
+    if (const EntryPtr entry = find(key)) {
+      require_use(config_, caller, entry->record);
+      if (auto difference = find_difference(entry->record, request.spec()))
+        throw Error(*difference);
+      if (!entry->record.persistent())
+        fail(ErrorCode::kConflict, "workers have already created it");
+      if (!request.device_uuids().empty() &&
+          !std::ranges::equal(request.device_uuids(), entry->record.device_uuids())) {
+        fail(ErrorCode::kMismatch, "it exists on other devices");
+      }
+      return entry->describe();
     }
-    auto storage = std::make_shared<const Storage>(platform_, request.spec(), devices);
-    spdlog::info("{}: created for {}", key.label(), summarise(request.spec()));
-    return describe(key, entries_[key] = {request.spec(), std::move(devices), std::move(storage)});
+    const EntryPtr entry = draft(key, caller.uid, request.spec());
+    entry->record.set_persistent(true);
+    place_ranks(*entry, request);
+    allocate(*entry);
+    records_.save(entry->record);
+    entries_.emplace(key, entry);
+    spdlog::info("{}: {} created it for {}", key.label(), caller.label(),
+                 summarise(request.spec()));
+    publish(*entry);
+    return entry->describe();
   } catch (const Error& error) {
     throw key.blame(error);
   }
 }
 
-v1::Buffer Registry::get(const Key& key) {
+bool Registry::destroy(Caller caller, const Key& key, bool force) {
   const Lock lock(mutex_);
-  const auto found = entries_.find(key);
-  if (found == entries_.end()) fail(ErrorCode::kNotFound, "{} does not exist", key.label());
-  return describe(key, found->second);
-}
-
-std::vector<v1::Buffer> Registry::list(const std::string& name_space) {
-  const Lock lock(mutex_);
-  std::vector<v1::Buffer> buffers;
-  for (const auto& [key, entry] : entries_) {
-    if (name_space.empty() || key.name_space == name_space) buffers.push_back(describe(key, entry));
+  require_serving();
+  refusals_.erase({caller.uid, key});
+  const EntryPtr entry = find(key);
+  if (!entry || !may_use(config_, caller, entry->record)) return false;
+  const std::shared_ptr<Session> session = entry->session;
+  if (!force && (session || entry->awaits_return())) {
+    fail(ErrorCode::kConflict, "{} is in use by {}; stop them, or force it to fail them",
+         key.label(),
+         session ? name_ranks(session->attached() | session->absent())
+                 : "workers of the last daemon");
   }
-  return buffers;
-}
-
-bool Registry::destroy(const Key& key, bool force) {
-  const Lock lock(mutex_);
-  refusals_.erase(key);
-  const auto found = entries_.find(key);
-  if (found == entries_.end()) return false;
-  if (const std::shared_ptr<Session> session = found->second.session) {
-    if (!force) {
-      fail(ErrorCode::kConflict, "{} is in use by {}; stop them, or force it to fail them",
-           key.label(), name_ranks(session->attached()));
-    }
+  const std::string ending = "destroyed by " + caller.label();
+  if (entry->has_group()) {
     session->abort(FaultKind::kDestroyed);
-    session->end(key.blame({ErrorCode::kAborted, "it was destroyed while its ranks were joining"}));
-    changed_.notify_all();
+    remember({entry->dump(ending), entry->record.group_id()});
+    v1::AttachResponse step;
+    step.mutable_destroyed();
+    for (const auto& member : session->members()) {
+      if (!member || !member->ready) continue;
+      const std::array device{entry->storage->devices().at(member->rank())};
+      member->pinned_uid = entry->record.owner_uid();
+      member->pinned =
+          ledger_.charge(member->pinned_uid, device, entry->storage->rank_bytes(), true);
+      member->outbox.push(step);
+    }
+  } else if (entry->awaits_return()) {
+    remember({{}, entry->record.group_id()});
   }
-  entries_.erase(found);
-  spdlog::info("{}: destroyed", key.label());
+  if (session) {
+    session->end(key.blame({ErrorCode::kAborted, "it was destroyed while its ranks were joining"}));
+  }
+  remove(*entry);
+  spdlog::info("{}: {}{}", key.label(), ending, session ? ", by force" : "");
   return true;
 }
 
 void Registry::shut_down() {
   const Lock lock(mutex_);
   stopping_ = true;
-  for (const auto& [key, entry] : std::exchange(entries_, {})) {
-    if (!entry.session) continue;
-    if (entry.session->choice().launch == v1::LAUNCH_DAEMON)
-      entry.session->abort(FaultKind::kDaemonLost);
-    entry.session->end(key.blame({ErrorCode::kUnavailable, "the daemon is stopping"}));
+  for (const auto& [key, entry] : entries_) {
+    entry->served.reset();
+    if (!entry->session) continue;
+    // A group that is still forming will not come back.
+    if (!entry->session->is_running() && !entry->record.persistent()) records_.remove(key);
+    entry->session->end(key.blame({ErrorCode::kUnavailable, "the daemon is stopping"}));
   }
   changed_.notify_all();
 }
 
-void Registry::end_session(const Key& key, const Error& verdict) {
-  Entry& entry = entries_.at(key);
-  const std::shared_ptr<Session> session = std::move(entry.session);  // It may own `key`.
-  const bool used = session->storage() != nullptr;
-  session->end(verdict);
-  changed_.notify_all();
-  if (entry.devices.empty()) {
-    entries_.erase(key);
-    if (used) spdlog::info("{}: freed", key.label());
-    return;
+void Registry::require_serving() const {
+  if (stopping_) fail(ErrorCode::kUnavailable, "the daemon is stopping");
+}
+
+Registry::EntryPtr Registry::find(const Key& key) const {
+  const auto found = entries_.find(key);
+  return found == entries_.end() ? nullptr : found->second;
+}
+
+Registry::EntryPtr Registry::find_visible(Caller caller, const Key& key) const {
+  EntryPtr entry = find(key);
+  if (!entry || !may_use(config_, caller, entry->record)) {
+    fail(ErrorCode::kNotFound, "{} does not exist", key.label());
   }
-  if (!used) return;
-  // A lost worker may still write to the old memory, so the next group gets new.
+  return entry;
+}
+
+/// An entry that is not in the registry yet.
+Registry::EntryPtr Registry::draft(const Key& key, uid_t owner, const v1::BufferSpec& spec) const {
+  if (std::ssize(entries_) >= config_.limits.buffers) {
+    fail(ErrorCode::kOutOfMemory,
+         "the daemon has {} buffers, and its limit is {}; destroy one, or raise limits.buffers",
+         entries_.size(), config_.limits.buffers);
+  }
+  v1::Record record;
+  *record.mutable_key() = key.to_proto();
+  *record.mutable_spec() = spec;
+  record.mutable_spec()->DiscardUnknownFields();
+  *record.mutable_first_spec() = record.spec();
+  record.set_owner_uid(owner);
+  return std::make_shared<Entry>(Entry{key, std::move(record)});
+}
+
+std::vector<int> Registry::devices_of(const v1::Record& record) const {
+  std::vector<int> devices;
+  for (const std::string& uuid : record.device_uuids())
+    devices.push_back(platform_.find_device(uuid));
+  return devices;
+}
+
+/// By default rank r gets the owner's r-th device, or all share its only one.
+void Registry::place_ranks(Entry& entry, const v1::CreateBufferRequest& request) const {
+  v1::Record& record = entry.record;
+  *record.mutable_device_uuids() = request.device_uuids();
+  for (const std::string& uuid : request.device_uuids())
+    require_device(config_, record.owner_uid(), uuid);
+  if (!request.device_uuids().empty()) return;
+
+  std::vector<std::string> own;
+  for (const v1::Device& device : platform_.devices()) {
+    if (may_use_device(config_, record.owner_uid(), device.uuid())) own.push_back(device.uuid());
+  }
+  if (own.empty()) require_device(config_, record.owner_uid(), platform_.devices().front().uuid());
+  const int world_size = record.spec().world_size();
+  if (own.size() > 1 && std::ssize(own) < world_size) {
+    fail(ErrorCode::kInvalidArgument, "there are {} devices for {} ranks; name one for each",
+         own.size(), world_size);
+  }
+  for (int rank = 0; rank < world_size; ++rank) record.add_device_uuids(own.at(rank % own.size()));
+}
+
+/// Gives an entry with no storage new memory, as its record says.
+void Registry::allocate(Entry& entry) {
+  const v1::Record& record = entry.record;
+  const v1::Layout layout = plan_layout(record.spec(), record.suspended(), platform_.granularity());
+  std::vector<int> devices = devices_of(record);
+  ledger_.require_room(record.owner_uid(), devices, total_bytes(memory_use(layout)));
+  set_storage(entry, Storage::create(platform_, std::move(devices), layout));
+}
+
+void Registry::set_storage(Entry& entry, std::shared_ptr<Storage> storage) {
+  entry.charge =
+      storage ? ledger_.charge(entry.record.owner_uid(), storage->devices(), storage->rank_bytes())
+              : nullptr;
+  entry.storage = std::move(storage);
+}
+
+/// For a buffer with workers, who can tell the next daemon all but who owns it and for how long.
+void Registry::try_save(const Entry& entry) const {
   try {
-    entry.storage.reset();
-    entry.storage = std::make_shared<const Storage>(platform_, entry.spec, entry.devices);
+    records_.save(entry.record);
   } catch (const Error& error) {
-    spdlog::warn("{}: {}; the next join will try again", key.label(), error.what());
+    spdlog::error("{}: {}", entry.key.label(), error.what());
   }
 }
 
-v1::Buffer Registry::describe(const Key& key, const Entry& entry) const {
-  v1::Buffer buffer;
-  *buffer.mutable_key() = key.to_proto();
-  *buffer.mutable_spec() = entry.spec;
-  buffer.set_state(v1::BUFFER_STATE_IDLE);
-  buffer.set_persistent(!entry.devices.empty());
-  if (entry.storage) *buffer.mutable_memory() = entry.storage->sizes().memory_use();
-  for (int index = 0; index < entry.spec.world_size(); ++index) {
-    v1::Rank* rank = buffer.add_ranks();
-    rank->set_rank(index);
-    if (buffer.persistent())
-      rank->set_device_uuid(platform_.devices().at(entry.devices.at(index)).uuid());
-  }
-  if (entry.session) entry.session->describe(buffer);
-  return buffer;
+void Registry::remove(Entry& entry) {
+  const EntryPtr held = find(entry.key);
+  feed_.publish(entry.describe(), true);
+  entry.removed = true;
+  entry.served.reset();
+  entry.session.reset();
+  set_storage(entry, nullptr);
+  records_.remove(entry.key);
+  entries_.erase(entry.key);
+  changed_.notify_all();
+}
+
+LaunchChoice Registry::choose_for(const Entry& entry, v1::Launch launch,
+                                  std::span<const Join> joins) const {
+  std::vector<v1::Device> devices;
+  for (const int device : devices_of(entry.record))
+    devices.push_back(platform_.devices().at(device));
+  return choose_launch(platform_.backend(), launch, joins, devices);
 }
 
 }  // namespace commd::daemon

@@ -1,66 +1,68 @@
 #pragma once
 
-#include <chrono>
+#include <atomic>
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 
-#include "daemon/session.h"
+#include "daemon/change.h"
+#include "daemon/executor.h"
+#include "daemon/feed.h"
+#include "daemon/records.h"
 
 namespace commd::daemon {
 
-/// A worker's place in a session.
-struct Member {
-  std::shared_ptr<Session> session;
-  int rank = 0;
-  std::chrono::milliseconds join_timeout{};
-  std::chrono::steady_clock::time_point since;
-  std::function<bool()> cancelled;
+/// All that the metrics show.
+struct Census {
+  struct Buffer {
+    v1::Buffer description;
+    std::vector<std::uint64_t> input_bytes;  ///< Of each rank; empty without a group.
+    Latencies latencies;
+  };
+
+  std::vector<Buffer> buffers;
+  std::map<FaultKind, std::uint64_t> faults;
 };
 
-/// What a member needs in order to map the buffer.
-struct Offer {
-  v1::AttachResponse::Grant grant;
-  std::vector<int> fds;
-  std::shared_ptr<const void> owner_of_fds;
-};
-
-/// Every buffer of the daemon. Thread-safe.
+/// Every buffer of the daemon. Thread-safe. A caller finds only the buffers that it may use.
 class Registry {
  public:
-  explicit Registry(Platform& platform) : platform_(platform), executor_(platform) {}
+  /// Takes over the buffers in the records, then creates those in the config.
+  Registry(Platform& platform, const Config& config, Tokens& tokens, Records records);
 
-  v1::Buffer create(const v1::CreateBufferRequest& request);
-  v1::Buffer get(const Key& key);
-  std::vector<v1::Buffer> list(const std::string& name_space);
+  v1::Buffer create(Caller caller, const v1::CreateBufferRequest& request);
+  v1::Buffer get(Caller caller, const Key& key);
+  std::vector<v1::Buffer> list(Caller caller, const std::string& name_space);
   /// True if it existed.
-  bool destroy(const Key& key, bool force);
+  bool destroy(Caller caller, const Key& key, bool force);
+  Outcome change(Caller caller, const Key& key, const Change& change,
+                 const std::function<bool()>& cancelled);
+  std::shared_ptr<Watcher> watch(Caller caller, const v1::WatchBuffersRequest& filter);
+  std::vector<v1::Dump> dump(Caller caller, const Key& key);
+  std::vector<v1::DeviceUse> device_uses();
+  Census census();
 
-  // The steps of attaching. If a step throws, it throws for all of the ranks.
+  // The steps of a lease. After join() has been called, depart() must be, whatever was thrown.
 
-  /// Creates the buffer if need be. Every member must later depart().
-  Member join(const Join& join, std::function<bool()> cancelled);
-  /// Waits until all ranks have joined.
-  Offer await_offer(const Member& member);
-  /// Waits until all ranks have mapped.
-  void await_ready(const Member& member, const v1::AttachRequest::Mapped& mapped);
-  void depart(const Member& member, bool cleanly);
+  /// Creates the buffer if need be. Waits for the Grant or Handback to send.
+  v1::AttachResponse join(const std::shared_ptr<Member>& member);
+  /// Waits until the member may begin.
+  void await_ready(const std::shared_ptr<Member>& member, const v1::AttachRequest::Mapped& mapped);
+  /// Takes the answer to a step from the member's outbox.
+  void receive(Member& member, const v1::AttachRequest& answer);
+  void depart(Member& member, bool cleanly);
 
-  /// Fails the buffers that need this daemon in order to run. Inline buffers carry on.
+  /// Notices faults and progress, and ends grace times. Throws if the daemon must exit.
+  void tick();
+  /// Finishes running operations and fails nothing, so that a successor can go on.
   void shut_down();
 
  private:
-  using Clock = std::chrono::steady_clock;
   using Lock = std::unique_lock<std::mutex>;
-
-  struct Entry {
-    v1::BufferSpec spec;
-    std::vector<int> devices;  // Fixed for a persistent buffer, and otherwise empty.
-    std::shared_ptr<const Storage> storage;
-    std::shared_ptr<Session> session;
-  };
+  using EntryPtr = std::shared_ptr<Entry>;
 
   /// A join that failed, kept for the ranks that had not arrived to hear it.
   struct Refusal {
@@ -69,22 +71,80 @@ class Registry {
     Clock::time_point expires;
   };
 
-  [[nodiscard]] v1::Buffer describe(const Key& key, const Entry& entry) const;
-  void await_vacancy(Lock& lock, const Key& key, const Member& member);
-  void drop_stale_refusals(const Key& key, int rank);
-  void refuse(const Key& key, int rank, const Error& error);
-  std::shared_ptr<Session> admit(const Key& key, const Join& join);
-  void await_others(Lock& lock, const Member& member, RankSet (Session::*missing)() const,
-                    const char* step);
-  void end_session(const Key& key, const Error& verdict);
+  struct Request {
+    Caller caller;
+    const Change& change;
+    const std::function<bool()>& cancelled;
+    Clock::time_point deadline;  // For ranks that are late or away.
+  };
+
+  /// A generation that is over.
+  struct Past {
+    v1::Dump dump;
+    std::uint64_t ended_group_id;  // 0 if the group went on.
+  };
+
+  // registry.cc: entries and their memory.
+  [[nodiscard]] EntryPtr find(const Key& key) const;
+  [[nodiscard]] EntryPtr find_visible(Caller caller, const Key& key) const;
+  [[nodiscard]] EntryPtr draft(const Key& key, uid_t owner, const v1::BufferSpec& spec) const;
+  [[nodiscard]] std::vector<int> devices_of(const v1::Record& record) const;
+  void place_ranks(Entry& entry, const v1::CreateBufferRequest& request) const;
+  void allocate(Entry& entry);
+  void set_storage(Entry& entry, std::shared_ptr<Storage> storage);
+  void try_save(const Entry& entry) const;
+  void remove(Entry& entry);
+  void require_serving() const;
+
+  // registry_report.cc: what operators see.
+  void publish(Entry& entry);
+  void note_fault(const Entry& entry);
+  void remember(Past past);
+
+  // registry_join.cc: how workers come and go.
+  void drop_stale_refusals(const Member& member);
+  void await_place(Lock& lock, const std::shared_ptr<Member>& member);
+  std::string try_queue(Entry& entry, const std::shared_ptr<Member>& member);
+  void require_replaceable(const Entry& entry, const Member& member) const;
+  void refuse(const Member& member, const Error& error);
+  void admit(const std::shared_ptr<Member>& member);
+  void start_group(Entry& entry);
+  void await_others(Lock& lock, const Member& member, const std::function<bool()>& done);
+  void end_session(Entry& entry, const Error& verdict, const std::string& ending, bool lost);
+  void become_idle(Entry& entry, bool lost);
+
+  // registry_recover.cc: taking over from an earlier daemon.
+  void restore();
+  void offer_handback(Member& member);
+  [[nodiscard]] EntryPtr find_adoptable(const Member& member) const;
+  void adopt(const std::shared_ptr<Member>& member);
+  void follow_recovery(Entry& entry, bool lost);
+
+  // registry_change.cc
+  Outcome gather(Lock& lock, Entry& entry, const Request& request);
+  void advance(Lock& lock, Entry& entry, const Session& session, const Request& request,
+               Gathering& gathering);
+  Outcome carry_out(Lock& lock, Entry& entry, const Request& request);
+  void change_idle(Entry& entry, const ChangePlan& plan);
+  Objections change_group(Lock& lock, Entry& entry, const Change& change, const ChangePlan& plan);
+
+  [[nodiscard]] LaunchChoice choose_for(const Entry& entry, v1::Launch launch,
+                                        std::span<const Join> joins) const;
 
   Platform& platform_;
+  const Config& config_;
+  Tokens& tokens_;
+  Records records_;
   Executor executor_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<Key, Entry> entries_;
-  std::map<Key, Refusal> refusals_;
-  bool stopping_ = false;
+  Ledger ledger_;
+  Feed feed_;
+  std::map<Key, EntryPtr> entries_;
+  std::map<std::pair<uid_t, Key>, Refusal> refusals_;
+  std::deque<Past> history_;
+  std::map<FaultKind, std::uint64_t> faults_;
+  std::atomic<bool> stopping_ = false;
 };
 
 }  // namespace commd::daemon

@@ -1,6 +1,9 @@
 // How workers join and leave the registry's buffers. Joining is all or nothing.
 #include <spdlog/spdlog.h>
 
+#include <random>
+
+#include "daemon/negotiation.h"
 #include "daemon/registry.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
@@ -11,158 +14,380 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// gRPC does not signal a cancelled stream, so waits look for it this often.
-constexpr auto kCancelCheck = 20ms;
 constexpr auto kRefusalLife = 30s;
 constexpr auto kPatienceAfterRefusal = 5s;
+constexpr std::size_t kMaxRefusals = 1024;
 
-RankSet as_set(int rank) { return rank >= 0 && rank < kMaxRanks ? RankSet{1} << rank : 0; }
+RankSet as_set(int rank) { return rank >= 0 && rank < kMaxRanks ? only(rank) : 0; }
 
-double seconds(const Member& member) {
-  return std::chrono::duration<double>(member.join_timeout).count();
+std::uint32_t common_layout_version(std::span<const Join> joins) {
+  const Join& oldest = *std::ranges::min_element(joins, {}, &Join::newest_layout_version);
+  const Join& newest = *std::ranges::max_element(joins, {}, &Join::oldest_layout_version);
+  if (oldest.newest_layout_version() < newest.oldest_layout_version()) {
+    fail(ErrorCode::kMismatch,
+         "ranks {} and {} have no layout version in common; upgrade the client of rank {}",
+         oldest.rank(), newest.rank(), oldest.rank());
+  }
+  return std::min(oldest.newest_layout_version(), kNewestLayoutVersion);
+}
+
+v1::Membership first_membership(const Entry& entry, const LaunchChoice& choice) {
+  v1::Membership membership;
+  std::random_device random;
+  membership.set_group_id(std::uniform_int_distribution<std::uint64_t>(1)(random));
+  membership.set_generation(1);
+  membership.set_layout_version(common_layout_version(entry.session->joins()));
+  *membership.mutable_spec() = entry.record.spec();
+  membership.set_suspended(entry.record.suspended());
+  *membership.mutable_layout() = entry.storage->layout();
+  *membership.mutable_device_uuids() = entry.record.device_uuids();
+  membership.set_launch(choice.launch);
+  membership.set_launch_reason(choice.reason);
+  membership.set_sm_count(choice.share.sm_count);
+  membership.set_ranks_per_gpu(choice.share.ranks_per_gpu);
+  membership.set_concurrent_with_daemon(choice.concurrent);
+  return membership;
+}
+
+void require_same_device(const v1::Record& record, const Join& join) {
+  if (record.device_uuids(join.rank()) == join.device().uuid()) return;
+  fail(ErrorCode::kMismatch, "rank {} has its memory on {}, but its worker uses {}", join.rank(),
+       record.device_uuids(join.rank()), join.device().uuid());
+}
+
+/// The spec with the launch mode that any of the ranks so far has asked for.
+v1::BufferSpec with_asked_launch(v1::BufferSpec spec, const Session& session) {
+  for (const Join& join : session.joins()) {
+    if (join.spec().launch() != v1::LAUNCH_UNSPECIFIED) spec.set_launch(join.spec().launch());
+  }
+  return spec;
 }
 
 }  // namespace
 
-Member Registry::join(const Join& join, std::function<bool()> cancelled) {
-  const Key key = Key::from(join.key());
+v1::AttachResponse Registry::join(const std::shared_ptr<Member>& member) {
   Lock lock(mutex_);
-  drop_stale_refusals(key, join.rank());
+  const bool returning = member->join.has_returning();
   try {
-    validate(join);
-    const std::chrono::milliseconds timeout(join.join_timeout_ms());
-    Member member{nullptr, join.rank(), timeout, Clock::now(), std::move(cancelled)};
-    await_vacancy(lock, key, member);
-    member.session = admit(key, join);
-    return member;
+    if (!returning) drop_stale_refusals(*member);
+    validate(member->join);
+    static_cast<void>(platform_.find_device(member->join.device().uuid()));
+    require_device(config_, member->caller.uid, member->join.device().uuid());
+    if (returning) {
+      offer_handback(*member);
+    } else {
+      await_place(lock, member);
+      if (!member->session) admit(member);
+    }
   } catch (const Error& error) {
-    spdlog::warn("{}: refused rank {}: {}", key.label(), join.rank(), error.what());
-    refuse(key, join.rank(), error);
-    throw key.blame(error);
+    spdlog::warn("{}: refused rank {} to {}: {}", member->key.label(), member->rank(),
+                 member->caller.label(), error.what());
+    if (!returning) refuse(*member, error);
+    throw member->key.blame(error);
   }
+  await_others(lock, *member, [&] { return member->offer.has_value(); });
+  return member->offer.value_or(v1::AttachResponse());
 }
 
 /// A rank that comes after its group was refused must not wait long for peers that have given up.
 /// If one of those tries again, though, the refusal no longer says anything.
-void Registry::drop_stale_refusals(const Key& key, int rank) {
+void Registry::drop_stale_refusals(const Member& member) {
+  const std::pair own(member.caller.uid, member.key);
   std::erase_if(refusals_, [&, now = Clock::now()](const auto& item) {
     return item.second.expires < now ||
-           (item.first == key && (item.second.told & as_set(rank)) != 0);
+           (item.first == own && (item.second.told & as_set(member.rank())) != 0);
   });
 }
 
-/// A worker that closes a buffer and opens it again may be ahead of its peers.
-void Registry::await_vacancy(Lock& lock, const Key& key, const Member& member) {
-  while (true) {
-    if (stopping_) fail(ErrorCode::kUnavailable, "the daemon is stopping");
-    const auto found = entries_.find(key);
-    if (found == entries_.end() || !found->second.session) return;
-    const Session& session = *found->second.session;
-    if (session.state() != v1::BUFFER_STATE_CLOSING && session.state() != v1::BUFFER_STATE_FAILED)
-      return;
-    if (Clock::now() - member.since >= member.join_timeout || member.cancelled()) {
-      fail(ErrorCode::kTimeout, "after {:g} s it is still held by {} of an earlier group",
-           seconds(member), name_ranks(session.attached()));
+/// While an earlier group holds the buffer, a worker waits for it to leave, or for a reset to let
+/// the worker into it. Which will come is not known yet.
+void Registry::await_place(Lock& lock, const std::shared_ptr<Member>& member) {
+  std::string obstacle = "none is back yet";
+  while (!member->session) {
+    require_serving();
+    const EntryPtr entry = find(member->key);
+    if (!entry) return;
+    require_use(config_, member->caller, entry->record);
+    const std::shared_ptr<Session> session = entry->session;
+    if (session ? !session->is_running() : !entry->awaits_return()) return;
+
+    const std::optional<Error> difference = find_difference(entry->record, member->join.spec());
+    const bool whole =
+        session && session->vacant() == 0 && session->absent() == 0 && !session->has_failed();
+    if (whole) return;
+    if (difference) {
+      obstacle = difference->what();
+    } else if (session && session->replacements.at(member->rank()) != member) {
+      obstacle = try_queue(*entry, member);
+    }
+    if (member->is_overdue() || member->cancelled()) {
+      fail(ErrorCode::kTimeout,
+           "after {:g} s it is still held by {} of an earlier group; this worker cannot replace "
+           "one, since {}",
+           member->timeout_s(),
+           session ? name_ranks(session->attached() | session->absent()) : "workers", obstacle);
     }
     changed_.wait_for(lock, kCancelCheck);
   }
 }
 
-/// One bad join fails the ranks that are waiting for the group to fill, but never a full group.
-void Registry::refuse(const Key& key, int rank, const Error& error) {
-  const auto found = entries_.find(key);
-  const Session* session = found == entries_.end() ? nullptr : found->second.session.get();
-  if (session != nullptr && session->storage()) return;
-  const RankSet told = as_set(rank) | (session == nullptr ? 0 : session->attached());
-  if (session != nullptr) end_session(key, key.blame(error));
-  refusals_.insert_or_assign(key, Refusal{error, told, Clock::now() + kRefusalLife});
-}
-
-std::shared_ptr<Session> Registry::admit(const Key& key, const Join& join) {
-  Entry& entry = entries_.try_emplace(key, Entry{join.spec()}).first->second;
-  if (!entry.session) entry.session = std::make_shared<Session>(key, entry.spec);
+/// Lines a worker up for the next reset if it fits. Returns what keeps it waiting.
+std::string Registry::try_queue(Entry& entry, const std::shared_ptr<Member>& member) {
   Session& session = *entry.session;
-  session.admit(join);
-  if (session.not_joined() != 0) return entry.session;
-
-  refusals_.erase(key);
-  if (entry.devices.empty()) entry.spec = session.spec();
-  if (!entry.storage) {
-    entry.storage = std::make_shared<const Storage>(
-        platform_, entry.spec, entry.devices.empty() ? session.devices(platform_) : entry.devices);
+  if (includes(session.absent(), member->rank())) return "its rank's worker may still come back";
+  try {
+    session.require_free(*member);
+    require_replaceable(entry, *member);
+  } catch (const Error& error) {
+    return error.what();
   }
-  session.start(platform_, executor_, entry.storage);
+  session.replacements.at(member->rank()) = member;
+  spdlog::info("{}: {} waits to replace rank {}", member->key.label(), member->caller.label(),
+               member->rank());
+  publish(entry);
   changed_.notify_all();
-  return entry.session;
+  return "nobody has reset it";
 }
 
-void Registry::await_others(Lock& lock, const Member& member, RankSet (Session::*missing)() const,
-                            const char* step) {
-  const Session& session = *member.session;
-  while (!session.verdict()) {
-    const RankSet absent = (session.*missing)();
-    if (absent == 0) return;
+/// The survivors' graphs are fixed, so a replacement must fit what they were captured for.
+void Registry::require_replaceable(const Entry& entry, const Member& member) const {
+  const v1::Membership& group = entry.session->membership;
+  const Join& join = member.join;
+  require_same_device(entry.record, join);
+  if (join.spec().launch() != v1::LAUNCH_UNSPECIFIED && join.spec().launch() != group.launch()) {
+    fail(ErrorCode::kMismatch, "its group has launch {}, but {} was asked for",
+         name_of(group.launch()), name_of(join.spec().launch()));
+  }
+  const bool too_old = join.newest_layout_version() < group.layout_version();
+  if (too_old || join.oldest_layout_version() > group.layout_version()) {
+    fail(ErrorCode::kMismatch, "its group has layout version {}; upgrade {}",
+         group.layout_version(), too_old ? "this client" : "the other ranks' clients");
+  }
+  if (platform_.backend() == v1::BACKEND_HOST) return;
+  const bool reaches_peers =
+      std::ranges::all_of(group.device_uuids(), [&](const std::string& uuid) {
+        return uuid == join.device().uuid() ||
+               std::ranges::count(join.device().peer_uuids(), uuid) > 0;
+      });
+  if ((group.launch() == v1::LAUNCH_INLINE && !reaches_peers) ||
+      (group.concurrent_with_daemon() && !join.device().mps()) ||
+      join.device().sm_count() < group.sm_count()) {
+    fail(ErrorCode::kMismatch,
+         "a replacement needs the same GPUs, SMs and MPS as the worker before it");
+  }
+}
+
+/// One bad join fails the ranks that are waiting for the group to fill, but never a full group, nor
+/// another user's.
+void Registry::refuse(const Member& member, const Error& error) {
+  const EntryPtr entry = find(member.key);
+  if (stopping_ ||
+      (entry && (entry->has_group() || !may_use(config_, member.caller, entry->record))))
+    return;
+  const bool forming = entry && entry->session;
+  const RankSet told = as_set(member.rank()) | (forming ? entry->session->attached() : 0);
+  if (forming) end_session(*entry, member.key.blame(error), "", false);
+  if (refusals_.size() >= kMaxRefusals) return;
+  refusals_.insert_or_assign({member.caller.uid, member.key},
+                             Refusal{error, told, Clock::now() + kRefusalLife});
+}
+
+void Registry::admit(const std::shared_ptr<Member>& member) {
+  const v1::BufferSpec& wanted = member->join.spec();
+  EntryPtr entry = find(member->key);
+  // A buffer in its grace time gives way to any other.
+  if (entry && !entry->session && !entry->record.persistent() &&
+      find_difference(entry->record, wanted)) {
+    remove(*std::exchange(entry, nullptr));
+  }
+  if (!entry) entry = entries_[member->key] = draft(member->key, member->caller.uid, wanted);
+  if (auto difference = find_difference(entry->record, wanted)) throw Error(*difference);
+  if (!entry->session) entry->session = std::make_shared<Session>(member->key, wanted.world_size());
+  Session& session = *entry->session;
+  v1::BufferSpec launch_only = entry->record.spec();
+  launch_only.set_launch(wanted.launch());
+  if (auto difference =
+          find_difference(with_asked_launch(entry->record.spec(), session), launch_only)) {
+    throw Error(*difference);
+  }
+  session.require_free(*member);
+  session.seat(member);
+  member->session = entry->session;
+  if (session.vacant() == 0) start_group(*entry);
+  publish(*entry);
+}
+
+void Registry::start_group(Entry& entry) {
+  Session& session = *entry.session;
+  v1::Record& record = entry.record;
+  const v1::BufferSpec asked = with_asked_launch(record.spec(), session);
+  if (!record.persistent()) {
+    // The memory of a grace time only kept the room.
+    set_storage(entry, nullptr);
+    *record.mutable_spec() = asked;
+    record.clear_device_uuids();
+    for (const Join& join : session.joins()) record.add_device_uuids(join.device().uuid());
+  }
+  for (const Join& join : session.joins()) require_same_device(record, join);
+  const LaunchChoice choice = choose_for(entry, asked.launch(), session.joins());
+  if (!entry.storage) allocate(entry);
+  v1::Membership membership = first_membership(entry, choice);
+  if (choice.launch == v1::LAUNCH_DAEMON && !record.suspended()) {
+    entry.served = executor_.load(entry.storage, entry.key.label(), choice.share);
+    executor_.hand_over(nullptr, entry.served.get(), [] { return true; });
+  }
+
+  session.start(std::move(membership), entry.storage->page());
+  record.set_group_id(session.membership.group_id());
+  entry.expires.reset();
+  try_save(entry);
+  for (const auto& member : session.members()) {
+    refusals_.erase({member->caller.uid, entry.key});
+    offer_grant(*member, tokens_, session.membership, entry.storage, choice.warning);
+  }
+  changed_.notify_all();
+  spdlog::info("{}: {} joined, of uid {}; {} launch, because {}", entry.key.label(),
+               summarise(record.spec()), record.owner_uid(), name_of(choice.launch), choice.reason);
+  if (!choice.warning.empty()) spdlog::warn("{}: {}", entry.key.label(), choice.warning);
+}
+
+/// A replacement's waits are bounded by the reset that lets it in.
+void Registry::await_others(Lock& lock, const Member& member, const std::function<bool()>& done) {
+  while (!member.refusal) {
+    if (done()) return;
     if (member.cancelled()) fail(ErrorCode::kAborted, "the worker went away");
-    const Key& key = session.key();
-    const auto waited = Clock::now() - member.since;
-    const auto refusal = refusals_.find(key);
-    if (refusal != refusals_.end() && waited >= kPatienceAfterRefusal) {
+    const Session& session = *member.session;
+    const bool joining = !session.has_started();
+    const RankSet missing =
+        joining ? session.vacant()
+                : session.attached_where([](const Member& peer) { return !peer.mapped; });
+    const auto refusal = refusals_.find({member.caller.uid, member.key});
+    std::optional<Error> verdict;
+    if (joining && refusal != refusals_.end() &&
+        Clock::now() - member.since >= kPatienceAfterRefusal) {
       const Error& cause = refusal->second.error;
-      const std::string message =
-          fmt::format("{} did not join after this refusal: {}", name_ranks(absent), cause.what());
-      end_session(key, key.blame({cause.code(), message}));
-    } else if (waited >= member.join_timeout) {
-      const std::string message =
-          fmt::format("{} did not {} within {:g} s", name_ranks(absent), step, seconds(member));
-      end_session(key, key.blame({ErrorCode::kTimeout, message}));
+      verdict.emplace(cause.code(), fmt::format("{} did not join after this refusal: {}",
+                                                name_ranks(missing), cause.what()));
+    } else if (!session.is_running() && member.is_overdue()) {
+      verdict.emplace(ErrorCode::kTimeout,
+                      fmt::format("{} did not {} within {:g} s", name_ranks(missing),
+                                  joining ? "join" : "map the memory", member.timeout_s()));
+    }
+    if (verdict) {
+      end_session(*find(member.key), member.key.blame(*verdict), verdict->what(), false);
     } else {
       changed_.wait_for(lock, kCancelCheck);
     }
   }
-  throw Error(*session.verdict());
+  throw Error(*member.refusal);
 }
 
-Offer Registry::await_offer(const Member& member) {
+void Registry::await_ready(const std::shared_ptr<Member>& member,
+                           const v1::AttachRequest::Mapped& mapped) {
   Lock lock(mutex_);
-  await_others(lock, member, &Session::not_joined, "join");
-  const Session& session = *member.session;
-  const LaunchChoice& choice = session.choice();
-  Offer offer{{}, session.storage()->fds_for(member.rank, choice.launch), session.storage()};
-  *offer.grant.mutable_buffer() = describe(session.key(), entries_.at(session.key()));
-  offer.grant.set_control_bytes(session.storage()->sizes().control_bytes);
-  offer.grant.set_slot_bytes(session.storage()->sizes().slot_bytes);
-  offer.grant.set_sm_count(choice.share.sm_count);
-  offer.grant.set_ranks_per_gpu(choice.share.ranks_per_gpu);
-  offer.grant.set_concurrent_with_daemon(choice.concurrent);
-  offer.grant.set_warning(choice.warning);
-  return offer;
-}
-
-void Registry::await_ready(const Member& member, const v1::AttachRequest::Mapped& mapped) {
-  Lock lock(mutex_);
-  Session& session = *member.session;
-  if (mapped.problem().empty()) {
-    session.mark_mapped(member.rank);
-    changed_.notify_all();
-  } else if (!session.verdict()) {
-    const std::string message =
-        fmt::format("rank {} could not map it: {}", member.rank, quote(mapped.problem()));
-    end_session(session.key(), session.key().blame({error_code(mapped.code()), message}));
+  member->mapped = mapped;
+  member->token.reset();
+  changed_.notify_all();
+  try {
+    if (member->join.has_returning()) {
+      adopt(member);
+    } else if (Session& session = *member->session; !session.is_running() && !session.has_ended()) {
+      throw_any_problem(*member, mapped.problem(), "map it");
+      if (session.attached_where([](const Member& peer) { return !peer.mapped; }) == 0) {
+        session.mark_running();
+        for (const auto& peer : session.members()) peer->ready = true;
+        publish(*find(member->key));
+      }
+    }
+  } catch (const Error& error) {
+    if (member->join.has_returning()) throw member->key.blame(error);
+    end_session(*find(member->key), member->key.blame(error), error.what(), false);
   }
-  await_others(lock, member, &Session::not_mapped, "map the memory");
+  await_others(lock, *member, [&] { return member->ready; });
+  member->page = member->session->page_owner();
 }
 
-void Registry::depart(const Member& member, bool cleanly) {
+void Registry::receive(Member& member, const v1::AttachRequest& answer) {
   const Lock lock(mutex_);
-  Session& session = *member.session;
-  if (session.verdict()) return;
-  if (session.state() != v1::BUFFER_STATE_JOINING) {
-    session.depart(member.rank, cleanly);
-    if (session.attached() != 0) return;
+  if (answer.has_released() && member.pinned) {
+    const v1::Membership& group = member.session->membership;
+    const std::array device{platform_.find_device(member.join.device().uuid())};
+    member.pinned =
+        ledger_.charge(member.pinned_uid, device,
+                       group.layout().control_bytes() + size_bytes(group.layout().arena()), true);
+    return;
   }
-  const std::string message =
-      fmt::format("rank {} went away while the ranks were joining", member.rank);
-  end_session(session.key(), session.key().blame({ErrorCode::kAborted, message}));
+  if (member.unanswered == 0 || !(answer.has_prepared() || answer.has_finished())) {
+    fail(ErrorCode::kInvalidArgument, "the worker answered what it was not asked");
+  }
+  --member.unanswered;
+  if (answer.has_prepared()) member.prepared = answer.prepared();
+  changed_.notify_all();
+}
+
+void Registry::depart(Member& member, bool cleanly) {
+  // Before the lock, which a slow allocation may hold.
+  if (const auto page = member.page.lock(); page && !cleanly && !stopping_) {
+    page->shared().status.report(Reporter::kDaemon, {FaultKind::kRankLost, only(member.rank())});
+  }
+  const Lock lock(mutex_);
+  member.gone = true;
+  member.token.reset();
+  member.pinned.reset();
+  member.session.reset();
+  changed_.notify_all();
+  const EntryPtr entry = find(member.key);
+  if (stopping_ || !entry || !entry->session) return;
+  Session& session = *entry->session;
+  const auto is_this = [&](const std::shared_ptr<Member>& other) { return other.get() == &member; };
+  std::ranges::replace_if(session.replacements, is_this, nullptr);
+  if (std::ranges::none_of(session.members(), is_this)) return publish(*entry);
+
+  if (!session.is_running()) {
+    const std::string message =
+        fmt::format("rank {} went away while the ranks were joining", member.rank());
+    return end_session(*entry, member.key.blame({ErrorCode::kAborted, message}), message, false);
+  }
+  session.depart(member.rank(), cleanly);
+  follow_recovery(*entry, !cleanly);
+}
+
+void Registry::end_session(Entry& entry, const Error& verdict, const std::string& ending,
+                           bool lost) {
+  const bool used = entry.has_group();
+  if (used) {
+    note_fault(entry);
+    remember({entry.dump(ending), entry.record.group_id()});
+  }
+  std::exchange(entry.session, nullptr)->end(verdict);
+  entry.served.reset();
+  changed_.notify_all();
+  if (used) return become_idle(entry, lost);
+  if (!entry.record.persistent() && !entry.expires) return remove(entry);
+  publish(entry);
+}
+
+void Registry::become_idle(Entry& entry, bool lost) {
+  v1::Record& record = entry.record;
+  if (!record.persistent() && (!lost || config_.grace == 0s)) {
+    spdlog::info("{}: freed", entry.key.label());
+    return remove(entry);
+  }
+  record.set_group_id(0);
+  entry.expires.reset();
+  if (!record.persistent()) {
+    entry.expires = Clock::now() + config_.grace;
+    record.set_suspended(false);
+  }
+  try_save(entry);
+  // A lost worker may still write to the old memory, so the next group gets new.
+  set_storage(entry, nullptr);
+  try {
+    allocate(entry);
+  } catch (const Error& error) {
+    spdlog::warn("{}: {}; the next join will try again", entry.key.label(), error.what());
+  }
+  publish(entry);
 }
 
 }  // namespace commd::daemon

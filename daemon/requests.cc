@@ -1,6 +1,9 @@
 #include "daemon/requests.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <set>
 
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
@@ -12,10 +15,22 @@ namespace {
 
 constexpr auto kBad = ErrorCode::kInvalidArgument;
 constexpr std::int64_t kMaxRegionBytes = std::int64_t{1} << 44;
+constexpr int kMaxAllowedUids = 64;
 
 void require_range(std::string_view name, std::int64_t value, std::int64_t low, std::int64_t high) {
   if (value < low || value > high) fail(kBad, "{} {} is outside {} to {}", name, value, low, high);
 }
+
+void require_common_layout(const Join& join) {
+  const bool too_old = join.newest_layout_version() < kOldestLayoutVersion;
+  if (!too_old && join.oldest_layout_version() <= kNewestLayoutVersion) return;
+  fail(ErrorCode::kMismatch,
+       "the client speaks layout versions {} to {} and the daemon {} to {}; upgrade the {}",
+       join.oldest_layout_version(), join.newest_layout_version(), kOldestLayoutVersion,
+       kNewestLayoutVersion, too_old ? "client" : "daemon");
+}
+
+}  // namespace
 
 std::string plain_name(std::string_view what, const std::string& name) {
   constexpr std::size_t kMaxLength = 128;
@@ -29,8 +44,6 @@ std::string plain_name(std::string_view what, const std::string& name) {
   }
   return name;
 }
-
-}  // namespace
 
 Key Key::from(const v1::BufferKey& key) {
   const std::string name_space =
@@ -62,6 +75,16 @@ void validate(const v1::BufferSpec& spec) {
   require_range("max_tokens", shape.max_tokens(), 1,
                 std::min(kMaxTokens, kMaxRegionBytes / row_bytes));
   require_range("arena_bytes", spec.arena_bytes(), 0, kMaxRegionBytes);
+  require_range("the number of allowed_uids", spec.allowed_uids_size(), 0, kMaxAllowedUids);
+}
+
+void validate(const v1::CreateBufferRequest& request) {
+  validate(request.spec());
+  const int named = request.device_uuids_size();
+  if (named != 0 && named != request.spec().world_size()) {
+    fail(kBad, "{} devices were named for {} ranks; name one for each", named,
+         request.spec().world_size());
+  }
 }
 
 void validate(const Join& join) {
@@ -69,47 +92,49 @@ void validate(const Join& join) {
     fail(ErrorCode::kAborted, "rank {} (pid {}) cannot take part: {}", join.rank(), join.pid(),
          quote(join.problem()));
   }
-  if (join.layout_version() != kLayoutVersion) {
-    fail(ErrorCode::kMismatch, "the client has layout version {} and the daemon {}; upgrade the {}",
-         join.layout_version(), kLayoutVersion,
-         join.layout_version() < kLayoutVersion ? "client" : "daemon");
-  }
+  require_common_layout(join);
   validate(join.spec());
   require_range("rank", join.rank(), 0, join.spec().world_size() - 1);
-  require_range("join_timeout_ms", join.join_timeout_ms(), 1, std::int64_t{1} << 40);
+  timeout_of("join_timeout_ms", join.join_timeout_ms());
 }
 
-void require_same_spec(const v1::BufferSpec& existing, const v1::BufferSpec& wanted) {
+std::chrono::milliseconds timeout_of(std::string_view name, std::int64_t milliseconds) {
+  require_range(name, milliseconds, 1, std::int64_t{1} << 40);
+  return std::chrono::milliseconds(milliseconds);
+}
+
+std::optional<Error> find_difference(const v1::BufferSpec& existing, const v1::BufferSpec& wanted) {
   const auto differ = [](const auto& has, const auto& wants) {
-    fail(ErrorCode::kMismatch, "it has {}, but {} was asked for; use the same spec or another name",
-         has, wants);
+    return Error(ErrorCode::kMismatch,
+                 fmt::format("it has {}, but {} was asked for; use the same spec or another name",
+                             has, wants));
   };
-  if (summarise(existing) != summarise(wanted)) differ(summarise(existing), summarise(wanted));
+  const auto allowed = [](const v1::BufferSpec& spec) {
+    const std::set uids(spec.allowed_uids().begin(), spec.allowed_uids().end());
+    return fmt::format("allowed_uids [{}]", fmt::join(uids, ", "));
+  };
+  if (summarise(existing) != summarise(wanted))
+    return differ(summarise(existing), summarise(wanted));
   if (existing.launch() != wanted.launch() && existing.launch() != v1::LAUNCH_UNSPECIFIED &&
       wanted.launch() != v1::LAUNCH_UNSPECIFIED) {
-    differ(fmt::format("launch {}", name_of(existing.launch())), name_of(wanted.launch()));
+    return differ(fmt::format("launch {}", name_of(existing.launch())), name_of(wanted.launch()));
   }
   if (wanted.has_arena_bytes() &&
       (!existing.has_arena_bytes() || existing.arena_bytes() != wanted.arena_bytes())) {
-    differ(existing.has_arena_bytes() ? fmt::format("arena_bytes {}", existing.arena_bytes())
-                                      : "the default arena",
-           fmt::format("arena_bytes {}", wanted.arena_bytes()));
+    return differ(existing.has_arena_bytes() ? fmt::format("arena_bytes {}", existing.arena_bytes())
+                                             : "the default arena",
+                  fmt::format("arena_bytes {}", wanted.arena_bytes()));
   }
+  if (!wanted.allowed_uids().empty() && allowed(existing) != allowed(wanted)) {
+    return differ(allowed(existing), allowed(wanted));
+  }
+  return std::nullopt;
 }
 
-std::vector<int> place_ranks(const Platform& platform, const v1::CreateBufferRequest& request) {
-  const int world_size = request.spec().world_size();
-  const auto count = static_cast<int>(platform.devices().size());
-  std::vector<int> devices;
-  for (const std::string& uuid : request.device_uuids())
-    devices.push_back(platform.find_device(uuid));
-  if (devices.empty() && (count == 1 || count >= world_size)) {
-    for (int rank = 0; rank < world_size; ++rank) devices.push_back(rank % count);
-  }
-  if (std::ssize(devices) != world_size) {
-    fail(kBad, "{} devices were named for {} ranks; name one for each", devices.size(), world_size);
-  }
-  return devices;
+std::optional<Error> find_difference(const v1::Record& record, const v1::BufferSpec& wanted) {
+  const bool as_it_began = !find_difference(record.first_spec(), wanted) &&
+                           wanted.all_reduce().dtype() == record.spec().all_reduce().dtype();
+  return as_it_began ? std::nullopt : find_difference(record.spec(), wanted);
 }
 
 }  // namespace commd::daemon

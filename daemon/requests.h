@@ -1,13 +1,14 @@
-// Checks on what callers ask for. Each throws an Error that names the cause.
+// Checks on what callers ask for. Each gives an Error that names the cause.
 #pragma once
 
+#include <chrono>
 #include <compare>
+#include <optional>
 #include <string>
-#include <vector>
 
 #include "commd/error.h"
 #include "commd/v1/buffer_service.pb.h"
-#include "proto/ipc/platform.h"
+#include "commd/v1/record.pb.h"
 
 namespace commd::daemon {
 
@@ -28,14 +29,18 @@ struct Key {
   auto operator<=>(const Key&) const = default;
 };
 
+/// Returns `name` if it is safe in a log, a label, a terminal and a file name.
+std::string plain_name(std::string_view what, const std::string& name);
+std::chrono::milliseconds timeout_of(std::string_view name, std::int64_t milliseconds);
+
 /// Once this passes, no size derived from the spec overflows.
 void validate(const v1::BufferSpec& spec);
+void validate(const v1::CreateBufferRequest& request);
 void validate(const Join& join);
 
-/// An unset launch mode or arena size in `wanted` accepts any.
-void require_same_spec(const v1::BufferSpec& existing, const v1::BufferSpec& wanted);
-
-/// Each rank's device, by number.
-std::vector<int> place_ranks(const Platform& platform, const v1::CreateBufferRequest& request);
+/// What `wanted` leaves unset accepts any.
+std::optional<Error> find_difference(const v1::BufferSpec& existing, const v1::BufferSpec& wanted);
+/// A worker that starts again knows nothing of resizes, so the sizes before them do too.
+std::optional<Error> find_difference(const v1::Record& record, const v1::BufferSpec& wanted);
 
 }  // namespace commd::daemon

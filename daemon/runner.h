@@ -13,10 +13,13 @@ class Runner {
   virtual ~Runner() = default;
 
   /// Does all that is slow ahead of the first task for `seat`.
-  virtual void prepare(Seat seat, DType dtype) = 0;
+  virtual void prepare(Seat seat) = 0;
   virtual void submit(const Task& task) = 0;
   /// Waits until the tasks that have been launched on `device` are finished.
   virtual void drain(int device) noexcept = 0;
+
+  /// Throws if a device has failed in a way that only a new process can recover from.
+  virtual void check_health() = 0;
 
   [[nodiscard]] virtual Polling polling() const = 0;
   /// A GPU posts with a plain write, which wakes nobody.

@@ -5,59 +5,127 @@
 #include <algorithm>
 #include <set>
 
-#include "kernels/core/fail.h"
-#include "kernels/core/text.h"
 #include "kernels/core/verdict.h"
 
 namespace commd::daemon {
 
 ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
-                           std::shared_ptr<const Storage> storage, std::string label, DType dtype,
+                           std::shared_ptr<const Storage> storage, std::string label,
                            GpuShare share)
-    : runner_(runner), storage_(std::move(storage)), label_(std::move(label)), dtype_(dtype) {
+    : platform_(platform),
+      runner_(runner),
+      storage_(std::move(storage)),
+      page_(storage_->page()->shared()),
+      label_(std::move(label)),
+      own_status_fd_(host_platform().allocate(0, SharedPage::kBytes)) {
   const std::vector<int>& devices = storage_->devices();
-  const Sizes& sizes = storage_->sizes();
-  const std::set distinct(devices.begin(), devices.end());
-  slots_ =
-      map_slots(platform, {distinct.begin(), distinct.end()}, storage_->slots(), sizes.slot_bytes);
-
   const auto world_size = static_cast<int>(devices.size());
-  for (int index = 0; index < world_size; ++index) {
-    const int device = devices[index];
-    const PageView& page =
-        pages_.try_emplace(device, platform, device, storage_->page_fd()).first->second;
-    Rank& rank = ranks_.emplace_back();
-    rank.control =
-        std::make_unique<Mapping>(platform, device, sizes.control_bytes, storage_->control(index));
-    rank.arena = std::make_unique<Mapping>(platform, device, sizes.arena_chunk_bytes(),
-                                           storage_->arena(index));
+  const std::set distinct(devices.begin(), devices.end());
+  slots_ = std::make_unique<Mapping>(platform, std::vector(distinct.begin(), distinct.end()),
+                                     Group::slot_offset(world_size, 0));
+  for_each_chunk(storage_->layout(), {0, first_ranks(world_size)}, [&](const ChunkPlace& place) {
+    slots_->map(Group::slot_offset(place.rank, parity_of(place.region)) + place.offset,
+                storage_->chunk(place), place.bytes);
+  });
+  for (int index = 0; index < world_size; ++index) add_rank(index, share);
+}
 
-    Task& task = rank.task;
-    task.group = {slots_->base(),   nullptr, &page.device()->status,
-                  sizes.slot_bytes, index,   world_size};
-    task.group.gate = &task.group.slot(index, 0).daemon_gate;
-    task.share = share;
-    task.seat = {device,
-                 static_cast<int>(std::count(devices.begin(), devices.begin() + index, device)),
-                 static_cast<int>(std::ranges::count(devices, device))};
-    task.status = &storage_->page().status;
-    task.mailbox = &storage_->page().mailboxes[index];
-    task.unlaunched = &unlaunched_;
-    initialise_slots(platform, device, task.group);
-    runner_.prepare(task.seat, dtype);
+void ServedBuffer::add_rank(int index, GpuShare share) {
+  // Every rank has posted before any starts, so only a daemon that has stalled can meet this.
+  constexpr std::uint64_t kTimeoutNs = 600'000'000'000;
+  const std::vector<int>& devices = storage_->devices();
+  const v1::Layout& layout = storage_->layout();
+  const int device = devices[index];
+  const Pages& pages =
+      pages_.try_emplace(device, platform_, device, storage_->page()->fd, own_status_fd_)
+          .first->second;
+  pages.own.host().ranks[index].timeout_ns = kTimeoutNs;
+
+  Rank& rank = ranks_.emplace_back();
+  const std::int64_t staging_bytes = size_bytes(layout.staging());
+  const std::int64_t arena_bytes = size_bytes(layout.arena());
+  const std::int64_t arena_offset = layout.control_bytes() + staging_bytes;
+  rank.memory =
+      std::make_unique<Mapping>(platform_, std::vector{device}, arena_offset + arena_bytes);
+  rank.memory->map(0, storage_->control(index), layout.control_bytes());
+  for_each_chunk(layout, {only(index), 0}, [&](const ChunkPlace& place) {
+    const bool in_arena = place.region == Region::kArena;
+    rank.memory->map((in_arena ? arena_offset : layout.control_bytes()) + place.offset,
+                     storage_->chunk(place), place.bytes);
+  });
+  rank.regions = {std::span(rank.memory->base() + layout.control_bytes(), staging_bytes),
+                  std::span(rank.memory->base() + arena_offset, arena_bytes)};
+
+  Task& task = rank.task;
+  task.group = {slots_->base(),
+                nullptr,
+                pages.own.device(),
+                size_bytes(layout.slot()),
+                index,
+                static_cast<int>(devices.size())};
+  task.group.gate = &task.group.slot(index, 0).daemon_gate;
+  task.share = share;
+  task.seat = {device,
+               static_cast<int>(std::count(devices.begin(), devices.begin() + index, device)),
+               static_cast<int>(std::ranges::count(devices, device))};
+  task.status = &pages.own.host();
+  task.mailbox = &page_.mailboxes[index];
+  task.unlaunched = &unlaunched_;
+  runner_.prepare(task.seat);
+}
+
+void ServedBuffer::start() {
+  const std::uint32_t started = load_shared(page_.started);
+  operation_ = std::uint64_t{started} + 1;
+  for (int index = 0; index < std::ssize(ranks_); ++index) {
+    const Task& task = ranks_[index].task;
+    for (const int parity : {0, 1}) {
+      initialise_slot_chunk(platform_, task.seat.device,
+                            slots_->base() + Group::slot_offset(index, parity), 0,
+                            task.group.slot_bytes, 0);
+    }
+    if (!has_finished(index, started))
+      page_.status.report(Reporter::kDaemon, {FaultKind::kDaemonLost});
   }
 }
 
-ServedBuffer::~ServedBuffer() {
-  for (const auto& [device, page] : pages_) runner_.drain(device);
+bool ServedBuffer::has_finished(int index, std::uint32_t operation) const {
+  if (operation == 0 || load_shared(page_.mailboxes[index].completed) == operation) return true;
+  const Rank& rank = ranks_[index];
+  std::uint32_t completed = 0;
+  platform_.copy(rank.task.seat.device, &completed,
+                 &reinterpret_cast<const Gate*>(rank.memory->base())->completed, sizeof completed);
+  return completed == operation;
+}
+
+void ServedBuffer::give_up(const Error& error) const {
+  spdlog::error("{}: {}", label_, error.what());
+  page_.status.report(Reporter::kDaemon, {FaultKind::kLaunchFailed});
+}
+
+void ServedBuffer::drain() const {
+  for (const auto& [device, pages] : pages_) runner_.drain(device);
+  static_cast<void>(forward_fault());
+}
+
+/// Tells the workers if the daemon's kernels have failed.
+bool ServedBuffer::forward_fault() const {
+  const StatusPage& own = *ranks_.front().task.status;
+  const auto abort = static_cast<int>(load_shared(own.abort));
+  if (abort == 0) return false;
+  Fault fault;
+  copy_fault(fault, own.faults[abort - 1]);
+  fault.operation = operation_ - 1;
+  page_.status.report(abort - 1, fault);
+  return true;
 }
 
 bool ServedBuffer::poll() {
-  if (is_launching() || !read_posts() || storage_->page().status.aborted()) return false;
+  if (is_launching() || forward_fault() || !read_posts() || page_.status.aborted()) return false;
   for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
     if (!accept_post(rank)) return false;
   }
-  if (!storage_->page().try_start(static_cast<std::uint32_t>(operation_))) return false;
+  if (!page_.try_start(static_cast<std::uint32_t>(operation_))) return false;
   unlaunched_ = static_cast<int>(ranks_.size());
   for (const Rank& rank : ranks_) runner_.submit(rank.task);
   ++operation_;
@@ -79,25 +147,23 @@ bool ServedBuffer::accept_post(int index) {
   Task& task = rank.task;
   const Waiter first{0, task.group.world_size, operation_, ranks_.front().post.signature};
   if (!(rank.post.signature == first.signature)) {
-    task.status->report(Reporter::kDaemon, first.mismatch(index, rank.post.signature));
+    page_.status.report(Reporter::kDaemon, first.mismatch(index, rank.post.signature));
     return false;
   }
   try {
-    task.op = rank.post.decode(rank.arena->base(), rank.arena->bytes());
-    if (task.op.dtype != dtype_)
-      fail(ErrorCode::kInvalidArgument, "it is for {}", name_of(task.op.dtype));
+    task.op = rank.post.decode(rank.regions);
   } catch (const Error& error) {
     spdlog::warn("{}: post #{} of rank {} is not valid: {}", label_, operation_, index,
                  error.what());
-    task.status->report(Reporter::kDaemon, first.fault(FaultKind::kBadPost, RankSet{1} << index));
+    page_.status.report(Reporter::kDaemon, first.fault(FaultKind::kBadPost, only(index)));
     return false;
   }
 
   const auto number = static_cast<std::uint32_t>(operation_);
-  Mailbox& mailbox = pages_.at(task.seat.device).device()->mailboxes[index];
-  auto* gate = reinterpret_cast<Gate*>(rank.control->base());
-  task.completion = rank.post.wants_wake() ? Completion{&mailbox.completed, &mailbox.wake, number}
-                                           : Completion{&gate->completed, nullptr, number};
+  Mailbox& mailbox = pages_.at(task.seat.device).shared.device()->mailboxes[index];
+  auto* gate = reinterpret_cast<Gate*>(rank.memory->base());
+  task.completion = rank.post.wants_wake() ? Completion{&mailbox.completed, number, true}
+                                           : Completion{&gate->completed, number, false};
   return true;
 }
 

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "commd/error.h"
 #include "daemon/runner.h"
 #include "daemon/storage.h"
 
@@ -15,35 +15,56 @@ namespace commd::daemon {
 /// A buffer whose operations the daemon launches: its mappings here, and its mailboxes.
 class ServedBuffer {
  public:
+  /// Touches none of the memory, which another may still be serving.
   ServedBuffer(Platform& platform, Runner& runner, std::shared_ptr<const Storage> storage,
-               std::string label, DType dtype, GpuShare share);
-  /// Needs is_launching() to be false. Waits for running kernels, since unmapping does not.
-  ~ServedBuffer();
+               std::string label, GpuShare share);
   ServedBuffer(const ServedBuffer&) = delete;
   ServedBuffer& operator=(const ServedBuffer&) = delete;
+
+  /// Readies the slots for the operation after the last that any daemon started. Fails the buffer
+  /// if that one did not finish, since its inputs may be overwritten.
+  void start();
+  void give_up(const Error& error) const;
+  /// Needs is_launching() to be false. Waits for running kernels, since unmapping does not.
+  void drain() const;
 
   /// Submits the next operation if every rank has posted it and the posts agree. True if it did.
   bool poll();
 
   [[nodiscard]] bool is_launching() const { return unlaunched_ > 0; }
-  [[nodiscard]] int doorbell() const { return storage_->doorbell().get(); }
+  [[nodiscard]] int doorbell() const { return storage_->page()->doorbell.get(); }
 
  private:
   struct Rank {
-    std::unique_ptr<Mapping> control;
-    std::unique_ptr<Mapping> arena;
+    std::unique_ptr<Mapping> memory;  // The control words, staging and the arena.
+    OperandRegions regions;
     Post post{};
     Task task;
   };
 
+  /// The pages as one device addresses them.
+  struct Pages {
+    Pages(Platform& platform, int device, const UniqueFd& shared_fd, const UniqueFd& own_fd)
+        : shared(platform, device, shared_fd), own(platform, device, own_fd) {}
+
+    PageView shared;
+    ExposedPage<StatusPage> own;
+  };
+
+  void add_rank(int index, GpuShare share);
+  [[nodiscard]] bool has_finished(int index, std::uint32_t operation) const;
+  [[nodiscard]] bool forward_fault() const;
   bool read_posts();
   bool accept_post(int index);
 
+  Platform& platform_;
   Runner& runner_;
   std::shared_ptr<const Storage> storage_;
+  SharedPage& page_;
   std::string label_;
-  DType dtype_;
-  std::map<int, PageView> pages_;
+  /// The status page of the daemon's kernels. A worker could make them wait for ever with its own.
+  UniqueFd own_status_fd_;
+  std::map<int, Pages> pages_;
   std::unique_ptr<Mapping> slots_;
   std::vector<Rank> ranks_;
   std::uint64_t operation_ = 1;

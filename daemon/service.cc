@@ -2,17 +2,36 @@
 
 #include <spdlog/spdlog.h>
 
+#include <charconv>
+#include <thread>
+
+#include "daemon/sizing.h"
 #include "kernels/core/fail.h"
 #include "proto/convert.h"
 
 namespace commd::daemon {
 namespace {
 
-/// The one place where an exception becomes a status.
+/// gRPC names a connection that it was handed "fd:N".
+int socket_of(const grpc::ServerContext& context) {
+  constexpr std::string_view kPrefix = "fd:";
+  const std::string peer = context.peer();
+  int fd = -1;
+  if (peer.starts_with(kPrefix))
+    std::from_chars(&peer[kPrefix.size()], peer.data() + peer.size(), fd);
+  return fd;
+}
+
+}  // namespace
+
+/// The one place where a caller is identified, and where an exception becomes a status.
 template <class Handler>
-grpc::Status answer(Handler handler) {
+grpc::Status Service::answer(Context& context, Handler handler) {
   try {
-    handler();
+    const Caller caller = connections_.identify(socket_of(context));
+    // If the connection had been closed, its number could have been someone else's by then.
+    if (context.IsCancelled()) return grpc::Status::CANCELLED;
+    handler(caller);
     return grpc::Status::OK;
   } catch (const Error& error) {
     return {status_code(error.code()), error.what()};
@@ -22,43 +41,58 @@ grpc::Status answer(Handler handler) {
   }
 }
 
-}  // namespace
-
-grpc::Status Service::ListDevices(Context* /*context*/, const v1::ListDevicesRequest* /*request*/,
-                                  v1::ListDevicesResponse* response) {
-  return answer([&] {
-    response->set_backend(platform_.backend());
-    response->mutable_devices()->Add(platform_.devices().begin(), platform_.devices().end());
-    response->set_daemon_version(COMMD_VERSION);
+template <class Request, class Response>
+grpc::Status Service::answer_change(Context& context, Change change, const Request& request,
+                                    Response& response) {
+  return answer(context, [&](Caller caller) {
+    change.options = request.options();
+    Outcome outcome = registry_.change(caller, Key::from(request.key()), change,
+                                       [&] { return context.IsCancelled(); });
+    *response.mutable_buffer() = std::move(outcome.buffer);
+    *response.mutable_report() = std::move(outcome.report);
   });
 }
 
-grpc::Status Service::CreateBuffer(Context* /*context*/, const v1::CreateBufferRequest* request,
+grpc::Status Service::ListDevices(Context* context, const v1::ListDevicesRequest* /*request*/,
+                                  v1::ListDevicesResponse* response) {
+  return answer(*context, [&](Caller) {
+    response->set_backend(platform_.backend());
+    response->mutable_devices()->Add(platform_.devices().begin(), platform_.devices().end());
+    response->set_daemon_version(COMMD_VERSION);
+    for (v1::DeviceUse& use : registry_.device_uses()) *response->add_uses() = std::move(use);
+  });
+}
+
+grpc::Status Service::CreateBuffer(Context* context, const v1::CreateBufferRequest* request,
                                    v1::CreateBufferResponse* response) {
-  return answer([&] { *response->mutable_buffer() = registry_.create(*request); });
+  return answer(*context, [&](Caller caller) {
+    *response->mutable_buffer() = registry_.create(caller, *request);
+  });
 }
 
-grpc::Status Service::GetBuffer(Context* /*context*/, const v1::GetBufferRequest* request,
+grpc::Status Service::GetBuffer(Context* context, const v1::GetBufferRequest* request,
                                 v1::GetBufferResponse* response) {
-  return answer([&] { *response->mutable_buffer() = registry_.get(Key::from(request->key())); });
+  return answer(*context, [&](Caller caller) {
+    *response->mutable_buffer() = registry_.get(caller, Key::from(request->key()));
+  });
 }
 
-grpc::Status Service::ListBuffers(Context* /*context*/, const v1::ListBuffersRequest* request,
+grpc::Status Service::ListBuffers(Context* context, const v1::ListBuffersRequest* request,
                                   v1::ListBuffersResponse* response) {
-  return answer([&] {
-    for (v1::Buffer& buffer : registry_.list(request->namespace_()))
+  return answer(*context, [&](Caller caller) {
+    for (v1::Buffer& buffer : registry_.list(caller, request->namespace_()))
       *response->add_buffers() = std::move(buffer);
   });
 }
 
-grpc::Status Service::EstimateBuffer(Context* /*context*/, const v1::EstimateBufferRequest* request,
+grpc::Status Service::EstimateBuffer(Context* context, const v1::EstimateBufferRequest* request,
                                      v1::EstimateBufferResponse* response) {
   // Measured on an H100 with driver 580. The driver offers no way to ask without opening one.
   constexpr std::int64_t kContextBytes = 530 * kMiB;
-  return answer([&] {
+  return answer(*context, [&](Caller) {
     const v1::BufferSpec& spec = request->spec();
     validate(spec);
-    *response->mutable_memory() = Sizes::of(spec, platform_.granularity()).memory_use();
+    *response->mutable_memory() = memory_use(plan_layout(spec, false, platform_.granularity()));
     response->set_total_bytes(total_bytes(response->memory()) * spec.world_size());
     if (platform_.backend() == v1::BACKEND_CUDA && spec.launch() != v1::LAUNCH_INLINE) {
       response->set_context_bytes(kContextBytes);
@@ -66,46 +100,101 @@ grpc::Status Service::EstimateBuffer(Context* /*context*/, const v1::EstimateBuf
   });
 }
 
-grpc::Status Service::DestroyBuffer(Context* /*context*/, const v1::DestroyBufferRequest* request,
+grpc::Status Service::DestroyBuffer(Context* context, const v1::DestroyBufferRequest* request,
                                     v1::DestroyBufferResponse* response) {
-  return answer([&] {
-    response->set_existed(registry_.destroy(Key::from(request->key()), request->force()));
+  return answer(*context, [&](Caller caller) {
+    response->set_existed(registry_.destroy(caller, Key::from(request->key()), request->force()));
+  });
+}
+
+grpc::Status Service::ResizeBuffer(Context* context, const v1::ResizeBufferRequest* request,
+                                   v1::ResizeBufferResponse* response) {
+  return answer_change(*context, {.kind = Change::kResize, .sizes = *request}, *request, *response);
+}
+
+grpc::Status Service::SuspendBuffer(Context* context, const v1::SuspendBufferRequest* request,
+                                    v1::SuspendBufferResponse* response) {
+  return answer_change(*context, {Change::kSuspend}, *request, *response);
+}
+
+grpc::Status Service::ResumeBuffer(Context* context, const v1::ResumeBufferRequest* request,
+                                   v1::ResumeBufferResponse* response) {
+  return answer_change(*context, {Change::kResume}, *request, *response);
+}
+
+grpc::Status Service::ResetBuffer(Context* context, const v1::ResetBufferRequest* request,
+                                  v1::ResetBufferResponse* response) {
+  return answer_change(*context, {Change::kReset}, *request, *response);
+}
+
+grpc::Status Service::DumpBuffer(Context* context, const v1::DumpBufferRequest* request,
+                                 v1::DumpBufferResponse* response) {
+  return answer(*context, [&](Caller caller) {
+    for (v1::Dump& dump : registry_.dump(caller, Key::from(request->key())))
+      *response->add_dumps() = std::move(dump);
+  });
+}
+
+grpc::Status Service::WatchBuffers(Context* context, const v1::WatchBuffersRequest* request,
+                                   grpc::ServerWriter<v1::WatchBuffersResponse>* stream) {
+  return answer(*context, [&](Caller caller) {
+    const std::shared_ptr<Watcher> watcher = registry_.watch(caller, *request);
+    stream->SendInitialMetadata();
+    while (!context->IsCancelled()) {
+      const auto event = watcher->events.pop(5 * kCancelCheck);
+      if (event && !stream->Write(*event)) return;
+      if (watcher->events.is_closed()) {
+        fail(ErrorCode::kOutOfMemory, "the watcher fell too far behind; watch again");
+      }
+    }
   });
 }
 
 grpc::Status Service::Attach(Context* context, AttachStream* stream) {
-  return answer([&] {
+  return answer(*context, [&](Caller caller) {
     v1::AttachRequest request;
     if (!stream->Read(&request) || !request.has_join()) {
       fail(ErrorCode::kInvalidArgument, "an Attach stream must start with Join");
     }
-    const Member member =
-        registry_.join(request.join(), [context] { return context->IsCancelled(); });
+    const auto member = std::make_shared<Member>(caller, request.join(),
+                                                 [context] { return context->IsCancelled(); });
     bool cleanly = false;
     try {
-      cleanly = hold_lease(member, *stream);
+      cleanly = hold_lease(*context, member, *stream);
     } catch (...) {
-      registry_.depart(member, false);
+      registry_.depart(*member, false);
       throw;
     }
-    registry_.depart(member, cleanly);
+    registry_.depart(*member, cleanly);
   });
 }
 
-bool Service::hold_lease(const Member& member, AttachStream& stream) {
+bool Service::hold_lease(Context& context, const std::shared_ptr<Member>& member,
+                         AttachStream& stream) {
   v1::AttachRequest request;
-  v1::AttachResponse response;
-  {
-    Offer offer = registry_.await_offer(member);
-    const auto token = tokens_.issue({std::move(offer.fds), std::move(offer.owner_of_fds)});
-    offer.grant.set_token(*token);
-    *response.mutable_grant() = std::move(offer.grant);
-    if (!stream.Write(response) || !stream.Read(&request)) return false;
-  }
-  if (!request.has_mapped()) fail(ErrorCode::kInvalidArgument, "Mapped must follow Grant");
+  v1::AttachResponse response = registry_.join(member);
+  if (!stream.Write(response) || !stream.Read(&request)) return false;
+  if (!request.has_mapped()) fail(ErrorCode::kInvalidArgument, "Mapped must come second");
   registry_.await_ready(member, request.mapped());
   response.mutable_ready();
-  return stream.Write(response) && stream.Read(&request) && request.has_leave();
+  if (!stream.Write(response)) return false;
+
+  std::future<void> writing = std::async(std::launch::async, [&] {
+    while (!member->outbox.is_closed()) {
+      const auto step = member->outbox.pop(std::chrono::hours(1));
+      if (step && !stream.Write(*step)) return;
+    }
+  });
+  const std::shared_ptr<void> at_end(&writing, [&](void*) {
+    member->outbox.close();
+    // A write waits for ever on a worker that does not read.
+    if (writing.wait_for(5 * kCancelCheck) != std::future_status::ready) context.TryCancel();
+  });
+  while (stream.Read(&request)) {
+    if (request.has_leave()) return true;
+    registry_.receive(*member, request);
+  }
+  return false;
 }
 
 }  // namespace commd::daemon

@@ -4,95 +4,151 @@
 
 #include "kernels/core/fail.h"
 #include "kernels/core/fault_report.h"
-#include "proto/convert.h"
+#include "kernels/core/text.h"
+#include "proto/ipc/presence.h"
 
 namespace commd::daemon {
 
-Session::Session(Key key, v1::BufferSpec spec)
-    : key_(std::move(key)), spec_(std::move(spec)), joins_(spec_.world_size()) {}
+Session::Session(Key key, int world_size)
+    : replacements(world_size), key_(std::move(key)), members_(world_size), joins_(world_size) {}
 
-void Session::admit(const Join& join) {
-  require_same_spec(spec_, join.spec());
-  const RankSet rank = RankSet{1} << join.rank();
-  if ((joined_ & rank) != 0) {
-    fail(ErrorCode::kConflict, "pid {} asked for rank {}, which pid {} already has", join.pid(),
-         join.rank(), joins_.at(join.rank()).pid());
-  }
-  if (join.spec().launch() != v1::LAUNCH_UNSPECIFIED) spec_.set_launch(join.spec().launch());
-  joins_.at(join.rank()) = join;
-  joined_ |= rank;
+Session::Session(Key key, v1::Membership membership, std::shared_ptr<const Page> page)
+    : Session(std::move(key), membership.spec().world_size()) {
+  start(std::move(membership), std::move(page));
+  absent_ = first_ranks(world_size());
+  running_ = true;
 }
 
-std::vector<int> Session::devices(const Platform& platform) const {
-  std::vector<int> devices;
-  devices.reserve(joins_.size());
-  for (const Join& join : joins_) devices.push_back(platform.find_device(join.device().uuid()));
-  return devices;
+void Session::require_free(const Member& member) const {
+  const int rank = member.rank();
+  const Member* holder = members_.at(rank) ? members_[rank].get() : replacements[rank].get();
+  if (holder == nullptr) return;
+  fail(ErrorCode::kConflict, "pid {} asked for rank {}, which pid {} already has",
+       member.join.pid(), rank, holder->join.pid());
 }
 
-void Session::start(Platform& platform, Executor& executor,
-                    std::shared_ptr<const Storage> storage) {
-  std::vector<v1::Device> devices;
-  for (const Join& join : joins_) {
-    const v1::Device& device =
-        devices.emplace_back(platform.devices().at(storage->devices().at(join.rank())));
-    if (device.uuid() != join.device().uuid()) {
-      fail(ErrorCode::kMismatch, "rank {} has its memory on {}, but its worker uses {}",
-           join.rank(), device.uuid(), join.device().uuid());
-    }
-    store_shared(storage->page().status.ranks[join.rank()].pid, join.pid());
+void Session::seat(const std::shared_ptr<Member>& member) {
+  members_.at(member->rank()) = member;
+  joins_.at(member->rank()) = member->join;
+  absent_ &= ~only(member->rank());
+  if (has_started()) store_shared(page().status.ranks[member->rank()].pid, member->join.pid());
+}
+
+void Session::start(v1::Membership first_membership, std::shared_ptr<const Page> group_page) {
+  membership = std::move(first_membership);
+  page_ = std::move(group_page);
+  progress_ = std::make_unique<Progress>(page(), world_size());
+  for (const auto& member : members_) {
+    if (member) seat(member);
   }
-  choice_ = choose_launch(platform.backend(), spec_.launch(), joins_, devices);
-  if (choice_.launch == v1::LAUNCH_DAEMON) {
-    served_ = executor.serve(storage, key_.label(), from_proto(spec_.all_reduce().dtype()),
-                             choice_.share);
-  }
-  storage_ = std::move(storage);
-  spdlog::info("{}: {} joined; {} launch, because {}", key_.label(), summarise(spec_),
-               name_of(choice_.launch), choice_.reason);
-  if (!choice_.warning.empty()) spdlog::warn("{}: {}", key_.label(), choice_.warning);
 }
 
 void Session::depart(int rank, bool cleanly) {
-  departed_ |= RankSet{1} << rank;
-  if (cleanly) return store_shared(storage_->page().status.departed, departed_);
-  spdlog::warn("{}: lost rank {} (pid {})", key_.label(), rank, joins_.at(rank).pid());
-  abort(FaultKind::kRankLost, RankSet{1} << rank);
+  members_.at(rank).reset();
+  absent_ &= ~only(rank);
+  if (cleanly) {
+    std::atomic_ref(page().status.departed) |= only(rank);
+    return;
+  }
+  spdlog::warn("{}: lost {}", key_.label(), name(only(rank)));
+  abort(FaultKind::kRankLost, only(rank));
 }
 
-void Session::abort(FaultKind kind, RankSet culprits) {
-  if (!storage_) return;
-  StatusPage& status = storage_->page().status;
-  status.report(Reporter::kDaemon, {kind, culprits});
-  if (kind == FaultKind::kDestroyed) store_shared(status.destroyed, 1U);
+void Session::look_for_absent() {
+  if (absent_ == 0) return;
+  const RankSet dead = find_dead(page_->fd.get(), page(), absent_);
+  const RankSet closed = absent_ & load_shared(page().status.departed);
+  for (int rank = 0; rank < world_size(); ++rank) {
+    if (includes(dead | closed, rank)) depart(rank, !includes(dead, rank));
+  }
 }
 
-void Session::end(Error verdict) {
-  verdict_ = std::move(verdict);
-  served_.reset();
-  storage_.reset();
+void Session::abort(FaultKind kind, RankSet culprits) const {
+  if (has_started()) page().status.report(Reporter::kDaemon, {kind, culprits});
+}
+
+void Session::clear_page(RankSet replaced) {
+  SharedPage& shared = page();
+  for (int rank = 0; rank < world_size(); ++rank) {
+    shared.mailboxes[rank].clear();
+    store_shared(shared.status.ranks[rank].rejections, 0U);
+    store_shared(shared.status.ranks[rank].late, std::uint64_t{0});
+    if (includes(replaced, rank)) store_shared(shared.mailboxes[rank].wake, 0U);
+  }
+  store_shared(shared.started, 0U);
+  store_shared(shared.status.departed, RankSet{0});
+  store_shared(shared.status.abort, 0U);
+  progress_->restart();
+  fault_noted = false;
+}
+
+void Session::end(const Error& verdict) {
+  ended_ = true;
+  for (auto* group : {&members_, &replacements}) {
+    for (std::shared_ptr<Member>& member : *group) {
+      if (!member) continue;
+      if (member->session && !member->ready) member->refusal = verdict;
+      member->token.reset();
+      member.reset();
+    }
+  }
+  absent_ = 0;
 }
 
 v1::BufferState Session::state() const {
-  if (not_mapped() != 0) return v1::BUFFER_STATE_JOINING;
-  if (!storage_ || storage_->page().status.aborted()) return v1::BUFFER_STATE_FAILED;
-  return departed_ == 0 ? v1::BUFFER_STATE_READY : v1::BUFFER_STATE_CLOSING;
+  if (!running_) return v1::BUFFER_STATE_JOINING;
+  if (has_failed()) return v1::BUFFER_STATE_FAILED;
+  if (absent_ != 0) return v1::BUFFER_STATE_RECOVERING;
+  if (vacant() != 0) return v1::BUFFER_STATE_CLOSING;
+  return membership.suspended() ? v1::BUFFER_STATE_SUSPENDED : v1::BUFFER_STATE_READY;
 }
 
-void Session::describe(v1::Buffer& buffer) const {
+Progress& Session::progress() {
+  progress_->look();
+  return *progress_;
+}
+
+bool Session::has_news() {
+  const RankSet late = progress().late();
+  return std::exchange(late_, late) != late || absent_ != 0 || (has_failed() && !fault_noted);
+}
+
+RankSet Session::attached() const {
+  return attached_where([](const Member&) { return true; });
+}
+
+RankSet Session::unreplaced() const {
+  RankSet ranks = vacant();
+  for (const auto& member : replacements) ranks &= member ? ~only(member->rank()) : ~0U;
+  return ranks;
+}
+
+std::string Session::name(RankSet ranks) const {
+  return name_ranks(ranks, has_started() ? &page().status : nullptr);
+}
+
+void Session::describe(v1::Buffer& buffer) {
+  constexpr std::size_t kMaxPodLength = 253;
   buffer.set_state(state());
-  buffer.set_launch(choice_.launch);
-  buffer.set_launch_reason(choice_.reason);
+  buffer.set_launch(membership.launch());
+  buffer.set_launch_reason(plain(membership.launch_reason()));
+  buffer.set_generation(membership.generation());
+  const RankSet late = has_started() ? progress().late() : 0;
   for (v1::Rank& rank : *buffer.mutable_ranks()) {
-    if ((joined_ >> rank.rank() & 1) == 0) continue;
-    const Join& join = joins_.at(rank.rank());
-    rank.set_attached((attached() >> rank.rank() & 1) != 0);
+    const int index = rank.rank();
+    const Join& join = replacements.at(index) ? replacements[index]->join : joins_[index];
+    rank.set_attached(members_[index] != nullptr);
+    rank.set_awaiting_reset(replacements[index] != nullptr);
     rank.set_pid(join.pid());
+    rank.set_pod(plain(join.pod().substr(0, kMaxPodLength)));
     if (rank.device_uuid().empty()) rank.set_device_uuid(join.device().uuid());
+    if (!has_started()) continue;
+    if (join.pid() == 0) rank.set_pid(load_shared(page().status.ranks[index].pid));
+    rank.set_operation(progress_->rank(index).operation);
+    rank.set_late(includes(late, index));
   }
-  if (!storage_) return;
-  if (const auto fault = read_fault(storage_->page().status, key_.name))
-    buffer.set_fault(fault->what());
+  if (!has_started()) return;
+  if (const auto fault = read_fault(page().status, key_.name)) buffer.set_fault(fault->what());
 }
 
 }  // namespace commd::daemon

@@ -4,58 +4,97 @@
 #include <optional>
 #include <vector>
 
-#include "commd/error.h"
-#include "daemon/executor.h"
 #include "daemon/launch_choice.h"
+#include "daemon/member.h"
+#include "daemon/progress.h"
 
 namespace commd::daemon {
 
-/// One group of workers on a buffer, from the first one's Join until the last one has gone.
-/// The registry's mutex guards it.
+struct Gathering;
+
+/// One group of workers on a buffer, from the first one's Join until the last one has gone. The
+/// group may outlive daemons, and its ranks may be replaced. The registry's mutex guards it.
 class Session {
  public:
-  Session(Key key, v1::BufferSpec spec);
+  /// A group that is forming.
+  Session(Key key, int world_size);
+  /// A group that an earlier daemon knew, none of whose ranks is back yet.
+  Session(Key key, v1::Membership membership, std::shared_ptr<const Page> page);
 
-  /// Throws if the rank is taken or the specs differ.
-  void admit(const Join& join);
-  /// Once all have joined: the daemon's number for each rank's device.
-  [[nodiscard]] std::vector<int> devices(const Platform& platform) const;
-  /// Once all have joined: chooses the launch mode and gets ready to serve.
-  void start(Platform& platform, Executor& executor, std::shared_ptr<const Storage> storage);
-  void mark_mapped(int rank) { mapped_ |= RankSet{1} << rank; }
-  /// A rank of a ready session goes. Unless it does so `cleanly`, the buffer fails.
+  /// Throws if the rank is taken.
+  void require_free(const Member& member) const;
+  void seat(const std::shared_ptr<Member>& member);
+  /// Once all have joined.
+  void start(v1::Membership membership, std::shared_ptr<const Page> page);
+  /// A rank of a running group goes. Unless it does so `cleanly`, the buffer fails.
   void depart(int rank, bool cleanly);
+  /// Looks for ranks that have closed or died without coming back to this daemon.
+  void look_for_absent();
   /// Fails running and future operations.
-  void abort(FaultKind kind, RankSet culprits = 0);
-  /// Lets go of the memory. Ranks that are still joining get `verdict`.
-  void end(Error verdict);
+  void abort(FaultKind kind, RankSet culprits = 0) const;
+  /// Readies the page for a new generation, in which `replaced` have new workers.
+  void clear_page(RankSet replaced);
+  /// Members that are not ready get `verdict`.
+  void end(const Error& verdict);
 
-  [[nodiscard]] const Key& key() const { return key_; }
-  [[nodiscard]] const v1::BufferSpec& spec() const { return spec_; }
-  [[nodiscard]] const LaunchChoice& choice() const { return choice_; }
-  [[nodiscard]] const std::shared_ptr<const Storage>& storage() const { return storage_; }
-  [[nodiscard]] const std::optional<Error>& verdict() const { return verdict_; }
-  [[nodiscard]] RankSet attached() const { return joined_ & ~departed_; }
-  [[nodiscard]] RankSet not_joined() const { return everyone() & ~joined_; }
-  [[nodiscard]] RankSet not_mapped() const { return everyone() & ~mapped_; }
+  [[nodiscard]] int world_size() const { return static_cast<int>(members_.size()); }
+  [[nodiscard]] bool has_started() const { return page_ != nullptr; }
+  [[nodiscard]] bool has_ended() const { return ended_; }
+  /// Whether operations can have begun.
+  [[nodiscard]] bool is_running() const { return running_; }
+  void mark_running() { running_ = true; }
+  [[nodiscard]] bool has_failed() const { return has_started() && page().status.aborted(); }
   [[nodiscard]] v1::BufferState state() const;
 
+  [[nodiscard]] const std::shared_ptr<const Page>& page_owner() const { return page_; }
+  [[nodiscard]] SharedPage& page() const { return page_->shared(); }
+  /// Needs has_started(). Looks at the gates first.
+  Progress& progress();
+  /// Likewise. Whether something that no lease tells of may have changed since it was last asked.
+  bool has_news();
+  /// Of each rank's latest worker.
+  [[nodiscard]] const std::vector<Join>& joins() const { return joins_; }
+  /// Null for a rank that is not attached.
+  [[nodiscard]] const std::vector<std::shared_ptr<Member>>& members() const { return members_; }
+
+  template <class Test>
+  [[nodiscard]] RankSet attached_where(Test test) const {
+    RankSet ranks = 0;
+    for (const auto& member : members_) ranks |= member && test(*member) ? only(member->rank()) : 0;
+    return ranks;
+  }
+  [[nodiscard]] RankSet attached() const;
+  /// Ranks that are not back after a restart, though they may be alive.
+  [[nodiscard]] RankSet absent() const { return absent_; }
+  [[nodiscard]] RankSet vacant() const {
+    return first_ranks(world_size()) & ~attached() & ~absent_;
+  }
+  /// Vacant ranks for which no worker is waiting.
+  [[nodiscard]] RankSet unreplaced() const;
+  /// "ranks 1 (pid 12), 3 (pid 14)"
+  [[nodiscard]] std::string name(RankSet ranks) const;
+
   /// Adds what the session knows to a description of its buffer.
-  void describe(v1::Buffer& buffer) const;
+  void describe(v1::Buffer& buffer);
+
+  /// As the workers have it.
+  v1::Membership membership;
+  /// For each rank, a worker that waits for a reset to take it.
+  std::vector<std::shared_ptr<Member>> replacements;
+  std::shared_ptr<Gathering> gathering;
+  /// Whether this generation's fault has been logged and counted.
+  bool fault_noted = false;
 
  private:
-  [[nodiscard]] RankSet everyone() const { return (RankSet{1} << spec_.world_size()) - 1; }
-
   Key key_;
-  v1::BufferSpec spec_;
+  std::vector<std::shared_ptr<Member>> members_;
   std::vector<Join> joins_;
-  RankSet joined_ = 0;
-  RankSet mapped_ = 0;
-  RankSet departed_ = 0;
-  LaunchChoice choice_;
-  std::optional<Error> verdict_;
-  std::shared_ptr<const Storage> storage_;
-  std::shared_ptr<void> served_;
+  RankSet absent_ = 0;
+  RankSet late_ = 0;
+  bool running_ = false;
+  bool ended_ = false;
+  std::shared_ptr<const Page> page_;
+  std::unique_ptr<Progress> progress_;
 };
 
 }  // namespace commd::daemon

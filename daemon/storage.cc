@@ -2,72 +2,135 @@
 
 #include <sys/eventfd.h>
 
-#include "kernels/all_reduce/op.h"
+#include <algorithm>
+
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 #include "proto/convert.h"
 
 namespace commd::daemon {
+namespace {
 
-Sizes Sizes::of(const v1::BufferSpec& spec, std::int64_t granularity) {
-  constexpr std::int64_t kDefaultArenaTensors = 4;
-  const v1::AllReduceSpec& shape = spec.all_reduce();
-  const std::int64_t tensor_bytes =
-      shape.max_tokens() * shape.hidden() * element_bytes(from_proto(shape.dtype()));
-  const std::int64_t wanted_arena_bytes =
-      spec.has_arena_bytes() ? spec.arena_bytes()
-                             : kDefaultArenaTensors * round_up(tensor_bytes, Staging::kAlignment) +
-                                   Staging::kWeightBytes;
-
-  Sizes sizes;
-  sizes.control_bytes = granularity;
-  sizes.slot_bytes = round_up(all_reduce_slot_bytes(tensor_bytes, spec.world_size()), granularity);
-  sizes.staging_bytes = spec.launch() == v1::LAUNCH_INLINE ? 0 : Staging::bytes_for(tensor_bytes);
-  const std::int64_t chunk_bytes =
-      std::max<std::int64_t>(sizes.staging_bytes + wanted_arena_bytes, 1);
-  sizes.arena_bytes = round_up(chunk_bytes, granularity) - sizes.staging_bytes;
-  return sizes;
+UniqueFd checked_page(UniqueFd fd) {
+  host_platform().check_foreign(fd.get(), SharedPage::kBytes);
+  return fd;
 }
 
-v1::MemoryUse Sizes::memory_use() const {
-  v1::MemoryUse memory;
-  memory.set_protocol_bytes(control_bytes + 2 * slot_bytes);
-  memory.set_staging_bytes(staging_bytes);
-  memory.set_arena_bytes(arena_bytes);
-  return memory;
+UniqueFd make_doorbell() {
+  UniqueFd doorbell(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!doorbell) fail_errno("create an eventfd");
+  return doorbell;
 }
 
-Storage::Storage(Platform& platform, const v1::BufferSpec& spec, std::vector<int> devices)
-    : sizes_(Sizes::of(spec, platform.granularity())),
+}  // namespace
+
+Page::Page() : Page(host_platform().allocate(0, SharedPage::kBytes), make_doorbell()) {}
+
+Page::Page(UniqueFd page_fd, UniqueFd doorbell_fd)
+    : fd(checked_page(std::move(page_fd))),
+      doorbell(std::move(doorbell_fd)),
+      view(host_platform(), 0, fd) {}
+
+Storage::Storage(Platform& platform, std::vector<int> devices, const v1::Layout& layout,
+                 std::shared_ptr<const Page> page)
+    : platform_(platform),
       devices_(std::move(devices)),
-      page_fd_(host_platform().allocate(0, SharedPage::kBytes)),
-      page_(host_platform(), 0, page_fd_),
-      doorbell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (!doorbell_) fail_errno("create an eventfd");
-  const std::int64_t rank_bytes = total_bytes(sizes_.memory_use());
-  int rank = 0;
-  try {
-    platform.check_room(rank_bytes * spec.world_size());
-    for (; rank < spec.world_size(); ++rank) {
-      const auto allocate = [&](std::int64_t bytes) {
-        return platform.allocate(devices_.at(rank), bytes);
-      };
-      arenas_.push_back(allocate(sizes_.arena_chunk_bytes()));
-      controls_.push_back(allocate(sizes_.control_bytes));
-      slots_.push_back(allocate(sizes_.slot_bytes));
-      slots_.push_back(allocate(sizes_.slot_bytes));
+      layout_(with_nothing_kept(layout)),
+      page_(std::move(page)),
+      ranks_(devices_.size()) {
+  for (Rank& rank : ranks_) {
+    for (const Region region : kRegions) {
+      rank.regions.at(static_cast<int>(region))
+          .resize(region_of(layout, region).chunk_bytes_size());
     }
-  } catch (const Error& error) {
-    fail(error.code(), "no room for {} x {} on {}: {}; lower max_tokens or arena_bytes",
-         spec.world_size(), human_bytes(rank_bytes),
-         platform.devices().at(devices_.at(rank)).uuid(), error.what());
   }
 }
 
-std::vector<int> Storage::fds_for(int rank, v1::Launch launch) const {
-  std::vector fds{page_fd_.get(), doorbell_.get(), control(rank).get(), arena(rank).get()};
-  if (launch != v1::LAUNCH_INLINE) return fds;
-  for (const UniqueFd& slot : slots_) fds.push_back(slot.get());
+std::shared_ptr<Storage> Storage::create(Platform& platform, std::vector<int> devices,
+                                         const v1::Layout& layout) {
+  auto storage =
+      std::make_shared<Storage>(platform, std::move(devices), layout, std::make_shared<Page>());
+  storage->allocate(layout, first_ranks(static_cast<int>(storage->ranks_.size())));
+  return storage;
+}
+
+std::shared_ptr<Storage> Storage::changed(const v1::Layout& next, RankSet renewed) const {
+  auto storage = std::make_shared<Storage>(platform_, devices_, next, page_);
+  for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
+    storage->ranks_[rank].control = ranks_[rank].control;
+    for (const Region region : kRegions) {
+      const auto index = static_cast<int>(region);
+      std::copy_n(ranks_[rank].regions.at(index).begin(), region_of(next, region).kept(),
+                  storage->ranks_[rank].regions.at(index).begin());
+    }
+  }
+  storage->allocate(next, renewed);
+  return storage;
+}
+
+void Storage::allocate(const v1::Layout& next, RankSet renewed) {
+  const RankSet others = first_ranks(static_cast<int>(ranks_.size())) & ~renewed;
+  std::vector<ChunkPlace> places;
+  std::int64_t bytes = 0;
+  const auto add = [&](const ChunkPlace& place) {
+    places.push_back(place);
+    bytes += place.bytes;
+  };
+  for_each_chunk(layout_, {renewed, renewed}, add);
+  for_each_chunk(next, {others, others}, add);
+
+  int device = devices_.front();
+  const auto make = [&](int rank, std::int64_t chunk_bytes) {
+    device = devices_.at(rank);
+    return std::make_shared<const UniqueFd>(platform_.allocate(device, chunk_bytes));
+  };
+  try {
+    platform_.check_room(bytes);
+    for (const ChunkPlace& place : places) chunk_at(place) = make(place.rank, place.bytes);
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      if (includes(renewed, rank)) ranks_[rank].control = make(rank, layout_.control_bytes());
+    }
+  } catch (const Error& error) {
+    fail(error.code(), "no room for {} x {} on {}: {}; lower max_tokens or arena_bytes",
+         ranks_.size(), human_bytes(rank_bytes()), platform_.devices().at(device).uuid(),
+         error.what());
+  }
+}
+
+void Storage::adopt(int rank, ChunkOwners owners, std::span<UniqueFd> fds) {
+  auto next = fds.begin();
+  const auto take = [&](std::int64_t bytes) {
+    platform_.check_foreign(next->get(), bytes);
+    return std::make_shared<const UniqueFd>(std::move(*next++));
+  };
+  ranks_.at(rank).control = take(layout_.control_bytes());
+  for_each_chunk(layout_, owners,
+                 [&](const ChunkPlace& place) { chunk_at(place) = take(place.bytes); });
+}
+
+std::int64_t Storage::rank_bytes() const { return total_bytes(memory_use(layout_)); }
+
+Storage::Chunk& Storage::chunk_at(const ChunkPlace& place) {
+  return ranks_.at(place.rank).regions.at(static_cast<int>(place.region)).at(place.index);
+}
+
+const UniqueFd& Storage::chunk(const ChunkPlace& place) const {
+  const Chunk& chunk =
+      ranks_.at(place.rank).regions.at(static_cast<int>(place.region)).at(place.index);
+  if (!chunk) fail(ErrorCode::kInternal, "rank {} has not handed its memory back", place.rank);
+  return *chunk;
+}
+
+std::vector<int> Storage::chunk_fds(const v1::Layout& layout, ChunkOwners owners) const {
+  std::vector<int> fds;
+  for_each_chunk(layout, owners,
+                 [&](const ChunkPlace& place) { fds.push_back(chunk(place).get()); });
+  return fds;
+}
+
+std::vector<int> Storage::granted_fds(int rank, ChunkOwners owners) const {
+  std::vector<int> fds = chunk_fds(layout_, owners);
+  fds.insert(fds.begin(), {page_->fd.get(), page_->doorbell.get(), control(rank).get()});
   return fds;
 }
 

@@ -1,56 +1,75 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
-#include "commd/v1/buffer.pb.h"
+#include "proto/ipc/layout.h"
 #include "proto/ipc/segments.h"
 
 namespace commd::daemon {
 
-/// The sizes of one rank's chunks.
-struct Sizes {
-  std::int64_t control_bytes = 0;
-  std::int64_t slot_bytes = 0;
-  std::int64_t staging_bytes = 0;
-  std::int64_t arena_bytes = 0;
+/// The host memory of one group of workers. It outlasts every change to the rest.
+struct Page {
+  Page();
+  /// From a returning worker.
+  Page(UniqueFd page_fd, UniqueFd doorbell_fd);
 
-  /// `spec` must be valid.
-  static Sizes of(const v1::BufferSpec& spec, std::int64_t granularity);
+  [[nodiscard]] SharedPage& shared() const { return view.host(); }
 
-  /// Staging and the arena share a chunk.
-  [[nodiscard]] std::int64_t arena_chunk_bytes() const { return staging_bytes + arena_bytes; }
-  [[nodiscard]] v1::MemoryUse memory_use() const;
+  UniqueFd fd;
+  UniqueFd doorbell;
+  PageView view;
 };
 
-/// A buffer's memory, held by descriptors alone. It serves one group of workers.
+/// A buffer's memory, held by descriptors alone. A change makes a new one, which shares the chunks
+/// that are kept. Rank r's memory is on devices[r].
 class Storage {
  public:
-  /// Rank r's memory goes on devices[r]. All or nothing.
-  Storage(Platform& platform, const v1::BufferSpec& spec, std::vector<int> devices);
+  /// Has no chunk yet.
+  Storage(Platform& platform, std::vector<int> devices, const v1::Layout& layout,
+          std::shared_ptr<const Page> page);
 
-  [[nodiscard]] const Sizes& sizes() const { return sizes_; }
+  // Both are all or nothing.
+  static std::shared_ptr<Storage> create(Platform& platform, std::vector<int> devices,
+                                         const v1::Layout& layout);
+  /// Nothing is kept for the `renewed` ranks.
+  [[nodiscard]] std::shared_ptr<Storage> changed(const v1::Layout& next, RankSet renewed) const;
+
+  /// Takes the control words and the chunks of `owners` from a returning worker. Throws unless they
+  /// are safe to map.
+  void adopt(int rank, ChunkOwners owners, std::span<UniqueFd> fds);
+
+  [[nodiscard]] const v1::Layout& layout() const { return layout_; }
+  [[nodiscard]] std::int64_t rank_bytes() const;
   [[nodiscard]] const std::vector<int>& devices() const { return devices_; }
-  [[nodiscard]] SharedPage& page() const { return page_.host(); }
+  [[nodiscard]] const std::shared_ptr<const Page>& page() const { return page_; }
+  [[nodiscard]] const UniqueFd& control(int rank) const { return *ranks_.at(rank).control; }
+  [[nodiscard]] const UniqueFd& chunk(const ChunkPlace& place) const;
 
-  [[nodiscard]] const UniqueFd& page_fd() const { return page_fd_; }
-  [[nodiscard]] const UniqueFd& doorbell() const { return doorbell_; }
-  [[nodiscard]] const UniqueFd& control(int rank) const { return controls_.at(rank); }
-  [[nodiscard]] const UniqueFd& arena(int rank) const { return arenas_.at(rank); }
-  [[nodiscard]] const std::vector<UniqueFd>& slots() const { return slots_; }
-
-  /// In the order of GrantedFd. Under daemon launch no worker gets the slots.
-  [[nodiscard]] std::vector<int> fds_for(int rank, v1::Launch launch) const;
+  /// The chunks of `owners` that `layout` does not keep.
+  [[nodiscard]] std::vector<int> chunk_fds(const v1::Layout& layout, ChunkOwners owners) const;
+  /// What a Grant's token stands for.
+  [[nodiscard]] std::vector<int> granted_fds(int rank, ChunkOwners owners) const;
 
  private:
-  Sizes sizes_;
+  /// Null after a restart where the daemon has no use for it; the workers keep the memory alive.
+  using Chunk = std::shared_ptr<const UniqueFd>;
+
+  struct Rank {
+    Chunk control;
+    std::array<std::vector<Chunk>, kRegions.size()> regions;
+  };
+
+  Chunk& chunk_at(const ChunkPlace& place);
+  void allocate(const v1::Layout& next, RankSet renewed);
+
+  Platform& platform_;
   std::vector<int> devices_;
-  UniqueFd page_fd_;
-  PageView page_;
-  UniqueFd doorbell_;
-  std::vector<UniqueFd> controls_;
-  std::vector<UniqueFd> arenas_;
-  std::vector<UniqueFd> slots_;
+  v1::Layout layout_;  // With nothing kept.
+  std::shared_ptr<const Page> page_;
+  std::vector<Rank> ranks_;
 };
 
 }  // namespace commd::daemon

@@ -28,7 +28,7 @@ struct Task {
   GpuShare share;
   Completion completion;
   Seat seat;
-  StatusPage* status = nullptr;  ///< As the CPU addresses it, like `mailbox`.
+  StatusPage* status = nullptr;  ///< The group's, as the CPU addresses it, like `mailbox`.
   Mailbox* mailbox = nullptr;
   std::atomic<int>* unlaunched = nullptr;  ///< The task's last touch of its buffer lowers this.
 };

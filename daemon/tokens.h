@@ -1,30 +1,51 @@
 #pragma once
 
+#include <sys/types.h>
+
+#include <chrono>
+#include <future>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <vector>
 
+#include "proto/ipc/unique_fd.h"
+
 namespace commd::daemon {
 
-/// Random, single-use tokens that stand for file descriptors. Thread-safe.
+/// What a token entitles one user to.
+struct Claim {
+  uid_t uid = 0;
+  std::vector<int> fds;  ///< For the worker.
+  std::shared_ptr<const void> owner_of_fds;
+  std::size_t wanted = 0;  ///< How many descriptors the worker must hand back.
+  std::promise<std::vector<UniqueFd>> handed_back{};
+};
+
+/// Random, single-use, short-lived tokens. Thread-safe.
 class Tokens {
  public:
-  struct Fds {
-    std::vector<int> numbers;
-    std::shared_ptr<const void> owner;
-  };
+  using Token = std::shared_ptr<const std::string>;
 
-  /// The token can be redeemed for as long as the result is held.
-  std::shared_ptr<const std::string> issue(Fds fds);
-  /// Empty unless `token` is valid.
-  Fds redeem(const std::string& token);
+  explicit Tokens(std::chrono::milliseconds life = std::chrono::seconds(30)) : life_(life) {}
+
+  /// Dropping the result withdraws the token.
+  Token issue(Claim claim);
+  /// Null unless `token` is valid, and was issued to `uid`.
+  std::unique_ptr<Claim> redeem(const std::string& token, uid_t uid);
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Issued {
+    std::unique_ptr<Claim> claim;
+    Clock::time_point expires;
+  };
+
+  std::chrono::milliseconds life_;
   std::mutex mutex_;
-  std::map<std::string, Fds> issued_;
+  std::map<std::string, Issued> issued_;
 };
 
 }  // namespace commd::daemon

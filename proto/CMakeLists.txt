@@ -4,8 +4,10 @@ pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++ protobuf)
 find_program(PROTOC protoc REQUIRED)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 
-set(protos commd/v1/buffer.proto commd/v1/buffer_service.proto)
-set(generated commd/v1/buffer.pb.cc commd/v1/buffer_service.pb.cc commd/v1/buffer_service.grpc.pb.cc)
+set(protos commd/v1/attach.proto commd/v1/buffer.proto commd/v1/buffer_service.proto
+  commd/v1/record.proto)
+list(TRANSFORM protos REPLACE "proto$" "pb.cc" OUTPUT_VARIABLE generated)
+list(APPEND generated commd/v1/buffer_service.grpc.pb.cc)
 list(TRANSFORM generated PREPEND ${CMAKE_CURRENT_BINARY_DIR}/)
 list(TRANSFORM generated REPLACE "\\.cc$" ".h" OUTPUT_VARIABLE generated_headers)
 add_custom_command(
@@ -18,9 +20,12 @@ add_custom_command(
 add_library(commd_proto STATIC
   ${generated}
   convert.cc
+  ipc/fd_passing.cc
   ipc/host_platform.cc
+  ipc/layout.cc
   ipc/mailbox.cc
   ipc/platform.cc
+  ipc/presence.cc
   ipc/segments.cc
   ipc/sockets.cc)
 target_include_directories(commd_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})

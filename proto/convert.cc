@@ -1,6 +1,8 @@
 #include "proto/convert.h"
 
+#include <algorithm>
 #include <array>
+#include <cctype>
 #include <utility>
 
 #include "kernels/core/fail.h"
@@ -20,6 +22,7 @@ constexpr auto kCodes = std::to_array<std::pair<ErrorCode, grpc::StatusCode>>({
     {ErrorCode::kTimeout, grpc::DEADLINE_EXCEEDED},
     {ErrorCode::kMismatch, grpc::ALREADY_EXISTS},
     {ErrorCode::kAborted, grpc::ABORTED},
+    {ErrorCode::kPermissionDenied, grpc::PERMISSION_DENIED},
 });
 
 }  // namespace
@@ -69,6 +72,13 @@ v1::Launch parse_launch(std::string_view text) {
     if (text == name_of(launch)) return launch;
   }
   fail(ErrorCode::kInvalidArgument, "launch {} is not auto, daemon or inline", quote(text));
+}
+
+std::string state_name(v1::BufferState state) {
+  std::string name = v1::BufferState_Name(state);
+  name.erase(0, name.rfind('_') + 1);
+  std::ranges::transform(name, name.begin(), ::tolower);
+  return name;
 }
 
 std::string summarise(const v1::BufferSpec& spec) {

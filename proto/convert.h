@@ -28,6 +28,9 @@ v1::BufferSpec to_proto(int world_size, std::int64_t max_tokens, std::int64_t hi
 std::string_view name_of(v1::Launch launch);
 v1::Launch parse_launch(std::string_view text);
 
+/// "ready"
+std::string state_name(v1::BufferState state);
+
 /// "4 ranks, 2048 x 7168 bfloat16"
 std::string summarise(const v1::BufferSpec& spec);
 

@@ -1,4 +1,5 @@
 find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
 
 add_library(commd_test_support STATIC support/memory.cc support/reference.cc)
 target_link_libraries(commd_test_support PUBLIC commd_kernels GTest::gmock_main)
@@ -6,11 +7,26 @@ target_link_libraries(commd_test_support PUBLIC commd_kernels GTest::gmock_main)
 add_executable(unit_tests
   unit/all_reduce_test.cc
   unit/fault_test.cc
+  unit/fd_passing_test.cc
+  unit/gate_test.cc
   unit/launch_choice_test.cc
+  unit/layout_test.cc
   unit/mailbox_test.cc
   unit/plan_test.cc
   unit/rig.cc)
 target_link_libraries(unit_tests PRIVATE commd_test_support commd_daemon)
 
+add_executable(integration_tests integration/registry_test.cc integration/replay_test.cc
+  integration/turnstile_test.cc)
+target_link_libraries(integration_tests PRIVATE commd_test_support commd_daemon commd_client rapidcheck)
+target_compile_definitions(integration_tests PRIVATE COMMD_DAEMON="$<TARGET_FILE:commd_main>")
+add_dependencies(integration_tests commd_main)
+
+# Compiled so that they keep up with the code. tests/fuzz/run links them with libFuzzer.
+add_library(fuzz_targets OBJECT fuzz/post.cc fuzz/transfer.cc)
+target_link_libraries(fuzz_targets PRIVATE commd_kernels)
+
 include(GoogleTest)
-gtest_discover_tests(unit_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
+foreach(tests unit_tests integration_tests)
+  gtest_discover_tests(${tests} NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
+endforeach()

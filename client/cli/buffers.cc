@@ -1,87 +1,26 @@
-// The commands that are one call to the daemon.
+// The commands that show, create and destroy buffers.
 #include <fmt/core.h>
 
-#include <algorithm>
-#include <cctype>
-
-#include "client/cli/commands.h"
-#include "client/cli/output.h"
-#include "client/connection.h"
+#include "client/cli/call.h"
+#include "client/cli/descriptions.h"
 #include "kernels/core/text.h"
 #include "proto/convert.h"
 
 namespace commd::cli {
 namespace {
 
-using client::Connection;
-using Stub = Connection::Stub;
-
-template <class Request, class Response, class Print>
-void call_and_print(const Globals& globals,
-                    grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
-                    const Request& request, Print print) {
-  const Response response = Connection(globals.client.socket).call(method, request);
-  if (globals.json) return print_json(response);
-  print(response);
-}
-
-template <class Request>
-Request request_for(const Globals& globals, const std::string& name) {
-  Request request;
-  request.mutable_key()->set_namespace_(globals.client.name_space);
-  request.mutable_key()->set_name(name);
-  return request;
-}
-
 v1::BufferSpec spec_of(const SpecFlags& flags) {
-  v1::BufferSpec spec = to_proto(flags.world_size, flags.max_tokens, flags.hidden,
-                                 parse_dtype(flags.dtype), flags.arena_bytes);
+  v1::BufferSpec spec =
+      to_proto(flags.world_size, flags.max_tokens, flags.hidden, parse_dtype(flags.dtype),
+               flags.arena_bytes ? std::optional(parse_bytes(*flags.arena_bytes)) : std::nullopt);
+  spec.mutable_allowed_uids()->Add(flags.allowed_uids.begin(), flags.allowed_uids.end());
   spec.set_launch(parse_launch(flags.launch));
   return spec;
 }
 
-std::string state_of(const v1::Buffer& buffer) {
-  std::string name = v1::BufferState_Name(buffer.state());
-  name.erase(0, name.rfind('_') + 1);
-  std::ranges::transform(name, name.begin(), ::tolower);
-  return name;
-}
-
-std::string launch_of(const v1::Buffer& buffer) {
-  return std::string(name_of(buffer.launch() == v1::LAUNCH_UNSPECIFIED ? buffer.spec().launch()
-                                                                       : buffer.launch()));
-}
-
-std::string describe_memory(const v1::MemoryUse& memory) {
-  return fmt::format("{} ({} protocol, {} staging, {} arena)", human_bytes(total_bytes(memory)),
-                     human_bytes(memory.protocol_bytes()), human_bytes(memory.staging_bytes()),
-                     human_bytes(memory.arena_bytes()));
-}
-
-void print_buffer(const v1::Buffer& buffer) {
-  const std::string reason =
-      buffer.launch_reason().empty() ? "" : ", because " + buffer.launch_reason();
-  std::vector<Row> facts{
-      {"Name:", buffer.key().name()},
-      {"Namespace:", buffer.key().namespace_()},
-      {"Spec:", "all-reduce, " + summarise(buffer.spec())},
-      {"State:", state_of(buffer)},
-      {"Launch:", launch_of(buffer) + reason},
-      {"Lifetime:", buffer.persistent() ? "until it is destroyed" : "until its last worker leaves"},
-      {"Memory a rank:", buffer.has_memory() ? describe_memory(buffer.memory()) : "none yet"}};
-  if (!buffer.fault().empty()) facts.push_back({"Fault:", buffer.fault()});
-  print_table(facts);
-
-  std::vector<Row> ranks{{"RANK", "DEVICE", "WORKER"}};
-  for (const v1::Rank& rank : buffer.ranks()) {
-    const std::string worker =
-        rank.pid() == 0 ? "-"
-                        : fmt::format("pid {}{}", rank.pid(), rank.attached() ? "" : ", gone");
-    ranks.push_back({std::to_string(rank.rank()),
-                     rank.device_uuid().empty() ? "-" : rank.device_uuid(), worker});
-  }
-  fmt::print("\n");
-  print_table(ranks);
+std::string describe_use(const v1::DeviceUse& use) {
+  return human_bytes(use.used_bytes()) +
+         (use.has_limit_bytes() ? " of " + human_bytes(use.limit_bytes()) : "");
 }
 
 }  // namespace
@@ -89,10 +28,12 @@ void print_buffer(const v1::Buffer& buffer) {
 void show_devices(const Globals& globals) {
   call_and_print(globals, &Stub::ListDevices, {}, [](const v1::ListDevicesResponse& reply) {
     const bool cuda = reply.backend() == v1::BACKEND_CUDA;
-    std::vector<Row> rows{{"UUID", "NAME", "MEMORY"}};
+    std::vector<Row> rows{{"UUID", "NAME", "MEMORY", "USED", "PINNED"}};
     if (cuda) rows.back().insert(rows.back().end(), {"ARCH", "SMS", "MPS", "PEERS"});
-    for (const v1::Device& device : reply.devices()) {
-      rows.push_back({device.uuid(), device.name(), human_bytes(device.memory_bytes())});
+    for (int index = 0; const v1::Device& device : reply.devices()) {
+      const v1::DeviceUse& use = reply.uses().at(index++);
+      rows.push_back({device.uuid(), device.name(), human_bytes(device.memory_bytes()),
+                      describe_use(use), human_bytes(use.pinned_bytes())});
       if (!cuda) continue;
       rows.back().insert(
           rows.back().end(),
@@ -107,14 +48,8 @@ void list_buffers(const Globals& globals, bool all_namespaces) {
   v1::ListBuffersRequest request;
   if (!all_namespaces) request.set_namespace_(globals.client.name_space);
   call_and_print(globals, &Stub::ListBuffers, request, [](const v1::ListBuffersResponse& reply) {
-    std::vector<Row> rows{
-        {"NAMESPACE", "NAME", "STATE", "LAUNCH", "ATTACHED", "MEMORY/RANK", "SPEC"}};
-    for (const v1::Buffer& buffer : reply.buffers()) {
-      const auto attached = std::ranges::count_if(buffer.ranks(), &v1::Rank::attached);
-      rows.push_back({buffer.key().namespace_(), buffer.key().name(), state_of(buffer),
-                      launch_of(buffer), fmt::format("{}/{}", attached, buffer.ranks_size()),
-                      human_bytes(total_bytes(buffer.memory())), summarise(buffer.spec())});
-    }
+    std::vector<Row> rows{buffer_header()};
+    for (const v1::Buffer& buffer : reply.buffers()) rows.push_back(buffer_row(buffer));
     print_table(rows);
   });
 }
@@ -122,6 +57,16 @@ void list_buffers(const Globals& globals, bool all_namespaces) {
 void describe_buffer(const Globals& globals, const std::string& name) {
   call_and_print(globals, &Stub::GetBuffer, request_for<v1::GetBufferRequest>(globals, name),
                  [](const v1::GetBufferResponse& reply) { print_buffer(reply.buffer()); });
+}
+
+void dump_buffer(const Globals& globals, const std::string& name) {
+  call_and_print(globals, &Stub::DumpBuffer, request_for<v1::DumpBufferRequest>(globals, name),
+                 [](const v1::DumpBufferResponse& reply) {
+                   for (const char* gap = ""; const v1::Dump& dump : reply.dumps()) {
+                     fmt::print("{}", std::exchange(gap, "\n"));
+                     print_dump(dump);
+                   }
+                 });
 }
 
 void estimate_buffer(const Globals& globals, const SpecFlags& flags) {

@@ -22,7 +22,20 @@ struct SpecFlags {
   std::int64_t hidden = 0;
   std::string dtype = "bfloat16";
   std::string launch = "auto";
-  std::optional<std::int64_t> arena_bytes;
+  std::optional<std::string> arena_bytes;
+  std::vector<std::uint32_t> allowed_uids;
+};
+
+struct SizeFlags {
+  std::optional<std::int64_t> max_tokens;
+  std::optional<std::int64_t> hidden;
+  std::optional<std::string> dtype;
+  std::optional<std::string> arena_bytes;
+};
+
+struct ChangeFlags {
+  bool force = false;
+  bool dry_run = false;
 };
 
 struct BenchFlags {
@@ -40,6 +53,14 @@ void estimate_buffer(const Globals& globals, const SpecFlags& flags);
 void create_buffer(const Globals& globals, const std::string& name, const SpecFlags& flags,
                    const std::vector<std::string>& devices);
 void destroy_buffer(const Globals& globals, const std::string& name, bool force);
+void resize_buffer(const Globals& globals, const std::string& name, const SizeFlags& sizes,
+                   const ChangeFlags& flags);
+void suspend_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags);
+void resume_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags);
+void reset_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags);
+void dump_buffer(const Globals& globals, const std::string& name);
+/// An empty `name` means all. Returns only by throwing, or when the daemon ends the stream.
+void watch_buffers(const Globals& globals, const std::string& name, bool all_namespaces);
 void bench(const Globals& globals, const BenchFlags& flags);
 /// False if a check failed.
 bool doctor(const Globals& globals);

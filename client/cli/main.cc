@@ -31,6 +31,12 @@ const CLI::Validator& decimal() {
   return validator;
 }
 
+template <class T>
+CLI::Option* add_optional(CLI::App& command, const char* flag, std::optional<T>& value,
+                          const char* help) {
+  return command.add_option_function<T>(flag, [&value](const T& given) { value = given; }, help);
+}
+
 void add_spec_flags(CLI::App& command, SpecFlags& flags) {
   command.add_option("--world-size", flags.world_size, "Number of ranks, 1 to 16")
       ->transform(decimal())
@@ -41,11 +47,24 @@ void add_spec_flags(CLI::App& command, SpecFlags& flags) {
   command.add_option("--hidden", flags.hidden, "Hidden size")->transform(decimal())->required();
   command.add_option("--dtype", flags.dtype, "bfloat16, float16 or float32")->capture_default_str();
   command.add_option("--launch", flags.launch, "auto, daemon or inline")->capture_default_str();
-  command
-      .add_option_function<std::int64_t>(
-          "--arena-bytes", [&flags](std::int64_t bytes) { flags.arena_bytes = bytes; },
-          "Room for zero-copy tensors; by default, four of the largest")
+  add_optional(command, "--arena-bytes", flags.arena_bytes,
+               "Room for zero-copy tensors, such as 512MiB; by default, four of the largest");
+}
+
+void add_size_flags(CLI::App& command, SizeFlags& flags) {
+  add_optional(command, "--max-tokens", flags.max_tokens, "Tokens in the largest usual call")
       ->transform(decimal());
+  add_optional(command, "--hidden", flags.hidden, "Hidden size")->transform(decimal());
+  add_optional(command, "--dtype", flags.dtype, "bfloat16, float16 or float32");
+  add_optional(command, "--arena-bytes", flags.arena_bytes,
+               "Room for zero-copy tensors, such as 512MiB");
+}
+
+/// `force` says what --force does, or is null if there is no such flag.
+CLI::App& add_change_flags(CLI::App& command, ChangeFlags& flags, const char* force) {
+  if (force != nullptr) command.add_flag("--force", flags.force, force);
+  command.add_flag("--dry-run", flags.dry_run, "Only show the bytes and workers affected");
+  return command;
 }
 
 void add_bench_flags(CLI::App& command, BenchFlags& flags) {
@@ -69,6 +88,8 @@ void add_bench_flags(CLI::App& command, BenchFlags& flags) {
 int run(int argc, char** argv) {
   Globals globals;
   SpecFlags spec;
+  SizeFlags sizes;
+  ChangeFlags change;
   BenchFlags bench_flags;
   std::string name;
   std::vector<std::string> devices;
@@ -112,6 +133,32 @@ int run(int argc, char** argv) {
   add_spec_flags(create, spec);
   create.add_option("--devices", devices, "Each rank's device UUID; by default, in order")
       ->delimiter(',');
+  create
+      .add_option("--allowed-uids", spec.allowed_uids,
+                  "Other users who may see, join and change it")
+      ->delimiter(',')
+      ->transform(decimal());
+  add_size_flags(
+      add_change_flags(named(command("resize", "Grow or shrink a buffer; its graphs stay valid",
+                                     " tp0 --max-tokens 8192",
+                                     [&] { resize_buffer(globals, name, sizes, change); })),
+                       change, "Shrink though it spoils graphs or traffic"),
+      sizes);
+  add_change_flags(named(command("suspend", "Return a buffer's memory until it is resumed", " tp0",
+                                 [&] { suspend_buffer(globals, name, change); })),
+                   change, "Fail traffic that does not pause");
+  add_change_flags(named(command("resume", "Give a suspended buffer its memory back", " tp0",
+                                 [&] { resume_buffer(globals, name, change); })),
+                   change, nullptr);
+  add_change_flags(named(command("reset", "Clear a buffer's fault, and let replacement workers in",
+                                 " tp0", [&] { reset_buffer(globals, name, change); })),
+                   change, "Do not wait for a pause in its workers' calls");
+  CLI::App& watch = command("watch", "Show buffers, then each change to them", " tp0",
+                            [&] { watch_buffers(globals, name, all_namespaces); });
+  watch.add_option("name", name, "Only this buffer");
+  watch.add_flag("-A,--all-namespaces", all_namespaces, "Of every namespace");
+  named(command("dump", "Show each rank's last operations, also after the buffer has gone", " tp0",
+                [&] { dump_buffer(globals, name); }));
   named(command("destroy", "Destroy a buffer", " tp0", [&] {
     destroy_buffer(globals, name, force);
   })).add_flag("--force", force, "Fail its workers instead of refusing");

@@ -23,16 +23,16 @@ void print_table(const std::vector<Row>& rows) {
   }
 }
 
-void print_json(const google::protobuf::Message& message) {
+void print_json(const google::protobuf::Message& message, bool indented) {
   google::protobuf::util::JsonPrintOptions options;
-  options.add_whitespace = true;
+  options.add_whitespace = indented;
   options.always_print_primitive_fields = true;
   options.preserve_proto_field_names = true;
   std::string text;
   if (!google::protobuf::util::MessageToJsonString(message, &text, options).ok()) {
     fail(ErrorCode::kInternal, "the reply cannot be written as JSON");
   }
-  fmt::print("{}", text);
+  fmt::print("{}{}", text, indented ? "" : "\n");
 }
 
 void print_records(bool json, const std::string& key, const Row& header, std::vector<Row> rows) {

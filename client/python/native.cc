@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "client/python/tensors.h"
@@ -77,7 +78,8 @@ std::optional<Enum> as_enum(std::optional<int> value) {
 
 AllReduceBuffer join(const Client& client, const std::string& name, int rank, int world_size,
                      std::int64_t max_tokens, std::int64_t hidden, int dtype,
-                     std::optional<std::int64_t> arena_bytes, std::optional<int> device,
+                     std::optional<std::int64_t> arena_bytes,
+                     const std::vector<std::uint32_t>& allowed_uids, std::optional<int> device,
                      std::optional<int> launch, std::optional<double> timeout_s,
                      std::optional<double> join_timeout_s, std::optional<int> on_fault) {
   const auto allow_interrupt = [] {
@@ -86,9 +88,20 @@ AllReduceBuffer join(const Client& client, const std::string& name, int rank, in
   };
   const nb::gil_scoped_release unlocked;
   return client.all_reduce_buffer(
-      name, {world_size, max_tokens, hidden, static_cast<DType>(dtype), arena_bytes},
+      name, {world_size, max_tokens, hidden, static_cast<DType>(dtype), arena_bytes, allowed_uids},
       {rank, device, as_enum<Launch>(launch), timeout_s, join_timeout_s, as_enum<OnFault>(on_fault),
        allow_interrupt});
+}
+
+void resize(AllReduceBuffer& buffer, std::optional<std::int64_t> max_tokens,
+            std::optional<std::int64_t> hidden, std::optional<int> dtype,
+            std::optional<std::int64_t> arena_bytes) {
+  buffer.resize({max_tokens, hidden, as_enum<DType>(dtype), arena_bytes});
+}
+
+std::tuple<std::int64_t, std::int64_t, int> sizes(const AllReduceBuffer& buffer) {
+  const AllReduceSpec spec = buffer.spec();
+  return {spec.max_tokens, spec.hidden, static_cast<int>(spec.dtype)};
 }
 
 void bind(nb::module_& module) {
@@ -113,6 +126,12 @@ void bind(nb::module_& module) {
       .def("empty", &empty)
       .def("check", &AllReduceBuffer::check, Unlocked())
       .def("set_timeout", &AllReduceBuffer::set_timeout, Unlocked())
+      .def("resize", &resize, nb::arg().none(), nb::arg().none(), nb::arg().none(),
+           nb::arg().none(), Unlocked())
+      .def("suspend", &AllReduceBuffer::suspend, Unlocked())
+      .def("resume", &AllReduceBuffer::resume, Unlocked())
+      .def("reset", &AllReduceBuffer::reset, Unlocked())
+      .def("sizes", &sizes, Unlocked())
       .def("close", &AllReduceBuffer::close, Unlocked())
       .def_prop_ro("device", &AllReduceBuffer::device)
       .def_prop_ro("launch",
@@ -125,9 +144,10 @@ void bind(nb::module_& module) {
              new (self) Client({socket, name_space});
            })
       .def_prop_ro("backend", [](const Client& self) { return static_cast<int>(self.backend()); })
+      .def("destroy", &Client::destroy, Unlocked())
       .def("all_reduce_buffer", &join, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
-           nb::arg().none(), nb::arg().none());
+           nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none(),
+           nb::arg().none(), nb::arg().none(), nb::arg().none());
 }
 
 }  // namespace

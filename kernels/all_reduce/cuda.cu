@@ -48,11 +48,13 @@ Shape shape_of(const AllReduceOp& op, const Plan& plan) {
 
 }  // namespace
 
-bool load_all_reduce_kernels(DType dtype) {
+bool load_all_reduce_kernels() {
   int architecture = 0;
-  for (const KernelsByShape& kernels : kernels_for(dtype)) {
-    for (const Kernel kernel : kernels)
-      architecture = load_kernel(reinterpret_cast<const void*>(kernel));
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    for (const KernelsByShape& kernels : kernels_for(dtype)) {
+      for (const Kernel kernel : kernels)
+        architecture = load_kernel(reinterpret_cast<const void*>(kernel));
+    }
   }
   return architecture >= 90;
 }
@@ -60,12 +62,12 @@ bool load_all_reduce_kernels(DType dtype) {
 void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare& share,
                        Stream stream, const Completion& completion) {
   const Plan plan = make_plan(op, group, share);
-  const auto grid = static_cast<std::uint32_t>(plan.parts * 2 * kMaxBlocks + plan.row_step);
   // Where ranks share a GPU, a dependent kernel that started early could take a peer's SMs.
   const bool release_early = op.programmatic_launch && share.ranks_per_gpu == 1;
   const AllReduceArgs args{
-      {group, Signature::make(op.kind, op.dtype, plan.algorithm, op.tokens, op.hidden, grid),
-       completion, new_badge(), release_early},
+      {group,
+       Signature::make(op.kind, op.dtype, plan.algorithm, op.tokens, op.hidden, grid_code(plan)),
+       completion, new_badge(), op.tensor_bytes(), reach_bytes(plan), release_early},
       op,
       plan};
 

@@ -6,9 +6,9 @@
 
 namespace commd::gpu {
 
-/// Loads every kernel for `dtype` into the current context. True if they can take
+/// Loads every kernel into the current context. True if they can take
 /// AllReduceOp::programmatic_launch, which needs sm_90.
-bool load_all_reduce_kernels(DType dtype);
+bool load_all_reduce_kernels();
 
 /// Enqueues a validated `op` on the current context. Workers and the daemon both launch this way.
 void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare& share,

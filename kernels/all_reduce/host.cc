@@ -18,6 +18,8 @@ namespace {
 // rank can be one barrier ahead of a peer that still reads the other.
 constexpr std::int64_t kChunkBytes = 256 * kKiB;
 
+static_assert(Slot::kPayloadOffset + 2 * kChunkBytes + kMaxHidden * 4 <= kReachBytes);
+
 /// Sums must not depend on a caller that flushes subnormals to zero.
 class DefaultArithmetic {
 #ifdef __x86_64__
@@ -84,7 +86,8 @@ void two_shot(const Chunk& chunk) {
 bool run_all_reduce(const AllReduceOp& op, const Group& group) {
   [[maybe_unused]] const DefaultArithmetic arithmetic;
   const Algorithm algorithm = choose_algorithm(op, group.world_size);
-  Round round(group, Signature::make(op.kind, op.dtype, algorithm, op.tokens, op.hidden, 0));
+  Round round(group, Signature::make(op.kind, op.dtype, algorithm, op.tokens, op.hidden, 0),
+              op.tensor_bytes(), kReachBytes);
   if (op.tokens == 0) round.barrier();
 
   const std::int64_t chunk_rows = kChunkBytes / op.row_bytes();

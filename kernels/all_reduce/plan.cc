@@ -95,8 +95,22 @@ Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share)
       !one_tile(2, 1)) {
     plan_laps(plan, op.sm_budget, share);
   }
-  plan.lap_rows -= plan.lap_rows % plan.row_step;
+  plan.lap_rows = plan.rows <= plan.lap_rows ? std::max(plan.rows, 1)
+                                             : plan.lap_rows - plan.lap_rows % plan.row_step;
   return plan;
+}
+
+std::int64_t reach_bytes(const Plan& plan) {
+  return Slot::kPayloadOffset + std::int64_t{plan.lap_rows} * plan.slot_row_packets * kPacketBytes;
+}
+
+/// Slots are whole units, so of two plans with one grid and other laps, one reaches a later unit.
+std::uint32_t grid_code(const Plan& plan) {
+  constexpr std::int64_t kUnitBytes = 2 * kMiB;
+  constexpr int kUnitsShift = 16;
+  static_assert(Slot::kMaxBytes / kUnitBytes < 1 << 4);
+  const auto units = static_cast<std::uint32_t>(ceil_div(reach_bytes(plan), kUnitBytes));
+  return units << kUnitsShift | (plan.parts * 2 * kMaxBlocks + plan.row_step);
 }
 
 }  // namespace commd::gpu

@@ -22,8 +22,8 @@ constexpr int lap_tile_packets(Algorithm algorithm) {
 /// How a call is laid over thread blocks and slots. It depends only on what ranks agree on.
 ///
 /// Block (x, y) takes part y of row x and of every `row_step` rows after. Row r passes
-/// through row r % lap_rows of the slot; `lap_rows` is a multiple of `row_step`, so a block only
-/// ever reuses its own part of the slot.
+/// through row r % lap_rows of the slot. With several laps, `lap_rows` is a multiple of `row_step`,
+/// so a block only ever reuses its own part of the slot.
 struct Plan {
   Algorithm algorithm;
   int threads;
@@ -40,8 +40,17 @@ struct Plan {
   int slot_row_packets;
   std::uint32_t piece_reciprocal;  ///< 2^32 / piece_packets, rounded up.
   float inverse_row_elements;
+
+  bool operator==(const Plan&) const = default;
 };
 
 Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share);
+
+/// How much of a slot the plan touches. A call gets the same plan from every slot that is at least
+/// as large as its reach in the largest, which is what lets slots grow under traffic.
+std::int64_t reach_bytes(const Plan& plan);
+
+/// For Signature::make(): differs between plans of one call that lay out the slot differently.
+std::uint32_t grid_code(const Plan& plan);
 
 }  // namespace commd::gpu

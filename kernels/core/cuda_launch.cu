@@ -12,22 +12,12 @@ namespace {
 
 __global__ void count_rejection(Gate* gate, RankStatus* status) {
   const Ticket ticket{load_shared(gate->ticket)};
-  atomicXor(as_atomic(gate->ticket), ticket.next_rejection());
+  fetch_xor(gate->ticket, ticket.next_rejection());
   store_shared(status->rejections, ticket.rejections() + 1U);
 }
 
-__global__ void close_gate(Gate* gate, std::uint32_t* drained) {
-  constexpr std::uint64_t kPatienceNs = 5'000'000'000;
-  const std::uint64_t start_ns = now_ns();
-  atomicOr(as_atomic(gate->ticket), Ticket::kClosed);
-  const auto empty = [&] {
-    // Exits are read first, so equality means that there was a moment with nobody inside.
-    __threadfence();
-    const std::uint64_t exits = load_shared(gate->exits);
-    __threadfence();
-    return exits == Ticket{load_shared(gate->ticket)}.entries();
-  };
-  if (spin_until(empty, [&](unsigned) { return now_ns() - start_ns < kPatienceNs; })) *drained = 1;
+__global__ void order_gate(Gate* gate, GateOrder order, RankStatus* status) {
+  store_shared(status->gate_answer, gate->obey(order));
 }
 
 }  // namespace
@@ -54,7 +44,7 @@ int load_kernel(const void* kernel) {
 
 void load_gate_kernels() {
   load_kernel(reinterpret_cast<const void*>(count_rejection));
-  load_kernel(reinterpret_cast<const void*>(close_gate));
+  load_kernel(reinterpret_cast<const void*>(order_gate));
 }
 
 void launch_rejection(const Group& group, Stream stream) {
@@ -62,9 +52,9 @@ void launch_rejection(const Group& group, Stream stream) {
   check_runtime(cudaGetLastError(), "record a refused call");
 }
 
-void launch_gate_closer(Gate* gate, std::uint32_t* drained, Stream stream) {
-  close_gate<<<1, 1, 0, stream>>>(gate, drained);
-  check_runtime(cudaGetLastError(), "close the gate");
+void launch_gate_order(const Group& group, GateOrder order, Stream stream) {
+  order_gate<<<1, 1, 0, stream>>>(group.gate, order, &group.status->ranks[group.rank]);
+  check_runtime(cudaGetLastError(), "guard the gate");
 }
 
 }  // namespace commd::gpu

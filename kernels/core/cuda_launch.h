@@ -26,8 +26,7 @@ void load_gate_kernels();
 /// Counts a call that this rank refused, at its place in `stream`, so that no peer waits for it.
 void launch_rejection(const Group& group, Stream stream);
 
-/// Closes the gate and waits a bounded time for the blocks inside to leave. Afterwards no launch
-/// touches the slots. `drained`, which the device can write, is set to 1 unless that time ran out.
-void launch_gate_closer(Gate* gate, std::uint32_t* drained, Stream stream);
+/// Runs Gate::obey(), whose answer goes to RankStatus::gate_answer.
+void launch_gate_order(const Group& group, GateOrder order, Stream stream);
 
 }  // namespace commd::gpu

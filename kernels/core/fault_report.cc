@@ -2,17 +2,13 @@
 
 #include <fmt/core.h>
 
+#include <array>
 #include <bit>
 
 #include "kernels/core/text.h"
 
 namespace commd {
 namespace {
-
-std::string describe_call(Signature call) {
-  return fmt::format("{} of {} x {} {}", name_of(call.kind()), call.tokens(), call.hidden(),
-                     name_of(call.dtype()));
-}
 
 std::string describe_mismatch(const Fault& fault, const std::string& reporter,
                               const std::string& culprit) {
@@ -25,12 +21,13 @@ std::string describe_mismatch(const Fault& fault, const std::string& reporter,
   const std::string other = describe_call(fault.other);
   if (own != other)
     return fmt::format("{} called {} but {} called {}", reporter, own, culprit, other);
-  return fmt::format("{} and {} called {} with a different algorithm or SM budget", reporter,
-                     culprit, own);
+  return fmt::format("{} and {} called {} with a different algorithm, SM budget or buffer size",
+                     reporter, culprit, own);
 }
 
 std::string describe_missing(RankSet missing, std::uint64_t operation, const StatusPage& status) {
-  if (missing == 0) return "every rank began it, so a process, a GPU or the daemon has stalled";
+  if (missing == 0)
+    return "every rank began it, so a process, a GPU or the daemon has stalled or gone";
   return fmt::format("{} {} still at #{}", name_ranks(missing, &status),
                      std::popcount(missing) == 1 ? "is" : "are", operation - 1);
 }
@@ -46,7 +43,7 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
                           describe_missing(fault.culprits, fault.operation, status))};
     case FaultKind::kMismatch: {
       // The daemon compares every rank with rank 0, and its index maps to 0.
-      const std::string own = name_ranks(RankSet{1} << (reporter % kMaxRanks), &status);
+      const std::string own = name_ranks(only(reporter % kMaxRanks), &status);
       return {ErrorCode::kMismatch, fmt::format("ranks disagree at #{}: {}", fault.operation,
                                                 describe_mismatch(fault, own, culprits))};
     }
@@ -66,27 +63,64 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
     case FaultKind::kDestroyed:
       return {ErrorCode::kAborted, "it was destroyed while in use"};
     case FaultKind::kDaemonLost:
-      return {ErrorCode::kUnavailable, "the daemon that launches its operations has gone"};
+      return {ErrorCode::kUnavailable,
+              "the daemon that launches its operations has gone, and its successor could not go on "
+              "from there"};
     case FaultKind::kBadPost:
       return {
           ErrorCode::kInvalidArgument,
           fmt::format("{} posted a descriptor that is not valid; see the daemon's log", culprits)};
     case FaultKind::kLaunchFailed:
       return {ErrorCode::kInternal, "a launch failed; see the logs of the workers and the daemon"};
+    case FaultKind::kSuspended:
+      return {ErrorCode::kConflict,
+              fault.culprits == 0
+                  ? "it was shrunk or suspended by force in mid-traffic; reset it"
+                  : fmt::format("{} replayed {} while it was suspended; resume and reset it",
+                                culprits, call)};
+    case FaultKind::kOutgrown:
+      return {ErrorCode::kConflict,
+              fmt::format("{} replayed {}, which was captured before the buffer shrank; grow it or "
+                          "capture again, and reset it",
+                          culprits, describe_call(fault.own))};
+    case FaultKind::kReset:
+      return {ErrorCode::kAborted, "a reset cut its operations off; reset it while it is idle"};
     case FaultKind::kNone:
       break;
   }
   return {ErrorCode::kInternal, "its status page was overwritten"};
 }
 
+Fault fault_of(const StatusPage& status, std::uint32_t abort) {
+  Fault fault;
+  if (abort != 0 && abort <= Reporter::kCount) copy_fault(fault, status.faults[abort - 1]);
+  return fault.kind <= kLastFaultKind ? fault : Fault{};
+}
+
 }  // namespace
+
+FaultKind fault_kind(const StatusPage& status) {
+  return fault_of(status, load_shared(status.abort)).kind;
+}
+
+std::string_view name_of(FaultKind kind) {
+  constexpr std::array kNames{"overwritten",   "timeout",   "mismatch",  "rejected",    "rank_left",
+                              "rank_lost",     "overlap",   "destroyed", "daemon_lost", "bad_post",
+                              "launch_failed", "suspended", "outgrown",  "reset"};
+  static_assert(kNames.size() == static_cast<std::size_t>(kLastFaultKind) + 1);
+  return kNames.at(static_cast<std::size_t>(kind));
+}
+
+std::string describe_call(Signature call) {
+  return fmt::format("{} of {} x {} {}", name_of(call.kind()), call.tokens(), call.hidden(),
+                     name_of(call.dtype()));
+}
 
 std::optional<Error> read_fault(const StatusPage& status, std::string_view buffer) {
   const std::uint32_t abort = load_shared(status.abort);
   if (abort == 0) return std::nullopt;
-  const bool known = abort <= Reporter::kCount;
-  const int reporter = known ? static_cast<int>(abort) - 1 : 0;
-  const Error error = describe(known ? status.faults[reporter] : Fault{}, reporter, status);
+  const Error error =
+      describe(fault_of(status, abort), static_cast<int>((abort - 1) % Reporter::kCount), status);
   return Error(error.code(), fmt::format("buffer {}: {}", quote(buffer), error.what()));
 }
 

@@ -9,8 +9,16 @@
 
 namespace commd {
 
-/// The error that ended `buffer`, if any has.
+/// "all_reduce of 4 x 64 bfloat16"
+std::string describe_call(Signature call);
+
+/// The error that failed `buffer`, if any has.
 std::optional<Error> read_fault(const StatusPage& status, std::string_view buffer);
+
+/// That error's kind. kNone if there is none, or if the page holds garbage.
+FaultKind fault_kind(const StatusPage& status);
+/// "rank_lost"
+std::string_view name_of(FaultKind kind);
 
 /// Words for a value of RankStatus::late.
 std::string describe_lateness(const StatusPage& status, std::string_view buffer,

@@ -3,20 +3,22 @@
 #include <cstdint>
 
 #include "kernels/core/portable.h"
+#include "kernels/core/trail.h"
 
 namespace commd {
 
 inline constexpr int kMaxBlocks = 512;
 
 /// A snapshot of Gate::ticket. One atomic add announces a block, reads the gate and yields the
-/// operation number. The closer's atomic is on the same word, so neither side needs a fence.
+/// operation number. The guard's atomic is on the same word, so neither side needs a fence.
 ///
 /// The blocks of a launch add shares that sum to kOperation. Every one of them therefore sees the
 /// same number, whatever the grid, and the next launch sees the next.
 struct Ticket {
   static constexpr std::uint64_t kRejectionMask = 0xFF;
   static constexpr std::uint64_t kFailed = 1 << 8;
-  static constexpr std::uint64_t kClosed = 1 << 9;
+  /// A launch must ask the status page before it touches the buffer's memory; see pass_guard().
+  static constexpr std::uint64_t kGuarded = 1 << 9;
   static constexpr std::uint64_t kBlock = 1 << 10;
   static constexpr std::uint64_t kOperation = kBlock * 2 * kMaxBlocks;
 
@@ -27,8 +29,10 @@ struct Ticket {
   }
 
   /// Counts from 1. It wraps after 2^44 operations, which keeps its parity and its tag in step.
-  [[nodiscard]] COMMD_HOST_DEVICE std::uint64_t operation() const { return bits / kOperation + 1; }
-  [[nodiscard]] COMMD_HOST_DEVICE bool open() const { return (bits & (kFailed | kClosed)) == 0; }
+  [[nodiscard]] COMMD_HOST_DEVICE std::uint64_t operation() const { return begun() + 1; }
+  [[nodiscard]] COMMD_HOST_DEVICE std::uint64_t begun() const { return bits / kOperation; }
+  [[nodiscard]] COMMD_HOST_DEVICE bool failed() const { return (bits & kFailed) != 0; }
+  [[nodiscard]] COMMD_HOST_DEVICE bool guarded() const { return (bits & kGuarded) != 0; }
   [[nodiscard]] COMMD_HOST_DEVICE std::uint8_t rejections() const { return bits & kRejectionMask; }
   /// The sum of all shares so far.
   [[nodiscard]] COMMD_HOST_DEVICE std::uint64_t entries() const { return bits & ~(kBlock - 1); }
@@ -38,13 +42,55 @@ struct Ticket {
   }
 };
 
-/// One rank's private words, in its own device's memory, zero at first. Peers never touch them.
+/// What a rank's own process can do to its gate while launches may be arriving.
+struct GateOrder {
+  enum Action : std::uint8_t {
+    kGuard,
+    kGuardAndFail,
+    kUnguard,
+    /// Back to operation 1, not failed and still guarded, if no launch has come since `ticket`.
+    kRestart,
+  };
+  /// The answer if a launch is in the way.
+  static constexpr std::uint64_t kBusy = ~std::uint64_t{0};
+
+  Action action;
+  Ticket ticket{};
+};
+
+/// One rank's private words, zero at first. Peers never touch them.
 struct Gate {
   alignas(128) std::uint64_t ticket;
   alignas(128) std::uint64_t exits;      ///< Shares of the blocks that have left.
   alignas(128) std::uint64_t occupants;  ///< Sum of the badges of the blocks inside.
   alignas(128) std::uint64_t looked_ns;  ///< When a waiting thread last read the status page.
   alignas(128) std::uint32_t completed;  ///< The last post that the daemon finished.
+  alignas(128) Trail trail;
+
+  /// Never waits. Returns the ticket, or GateOrder::kBusy.
+  COMMD_HOST_DEVICE std::uint64_t obey(GateOrder order) {
+    if (order.action == GateOrder::kUnguard) return fetch_and(ticket, ~Ticket::kGuarded);
+    if (order.action == GateOrder::kRestart) return restart(order.ticket);
+    fetch_or(ticket, Ticket::kGuarded | (order.action == GateOrder::kGuard ? 0 : Ticket::kFailed));
+    // Exits are read first, so equality means that there was a moment with nobody inside.
+    fence_system();
+    const std::uint64_t left = load_shared(exits);
+    fence_system();
+    const Ticket now{load_shared(ticket)};
+    const bool between_launches = left == now.entries() && left % Ticket::kOperation == 0;
+    return between_launches && load_shared(occupants) == 0 ? now.bits : GateOrder::kBusy;
+  }
+
+ private:
+  COMMD_HOST_DEVICE std::uint64_t restart(Ticket expected) {
+    if (!compare_and_swap(ticket, expected.bits, Ticket::kGuarded)) return GateOrder::kBusy;
+    fetch_add(exits, 0 - expected.entries());
+    store_shared(completed, 0U);
+    trail.clear();
+    // A hand-off occupies the gate before it takes a ticket, and may have seen the failure.
+    fence_system();
+    return load_shared(occupants) == 0 ? Ticket::kGuarded : GateOrder::kBusy;
+  }
 };
 
 }  // namespace commd

@@ -74,8 +74,9 @@ struct Greetings {
 /// How an operation that the daemon runs tells the worker. Empty for an inline launch.
 struct Completion {
   std::uint32_t* word = nullptr;  ///< Set to `value` if the operation succeeds.
-  std::uint32_t* wake = nullptr;  ///< If not null, set to 1 afterwards, success or not.
   std::uint32_t value = 0;
+  /// Whether to set the next word to 1 as well, success or not. The pair is then 8-byte aligned.
+  bool wakes = false;
 };
 
 /// The part of a GPU that one rank may count on. All ranks of a buffer must use the same.

@@ -1,29 +1,62 @@
 #include "kernels/core/host_round.h"
 
+#include <chrono>
+#include <thread>
+
 #include "kernels/core/host_wait.h"
 
 namespace commd::host {
+namespace {
 
-Ticket take_ticket(Gate& gate) {
-  return {std::atomic_ref(gate.ticket).fetch_add(Ticket::kOperation)};
+std::uint64_t now_ns() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
+
+bool may_pass_guard(StatusPage& status, const Waiter& waiter, std::int64_t reach_bytes) {
+  Fault fault;
+  const bool passed = pass_guard(status, waiter, reach_bytes, fault, [start_ns = now_ns()] {
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    return now_ns() - start_ns;
+  });
+  if (fault.kind != FaultKind::kNone) status.report(Reporter::kernel(waiter.rank), fault);
+  return passed;
+}
+
+}  // namespace
+
+Visit::Visit(const Group& group, Signature signature, std::int64_t input_bytes,
+             std::int64_t reach_bytes)
+    : gate_(*group.gate) {
+  const Ticket ticket{fetch_add(gate_.ticket, Ticket::kOperation)};
+  waiter_ = {group.rank, group.world_size, ticket.operation(),
+             signature.after_rejections(ticket.rejections())};
+  admitted_ = !ticket.failed() && !group.status->aborted() &&
+              (!ticket.guarded() || may_pass_guard(*group.status, waiter_, reach_bytes));
+  if (admitted_) gate_.trail.begin(waiter_.operation, waiter_.signature, input_bytes, now_ns());
+}
+
+Visit::~Visit() { fetch_add(gate_.exits, Ticket::kOperation); }
+
+void Visit::note_success() const { gate_.trail.end(waiter_.operation, now_ns()); }
 
 void count_rejection(const Group& group) {
   const Ticket ticket{load_shared(group.gate->ticket)};
-  std::atomic_ref(group.gate->ticket).fetch_xor(ticket.next_rejection());
+  fetch_xor(group.gate->ticket, ticket.next_rejection());
   store_shared(group.status->ranks[group.rank].rejections, ticket.rejections() + 1U);
 }
 
-Round::Round(const Group& group, Signature signature) : group_(group) {
-  const Ticket ticket = take_ticket(*group.gate);
-  waiter_ = {group.rank, group.world_size, ticket.operation(),
-             signature.after_rejections(ticket.rejections())};
-  ok_ = ticket.open() && !group.status->aborted();
+Round::Round(const Group& group, Signature signature, std::int64_t input_bytes,
+             std::int64_t reach_bytes)
+    : group_(group), visit_(group, signature, input_bytes, reach_bytes) {
   for (int peer = 0; ok_ && peer < group.world_size; ++peer) {
     group.slot(peer, waiter_.operation)
         .headers[group.rank]
         .write(waiter_.operation, waiter_.signature);
   }
+}
+
+Round::~Round() {
+  if (ok_) visit_.note_success();
 }
 
 bool Round::barrier() {

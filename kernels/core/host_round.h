@@ -8,8 +8,26 @@
 
 namespace commd::host {
 
-/// Takes the next operation number.
-Ticket take_ticket(Gate& gate);
+/// One operation's stay inside its rank's gate.
+class Visit {
+ public:
+  /// `reach_bytes` is as for pass_guard().
+  Visit(const Group& group, Signature signature, std::int64_t input_bytes,
+        std::int64_t reach_bytes);
+  ~Visit();
+  Visit(const Visit&) = delete;
+  Visit& operator=(const Visit&) = delete;
+
+  /// If not, the operation must not touch the buffer's memory.
+  [[nodiscard]] bool admitted() const { return admitted_; }
+  [[nodiscard]] const Waiter& waiter() const { return waiter_; }
+  void note_success() const;
+
+ private:
+  Gate& gate_;
+  Waiter waiter_{};
+  bool admitted_ = false;
+};
 
 /// Counts a call that this rank refused, so that no peer waits for it.
 void count_rejection(const Group& group);
@@ -28,7 +46,11 @@ bool may_keep_waiting(StatusPage& status, int reporter, const Waiter& waiter,
 /// read it after a barrier.
 class Round {
  public:
-  Round(const Group& group, Signature signature);
+  Round(const Group& group, Signature signature, std::int64_t input_bytes,
+        std::int64_t reach_bytes);
+  ~Round();
+  Round(const Round&) = delete;
+  Round& operator=(const Round&) = delete;
 
   [[nodiscard]] bool ok() const { return ok_; }
   [[nodiscard]] std::byte* payload(int owner) const {
@@ -42,8 +64,9 @@ class Round {
   bool peers_agree();
 
   Group group_;
-  Waiter waiter_{};
-  bool ok_ = false;
+  Visit visit_;
+  const Waiter& waiter_ = visit_.waiter();
+  bool ok_ = visit_.admitted();
   bool compared_ = false;
 };
 

@@ -58,4 +58,33 @@ COMMD_HOST_DEVICE inline void fence_system() {
 #endif
 }
 
+// Atomics on a word that only one device, or only CPUs, change.
+
+#ifdef __CUDA_ARCH__
+#define COMMD_FETCH(name, on_gpu)                                                          \
+  __host__ __device__ inline std::uint64_t name(std::uint64_t& word, std::uint64_t bits) { \
+    return on_gpu(reinterpret_cast<unsigned long long*>(&word), bits);                     \
+  }
+#else
+#define COMMD_FETCH(name, on_gpu)                                                        \
+  COMMD_HOST_DEVICE inline std::uint64_t name(std::uint64_t& word, std::uint64_t bits) { \
+    return __atomic_##name(&word, bits, __ATOMIC_SEQ_CST);                               \
+  }
+#endif
+COMMD_FETCH(fetch_add, atomicAdd)
+COMMD_FETCH(fetch_and, atomicAnd)
+COMMD_FETCH(fetch_or, atomicOr)
+COMMD_FETCH(fetch_xor, atomicXor)
+#undef COMMD_FETCH
+
+COMMD_HOST_DEVICE inline bool compare_and_swap(std::uint64_t& word, std::uint64_t expected,
+                                               std::uint64_t value) {
+#ifdef __CUDA_ARCH__
+  return atomicCAS(reinterpret_cast<unsigned long long*>(&word), expected, value) == expected;
+#else
+  return __atomic_compare_exchange_n(&word, &expected, value, false, __ATOMIC_SEQ_CST,
+                                     __ATOMIC_SEQ_CST);
+#endif
+}
+
 }  // namespace commd

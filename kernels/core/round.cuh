@@ -16,6 +16,8 @@ struct RoundArgs {
   Signature signature;
   Completion completion;
   std::uint64_t badge;  ///< From new_badge().
+  std::int64_t input_bytes;
+  std::int64_t reach_bytes;  ///< How much of a slot the launch touches.
   bool release_dependents_early;
 };
 
@@ -37,7 +39,7 @@ class Round {
     if (threadIdx.x == 0) announce(args);
     __syncthreads();
     const Ticket ticket = state().ticket;
-    failed_ = !ticket.open();
+    failed_ = ticket.failed();
     slots_ = reinterpret_cast<std::byte*>(&args.group.slot(0, ticket.operation()));
   }
 
@@ -56,9 +58,14 @@ class Round {
 
   /// Tells every peer what this call is. One block of the launch does this, before any wait.
   __device__ void greet_peers() const {
-    if (!is_envoy()) return;
+    if (threadIdx.x >= world_size()) return;
     const Waiter self = waiter(args_);
-    slot(static_cast<int>(threadIdx.x)).headers[rank()].write(self.operation, self.signature);
+    if (is_envoy()) {
+      slot(static_cast<int>(threadIdx.x)).headers[rank()].write(self.operation, self.signature);
+    } else {
+      args_.group.gate->trail.begin(self.operation, self.signature, args_.input_bytes, now_ns());
+      state().greeted = true;
+    }
   }
 
   /// Waits for every peer's greeting, and checks that it makes the same call. Every block does this
@@ -131,9 +138,10 @@ class Round {
     if (threadIdx.x != 0) return;
     if (failed_) raise_stall(args_);
     Gate& gate = *args_.group.gate;
-    atomicAdd(as_atomic(gate.occupants), 0 - args_.badge);
+    if (state().greeted && !failed_) gate.trail.end(state().ticket.operation(), now_ns());
+    fetch_add(gate.occupants, 0 - args_.badge);
     if (args_.completion.word == nullptr) {
-      atomicAdd(as_atomic(gate.exits), share());
+      fetch_add(gate.exits, share());
     } else {
       complete(gate, args_.completion);
     }
@@ -143,6 +151,7 @@ class Round {
   struct State {
     Ticket ticket;
     std::uint64_t start_ns;
+    bool greeted;
   };
 
   static __device__ State& state() {
@@ -171,18 +180,24 @@ class Round {
 
   static __device__ void announce(const RoundArgs& args) {
     Gate& gate = *args.group.gate;
-    const std::uint64_t ticket = atomicAdd(as_atomic(gate.ticket), share());
-    const std::uint64_t inside = atomicAdd(as_atomic(gate.occupants), args.badge);
-    state() = {{ticket}, 0};
-    if (inside != (inside & kBadgeCountMask) * args.badge) refuse_overlap(args);
+    const Ticket ticket{fetch_add(gate.ticket, share())};
+    const std::uint64_t inside = fetch_add(gate.occupants, args.badge);
+    state() = {ticket, 0, false};
+    const bool overlaps = inside != (inside & kBadgeCountMask) * args.badge;
+    if (overlaps || ticket.guarded()) examine(args, overlaps);
   }
 
   // The rare paths stay out of line, so that they cost the hot loops no registers.
 
-  static __device__ __noinline__ void refuse_overlap(const RoundArgs& args) {
+  static __device__ __noinline__ void examine(const RoundArgs& args, bool overlaps) {
     const Group& group = args.group;
-    raise_fault(*group.gate, *group.status, group.rank,
-                waiter(args).fault(FaultKind::kConcurrentUse, RankSet{1} << group.rank));
+    if (overlaps) {
+      raise_fault(*group.gate, *group.status, group.rank,
+                  waiter(args).fault(FaultKind::kConcurrentUse, only(group.rank)));
+    } else if (state().ticket.failed() ||
+               may_pass_guard(*group.gate, *group.status, waiter(args), args.reach_bytes)) {
+      return;
+    }
     state().ticket.bits |= Ticket::kFailed;
   }
 
@@ -196,7 +211,7 @@ class Round {
   /// Unless the cause has been reported already, a wait() ran into the deadline.
   static __device__ __noinline__ void raise_stall(const RoundArgs& args) {
     const Group& group = args.group;
-    if (!Ticket{load_shared(group.gate->ticket)}.open()) return;
+    if (has_failed(*group.gate)) return;
     const Waiter self = waiter(args);
     raise_fault(
         *group.gate, *group.status, group.rank,
@@ -214,13 +229,17 @@ class Round {
   /// outputs before the word; only a stream that waits on host memory needs more.
   static __device__ void complete(Gate& gate, const Completion& completion) {
     __threadfence();
-    const std::uint64_t exits = atomicAdd(as_atomic(gate.exits), share()) + share();
+    const std::uint64_t exits = fetch_add(gate.exits, share()) + share();
     if (exits % Ticket::kOperation != 0) return;
-    completion.wake == nullptr ? __threadfence() : __threadfence_system();
-    if (Ticket{load_shared(gate.ticket)}.open()) store_shared(*completion.word, completion.value);
-    if (completion.wake == nullptr) return;
-    __threadfence_system();
-    store_shared(*completion.wake, 1U);
+    completion.wakes ? __threadfence_system() : __threadfence();
+    if (completion.wakes) {
+      // One store, so that a daemon which is killed cannot complete a stream without waking it.
+      const std::uint32_t done = has_failed(gate) ? completion.value - 1 : completion.value;
+      store_shared(*reinterpret_cast<std::uint64_t*>(completion.word),
+                   std::uint64_t{1} << 32 | done);
+    } else if (!has_failed(gate)) {
+      store_shared(*completion.word, completion.value);
+    }
   }
 
   const RoundArgs& args_;

@@ -3,6 +3,7 @@
 // of it, so a reader bounds what it finds.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "commd/types.h"
@@ -13,6 +14,10 @@ namespace commd {
 
 /// Bit r stands for rank r.
 using RankSet = std::uint32_t;
+
+COMMD_HOST_DEVICE constexpr RankSet only(int rank) { return RankSet{1} << rank; }
+constexpr RankSet first_ranks(int count) { return only(count) - 1; }
+constexpr bool includes(RankSet ranks, int rank) { return (ranks & only(rank)) != 0; }
 
 enum class FaultKind : std::uint32_t {  // NOLINT(performance-enum-size): a shared layout
   kNone,
@@ -26,7 +31,12 @@ enum class FaultKind : std::uint32_t {  // NOLINT(performance-enum-size): a shar
   kDaemonLost,
   kBadPost,  ///< The daemon refused a posted descriptor.
   kLaunchFailed,
+  kSuspended,  ///< A graph was replayed without its memory, or a suspend was forced on traffic.
+  kOutgrown,   ///< A graph was replayed that needs more memory than a resize has left.
+  kReset,      ///< A reset cut an operation off.
 };
+
+inline constexpr FaultKind kLastFaultKind = FaultKind::kReset;
 
 struct Fault {
   FaultKind kind = FaultKind::kNone;
@@ -37,12 +47,33 @@ struct Fault {
   Signature other{};
 };
 
+/// Either may be in shared memory.
+COMMD_HOST_DEVICE inline void copy_fault(Fault& to, const Fault& from) {
+#ifdef __CUDA_ARCH__
+  to = from;
+#else
+  static_assert(sizeof(Fault) % sizeof(std::uint64_t) == 0);
+  using Word [[gnu::may_alias]] = std::uint64_t;
+  for (std::size_t i = 0; i < sizeof(Fault) / sizeof(Word); ++i) {
+    __atomic_store_n(reinterpret_cast<Word*>(&to) + i,
+                     __atomic_load_n(reinterpret_cast<const Word*>(&from) + i, __ATOMIC_RELAXED),
+                     __ATOMIC_RELAXED);
+  }
+#endif
+}
+
 struct alignas(64) RankStatus {
+  /// A value of `usable_bytes` that makes launches wait at the gate.
+  static constexpr std::int64_t kHeld = -1;
+
   std::uint64_t timeout_ns;
   std::uint64_t late;  ///< The last wait to pass kLateAfterNs: operation << 16 | missing ranks.
   std::uint32_t rejections;
   std::int32_t pid;
-  std::uint32_t drained;  ///< Its gate is closed, with no kernel inside.
+  /// For a launch that finds the gate guarded: how much of the slots, or of staging under daemon
+  /// launch, is there. 0 if the buffer is suspended.
+  std::int64_t usable_bytes;
+  std::uint64_t gate_answer;  ///< From Gate::obey().
 };
 
 inline constexpr std::uint64_t kLateAfterNs = 10'000'000'000;
@@ -56,9 +87,8 @@ struct Reporter {
 };
 
 struct StatusPage {
-  std::uint32_t abort;      ///< 0, or 1 + the Reporter whose fault ended the buffer.
-  RankSet departed;         ///< Ranks that finished their operations and closed.
-  std::uint32_t destroyed;  ///< Asks workers to give their memory back.
+  std::uint32_t abort;  ///< 0, or 1 + the Reporter whose fault failed the buffer.
+  RankSet departed;     ///< Ranks that finished their operations and closed.
   RankStatus ranks[kMaxRanks];
   Fault faults[Reporter::kCount];
 
@@ -67,7 +97,7 @@ struct StatusPage {
   /// The first fault is the cause, so later ones are dropped. Two that race are both first-hand.
   COMMD_HOST_DEVICE void report(int reporter, const Fault& fault) {
     if (aborted()) return;
-    faults[reporter] = fault;
+    copy_fault(faults[reporter], fault);
     fence_system();
     store_shared(abort, static_cast<std::uint32_t>(reporter + 1));
   }

@@ -1,7 +1,11 @@
 #include "kernels/core/text.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <cctype>
+#include <charconv>
+#include <cmath>
 
 #include "kernels/core/fail.h"
 
@@ -64,11 +68,36 @@ std::string human_bytes(std::int64_t bytes) {
   return fmt::format("{:.1f} {}", value, kUnits.at(unit));
 }
 
+std::int64_t parse_bytes(std::string_view text) {
+  constexpr std::string_view kPrefixes = "kmgt";
+  constexpr long double kTooMany = 0x1p62L;
+  const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  long double count = 0;
+  const auto [end, error] =
+      std::from_chars(text.data(), text.data() + digits, count, std::chars_format::fixed);
+  std::string unit;
+  for (const char letter : text.substr(digits)) {
+    if (letter != ' ') unit += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  if (unit.ends_with('b')) unit.pop_back();
+  const bool binary = unit.size() == 2 && unit.back() == 'i';
+  if (binary) unit.pop_back();
+  const std::size_t power = unit.empty() ? 0 : kPrefixes.find(unit.front()) + 1;
+  count *= std::pow(binary ? 1024.0L : 1000.0L, power);
+  if (error != std::errc() || end != text.data() + digits || unit.size() > 1 ||
+      (power == 0 && (!unit.empty() || text.find('.') != std::string_view::npos))) {
+    fail(ErrorCode::kInvalidArgument, "{} is not a size such as 1048576, 512MiB, 512Mi or 1.5 GB",
+         quote(text));
+  }
+  if (count >= kTooMany) fail(ErrorCode::kInvalidArgument, "{} is too large", quote(text));
+  return std::llround(count);
+}
+
 std::string name_ranks(RankSet ranks, const StatusPage* status) {
   std::string text = std::popcount(ranks) == 1 ? "rank" : "ranks";
   const char* separator = " ";
   for (int rank = 0; rank < kMaxRanks; ++rank) {
-    if ((ranks >> rank & 1) == 0) continue;
+    if (!includes(ranks, rank)) continue;
     text += fmt::format("{}{}", separator, rank);
     if (status != nullptr) text += fmt::format(" (pid {})", load_shared(status->ranks[rank].pid));
     separator = ", ";
@@ -76,15 +105,20 @@ std::string name_ranks(RankSet ranks, const StatusPage* status) {
   return text;
 }
 
+std::string plain(std::string_view text) {
+  std::string escaped;
+  for (const char letter : text) {
+    const bool printable = letter >= ' ' && letter <= '~';
+    escaped += printable ? std::string(1, letter)
+                         : fmt::format("\\x{:02x}", static_cast<unsigned char>(letter));
+  }
+  return escaped;
+}
+
 std::string quote(std::string_view text) {
   constexpr std::size_t kMaxLength = 200;
-  std::string quoted = "\"";
-  for (const char letter : text.substr(0, kMaxLength)) {
-    const bool printable = letter >= ' ' && letter <= '~';
-    quoted += printable ? std::string(1, letter)
-                        : fmt::format("\\x{:02x}", static_cast<unsigned char>(letter));
-  }
-  return quoted + (text.size() > kMaxLength ? "...\"" : "\"");
+  return fmt::format("\"{}{}\"", plain(text.substr(0, kMaxLength)),
+                     text.size() > kMaxLength ? "..." : "");
 }
 
 }  // namespace commd

@@ -21,10 +21,16 @@ Algorithm parse_algorithm(std::string_view text);
 /// "62.0 MiB"
 std::string human_bytes(std::int64_t bytes);
 
+/// Takes "1048576", "512MiB", "512Mi" or "1.5 GB". KB and K are 1000 bytes; KiB and Ki are 1024.
+std::int64_t parse_bytes(std::string_view text);
+
 /// "rank 3" or "ranks 1, 3", with each one's pid if `status` is given.
 std::string name_ranks(RankSet ranks, const StatusPage* status = nullptr);
 
-/// `text` in quotes, cut short and with all but printable ASCII escaped.
+/// `text` with all but printable ASCII escaped.
+std::string plain(std::string_view text);
+
+/// `text` in quotes, cut short and plain.
 std::string quote(std::string_view text);
 
 }  // namespace commd

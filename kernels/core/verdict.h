@@ -19,7 +19,7 @@ struct Waiter {
     return {kind, culprits, operation, 0, signature, {}};
   }
   [[nodiscard]] COMMD_HOST_DEVICE Fault mismatch(int peer, Signature other) const {
-    return {FaultKind::kMismatch, RankSet{1} << peer, operation, 0, signature, other};
+    return {FaultKind::kMismatch, only(peer), operation, 0, signature, other};
   }
 };
 
@@ -36,7 +36,7 @@ COMMD_HOST_DEVICE Fault judge_wait(StatusPage& status, const Waiter& waiter,
   for (int peer = 0; peer < waiter.world_size; ++peer) {
     const std::uint32_t count = load_shared(status.ranks[peer].rejections);
     if (static_cast<std::int8_t>(count - waiter.signature.rejections()) > 0) {
-      rejected |= RankSet{1} << peer;
+      rejected |= only(peer);
     }
   }
   fence_system();
@@ -47,7 +47,7 @@ COMMD_HOST_DEVICE Fault judge_wait(StatusPage& status, const Waiter& waiter,
     if (peer == waiter.rank) continue;
     Signature other = waiter.signature;
     if (!arrived(peer, other)) {
-      missing |= RankSet{1} << peer;
+      missing |= only(peer);
     } else if (!(other == waiter.signature)) {
       return waiter.mismatch(peer, other);
     }
@@ -62,6 +62,32 @@ COMMD_HOST_DEVICE Fault judge_wait(StatusPage& status, const Waiter& waiter,
   Fault timeout = waiter.fault(FaultKind::kTimeout, missing);
   timeout.timeout_ns = timeout_ns;
   return timeout;
+}
+
+/// For a launch that found its gate guarded, and would touch `reach_bytes` of the memory that a
+/// resize or a suspend can take away. It waits while its process swaps that memory. True if it may
+/// go on; if not, the buffer has failed already or `fault` says why it must.
+/// `pause()` sleeps briefly and returns the time waited so far.
+template <class Pause>
+COMMD_HOST_DEVICE bool pass_guard(const StatusPage& status, const Waiter& waiter,
+                                  std::int64_t reach_bytes, Fault& fault, Pause pause) {
+  // The process writes the page and then guards the gate. This has read the gate.
+  fence_system();
+  const RankStatus& own = status.ranks[waiter.rank];
+  std::int64_t usable_bytes = 0;
+  while ((usable_bytes = load_shared(own.usable_bytes)) == RankStatus::kHeld && !status.aborted()) {
+    const std::uint64_t timeout_ns = load_shared(own.timeout_ns);
+    if (pause() < timeout_ns) continue;
+    fault = waiter.fault(FaultKind::kTimeout, 0);
+    fault.timeout_ns = timeout_ns;
+    return false;
+  }
+  fence_system();
+  if (status.aborted()) return false;
+  if (usable_bytes > 0 && usable_bytes >= reach_bytes) return true;
+  fault = waiter.fault(usable_bytes > 0 ? FaultKind::kOutgrown : FaultKind::kSuspended,
+                       only(waiter.rank));
+  return false;
 }
 
 }  // namespace commd

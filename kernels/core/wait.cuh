@@ -14,17 +14,13 @@ __device__ inline std::uint64_t now_ns() {
   return time;
 }
 
-__device__ inline unsigned long long* as_atomic(std::uint64_t& word) {
-  return reinterpret_cast<unsigned long long*>(&word);
-}
-
 __device__ inline bool has_failed(const Gate& gate) {
-  return (load_shared(gate.ticket) & Ticket::kFailed) != 0;
+  return Ticket{load_shared(gate.ticket)}.failed();
 }
 
 /// Makes every later launch of this rank poison its outputs. True for the first caller.
 __device__ inline bool mark_failed(Gate& gate) {
-  return (atomicOr(as_atomic(gate.ticket), Ticket::kFailed) & Ticket::kFailed) == 0;
+  return !Ticket{fetch_or(gate.ticket, Ticket::kFailed)}.failed();
 }
 
 __device__ inline void raise_fault(Gate& gate, StatusPage& status, int rank, const Fault& fault) {
@@ -42,7 +38,7 @@ __device__ bool may_keep_waiting(Gate& gate, StatusPage& status, const Waiter& w
   const std::uint64_t now = now_ns();
   const auto waited_ns = static_cast<std::int64_t>(now - start_ns);
   if (waited_ns < kLookIntervalNs || now - looked_ns < kLookIntervalNs) return true;
-  if (atomicCAS(as_atomic(gate.looked_ns), looked_ns, now) != looked_ns) return true;
+  if (!compare_and_swap(gate.looked_ns, looked_ns, now)) return true;
 
   if (status.aborted()) {
     mark_failed(gate);
@@ -51,6 +47,23 @@ __device__ bool may_keep_waiting(Gate& gate, StatusPage& status, const Waiter& w
   const Fault fault = judge_wait(status, waiter, waited_ns, arrived);
   if (fault.kind == FaultKind::kNone) return true;
   raise_fault(gate, status, waiter.rank, fault);
+  return false;
+}
+
+/// Applies pass_guard(), and fails the rank if that refuses.
+__device__ inline bool may_pass_guard(Gate& gate, StatusPage& status, const Waiter& waiter,
+                                      std::int64_t reach_bytes) {
+  constexpr unsigned kPauseNs = 50'000;
+  Fault fault;
+  if (pass_guard(status, waiter, reach_bytes, fault, [start_ns = now_ns()] {
+        __nanosleep(kPauseNs);
+        return now_ns() - start_ns;
+      })) {
+    return true;
+  }
+  if (mark_failed(gate) && fault.kind != FaultKind::kNone) {
+    status.report(Reporter::kernel(waiter.rank), fault);
+  }
   return false;
 }
 

@@ -39,7 +39,8 @@ namespace commd::gpu {
   X(cuMemRelease)                   \
   X(cuMemSetAccess)                 \
   X(cuMemUnmap)                     \
-  X(cuStreamWaitValue32)
+  X(cuStreamWaitValue32)            \
+  X(cuThreadExchangeStreamCaptureMode)
 
 /// cuda.h renames some functions to their current version, both here and where they are called.
 struct Driver {
@@ -69,6 +70,21 @@ class DeviceScope {
  private:
   const Driver& api_;
   bool pushed_ = false;
+};
+
+/// Until the scope ends, this thread may synchronise and map without breaking a graph capture that
+/// is under way. Needs a current context.
+class BesideCaptures {
+ public:
+  BesideCaptures() { exchange(); }
+  ~BesideCaptures() { exchange(); }
+  BesideCaptures(const BesideCaptures&) = delete;
+  BesideCaptures& operator=(const BesideCaptures&) = delete;
+
+ private:
+  void exchange() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 // On the current device. The stream does not wait for the default stream.

@@ -65,6 +65,7 @@ template <class Action>
 void quietly_on(int device, Action action) noexcept {
   try {
     const DeviceScope scope(device);
+    const BesideCaptures beside;
     action();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the context is already gone
   }
@@ -91,6 +92,8 @@ class CudaPlatform final : public Platform {
   [[nodiscard]] const std::vector<v1::Device>& devices() const override { return devices_; }
   [[nodiscard]] std::int64_t granularity() const override { return granularity_; }
   void check_room(std::int64_t /*bytes*/) const override {}
+  /// The driver refuses to import anything else, or to map more than there is.
+  void check_foreign(int /*fd*/, std::int64_t /*bytes*/) const override {}
 
   UniqueFd allocate(int device, std::int64_t bytes) override {
     const CUmemAllocationProp properties = shareable_on(device);
@@ -122,6 +125,7 @@ class CudaPlatform final : public Platform {
       access.push_back({{CU_MEM_LOCATION_TYPE_DEVICE, user}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
     }
     const DeviceScope scope(users.front());
+    const BesideCaptures beside;
     CUmemGenericAllocationHandle handle = 0;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes the descriptor as a pointer
     auto* shareable = reinterpret_cast<void*>(static_cast<std::uintptr_t>(fd));
@@ -169,6 +173,7 @@ class CudaPlatform final : public Platform {
   template <class Enqueue>
   static void on_own_stream(int device, const char* action, Enqueue enqueue) {
     const DeviceScope scope(device);
+    const BesideCaptures beside;
     const auto stream = make_stream();
     check_runtime(enqueue(stream.get()), action);
     check_runtime(cudaStreamSynchronize(stream.get()), action);

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "kernels/core/cuda_launch.h"
-#include "proto/ipc/mailbox.h"
+#include "proto/ipc/shared_page.h"
 
 namespace commd {
 
@@ -22,6 +22,8 @@ struct Handoff {
   Post post;
   Transfer inputs[3];
   Transfer outputs[2];  ///< On failure each `to` is poisoned, staged or not.
+  std::int64_t input_bytes = 0;
+  std::int64_t reach_bytes = 0;  ///< How much of staging the transfers touch.
 };
 
 namespace gpu {

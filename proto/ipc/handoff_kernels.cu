@@ -48,13 +48,24 @@ __device__ Waiter waiter(const HandoffArgs& args, Ticket ticket) {
 }
 
 /// The staging area and the mailbox belong to one handoff from its first kernel to its last.
-/// Returns `ticket`, marked failed if another holds them.
-__device__ Ticket claim(const HandoffArgs& args, Ticket ticket) {
+/// False if another holds them.
+__device__ bool claim(const HandoffArgs& args) {
+  const std::uint64_t holder =
+      atomicCAS(reinterpret_cast<unsigned long long*>(&args.group.gate->occupants), 0, args.badge);
+  return holder == 0 || holder == args.badge;
+}
+
+/// Returns `ticket`, marked failed unless the handoff may touch the buffer's memory.
+__device__ Ticket admit(const HandoffArgs& args, Ticket ticket, bool claimed) {
   const Group& group = args.group;
-  const std::uint64_t holder = atomicCAS(as_atomic(group.gate->occupants), 0, args.badge);
-  if (holder == 0 || holder == args.badge) return ticket;
-  raise_fault(*group.gate, *group.status, group.rank,
-              waiter(args, ticket).fault(FaultKind::kConcurrentUse, RankSet{1} << group.rank));
+  const Waiter self = waiter(args, ticket);
+  if (!claimed) {
+    raise_fault(*group.gate, *group.status, group.rank,
+                self.fault(FaultKind::kConcurrentUse, only(group.rank)));
+  } else if (ticket.failed() || !ticket.guarded() ||
+             may_pass_guard(*group.gate, *group.status, self, args.handoff.reach_bytes)) {
+    return ticket;
+  }
   return {ticket.bits | Ticket::kFailed};
 }
 
@@ -65,7 +76,14 @@ __device__ bool ask_once(Question question) {
 }
 
 __global__ void stage_in(const __grid_constant__ HandoffArgs args) {
-  if (!ask_once([&] { return claim(args, {load_shared(args.group.gate->ticket)}).open(); })) return;
+  const bool admitted = ask_once([&] {
+    // This takes no ticket, so it shows itself and then reads the gate. Gate::obey() does the
+    // reverse.
+    const bool claimed = claim(args);
+    __threadfence();
+    return !admit(args, {load_shared(args.group.gate->ticket)}, claimed).failed();
+  });
+  if (!admitted) return;
   for (const Transfer& input : args.handoff.inputs) copy(input);
 }
 
@@ -93,14 +111,16 @@ __global__ void post(const __grid_constant__ HandoffArgs args) {
   Gate& gate = *args.group.gate;
   Mailbox& mailbox = args.page->mailboxes[args.group.rank];
   Ticket ticket{Ticket::kFailed};
-  if (threadIdx.x == 0)
-    ticket = claim(args, {atomicAdd(as_atomic(gate.ticket), Ticket::kOperation)});
+  if (threadIdx.x == 0) {
+    const Ticket taken{fetch_add(gate.ticket, Ticket::kOperation)};
+    ticket = admit(args, taken, claim(args));
+  }
   ticket.bits = __shfl_sync(~0U, ticket.bits, 0);
   const Waiter self = waiter(args, ticket);
 
   // One store for the whole warp, so that the post crosses PCIe in as few writes as possible.
   constexpr unsigned kHeaderWords = 2;
-  if (ticket.open() && threadIdx.x < kHeaderWords + Post::kWords) {
+  if (!ticket.failed() && threadIdx.x < kHeaderWords + Post::kWords) {
     const bool in_header = threadIdx.x < kHeaderWords;
     const std::uint64_t payload = !in_header ? args.handoff.post.words[threadIdx.x - kHeaderWords]
                                   : threadIdx.x == 0 ? self.signature.shape
@@ -110,15 +130,21 @@ __global__ void post(const __grid_constant__ HandoffArgs args) {
                  Tagged::make(self.operation, payload));
   }
   __syncwarp();
+  if (threadIdx.x == 0 && !ticket.failed()) {
+    gate.trail.begin(self.operation, self.signature, args.handoff.input_bytes, now_ns());
+  }
 
   if (!args.spin) {
-    if (threadIdx.x == 0 && !ticket.open()) store_shared(mailbox.wake, 1U);
+    if (threadIdx.x == 0 && ticket.failed()) store_shared(mailbox.wake, 1U);
     return;
   }
-  const bool completed = ask_once([&] { return ticket.open() && await_daemon(args, self); });
+  const bool completed = ask_once([&] { return !ticket.failed() && await_daemon(args, self); });
   if (!args.post_finishes) return;
   if (!completed) poison_outputs(args.handoff);
-  if (threadIdx.x == 0) store_shared(gate.occupants, std::uint64_t{0});
+  if (threadIdx.x != 0) return;
+  if (completed) gate.trail.end(self.operation, now_ns());
+  fetch_add(gate.exits, Ticket::kOperation);
+  store_shared(gate.occupants, std::uint64_t{0});
 }
 
 /// Being woken proves nothing, since the client's watchdog also wakes a stream that is stuck.
@@ -128,7 +154,7 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
   const bool completed = ask_once([&] {
     const Ticket next{load_shared(gate.ticket)};
     const std::uint32_t last = load_shared(args.spin ? gate.completed : mailbox.completed);
-    return next.open() && last == static_cast<std::uint32_t>(next.operation() - 1);
+    return !next.failed() && last == static_cast<std::uint32_t>(next.begun());
   });
   if (completed) {
     for (const Transfer& output : args.handoff.outputs) copy(output);
@@ -140,7 +166,8 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
   if (!completed)
     raise_fault(gate, *args.group.status, args.group.rank, {FaultKind::kLaunchFailed});
   const std::uint64_t share = Ticket::share(blockIdx.x, gridDim.x);
-  if ((atomicAdd(as_atomic(gate.exits), share) + share) % Ticket::kOperation != 0) return;
+  if ((fetch_add(gate.exits, share) + share) % Ticket::kOperation != 0) return;
+  if (completed) gate.trail.end(Ticket{load_shared(gate.ticket)}.begun(), now_ns());
   store_shared(gate.occupants, std::uint64_t{0});
   if (!args.spin) store_shared(mailbox.wake, 0U);
 }

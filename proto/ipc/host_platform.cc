@@ -1,5 +1,8 @@
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -23,7 +26,15 @@ std::int64_t available_bytes() {
     std::int64_t kib = 0;
     if (word == "MemAvailable:" && meminfo >> kib) available = kib * kKiB;
   }
-  return available;
+  // In a container the kernel kills at the cgroup's limit. Cached files would make way.
+  std::int64_t limit = 0;
+  if (!(std::ifstream("/sys/fs/cgroup/memory.max") >> limit)) return available;
+  std::ifstream usage("/sys/fs/cgroup/memory.stat");
+  std::string kind;
+  for (std::int64_t bytes = 0; usage >> kind >> bytes;) {
+    if (kind == "anon" || kind == "shmem") limit -= bytes;
+  }
+  return std::clamp<std::int64_t>(limit, 0, available);
 }
 
 class HostPlatform final : public Platform {
@@ -54,6 +65,18 @@ class HostPlatform final : public Platform {
       fail_errno("create shared memory");
     }
     return fd;
+  }
+
+  void check_foreign(int fd, std::int64_t bytes) const override {
+    struct stat info{};
+    struct statfs system{};
+    const int seals = fcntl(fd, F_GET_SEALS);
+    // A huge page that is not there when touched is a SIGBUS, as is a file that shrinks.
+    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd, &info) != 0 ||
+        info.st_size != bytes || fstatfs(fd, &system) != 0 || system.f_type == HUGETLBFS_MAGIC) {
+      fail(ErrorCode::kInvalidArgument, "a descriptor is not sealed shared memory of {} bytes",
+           bytes);
+    }
   }
 
   std::byte* reserve(int /*device*/, std::int64_t bytes) override {

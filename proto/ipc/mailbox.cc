@@ -3,21 +3,27 @@
 #include <bit>
 
 #include "kernels/core/fail.h"
-#include "kernels/core/host_round.h"
 
 namespace commd {
 namespace {
 
 constexpr std::uint64_t kAbsent = (std::uint64_t{1} << Tagged::kPayloadBits) - 1;
+constexpr std::uint64_t kInArena = std::uint64_t{1} << (Tagged::kPayloadBits - 1);
 constexpr int kWeightDTypeShift = 32;
 constexpr int kWakeShift = 40;
 
 }  // namespace
 
-Post Post::encode(const AllReduceOp& part, std::int64_t call_tokens, const std::byte* arena,
+Post Post::encode(const AllReduceOp& part, std::int64_t call_tokens, const OperandRegions& regions,
                   bool wants_wake) {
   const auto offset = [&](const std::byte* operand) -> std::uint64_t {
-    return operand == nullptr || part.tokens == 0 ? kAbsent : operand - arena;
+    if (operand == nullptr || part.tokens == 0) return kAbsent;
+    const auto from = [&](std::span<std::byte> region) {
+      return reinterpret_cast<std::uintptr_t>(operand) -
+             reinterpret_cast<std::uintptr_t>(region.data());
+    };
+    return from(regions.staging) < regions.staging.size() ? from(regions.staging)
+                                                          : from(regions.arena) | kInArena;
   };
   const std::uint64_t rows = part.tokens |
                              static_cast<std::uint64_t>(part.weight_dtype) << kWeightDTypeShift |
@@ -28,7 +34,7 @@ Post Post::encode(const AllReduceOp& part, std::int64_t call_tokens, const std::
            offset(part.residual_out), rows, std::bit_cast<std::uint32_t>(part.eps)}};
 }
 
-AllReduceOp Post::decode(std::byte* arena, std::int64_t arena_bytes) const {
+AllReduceOp Post::decode(const OperandRegions& regions) const {
   AllReduceOp op{.kind = signature.kind(),
                  .dtype = signature.dtype(),
                  .weight_dtype = static_cast<DType>(words[kRows] >> kWeightDTypeShift & 0xFF),
@@ -40,12 +46,14 @@ AllReduceOp Post::decode(std::byte* arena, std::int64_t arena_bytes) const {
   // Offsets have 48 bits, tokens 32 and the hidden size 16, so nothing here overflows.
   const auto operand = [&](Word word, std::int64_t bytes) -> std::byte* {
     if (words[word] == kAbsent) return nullptr;
-    const auto offset = static_cast<std::int64_t>(words[word]);
-    if (offset + bytes > arena_bytes) {
-      fail(ErrorCode::kInvalidArgument, "{} bytes at offset {} pass the arena's end at {}", bytes,
-           offset, arena_bytes);
+    const bool in_arena = (words[word] & kInArena) != 0;
+    const std::span<std::byte> region = in_arena ? regions.arena : regions.staging;
+    const auto offset = static_cast<std::int64_t>(words[word] & (kInArena - 1));
+    if (offset + bytes > std::ssize(region)) {
+      fail(ErrorCode::kInvalidArgument, "{} bytes at offset {} pass the end of {} at {}", bytes,
+           offset, in_arena ? "the arena" : "staging", region.size());
     }
-    return arena + offset;
+    return region.data() + offset;
   };
   op.input = operand(kInput, op.tensor_bytes());
   op.output = operand(kOutput, op.tensor_bytes());
@@ -76,11 +84,9 @@ bool Mailbox::read(std::uint64_t operation, Post& post) const {
   return true;
 }
 
-bool may_await_daemon(SharedPage& page, const Waiter& waiter, std::uint64_t waited_ns) {
-  return host::may_keep_waiting(page.status, Reporter::client(waiter.rank), waiter, waited_ns,
-                                [&](int peer, Signature& other) {
-                                  return page.mailboxes[peer].has_reached(waiter.operation, other);
-                                });
+void Mailbox::clear() {
+  write(0, {});
+  store_shared(completed, 0U);
 }
 
 }  // namespace commd

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -29,24 +30,31 @@ class Mapping {
   Mapping& operator=(const Mapping&) = delete;
 
   ~Mapping() {
-    unmap_all();
+    unmap(0, bytes_);
     platform_.release(users_.front(), base_, bytes_);
   }
 
   [[nodiscard]] std::byte* base() const { return base_; }
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
 
-  void map(std::int64_t offset, const UniqueFd& fd, std::int64_t bytes) {
-    chunks_.reserve(chunks_.size() + 1);
-    platform_.map(base_ + offset, fd.get(), bytes, users_);
-    chunks_.emplace_back(offset, bytes);
+  /// Whether nothing is mapped in the `bytes` from `offset`.
+  [[nodiscard]] bool is_vacant(std::int64_t offset, std::int64_t bytes) const {
+    const auto next = chunks_.lower_bound(offset + bytes);
+    return next == chunks_.begin() || std::prev(next)->first + std::prev(next)->second <= offset;
   }
 
-  /// Nothing may be using the memory. The addresses stay reserved.
-  void unmap_all() noexcept {
-    for (const auto& [offset, bytes] : chunks_)
-      platform_.unmap(users_.front(), base_ + offset, bytes);
-    chunks_.clear();
+  void map(std::int64_t offset, const UniqueFd& fd, std::int64_t bytes) {
+    platform_.map(base_ + offset, fd.get(), bytes, users_);
+    chunks_.emplace(offset, bytes);
+  }
+
+  /// Unmaps the chunks that start from `begin` up to `end`, which nothing may be using. The
+  /// addresses stay reserved.
+  void unmap(std::int64_t begin, std::int64_t end) noexcept {
+    for (auto at = chunks_.lower_bound(begin); at != chunks_.end() && at->first < end;
+         at = chunks_.erase(at)) {
+      platform_.unmap(users_.front(), base_ + at->first, at->second);
+    }
   }
 
  private:
@@ -54,7 +62,7 @@ class Mapping {
   std::vector<int> users_;
   std::int64_t bytes_;
   std::byte* base_;
-  std::vector<std::pair<std::int64_t, std::int64_t>> chunks_;
+  std::map<std::int64_t, std::int64_t> chunks_;  // From each one's offset to its size.
 };
 
 }  // namespace commd

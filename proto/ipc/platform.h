@@ -30,6 +30,9 @@ class Platform {
   /// The memory lives as long as the descriptor or any mapping of it. Opens no CUDA context.
   virtual UniqueFd allocate(int device, std::int64_t bytes) = 0;
 
+  /// Throws kInvalidArgument unless mapping `bytes` of `fd`, which a client sent, is safe.
+  virtual void check_foreign(int fd, std::int64_t bytes) const = 0;
+
   virtual std::byte* reserve(int device, std::int64_t bytes) = 0;
   virtual void release(int device, std::byte* base, std::int64_t bytes) noexcept = 0;
   /// `users` are the devices that may access it.

@@ -1,28 +1,37 @@
 #include "proto/ipc/segments.h"
 
+#include <array>
+#include <cstddef>
+#include <cstring>
+
+#include "kernels/core/host_round.h"
+
 namespace commd {
 
-std::unique_ptr<Mapping> map_slots(Platform& platform, std::vector<int> users,
-                                   std::span<const UniqueFd> fds, std::int64_t slot_bytes) {
-  const int world_size = static_cast<int>(fds.size()) / 2;
-  auto slots =
-      std::make_unique<Mapping>(platform, std::move(users), Group::slot_offset(world_size, 0));
-  for (int index = 0; index < 2 * world_size; ++index) {
-    slots->map(Group::slot_offset(index / 2, index % 2), fds[index], slot_bytes);
-  }
-  return slots;
+void initialise_slot_chunk(Platform& platform, int device, std::byte* chunk, std::int64_t offset,
+                           std::int64_t bytes, std::uint64_t operation) {
+  // Host kernels never look for empty words, so their pages stay untouched until used.
+  if (platform.backend() != v1::BACKEND_HOST) platform.fill(device, chunk, Slot::kFillByte, bytes);
+  if (offset != 0) return;
+
+  // The gate and the barrier are zero, and no header may pass for that of a coming operation.
+  std::array<Header, kMaxRanks> headers{};
+  for (Header& header : headers) header.write(operation, {});
+  std::array<std::byte, offsetof(Slot, headers) + sizeof headers> start{};
+  std::memcpy(&start.at(offsetof(Slot, headers)), headers.data(), sizeof headers);
+  platform.copy(device, chunk, start.data(), start.size());
 }
 
-void initialise_slots(Platform& platform, int device, const Group& group) {
-  // Host kernels never look for empty words, so their payload pages stay untouched until used.
-  const bool host = platform.backend() == v1::BACKEND_HOST;
-  for (const int parity : {0, 1}) {
-    platform.fill(device, group.slots + Group::slot_offset(group.rank, parity), Slot::kFillByte,
-                  host ? Slot::kPayloadOffset : group.slot_bytes);
-  }
-  platform.fill(device, reinterpret_cast<std::byte*>(group.gate), 0, sizeof(Gate));
-  platform.fill(device, reinterpret_cast<std::byte*>(&group.slot(group.rank, 0).barrier), 0,
-                sizeof(HostBarrier));
+void wipe_chunk(Platform& platform, int device, std::byte* chunk, std::int64_t bytes) {
+  // The kernel zeroes host pages. CUDA makes no such promise.
+  if (platform.backend() != v1::BACKEND_HOST) platform.fill(device, chunk, 0, bytes);
+}
+
+bool may_await_daemon(SharedPage& page, const Waiter& waiter, std::uint64_t waited_ns) {
+  return host::may_keep_waiting(page.status, Reporter::client(waiter.rank), waiter, waited_ns,
+                                [&](int peer, Signature& other) {
+                                  return page.mailboxes[peer].has_reached(waiter.operation, other);
+                                });
 }
 
 }  // namespace commd

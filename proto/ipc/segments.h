@@ -1,63 +1,66 @@
 // The pieces of a buffer's memory, and how a process maps them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
-#include <span>
-#include <vector>
 
 #include "kernels/core/group.h"
-#include "proto/ipc/mailbox.h"
 #include "proto/ipc/mapping.h"
+#include "proto/ipc/shared_page.h"
 
 namespace commd {
 
-/// Covers SharedPage, Gate, Slot, Staging and GrantedFd.
-inline constexpr std::uint32_t kLayoutVersion = 1;
+/// The versions that this build speaks of SharedPage, Gate, Slot, Staging and the order of
+/// descriptors. A group uses the newest that the daemon and all of its workers speak.
+inline constexpr std::uint32_t kOldestLayoutVersion = 1;
+inline constexpr std::uint32_t kNewestLayoutVersion = 1;
 
-/// The order of the descriptors that a token buys. For inline launch, every rank's two slots
-/// follow.
-enum GrantedFd : std::uint8_t { kPageFd, kDoorbellFd, kControlFd, kArenaFd, kFirstSlotFd };
+/// The first descriptors of a Grant. Its chunks follow, in the order of for_each_chunk().
+enum GrantedFd : std::uint8_t { kPageFd, kDoorbellFd, kControlFd, kFirstChunkFd };
 
-/// The start of the arena, where daemon launch keeps copies of operands that lie elsewhere.
+/// Where daemon launch keeps copies of operands that lie outside the arena: a weight, then two
+/// tensors. Their places depend on the call alone, so they hold when staging grows.
 struct Staging {
   static constexpr std::int64_t kWeightBytes = kMaxHidden * 4;
   static constexpr std::int64_t kAlignment = 256;
 
-  std::byte* base;
-  std::int64_t bytes;
-
-  /// Room for the weight and two tensors, each at least the widest row.
-  static std::int64_t bytes_for(std::int64_t tensor_bytes) {
-    return kWeightBytes + 2 * round_up(std::max(tensor_bytes, kWeightBytes), kAlignment);
+  static std::int64_t tensor_offset(int index, std::int64_t tensor_bytes) {
+    return kWeightBytes + index * round_up(tensor_bytes, kAlignment);
   }
-  [[nodiscard]] std::int64_t tensor_bytes() const { return (bytes - kWeightBytes) / 2; }
-  [[nodiscard]] std::byte* weight() const { return base; }
-  [[nodiscard]] std::byte* tensor(int index) const {
-    return base + kWeightBytes + index * tensor_bytes();
+  /// Room for such tensors, and for the widest row.
+  static std::int64_t bytes_for(std::int64_t tensor_bytes) {
+    return tensor_offset(2, std::max(tensor_bytes, kWeightBytes));
+  }
+  /// The largest tensor that fits.
+  static std::int64_t capacity_bytes(std::int64_t staging_bytes) {
+    return (staging_bytes - kWeightBytes) / 2 / kAlignment * kAlignment;
   }
 };
 
-/// The shared page, as the CPU and as one device address it.
-class PageView {
+/// A page of host memory that holds a `Page`, as the CPU and as one device address it.
+template <class Page>
+class ExposedPage {
  public:
-  PageView(Platform& platform, int device, const UniqueFd& fd)
+  ExposedPage(Platform& platform, int device, const UniqueFd& fd)
       : mapping_(host_platform(), 0, SharedPage::kBytes, fd),
         exposed_(platform.expose(device, mapping_.base(), SharedPage::kBytes)) {}
 
-  [[nodiscard]] SharedPage& host() const { return *reinterpret_cast<SharedPage*>(mapping_.base()); }
-  [[nodiscard]] SharedPage* device() const { return static_cast<SharedPage*>(exposed_.get()); }
+  [[nodiscard]] Page& host() const { return *reinterpret_cast<Page*>(mapping_.base()); }
+  [[nodiscard]] Page* device() const { return static_cast<Page*>(exposed_.get()); }
 
  private:
   Mapping mapping_;
   std::shared_ptr<void> exposed_;
 };
+using PageView = ExposedPage<SharedPage>;
 
-/// Maps every rank's two slots as Group expects them.
-std::unique_ptr<Mapping> map_slots(Platform& platform, std::vector<int> users,
-                                   std::span<const UniqueFd> fds, std::int64_t slot_bytes);
+/// Readies a chunk on `device` that will lie `offset` bytes into a slot. If that is 0, the rank
+/// must have finished `operation` operations, give or take some thousands that followed.
+void initialise_slot_chunk(Platform& platform, int device, std::byte* chunk, std::int64_t offset,
+                           std::int64_t bytes, std::uint64_t operation);
 
-/// Readies the slots of `group`'s rank, which are on `device`, for their first operation.
-void initialise_slots(Platform& platform, int device, const Group& group);
+/// Makes sure that a new chunk shows nothing of its earlier use.
+void wipe_chunk(Platform& platform, int device, std::byte* chunk, std::int64_t bytes);
 
 }  // namespace commd

@@ -1,17 +1,11 @@
-// The daemon's two Unix sockets. gRPC cannot carry file descriptors, so a worker sends the token
-// from its Grant to the second socket and gets them in reply.
+// The daemon's two Unix sockets: one for gRPC, and one for file descriptors.
 #pragma once
 
-#include <cstddef>
-#include <span>
 #include <string>
-#include <vector>
 
 #include "proto/ipc/unique_fd.h"
 
 namespace commd {
-
-inline constexpr std::size_t kTokenBytes = 16;
 
 /// COMMD_SOCKET, or /run/commd/commd.sock.
 std::string default_socket_path();
@@ -22,12 +16,10 @@ inline std::string fd_socket_path(const std::string& socket_path) { return socke
 void check_socket_path(const std::string& path);
 
 // `type` is SOCK_STREAM for gRPC and SOCK_SEQPACKET for descriptors. Both sockets are non-blocking.
-UniqueFd listen_on(const std::string& path, int type);
+UniqueFd bind_to(const std::string& path, int type);
 UniqueFd connect_to(const std::string& path, int type);
 
-/// The daemon's reply. No descriptors means that the token is not valid. Never blocks.
-void send_fds(int socket, std::span<const int> fds);
-
-std::vector<UniqueFd> redeem_token(const std::string& socket_path, const std::string& token);
+/// Tells one socket from any other that later gets its number. 0 if `fd` is not a socket.
+ino_t socket_inode(int fd);
 
 }  // namespace commd

@@ -1,12 +1,20 @@
 import contextlib
 import functools
 import shutil
+import signal
 import subprocess
 
 import pytest
 
 from daemon import Daemon
 from mps import Mps
+from scripted import Scripted
+
+
+def pytest_addoption(parser):
+    parser.addoption("--chaos-events", type=int, default=40, help="for each run of test_chaos.py")
+    parser.addoption("--chaos-seed", type=int, default=1)
+    parser.addoption("--cycles", type=int, default=300, help="of creating and destroying")
 
 
 @functools.cache
@@ -28,6 +36,7 @@ def start(kind):
         daemon = stack.enter_context(Daemon("host" if kind == "host" else "cuda", mps))
         yield daemon
         print(daemon.log())
+        assert daemon.stop() in (0, -signal.SIGKILL), "the daemon crashed"
 
 
 @pytest.fixture(params=["host", "cuda", "mps"])
@@ -53,3 +62,27 @@ def host():
 @pytest.fixture(params=["inline", "daemon"])
 def launch(request):
     return request.param
+
+
+@pytest.fixture
+def spawn(host):
+    """Starts scripted workers, and kills them afterwards."""
+    workers = []
+
+    def start_one(prefix=()):
+        workers.append(Scripted(host, prefix))
+        return workers[-1]
+
+    yield start_one
+    for worker in workers:
+        worker.kill()
+
+
+@pytest.fixture
+def spawn_group(spawn):
+    def start_all(world_size, **options):
+        group = [spawn().begin_join(rank, world_size, **options) for rank in range(world_size)]
+        assert [worker.result() for worker in group] == [None] * world_size
+        return group
+
+    return start_all

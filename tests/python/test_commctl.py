@@ -1,7 +1,8 @@
 import os
 import re
+import socket
 
-from daemon import commctl
+from daemon import commctl, shared_bytes
 from threads import join
 
 SPEC = ["--world-size", 8, "--max-tokens", 2048, "--hidden", 7168]
@@ -21,12 +22,7 @@ def test_create_takes_what_estimate_says_and_destroy_is_repeatable(node):
 def test_the_estimate_is_what_the_daemon_holds(host):
     total = int(host.json("estimate", *SPEC)["total_bytes"])
     host.json("create", "tp0", *SPEC)
-    folder = f"/proc/{host.process.pid}/fd"
-    held = 0
-    for fd in os.listdir(folder):
-        if "memfd:commd" in os.path.realpath(f"{folder}/{fd}"):
-            held += os.stat(f"{folder}/{fd}").st_size
-    assert held == total + (64 << 10)  # With the status page.
+    assert shared_bytes(host.process.pid) == total + (64 << 10)  # With the status page.
 
 
 def test_tables_show_the_buffer_and_its_workers(host):
@@ -36,7 +32,7 @@ def test_tables_show_the_buffer_and_its_workers(host):
         )
         description = host.ctl("describe", "tp").stdout
     assert "daemon, because the hand-off is cheap on the host backend" in description
-    assert f"pid {os.getpid()}" in description
+    assert re.search(rf"0 +host +{socket.gethostname()} +{os.getpid()} +#0 +attached", description)
     assert "shared memory" in host.ctl("devices").stdout
 
 
@@ -49,8 +45,17 @@ def test_each_kind_of_failure_has_its_exit_code(host):
         (["estimate", *SPEC[:-1], "4k"], 2, "not a whole number"),
         (["create", "x", *SPEC, "--devices", "host"], 2, "1 devices were named for 8 ranks"),
         (["bench", "--hidden", 0], 2, "hidden 0 is outside"),
+        (["resize", "tp0"], 2, "give --max-tokens"),
+        (["resize", "tp0", "--hidden", 0], 2, "hidden 0 is outside"),
+        (["resize", "tp0", "--arena-bytes", "lots"], 2, '"lots" is not a size'),
+        (["suspend", "nope"], 3, '"nope" does not exist'),
+        (["dump", "tp0"], 3, "has had no workers"),
         (["describe", "nope"], 3, '"nope" does not exist'),
-        (["create", "x", *SPEC, "--devices", "GPU-1"], 3, '"GPU-1" is not among host'),
+        (
+            ["create", "x", *SPEC, "--devices", ",".join(["GPU-1"] * 8)],
+            3,
+            '"GPU-1" is not among host',
+        ),
         (["list", "--socket", host.socket.with_name("none")], 5, "start commd"),
         (["create", "tp0", *SPEC[:-1], 64], 8, "2048 x 7168 bfloat16, but"),
     ]

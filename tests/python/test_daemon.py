@@ -105,11 +105,56 @@ def test_plain_grpc_creates_a_buffer_and_gets_status_codes(host, channel, messag
         assert failure.value.code().name == code
 
 
+def attach(channel, messages, **fields):
+    """The first answer to a Join, or its error."""
+    join = {
+        "key": {"name": "tp"},
+        "spec": SPEC,
+        "oldest_layout_version": 1,
+        "newest_layout_version": 1,
+        "join_timeout_ms": 20000,
+        "device": {"uuid": "host"},
+    }
+    request = json_format.ParseDict({"join": join | fields}, messages("AttachRequest")())
+    call = channel.stream_stream("/commd.v1.BufferService/Attach")
+    try:
+        return messages("AttachResponse").FromString(
+            next(call(iter([request.SerializeToString()])))
+        )
+    except grpc.RpcError as error:
+        return error.details()
+
+
+def test_client_and_daemon_agree_on_a_layout_or_say_which_to_upgrade(channel, messages):
+    def speaking(oldest, newest):
+        return attach(channel, messages, oldest_layout_version=oldest, newest_layout_version=newest)
+
+    assert speaking(0, 0).endswith("versions 0 to 0 and the daemon 1 to 1; upgrade the client")
+    assert speaking(2, 9).endswith("upgrade the daemon")
+    assert speaking(1, 9).grant.membership.layout_version == 1
+
+
+def test_a_returning_worker_is_not_taken_at_its_word(host, channel, messages):
+    group = json_format.MessageToDict(attach(channel, messages).grant.membership)
+    wait_until(lambda: host.buffers() == [])
+    assert "destroyed or given up" in attach(channel, messages, returning=group)
+    group["groupId"] = 1
+    assert attach(channel, messages, returning=group).HasField("handback")
+    for lie, words in [
+        ({"layout": {}}, "do not add up"),
+        ({"deviceUuids": []}, "contradicts itself"),
+        ({"launch": 9}, "contradicts itself"),
+        ({"layoutVersion": 2}, "upgrade the daemon"),
+    ]:
+        assert words in attach(channel, messages, returning=group | lie)
+    assert host.buffers() == []
+
+
 def test_a_token_buys_descriptors_once(host, channel, messages):
     def redeem(token):
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             connection.connect(f"{host.socket}.fds")
-            connection.send(token)
+            connection.send(b"\0" + token)
             fds = socket.recv_fds(connection, 1, 64)[1]
         for fd in fds:
             socket.close(fd)
@@ -119,7 +164,8 @@ def test_a_token_buys_descriptors_once(host, channel, messages):
         join = {
             "key": {"name": "tp"},
             "spec": SPEC,
-            "layout_version": 1,
+            "oldest_layout_version": 1,
+            "newest_layout_version": 1,
             "join_timeout_ms": 20000,
             "device": {"uuid": "host"},
         }
@@ -129,6 +175,6 @@ def test_a_token_buys_descriptors_once(host, channel, messages):
     finished = False
     replies = channel.stream_stream("/commd.v1.BufferService/Attach")(requests())
     token = messages("AttachResponse").FromString(next(replies)).grant.token
-    assert [redeem(bytes(16)), redeem(token + b"x"), redeem(token), redeem(token)] == [0, 0, 4, 0]
+    assert [redeem(bytes(16)), redeem(token + b"x"), redeem(token), redeem(token)] == [0, 0, 5, 0]
     finished = True
     wait_until(lambda: host.buffers() == [])

@@ -146,34 +146,13 @@ def test_a_killed_worker_is_named_even_if_its_child_lives_on(plain_node, launch)
     wait_until(lambda: plain_node.buffers() == [])
 
 
-def lose_the_daemon(w, pid, how):
-    inline, served = w.join("a", launch="inline"), w.join("b", launch="daemon")
-    case = w.case(4, 64)
-    case.check_sum(served.all_reduce(case.x))
-    w.meet()
-    if w.rank == 0:
-        # Rank 1 is already waiting for the daemon when it goes.
-        time.sleep(0.5)
-        os.kill(pid, how)
-    else:
-        expect_failure(w, served, case.x, commd.UnavailableError, "daemon .* has gone")
-    w.meet()
-    case.check_sum(inline.all_reduce(case.x))
-
-
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
-def test_inline_buffers_outlive_the_daemon_and_the_others_fail(plain_node, how):
-    run_workers(plain_node, None, 2, [lose_the_daemon], plain_node.process.pid, how)
-    assert plain_node.process.wait(10) == (0 if how == signal.SIGTERM else -how)
-
-
 def stop_the_daemon(w, pid):
     with w.join(timeout=0.5) as tp:
         x = w.case(4, 64).x
         os.kill(pid, signal.SIGSTOP)
         try:
             time.sleep(0.1)
-            expect_failure(w, tp, x, commd.DeadlineError, "the daemon has stalled")
+            expect_failure(w, tp, x, commd.DeadlineError, "the daemon has stalled or gone")
         finally:
             os.kill(pid, signal.SIGCONT)
 

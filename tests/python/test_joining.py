@@ -11,7 +11,7 @@ import pytest
 
 import commd
 from daemon import wait_until
-from threads import in_background, join, join_all, on_all
+from threads import assert_works, in_background, join, join_all, on_all
 
 ONES = np.ones((2, 16), np.float32)
 
@@ -20,11 +20,6 @@ def first_rank_waiting(host, world_size=2, **options):
     waiting = in_background(join, host, 0, world_size, **options)
     wait_until(lambda: host.buffers() == ["tp"])
     return waiting
-
-
-def assert_works(buffers):
-    for total in on_all(buffers, lambda tp: tp.all_reduce(ONES)):
-        np.testing.assert_array_equal(total, ONES * len(buffers))
 
 
 def test_no_daemon_is_a_clear_error(tmp_path):

@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 import commd
 
 SPEC = {"max_tokens": 8, "hidden": 16, "dtype": "float32", "join_timeout": 20, "timeout": 20}
@@ -22,6 +24,12 @@ def in_background(function, *args, **options):
 def join_all(daemon, world_size, **options):
     ranks = [in_background(join, daemon, rank, world_size, **options) for rank in range(world_size)]
     return [rank.result() for rank in ranks]
+
+
+def assert_works(buffers, tokens=2):
+    ones = np.ones((tokens, 16), buffers[0].dtype)
+    for total in on_all(buffers, lambda tp: tp.all_reduce(ones)):
+        np.testing.assert_array_equal(total, ones * len(buffers))
 
 
 def on_all(buffers, function):

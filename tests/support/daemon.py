@@ -1,7 +1,9 @@
 """A private commd for tests and benchmarks."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -19,10 +21,28 @@ def wait_until(condition, seconds=20):
         time.sleep(0.01)
 
 
+def shared_bytes(*pids):
+    """The size of all commd's host memory that these processes map or hold open."""
+    sizes = {}
+    for pid in pids:
+        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+            if "memfd:commd" in line:
+                span, _, _, _, inode = line.split()[:5]
+                start, end = (int(address, 16) for address in span.split("-"))
+                sizes[int(inode)] = end - start
+        for fd in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if "memfd:commd" in os.readlink(fd):
+                    info = fd.stat()
+                    sizes[info.st_ino] = info.st_size
+    return sum(sizes.values())
+
+
 class Daemon:
-    def __init__(self, backend, mps=None):
+    def __init__(self, backend, mps=None, config="grace_seconds = 0"):
         self.backend = backend
         self.mps = mps
+        self.config = config
         self.folder = tempfile.TemporaryDirectory(prefix="commd")
         self.socket = Path(self.folder.name) / "commd.sock"
         self.log_path = self.socket.with_name("log")
@@ -37,8 +57,10 @@ class Daemon:
         self.folder.cleanup()
 
     def start(self):
+        config_path = self.socket.with_name("commd.toml")
+        config_path.write_text(self.config)
         with self.log_path.open("w") as log:
-            command = [BIN / "commd", "--backend", self.backend]
+            command = [BIN / "commd", "--backend", self.backend, "--config", config_path]
             self.process = subprocess.Popen(command, env=os.environ | self.env, stderr=log)
         wait_until(lambda: "is serving" in self.log() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log()
@@ -46,6 +68,12 @@ class Daemon:
     def stop(self):
         self.process.terminate()
         return self.process.wait(30)
+
+    def restart(self, how=signal.SIGTERM, config=None):
+        self.process.send_signal(how)
+        assert self.process.wait(30) == (0 if how == signal.SIGTERM else -how), self.log()
+        self.config = self.config if config is None else config
+        self.start()
 
     def log(self):
         return self.log_path.read_text()
@@ -60,6 +88,20 @@ class Daemon:
         result = self.ctl("--json", *args)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
+
+    def refusal(self, *args):
+        result = self.ctl(*args)
+        assert result.returncode != 0, result.stdout
+        return result.stderr
+
+    def describe(self, name="tp"):
+        return self.json("describe", name)["buffer"]
+
+    def state(self, name="tp"):
+        result = self.ctl("--json", "describe", name)
+        if result.returncode != 0:
+            return None
+        return json.loads(result.stdout)["buffer"]["state"].removeprefix("BUFFER_STATE_").lower()
 
     def buffers(self):
         return [buffer["key"]["name"] for buffer in self.json("list")["buffers"]]

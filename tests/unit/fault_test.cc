@@ -1,8 +1,5 @@
 #include <gmock/gmock.h>
 
-#include <chrono>
-#include <thread>
-
 #include "tests/unit/rig.h"
 
 #ifdef COMMD_CUDA
@@ -16,16 +13,6 @@ using ::testing::AllOf;
 using ::testing::HasSubstr;
 
 COMMD_ON_EACH_BACKEND(Faults);
-
-/// Does `action` while the ranks are waiting.
-template <class Action>
-void run_and_meanwhile(Rig& rig, Action action) {
-  const std::jthread other([&] {
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    action();
-  });
-  rig.run();
-}
 
 TEST_P(Faults, AMissingRankIsNamedAndOutputsArePoisoned) {
   for (const CallSpec& spec : {CallSpec{.tokens = 1, .hidden = 7168}, CallSpec{.norm = false},
@@ -155,22 +142,6 @@ TEST_P(Faults, CallsThatEveryRankRejectsDoNoHarm) {
   EXPECT_TRUE(call.is_right());
 }
 
-TEST_P(Faults, BehindAClosedGateNoKernelTouchesTheSlots) {
-  Rig rig(GetParam(), 2);
-  rig.set_tickets(Ticket::kClosed);
-  const auto first_ranks_slots = [&] {
-    Bytes bytes(2 * Slot::kStrideBytes);
-    copy(GetParam(), bytes.data(), rig.group(0).slots, bytes.size());
-    return bytes;
-  };
-  const Bytes before = first_ranks_slots();
-  const Call call(rig, {});
-  call.enqueue_on_all(rig);
-  rig.run();
-  EXPECT_TRUE(call.is_poisoned(0));
-  EXPECT_TRUE(first_ranks_slots() == before);
-}
-
 #ifdef COMMD_CUDA
 TEST(CudaFaults, OverlappingLaunchesOfOneRankAreRefused) {
   if (!is_available(Place::kCuda)) GTEST_SKIP() << "no GPU";
@@ -186,23 +157,6 @@ TEST(CudaFaults, OverlappingLaunchesOfOneRankAreRefused) {
   EXPECT_THAT(rig.fault(), HasSubstr("overlapped another operation of rank 0"));
   EXPECT_TRUE(first.is_poisoned(0));
   EXPECT_TRUE(second.is_poisoned(0));
-}
-
-TEST(CudaFaults, ClosingTheGateWaitsForTheKernelInside) {
-  if (!is_available(Place::kCuda)) GTEST_SKIP() << "no GPU";
-  Rig rig(Place::kCuda, 2);
-  const auto flag = allocate(Place::kCuda, sizeof(std::uint32_t), true);
-  auto* drained = reinterpret_cast<std::uint32_t*>(flag.get());
-  const Call call(rig, {});
-  rig.enqueue(0, call.op(0));
-  run_and_meanwhile(rig, [&] {
-    gpu::launch_gate_closer(rig.group(0).gate, drained, static_cast<gpu::Stream>(rig.stream(1)));
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    EXPECT_EQ(load_shared(*drained), 0);
-    rig.status().report(Reporter::kDaemon, {FaultKind::kDestroyed});
-    synchronize(Place::kCuda, rig.stream(1));
-  });
-  EXPECT_EQ(*drained, 1);
 }
 #endif
 

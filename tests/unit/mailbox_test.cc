@@ -5,6 +5,7 @@
 #include <random>
 
 #include "commd/error.h"
+#include "proto/ipc/shared_page.h"
 
 namespace commd {
 namespace {
@@ -14,6 +15,8 @@ class Posts : public ::testing::Test {
   static constexpr std::int64_t kArenaBytes = 4096;
 
   alignas(16) std::array<std::byte, kArenaBytes> arena{};
+  alignas(16) std::array<std::byte, 256> staging{};
+  OperandRegions regions{staging, arena};
   AllReduceOp op{.kind = OpKind::kAllReduceRmsNorm,
                  .dtype = DType::kFloat16,
                  .weight_dtype = DType::kFloat32,
@@ -23,10 +26,10 @@ class Posts : public ::testing::Test {
                  .tokens = 2,
                  .hidden = 64,
                  .input = arena.data(),
-                 .weight = &arena[1024],
+                 .weight = staging.data(),
                  .output = &arena[2048],
                  .residual_out = &arena[kArenaBytes - 256]};
-  Post post = Post::encode(op, 1000, arena.data(), true);
+  Post post = Post::encode(op, 1000, regions, true);
 };
 
 TEST_F(Posts, ArriveAsTheyWereSent) {
@@ -38,7 +41,7 @@ TEST_F(Posts, ArriveAsTheyWereSent) {
     return std::tuple(o.kind, o.dtype, o.weight_dtype, o.algorithm, o.sm_budget, o.eps, o.tokens,
                       o.hidden, o.input, o.residual, o.weight, o.output, o.residual_out);
   };
-  EXPECT_EQ(fields(copy.decode(arena.data(), kArenaBytes)), fields(op));
+  EXPECT_EQ(fields(copy.decode(regions)), fields(op));
   EXPECT_EQ(copy.signature.tokens(), 1000);
   EXPECT_TRUE(copy.wants_wake());
 }
@@ -62,8 +65,10 @@ TEST(SharedPage, AnOperationEitherStartsBeforeAnAbortOrNever) {
 }
 
 TEST_F(Posts, MayNotReachPastTheArena) {
-  EXPECT_THAT([&] { return post.decode(arena.data(), kArenaBytes - 1); },
+  EXPECT_THAT([&] { return post.decode({staging, regions.arena.first(kArenaBytes - 1)}); },
               ::testing::ThrowsMessage<Error>(::testing::HasSubstr("256 bytes at offset 3840")));
+  EXPECT_THAT([&] { return post.decode({regions.staging.first(255), arena}); },
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("the end of staging at 255")));
 }
 
 TEST_F(Posts, StayInsideTheArenaWhateverBitsAreFlipped) {
@@ -80,12 +85,15 @@ TEST_F(Posts, StayInsideTheArenaWhateverBitsAreFlipped) {
       target ^= std::uint64_t{1} << (random() % Tagged::kPayloadBits);
     }
     try {
-      const AllReduceOp got = damaged.decode(arena.data(), kArenaBytes);
+      const AllReduceOp got = damaged.decode(regions);
       for (const std::byte* data :
            {got.input, got.residual, static_cast<const std::byte*>(got.output),
             static_cast<const std::byte*>(got.residual_out)}) {
-        ASSERT_TRUE(data == nullptr || (data >= arena.data() &&
-                                        data + got.tensor_bytes() <= arena.data() + kArenaBytes));
+        const auto within = [&](std::span<std::byte> region) {
+          return data >= region.data() &&
+                 data + got.tensor_bytes() <= region.data() + region.size();
+        };
+        ASSERT_TRUE(data == nullptr || within(arena) || within(staging));
       }
     } catch (const Error&) {
       ++refused;

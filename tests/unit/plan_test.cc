@@ -16,7 +16,8 @@ void expect_sound(const AllReduceOp& op, const Group& group, const GpuShare& sha
             plan.row_elements * element_bytes(op.dtype));
   EXPECT_LE(std::int64_t{plan.lap_rows} * plan.slot_row_packets * kPacketBytes,
             group.payload_bytes());
-  EXPECT_TRUE(plan.lap_rows > 0 && plan.lap_rows % plan.row_step == 0);
+  EXPECT_TRUE(plan.lap_rows >= plan.row_step &&
+              (plan.lap_rows >= plan.rows || plan.lap_rows % plan.row_step == 0));
   EXPECT_TRUE(plan.threads % 32 == 0 && plan.threads <= kMaxBlockThreads);
   EXPECT_TRUE(plan.parts == 1 || (plan.rows <= plan.row_step && blocks <= Slot::kMaxSplitBlocks));
   EXPECT_LE(blocks, op.sm_budget > 0 && op.sm_budget < share.sm_count ? op.sm_budget : kMaxBlocks);
@@ -58,6 +59,31 @@ TEST(Plan, CoversTheCallFitsTheSlotAndIsResident) {
       }
     }
   }
+}
+
+TEST(Plan, IsTheSameInEverySlotThatItFitsAndOtherwiseTellsRanksApart) {
+  int differing = 0;
+  for (const int world_size : {1, 2, 3, 8, 16}) {
+    for (const std::int64_t hidden : {64, 1001, 7168, 32768}) {
+      for (std::int64_t tokens = 0; tokens < 100'000; tokens += tokens / 3 + 1) {
+        const AllReduceOp op{.kind = OpKind::kAllReduceRmsNorm, .tokens = tokens, .hidden = hidden};
+        const auto plan_for = [&](std::int64_t slot_bytes) {
+          return make_plan(op, {.slot_bytes = slot_bytes, .world_size = world_size}, {132, 1});
+        };
+        const Plan roomy = plan_for(Slot::kMaxBytes);
+        for (std::int64_t bytes = 2 * kMiB; bytes < Slot::kMaxBytes; bytes += 2 * kMiB) {
+          const Plan plan = plan_for(bytes);
+          const Plan next = plan_for(bytes + 2 * kMiB);
+          ASSERT_LE(reach_bytes(plan), bytes);
+          ASSERT_TRUE(reach_bytes(roomy) > bytes || plan == roomy) << tokens << " x " << hidden;
+          if (plan == next || plan.algorithm != next.algorithm) continue;
+          ASSERT_NE(grid_code(plan), grid_code(next)) << tokens << " x " << hidden;
+          ++differing;
+        }
+      }
+    }
+  }
+  EXPECT_GT(differing, 0);
 }
 
 TEST(Plan, ChoosesTheAlgorithmByBytesSent) {

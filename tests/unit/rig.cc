@@ -26,9 +26,7 @@ Rig::Rig(Place place, int world_size, std::int64_t slot_bytes)
   if (place == Place::kCuda) {
     cudaDeviceGetAttribute(&share_.sm_count, cudaDevAttrMultiProcessorCount, 0);
     gpu::load_gate_kernels();
-    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-      gpu::load_all_reduce_kernels(dtype);
-    }
+    gpu::load_all_reduce_kernels();
   }
 #endif
   const auto keep = [&](std::shared_ptr<std::byte> block) {
@@ -46,6 +44,7 @@ Rig::Rig(Place place, int world_size, std::int64_t slot_bytes)
     status->ranks[rank].pid = 100 + rank;
   }
   fill(place, &group(0).slot(0, 0).barrier, 0, sizeof(HostBarrier));
+  side_stream_ = make_stream(place);
   set_timeout_ms(10'000);
 }
 
@@ -55,6 +54,23 @@ void Rig::set_timeout_ms(std::uint64_t timeout_ms) const {
 
 void Rig::set_tickets(std::uint64_t bits) const {
   for (const Group& group : groups_) copy(place_, &group.gate->ticket, &bits, sizeof bits);
+}
+
+std::uint64_t Rig::order_gate(int rank, GateOrder order) {
+#ifdef COMMD_CUDA
+  if (place_ == Place::kCuda) {
+    gpu::launch_gate_order(group(rank), order, static_cast<gpu::Stream>(side_stream_.get()));
+    synchronize(place_, side_stream_.get());
+    return load_shared(status().ranks[rank].gate_answer);
+  }
+#endif
+  return group(rank).gate->obey(order);
+}
+
+Gate Rig::read_gate(int rank) const {
+  Gate gate{};
+  copy(place_, &gate, group(rank).gate, sizeof gate);
+  return gate;
 }
 
 void Rig::enqueue(int rank, const AllReduceOp& op) {

@@ -1,9 +1,11 @@
 // Ranks as threads (host) or streams (CUDA) of the test process, with no daemon.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "commd/error.h"
@@ -26,6 +28,9 @@ class Rig {
 
   void set_timeout_ms(std::uint64_t timeout_ms) const;
   void set_tickets(std::uint64_t bits) const;
+  /// Beside whatever the rank is running.
+  std::uint64_t order_gate(int rank, GateOrder order);
+  [[nodiscard]] Gate read_gate(int rank) const;
 
   // Each adds a step to a rank's queue, which run() works through.
   void enqueue(int rank, const AllReduceOp& op);
@@ -41,9 +46,20 @@ class Rig {
   GpuShare share_;
   std::vector<std::shared_ptr<std::byte>> memory_;
   std::vector<std::shared_ptr<void>> streams_;
+  std::shared_ptr<void> side_stream_;
   std::vector<Group> groups_;
   std::vector<std::vector<std::function<void()>>> queues_;
 };
+
+/// Does `action` while the ranks are waiting.
+template <class Action>
+void run_and_meanwhile(Rig& rig, Action action) {
+  const std::jthread other([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    action();
+  });
+  rig.run();
+}
 
 struct CallSpec {
   std::int64_t tokens = 3;

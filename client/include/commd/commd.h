@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "commd/error.h"
 #include "commd/types.h"
@@ -44,6 +45,16 @@ struct AllReduceSpec {
   DType dtype = DType::kBFloat16;
   /// Room for allocate(). The default holds four tensors of the largest size and a weight.
   std::optional<std::int64_t> arena_bytes{};
+  /// Users other than its creator who may see, join and change the buffer.
+  std::vector<std::uint32_t> allowed_uids{};
+};
+
+/// What is unset stays as it is.
+struct NewSizes {
+  std::optional<std::int64_t> max_tokens{};
+  std::optional<std::int64_t> hidden{};
+  std::optional<DType> dtype{};
+  std::optional<std::int64_t> arena_bytes{};
 };
 
 /// What is unset comes from the environment variable beside it, or else has the default shown.
@@ -54,7 +65,8 @@ struct JoinOptions {
   std::optional<double> timeout_s{};       ///< COMMD_TIMEOUT: 600. For each operation.
   std::optional<double> join_timeout_s{};  ///< COMMD_JOIN_TIMEOUT: 600.
   std::optional<OnFault> on_fault{};       ///< COMMD_ON_FAULT: raise.
-  /// Called now and then while other ranks are awaited. It may throw to give up.
+  /// Called now and then while other ranks are awaited, in joining and in later changes. It may
+  /// throw to give up.
   std::function<void()> while_waiting{};
 };
 
@@ -80,7 +92,8 @@ struct RmsNormOperands {
 /// One rank's handle on an all-reduce buffer. Every rank makes the same calls in the same order.
 /// On a GPU a call only enqueues work, and can be captured in a graph. On the host it blocks.
 ///
-/// A failed operation fills its outputs with NaN and fails the buffer for good. Thread-safe.
+/// A failed operation fills its outputs with NaN and fails the buffer until it is reset.
+/// Thread-safe.
 class COMMD_API AllReduceBuffer {
  public:
   AllReduceBuffer(AllReduceBuffer&& other) noexcept;
@@ -104,12 +117,28 @@ class COMMD_API AllReduceBuffer {
   /// Applies to running and captured operations too.
   void set_timeout(double timeout_s);
 
+  // These four take effect on every rank or on none, and do nothing if there is nothing to do.
+  // Addresses stay the same, so captured graphs stay valid.
+
+  /// Any one rank may grow the buffer, under traffic, and gets at least the sizes that it asks for.
+  /// To shrink it or change its dtype, every rank must call this between the same two calls.
+  void resize(const NewSizes& sizes);
+  /// Every rank calls it. Returns all memory but the control words; arena tensors lose their values
+  /// and must not be touched until resume().
+  void suspend();
+  /// Every rank calls it. If there is no memory, it throws and the buffer stays suspended.
+  void resume();
+  /// Every surviving rank calls it. Waits for workers to join in place of those that have gone,
+  /// then clears the fault. Each rank's next call pairs with every other's.
+  void reset();
+
   /// Waits for this process's GPU work, then leaves. Graphs that hold the buffer's operations must
   /// not be replayed afterwards. The destructor does the same.
   void close() noexcept;
 
   [[nodiscard]] const std::string& name() const;
-  [[nodiscard]] const AllReduceSpec& spec() const;
+  /// As of the latest resize.
+  [[nodiscard]] AllReduceSpec spec() const;
   [[nodiscard]] int rank() const;
   [[nodiscard]] int device() const;
   /// Never kAuto.
@@ -137,9 +166,13 @@ class COMMD_API Client {
   [[nodiscard]] Backend backend() const { return backend_; }
 
   /// Creates or joins the buffer, and waits for all of its ranks. They all succeed or all throw.
+  /// In place of a rank that a running group has lost, it waits for that group's reset.
   [[nodiscard]] AllReduceBuffer all_reduce_buffer(const std::string& name,
                                                   const AllReduceSpec& spec,
                                                   const JoinOptions& options) const;
+
+  /// True if the buffer existed. One in use is refused, unless `force` fails its workers.
+  bool destroy(const std::string& name, bool force = false) const;
 
  private:
   ClientOptions options_;

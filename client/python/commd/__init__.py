@@ -13,6 +13,7 @@ from commd.errors import (
     MismatchError,
     NotFoundError,
     OutOfMemoryError,
+    PermissionDeniedError,
     UnavailableError,
 )
 
@@ -30,6 +31,7 @@ __all__ = [
     "MismatchError",
     "NotFoundError",
     "OutOfMemoryError",
+    "PermissionDeniedError",
     "UnavailableError",
     "connect",
 ]

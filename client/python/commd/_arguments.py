@@ -1,6 +1,7 @@
 """From Python values to those of libcommd. Its enums are positions in the tuples here."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from commd.errors import InvalidArgumentError
@@ -39,6 +40,19 @@ def integer(name: str, value: Any, bits: int = 64) -> int:
     if number.bit_length() >= bits:
         raise InvalidArgumentError(f"{name} {number} overflows {bits} bits")
     return number
+
+
+def optional_integer(name: str, value: Any, bits: int = 64) -> int | None:
+    return None if value is None else integer(name, value, bits)
+
+
+def uids(name: str, values: Any) -> list[int]:
+    if not isinstance(values, Iterable):
+        raise InvalidArgumentError(f"{name} {values!r} is not a list of uids")
+    numbers = [integer(name, value, 33) for value in values]
+    if any(number < 0 for number in numbers):
+        raise InvalidArgumentError(f"{name} {numbers} has a negative uid")
+    return numbers
 
 
 def real(name: str, value: Any) -> float:

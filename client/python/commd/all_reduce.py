@@ -17,21 +17,32 @@ class AllReduceBuffer:
 
     Tensors are contiguous, with the hidden size last. On a GPU a call enqueues work on the current
     stream and can be captured in a graph; on the host it blocks. A failed operation fills its
-    outputs with NaN, and from then on every call raises.
+    outputs with NaN, and every call raises until `reset`.
     """
 
     def __init__(
-        self, native: _native.AllReduceBuffer, name: str, rank: int, world_size: int, dtype: str
+        self, native: _native.AllReduceBuffer, name: str, rank: int, world_size: int
     ) -> None:
         self.name = name
         self.rank = rank
         self.world_size = world_size
-        self.dtype = dtype
         self.launch: Launch = _arguments.LAUNCHES[native.launch]
         self.device: int | None = native.device if native.device >= 0 else None
         self._native = native
         # Also runs at exit, so that peers do not take the end of a script for a crash.
         weakref.finalize(self, native.close)
+
+    @property
+    def max_tokens(self) -> int:
+        return self._native.sizes()[0]
+
+    @property
+    def hidden(self) -> int:
+        return self._native.sizes()[1]
+
+    @property
+    def dtype(self) -> str:
+        return _arguments.DTYPES[self._native.sizes()[2]]
 
     def all_reduce(
         self,
@@ -118,6 +129,48 @@ class AllReduceBuffer:
     def set_timeout(self, seconds: float) -> None:
         """Changes this rank's deadline, for running and captured operations too."""
         self._native.set_timeout(_arguments.real("timeout", seconds))
+
+    def resize(
+        self,
+        *,
+        max_tokens: int | None = None,
+        hidden: int | None = None,
+        dtype: object = None,
+        arena_bytes: int | None = None,
+    ) -> None:
+        """Changes the sizes that are given. Addresses stay the same, so graphs stay valid.
+
+        Any one rank may grow the buffer, under traffic, and gets at least what it asks for. To
+        shrink it or change its dtype, every rank must call this between the same two calls.
+        """
+        self._native.resize(
+            _arguments.optional_integer("max_tokens", max_tokens),
+            _arguments.optional_integer("hidden", hidden),
+            None if dtype is None else _arguments.dtype_index(dtype),
+            _arguments.optional_integer("arena_bytes", arena_bytes),
+        )
+
+    def suspend(self) -> None:
+        """Returns all memory but the control words. Every rank calls it.
+
+        Arena tensors lose their values, and must not be touched until `resume`.
+        """
+        self._native.suspend()
+
+    def resume(self) -> None:
+        """Restores the memory at the same addresses. Every rank calls it.
+
+        If there is none to be had, it raises, and the buffer stays suspended.
+        """
+        self._native.resume()
+
+    def reset(self) -> None:
+        """Clears a fault. Every surviving rank calls it, and their graphs stay valid.
+
+        Waits for workers to join in place of those that have gone. Each rank's next call then pairs
+        with every other's.
+        """
+        self._native.reset()
 
     def close(self) -> None:
         """Waits for this process's GPU work, then leaves. Do not replay its graphs afterwards."""

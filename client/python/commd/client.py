@@ -1,9 +1,10 @@
 """Reaching the daemon, and joining its buffers."""
 
 import os
+from collections.abc import Iterable
 
 from commd import _arguments, _native
-from commd._arguments import Backend, Launch, OnFault, choice, integer, real
+from commd._arguments import Backend, Launch, OnFault, choice, integer, optional_integer, real
 from commd.all_reduce import AllReduceBuffer
 
 
@@ -24,6 +25,7 @@ class Client:
         hidden: int,
         dtype: object = "bfloat16",
         arena_bytes: int | None = None,
+        allowed_uids: Iterable[int] = (),
         device: int | None = None,
         launch: Launch | None = None,
         timeout: float | None = None,
@@ -32,27 +34,32 @@ class Client:
     ) -> AllReduceBuffer:
         """Creates or joins a buffer, and waits for all of its ranks.
 
+        In place of a rank that a running group has lost, it waits for that group's reset.
         `max_tokens` and `hidden` size the memory; calls may exceed the one and differ in the other.
         `device` is a CUDA ordinal, by default the current one. The last four default to
         COMMD_LAUNCH, COMMD_TIMEOUT, COMMD_JOIN_TIMEOUT and COMMD_ON_FAULT, or else to "auto",
         600 seconds twice, and "raise".
         """
-        dtype_index = _arguments.dtype_index(dtype)
         native = self._native.all_reduce_buffer(
             _arguments.text("name", name),
             integer("rank", rank, 32),
             integer("world_size", world_size, 32),
             integer("max_tokens", max_tokens),
             integer("hidden", hidden),
-            dtype_index,
-            None if arena_bytes is None else integer("arena_bytes", arena_bytes),
-            None if device is None else integer("device", device, 32),
+            _arguments.dtype_index(dtype),
+            optional_integer("arena_bytes", arena_bytes),
+            _arguments.uids("allowed_uids", allowed_uids),
+            optional_integer("device", device, 32),
             None if launch is None else choice("launch", launch, _arguments.LAUNCHES),
             None if timeout is None else real("timeout", timeout),
             None if join_timeout is None else real("join_timeout", join_timeout),
             None if on_fault is None else choice("on_fault", on_fault, _arguments.ON_FAULT),
         )
-        return AllReduceBuffer(native, name, rank, world_size, _arguments.DTYPES[dtype_index])
+        return AllReduceBuffer(native, name, rank, world_size)
+
+    def destroy(self, name: str, *, force: bool = False) -> bool:
+        """True if the buffer existed. One in use is refused, unless `force` fails its workers."""
+        return self._native.destroy(_arguments.text("name", name), bool(force))
 
 
 def connect(

@@ -14,7 +14,7 @@ class NotFoundError(Error, LookupError):
 
 
 class ConflictError(Error):
-    """The rank is taken, or two operations of one rank overlapped."""
+    """The rank is taken, the buffer is suspended or in use, or two operations overlapped."""
 
 
 class UnavailableError(Error, ConnectionError):
@@ -22,7 +22,7 @@ class UnavailableError(Error, ConnectionError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """The device or the arena is full."""
+    """The device or the arena is full, or one of the daemon's limits is reached."""
 
 
 class DeadlineError(Error, TimeoutError):
@@ -35,6 +35,10 @@ class MismatchError(Error):
 
 class AbortedError(Error):
     """A rank went away, or the buffer was destroyed or closed."""
+
+
+class PermissionDeniedError(Error, PermissionError):
+    """The buffer, the GPU or the socket is another user's."""
 
 
 class InternalError(Error):
@@ -51,5 +55,6 @@ BY_CODE: tuple[type[Error], ...] = (
     DeadlineError,
     MismatchError,
     AbortedError,
+    PermissionDeniedError,
     InternalError,
 )

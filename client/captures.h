@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "kernels/core/signature.h"
+
+namespace commd::client {
+
+/// How far a rank's live graphs reach into the memory that a shrink takes away. Thread-safe.
+class Captures {
+ public:
+  struct Reach {
+    std::int64_t bytes = 0;
+    Signature call{};
+  };
+
+  /// The reach counts for as long as the result is held, which may be past this object's end.
+  std::shared_ptr<const Reach> add(const Reach& reach) {
+    auto held = std::make_shared<const Reach>(reach);
+    const std::lock_guard lock(mutex_);
+    live_.push_back(held);
+    return held;
+  }
+
+  Reach furthest() {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(live_, [](const auto& reach) { return reach.expired(); });
+    Reach furthest;
+    for (const auto& weak : live_) {
+      const auto reach = weak.lock();
+      if (reach && reach->bytes > furthest.bytes) furthest = *reach;
+    }
+    return furthest;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<const Reach>> live_;
+};
+
+}  // namespace commd::client

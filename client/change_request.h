@@ -1,0 +1,28 @@
+// A worker's own requests to change its buffer. Each outlasts a restart of the daemon.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <string>
+
+#include "commd/commd.h"
+#include "commd/v1/buffer_service.pb.h"
+
+namespace commd::client {
+
+struct Requester {
+  const std::string& socket;
+  const v1::BufferKey& key;
+  std::uint64_t group_id;
+  int rank;
+  std::chrono::nanoseconds timeout;
+  /// Called now and then, and before each try. It may throw to give up.
+  std::function<void()> while_waiting;
+};
+
+void request_resize(const Requester& requester, const NewSizes& sizes, bool grow_only);
+void request_suspend(const Requester& requester);
+void request_resume(const Requester& requester);
+void request_reset(const Requester& requester);
+
+}  // namespace commd::client

@@ -1,0 +1,31 @@
+// What commctl's commands share in talking to the daemon.
+#pragma once
+
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "client/connection.h"
+
+namespace commd::cli {
+
+using client::Connection;
+using Stub = Connection::Stub;
+
+template <class Request, class Response, class Print>
+void call_and_print(const Globals& globals,
+                    grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+                    const Request& request, Print print) {
+  const Response response =
+      Connection(globals.client.socket).call(method, request, Connection::kChangeTimeout);
+  if (globals.json) return print_json(response);
+  print(response);
+}
+
+template <class Request>
+Request request_for(const Globals& globals, const std::string& name) {
+  Request request;
+  request.mutable_key()->set_namespace_(globals.client.name_space);
+  request.mutable_key()->set_name(name);
+  return request;
+}
+
+}  // namespace commd::cli

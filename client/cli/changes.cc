@@ -1,0 +1,66 @@
+// The commands that change a buffer in place.
+#include <fmt/core.h>
+
+#include "client/cli/call.h"
+#include "client/cli/descriptions.h"
+#include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+#include "proto/convert.h"
+
+namespace commd::cli {
+namespace {
+
+void print_report(const v1::Buffer& buffer, const v1::ChangeReport& report, bool dry_run,
+                  const char* done) {
+  const std::string name = "buffer " + quote(buffer.key().name());
+  if (!report.needed()) return fmt::print("{} needs no change\n", name);
+  const char* tense = "";
+  if (dry_run) tense = report.objections().empty() ? "would be " : "would not be ";
+  fmt::print("{} {}{}: from {} to {} over all ranks\n", name, tense, done,
+             human_bytes(report.bytes_before()), human_bytes(report.bytes_after()));
+  for (const std::string& objection : report.objections()) fmt::print("Refused: {}\n", objection);
+  if (dry_run && !report.workers().empty()) print_ranks(report.workers());
+}
+
+template <class Request, class Response>
+void change(const Globals& globals,
+            grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+            Request request, const ChangeFlags& flags, const char* done) {
+  request.mutable_options()->set_force(flags.force);
+  request.mutable_options()->set_dry_run(flags.dry_run);
+  call_and_print(globals, method, request, [&](const Response& reply) {
+    print_report(reply.buffer(), reply.report(), flags.dry_run, done);
+  });
+}
+
+}  // namespace
+
+void resize_buffer(const Globals& globals, const std::string& name, const SizeFlags& sizes,
+                   const ChangeFlags& flags) {
+  if (!sizes.max_tokens && !sizes.hidden && !sizes.dtype && !sizes.arena_bytes) {
+    fail(ErrorCode::kInvalidArgument, "give --max-tokens, --hidden, --dtype or --arena-bytes");
+  }
+  auto request = request_for<v1::ResizeBufferRequest>(globals, name);
+  if (sizes.max_tokens) request.set_max_tokens(*sizes.max_tokens);
+  if (sizes.hidden) request.set_hidden(*sizes.hidden);
+  if (sizes.dtype) request.set_dtype(to_proto(parse_dtype(*sizes.dtype)));
+  if (sizes.arena_bytes) request.set_arena_bytes(parse_bytes(*sizes.arena_bytes));
+  change(globals, &Stub::ResizeBuffer, request, flags, "resized");
+}
+
+void suspend_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags) {
+  change(globals, &Stub::SuspendBuffer, request_for<v1::SuspendBufferRequest>(globals, name), flags,
+         "suspended");
+}
+
+void resume_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags) {
+  change(globals, &Stub::ResumeBuffer, request_for<v1::ResumeBufferRequest>(globals, name), flags,
+         "resumed");
+}
+
+void reset_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags) {
+  change(globals, &Stub::ResetBuffer, request_for<v1::ResetBufferRequest>(globals, name), flags,
+         "reset");
+}
+
+}  // namespace commd::cli

@@ -1,0 +1,108 @@
+#include "client/cli/descriptions.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "kernels/core/text.h"
+#include "proto/convert.h"
+
+namespace commd::cli {
+namespace {
+
+std::string launch_of(const v1::Buffer& buffer) {
+  return std::string(name_of(buffer.launch() == v1::LAUNCH_UNSPECIFIED ? buffer.spec().launch()
+                                                                       : buffer.launch()));
+}
+
+std::string state_of(const v1::Buffer& buffer) {
+  const bool hidden = buffer.suspended() && buffer.state() != v1::BUFFER_STATE_SUSPENDED;
+  return state_name(buffer.state()) + (hidden ? ",suspended" : "");
+}
+
+std::string standing_of(const v1::Rank& rank) {
+  if (rank.awaiting_reset()) return "awaiting reset";
+  if (rank.attached()) return rank.late() ? "late" : "attached";
+  return rank.pid() == 0 ? "-" : "gone";
+}
+
+std::string or_dash(const std::string& text) { return text.empty() ? "-" : text; }
+
+}  // namespace
+
+std::string describe_memory(const v1::MemoryUse& memory) {
+  return fmt::format("{} ({} protocol, {} staging, {} arena)", human_bytes(total_bytes(memory)),
+                     human_bytes(memory.protocol_bytes()), human_bytes(memory.staging_bytes()),
+                     human_bytes(memory.arena_bytes()));
+}
+
+Row buffer_header() {
+  return {"NAMESPACE", "NAME", "STATE", "LAUNCH", "ATTACHED", "MEMORY/RANK", "SPEC"};
+}
+
+Row buffer_row(const v1::Buffer& buffer) {
+  const auto attached = std::ranges::count_if(buffer.ranks(), &v1::Rank::attached);
+  return {buffer.key().namespace_(),
+          buffer.key().name(),
+          state_of(buffer),
+          launch_of(buffer),
+          fmt::format("{}/{}", attached, buffer.ranks_size()),
+          human_bytes(total_bytes(buffer.memory())),
+          summarise(buffer.spec())};
+}
+
+void print_ranks(const google::protobuf::RepeatedPtrField<v1::Rank>& ranks) {
+  std::vector<Row> rows{{"RANK", "DEVICE", "POD", "PID", "OPERATION", "WORKER"}};
+  for (const v1::Rank& rank : ranks) {
+    const bool known = rank.pid() != 0;
+    rows.push_back({std::to_string(rank.rank()), or_dash(rank.device_uuid()), or_dash(rank.pod()),
+                    known ? std::to_string(rank.pid()) : "-",
+                    known ? fmt::format("#{}", rank.operation()) : "-", standing_of(rank)});
+  }
+  fmt::print("\n");
+  print_table(rows);
+}
+
+void print_buffer(const v1::Buffer& buffer) {
+  const std::string reason =
+      buffer.launch_reason().empty() ? "" : ", because " + buffer.launch_reason();
+  const auto& allowed = buffer.spec().allowed_uids();
+  std::vector<Row> facts{
+      {"Name:", buffer.key().name()},
+      {"Namespace:", buffer.key().namespace_()},
+      {"Owner:", fmt::format("uid {}{}{}", buffer.owner_uid(),
+                             allowed.empty() ? "" : "; also allowed: ", fmt::join(allowed, ", "))},
+      {"Spec:", "all-reduce, " + summarise(buffer.spec())},
+      {"State:", state_of(buffer)},
+      {"Launch:", launch_of(buffer) + reason},
+      {"Lifetime:", buffer.persistent() ? "until it is destroyed" : "until its last worker leaves"},
+      {"Memory a rank:", buffer.has_memory() ? describe_memory(buffer.memory()) : "none yet"}};
+  if (buffer.generation() > 0)
+    facts.push_back({"Generation:", std::to_string(buffer.generation())});
+  if (!buffer.fault().empty()) facts.push_back({"Fault:", buffer.fault()});
+  print_table(facts);
+  print_ranks(buffer.ranks());
+}
+
+void print_dump(const v1::Dump& dump) {
+  const v1::Buffer& buffer = dump.buffer();
+  fmt::print("Generation {} of {}: {}\n", buffer.generation(), quote(buffer.key().name()),
+             dump.ending().empty() ? state_of(buffer) : dump.ending());
+  if (!buffer.fault().empty()) fmt::print("Fault: {}\n", buffer.fault());
+  print_ranks(buffer.ranks());
+  std::vector<Row> rows{{"RANK", "OPERATION", "TOOK", "CALL"}};
+  for (const v1::Dump::Trail& trail : dump.trails()) {
+    for (const v1::Dump::Operation& operation : trail.operations()) {
+      rows.push_back(
+          {std::to_string(trail.rank()), fmt::format("#{}", operation.number()),
+           operation.has_duration_ns()
+               ? fmt::format("{:.1f} us", static_cast<double>(operation.duration_ns()) / 1e3)
+               : "unfinished",
+           operation.call()});
+    }
+  }
+  fmt::print("\n");
+  print_table(rows);
+}
+
+}  // namespace commd::cli

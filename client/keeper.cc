@@ -1,0 +1,212 @@
+#include "client/keeper.h"
+
+#include "kernels/core/fail.h"
+#include "kernels/core/fault_report.h"
+#include "kernels/core/trace_range.h"
+#include "proto/ipc/fd_passing.h"
+
+namespace commd::client {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kRetryInterval = 50ms;
+
+}  // namespace
+
+Keeper::Keeper(Attachment& attachment, Turnstile& turnstile, Watchdog& watchdog)
+    : attachment_(attachment),
+      memory_(*attachment.memory),
+      launcher_(*attachment.launcher),
+      turnstile_(turnstile),
+      watchdog_(watchdog),
+      spec_(attachment.membership.spec()),
+      thread_([this](const std::stop_token& stop) { run(stop); }) {}
+
+v1::BufferSpec Keeper::spec() {
+  const std::lock_guard lock(mutex_);
+  return spec_;
+}
+
+std::optional<Error> Keeper::cut_off_reason() {
+  const std::lock_guard lock(mutex_);
+  return cut_off_;
+}
+
+void Keeper::run(const std::stop_token& stop) {
+  while (!stop.stop_requested()) {
+    try {
+      const bool has_chores =
+          must_release_ || (guarded_ && !destroyed_ && !attachment_.membership.suspended());
+      const Clock::time_point wake =
+          pending_ ? pending_->deadline : Clock::now() + (has_chores ? kRetryInterval : 1h);
+      if (const auto step = attachment_.lease->receive(wake, stop)) {
+        follow(*step);
+      } else {
+        settle();
+        if (attachment_.lease->ended() && !reattach(stop)) return;
+      }
+      if (must_release_) must_release_ = !release_destroyed();
+    } catch (const std::exception& error) {
+      // This rank's memory is in no known state, so no launch may touch it.
+      log(attachment_.name(), error.what());
+      memory_.report(FaultKind::kLaunchFailed);
+      store_shared(memory_.own_status().usable_bytes, std::int64_t{0});
+      cut_off({ErrorCode::kInternal,
+               fmt::format("a change failed halfway: {}; close it", error.what())});
+      pending_.reset();
+      return refuse_calls();
+    }
+  }
+}
+
+void Keeper::follow(const v1::AttachResponse& step) {
+  v1::AttachRequest answer;
+  if (step.has_prepare()) {
+    const std::chrono::milliseconds patience(step.prepare().patience_ms());
+    try {
+      prepare(pending_.emplace(Pending{step.prepare(), Clock::now() + patience}),
+              *answer.mutable_prepared());
+    } catch (const Error& error) {
+      *answer.mutable_prepared()->mutable_problem() = to_problem(error);
+    }
+  } else if (step.has_finish()) {
+    settle();
+    answer.mutable_finished();
+  } else {
+    if (!step.has_destroyed()) return;
+    settle();
+    cut_off({ErrorCode::kAborted, "it was destroyed while in use"});
+    destroyed_ = must_release_ = true;
+    return;
+  }
+  attachment_.lease->send(answer);
+}
+
+void Keeper::prepare(Pending& change, v1::AttachRequest::Prepared& answer) {
+  const TraceRange range("prepare");
+  const Prepare& step = change.step;
+  const bool resets = step.next().generation() != attachment_.membership.generation();
+  if (step.drains()) {
+    answer.set_busy(true);
+    if (turnstile_.hold(true).busy || launcher_.has_queued_calls()) return;
+    guarded_ = true;
+    change.ticket = {launcher_.order_gate({resets ? GateOrder::kGuardAndFail : GateOrder::kGuard})};
+    if (change.ticket.bits == GateOrder::kBusy) return;
+    drained_operation_ = resets ? 0 : change.ticket.begun();
+  }
+
+  std::vector<UniqueFd> fds;
+  if (!step.token().empty()) fds = redeem_token(attachment_.socket, step.token());
+  change.remodel = std::make_unique<Remodel>(memory_, step.next(), fds, drained_operation_);
+
+  if (!step.drains()) return answer.set_calls(turnstile_.hold(false).calls);
+  // A graph that is replayed from now on waits at the gate. Not sooner, since the work above might
+  // have queued behind it. In a reset it fails instead.
+  if (!resets) {
+    store_shared(memory_.own_status().usable_bytes, RankStatus::kHeld);
+    if (launcher_.order_gate({GateOrder::kGuard}) != change.ticket.bits) return;
+  }
+  memory_.publish_stakes();
+  answer.set_busy(false);
+  answer.set_operation(change.ticket.begun());
+}
+
+/// Makes the pending change if it was taken, and otherwise calls it off for all ranks.
+void Keeper::settle() {
+  if (pending_) {
+    const TraceRange range("settle");
+    ChangeVerdict& verdict = memory_.page.host().change;
+    if (verdict.settle(pending_->step.next().revision(), ChangeVerdict::kCalledOff) &&
+        pending_->remodel) {
+      apply(*pending_);
+    } else {
+      turnstile_.release();
+    }
+    pending_.reset();
+  }
+  if (!destroyed_) open_gate();
+}
+
+void Keeper::apply(Pending& change) {
+  const Prepare& step = change.step;
+  const bool resets = step.next().generation() != attachment_.membership.generation();
+  change.remodel->apply();
+  attachment_.membership = step.next();
+  const Capacity capacity = Capacity::of(step.next());
+  store_shared(memory_.own_status().usable_bytes, memory_.usable_bytes(capacity));
+  if (resets) {
+    watchdog_.forget_fault();
+    // A graph that began before the reset must not pair its later operations with others' first.
+    if (launcher_.order_gate({GateOrder::kRestart, change.ticket}) == GateOrder::kBusy) {
+      memory_.report(FaultKind::kReset);
+    }
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    spec_ = step.next().spec();
+  }
+  if (step.drains() || step.in_step()) return turnstile_.release_in_step(capacity);
+  turnstile_.release_from_call(capacity, load_shared(memory_.page.host().change.first_call));
+}
+
+/// The guard stays for as long as a graph could reach memory that is not there.
+void Keeper::open_gate() {
+  const std::int64_t usable_bytes = memory_.usable_bytes(Capacity::of(attachment_.membership));
+  store_shared(memory_.own_status().usable_bytes, usable_bytes);
+  if (!guarded_ || usable_bytes == 0 || memory_.captures.furthest().bytes > usable_bytes) return;
+  launcher_.order_gate({GateOrder::kUnguard});
+  guarded_ = false;
+}
+
+/// Gives back a destroyed buffer's slots and staging. The gate stays, for graphs that are still
+/// replayed, and so does the arena, whose tensors may be anywhere.
+bool Keeper::release_destroyed() {
+  if (launcher_.order_gate({GateOrder::kGuardAndFail}) == GateOrder::kBusy) return false;
+  if (memory_.slots) memory_.slots->unmap(0, memory_.slots->bytes());
+  memory_.staging.unmap(0, memory_.staging.bytes());
+  memory_.chunk_fds = {};
+  v1::AttachRequest answer;
+  answer.mutable_released();
+  attachment_.lease->send(answer);
+  return true;
+}
+
+/// False if there will be no next daemon for this rank.
+bool Keeper::reattach(const std::stop_token& stop) {
+  if (destroyed_ || fault_kind(memory_.status()) == FaultKind::kDestroyed) return false;
+  watchdog_.set_daemon_away(true);
+  log(attachment_.name(), "the daemon has gone; waiting for the next");
+  const auto give_up_on_stop = [&] {
+    if (stop.stop_requested()) fail(ErrorCode::kUnavailable, "it is being closed");
+  };
+  for (; !stop.stop_requested(); std::this_thread::sleep_for(kRetryInterval)) {
+    try {
+      attachment_.reattach(give_up_on_stop);
+      watchdog_.set_daemon_away(false);
+      log(attachment_.name(), "a new daemon has adopted it");
+      return true;
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::kUnavailable) continue;
+      log(fmt::format("the new daemon did not adopt {}", error.what()));
+      cut_off({ErrorCode::kUnavailable, fmt::format("the daemon did not adopt {}", error.what())});
+      // An inline buffer needs no daemon once it is mapped.
+      if (!memory_.is_inline()) memory_.report(FaultKind::kDaemonLost);
+      return false;
+    }
+  }
+  return false;
+}
+
+void Keeper::refuse_calls() {
+  Capacity nothing = Capacity::of(attachment_.membership);
+  nothing.suspended = true;
+  turnstile_.release_in_step(nothing);
+}
+
+void Keeper::cut_off(const Error& reason) {
+  const std::lock_guard lock(mutex_);
+  cut_off_ = reason;
+}
+
+}  // namespace commd::client

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "client/attachment.h"
+#include "client/remodel.h"
+#include "client/turnstile.h"
+#include "client/watchdog.h"
+
+namespace commd::client {
+
+/// A thread that does a rank's part of whatever the daemon does to its buffer, so that a worker
+/// which only replays graphs takes part too. It also finds the next daemon when one goes. While it
+/// runs, the attachment's lease, membership and mappings are its alone.
+class Keeper {
+ public:
+  Keeper(Attachment& attachment, Turnstile& turnstile, Watchdog& watchdog);
+
+  [[nodiscard]] v1::BufferSpec spec();
+  /// Why no daemon will ever change the buffer again, if that is so.
+  [[nodiscard]] std::optional<Error> cut_off_reason();
+
+ private:
+  using Clock = Lease::Clock;
+  using Prepare = v1::AttachResponse::Prepare;
+
+  /// A change that waits for its verdict.
+  struct Pending {
+    Prepare step;
+    Clock::time_point deadline;
+    Ticket ticket{};  // When it was drained.
+    std::unique_ptr<Remodel> remodel{};
+  };
+
+  void run(const std::stop_token& stop);
+  void follow(const v1::AttachResponse& step);
+  void prepare(Pending& change, v1::AttachRequest::Prepared& answer);
+  void settle();
+  void apply(Pending& change);
+  void open_gate();
+  bool release_destroyed();
+  bool reattach(const std::stop_token& stop);
+  void cut_off(const Error& reason);
+  void refuse_calls();
+
+  Attachment& attachment_;
+  RankMemory& memory_;
+  Launcher& launcher_;
+  Turnstile& turnstile_;
+  Watchdog& watchdog_;
+  std::optional<Pending> pending_;
+  std::uint64_t drained_operation_ = 0;
+  bool guarded_ = false;
+  bool destroyed_ = false;
+  bool must_release_ = false;
+
+  std::mutex mutex_;
+  v1::BufferSpec spec_;
+  std::optional<Error> cut_off_;
+  std::jthread thread_;
+};
+
+}  // namespace commd::client

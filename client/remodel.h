@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "client/rank_memory.h"
+
+namespace commd::client {
+
+/// A change to a rank's memory. Building one does all that can be done while the old memory is in
+/// use, and dropping it undoes that.
+///
+/// The rank's own new chunks are made ready here, so that peers can write to them as soon as they
+/// hear the verdict, whether or not this rank has.
+class Remodel {
+ public:
+  /// `fds` are the chunks that `next` does not keep. The rank has finished `operation` operations.
+  Remodel(RankMemory& memory, const v1::Membership& next, std::span<UniqueFd> fds,
+          std::uint64_t operation);
+  ~Remodel();
+  Remodel(const Remodel&) = delete;
+  Remodel& operator=(const Remodel&) = delete;
+
+  /// Nothing may be using the chunks that are not kept.
+  void apply();
+
+ private:
+  struct Piece {
+    ChunkPlace place;
+    PrivateFd fd;
+    bool mapped = false;
+  };
+
+  struct Range {
+    Mapping& mapping;
+    std::int64_t begin;
+    std::int64_t bytes;
+  };
+
+  [[nodiscard]] Range range_of(Region region, int rank) const;
+  void prepare(Piece& piece, std::uint64_t operation);
+  void undo() noexcept;
+
+  RankMemory& memory_;
+  v1::Layout layout_;
+  ChunkOwners owners_;
+  std::vector<Piece> pieces_;
+};
+
+}  // namespace commd::client

@@ -1,0 +1,77 @@
+#include "client/turnstile.h"
+
+#include "proto/convert.h"
+#include "proto/ipc/layout.h"
+
+namespace commd::client {
+
+Capacity Capacity::of(const v1::Membership& membership) {
+  const v1::AllReduceSpec& shape = membership.spec().all_reduce();
+  const v1::Layout& layout = membership.layout();
+  return {shape.max_tokens(),           shape.hidden(),
+          from_proto(shape.dtype()),    size_bytes(layout.slot()),
+          size_bytes(layout.staging()), size_bytes(layout.arena()),
+          membership.suspended()};
+}
+
+Turnstile::Pass::~Pass() {
+  const std::lock_guard lock(owner_.mutex_);
+  --owner_.passes_;
+}
+
+Turnstile::Pass Turnstile::admit_capture() {
+  std::unique_lock lock(mutex_);
+  released_.wait(lock, [&] { return hold_ != Hold::kAll; });
+  ++passes_;
+  return {*this, current_.suspended && !coming_.empty() ? coming_.back().capacity : current_};
+}
+
+Turnstile::Pass Turnstile::admit_other() {
+  std::unique_lock lock(mutex_);
+  released_.wait(lock, [&] { return hold_ != Hold::kAll; });
+  ++passes_;
+  return {*this, coming_.empty() ? current_ : coming_.back().capacity};
+}
+
+Turnstile::Count Turnstile::hold(bool all_calls) {
+  const std::lock_guard lock(mutex_);
+  hold_ = all_calls ? Hold::kAll : Hold::kOversize;
+  return {calls_, passes_ > 0};
+}
+
+void Turnstile::release() {
+  const std::lock_guard lock(mutex_);
+  hold_ = Hold::kNone;
+  released_.notify_all();
+}
+
+void Turnstile::release_from_call(const Capacity& next, std::uint64_t first_call) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!coming_.empty() && coming_.back().first_call == first_call) coming_.pop_back();
+    coming_.push_back({first_call, next});
+  }
+  release();
+}
+
+void Turnstile::release_in_step(const Capacity& next) {
+  {
+    const std::lock_guard lock(mutex_);
+    coming_.clear();
+    calls_ = 0;
+    agreed_ = current_ = next;
+  }
+  release();
+}
+
+void Turnstile::agree_on(const Capacity& capacity) {
+  const std::lock_guard lock(mutex_);
+  agreed_ = capacity;
+}
+
+Capacity Turnstile::agreed() {
+  const std::lock_guard lock(mutex_);
+  return agreed_;
+}
+
+}  // namespace commd::client

@@ -1,0 +1,155 @@
+#include "daemon/change.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "daemon/sizing.h"
+#include "kernels/core/fail.h"
+#include "kernels/core/fault_report.h"
+#include "kernels/core/text.h"
+#include "proto/convert.h"
+
+namespace commd::daemon {
+namespace {
+
+void apply(const v1::ResizeBufferRequest& sizes, v1::BufferSpec& spec) {
+  v1::BufferSpec asked = spec;
+  v1::AllReduceSpec& shape = *asked.mutable_all_reduce();
+  if (sizes.has_max_tokens()) shape.set_max_tokens(sizes.max_tokens());
+  if (sizes.has_hidden()) shape.set_hidden(sizes.hidden());
+  if (sizes.has_dtype()) shape.set_dtype(sizes.dtype());
+  if (sizes.has_arena_bytes()) asked.set_arena_bytes(sizes.arena_bytes());
+  validate(asked);
+  if (sizes.grow_only()) {
+    shape.set_max_tokens(std::max(shape.max_tokens(), spec.all_reduce().max_tokens()));
+    shape.set_hidden(std::max(shape.hidden(), spec.all_reduce().hidden()));
+    if (sizes.has_arena_bytes() && sizes.arena_bytes() < wanted_arena_bytes(spec)) {
+      asked.set_arena_bytes(wanted_arena_bytes(spec));
+    }
+    validate(asked);
+  }
+  spec = std::move(asked);
+}
+
+void add_traffic(Objections& objections, Session& session, bool forced) {
+  // Longer than the gap between two steps of an engine.
+  constexpr std::chrono::milliseconds kLull{200};
+  const Progress& progress = session.progress();
+  for (int index = 0; index < session.world_size(); ++index) {
+    const Progress::Rank& rank = progress.rank(index);
+    if (!includes(session.attached(), index)) continue;
+    if (!rank.inside && (forced || Clock::now() - rank.moved >= kLull)) continue;
+    return objections.push_back(
+        {Objection::kTraffic, fmt::format("{} is in mid-traffic, at operation #{}",
+                                          session.name(only(index)), rank.operation)});
+  }
+}
+
+}  // namespace
+
+std::string Change::label() const {
+  if (kind == kSuspend) return "suspend";
+  if (kind != kResize) return kind == kResume ? "resume" : "reset";
+  std::vector<std::string> parts;
+  if (sizes.has_max_tokens()) parts.push_back(fmt::format("max_tokens {}", sizes.max_tokens()));
+  if (sizes.has_hidden()) parts.push_back(fmt::format("hidden {}", sizes.hidden()));
+  if (sizes.has_dtype())
+    parts.push_back(fmt::format("dtype {}", name_of(from_proto(sizes.dtype()))));
+  if (sizes.has_arena_bytes()) parts.push_back(fmt::format("arena_bytes {}", sizes.arena_bytes()));
+  return fmt::format("resize to {}{}", sizes.grow_only() ? "at least " : "",
+                     fmt::join(parts, ", "));
+}
+
+ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t granularity) {
+  ChangePlan plan{.record = entry.record};
+  v1::BufferSpec& spec = *plan.record.mutable_spec();
+  if (change.kind == Change::kResize) apply(change.sizes, spec);
+  if (change.kind == Change::kSuspend || change.kind == Change::kResume) {
+    plan.record.set_suspended(change.kind == Change::kSuspend);
+  }
+  v1::Layout current = entry.storage ? entry.storage->layout() : v1::Layout();
+  if (change.kind == Change::kReset) {
+    const Session* session = entry.session.get();
+    plan.needed = plan.drains = session != nullptr && session->is_running() &&
+                                (session->has_failed() || session->vacant() != 0);
+    current.clear_slot();  // A lost rank may still be writing to the old ones.
+  }
+  plan.layout = plan_layout(spec, plan.record.suspended(), granularity, current);
+  if (change.kind == Change::kReset) return plan;
+
+  plan.needed = plan.record.SerializeAsString() != entry.record.SerializeAsString();
+  plan.drains = takes_memory(current, plan.layout) ||
+                spec.all_reduce().dtype() != entry.record.spec().all_reduce().dtype();
+  return plan;
+}
+
+Objections find_objections(const Entry& entry, const Change& change, const ChangePlan& plan) {
+  Session& session = *entry.session;
+  if (!session.is_running()) {
+    const bool can_change = entry.record.persistent() && !session.has_started();
+    return can_change ? Objections() : Objections{{Objection::kPassing, "its ranks are joining"}};
+  }
+  Objections objections = find_stakes(entry, change, plan);
+  const auto object = [&](RankSet ranks, Objection::Kind kind, std::string_view words) {
+    if (ranks != 0)
+      objections.push_back({kind, fmt::format(fmt::runtime(words), session.name(ranks))});
+  };
+  object(session.absent(), Objection::kPassing, "{} did not come back after the daemon restarted");
+  object(session.attached_where([](const Member& member) { return member.unanswered > 0; }),
+         Objection::kPassing, "{} did not answer the last change, and may be stopped");
+  if (change.kind == Change::kReset) {
+    object(session.unreplaced(), Objection::kPassing, "no worker has joined in place of {}");
+  } else {
+    object(session.vacant(), Objection::kLasting, "it is without {}, so replace and reset first");
+  }
+  // Workers that ask together have finished their own operations.
+  if (plan.drains && !change.is_collective())
+    add_traffic(objections, session, change.options.force());
+  return objections;
+}
+
+Objections find_stakes(const Entry& entry, const Change& change, const ChangePlan& plan) {
+  Objections objections;
+  if (!plan.drains || change.kind == Change::kReset) return objections;
+  const Session& session = *entry.session;
+  const bool is_inline = session.membership.launch() == v1::LAUNCH_INLINE;
+  const v1::Layout& current = entry.storage->layout();
+  // What it will have when it is next resumed.
+  const v1::Layout awake = plan_layout(plan.record.spec(), false, current.control_bytes());
+  const std::int64_t usable_bytes = size_bytes(is_inline ? awake.slot() : awake.staging());
+  // Only a worker that is inside the request can have its tensors moved or taken.
+  const bool moves_arena = !change.is_collective() && !entry.record.suspended() &&
+                           plan.layout.arena().kept() < current.arena().chunk_bytes_size();
+  const std::int64_t safe_bytes =
+      moves_arena ? kept_bytes(plan.layout.arena()) : size_bytes(awake.arena());
+
+  for (int rank = 0; rank < session.world_size(); ++rank) {
+    if (!includes(session.attached(), rank)) continue;
+    const Stakes& stakes = session.page().stakes[rank];
+    const std::int64_t captured_bytes = load_shared(stakes.captured_bytes);
+    const std::int64_t pinned_bytes = load_shared(stakes.pinned_bytes);
+    if (change.kind == Change::kResize && captured_bytes > usable_bytes &&
+        !change.options.force() && !change.is_collective()) {
+      const Signature call{load_shared(stakes.captured_call.shape),
+                           load_shared(stakes.captured_call.call)};
+      objections.push_back(
+          {Objection::kLasting,
+           fmt::format("{} has captured {}, which needs {} where {} would be left; force spoils "
+                       "that graph",
+                       session.name(only(rank)), describe_call(call), human_bytes(captured_bytes),
+                       human_bytes(usable_bytes))});
+    }
+    if (pinned_bytes > safe_bytes) {
+      objections.push_back(
+          {Objection::kLasting,
+           fmt::format("{} has tensors in the first {} of its arena, and only {} would stay; {}",
+                       session.name(only(rank)), human_bytes(pinned_bytes), human_bytes(safe_bytes),
+                       moves_arena ? "only the workers' own resize() or suspend() may unmap those"
+                                   : "drop them, or raise arena_bytes")});
+    }
+  }
+  return objections;
+}
+
+}  // namespace commd::daemon

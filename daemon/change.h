@@ -1,0 +1,69 @@
+// What a resize, suspend, resume or reset would do to a buffer, and what stands in its way.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/entry.h"
+
+namespace commd::daemon {
+
+struct Change {
+  enum Kind : std::uint8_t { kResize, kSuspend, kResume, kReset };
+
+  Kind kind = kResize;
+  v1::ChangeOptions options{};
+  v1::ResizeBufferRequest sizes{};  ///< Its key and options do not count.
+
+  [[nodiscard]] bool is_collective() const {
+    return options.has_participant() && !sizes.grow_only();
+  }
+  /// "suspend", or "resize to max_tokens 8192"
+  [[nodiscard]] std::string label() const;
+};
+
+struct Outcome {
+  v1::Buffer buffer;
+  v1::ChangeReport report;
+};
+
+/// The ranks of a group that have asked for one change together.
+struct Gathering {
+  Change change;
+  RankSet arrived = 0;
+  bool underway = false;
+  std::optional<Outcome> outcome{};
+  std::optional<Error> error{};
+};
+
+struct ChangePlan {
+  bool needed = false;
+  /// No operation may be running or queued.
+  bool drains = false;
+  v1::Record record;
+  v1::Layout layout;
+};
+
+/// Throws kInvalidArgument if the resulting spec is not valid.
+ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t granularity);
+
+struct Objection {
+  enum Kind : std::uint8_t {
+    kTraffic,  ///< Force overcomes it by failing the traffic.
+    kPassing,  ///< It may be gone in a moment.
+    kLasting,
+  };
+
+  Kind kind;
+  std::string text;
+};
+using Objections = std::vector<Objection>;
+
+/// From what the daemon can see without disturbing the workers. Needs a session.
+Objections find_objections(const Entry& entry, const Change& change, const ChangePlan& plan);
+
+/// Those about graphs and arena tensors, which are final once the workers hold their calls.
+Objections find_stakes(const Entry& entry, const Change& change, const ChangePlan& plan);
+
+}  // namespace commd::daemon

@@ -1,0 +1,173 @@
+#include "daemon/config.h"
+
+#include <grp.h>
+
+#include <algorithm>
+#include <charconv>
+#include <filesystem>
+#include <limits>
+
+#include "daemon/config_table.h"
+#include "daemon/requests.h"
+#include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+#include "proto/convert.h"
+#include "proto/ipc/sockets.h"
+
+namespace commd::daemon {
+namespace {
+
+using Value = const ConfigValue&;
+
+constexpr auto kBad = ErrorCode::kInvalidArgument;
+constexpr std::int64_t kMany = 1'000'000;
+
+uid_t id_of(Value value) { return value.integer(0, std::numeric_limits<uid_t>::max() - 1); }
+
+/// Text, since 660 would read as a decimal number.
+mode_t mode_of(Value value) {
+  constexpr mode_t kAll = 0777;
+  const std::string text = value.node().is_string() ? value.text() : "";
+  mode_t mode = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), mode, 8);
+  if (error != std::errc() || end != text.data() + text.size() || mode > kAll) {
+    fail(kBad, "it must be octal digits in quotes, such as \"0660\"");
+  }
+  return mode;
+}
+
+gid_t group_of(Value value) {
+  if (!value.node().is_string()) return id_of(value);
+  const group* found = getgrnam(value.text().c_str());  // NOLINT(concurrency-mt-unsafe): at start
+  if (found == nullptr) fail(kBad, "there is no group {}", quote(value.text()));
+  return found->gr_gid;
+}
+
+std::vector<std::string> texts_of(Value value) {
+  std::vector<std::string> texts;
+  for (Value item : value.list()) texts.push_back(item.text());
+  return texts;
+}
+
+void read_limits(Value table, Limits& limits) {
+  read_table(
+      table, "limits",
+      {{"buffers", [&](Value v) { limits.buffers = v.integer(1, kMany); }},
+       {"connections_per_uid", [&](Value v) { limits.connections_per_uid = v.integer(1, kMany); }},
+       {"bytes_per_device", [&](Value v) { limits.bytes_per_device = v.bytes(); }},
+       {"bytes_per_uid", [&](Value v) { limits.bytes_per_uid = v.bytes(); }}});
+}
+
+void read_user(Value table, Config& config) {
+  uid_t uid = 0;
+  UserRule rule;
+  read_table(table, "user",
+             {{"uid", [&](Value v) { uid = id_of(v); }, true},
+              {"devices", [&](Value v) { rule.devices = texts_of(v); }},
+              {"max_bytes", [&](Value v) { rule.max_bytes = v.bytes(); }}},
+             [&] {
+               if (!config.users.emplace(uid, rule).second) fail(kBad, "uid {} comes twice", uid);
+             });
+}
+
+void read_buffer(Value table, Config& config) {
+  StartupBuffer buffer;
+  v1::BufferKey& key = *buffer.request.mutable_key();
+  v1::BufferSpec& spec = *buffer.request.mutable_spec();
+  v1::AllReduceSpec& shape = *spec.mutable_all_reduce();
+  shape.set_dtype(v1::D_TYPE_BFLOAT16);
+  const auto read_devices = [&](Value v) {
+    for (const std::string& uuid : texts_of(v)) buffer.request.add_device_uuids(uuid);
+  };
+  const auto read_allowed = [&](Value v) {
+    for (Value item : v.list()) spec.add_allowed_uids(id_of(item));
+  };
+  const auto finish = [&] {
+    validate(buffer.request);
+    if (std::ranges::any_of(config.buffers, [&](const StartupBuffer& other) {
+          return Key::from(other.request.key()) == Key::from(key);
+        })) {
+      fail(kBad, "{} comes twice", Key::from(key).label());
+    }
+    config.buffers.push_back(buffer);
+  };
+  read_table(
+      table, "buffer",
+      {{"name", [&](Value v) { key.set_name(plain_name("buffer name", v.text())); }, true},
+       {"namespace", [&](Value v) { key.set_namespace_(plain_name("namespace", v.text())); }},
+       {"world_size",
+        [&](Value v) { spec.set_world_size(static_cast<int>(v.integer(1, kMaxRanks))); }, true},
+       {"max_tokens", [&](Value v) { shape.set_max_tokens(v.integer(1, kMaxTokens)); }, true},
+       {"hidden", [&](Value v) { shape.set_hidden(v.integer(1, kMaxHidden)); }, true},
+       {"dtype", [&](Value v) { shape.set_dtype(to_proto(parse_dtype(v.text()))); }},
+       {"launch", [&](Value v) { spec.set_launch(parse_launch(v.text())); }},
+       {"arena_bytes", [&](Value v) { spec.set_arena_bytes(v.bytes()); }},
+       {"devices", read_devices},
+       {"owner_uid", [&](Value v) { buffer.owner = id_of(v); }},
+       {"allowed_uids", read_allowed}},
+      finish);
+}
+
+toml::table parse(const std::string& path) {
+  std::error_code error;
+  if (!std::filesystem::is_regular_file(path, error) || access(path.c_str(), R_OK) != 0) {
+    fail(kBad, "the config {} is not a file that this user can read", quote(path));
+  }
+  try {
+    return toml::parse_file(path);
+  } catch (const toml::parse_error& problem) {
+    fail(kBad, "{}:{}: {}; the file must be TOML in UTF-8", path,
+         std::max<int>(static_cast<int>(problem.source().begin.line), 1),
+         plain(problem.description()));
+  }
+}
+
+}  // namespace
+
+Config read_config(const std::string& path) {
+  constexpr double kDaySeconds = 86400;
+  Config config;
+  const auto read_grace = [&](Value v) {
+    const std::chrono::duration<double> seconds(v.number(0, kDaySeconds));
+    config.grace = std::chrono::round<std::chrono::milliseconds>(seconds);
+  };
+  const auto read_admins = [&](Value v) {
+    config.admin_uids.clear();
+    for (Value item : v.list()) config.admin_uids.insert(id_of(item));
+  };
+  const auto each = [&](void (*read)(Value, Config&)) {
+    return [&config, read](Value v) {
+      for (Value item : v.list()) read(item, config);
+    };
+  };
+  const toml::table root = parse(path);
+  read_table(
+      ConfigValue(root), "",
+      {{"socket", [&](Value v) { check_socket_path(fd_socket_path(config.socket = v.text())); }},
+       {"socket_mode", [&](Value v) { config.socket_mode = mode_of(v); }},
+       {"socket_group", [&](Value v) { config.socket_group = group_of(v); }},
+       {"backend", [&](Value v) { config.backend = v.one_of({"auto", "cuda", "host"}); }},
+       {"metrics_address",
+        [&](Value v) { check_metrics_address(config.metrics_address = v.text()); }},
+       {"log_format", [&](Value v) { config.log_format = v.one_of({"text", "json"}); }},
+       {"log_level", [&](Value v) { config.log_level = v.one_of({"info", "warning", "error"}); }},
+       {"grace_seconds", read_grace},
+       {"admin_uids", read_admins},
+       {"limits", [&](Value v) { read_limits(v, config.limits); }},
+       {"user", each(read_user)},
+       {"buffer", each(read_buffer)}});
+  return config;
+}
+
+void check_metrics_address(std::string_view address) {
+  const std::size_t colon = address.rfind(':');
+  const std::string_view digits = address.substr(colon + 1);
+  std::uint16_t port = 0;
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), port);
+  if (colon == std::string_view::npos || colon == 0 || error != std::errc() ||
+      end != digits.end() || address.find_first_of(", /") != std::string_view::npos) {
+    fail(kBad, "{} is not HOST:PORT, such as 127.0.0.1:9464", quote(address));
+  }
+}
+
+}  // namespace commd::daemon

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "commd/v1/record.pb.h"
+#include "daemon/served_buffer.h"
+#include "daemon/session.h"
+
+namespace commd::daemon {
+
+/// A buffer, as the registry holds it.
+struct Entry {
+  Key key;
+  v1::Record record;
+  /// Null until all ranks have joined, unless it is persistent; and if allocating it failed.
+  std::shared_ptr<Storage> storage{};
+  Ledger::Charge charge{};
+  std::shared_ptr<Session> session{};
+  /// Under daemon launch, while operations can run.
+  std::shared_ptr<ServedBuffer> served{};
+
+  /// A change is waiting for workers.
+  bool changing = false;
+  bool removed = false;
+  /// With no session: when to stop waiting for workers that were lost, or that an earlier daemon
+  /// had.
+  std::optional<Clock::time_point> expires{};
+  /// What watchers were told last, less the operation numbers.
+  std::string published{};
+
+  [[nodiscard]] bool awaits_return() const { return !session && record.group_id() != 0; }
+  [[nodiscard]] bool has_group() const { return session && session->has_started(); }
+  [[nodiscard]] v1::Buffer describe() const;
+  /// Needs has_group().
+  [[nodiscard]] v1::Dump dump(const std::string& ending) const;
+};
+
+}  // namespace commd::daemon

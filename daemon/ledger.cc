@@ -1,0 +1,56 @@
+#include "daemon/ledger.h"
+
+#include <algorithm>
+
+#include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+
+namespace commd::daemon {
+namespace {
+
+void require_within(std::optional<std::int64_t> limit, std::int64_t used, std::int64_t wanted,
+                    const std::string& holder, std::string_view key) {
+  if (wanted <= 0 || !limit || wanted <= *limit - used) return;
+  fail(ErrorCode::kOutOfMemory,
+       "no room for {} more: {} has {} in use, and its limit is {}; free a buffer or raise {}",
+       human_bytes(wanted), holder, human_bytes(used), human_bytes(*limit), key);
+}
+
+}  // namespace
+
+Ledger::Ledger(const Platform& platform, const Config& config)
+    : platform_(platform), config_(config), uses_(platform.devices().size()) {
+  if (!config.limits.bytes_per_device) return;
+  for (v1::DeviceUse& use : uses_) use.set_limit_bytes(*config.limits.bytes_per_device);
+}
+
+void Ledger::require_room(uid_t uid, std::span<const int> devices, std::int64_t rank_bytes) const {
+  for (const int device : devices) {
+    require_within(config_.limits.bytes_per_device, uses_.at(device).used_bytes(),
+                   rank_bytes * std::ranges::count(devices, device),
+                   "device " + platform_.devices().at(device).uuid(), "limits.bytes_per_device");
+  }
+  const auto user = config_.users.find(uid);
+  const bool own_limit = user != config_.users.end() && user->second.max_bytes;
+  const auto used = user_bytes_.find(uid);
+  require_within(own_limit ? user->second.max_bytes : config_.limits.bytes_per_uid,
+                 used == user_bytes_.end() ? 0 : used->second, rank_bytes * std::ssize(devices),
+                 fmt::format("uid {}", uid), own_limit ? "user.max_bytes" : "limits.bytes_per_uid");
+}
+
+Ledger::Charge Ledger::charge(uid_t uid, std::span<const int> devices, std::int64_t rank_bytes,
+                              bool pinned) {
+  const auto add = [this, uid, pinned,
+                    devices = std::vector(devices.begin(), devices.end())](std::int64_t bytes) {
+    for (const int device : devices) {
+      v1::DeviceUse& use = uses_.at(device);
+      use.set_used_bytes(use.used_bytes() + bytes);
+      if (pinned) use.set_pinned_bytes(use.pinned_bytes() + bytes);
+    }
+    if ((user_bytes_[uid] += bytes * std::ssize(devices)) == 0) user_bytes_.erase(uid);
+  };
+  add(rank_bytes);
+  return {this, [add, rank_bytes](void*) { add(-rank_bytes); }};
+}
+
+}  // namespace commd::daemon

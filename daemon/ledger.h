@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "daemon/config.h"
+#include "proto/ipc/platform.h"
+
+namespace commd::daemon {
+
+/// The bytes in use on each device and by each uid. The registry's mutex guards it and its charges.
+class Ledger {
+ public:
+  /// Counts for as long as it is held.
+  using Charge = std::shared_ptr<void>;
+
+  Ledger(const Platform& platform, const Config& config);
+
+  /// Throws kOutOfMemory if `rank_bytes` more on each of `devices` would pass a limit.
+  void require_room(uid_t uid, std::span<const int> devices, std::int64_t rank_bytes) const;
+  /// `pinned` is for memory that has outlived its buffer.
+  Charge charge(uid_t uid, std::span<const int> devices, std::int64_t rank_bytes,
+                bool pinned = false);
+
+  [[nodiscard]] const std::vector<v1::DeviceUse>& uses() const { return uses_; }
+
+ private:
+  const Platform& platform_;
+  const Config& config_;
+  std::vector<v1::DeviceUse> uses_;
+  std::map<uid_t, std::int64_t> user_bytes_;
+};
+
+}  // namespace commd::daemon

@@ -1,0 +1,190 @@
+#include "daemon/negotiation.h"
+
+#include <algorithm>
+
+#include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+#include "proto/convert.h"
+
+namespace commd::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::chrono::milliseconds kAnswerPatience = 5s;
+// A new worker may have to open a CUDA context and load its kernels.
+constexpr std::chrono::milliseconds kNewcomerPatience = 60s;
+
+}  // namespace
+
+void offer_grant(Member& member, Tokens& tokens, const v1::Membership& membership,
+                 const std::shared_ptr<const Storage>& storage, const std::string& warning) {
+  const ChunkOwners owners = ChunkOwners::mapped_by(member.rank(), membership);
+  member.token =
+      tokens.issue({member.caller.uid, storage->granted_fds(member.rank(), owners), storage});
+  v1::AttachResponse::Grant& grant = *member.offer.emplace().mutable_grant();
+  *grant.mutable_membership() = membership;
+  *grant.mutable_membership()->mutable_layout() = storage->layout();
+  grant.set_token(*member.token);
+  grant.set_warning(warning);
+}
+
+void throw_any_problem(const Member& member, const v1::Problem& problem, std::string_view step) {
+  if (problem.message().empty()) return;
+  fail(error_code(problem.code()), "rank {} could not {}: {}", member.rank(), step,
+       quote(problem.message()));
+}
+
+Negotiation::~Negotiation() {
+  if (!taken_) session_->page().change.settle(next_.revision(), ChangeVerdict::kCalledOff);
+  announce();
+}
+
+/// Returns the ranks that were not done in time. Throws if one goes, or the buffer does.
+template <class Done>
+RankSet Negotiation::await(const std::vector<std::shared_ptr<Member>>& members,
+                           std::chrono::milliseconds patience, Done done) {
+  const auto deadline = Clock::now() + patience;
+  while (true) {
+    if (session_->has_ended()) fail(ErrorCode::kAborted, "it ended during the change");
+    RankSet missing = 0;
+    for (const auto& member : members) {
+      if (member->gone)
+        fail(ErrorCode::kAborted, "rank {} went away during the change", member->rank());
+      if (!done(*member)) missing |= only(member->rank());
+    }
+    if (missing == 0 || Clock::now() >= deadline) return missing;
+    changed_.wait_until(lock_, deadline);
+  }
+}
+
+Objections Negotiation::prepare(v1::Membership next, const std::shared_ptr<const Storage>& storage,
+                                bool drains, bool in_step) {
+  next_ = std::move(next);
+  next_.set_revision(session_->page().change.open());
+  const auto patience = 2 * kAnswerPatience + (session_->vacant() == 0 ? 0s : kNewcomerPatience);
+  for (const auto& member : session_->members()) {
+    if (!member) continue;
+    v1::AttachResponse step;
+    v1::AttachResponse::Prepare& prepare = *step.mutable_prepare();
+    *prepare.mutable_next() = next_;
+    prepare.set_drains(drains);
+    prepare.set_in_step(in_step);
+    prepare.set_patience_ms(patience.count());
+    std::vector<int> fds =
+        storage->chunk_fds(next_.layout(), ChunkOwners::mapped_by(member->rank(), next_));
+    if (!fds.empty()) {
+      member->token = tokens_.issue({member->caller.uid, std::move(fds), storage});
+      prepare.set_token(*member->token);
+    }
+    member->prepared.reset();
+    member->ask(std::move(step));
+    asked_.push_back(member);
+  }
+  const RankSet silent = await(asked_, kAnswerPatience,
+                               [](const Member& member) { return member.prepared.has_value(); });
+  if (silent != 0) {
+    return {{Objection::kPassing, fmt::format("{} did not answer in {} s, and may be stopped",
+                                              session_->name(silent), kAnswerPatience / 1s)}};
+  }
+  return judge_answers(drains);
+}
+
+Objections Negotiation::judge_answers(bool drains) const {
+  const auto answer_of = [](const auto& member) {
+    return member->prepared.value_or(v1::AttachRequest::Prepared());
+  };
+  for (const auto& member : asked_)
+    throw_any_problem(*member, answer_of(member).problem(), "prepare");
+  if (!drains) return {};
+  const auto name = [&](const auto& member) { return session_->name(only(member->rank())); };
+  for (const auto& member : asked_) {
+    if (answer_of(member).busy())
+      return {{Objection::kTraffic, name(member) + " is in mid-traffic"}};
+  }
+  // The ranks of a failed buffer are not in step anyway.
+  if (session_->has_failed()) return {};
+  const std::uint64_t first = answer_of(asked_.front()).operation();
+  for (const auto& member : asked_) {
+    const std::uint64_t operation = answer_of(member).operation();
+    if (operation == first) continue;
+    return {
+        {Objection::kTraffic, fmt::format("{} is at operation #{}, and {} at #{}",
+                                          name(asked_.front()), first, name(member), operation)}};
+  }
+  return {};
+}
+
+void Negotiation::bring_in_replacements(const std::shared_ptr<const Storage>& storage) {
+  if (session_->unreplaced() != 0) {
+    fail(ErrorCode::kAborted, "the worker in place of {} went away",
+         name_ranks(session_->unreplaced()));
+  }
+  for (const auto& member : session_->replacements) {
+    if (!member) continue;
+    newcomers_.push_back(member);
+    member->session = session_;
+    offer_grant(*member, tokens_, next_, storage, "");
+  }
+  changed_.notify_all();
+  const RankSet silent = await(newcomers_, kNewcomerPatience,
+                               [](const Member& member) { return member.mapped.has_value(); });
+  if (silent != 0) {
+    fail(ErrorCode::kTimeout, "{} did not map the memory in {} s", name_ranks(silent),
+         kNewcomerPatience / 1s);
+  }
+  for (const auto& member : newcomers_) {
+    throw_any_problem(*member, member->mapped.value_or(v1::AttachRequest::Mapped()).problem(),
+                      "map it");
+  }
+  await(asked_, 0s, [](const Member&) { return true; });
+}
+
+bool Negotiation::take() {
+  std::uint64_t calls = 0;
+  for (const auto& member : asked_) {
+    if (member->prepared) calls = std::max(calls, member->prepared->calls());
+  }
+  ChangeVerdict& verdict = session_->page().change;
+  store_shared(verdict.first_call, calls + 1);
+  taken_ = verdict.settle(next_.revision(), ChangeVerdict::kTaken);
+  if (!taken_) return false;
+
+  const RankSet replaced = session_->vacant();
+  const bool resets = next_.generation() != session_->membership.generation();
+  session_->membership = next_;
+  for (const auto& member : newcomers_) session_->seat(member);
+  if (resets) session_->clear_page(replaced);
+  return true;
+}
+
+void Negotiation::announce() {
+  if (std::exchange(announced_, true)) return;
+  v1::AttachResponse step;
+  step.mutable_finish();
+  for (const auto& member : asked_) {
+    member->token.reset();
+    member->ask(step);
+  }
+  for (const auto& member : newcomers_) {
+    session_->replacements.at(member->rank()).reset();
+    member->token.reset();
+    member->ready = taken_;
+    if (taken_) continue;
+    member->refusal =
+        member->key.blame({ErrorCode::kAborted, "the reset that was to let it in failed"});
+  }
+  changed_.notify_all();
+}
+
+/// A worker that is slow now will still make the change, so nothing here is an error.
+void Negotiation::finish() {
+  announce();
+  changed_.wait_for(lock_, kAnswerPatience, [&] {
+    return session_->has_ended() || std::ranges::all_of(asked_, [](const auto& member) {
+             return member->gone || member->unanswered == 0;
+           });
+  });
+}
+
+}  // namespace commd::daemon

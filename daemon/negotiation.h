@@ -1,0 +1,57 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+
+#include "daemon/change.h"
+
+namespace commd::daemon {
+
+/// Takes a running group through the two steps of one change; see attach.proto. Its waits release
+/// the registry's lock.
+class Negotiation {
+ public:
+  Negotiation(std::shared_ptr<Session> session, Tokens& tokens, std::unique_lock<std::mutex>& lock,
+              std::condition_variable& changed)
+      : session_(std::move(session)), tokens_(tokens), lock_(lock), changed_(changed) {}
+  /// Calls the change off unless it was taken, and tells the workers either way.
+  ~Negotiation();
+  Negotiation(const Negotiation&) = delete;
+  Negotiation& operator=(const Negotiation&) = delete;
+
+  /// Asks the attached ranks to get ready for `next`. Throws if one cannot.
+  Objections prepare(v1::Membership next, const std::shared_ptr<const Storage>& storage,
+                     bool drains, bool in_step);
+  /// Has the workers that replace the vacant ranks map the buffer. Throws if one cannot.
+  void bring_in_replacements(const std::shared_ptr<const Storage>& storage);
+  /// Gives the verdict, and seats the replacements. False if a worker has called the change off.
+  bool take();
+  /// Tells the workers of a change that was taken, and waits until they have made it.
+  void finish();
+
+ private:
+  template <class Done>
+  RankSet await(const std::vector<std::shared_ptr<Member>>& members,
+                std::chrono::milliseconds patience, Done done);
+  [[nodiscard]] Objections judge_answers(bool drains) const;
+  void announce();
+
+  std::shared_ptr<Session> session_;
+  Tokens& tokens_;
+  std::unique_lock<std::mutex>& lock_;
+  std::condition_variable& changed_;
+  v1::Membership next_;
+  std::vector<std::shared_ptr<Member>> asked_;
+  std::vector<std::shared_ptr<Member>> newcomers_;
+  bool taken_ = false;
+  bool announced_ = false;
+};
+
+/// Offers `member` its part of a group's memory.
+void offer_grant(Member& member, Tokens& tokens, const v1::Membership& membership,
+                 const std::shared_ptr<const Storage>& storage, const std::string& warning);
+
+/// Throws the worker's problem, if it has one. `step` says what it tried.
+void throw_any_problem(const Member& member, const v1::Problem& problem, std::string_view step);
+
+}  // namespace commd::daemon

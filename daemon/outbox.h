@@ -1,0 +1,53 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+
+namespace commd::daemon {
+
+/// Messages on their way to a client, so that the registry never waits for one. Thread-safe.
+template <class Message>
+class Outbox {
+ public:
+  /// Returns how many are waiting.
+  std::size_t push(Message message) {
+    const std::lock_guard lock(mutex_);
+    if (!closed_) messages_.push_back(std::move(message));
+    changed_.notify_all();
+    return messages_.size();
+  }
+
+  /// Drops what is waiting, and all that comes later.
+  void close() {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+    messages_.clear();
+    changed_.notify_all();
+  }
+
+  [[nodiscard]] bool is_closed() {
+    const std::lock_guard lock(mutex_);
+    return closed_;
+  }
+
+  /// Empty if it is closed, or if nothing comes in time.
+  std::optional<Message> pop(std::chrono::milliseconds patience) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, patience, [&] { return closed_ || !messages_.empty(); });
+    if (messages_.empty()) return std::nullopt;
+    Message message = std::move(messages_.front());
+    messages_.pop_front();
+    return message;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Message> messages_;
+  bool closed_ = false;
+};
+
+}  // namespace commd::daemon

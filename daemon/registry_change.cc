@@ -1,0 +1,261 @@
+// Resizing, suspending, resuming and resetting the registry's buffers.
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+
+#include "daemon/negotiation.h"
+#include "daemon/registry.h"
+#include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+#include "kernels/core/trace_range.h"
+#include "proto/convert.h"
+
+namespace commd::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long a request waits for a passing objection to pass.
+constexpr std::chrono::milliseconds kPatience = 1s;
+// How long a forced one looks for a gap in the traffic before it fails the traffic.
+constexpr auto kPatienceWithForce = 200ms;
+
+bool all_are(const Objections& objections, Objection::Kind kind) {
+  return std::ranges::count(objections, kind, &Objection::kind) == std::ssize(objections);
+}
+
+[[noreturn]] void refuse_change(const Change& change, const Objections& objections) {
+  std::vector<std::string> texts;
+  for (const Objection& objection : objections) texts.push_back(objection.text);
+  const bool can_force = all_are(objections, Objection::kTraffic) && !change.options.force() &&
+                         !change.is_collective();
+  fail(ErrorCode::kConflict, "cannot {}: {}{}", change.label(), fmt::join(texts, "; "),
+       can_force ? "; pause the traffic, or force it" : "");
+}
+
+v1::ChangeReport report_on(const Entry& entry, const ChangePlan& plan) {
+  const int world_size = entry.record.spec().world_size();
+  v1::ChangeReport report;
+  report.set_needed(plan.needed);
+  report.set_bytes_before(entry.storage ? entry.storage->rank_bytes() * world_size : 0);
+  report.set_bytes_after(plan.needed ? total_bytes(memory_use(plan.layout)) * world_size
+                                     : report.bytes_before());
+  const v1::Buffer buffer = entry.describe();
+  for (const v1::Rank& rank : buffer.ranks()) {
+    if (plan.needed && (rank.attached() || rank.awaiting_reset())) *report.add_workers() = rank;
+  }
+  return report;
+}
+
+std::int64_t growth_bytes(const Entry& entry, const ChangePlan& plan) {
+  const std::int64_t bytes = entry.storage ? entry.storage->rank_bytes() : 0;
+  return std::max<std::int64_t>(total_bytes(memory_use(plan.layout)) - bytes, 0);
+}
+
+}  // namespace
+
+Outcome Registry::change(Caller caller, const Key& key, const Change& change,
+                         const std::function<bool()>& cancelled) {
+  const TraceRange range("change");
+  Lock lock(mutex_);
+  const EntryPtr entry = find_visible(caller, key);
+  try {
+    const auto patience = change.options.has_participant()
+                              ? timeout_of("timeout_ms", change.options.participant().timeout_ms())
+                              : kPatience;
+    const Request request{caller, change, cancelled, Clock::now() + patience};
+    return change.is_collective() ? gather(lock, *entry, request)
+                                  : carry_out(lock, *entry, request);
+  } catch (const Error& error) {
+    require_serving();  // If that is the cause, the caller may ask the next daemon.
+    spdlog::warn("{}: refused {}: {}", key.label(), caller.label(), error.what());
+    throw key.blame(error);
+  }
+}
+
+Outcome Registry::gather(Lock& lock, Entry& entry, const Request& request) {
+  const Change& change = request.change;
+  const v1::ChangeOptions::Participant& participant = change.options.participant();
+  const int rank = participant.rank();
+  const std::shared_ptr<Session> session = entry.session;
+  if (!session || session->membership.group_id() != participant.group_id() || rank < 0 ||
+      rank >= session->world_size() || !includes(session->attached(), rank)) {
+    fail(ErrorCode::kUnavailable, "rank {} is not attached to this daemon", rank);
+  }
+  if (change.options.dry_run()) return carry_out(lock, entry, request);
+  const ChangePlan plan = plan_change(entry, change, platform_.granularity());
+  if (!plan.needed && !entry.changing) return {entry.describe(), report_on(entry, plan)};
+
+  // A rank that is released from one request may bring its next before the first is wound up.
+  changed_.wait(lock, [&] { return !session->gathering || !session->gathering->underway; });
+  if (!session->gathering) session->gathering = std::make_shared<Gathering>(Gathering{change});
+  const std::shared_ptr<Gathering> gathering = session->gathering;
+  if (gathering->change.label() != change.label()) {
+    gathering->error.emplace(
+        ErrorCode::kMismatch,
+        fmt::format("{} asked to {}, but rank {} to {}", name_ranks(gathering->arrived),
+                    gathering->change.label(), rank, change.label()));
+  }
+  gathering->arrived |= only(rank);
+  while (!gathering->outcome && !gathering->error) {
+    if (!gathering->underway && request.cancelled()) {
+      gathering->arrived &= ~only(rank);
+      if (gathering->arrived == 0) session->gathering.reset();
+      fail(ErrorCode::kAborted, "rank {} gave up", rank);
+    }
+    if (!gathering->underway) advance(lock, entry, *session, request, *gathering);
+    if (!gathering->outcome && !gathering->error) changed_.wait_for(lock, kCancelCheck);
+  }
+  if (session->gathering == gathering) session->gathering.reset();
+  changed_.notify_all();
+  if (gathering->error) throw Error(*gathering->error);
+  return gathering->outcome.value_or(Outcome());
+}
+
+/// Settles the gathering if it can be.
+void Registry::advance(Lock& lock, Entry& entry, const Session& session, const Request& request,
+                       Gathering& gathering) {
+  const Change& change = request.change;
+  const Clock::time_point deadline = request.deadline;
+  try {
+    if (session.has_ended()) fail(ErrorCode::kAborted, "it was destroyed while in use");
+    const RankSet silent = (session.attached() | session.absent()) & ~gathering.arrived;
+    const RankSet unreplaced = change.kind == Change::kReset ? session.unreplaced() : 0;
+    const bool hopeless = change.kind != Change::kReset && session.vacant() != 0;
+    // An operator may have done it meanwhile.
+    const bool needed = plan_change(entry, change, platform_.granularity()).needed;
+    if ((silent | unreplaced) == 0 || hopeless || !needed) {
+      gathering.underway = true;
+      gathering.outcome = carry_out(lock, entry, request);
+    } else if (Clock::now() >= deadline && silent != 0) {
+      fail(ErrorCode::kTimeout, "{} did not ask to {} in time; every rank must",
+           session.name(silent), change.label());
+    } else if (Clock::now() >= deadline) {
+      fail(ErrorCode::kTimeout, "no worker joined in time in place of {}",
+           session.name(unreplaced));
+    }
+  } catch (const Error& error) {
+    gathering.error = error;
+  }
+}
+
+Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
+  const Change& change = request.change;
+  changed_.wait(lock, [&] { return !entry.changing; });
+  const Clock::time_point start = Clock::now();
+  for (auto pause = 1ms;; pause = std::min(2 * pause, kCancelCheck)) {
+    require_serving();
+    if (entry.removed) fail(ErrorCode::kNotFound, "it has been destroyed");
+    const ChangePlan plan = plan_change(entry, change, platform_.granularity());
+    v1::ChangeReport report = report_on(entry, plan);
+    Objections objections;
+    if (entry.awaits_return()) {
+      objections.push_back(
+          {Objection::kPassing, "its workers are not back since the daemon restarted"});
+    } else if (plan.needed && entry.session) {
+      objections = find_objections(entry, change, plan);
+    }
+    if (plan.needed && objections.empty()) {
+      ledger_.require_room(entry.record.owner_uid(), devices_of(entry.record),
+                           growth_bytes(entry, plan));
+    }
+    if (change.options.dry_run() || (!plan.needed && objections.empty())) {
+      for (const Objection& objection : objections) report.add_objections(objection.text);
+      return {entry.describe(), report};
+    }
+
+    if (objections.empty() && entry.has_group()) {
+      objections = change_group(lock, entry, change, plan);
+    } else if (objections.empty()) {
+      change_idle(entry, plan);
+    }
+    if (objections.empty()) {
+      spdlog::info("{}: {} had it {}{}; from {} to {}", entry.key.label(), request.caller.label(),
+                   change.label(), change.options.force() ? ", by force" : "",
+                   human_bytes(report.bytes_before()), human_bytes(report.bytes_after()));
+      publish(entry);
+      return {entry.describe(), report};
+    }
+
+    const auto waited = Clock::now() - start;
+    // Operations that force has failed may take a while to notice.
+    const bool out_of_time = all_are(objections, Objection::kPassing)
+                                 ? Clock::now() >= request.deadline
+                                 : waited >= (change.options.force() ? 3 : 1) * kPatience;
+    if (out_of_time || request.cancelled() ||
+        std::ranges::count(objections, Objection::kLasting, &Objection::kind) > 0) {
+      refuse_change(change, objections);
+    }
+    if (change.options.force() && waited >= kPatienceWithForce && entry.session &&
+        all_are(objections, Objection::kTraffic)) {
+      entry.session->abort(change.kind == Change::kReset ? FaultKind::kReset
+                                                         : FaultKind::kSuspended);
+    }
+    changed_.wait_for(lock, pause, [] { return false; });
+    changed_.wait(lock, [&] { return !entry.changing; });
+  }
+}
+
+void Registry::change_idle(Entry& entry, const ChangePlan& plan) {
+  std::shared_ptr<Storage> storage =
+      entry.storage ? entry.storage->changed(plan.layout, 0)
+                    : Storage::create(platform_, devices_of(entry.record), plan.layout);
+  records_.save(plan.record);
+  entry.record = plan.record;
+  set_storage(entry, std::move(storage));
+}
+
+/// Returns what the workers objected to; nothing if the change was made.
+Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change,
+                                  const ChangePlan& plan) {
+  entry.changing = true;
+  const std::shared_ptr<void> at_end(&entry, [&](void*) {
+    entry.changing = false;
+    changed_.notify_all();
+  });
+  const std::shared_ptr<Session> session = entry.session;
+  const bool resets = change.kind == Change::kReset;
+  Ledger::Charge reserved =
+      ledger_.charge(entry.record.owner_uid(), entry.storage->devices(), growth_bytes(entry, plan));
+  const std::shared_ptr<Storage> storage = entry.storage->changed(plan.layout, session->vacant());
+
+  v1::Membership next = session->membership;
+  *next.mutable_spec() = plan.record.spec();
+  *next.mutable_layout() = plan.layout;
+  next.set_suspended(plan.record.suspended());
+  next.set_generation(next.generation() + (resets ? 1 : 0));
+  // Workers fail their gates to get ready for a reset, so the buffer must say why.
+  if (resets) session->abort(FaultKind::kReset);
+  Past past{resets ? entry.dump("it was reset") : v1::Dump(), 0};
+
+  std::shared_ptr<ServedBuffer> served;
+  if (next.launch() == v1::LAUNCH_DAEMON && !next.suspended() &&
+      (resets || !session->has_failed())) {
+    std::vector<Join> joins = session->joins();
+    for (const auto& member : session->replacements) {
+      if (member) joins.at(member->rank()) = member->join;
+    }
+    served =
+        executor_.load(storage, entry.key.label(), choose_for(entry, next.launch(), joins).share);
+  }
+
+  Negotiation negotiation(session, tokens_, lock, changed_);
+  Objections objections = negotiation.prepare(next, storage, plan.drains, change.is_collective());
+  if (objections.empty()) objections = find_stakes(entry, change, plan);
+  if (!objections.empty()) return objections;
+  if (resets) negotiation.bring_in_replacements(storage);
+  note_fault(entry);
+  if (!executor_.hand_over(entry.served.get(), served.get(), [&] { return negotiation.take(); })) {
+    fail(ErrorCode::kTimeout, "a worker gave up waiting for the daemon, so nothing was changed");
+  }
+
+  entry.served = std::move(served);
+  entry.record = plan.record;
+  reserved.reset();
+  set_storage(entry, storage);
+  if (resets) remember(std::move(past));
+  try_save(entry);
+  negotiation.finish();
+  return {};
+}
+
+}  // namespace commd::daemon

@@ -1,0 +1,225 @@
+// Taking over an earlier daemon's buffers. The records say what there was and whose it is; workers
+// that come back bring the memory.
+#include <spdlog/spdlog.h>
+#include <sys/stat.h>
+
+#include "daemon/negotiation.h"
+#include "daemon/registry.h"
+#include "daemon/sizing.h"
+#include "kernels/core/fail.h"
+#include "proto/convert.h"
+
+namespace commd::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long a name is kept for a group of which no worker is back. Later ones may still find it
+// free.
+constexpr auto kReturnPatience = 2s;
+
+bool is_same_file(const UniqueFd& one, const UniqueFd& other) {
+  struct stat first{};
+  struct stat second{};
+  return fstat(one.get(), &first) == 0 && fstat(other.get(), &second) == 0 &&
+         first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+}
+
+void validate_returning(const Join& join, std::int64_t granularity) {
+  const v1::Membership& group = join.returning();
+  if (group.layout_version() < kOldestLayoutVersion ||
+      group.layout_version() > kNewestLayoutVersion) {
+    fail(ErrorCode::kMismatch,
+         "its group has layout version {}, and the daemon speaks {} to {}; upgrade the {}",
+         group.layout_version(), kOldestLayoutVersion, kNewestLayoutVersion,
+         group.layout_version() < kOldestLayoutVersion ? "client" : "daemon");
+  }
+  validate(group.spec());
+  validate_layout(group, granularity);
+  const bool can_launch =
+      group.launch() == v1::LAUNCH_INLINE ||
+      (group.launch() == v1::LAUNCH_DAEMON && group.spec().launch() != v1::LAUNCH_INLINE);
+  if (group.group_id() == 0 || group.spec().world_size() != join.spec().world_size() ||
+      group.device_uuids_size() != group.spec().world_size() ||
+      group.device_uuids(join.rank()) != join.device().uuid() || !can_launch) {
+    fail(ErrorCode::kInvalidArgument, "the worker's account of its group contradicts itself");
+  }
+}
+
+ChunkOwners handed_back(const Member& member) {
+  return ChunkOwners::handed_back_by(member.rank(), member.join.returning());
+}
+
+std::size_t count_handed_back(const Member& member) {
+  return kFirstChunkFd +
+         count_chunks(with_nothing_kept(member.join.returning().layout()), handed_back(member));
+}
+
+}  // namespace
+
+void Registry::restore() {
+  for (v1::Record& record : records_.load()) {
+    const Key key = Key::from(record.key());
+    Entry& entry = *(entries_[key] = std::make_shared<Entry>(Entry{key, std::move(record)}));
+    if (entry.awaits_return()) {
+      entry.expires = Clock::now() + kReturnPatience;
+    } else {
+      become_idle(entry, true);
+    }
+  }
+  for (const StartupBuffer& buffer : config_.buffers) {
+    try {
+      create({buffer.owner, getpid()}, buffer.request);
+    } catch (const Error& error) {
+      // The one that is there may have workers, who need this daemon to start.
+      if (!find(Key::from(buffer.request.key()))) throw;
+      spdlog::error("the config's {}; the one from before the restart stays", error.what());
+    }
+  }
+}
+
+void Registry::offer_handback(Member& member) {
+  validate_returning(member.join, platform_.granularity());
+  static_cast<void>(find_adoptable(member));
+  Claim claim{.uid = member.caller.uid, .wanted = count_handed_back(member)};
+  member.handed_back = claim.handed_back.get_future();
+  member.token = tokens_.issue(std::move(claim));
+  member.offer.emplace().mutable_handback()->set_token(*member.token);
+}
+
+/// Null if the name is free, as when the record was lost. Throws if the worker may not come back.
+Registry::EntryPtr Registry::find_adoptable(const Member& member) const {
+  require_serving();
+  const v1::Membership& group = member.join.returning();
+  if (std::ranges::count(history_, group.group_id(), &Past::ended_group_id) > 0) {
+    fail(ErrorCode::kAborted, "it was destroyed or given up while this worker was away");
+  }
+  EntryPtr entry = find(member.key);
+  if (!entry) return nullptr;
+  require_use(config_, member.caller, entry->record);
+  const v1::Record& record = entry->record;
+  const bool idle = !entry->session && !entry->awaits_return() &&
+                    std::ranges::equal(record.device_uuids(), group.device_uuids());
+  if (!idle && record.group_id() != group.group_id()) {
+    fail(ErrorCode::kConflict, "another group took its name while this worker was away");
+  }
+  if (const Session* session = entry->session.get()) {
+    const bool same = session->membership.revision() == group.revision() &&
+                      session->membership.launch() == group.launch() &&
+                      session->world_size() == group.spec().world_size();
+    if (!same || !includes(session->absent(), member.rank())) {
+      fail(ErrorCode::kAborted, "its group has gone on without rank {}", member.rank());
+    }
+  }
+  return entry;
+}
+
+void Registry::adopt(const std::shared_ptr<Member>& member) {
+  const v1::Membership& group = member->join.returning();
+  throw_any_problem(*member, member->mapped.value_or(v1::AttachRequest::Mapped()).problem(),
+                    "hand it back");
+  std::vector<UniqueFd> fds;
+  try {
+    if (member->handed_back.wait_for(0s) == std::future_status::ready)
+      fds = member->handed_back.get();
+  } catch (const std::future_error&) {  // NOLINT(bugprone-empty-catch): the token went unused
+  }
+  EntryPtr entry = find_adoptable(*member);
+  const bool first = !entry || !entry->session;
+  const v1::Layout layout = first ? with_nothing_kept(group.layout()) : entry->storage->layout();
+  if (fds.size() != kFirstChunkFd + count_chunks(layout, handed_back(*member)) ||
+      (!first && !is_same_file(fds[kPageFd], entry->storage->page()->fd))) {
+    fail(ErrorCode::kInvalidArgument, "rank {} did not hand back its group's memory",
+         member->rank());
+  }
+
+  if (!entry) entry = draft(member->key, member->caller.uid, group.spec());
+  std::shared_ptr<Storage> storage = entry->storage;
+  v1::Record record = entry->record;
+  if (first) {
+    // A change may have been taken after the record was last written.
+    *record.mutable_spec()->mutable_all_reduce() = group.spec().all_reduce();
+    record.mutable_spec()->set_world_size(group.spec().world_size());
+    record.mutable_spec()->set_launch(group.spec().launch());
+    record.mutable_spec()->clear_arena_bytes();
+    if (group.spec().has_arena_bytes())
+      record.mutable_spec()->set_arena_bytes(group.spec().arena_bytes());
+    *record.mutable_device_uuids() = group.device_uuids();
+    record.set_suspended(group.suspended());
+    record.set_group_id(group.group_id());
+    storage = std::make_shared<Storage>(
+        platform_, devices_of(record), layout,
+        std::make_shared<Page>(std::move(fds[kPageFd]), std::move(fds[kDoorbellFd])));
+    // What the last daemon allowed stands, even if the limits are lower now.
+    if (!entry->awaits_return()) {
+      ledger_.require_room(
+          record.owner_uid(), storage->devices(),
+          storage->rank_bytes() - (entry->storage ? entry->storage->rank_bytes() : 0));
+    }
+    for (const std::string& uuid : record.device_uuids()) {
+      if (std::ranges::count(entry->record.device_uuids(), uuid) == 0)
+        require_device(config_, member->caller.uid, uuid);
+    }
+  }
+  storage->adopt(member->rank(), handed_back(*member), std::span(fds).subspan(kControlFd));
+
+  if (first) {
+    entry->record = std::move(record);
+    entry->session = std::make_shared<Session>(member->key, group, storage->page());
+    entry->expires.reset();
+    set_storage(*entry, storage);
+    entries_[member->key] = entry;
+    try_save(*entry);
+  }
+  entry->session->seat(member);
+  member->session = entry->session;
+  member->ready = true;
+  follow_recovery(*entry, true);
+  changed_.notify_all();
+}
+
+/// For a running group that may have gained or lost a rank. If none is left, `lost` says how the
+/// last one went.
+void Registry::follow_recovery(Entry& entry, bool lost) {
+  Session& session = *entry.session;
+  session.look_for_absent();
+  if (session.attached() == 0 && session.absent() == 0) {
+    return end_session(entry, entry.key.blame({ErrorCode::kAborted, "its last rank has gone"}),
+                       lost ? "its last worker was lost" : "its last worker closed it", lost);
+  }
+  if (!entry.served && !entry.changing && session.state() == v1::BUFFER_STATE_READY &&
+      session.membership.launch() == v1::LAUNCH_DAEMON) {
+    try {
+      // The slots were the last daemon's alone, and hold nothing between operations.
+      v1::Layout layout = entry.storage->layout();
+      for (const Region region : {Region::kStaging, Region::kArena}) {
+        region_of(layout, region).set_kept(region_of(layout, region).chunk_bytes_size());
+      }
+      set_storage(entry, entry.storage->changed(layout, 0));
+      entry.served = executor_.load(entry.storage, entry.key.label(),
+                                    choose_for(entry, v1::LAUNCH_DAEMON, session.joins()).share);
+      executor_.hand_over(nullptr, entry.served.get(), [] { return true; });
+    } catch (const Error& error) {
+      spdlog::error("{}: {}", entry.key.label(), error.what());
+      session.abort(FaultKind::kLaunchFailed);
+    }
+  }
+  publish(entry);
+}
+
+void Registry::tick() {
+  const Lock lock(mutex_);
+  if (stopping_) return;
+  executor_.check_health();
+  const Clock::time_point now = Clock::now();
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    const EntryPtr entry = (next++)->second;
+    if (entry->session) {
+      if (entry->session->is_running() && entry->session->has_news()) follow_recovery(*entry, true);
+    } else if (entry->expires && now >= *entry->expires) {
+      become_idle(*entry, entry->awaits_return());
+    }
+  }
+}
+
+}  // namespace commd::daemon

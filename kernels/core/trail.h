@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/core/signature.h"
+
+namespace commd {
+
+/// A rank's latest operations, for `commctl dump` and the metrics. No result depends on it, so it
+/// is written without fences, and a reader may find an entry that is half new.
+struct Trail {
+  static constexpr int kLength = 16;
+
+  struct Entry {
+    std::uint64_t operation;
+    Signature signature;
+    std::uint64_t begin_ns;  ///< On a clock of the rank's own device.
+    std::uint64_t end_ns;    ///< 0 unless it has succeeded.
+  };
+
+  std::uint64_t input_bytes;  ///< Of every operation so far.
+  Entry entries[kLength];
+
+  COMMD_HOST_DEVICE void begin(std::uint64_t operation, Signature signature, std::int64_t bytes,
+                               std::uint64_t now_ns) {
+    Entry& entry = entries[operation % kLength];
+    store_shared(entry.end_ns, std::uint64_t{0});
+    store_shared(entry.begin_ns, now_ns);
+    store_shared(entry.signature.shape, signature.shape);
+    store_shared(entry.signature.call, signature.call);
+    store_shared(entry.operation, operation);
+    fetch_add(input_bytes, static_cast<std::uint64_t>(bytes));
+  }
+
+  COMMD_HOST_DEVICE void end(std::uint64_t operation, std::uint64_t now_ns) {
+    store_shared(entries[operation % kLength].end_ns, now_ns);
+  }
+
+  COMMD_HOST_DEVICE void clear() {
+    store_shared(input_bytes, std::uint64_t{0});
+    for (Entry& entry : entries) store_shared(entry.operation, std::uint64_t{0});
+  }
+};
+
+}  // namespace commd

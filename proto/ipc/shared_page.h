@@ -1,0 +1,85 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "kernels/core/gate.h"
+#include "kernels/core/verdict.h"
+#include "proto/ipc/mailbox.h"
+
+namespace commd {
+
+/// The verdict on the latest change to a buffer. Whoever settles it first settles it for all.
+struct ChangeVerdict {
+  enum State : std::uint8_t { kCalledOff, kPending, kTaken };
+
+  std::uint64_t word;
+  /// The ranks' first call to which a change that was taken applies.
+  std::uint64_t first_call;
+
+  /// Returns the new change's number.
+  std::uint64_t open() {
+    const std::uint64_t number = (load_shared(word) >> 2) + 1;
+    store_shared(word, encode(number, kPending));
+    return number;
+  }
+  /// Gives the change the state `wanted`, unless it has a verdict. True if it was taken.
+  bool settle(std::uint64_t number, State wanted) {
+    compare_and_swap(word, encode(number, kPending), encode(number, wanted));
+    return load_shared(word) == encode(number, kTaken);
+  }
+
+ private:
+  static std::uint64_t encode(std::uint64_t number, State state) { return number << 2 | state; }
+};
+
+/// What a worker would lose if memory went away, so that the daemon can refuse in time.
+struct Stakes {
+  /// The live graph that reaches furthest into the slots or staging, and its call.
+  std::int64_t captured_bytes;
+  Signature captured_call;
+  /// How far into the arena tensors have been handed out.
+  std::int64_t pinned_bytes;
+};
+
+/// A buffer's host memory, which all of its processes map. Zero at first.
+struct SharedPage {
+  static constexpr std::int64_t kBytes = 64 * kKiB;
+
+  /// How long a worker of a failed buffer still waits for an operation that is_running().
+  static constexpr std::uint64_t kGraceNs = 1'000'000'000;
+
+  StatusPage status;
+  alignas(64) std::uint32_t started;
+  alignas(64) ChangeVerdict change;
+  RankSet announced;  ///< Ranks whose presence can be looked up; see presence.h.
+  Stakes stakes[kMaxRanks];
+  Mailbox mailboxes[kMaxRanks];
+  /// The host backend's gates. For a GPU, a copy that the worker refreshes now and then.
+  Gate gates[kMaxRanks];
+
+  /// The daemon announces an operation and then reads the abort word; a worker does the reverse.
+  /// So either the operation never starts, or the worker knows not to reuse its operands yet.
+  bool try_start(std::uint32_t operation) {
+    std::atomic_ref(started).exchange(operation);
+    if (std::atomic_ref(status.abort).load() == 0) return true;
+    store_shared(started, operation - 1);
+    return false;
+  }
+
+  /// For a worker that has seen the abort word set, and whose post is not complete.
+  COMMD_HOST_DEVICE bool is_running(std::uint32_t operation) {
+#ifdef __CUDA_ARCH__
+    fence_system();
+    return load_shared(started) == operation;
+#else
+    return std::atomic_ref(started).fetch_add(0) == operation;
+#endif
+  }
+};
+static_assert(sizeof(SharedPage) <= SharedPage::kBytes);
+
+/// Whether a CPU thread may go on waiting for the daemon to run a post. Reports the fault if not.
+bool may_await_daemon(SharedPage& page, const Waiter& waiter, std::uint64_t waited_ns);
+
+}  // namespace commd

@@ -1,0 +1,36 @@
+// Whatever a worker writes in its mailbox, the daemon's operands lie inside that worker's memory.
+#include <array>
+#include <cstdlib>
+#include <cstring>
+
+#include "commd/error.h"
+#include "proto/ipc/mailbox.h"
+
+// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using namespace commd;
+  alignas(256) static std::array<std::byte, 4096> staging;
+  alignas(256) static std::array<std::byte, 65536> arena;
+  Mailbox mailbox{};
+  std::memcpy(&mailbox, data, std::min(size, sizeof mailbox));
+  Post post{};
+  if (!mailbox.read(0, post)) return 0;
+  try {
+    const AllReduceOp op = post.decode({staging, arena});
+    const auto require_inside = [&](const std::byte* operand, std::int64_t bytes) {
+      const auto within = [&](std::span<const std::byte> region) {
+        return operand >= region.data() && bytes <= region.data() + region.size() - operand;
+      };
+      if (op.tokens > 0 && !within(staging) && !within(arena)) std::abort();
+    };
+    if (op.hidden < 1 || op.hidden > kMaxHidden || op.tokens < 0) std::abort();
+    require_inside(op.input, op.tensor_bytes());
+    require_inside(op.output, op.tensor_bytes());
+    if (!op.has_norm()) return 0;
+    require_inside(op.weight, op.weight_bytes());
+    require_inside(op.residual_out, op.tensor_bytes());
+    if (op.residual != nullptr) require_inside(op.residual, op.tensor_bytes());
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): refusing is right
+  }
+  return 0;
+}

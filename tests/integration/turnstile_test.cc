@@ -1,0 +1,49 @@
+#include "client/turnstile.h"
+
+#include <gtest/gtest.h>
+
+#include <future>
+
+namespace commd::client {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::int64_t call(Turnstile& turnstile, bool fits = true) {
+  return turnstile.admit_call([&](const Capacity&) { return fits; }).capacity.max_tokens;
+}
+
+TEST(Turnstiles, OfRanksThatAreApartSwitchAtTheSameCall) {
+  Turnstile ahead({.max_tokens = 1});
+  Turnstile behind({.max_tokens = 1});
+  for (int i = 0; i < 2; ++i) call(ahead);
+  const std::uint64_t first_call = std::max(ahead.hold(false).calls, behind.hold(false).calls) + 1;
+  for (Turnstile* rank : {&ahead, &behind}) rank->release_from_call({.max_tokens = 2}, first_call);
+
+  EXPECT_EQ(ahead.admit_capture().capacity.max_tokens, 1);
+  EXPECT_EQ(call(ahead), 2);
+  EXPECT_EQ(ahead.admit_capture().capacity.max_tokens, 2);
+  for (const int expected : {1, 1, 2}) {
+    EXPECT_EQ(behind.admit_capture().capacity.max_tokens, 1);
+    EXPECT_EQ(call(behind), expected);
+  }
+}
+
+TEST(Turnstiles, HoldOnlyTheCallsThatGrowthWouldChange) {
+  Turnstile turnstile({.max_tokens = 1});
+  turnstile.hold(false);
+  EXPECT_EQ(call(turnstile), 1);
+  auto oversize = std::async(std::launch::async, [&] { return call(turnstile, false); });
+  EXPECT_EQ(oversize.wait_for(50ms), std::future_status::timeout);
+  turnstile.release_from_call({.max_tokens = 2}, 1);
+  EXPECT_EQ(oversize.get(), 2);
+}
+
+TEST(Turnstiles, LetAGraphBeCapturedRightAfterAResume) {
+  Turnstile turnstile({.suspended = true});
+  turnstile.release_from_call({}, 1);
+  EXPECT_FALSE(turnstile.admit_capture().capacity.suspended);
+}
+
+}  // namespace
+}  // namespace commd::client

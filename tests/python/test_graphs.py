@@ -1,0 +1,143 @@
+"""What was captured before a change replays after it. Real processes, on every backend."""
+
+import time
+
+import pytest
+
+import commd
+from daemon import commctl
+from worker import run_workers, torch
+
+
+def captured(w, tp, tokens=16):
+    """Returns a function that replays a graph and checks its result."""
+    case = w.case(tokens, 1024)
+    out, hidden = torch.empty_like(case.x), torch.empty_like(case.x)
+    replay = w.replayable(lambda: case.run(tp, out=out, residual_out=hidden))
+
+    def check():
+        out.zero_()
+        replay()
+        case.check_norm(out, hidden)
+
+    return check
+
+
+def operate(w, *args):
+    w.sync()
+    w.meet()
+    if w.rank == 0:
+        result = commctl(*args)
+        assert result.returncode == 0, result.stderr
+    w.meet()
+
+
+def workers_resize_and_suspend(w):
+    with w.join() as tp:
+        replay = captured(w, tp)
+        weight = tp.empty(1024).fill_(3)
+        for max_tokens in (4096, 100, 16):
+            tp.resize(max_tokens=max_tokens)
+            assert tp.max_tokens == max_tokens
+            assert (weight == 3).all()
+            replay()
+            case = w.case(700, 1024)
+            case.check_sum(tp.all_reduce(case.x))
+        tp.suspend()
+        with pytest.raises(commd.ConflictError, match='"tp": it is suspended; call resume'):
+            tp.all_reduce(case.x)
+        tp.resume()
+        replay()
+        assert not weight.any()
+
+
+def an_operator_does(w):
+    with w.join() as tp:
+        replay = captured(w, tp)
+        for max_tokens in (4096, 16):
+            operate(w, "resize", "tp", "--max-tokens", max_tokens)
+            replay()
+        operate(w, "suspend", "tp")
+        operate(w, "resume", "tp")
+        replay()
+
+
+def one_rank_grows_it_under_queued_calls(w):
+    with w.join() as tp:
+        replay = captured(w, tp)
+        cases = [w.case(tokens, 1024) for tokens in (1, 3000, 40)]
+        totals = []
+        for step in range(24):
+            if step % w.world_size == w.rank:
+                tp.resize(max_tokens=200 * (step + 1))
+            totals.append(tp.all_reduce(cases[step % 3].x))
+        for step, total in enumerate(totals):
+            cases[step % 3].check_sum(total)
+        replay()
+
+
+def a_timeout_is_reset(w):
+    with w.join() as tp:
+        replay = captured(w, tp)
+        if w.rank == 0:
+            tp.set_timeout(0.2)
+            with pytest.raises((AssertionError, commd.DeadlineError)):
+                replay()
+            tp.set_timeout(60)
+        w.meet()
+        tp.reset()
+        replay()
+        tp.check()
+
+
+def suspending_returns_the_gpus_memory(w):
+    if not w.on_gpu:
+        return
+    with w.join(max_tokens=2048, hidden=7168) as tp:
+        free = []
+        for step in (w.sync, tp.suspend, tp.resume):
+            step()
+            w.meet()
+            free.append(torch.cuda.mem_get_info()[0] >> 20)
+            w.meet()
+        rank_mib = 2 * 30 + 114 + (58 if w.launch == "daemon" else 0)
+        assert free[1] - free[0] >= w.world_size * rank_mib
+        assert abs(free[2] - free[0]) <= 8
+
+
+def a_shrink_spares_a_graph_unless_forced(w):
+    if not w.on_gpu:
+        return
+    with w.join(max_tokens=4096) as tp:
+        small, large = captured(w, tp), captured(w, tp, 4096)
+        w.meet()
+        refusal = commctl("resize", "tp", "--max-tokens", 16).stderr
+        assert "has captured all_reduce_rmsnorm of 4096 x 1024 bfloat16" in refusal
+        large()
+        operate(w, "resize", "tp", "--max-tokens", 16, "--force")
+        small()
+        w.meet()
+        with pytest.raises(AssertionError):
+            large()
+        with pytest.raises(commd.ConflictError, match="captured before the buffer shrank"):
+            tp.check()
+        tp.reset()
+        tp.resize(max_tokens=4096)
+        large()
+        del large
+        time.sleep(0.2)
+        operate(w, "resize", "tp", "--max-tokens", 16)
+        small()
+
+
+def test_graphs_outlast_every_change(node, launch):
+    scenarios = [
+        workers_resize_and_suspend,
+        an_operator_does,
+        one_rank_grows_it_under_queued_calls,
+        a_timeout_is_reset,
+        suspending_returns_the_gpus_memory,
+        a_shrink_spares_a_graph_unless_forced,
+    ]
+    run_workers(node, launch, 2, scenarios)
+    assert node.buffers() == []

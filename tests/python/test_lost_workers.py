@@ -1,0 +1,130 @@
+"""Workers that die, stop or are replaced."""
+
+import re
+import signal
+import time
+
+from daemon import wait_until
+from scripted import together
+from threads import assert_works, join_all
+
+
+def test_survivors_are_told_and_go_on_with_a_replacement(host, launch, spawn, spawn_group):
+    bystanders = join_all(host, 2, name="other", launch=launch)
+    group = spawn_group(3, launch=launch)
+    together(group, "tp.resize(max_tokens=9000)")
+    for generation, victim in enumerate([1, 0], start=2):
+        survivors = [worker for worker in group if worker is not group[victim]]
+        for worker in survivors:
+            worker.begin("total()")
+        group[victim].kill()
+        lost = f"rank {victim} (pid {group[victim].process.pid})"
+        for worker in survivors:
+            assert (
+                worker.result() == f'AbortedError: buffer "tp": {lost} went away without closing it'
+            )
+        assert_works(bystanders)
+        assert f"no worker has joined in place of {lost}" in host.refusal("reset", "tp")
+        assert f"it is without {lost}" in host.refusal("suspend", "tp")
+
+        group[victim] = spawn().begin_join(victim, 3, launch=launch)
+        if victim == 1:
+            wait_until(lambda: host.describe()["ranks"][1]["awaiting_reset"])
+            host.json("reset", "tp")
+        else:
+            assert together(survivors, "tp.reset()") == [None, None]
+        assert group[victim].result() is None
+        assert group[victim].do("tp.reset()") is None
+        assert together(group, "[total(2), tp.max_tokens]") == [[6, 9000]] * 3
+        assert host.describe()["generation"] == str(generation)
+
+
+def test_a_replacement_that_dies_or_does_not_fit_changes_nothing(host, spawn, spawn_group):
+    survivor, victim = spawn_group(2, launch="inline")
+    victim.kill()
+    wait_until(lambda: host.state() == "failed")
+    misfit = spawn().begin_join(1, 2, launch="daemon", join_timeout=0.2).result()
+    assert "cannot replace one, since it has launch inline, but daemon" in misfit
+    doomed = spawn().begin_join(1, 2)
+    wait_until(lambda: host.describe()["ranks"][1]["awaiting_reset"])
+    doomed.kill()
+    wait_until(lambda: not host.describe()["ranks"][1]["awaiting_reset"])
+    replacement = spawn().begin_join(1, 2)
+    assert (survivor.do("tp.reset()"), replacement.result()) == (None, None)
+    assert together([survivor, replacement], "total()") == [2, 2]
+
+
+def test_a_stopped_worker_is_late_not_dead(host, launch, spawn_group):
+    group = spawn_group(2, launch=launch)
+    together(group, "total()")
+    group[1].process.send_signal(signal.SIGSTOP)
+    group[0].begin("total()")
+    wait_until(lambda: host.describe()["ranks"][1]["late"])
+    ranks = [(rank["pid"], rank["operation"], rank["late"]) for rank in host.describe()["ranks"]]
+    assert ranks == [(group[0].process.pid, "2", False), (group[1].process.pid, "1", True)]
+    assert re.search(r"#1 +late", host.ctl("describe", "tp").stdout)
+    group[1].process.send_signal(signal.SIGCONT)
+    assert (group[1].do("total()"), group[0].result()) == (2, 2)
+
+
+def test_a_stopped_worker_holds_up_a_change_and_pins_its_memory(host, spawn_group):
+    group = spawn_group(2)
+    before = host.describe()
+    group[1].process.send_signal(signal.SIGSTOP)
+    refusal = host.refusal("resize", "tp", "--max-tokens=9000")
+    assert f"rank 1 (pid {group[1].process.pid}) did not answer" in refusal
+    group[1].process.send_signal(signal.SIGCONT)
+    assert host.describe() == before
+    assert together(group, "[total(), tp.max_tokens]") == [[2, 8]] * 2
+
+    group[1].process.send_signal(signal.SIGSTOP)
+    host.json("destroy", "tp", "--force")
+    group[0].do("tp.close()")
+    assert int(host.json("devices")["uses"][0]["pinned_bytes"]) == sum(
+        map(int, before["memory"].values())
+    )
+
+
+def test_dump_shows_the_last_operations_after_the_buffer_has_gone(host, launch, spawn_group):
+    group = spawn_group(2, launch=launch)
+    together(group, "[total() for _ in range(20)]")
+    group[0].begin("total()")
+    wait_until(lambda: host.describe()["ranks"][0]["operation"] == "21")
+    group[1].kill()
+    group[0].result()
+    group[0].do("tp.close()")
+    assert host.buffers() == []
+
+    (dump,) = host.json("dump", "tp")["dumps"]
+    assert "rank 1" in dump["buffer"]["fault"]
+    numbers = [[int(op["number"]) for op in trail["operations"]] for trail in dump["trails"]]
+    assert numbers == [list(range(6, 22)), list(range(5, 21))]
+    text = host.ctl("dump", "tp").stdout
+    assert re.search(r"0 +#21 +unfinished +all_reduce of 2 x 16 float32", text)
+    assert re.search(r"1 +#20 +[\d.]+ us", text)
+
+
+def test_a_buffer_outlives_its_lost_workers_for_the_grace_time(host, spawn_group):
+    host.restart(config="grace_seconds = 3")
+    (worker,) = spawn_group(1)
+    worker.do("tp.resize(max_tokens=9000)")
+    worker.kill()
+    wait_until(lambda: host.state() == "idle")
+    (worker,) = spawn_group(1)
+    assert worker.do("tp.max_tokens") == 9000
+    time.sleep(3.2)
+    assert worker.do("total()") == 1
+    worker.kill()
+    (worker,) = spawn_group(1, hidden=32)
+    assert worker.do("tp.max_tokens") == 8
+    worker.kill()
+    wait_until(lambda: host.buffers() == [])
+    assert host.json("devices")["uses"][0]["used_bytes"] == "0"
+
+
+def test_a_forked_child_keeps_no_descriptor_of_the_buffer(spawn_group):
+    (worker,) = spawn_group(1, launch="daemon")
+    count = "os.popen(f'ls -l /proc/{os.getpid()}/fd').read().count('memfd:commd')"
+    worker.do("os = __import__('os')")
+    assert worker.do(count) == 5
+    assert worker.do(f"os.waitpid(os.fork() or os._exit({count}), 0)[1]") == 0

@@ -1,0 +1,106 @@
+"""One rank of the chaos test: checked calls for ever, and a reset after every fault.
+
+Usage: chaos_worker.py RANK WORLD_SIZE LAUNCH COUNTS_FILE
+"""
+
+import itertools
+import mmap
+import os
+import sys
+import time
+
+import numpy as np
+
+import commd
+
+SHAPES = [(8, 64), (1, 1001), (300, 1024), (0, 16), (8, 64), (70, 4096)]
+
+
+class HostCalls:
+    def __init__(self, tp):
+        self.tp = tp
+
+    def run(self, x, out):
+        self.tp.all_reduce(x, out=out)
+
+
+class GpuCalls:
+    """The first of the shapes goes through a graph that is captured once."""
+
+    def __init__(self, tp):
+        import torch
+
+        self.torch, self.tp = torch, tp
+        self.x, self.out = (torch.zeros(SHAPES[0], device="cuda") for _ in range(2))
+        self.graph = None
+
+    def run(self, x, out):
+        torch = self.torch
+        if x.shape != SHAPES[0]:
+            total = self.tp.all_reduce(torch.from_numpy(x).cuda())
+        else:
+            if self.graph is None:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph):
+                    self.tp.all_reduce(self.x, out=self.out)
+                self.graph = graph
+            self.x.copy_(torch.from_numpy(x))
+            self.graph.replay()
+            total = self.out
+        out[...] = total.cpu().numpy()
+        self.tp.check()
+
+
+def persist(action):
+    while True:
+        try:
+            return action()
+        except commd.Error as error:
+            print(f"{os.getpid()} tries again after: {error}", flush=True)
+            time.sleep(0.01)
+
+
+def has_failed(tp):
+    try:
+        tp.check()
+    except commd.Error:
+        return True
+    return False
+
+
+def run_until_fault(tp, calls, counts):
+    """Inputs depend on the step, so calls that are paired wrongly give a wrong sum."""
+    for step in itertools.count():
+        shape = SHAPES[step % len(SHAPES)]
+        base = (np.arange(shape[0] * shape[1], dtype=np.float32) % 251).reshape(shape) + step % 9973
+        expected = base * sum(range(1, tp.world_size + 1))
+        out = np.full(shape, np.nan, np.float32)
+        try:
+            calls.run(base * (tp.rank + 1), out)
+        except commd.Error as error:
+            assert ((out == expected) | np.isnan(out)).all(), f"garbage at step {step}: {error}"
+            if has_failed(tp):
+                return
+            assert "suspended" in str(error), error
+            time.sleep(0.005)
+        else:
+            assert (out == expected).all(), f"a wrong sum at step {step}"
+            counts[tp.rank] += 1
+            time.sleep(0.001)
+
+
+def main(rank, world_size, launch, counts_path):
+    with open(counts_path, "r+b") as file:
+        counts = np.frombuffer(mmap.mmap(file.fileno(), 0), np.int64)
+    spec = {"max_tokens": 64, "hidden": 1024, "dtype": "float32", "launch": launch}
+    tp = persist(
+        lambda: commd.connect().all_reduce_buffer("tp", rank=rank, world_size=world_size, **spec)
+    )
+    calls = HostCalls(tp) if tp.device is None else GpuCalls(tp)
+    while True:
+        run_until_fault(tp, calls, counts)
+        persist(tp.reset)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])

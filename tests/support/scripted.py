@@ -1,0 +1,61 @@
+"""A worker process that a test drives line by line, and may stop or kill. Host backend only."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+
+PROGRAM = """
+import json, sys, numpy as np, commd
+def total(value=1.0):
+    return float(tp.all_reduce(np.full((2, 16), value, np.float32))[-1, -1])
+for line in sys.stdin:
+    scope = globals()
+    try:
+        exec(f"result = {line}", scope)
+        reply = scope["result"] if isinstance(scope["result"], (float, int, str, list)) else None
+    except commd.Error as error:
+        reply = f"{type(error).__name__}: {error}"
+    print(json.dumps(reply), flush=True)
+"""
+
+
+class Scripted:
+    """`tp` is its buffer, and `total(value)` sums a value over the ranks."""
+
+    def __init__(self, daemon, prefix=()):
+        self.process = subprocess.Popen(
+            [*prefix, sys.executable, "-c", PROGRAM],
+            env=os.environ | daemon.env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+        )
+
+    def begin(self, expression):
+        self.process.stdin.write(f"{expression}\n".encode())
+        return self
+
+    def begin_join(self, rank=0, world_size=1, name="tp", **options):
+        spec = {"max_tokens": 8, "hidden": 16, "dtype": "float32", "timeout": 30} | options
+        place = f"{name!r}, rank={rank}, world_size={world_size}"
+        return self.begin(f"tp = commd.connect().all_reduce_buffer({place}, **{spec})")
+
+    def result(self):
+        """The expression's value, or its error as text."""
+        assert select.select([self.process.stdout], [], [], 60)[0], "the worker hangs"
+        return json.loads(self.process.stdout.readline())
+
+    def do(self, expression):
+        return self.begin(expression).result()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+def together(workers, expression):
+    return [worker.result() for worker in [worker.begin(expression) for worker in workers]]
