@@ -1,11 +1,13 @@
 #include <cuda_runtime_api.h>
 
 #include <chrono>
+#include <condition_variable>
 #include <optional>
 #include <thread>
 
 #include "client/launcher.h"
 #include "client/staging.h"
+#include "commd/error.h"
 #include "kernels/all_reduce/cuda.h"
 #include "proto/ipc/cuda_driver.h"
 
@@ -88,6 +90,24 @@ class CaptureNotes {
   std::int64_t bytes_ = 0;
 };
 
+/// Keeps SharedPage::gates up to date until told to stop, and once more then. It has a thread to
+/// itself, since a call into the driver can wait on a stream that only the watchdog can release.
+void keep_showing_gate(const std::stop_token& stop, const RankMemory& memory) {
+  constexpr std::chrono::milliseconds kInterval{20};
+  std::mutex mutex;
+  std::condition_variable_any stopped;
+  std::unique_lock lock(mutex);
+  try {
+    for (bool last = false; !last;) {
+      last = stopped.wait_for(lock, stop, kInterval, [&] { return stop.stop_requested(); });
+      memory.platform.copy(memory.device, &memory.page.host().gates[memory.group.rank],
+                           memory.group.gate, sizeof(Gate));
+    }
+  } catch (
+      const Error&) {  // NOLINT(bugprone-empty-catch): the GPU has failed, as every call will say
+  }
+}
+
 /// Built with the rank's context current.
 class CudaLauncher final : public Launcher {
  public:
@@ -163,17 +183,6 @@ class CudaLauncher final : public Launcher {
     return load_shared(memory_.own_status().gate_answer);
   }
 
-  void show_gate() override {
-    const gpu::DeviceScope scope(memory_.device);
-    const gpu::BesideCaptures beside;
-    const std::unique_lock lock(side_mutex_, std::try_to_lock);
-    if (!lock || !is_done(cudaStreamQuery(side_stream_.get()))) return;
-    check_runtime(
-        cudaMemcpyAsync(&memory_.page.host().gates[memory_.group.rank], memory_.group.gate,
-                        sizeof(Gate), cudaMemcpyDeviceToHost, side_stream_.get()),
-        "copy the gate");
-  }
-
   /// Graphs may be replaying on streams that this library has never seen.
   bool drain() override {
     const gpu::DeviceScope scope(memory_.device);
@@ -194,7 +203,8 @@ class CudaLauncher final : public Launcher {
   StreamOrder order_;
   CaptureNotes notes_;
   std::mutex side_mutex_;
-  std::shared_ptr<CUstream_st> side_stream_ = gpu::make_stream();
+  std::shared_ptr<CUstream_st> side_stream_ = gpu::make_side_stream();
+  std::jthread copier_{[this](const std::stop_token& stop) { keep_showing_gate(stop, memory_); }};
 };
 
 }  // namespace

@@ -41,10 +41,9 @@ class HostLauncher final : public Launcher {
   }
   std::uint64_t order_gate(GateOrder order) override { return memory_.group.gate->obey(order); }
 
-  // Operations end within run(), and the gate is in the page.
+  // Operations end within run().
   [[nodiscard]] bool is_capturing(void* /*stream*/) const override { return false; }
   [[nodiscard]] bool has_queued_calls() const override { return false; }
-  void show_gate() override {}
   bool drain() override { return true; }
 
  private:

@@ -89,8 +89,11 @@ void Keeper::prepare(Pending& change, v1::AttachRequest::Prepared& answer) {
   const bool resets = step.next().generation() != attachment_.membership.generation();
   if (step.drains()) {
     answer.set_busy(true);
-    if (turnstile_.hold(true).busy || launcher_.has_queued_calls()) return;
+    // A GPU's kernels learn of a fault only when they wait long, so healthy traffic must be told.
+    if (memory_.status().aborted()) launcher_.order_gate({GateOrder::kGuardAndFail});
     guarded_ = true;
+    if (turnstile_.hold(true).busy || launcher_.has_queued_calls()) return;
+    change.failed_gate = resets;
     change.ticket = {launcher_.order_gate({resets ? GateOrder::kGuardAndFail : GateOrder::kGuard})};
     if (change.ticket.bits == GateOrder::kBusy) return;
     drained_operation_ = resets ? 0 : change.ticket.begun();
@@ -101,12 +104,11 @@ void Keeper::prepare(Pending& change, v1::AttachRequest::Prepared& answer) {
   change.remodel = std::make_unique<Remodel>(memory_, step.next(), fds, drained_operation_);
 
   if (!step.drains()) return answer.set_calls(turnstile_.hold(false).calls);
-  // A graph that is replayed from now on waits at the gate. Not sooner, since the work above might
-  // have queued behind it. In a reset it fails instead.
-  if (!resets) {
-    store_shared(memory_.own_status().usable_bytes, RankStatus::kHeld);
-    if (launcher_.order_gate({GateOrder::kGuard}) != change.ticket.bits) return;
-  }
+  // A graph that is replayed from now on waits at the gate, unless that has failed. Not sooner,
+  // since the work above might have queued behind it.
+  store_shared(memory_.own_status().usable_bytes, RankStatus::kHeld);
+  if (!change.ticket.failed() && launcher_.order_gate({GateOrder::kGuard}) != change.ticket.bits)
+    return;
   memory_.publish_stakes();
   answer.set_busy(false);
   answer.set_operation(change.ticket.begun());
@@ -121,6 +123,7 @@ void Keeper::settle() {
         pending_->remodel) {
       apply(*pending_);
     } else {
+      if (pending_->failed_gate) memory_.report(FaultKind::kReset);
       turnstile_.release();
     }
     pending_.reset();
@@ -134,7 +137,6 @@ void Keeper::apply(Pending& change) {
   change.remodel->apply();
   attachment_.membership = step.next();
   const Capacity capacity = Capacity::of(step.next());
-  store_shared(memory_.own_status().usable_bytes, memory_.usable_bytes(capacity));
   if (resets) {
     watchdog_.forget_fault();
     // A graph that began before the reset must not pair its later operations with others' first.
@@ -142,6 +144,7 @@ void Keeper::apply(Pending& change) {
       memory_.report(FaultKind::kReset);
     }
   }
+  store_shared(memory_.own_status().usable_bytes, memory_.usable_bytes(capacity));
   {
     const std::lock_guard lock(mutex_);
     spec_ = step.next().spec();

@@ -32,6 +32,7 @@ class Keeper {
     Prepare step;
     Clock::time_point deadline;
     Ticket ticket{};  // When it was drained.
+    bool failed_gate = false;
     std::unique_ptr<Remodel> remodel{};
   };
 

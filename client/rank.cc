@@ -14,8 +14,8 @@ Rank::Rank(const AttachParameters& parameters)
       group_id_(attachment_.membership.group_id()),
       while_waiting_(parameters.options.while_waiting),
       turnstile_(Capacity::of(attachment_.membership)),
-      watchdog_(std::make_unique<Watchdog>(attachment_.name(), memory(), launcher(),
-                                           attachment_.settings.on_fault)),
+      watchdog_(
+          std::make_unique<Watchdog>(attachment_.name(), memory(), attachment_.settings.on_fault)),
       keeper_(std::make_unique<Keeper>(attachment_, turnstile_, *watchdog_)) {}
 
 Error Rank::blame(const Error& error) const {
@@ -137,8 +137,6 @@ void Rank::reset() {
 void Rank::leave() {
   keeper_.reset();
   watchdog_.reset();
-  launcher().show_gate();
-  drain();
   // In the page too, for when there is no daemon to tell.
   std::atomic_ref(memory().status().departed) |= only(memory().group.rank);
   attachment_.launcher.reset();

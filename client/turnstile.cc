@@ -23,7 +23,11 @@ Turnstile::Pass Turnstile::admit_capture() {
   std::unique_lock lock(mutex_);
   released_.wait(lock, [&] { return hold_ != Hold::kAll; });
   ++passes_;
-  return {*this, current_.suspended && !coming_.empty() ? coming_.back().capacity : current_};
+  const Capacity* capacity = &current_;
+  for (const Coming& next : coming_) {
+    if (capacity->suspended || !capacity->covers(agreed_)) capacity = &next.capacity;
+  }
+  return {*this, *capacity};
 }
 
 Turnstile::Pass Turnstile::admit_other() {
@@ -48,7 +52,6 @@ void Turnstile::release() {
 void Turnstile::release_from_call(const Capacity& next, std::uint64_t first_call) {
   {
     const std::lock_guard lock(mutex_);
-    if (!coming_.empty() && coming_.back().first_call == first_call) coming_.pop_back();
     coming_.push_back({first_call, next});
   }
   release();

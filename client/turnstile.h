@@ -52,7 +52,7 @@ class Turnstile {
   }
 
   /// For a call that is being captured. It has no number, since a replacement captures alone, and
-  /// so it gets the capacity of the call before.
+  /// so it gets the capacity of the call before, or of a resize or resume of its own since then.
   Pass admit_capture();
 
   /// For any other use of the memory. It gets the latest capacity.

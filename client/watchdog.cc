@@ -20,10 +20,9 @@ void log(std::string_view buffer, std::string_view message) {
   log(fmt::format("buffer {}: {}", quote(buffer), message));
 }
 
-Watchdog::Watchdog(std::string name, RankMemory& memory, Launcher& launcher, OnFault on_fault)
+Watchdog::Watchdog(std::string name, RankMemory& memory, OnFault on_fault)
     : name_(std::move(name)),
       memory_(memory),
-      launcher_(launcher),
       on_fault_(on_fault),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -64,10 +63,6 @@ void Watchdog::look() {
     log(describe_lateness(status, name_, late));
   }
   memory_.publish_stakes();
-  // Once a GPU has failed this would throw every time.
-  if (!std::exchange(device_works_, false)) return;
-  launcher_.show_gate();
-  device_works_ = true;
 }
 
 void Watchdog::judge_stream_wait() {

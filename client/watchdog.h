@@ -7,7 +7,7 @@
 #include <string_view>
 #include <thread>
 
-#include "client/launcher.h"
+#include "client/rank_memory.h"
 #include "commd/commd.h"
 
 namespace commd::client {
@@ -15,11 +15,12 @@ namespace commd::client {
 void log(std::string_view message);
 void log(std::string_view buffer, std::string_view message);
 
-/// A thread that watches a rank's buffer. It logs faults and lateness, shows the daemon the rank's
-/// progress, and gives a stream that waits for the daemon the deadline that CUDA does not.
+/// A thread that watches a rank's buffer. It logs faults and lateness, and gives a stream that
+/// waits for the daemon the deadline that CUDA does not. It never calls into CUDA, which could
+/// block it.
 class Watchdog {
  public:
-  Watchdog(std::string name, RankMemory& memory, Launcher& launcher, OnFault on_fault);
+  Watchdog(std::string name, RankMemory& memory, OnFault on_fault);
 
   /// Meanwhile no lease tells of a peer's death, so this looks for itself.
   void set_daemon_away(bool away) { daemon_away_ = away; }
@@ -35,12 +36,10 @@ class Watchdog {
 
   std::string name_;
   RankMemory& memory_;
-  Launcher& launcher_;
   OnFault on_fault_;
   std::atomic<bool> daemon_away_ = false;
   std::mutex mutex_;
   bool fault_logged_ = false;
-  bool device_works_ = true;
   std::uint64_t late_logged_ = 0;
   std::uint64_t awaited_ = 0;
   std::chrono::steady_clock::time_point awaited_since_;

@@ -35,6 +35,7 @@ void apply(const v1::ResizeBufferRequest& sizes, v1::BufferSpec& spec) {
 void add_traffic(Objections& objections, Session& session, bool forced) {
   // Longer than the gap between two steps of an engine.
   constexpr std::chrono::milliseconds kLull{200};
+  if (forced && session.has_failed()) return;
   const Progress& progress = session.progress();
   for (int index = 0; index < session.world_size(); ++index) {
     const Progress::Rank& rank = progress.rank(index);

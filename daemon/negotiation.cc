@@ -155,6 +155,8 @@ bool Negotiation::take() {
   session_->membership = next_;
   for (const auto& member : newcomers_) session_->seat(member);
   if (resets) session_->clear_page(replaced);
+  // Now, since kernels that wait at a gate may hold SMs that the daemon needs next.
+  announce();
   return true;
 }
 
@@ -179,7 +181,6 @@ void Negotiation::announce() {
 
 /// A worker that is slow now will still make the change, so nothing here is an error.
 void Negotiation::finish() {
-  announce();
   changed_.wait_for(lock_, kAnswerPatience, [&] {
     return session_->has_ended() || std::ranges::all_of(asked_, [](const auto& member) {
              return member->gone || member->unanswered == 0;

@@ -24,9 +24,10 @@ class Negotiation {
                      bool drains, bool in_step);
   /// Has the workers that replace the vacant ranks map the buffer. Throws if one cannot.
   void bring_in_replacements(const std::shared_ptr<const Storage>& storage);
-  /// Gives the verdict, and seats the replacements. False if a worker has called the change off.
+  /// Gives the verdict, seats the replacements and tells the workers. False if a worker has called
+  /// the change off.
   bool take();
-  /// Tells the workers of a change that was taken, and waits until they have made it.
+  /// Waits until the workers have made a change that was taken.
   void finish();
 
  private:

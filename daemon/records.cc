@@ -38,7 +38,8 @@ v1::Record parse(const fs::path& path) {
 void validate_record(const v1::Record& record) {
   validate(record.spec());
   validate(record.first_spec());
-  if (record.device_uuids_size() != record.spec().world_size()) {
+  if (record.device_uuids_size() != record.spec().world_size() ||
+      record.device_uuids_size() != record.first_spec().world_size()) {
     fail(kBad, "it has {} devices for {} ranks", record.device_uuids_size(),
          record.spec().world_size());
   }

@@ -223,8 +223,6 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change
   *next.mutable_layout() = plan.layout;
   next.set_suspended(plan.record.suspended());
   next.set_generation(next.generation() + (resets ? 1 : 0));
-  // Workers fail their gates to get ready for a reset, so the buffer must say why.
-  if (resets) session->abort(FaultKind::kReset);
   Past past{resets ? entry.dump("it was reset") : v1::Dump(), 0};
 
   std::shared_ptr<ServedBuffer> served;

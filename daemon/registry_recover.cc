@@ -98,9 +98,9 @@ Registry::EntryPtr Registry::find_adoptable(const Member& member) const {
   if (!entry) return nullptr;
   require_use(config_, member.caller, entry->record);
   const v1::Record& record = entry->record;
-  const bool idle = !entry->session && !entry->awaits_return() &&
-                    std::ranges::equal(record.device_uuids(), group.device_uuids());
-  if (!idle && record.group_id() != group.group_id()) {
+  const bool idle = !entry->session && !entry->awaits_return();
+  if (!std::ranges::equal(record.device_uuids(), group.device_uuids()) ||
+      (!idle && record.group_id() != group.group_id())) {
     fail(ErrorCode::kConflict, "another group took its name while this worker was away");
   }
   if (const Session* session = entry->session.get()) {
@@ -139,7 +139,6 @@ void Registry::adopt(const std::shared_ptr<Member>& member) {
   if (first) {
     // A change may have been taken after the record was last written.
     *record.mutable_spec()->mutable_all_reduce() = group.spec().all_reduce();
-    record.mutable_spec()->set_world_size(group.spec().world_size());
     record.mutable_spec()->set_launch(group.spec().launch());
     record.mutable_spec()->clear_arena_bytes();
     if (group.spec().has_arena_bytes())
@@ -151,13 +150,13 @@ void Registry::adopt(const std::shared_ptr<Member>& member) {
         platform_, devices_of(record), layout,
         std::make_shared<Page>(std::move(fds[kPageFd]), std::move(fds[kDoorbellFd])));
     // What the last daemon allowed stands, even if the limits are lower now.
-    if (!entry->awaits_return()) {
-      ledger_.require_room(
-          record.owner_uid(), storage->devices(),
-          storage->rank_bytes() - (entry->storage ? entry->storage->rank_bytes() : 0));
-    }
-    for (const std::string& uuid : record.device_uuids()) {
-      if (std::ranges::count(entry->record.device_uuids(), uuid) == 0)
+    const v1::Layout allowed =
+        plan_layout(entry->record.spec(), entry->record.suspended(), platform_.granularity());
+    const bool recorded = entry->awaits_return() || entry->storage;
+    ledger_.require_room(record.owner_uid(), storage->devices(),
+                         storage->rank_bytes() - (recorded ? total_bytes(memory_use(allowed)) : 0));
+    if (!recorded) {
+      for (const std::string& uuid : record.device_uuids())
         require_device(config_, member->caller.uid, uuid);
     }
   }

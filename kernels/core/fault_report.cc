@@ -84,7 +84,7 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
                           "capture again, and reset it",
                           culprits, describe_call(fault.own))};
     case FaultKind::kReset:
-      return {ErrorCode::kAborted, "a reset cut its operations off; reset it while it is idle"};
+      return {ErrorCode::kAborted, "a reset was called off, or met its operations; reset it again"};
     case FaultKind::kNone:
       break;
   }

@@ -99,6 +99,16 @@ std::shared_ptr<CUstream_st> make_stream() {
   return {stream, cudaStreamDestroy};
 }
 
+std::shared_ptr<CUstream_st> make_side_stream() {
+  int lowest = 0;
+  int highest = 0;
+  cudaStream_t stream = nullptr;
+  check_runtime(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "create a stream");
+  check_runtime(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
+                "create a stream");
+  return {stream, cudaStreamDestroy};
+}
+
 std::shared_ptr<CUevent_st> make_event() {
   cudaEvent_t event = nullptr;
   check_runtime(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");

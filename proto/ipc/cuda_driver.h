@@ -89,6 +89,8 @@ class BesideCaptures {
 
 // On the current device. The stream does not wait for the default stream.
 std::shared_ptr<CUstream_st> make_stream();
+/// For work that should not queue behind a kernel that is waiting for a peer: the highest priority.
+std::shared_ptr<CUstream_st> make_side_stream();
 std::shared_ptr<CUevent_st> make_event();
 
 }  // namespace commd::gpu

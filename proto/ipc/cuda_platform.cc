@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <mutex>
 
 #include "kernels/core/cuda_launch.h"
 #include "kernels/core/fail.h"
@@ -171,14 +173,24 @@ class CudaPlatform final : public Platform {
 
  private:
   template <class Enqueue>
-  static void on_own_stream(int device, const char* action, Enqueue enqueue) {
+  void on_own_stream(int device, const char* action, Enqueue enqueue) {
     const DeviceScope scope(device);
     const BesideCaptures beside;
-    const auto stream = make_stream();
-    check_runtime(enqueue(stream.get()), action);
-    check_runtime(cudaStreamSynchronize(stream.get()), action);
+    Stream stream = own_stream(device);
+    check_runtime(enqueue(stream), action);
+    check_runtime(cudaStreamSynchronize(stream), action);
   }
 
+  /// Kept, because new streams take the hardware queues in turn, and so would find a blocked one.
+  Stream own_stream(int device) {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<CUstream_st>& stream = streams_[device];
+    if (!stream) stream = make_side_stream();
+    return stream.get();
+  }
+
+  std::mutex mutex_;
+  std::map<int, std::shared_ptr<CUstream_st>> streams_;
   std::vector<v1::Device> devices_;
   std::int64_t granularity_ = 0;
 };

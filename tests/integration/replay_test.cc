@@ -39,7 +39,7 @@ struct Worker {
 
   Attachment attachment;
   Turnstile turnstile{Capacity::of(attachment.membership)};
-  Watchdog watchdog{"tp", *attachment.memory, *attachment.launcher, OnFault::kRaise};
+  Watchdog watchdog{"tp", *attachment.memory, OnFault::kRaise};
   Keeper keeper{attachment, turnstile, watchdog};
 };
 
@@ -205,6 +205,21 @@ TEST_P(Replays, GoOnWithAReplacementAfterAReset) {
   ask(&Stub::ResetBuffer);
   EXPECT_EQ(survivor.replay(1), 5);
   EXPECT_EQ(replacement.get(), 5);
+}
+
+TEST_P(Replays, ThatNeverStopAreFailedByAForcedSuspend) {
+  Graphs graphs = capture(4);
+  const auto traffic = [&](const std::stop_token& stop, int rank) {
+    for (; !stop.stop_requested(); std::this_thread::yield()) {
+      const float sum = graphs.at(rank).replay(1);
+      ASSERT_TRUE(sum == 2 || std::isnan(sum)) << sum;
+    }
+  };
+  const std::jthread first(traffic, 0);
+  const std::jthread second(traffic, 1);
+  v1::SuspendBufferRequest request;
+  request.mutable_options()->set_force(true);
+  EXPECT_TRUE(ask(&Stub::SuspendBuffer, request).buffer().suspended());
 }
 
 /// Force does not wait for a lull, so its swaps fall between and among the replays.

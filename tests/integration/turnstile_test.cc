@@ -39,7 +39,12 @@ TEST(Turnstiles, HoldOnlyTheCallsThatGrowthWouldChange) {
   EXPECT_EQ(oversize.get(), 2);
 }
 
-TEST(Turnstiles, LetAGraphBeCapturedRightAfterAResume) {
+TEST(Turnstiles, LetAGraphBeCapturedRightAfterAResizeOrAResume) {
+  Turnstile grown({.max_tokens = 1});
+  for (const int max_tokens : {2, 3}) grown.release_from_call({.max_tokens = max_tokens}, 1);
+  grown.agree_on({.max_tokens = 2});
+  EXPECT_EQ(grown.admit_capture().capacity.max_tokens, 2);
+
   Turnstile turnstile({.suspended = true});
   turnstile.release_from_call({}, 1);
   EXPECT_FALSE(turnstile.admit_capture().capacity.suspended);

@@ -150,6 +150,18 @@ def test_a_returning_worker_is_not_taken_at_its_word(host, channel, messages):
     assert host.buffers() == []
 
 
+def test_a_returning_worker_must_have_the_ranks_of_the_record(host, channel, messages):
+    group = json_format.MessageToDict(attach(channel, messages).grant.membership) | {"groupId": 1}
+    wait_until(lambda: host.buffers() == [])
+    host.json("create", "tp", "--world-size=2", "--max-tokens=4", "--hidden=8")
+    host.stop()
+    record = host.socket.with_suffix(".sock.state") / "default.d" / "tp.json"
+    record.write_text(record.read_text().replace("{", '{"group_id": 1,', 1))
+    host.start()
+    with grpc.insecure_channel(f"unix:{host.socket}", [("grpc.default_authority", "again")]) as new:
+        assert "another group took its name" in attach(new, messages, returning=group)
+
+
 def test_a_token_buys_descriptors_once(host, channel, messages):
     def redeem(token):
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:

@@ -39,6 +39,19 @@ def test_survivors_are_told_and_go_on_with_a_replacement(host, launch, spawn, sp
         assert host.describe()["generation"] == str(generation)
 
 
+def test_replacing_a_rank_that_closed_is_no_fault(host, launch, spawn, spawn_group):
+    stayer, leaver = spawn_group(2, launch=launch, on_fault="exit")
+    leaver.do("tp.close()")
+    replacement = spawn().begin_join(1, 2)
+    wait_until(lambda: host.describe()["ranks"][1]["awaiting_reset"])
+    replacement.process.send_signal(signal.SIGSTOP)
+    stayer.begin("tp.reset()")
+    time.sleep(0.2)
+    replacement.process.send_signal(signal.SIGCONT)
+    assert (stayer.result(), replacement.result()) == (None, None)
+    assert together([stayer, replacement], "total()") == [2, 2]
+
+
 def test_a_replacement_that_dies_or_does_not_fit_changes_nothing(host, spawn, spawn_group):
     survivor, victim = spawn_group(2, launch="inline")
     victim.kill()
