@@ -65,12 +65,13 @@ def launch(request):
 
 
 @pytest.fixture
-def spawn(host):
+def spawn(request):
     """Starts scripted workers, and kills them afterwards."""
+    daemon = request.getfixturevalue("host" if "host" in request.fixturenames else "plain_node")
     workers = []
 
     def start_one(prefix=()):
-        workers.append(Scripted(host, prefix))
+        workers.append(Scripted(daemon, prefix))
         return workers[-1]
 
     yield start_one

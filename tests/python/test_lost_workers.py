@@ -6,11 +6,10 @@ import time
 
 from daemon import wait_until
 from scripted import together
-from threads import assert_works, join_all
 
 
-def test_survivors_are_told_and_go_on_with_a_replacement(host, launch, spawn, spawn_group):
-    bystanders = join_all(host, 2, name="other", launch=launch)
+def test_survivors_are_told_and_go_on_with_a_replacement(plain_node, launch, spawn, spawn_group):
+    bystanders = spawn_group(2, name="other", launch=launch)
     group = spawn_group(3, launch=launch)
     together(group, "tp.resize(max_tokens=9000)")
     for generation, victim in enumerate([1, 0], start=2):
@@ -23,20 +22,20 @@ def test_survivors_are_told_and_go_on_with_a_replacement(host, launch, spawn, sp
             assert (
                 worker.result() == f'AbortedError: buffer "tp": {lost} went away without closing it'
             )
-        assert_works(bystanders)
-        assert f"no worker has joined in place of {lost}" in host.refusal("reset", "tp")
-        assert f"it is without {lost}" in host.refusal("suspend", "tp")
+        assert together(bystanders, "total()") == [2, 2]
+        assert f"no worker has joined in place of {lost}" in plain_node.refusal("reset", "tp")
+        assert f"it is without {lost}" in plain_node.refusal("suspend", "tp")
 
         group[victim] = spawn().begin_join(victim, 3, launch=launch)
         if victim == 1:
-            wait_until(lambda: host.describe()["ranks"][1]["awaiting_reset"])
-            host.json("reset", "tp")
+            wait_until(lambda: plain_node.describe()["ranks"][1]["awaiting_reset"])
+            plain_node.json("reset", "tp")
         else:
             assert together(survivors, "tp.reset()") == [None, None]
         assert group[victim].result() is None
         assert group[victim].do("tp.reset()") is None
         assert together(group, "[total(2), tp.max_tokens]") == [[6, 9000]] * 3
-        assert host.describe()["generation"] == str(generation)
+        assert plain_node.describe()["generation"] == str(generation)
 
 
 def test_replacing_a_rank_that_closed_is_no_fault(host, launch, spawn, spawn_group):
@@ -67,15 +66,17 @@ def test_a_replacement_that_dies_or_does_not_fit_changes_nothing(host, spawn, sp
     assert together([survivor, replacement], "total()") == [2, 2]
 
 
-def test_a_stopped_worker_is_late_not_dead(host, launch, spawn_group):
+def test_a_stopped_worker_is_late_not_dead(plain_node, launch, spawn_group):
     group = spawn_group(2, launch=launch)
     together(group, "total()")
     group[1].process.send_signal(signal.SIGSTOP)
     group[0].begin("total()")
-    wait_until(lambda: host.describe()["ranks"][1]["late"])
-    ranks = [(rank["pid"], rank["operation"], rank["late"]) for rank in host.describe()["ranks"]]
+    wait_until(lambda: plain_node.describe()["ranks"][1]["late"])
+    ranks = [
+        (rank["pid"], rank["operation"], rank["late"]) for rank in plain_node.describe()["ranks"]
+    ]
     assert ranks == [(group[0].process.pid, "2", False), (group[1].process.pid, "1", True)]
-    assert re.search(r"#1 +late", host.ctl("describe", "tp").stdout)
+    assert re.search(r"#1 +late", plain_node.ctl("describe", "tp").stdout)
     group[1].process.send_signal(signal.SIGCONT)
     assert (group[1].do("total()"), group[0].result()) == (2, 2)
 
@@ -98,21 +99,21 @@ def test_a_stopped_worker_holds_up_a_change_and_pins_its_memory(host, spawn_grou
     )
 
 
-def test_dump_shows_the_last_operations_after_the_buffer_has_gone(host, launch, spawn_group):
+def test_dump_shows_the_last_operations_after_the_buffer_has_gone(plain_node, launch, spawn_group):
     group = spawn_group(2, launch=launch)
     together(group, "[total() for _ in range(20)]")
     group[0].begin("total()")
-    wait_until(lambda: host.describe()["ranks"][0]["operation"] == "21")
+    wait_until(lambda: plain_node.describe()["ranks"][0]["operation"] == "21")
     group[1].kill()
     group[0].result()
     group[0].do("tp.close()")
-    assert host.buffers() == []
+    assert plain_node.buffers() == []
 
-    (dump,) = host.json("dump", "tp")["dumps"]
+    (dump,) = plain_node.json("dump", "tp")["dumps"]
     assert "rank 1" in dump["buffer"]["fault"]
     numbers = [[int(op["number"]) for op in trail["operations"]] for trail in dump["trails"]]
     assert numbers == [list(range(6, 22)), list(range(5, 21))]
-    text = host.ctl("dump", "tp").stdout
+    text = plain_node.ctl("dump", "tp").stdout
     assert re.search(r"0 +#21 +unfinished +all_reduce of 2 x 16 float32", text)
     assert re.search(r"1 +#20 +[\d.]+ us", text)
 
@@ -138,6 +139,5 @@ def test_a_buffer_outlives_its_lost_workers_for_the_grace_time(host, spawn_group
 def test_a_forked_child_keeps_no_descriptor_of_the_buffer(spawn_group):
     (worker,) = spawn_group(1, launch="daemon")
     count = "os.popen(f'ls -l /proc/{os.getpid()}/fd').read().count('memfd:commd')"
-    worker.do("os = __import__('os')")
     assert worker.do(count) == 5
     assert worker.do(f"os.waitpid(os.fork() or os._exit({count}), 0)[1]") == 0

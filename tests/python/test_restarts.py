@@ -28,20 +28,19 @@ def record_of(host):
 
 
 @either_signal
-def test_traffic_goes_on_across_restarts(host, launch, how, spawn_group, tmp_path):
+def test_traffic_goes_on_across_restarts(plain_node, launch, how, spawn_group, tmp_path):
     group = spawn_group(2, launch=launch)
-    together(group, "os = __import__('os')")
     flag = tmp_path / "stop"
     for worker in group:
         worker.begin(TRAFFIC.format(flag=str(flag)))
     for restart in range(5):
         time.sleep(0.05)
-        host.restart(how)
-        wait_until(lambda: host.state() in ("ready", "failed"))
-        host.json("resize", "tp", "--max-tokens", 3000 * (restart + 1))
+        plain_node.restart(how)
+        wait_until(lambda: plain_node.state() in ("ready", "failed"))
+        plain_node.json("resize", "tp", "--max-tokens", 3000 * (restart + 1))
     flag.touch()
     results = [worker.result() for worker in group]
-    if (launch, how) == ("daemon", signal.SIGKILL) and host.state() == "failed":
+    if (launch, how) == ("daemon", signal.SIGKILL) and plain_node.state() == "failed":
         assert all("its successor could not go on" in result for result in results)
         together(group, "tp.reset()")
     else:
@@ -75,13 +74,13 @@ def test_with_no_successor_a_post_meets_its_deadline(host):
         tp.suspend()
 
 
-def test_a_worker_that_dies_between_daemons_is_noticed(host, launch, spawn, spawn_group):
+def test_a_worker_that_dies_between_daemons_is_noticed(plain_node, launch, spawn, spawn_group):
     survivor, victim = spawn_group(2, launch=launch)
-    host.stop()
+    plain_node.stop()
     survivor.begin("total()")
     victim.kill()
     assert f"rank 1 (pid {victim.process.pid}) went away" in survivor.result()
-    host.start()
+    plain_node.start()
     replacement = spawn().begin_join(1, 2)
     assert (survivor.do("tp.reset()"), replacement.result()) == (None, None)
     assert together([survivor, replacement], "total()") == [2, 2]

@@ -30,7 +30,7 @@ def user(host, spawn):
 
     def start(uid):
         worker = spawn()
-        worker.do(f"[(os := __import__('os')).setgroups([]), os.setgid({uid}), os.setuid({uid})]")
+        worker.do(f"[os.setgroups([]), os.setgid({uid}), os.setuid({uid})]")
         return worker
 
     return start

@@ -1,4 +1,4 @@
-"""A worker process that a test drives line by line, and may stop or kill. Host backend only."""
+"""A worker process that a test drives line by line, and may stop or kill."""
 
 import json
 import os
@@ -7,9 +7,15 @@ import subprocess
 import sys
 
 PROGRAM = """
-import json, sys, numpy as np, commd
+import json, os, sys, time, numpy as np, commd
+if sys.argv[1] == "cuda":
+    import torch
 def total(value=1.0):
-    return float(tp.all_reduce(np.full((2, 16), value, np.float32))[-1, -1])
+    x = np.full((2, 16), value, tp.dtype)
+    last = float(tp.all_reduce(x if tp.device is None else torch.from_numpy(x).cuda())[-1, -1])
+    if last != last:
+        tp.check()
+    return last
 for line in sys.stdin:
     scope = globals()
     try:
@@ -26,7 +32,7 @@ class Scripted:
 
     def __init__(self, daemon, prefix=()):
         self.process = subprocess.Popen(
-            [*prefix, sys.executable, "-c", PROGRAM],
+            [*prefix, sys.executable, "-c", PROGRAM, daemon.backend],
             env=os.environ | daemon.env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
