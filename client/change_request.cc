@@ -30,7 +30,7 @@ void ask(const Requester& requester,
     participant.set_timeout_ms(left.count());
     std::optional<Error> problem;
     grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + left + Connection::kChangeTimeout);
+    context.set_deadline(std::chrono::system_clock::now() + left + Connection::kPatience<Request>);
     std::future<void> answered = std::async(std::launch::async, [&] {
       try {
         const Connection connection(requester.socket);

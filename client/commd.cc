@@ -12,6 +12,25 @@ namespace commd {
 
 using client::Rank;
 
+namespace {
+
+/// The buffer that this thread is inside. JoinOptions::while_waiting may try to use it again, as a
+/// Python signal handler does, and would wait for its own locks.
+thread_local const void* in_call = nullptr;
+
+class InCall {
+ public:
+  explicit InCall(const void* buffer) : outer_(std::exchange(in_call, buffer)) {}
+  ~InCall() { in_call = outer_; }
+  InCall(const InCall&) = delete;
+  InCall& operator=(const InCall&) = delete;
+
+ private:
+  const void* outer_;
+};
+
+}  // namespace
+
 /// A Rank, until it is closed.
 class AllReduceBuffer::Impl {
  public:
@@ -29,7 +48,11 @@ class AllReduceBuffer::Impl {
     if (in_forked_child())
       fail(ErrorCode::kAborted, "buffer {} belongs to the process that this one was forked from",
            quote(name));
+    if (in_call == this)
+      fail(ErrorCode::kConflict, "buffer {} cannot be used while one of its calls is waiting",
+           quote(name));
     const std::shared_lock lock(mutex_);
+    const InCall marked(this);
     if (!open_) fail(ErrorCode::kAborted, "buffer {} is closed", quote(name));
     return std::invoke(use, *open_);
   }
@@ -45,6 +68,7 @@ class AllReduceBuffer::Impl {
 
   [[nodiscard]] AllReduceSpec spec() const {
     if (in_forked_child()) return last_spec_;
+    if (in_call == this) return open_->spec();
     const std::shared_lock lock(mutex_);
     return open_ ? open_->spec() : last_spec_;
   }
@@ -53,6 +77,10 @@ class AllReduceBuffer::Impl {
   bool close() noexcept {
     // In a forked child the threads do not exist, and the lease is the parent's.
     if (in_forked_child()) return false;
+    if (in_call == this) {
+      client::log(name, "it cannot be closed while one of its calls is waiting, and stays open");
+      return false;
+    }
     const std::unique_lock lock(mutex_);
     if (!open_) return true;
     try {

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <memory>
 #include <string>
+#include <type_traits>
 
 #include "commd/v1/buffer_service.grpc.pb.h"
 
@@ -15,8 +16,10 @@ class Connection {
  public:
   using Stub = v1::BufferService::Stub;
 
-  /// Longer than the daemon waits for the workers of one change.
-  static constexpr std::chrono::seconds kChangeTimeout{90};
+  /// Longer than the daemon waits for the workers in answering `Request`.
+  template <class Request>
+  static constexpr std::chrono::seconds kPatience{
+      std::is_same_v<Request, v1::ResetBufferRequest> ? 90 : 20};
 
   /// Throws kUnavailable if nothing listens at the path.
   explicit Connection(std::string socket_path);
@@ -26,9 +29,9 @@ class Connection {
 
   template <class Request, class Response>
   Response call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
-                const Request& request = {}, std::chrono::seconds timeout = kCallTimeout) const {
+                const Request& request = {}) const {
     grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + timeout);
+    context.set_deadline(std::chrono::system_clock::now() + kPatience<Request>);
     Response response;
     check((stub().*method)(&context, request, &response));
     return response;
@@ -38,8 +41,6 @@ class Connection {
   void check(const grpc::Status& status) const;
 
  private:
-  static constexpr std::chrono::seconds kCallTimeout{30};
-
   std::string socket_path_;
   std::unique_ptr<Stub> stub_;
 };

@@ -23,17 +23,25 @@ Error Rank::blame(const Error& error) const {
 }
 
 void Rank::check() const {
-  if (const auto fault = read_fault(memory().status(), attachment_.name())) throw Error(*fault);
+  const auto fault = read_fault(memory().status(), attachment_.name());
+  if (!fault) return;
+  if (fault->code() != ErrorCode::kTimeout || memory().is_inline() || !watchdog_->is_daemon_away())
+    throw Error(*fault);
+  fail(ErrorCode::kTimeout, "{}; there is no daemon: start commd, then reset", fault->what());
 }
 
 void Rank::require_awake(const Capacity& capacity) {
   if (!capacity.suspended) return;
   check();
   const bool resumed = !turnstile_.admit_other().capacity.suspended;
+  if (resumed)
+    throw blame({ErrorCode::kConflict,
+                 "another rank made this call while it was suspended, so it fails on all"});
+  const std::string& name_space = attachment_.join.key().namespace_();
+  const std::string flag = name_space == kDefaultNamespace ? "" : " --namespace " + name_space;
   throw blame({ErrorCode::kConflict,
-               resumed ? "another rank made this call while it was suspended, so it fails on all"
-                       : fmt::format("it is suspended; call resume(), or run `commctl resume {}`",
-                                     attachment_.name())});
+               fmt::format("it is suspended; call resume(), or run `commctl{} resume {}`", flag,
+                           attachment_.name())});
 }
 
 void Rank::run(const AllReduceOp& op, const Capacity& capacity, void* stream) {

@@ -24,6 +24,7 @@ class Watchdog {
 
   /// Meanwhile no lease tells of a peer's death, so this looks for itself.
   void set_daemon_away(bool away) { daemon_away_ = away; }
+  [[nodiscard]] bool is_daemon_away() const { return daemon_away_; }
   /// For a reset, while no operation is queued.
   void forget_fault();
 

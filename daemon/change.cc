@@ -144,10 +144,11 @@ Objections find_stakes(const Entry& entry, const Change& change, const ChangePla
     if (pinned_bytes > safe_bytes) {
       objections.push_back(
           {Objection::kLasting,
-           fmt::format("{} has tensors in the first {} of its arena, and only {} would stay; {}",
-                       session.name(only(rank)), human_bytes(pinned_bytes), human_bytes(safe_bytes),
-                       moves_arena ? "only the workers' own resize() or suspend() may unmap those"
-                                   : "drop them, or raise arena_bytes")});
+           fmt::format(
+               "{} has had tensors in the first {} of its arena, and only {} would stay; {}",
+               session.name(only(rank)), human_bytes(pinned_bytes), human_bytes(safe_bytes),
+               moves_arena ? "only the workers' own resize() or suspend() may unmap those"
+                           : "drop them, or raise arena_bytes")});
     }
   }
   return objections;

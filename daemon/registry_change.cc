@@ -157,6 +157,8 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
     if (plan.needed && objections.empty()) {
       ledger_.require_room(entry.record.owner_uid(), devices_of(entry.record),
                            growth_bytes(entry, plan));
+      if (change.options.dry_run())
+        platform_.check_room(growth_bytes(entry, plan) * entry.record.spec().world_size());
     }
     if (change.options.dry_run() || (!plan.needed && objections.empty())) {
       for (const Objection& objection : objections) report.add_objections(objection.text);
@@ -169,9 +171,10 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
       change_idle(entry, plan);
     }
     if (objections.empty()) {
-      spdlog::info("{}: {} had it {}{}; from {} to {}", entry.key.label(), request.caller.label(),
-                   change.label(), change.options.force() ? ", by force" : "",
-                   human_bytes(report.bytes_before()), human_bytes(report.bytes_after()));
+      spdlog::info("{}: {} asked to {}{}; done, from {} to {}", entry.key.label(),
+                   request.caller.label(), change.label(),
+                   change.options.force() ? ", by force" : "", human_bytes(report.bytes_before()),
+                   human_bytes(report.bytes_after()));
       publish(entry);
       return {entry.describe(), report};
     }

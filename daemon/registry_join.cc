@@ -146,7 +146,7 @@ std::string Registry::try_queue(Entry& entry, const std::shared_ptr<Member>& mem
                member->rank());
   publish(entry);
   changed_.notify_all();
-  return "nobody has reset it";
+  return "the survivors have not called reset(), nor has anyone run `commctl reset`";
 }
 
 /// The survivors' graphs are fixed, so a replacement must fit what they were captured for.

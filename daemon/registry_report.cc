@@ -1,4 +1,5 @@
 // What operators see of the registry's buffers.
+#include <fmt/chrono.h>
 #include <spdlog/spdlog.h>
 
 #include "daemon/registry.h"
@@ -102,6 +103,7 @@ void Registry::note_fault(const Entry& entry) {
 void Registry::remember(Past past) {
   constexpr std::size_t kMaxPast = 256;
   if (history_.size() == kMaxPast) history_.pop_back();
+  *past.dump.mutable_ending() += fmt::format(", at {:%FT%TZ}", fmt::gmtime(std::time(nullptr)));
   history_.push_front(std::move(past));
 }
 

@@ -11,13 +11,13 @@ using client::Connection;
 using Stub = Connection::Stub;
 
 template <class Request, class Response, class Print>
-void call_and_print(const Globals& globals,
-                    grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
-                    const Request& request, Print print) {
-  const Response response =
-      Connection(globals.client.socket).call(method, request, Connection::kChangeTimeout);
-  if (globals.json) return print_json(response);
-  print(response);
+Response call_and_print(const Globals& globals,
+                        grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                     Response*),
+                        const Request& request, Print print) {
+  Response response = Connection(globals.client.socket).call(method, request);
+  globals.json ? print_json(response) : print(response);
+  return response;
 }
 
 template <class Request>

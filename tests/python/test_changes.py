@@ -5,6 +5,8 @@ import itertools
 import os
 import re
 import resource
+import signal
+import threading
 import time
 
 import numpy as np
@@ -135,7 +137,11 @@ def test_traffic_is_not_interrupted_without_force(host, launch, change):
         wait_until(lambda: host.describe()["ranks"][0]["operation"] != "0")
         words = r"rank \d \(pid \d+\) is in mid-traffic, at operation #\d+"
         assert re.search(words, host.refusal(*change, "tp"))
-        assert re.search(f"Refused: {words}", host.ctl(*change, "tp", "--dry-run").stdout)
+        dry_run = host.ctl(*change, "tp", "--dry-run")
+        assert (dry_run.returncode, bool(re.search(f"Refused: {words}", dry_run.stdout))) == (
+            4,
+            True,
+        )
     assert all(run.result() for run in runs)
     assert host.json(*change, "tp")["report"]["needed"]
 
@@ -164,6 +170,28 @@ def test_a_call_that_one_rank_made_while_suspended_fails_on_all(host):
     assert_works(group)
 
 
+def test_advice_names_the_namespace(host):
+    tp = join(host, namespace="pod")
+    tp.suspend()
+    with pytest.raises(commd.ConflictError, match="`commctl --namespace pod resume tp`"):
+        tp.empty(1)
+
+
+def test_a_signal_handler_may_touch_the_buffer_that_it_interrupts(host):
+    group = join_all(host, 2)
+
+    def handle(*_):
+        group[0].close()
+        group[0].suspend()
+
+    previous = signal.signal(signal.SIGUSR1, handle)
+    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+    with pytest.raises(commd.ConflictError, match="while one of its calls is waiting"):
+        group[0].suspend()
+    signal.signal(signal.SIGUSR1, previous)
+    assert_works(group)
+
+
 def test_a_dry_run_shows_bytes_and_workers_and_changes_nothing(host):
     group = join_all(host, 2)
     before = host.describe()
@@ -171,6 +199,7 @@ def test_a_dry_run_shows_bytes_and_workers_and_changes_nothing(host):
     assert [worker["pid"] for worker in report["workers"]] == [os.getpid()] * 2
     assert int(report["bytes_before"]) == memory_of(host)
     assert "would be suspended: from" in host.ctl("suspend", "tp", "--dry-run").stdout
+    assert "available" in host.refusal("resize", "tp", "--arena-bytes=8TiB", "--dry-run")
     assert host.describe() == before
     group[0].resize(max_tokens=50000)
     assert int(report["bytes_after"]) == memory_of(host)
@@ -183,7 +212,7 @@ def test_only_a_worker_itself_unmaps_its_arena_tensors(host, launch):
     low[:] = 7
     for change in (["suspend"], ["resize", "--arena-bytes=2MiB"]):
         refusal = host.refusal(*change, "tp", "--force")
-        assert re.search(r"rank 1 \(pid \d+\) has tensors in the first 5.0 MiB", refusal)
+        assert re.search(r"rank 1 \(pid \d+\) has had tensors in the first 5.0 MiB", refusal)
     for request in [in_background(tp.resize, arena_bytes=2 * MIB) for tp in group]:
         with pytest.raises(commd.ConflictError, match=r"only 2\.0 MiB would stay; drop them"):
             request.result()
@@ -304,6 +333,8 @@ def test_cycles_leave_memory_descriptors_and_threads_flat(host, request):
     print(
         "MiB, threads, descriptors and shared bytes, of the daemon and the worker:", before, after
     )
-    resident_mib = np.inf if "ASAN_OPTIONS" in os.environ else 4  # A sanitizer holds on to memory.
+    resident_mib = (
+        np.inf if {"ASAN_OPTIONS", "TSAN_OPTIONS"} & set(os.environ) else 4
+    )  # A sanitizer holds on to memory.
     assert (after - before <= [resident_mib, 2, 2, 0]).all()
     assert not list(host.socket.with_suffix(".sock.state").iterdir())

@@ -196,7 +196,8 @@ def test_the_environment_supplies_defaults(host, monkeypatch):
 
 
 def start_script(host, world_size, options="", then=""):
-    script = f"""import commd, time
+    script = f"""import commd, signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 tp = commd.connect().all_reduce_buffer("tp", rank=0, world_size={world_size}, max_tokens=8,
                                        hidden=16, dtype="float32", {options})
 {then}"""

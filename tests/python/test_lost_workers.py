@@ -136,7 +136,7 @@ def test_a_buffer_outlives_its_lost_workers_for_the_grace_time(host, spawn_group
     assert host.json("devices")["uses"][0]["used_bytes"] == "0"
 
 
-def test_a_forked_child_keeps_no_descriptor_of_the_buffer(spawn_group):
+def test_a_forked_child_keeps_no_descriptor_of_the_buffer(host, spawn_group):
     (worker,) = spawn_group(1, launch="daemon")
     count = "os.popen(f'ls -l /proc/{os.getpid()}/fd').read().count('memfd:commd')"
     assert worker.do(count) == 5

@@ -61,7 +61,7 @@ def test_json_logs_say_who_changed_what_and_stay_plain(host):
     host.json("destroy", "tp", "--force")
     messages = [json.loads(line)["message"] for line in host.log().splitlines()]
     who = f"uid {os.getuid()} (pid {os.getpid()})"
-    assert any(f'"tp": {who} had it resize to at least max_tokens 99' in m for m in messages)
+    assert any(f'"tp": {who} asked to resize to at least max_tokens 99' in m for m in messages)
     assert re.search(rf'"tp": destroyed by uid {os.getuid()} \(pid \d+\), by force', messages[-1])
     assert all(message.isprintable() for message in messages)
 

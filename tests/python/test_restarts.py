@@ -68,7 +68,7 @@ def test_a_post_and_a_request_wait_for_the_successor(host, how):
 def test_with_no_successor_a_post_meets_its_deadline(host):
     tp = join(host, launch="daemon", timeout=0.3)
     host.stop()
-    with pytest.raises(commd.DeadlineError, match="the daemon has stalled or gone"):
+    with pytest.raises(commd.DeadlineError, match="there is no daemon: start commd"):
         assert_works([tp])
     with pytest.raises(commd.UnavailableError, match="cannot reach a daemon"):
         tp.suspend()
