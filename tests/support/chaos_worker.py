@@ -60,12 +60,12 @@ def persist(action):
             time.sleep(0.01)
 
 
-def has_failed(tp):
+def error_of(action, *args):
     try:
-        tp.check()
-    except commd.Error:
-        return True
-    return False
+        action(*args)
+    except commd.Error as error:
+        return error
+    return None
 
 
 def run_until_fault(tp, calls, counts):
@@ -75,18 +75,16 @@ def run_until_fault(tp, calls, counts):
         base = (np.arange(shape[0] * shape[1], dtype=np.float32) % 251).reshape(shape) + step % 9973
         expected = base * sum(range(1, tp.world_size + 1))
         out = np.full(shape, np.nan, np.float32)
-        try:
-            calls.run(base * (tp.rank + 1), out)
-        except commd.Error as error:
-            assert ((out == expected) | np.isnan(out)).all(), f"garbage at step {step}: {error}"
-            if has_failed(tp):
-                return
-            assert "suspended" in str(error), error
-            time.sleep(0.005)
-        else:
+        error = error_of(calls.run, base * (tp.rank + 1), out)
+        if error is None:
             assert (out == expected).all(), f"a wrong sum at step {step}"
             counts[tp.rank] += 1
-            time.sleep(0.001)
+        else:
+            assert ((out == expected) | np.isnan(out)).all(), f"garbage at step {step}: {error}"
+            if error_of(tp.check):
+                return
+            assert "suspended" in str(error), error
+        time.sleep(0.001)
 
 
 def main(rank, world_size, launch, counts_path):
