@@ -103,8 +103,8 @@ void keep_showing_gate(const std::stop_token& stop, const RankMemory& memory) {
       memory.platform.copy(memory.device, &memory.page.host().gates[memory.group.rank],
                            memory.group.gate, sizeof(Gate));
     }
-  } catch (
-      const Error&) {  // NOLINT(bugprone-empty-catch): the GPU has failed, as every call will say
+  } catch (const Error&) {
+    return;  // The GPU has failed, as every call will say.
   }
 }
 

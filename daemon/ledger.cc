@@ -47,7 +47,8 @@ Ledger::Charge Ledger::charge(uid_t uid, std::span<const int> devices, std::int6
       use.set_used_bytes(use.used_bytes() + bytes);
       if (pinned) use.set_pinned_bytes(use.pinned_bytes() + bytes);
     }
-    if ((user_bytes_[uid] += bytes * std::ssize(devices)) == 0) user_bytes_.erase(uid);
+    user_bytes_[uid] += bytes * std::ssize(devices);
+    if (user_bytes_[uid] == 0) user_bytes_.erase(uid);
   };
   add(rank_bytes);
   return {this, [add, rank_bytes](void*) { add(-rank_bytes); }};

@@ -125,6 +125,7 @@ class Registry {
   void advance(Lock& lock, Entry& entry, const Session& session, const Request& request,
                Gathering& gathering);
   Outcome carry_out(Lock& lock, Entry& entry, const Request& request);
+  Objections attempt(Lock& lock, Entry& entry, const Change& change, const ChangePlan& plan);
   void change_idle(Entry& entry, const ChangePlan& plan);
   Objections change_group(Lock& lock, Entry& entry, const Change& change, const ChangePlan& plan);
 

@@ -140,6 +140,7 @@ void Registry::advance(Lock& lock, Entry& entry, const Session& session, const R
 
 Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
   const Change& change = request.change;
+  const bool force = change.options.force();
   changed_.wait(lock, [&] { return !entry.changing; });
   const Clock::time_point start = Clock::now();
   for (auto pause = 1ms;; pause = std::min(2 * pause, kCancelCheck)) {
@@ -147,34 +148,13 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
     if (entry.removed) fail(ErrorCode::kNotFound, "it has been destroyed");
     const ChangePlan plan = plan_change(entry, change, platform_.granularity());
     v1::ChangeReport report = report_on(entry, plan);
-    Objections objections;
-    if (entry.awaits_return()) {
-      objections.push_back(
-          {Objection::kPassing, "its workers are not back since the daemon restarted"});
-    } else if (plan.needed && entry.session) {
-      objections = find_objections(entry, change, plan);
-    }
-    if (plan.needed && objections.empty()) {
-      ledger_.require_room(entry.record.owner_uid(), devices_of(entry.record),
-                           growth_bytes(entry, plan));
-      if (change.options.dry_run())
-        platform_.check_room(growth_bytes(entry, plan) * entry.record.spec().world_size());
-    }
-    if (change.options.dry_run() || (!plan.needed && objections.empty())) {
-      for (const Objection& objection : objections) report.add_objections(objection.text);
-      return {entry.describe(), report};
-    }
-
-    if (objections.empty() && entry.has_group()) {
-      objections = change_group(lock, entry, change, plan);
-    } else if (objections.empty()) {
-      change_idle(entry, plan);
-    }
+    const Objections objections = attempt(lock, entry, change, plan);
     if (objections.empty()) {
-      spdlog::info("{}: {} asked to {}{}; done, from {} to {}", entry.key.label(),
-                   request.caller.label(), change.label(),
-                   change.options.force() ? ", by force" : "", human_bytes(report.bytes_before()),
-                   human_bytes(report.bytes_after()));
+      if (plan.needed && !change.options.dry_run()) {
+        spdlog::info("{}: {} asked to {}{}; done, from {} to {}", entry.key.label(),
+                     request.caller.label(), change.label(), force ? ", by force" : "",
+                     human_bytes(report.bytes_before()), human_bytes(report.bytes_after()));
+      }
       publish(entry);
       return {entry.describe(), report};
     }
@@ -183,12 +163,14 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
     // Operations that force has failed may take a while to notice.
     const bool out_of_time = all_are(objections, Objection::kPassing)
                                  ? Clock::now() >= request.deadline
-                                 : waited >= (change.options.force() ? 3 : 1) * kPatience;
+                                 : waited >= (force ? 3 : 1) * kPatience;
     if (out_of_time || request.cancelled() ||
         std::ranges::count(objections, Objection::kLasting, &Objection::kind) > 0) {
-      refuse_change(change, objections);
+      if (!change.options.dry_run()) refuse_change(change, objections);
+      for (const Objection& objection : objections) report.add_objections(objection.text);
+      return {entry.describe(), report};
     }
-    if (change.options.force() && waited >= kPatienceWithForce && entry.session &&
+    if (force && waited >= kPatienceWithForce && entry.session &&
         all_are(objections, Objection::kTraffic)) {
       entry.session->abort(change.kind == Change::kReset ? FaultKind::kReset
                                                          : FaultKind::kSuspended);
@@ -196,6 +178,31 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
     changed_.wait_for(lock, pause, [] { return false; });
     changed_.wait(lock, [&] { return !entry.changing; });
   }
+}
+
+/// One try. With no objection, the change has been made, or for a dry run would have been.
+Objections Registry::attempt(Lock& lock, Entry& entry, const Change& change,
+                             const ChangePlan& plan) {
+  if (entry.awaits_return())
+    return {{Objection::kPassing, "its workers are not back since the daemon restarted"}};
+  if (!plan.needed) return {};
+  Objections objections = entry.session ? find_objections(entry, change, plan) : Objections();
+  const bool dry_run = change.options.dry_run();
+  if (dry_run && change.options.force()) {
+    std::erase_if(objections,
+                  [](const Objection& objection) { return objection.kind == Objection::kTraffic; });
+  }
+  if (!objections.empty()) return objections;
+
+  const std::int64_t rank_bytes = growth_bytes(entry, plan);
+  ledger_.require_room(entry.record.owner_uid(), devices_of(entry.record), rank_bytes);
+  if (dry_run) {
+    platform_.check_room(rank_bytes * entry.record.spec().world_size());
+    return {};
+  }
+  if (entry.has_group()) return change_group(lock, entry, change, plan);
+  change_idle(entry, plan);
+  return {};
 }
 
 void Registry::change_idle(Entry& entry, const ChangePlan& plan) {

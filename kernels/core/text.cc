@@ -74,7 +74,7 @@ std::int64_t parse_bytes(std::string_view text) {
   const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
   long double count = 0;
   const auto [end, error] =
-      std::from_chars(text.data(), text.data() + digits, count, std::chars_format::fixed);
+      std::from_chars(text.begin(), text.begin() + digits, count, std::chars_format::fixed);
   std::string unit;
   for (const char letter : text.substr(digits)) {
     if (letter != ' ') unit += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
@@ -84,7 +84,7 @@ std::int64_t parse_bytes(std::string_view text) {
   if (binary) unit.pop_back();
   const std::size_t power = unit.empty() ? 0 : kPrefixes.find(unit.front()) + 1;
   count *= std::pow(binary ? 1024.0L : 1000.0L, power);
-  if (error != std::errc() || end != text.data() + digits || unit.size() > 1 ||
+  if (error != std::errc() || end != text.begin() + digits || unit.size() > 1 ||
       (power == 0 && (!unit.empty() || text.find('.') != std::string_view::npos))) {
     fail(ErrorCode::kInvalidArgument, "{} is not a size such as 1048576, 512MiB, 512Mi or 1.5 GB",
          quote(text));

@@ -11,9 +11,8 @@ namespace commd {
 /// An NVTX range in the domain "commd", for Nsight Systems. Without a profiler it costs a test.
 class TraceRange {
  public:
-  explicit TraceRange(OpKind kind)
-      : TraceRange(name_of(kind).data()) {
-  }  // NOLINT(bugprone-suspicious-stringview-data-usage): a literal
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it views a literal
+  explicit TraceRange(OpKind kind) : TraceRange(name_of(kind).data()) {}
   TraceRange(const TraceRange&) = delete;
   TraceRange& operator=(const TraceRange&) = delete;
 

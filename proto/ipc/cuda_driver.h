@@ -82,8 +82,9 @@ class BesideCaptures {
   BesideCaptures& operator=(const BesideCaptures&) = delete;
 
  private:
-  void exchange() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  void exchange() { api_.cuThreadExchangeStreamCaptureMode(&mode_); }
 
+  const Driver& api_ = driver();
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 

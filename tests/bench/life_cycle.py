@@ -40,6 +40,8 @@ def measure_changes(group, launch):
     for _ in range(REPEATS):
         for name, step in steps.items():
             times[name].append(timed(*step))
+            if name != "suspend":
+                assert together(group, "total()") == [RANKS] * RANKS
     for name, seconds in times.items():
         show(f"`{launch}`: {name}", seconds)
 

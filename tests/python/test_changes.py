@@ -150,6 +150,8 @@ def test_a_forced_suspend_fails_the_call_that_it_cuts_off(host, launch):
     group = join_all(host, 2, launch=launch)
     waiting = in_background(group[0].all_reduce, np.ones((1, 16), np.float32))
     wait_until(lambda: host.describe()["ranks"][0]["operation"] == "1")
+    host.json("suspend", "tp", "--force", "--dry-run")
+    assert host.state() == "ready"
     host.json("suspend", "tp", "--force")
     with pytest.raises(commd.ConflictError, match="by force in mid-traffic; reset it"):
         waiting.result()

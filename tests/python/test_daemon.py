@@ -105,17 +105,19 @@ def test_plain_grpc_creates_a_buffer_and_gets_status_codes(host, channel, messag
         assert failure.value.code().name == code
 
 
+JOIN = {
+    "key": {"name": "tp"},
+    "spec": SPEC,
+    "oldest_layout_version": 1,
+    "newest_layout_version": 1,
+    "join_timeout_ms": 20000,
+    "device": {"uuid": "host"},
+}
+
+
 def attach(channel, messages, **fields):
     """The first answer to a Join, or its error."""
-    join = {
-        "key": {"name": "tp"},
-        "spec": SPEC,
-        "oldest_layout_version": 1,
-        "newest_layout_version": 1,
-        "join_timeout_ms": 20000,
-        "device": {"uuid": "host"},
-    }
-    request = json_format.ParseDict({"join": join | fields}, messages("AttachRequest")())
+    request = json_format.ParseDict({"join": JOIN | fields}, messages("AttachRequest")())
     call = channel.stream_stream("/commd.v1.BufferService/Attach")
     try:
         return messages("AttachResponse").FromString(
@@ -173,15 +175,7 @@ def test_a_token_buys_descriptors_once(host, channel, messages):
         return len(fds)
 
     def requests():
-        join = {
-            "key": {"name": "tp"},
-            "spec": SPEC,
-            "oldest_layout_version": 1,
-            "newest_layout_version": 1,
-            "join_timeout_ms": 20000,
-            "device": {"uuid": "host"},
-        }
-        yield json_format.ParseDict({"join": join}, messages("AttachRequest")()).SerializeToString()
+        yield json_format.ParseDict({"join": JOIN}, messages("AttachRequest")()).SerializeToString()
         wait_until(lambda: finished)
 
     finished = False
