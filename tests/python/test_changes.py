@@ -256,9 +256,8 @@ def test_a_resize_that_fails_halfway_changes_and_leaks_nothing(host, launch):
 def test_a_worker_that_cannot_map_a_resize_stops_it_for_all(host):
     group = join_all(host, 2, arena_bytes=0)
     before = shared_bytes(os.getpid(), host.process.pid)
-    with open("/proc/meminfo") as meminfo:
-        if int(re.search(r"MemAvailable: +(\d+)", meminfo.read())[1]) < 18 << 20:
-            pytest.skip("needs 18 GiB of free memory, though it touches none")
+    if host.ctl("resize", "tp", "--arena-bytes=8.5GiB", "--dry-run").returncode != 0:
+        pytest.skip("needs 17 GiB of free memory, though it touches none")
     alone = join(host, name="alone", arena_bytes=0)
     with pytest.raises(commd.OutOfMemoryError, match=r"rank 0 could not prepare.*16\.0 GiB"):
         alone.resize(arena_bytes=(16 << 30) + MIB)

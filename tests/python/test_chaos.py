@@ -87,6 +87,9 @@ def test_chaos(plain_node, launch, tmp_path, request):
     events = [chaos.kill, chaos.stop, chaos.resize, chaos.resize, chaos.suspend, chaos.restart]
     try:
         chaos.require_progress()
+        for undisturbed in (["suspend", "--force"], ["resize", "--max-tokens=8", "--force"]):
+            chaos.request(*undisturbed)
+            chaos.require_progress()
         for _ in range(request.config.getoption("--chaos-events")):
             chaos.random.choice(events)()
             time.sleep(chaos.random.random() * 0.03)
