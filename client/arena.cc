@@ -1,5 +1,7 @@
 #include "client/arena.h"
 
+#include <utility>
+
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 
@@ -11,6 +13,7 @@ std::shared_ptr<std::byte> Arena::allocate(std::int64_t bytes, std::int64_t aren
   const std::int64_t needed =
       round_up(std::clamp<std::int64_t>(bytes, 1, arena_bytes + 1), Staging::kAlignment);
   std::int64_t start = 0;
+  std::int64_t reached = 0;
   {
     const std::lock_guard lock(mutex_);
     std::int64_t used = 0;
@@ -26,12 +29,16 @@ std::shared_ptr<std::byte> Arena::allocate(std::int64_t bytes, std::int64_t aren
           human_bytes(bytes), human_bytes(used), human_bytes(arena_bytes));
     }
     taken_.emplace(start, start + needed);
-    pinned_bytes_ = std::max(pinned_bytes_, start + needed);
+    reached = std::exchange(pinned_bytes_, std::max(pinned_bytes_, start + needed));
   }
-  return {mapping_.base() + start, [self = shared_from_this(), start](std::byte*) {
-            const std::lock_guard lock(self->mutex_);
-            self->taken_.erase(start);
-          }};
+  std::shared_ptr<std::byte> block{mapping_.base() + start,
+                                   [self = shared_from_this(), start](std::byte*) {
+                                     const std::lock_guard lock(self->mutex_);
+                                     self->taken_.erase(start);
+                                   }};
+  if (start + needed > reached)
+    wipe_chunk(platform_, device_, mapping_.base() + reached, start + needed - reached);
+  return block;
 }
 
 std::int64_t Arena::pinned_bytes() {

@@ -14,9 +14,10 @@ namespace commd::client {
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
   Arena(Platform& platform, int device, std::int64_t reserved_bytes)
-      : mapping_(platform, {device}, reserved_bytes) {}
+      : platform_(platform), device_(device), mapping_(platform, {device}, reserved_bytes) {}
 
-  /// First fit within `arena_bytes`, aligned for any kernel. Thread-safe.
+  /// First fit within `arena_bytes`, aligned for any kernel. It shows no other buffer's bytes.
+  /// Thread-safe.
   std::shared_ptr<std::byte> allocate(std::int64_t bytes, std::int64_t arena_bytes);
 
   /// How far blocks have reached. One that was dropped still counts, since a stream may be using
@@ -28,6 +29,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
   [[nodiscard]] Mapping& mapping() { return mapping_; }
 
  private:
+  Platform& platform_;
+  int device_;
   Mapping mapping_;
   std::mutex mutex_;
   std::map<std::int64_t, std::int64_t> taken_;  // From each block's start to its end.

@@ -127,7 +127,8 @@ Attachment::Attachment(const AttachParameters& parameters)
   try {
     std::vector<UniqueFd> fds = redeem_token(socket, grant.token());
     memory = std::make_unique<RankMemory>(*platform, device, options.rank, membership, fds);
-    Remodel(*memory, membership, std::span(fds).subspan(kFirstChunkFd), 0).apply();
+    Remodel(*memory, membership, std::span(fds).subspan(kFirstChunkFd), only(options.rank), 0)
+        .apply();
     store_shared(memory->own_status().timeout_ns, settings.timeout_ns);
     store_shared(memory->own_status().usable_bytes, memory->usable_bytes(Capacity::of(membership)));
     launcher = make_launcher(*memory);

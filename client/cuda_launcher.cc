@@ -173,7 +173,10 @@ class CudaLauncher final : public Launcher {
     const gpu::DeviceScope scope(memory_.device);
     const gpu::BesideCaptures beside;
     const std::lock_guard lock(side_mutex_);
-    gpu::launch_gate_order(memory_.group, order, side_stream_.get());
+    // A stream that loses its wake to this makes the restart fail, and is then woken again.
+    std::uint32_t* wake = &memory_.page.device()->mailboxes[memory_.group.rank].wake;
+    gpu::launch_gate_order(memory_.group, order, side_stream_.get(),
+                           order.action == GateOrder::kRestart ? wake : nullptr);
     if (order.action == GateOrder::kUnguard) return 0;
     const auto deadline = std::chrono::steady_clock::now() + kPatience;
     while (!is_done(cudaStreamQuery(side_stream_.get()))) {

@@ -65,11 +65,14 @@ void Keeper::follow(const v1::AttachResponse& step) {
   if (step.has_prepare()) {
     const std::chrono::milliseconds patience(step.prepare().patience_ms());
     try {
-      prepare(pending_.emplace(Pending{step.prepare(), Clock::now() + patience}),
+      const bool resets = step.prepare().next().generation() != attachment_.membership.generation();
+      prepare(pending_.emplace(Pending{step.prepare(), Clock::now() + patience, resets}),
               *answer.mutable_prepared());
     } catch (const Error& error) {
       *answer.mutable_prepared()->mutable_problem() = to_problem(error);
     }
+  } else if (step.has_hold()) {
+    *answer.mutable_held() = hold();
   } else if (step.has_finish()) {
     settle();
     answer.mutable_finished();
@@ -83,35 +86,53 @@ void Keeper::follow(const v1::AttachResponse& step) {
   attachment_.lease->send(answer);
 }
 
+/// All of a change's GPU work comes here. The driver starts none while another thread is in a copy
+/// to or from pageable memory, and that copy may be waiting for an operation. So no rank holds
+/// graph replays yet, nor calls unless the change needs all ranks idle.
 void Keeper::prepare(Pending& change, v1::AttachRequest::Prepared& answer) {
   const TraceRange range("prepare");
   const Prepare& step = change.step;
-  const bool resets = step.next().generation() != attachment_.membership.generation();
-  if (step.drains()) {
-    answer.set_busy(true);
-    // A GPU's kernels learn of a fault only when they wait long, so healthy traffic must be told.
-    if (memory_.status().aborted()) launcher_.order_gate({GateOrder::kGuardAndFail});
-    guarded_ = true;
-    if (turnstile_.hold(true).busy || launcher_.has_queued_calls()) return;
-    change.failed_gate = resets;
-    change.ticket = {launcher_.order_gate({resets ? GateOrder::kGuardAndFail : GateOrder::kGuard})};
-    if (change.ticket.bits == GateOrder::kBusy) return;
-    drained_operation_ = resets ? 0 : change.ticket.begun();
-  }
-
+  if (step.drains() && !drain(change)) return answer.set_busy(true);
   std::vector<UniqueFd> fds;
   if (!step.token().empty()) fds = redeem_token(attachment_.socket, step.token());
-  change.remodel = std::make_unique<Remodel>(memory_, step.next(), fds, drained_operation_);
-
-  if (!step.drains()) return answer.set_calls(turnstile_.hold(false).calls);
-  // A graph that is replayed from now on waits at the gate, unless that has failed. Not sooner,
-  // since the work above might have queued behind it.
-  store_shared(memory_.own_status().usable_bytes, RankStatus::kHeld);
-  if (!change.ticket.failed() && launcher_.order_gate({GateOrder::kGuard}) != change.ticket.bits)
-    return;
-  memory_.publish_stakes();
-  answer.set_busy(false);
+  change.remodel = std::make_unique<Remodel>(memory_, step.next(), fds, step.readies_slots_of(),
+                                             drained_operation_);
   answer.set_operation(change.ticket.begun());
+}
+
+/// Holds the calls and guards the gate. False if an operation is running or queued.
+bool Keeper::drain(Pending& change) {
+  // A GPU's kernels learn of a fault only when they wait long, so healthy traffic must be told.
+  if (memory_.status().aborted()) {
+    guarded_ = true;
+    launcher_.order_gate({GateOrder::kGuardAndFail});
+  }
+  if (turnstile_.hold(true).busy || launcher_.has_queued_calls()) return false;
+  store_shared(memory_.own_status().knocked, 0U);
+  guarded_ = true;
+  change.failed_gate = change.resets;
+  change.ticket = {
+      launcher_.order_gate({change.resets ? GateOrder::kGuardAndFail : GateOrder::kGuard})};
+  if (change.ticket.bits == GateOrder::kBusy) return false;
+  drained_operation_ = change.resets ? 0 : change.ticket.begun();
+  return true;
+}
+
+/// From here until the verdict has been applied, nothing may wait for the GPU.
+v1::AttachRequest::Held Keeper::hold() {
+  v1::AttachRequest::Held answer;
+  if (!pending_ || !pending_->remodel) {
+    answer.set_busy(true);
+  } else if (pending_->step.drains()) {
+    // A graph that is replayed from now on waits at the gate, and an earlier one has knocked.
+    RankStatus& own = memory_.own_status();
+    store_before_loads(own.usable_bytes, RankStatus::kHeld);
+    answer.set_busy(!pending_->ticket.failed() && load_shared(own.knocked) != 0);
+    memory_.publish_stakes();
+  } else {
+    answer.set_calls(turnstile_.hold(false).calls);
+  }
+  return answer;
 }
 
 /// Makes the pending change if it was taken, and otherwise calls it off for all ranks.
@@ -133,18 +154,17 @@ void Keeper::settle() {
 
 void Keeper::apply(Pending& change) {
   const Prepare& step = change.step;
-  const bool resets = step.next().generation() != attachment_.membership.generation();
   change.remodel->apply();
   attachment_.membership = step.next();
   const Capacity capacity = Capacity::of(step.next());
-  if (resets) {
+  store_shared(memory_.own_status().usable_bytes, memory_.usable_bytes(capacity));
+  if (change.resets) {
     watchdog_.forget_fault();
     // A graph that began before the reset must not pair its later operations with others' first.
     if (launcher_.order_gate({GateOrder::kRestart, change.ticket}) == GateOrder::kBusy) {
       memory_.report(FaultKind::kReset);
     }
   }
-  store_shared(memory_.own_status().usable_bytes, memory_.usable_bytes(capacity));
   {
     const std::lock_guard lock(mutex_);
     spec_ = step.next().spec();

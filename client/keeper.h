@@ -31,6 +31,7 @@ class Keeper {
   struct Pending {
     Prepare step;
     Clock::time_point deadline;
+    bool resets = false;
     Ticket ticket{};  // When it was drained.
     bool failed_gate = false;
     std::unique_ptr<Remodel> remodel{};
@@ -39,6 +40,8 @@ class Keeper {
   void run(const std::stop_token& stop);
   void follow(const v1::AttachResponse& step);
   void prepare(Pending& change, v1::AttachRequest::Prepared& answer);
+  bool drain(Pending& change);
+  v1::AttachRequest::Held hold();
   void settle();
   void apply(Pending& change);
   void open_gate();

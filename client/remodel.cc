@@ -8,7 +8,7 @@
 namespace commd::client {
 
 Remodel::Remodel(RankMemory& memory, const v1::Membership& next, std::span<UniqueFd> fds,
-                 std::uint64_t operation)
+                 RankSet readies, std::uint64_t operation)
     : memory_(memory),
       layout_(next.layout()),
       owners_(ChunkOwners::mapped_by(memory.group.rank, next)) {
@@ -20,7 +20,7 @@ Remodel::Remodel(RankMemory& memory, const v1::Membership& next, std::span<Uniqu
     pieces_.push_back({place, PrivateFd(std::move(fds[pieces_.size()]))});
   });
   try {
-    for (Piece& piece : pieces_) prepare(piece, operation);
+    for (Piece& piece : pieces_) prepare(piece, readies, operation);
   } catch (...) {
     undo();
     throw;
@@ -36,7 +36,7 @@ Remodel::Range Remodel::range_of(Region region, int rank) const {
   return {mapping, 0, mapping.bytes()};
 }
 
-void Remodel::prepare(Piece& piece, std::uint64_t operation) {
+void Remodel::prepare(Piece& piece, RankSet readies, std::uint64_t operation) {
   const ChunkPlace& place = piece.place;
   const Range range = range_of(place.region, place.rank);
   const std::int64_t offset = range.begin + place.offset;
@@ -49,7 +49,11 @@ void Remodel::prepare(Piece& piece, std::uint64_t operation) {
     range.mapping.map(offset, piece.fd.fd(), place.bytes);
     piece.mapped = true;
   }
-  if (place.rank != memory_.group.rank) return;
+  // Nothing reads staging before it writes it, and the arena wipes what it newly hands out.
+  const std::int64_t live_bytes =
+      place.region == Region::kArena ? std::min(memory_.arena->pinned_bytes() - offset, place.bytes)
+                                     : 0;
+  if (is_slot(place.region) ? !includes(readies, place.rank) : live_bytes <= 0) return;
 
   Platform& platform = memory_.platform;
   std::optional<Mapping> aside;
@@ -60,12 +64,9 @@ void Remodel::prepare(Piece& piece, std::uint64_t operation) {
     return initialise_slot_chunk(platform, memory_.device, chunk, place.offset, place.bytes,
                                  operation);
   }
-  wipe_chunk(platform, memory_.device, chunk, place.bytes);
-  if (place.region != Region::kArena || piece.mapped) return;
+  if (piece.mapped) return wipe_chunk(platform, memory_.device, chunk, live_bytes);
   // Tensors in a chunk that is replaced keep their values.
-  const std::int64_t live_bytes = std::min(memory_.arena->pinned_bytes() - offset, place.bytes);
-  if (live_bytes > 0)
-    platform.copy(memory_.device, chunk, range.mapping.base() + offset, live_bytes);
+  platform.copy(memory_.device, chunk, range.mapping.base() + offset, live_bytes);
 }
 
 void Remodel::undo() noexcept {

@@ -11,12 +11,13 @@ namespace commd::client {
 /// A change to a rank's memory. Building one does all that can be done while the old memory is in
 /// use, and dropping it undoes that.
 ///
-/// The rank's own new chunks are made ready here, so that peers can write to them as soon as they
-/// hear the verdict, whether or not this rank has.
+/// New slot chunks are made ready here, so that peers can write to them as soon as they hear the
+/// verdict, whether or not their owner has.
 class Remodel {
  public:
-  /// `fds` are the chunks that `next` does not keep. The rank has finished `operation` operations.
-  Remodel(RankMemory& memory, const v1::Membership& next, std::span<UniqueFd> fds,
+  /// `fds` are the chunks that `next` does not keep. It readies the slots of the ranks in
+  /// `readies`, which have finished `operation` operations.
+  Remodel(RankMemory& memory, const v1::Membership& next, std::span<UniqueFd> fds, RankSet readies,
           std::uint64_t operation);
   ~Remodel();
   Remodel(const Remodel&) = delete;
@@ -39,7 +40,7 @@ class Remodel {
   };
 
   [[nodiscard]] Range range_of(Region region, int rank) const;
-  void prepare(Piece& piece, std::uint64_t operation);
+  void prepare(Piece& piece, RankSet readies, std::uint64_t operation);
   void undo() noexcept;
 
   RankMemory& memory_;

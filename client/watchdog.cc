@@ -30,7 +30,6 @@ void Watchdog::forget_fault() {
   const std::lock_guard lock(mutex_);
   fault_logged_ = false;
   awaited_ = 0;
-  store_shared(memory_.mailbox().wake, 0U);
 }
 
 void Watchdog::run(const std::stop_token& stop) {

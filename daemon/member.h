@@ -64,6 +64,7 @@ struct Member {
   Tokens::Token token;
   int unanswered = 0;
   std::optional<v1::AttachRequest::Prepared> prepared;
+  std::optional<v1::AttachRequest::Held> held;
   bool gone = false;
   /// What the worker still maps of a buffer that was destroyed.
   Ledger::Charge pinned;

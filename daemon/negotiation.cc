@@ -15,6 +15,17 @@ constexpr std::chrono::milliseconds kAnswerPatience = 5s;
 // A new worker may have to open a CUDA context and load its kernels.
 constexpr std::chrono::milliseconds kNewcomerPatience = 60s;
 
+/// When one rank grows the buffer, its peers may be waiting for its next operation, in a way that
+/// keeps them from starting any GPU work. So it does theirs.
+RankSet slots_to_ready(const Session& session, const Change& change, bool drains, int rank) {
+  const int asker = change.options.participant().rank();
+  const bool one_rank_asks = change.options.has_participant() && !change.is_collective() &&
+                             !drains && asker >= 0 && asker < session.world_size() &&
+                             includes(session.attached(), asker);
+  if (!one_rank_asks) return only(rank);
+  return rank == asker ? first_ranks(session.world_size()) : 0;
+}
+
 }  // namespace
 
 void offer_grant(Member& member, Tokens& tokens, const v1::Membership& membership,
@@ -58,18 +69,35 @@ RankSet Negotiation::await(const std::vector<std::shared_ptr<Member>>& members,
   }
 }
 
+/// Waits for every rank's answer, and objects if one is silent or busy.
+template <class Answer>
+Objections Negotiation::collect(std::optional<Answer> Member::* answer) {
+  const RankSet silent = await(asked_, kAnswerPatience,
+                               [&](const Member& member) { return (member.*answer).has_value(); });
+  if (silent != 0) {
+    return {{Objection::kPassing, fmt::format("{} did not answer in {} s, and may be stopped",
+                                              session_->name(silent), kAnswerPatience / 1s)}};
+  }
+  for (const auto& member : asked_) {
+    if (((*member).*answer).value_or(Answer()).busy())
+      return {{Objection::kTraffic, session_->name(only(member->rank())) + " is in mid-traffic"}};
+  }
+  return {};
+}
+
 Objections Negotiation::prepare(v1::Membership next, const std::shared_ptr<const Storage>& storage,
-                                bool drains, bool in_step) {
+                                bool drains, const Change& change) {
   next_ = std::move(next);
   next_.set_revision(session_->page().change.open());
-  const auto patience = 2 * kAnswerPatience + (session_->vacant() == 0 ? 0s : kNewcomerPatience);
+  const auto patience = 3 * kAnswerPatience + (session_->vacant() == 0 ? 0s : kNewcomerPatience);
   for (const auto& member : session_->members()) {
     if (!member) continue;
     v1::AttachResponse step;
     v1::AttachResponse::Prepare& prepare = *step.mutable_prepare();
     *prepare.mutable_next() = next_;
     prepare.set_drains(drains);
-    prepare.set_in_step(in_step);
+    prepare.set_in_step(change.is_collective());
+    prepare.set_readies_slots_of(slots_to_ready(*session_, change, drains, member->rank()));
     prepare.set_patience_ms(patience.count());
     std::vector<int> fds =
         storage->chunk_fds(next_.layout(), ChunkOwners::mapped_by(member->rank(), next_));
@@ -78,30 +106,29 @@ Objections Negotiation::prepare(v1::Membership next, const std::shared_ptr<const
       prepare.set_token(*member->token);
     }
     member->prepared.reset();
+    member->held.reset();
     member->ask(std::move(step));
     asked_.push_back(member);
   }
-  const RankSet silent = await(asked_, kAnswerPatience,
-                               [](const Member& member) { return member.prepared.has_value(); });
-  if (silent != 0) {
-    return {{Objection::kPassing, fmt::format("{} did not answer in {} s, and may be stopped",
-                                              session_->name(silent), kAnswerPatience / 1s)}};
+  Objections objections = collect(&Member::prepared);
+  for (const auto& member : asked_) {
+    if (member->prepared) throw_any_problem(*member, member->prepared->problem(), "prepare");
   }
-  return judge_answers(drains);
+  return objections.empty() && drains ? compare_operations() : objections;
 }
 
-Objections Negotiation::judge_answers(bool drains) const {
+Objections Negotiation::hold() {
+  v1::AttachResponse step;
+  step.mutable_hold();
+  for (const auto& member : asked_) member->ask(step);
+  return collect(&Member::held);
+}
+
+Objections Negotiation::compare_operations() const {
   const auto answer_of = [](const auto& member) {
     return member->prepared.value_or(v1::AttachRequest::Prepared());
   };
-  for (const auto& member : asked_)
-    throw_any_problem(*member, answer_of(member).problem(), "prepare");
-  if (!drains) return {};
   const auto name = [&](const auto& member) { return session_->name(only(member->rank())); };
-  for (const auto& member : asked_) {
-    if (answer_of(member).busy())
-      return {{Objection::kTraffic, name(member) + " is in mid-traffic"}};
-  }
   // The ranks of a failed buffer are not in step anyway.
   if (session_->has_failed()) return {};
   const std::uint64_t first = answer_of(asked_.front()).operation();
@@ -143,7 +170,7 @@ void Negotiation::bring_in_replacements(const std::shared_ptr<const Storage>& st
 bool Negotiation::take() {
   std::uint64_t calls = 0;
   for (const auto& member : asked_) {
-    if (member->prepared) calls = std::max(calls, member->prepared->calls());
+    if (member->held) calls = std::max(calls, member->held->calls());
   }
   ChangeVerdict& verdict = session_->page().change;
   store_shared(verdict.first_call, calls + 1);

@@ -7,7 +7,7 @@
 
 namespace commd::daemon {
 
-/// Takes a running group through the two steps of one change; see attach.proto. Its waits release
+/// Takes a running group through the steps of one change; see attach.proto. Its waits release
 /// the registry's lock.
 class Negotiation {
  public:
@@ -21,7 +21,9 @@ class Negotiation {
 
   /// Asks the attached ranks to get ready for `next`. Throws if one cannot.
   Objections prepare(v1::Membership next, const std::shared_ptr<const Storage>& storage,
-                     bool drains, bool in_step);
+                     bool drains, const Change& change);
+  /// Once all are prepared, has them hold whatever the change would affect.
+  Objections hold();
   /// Has the workers that replace the vacant ranks map the buffer. Throws if one cannot.
   void bring_in_replacements(const std::shared_ptr<const Storage>& storage);
   /// Gives the verdict, seats the replacements and tells the workers. False if a worker has called
@@ -34,7 +36,9 @@ class Negotiation {
   template <class Done>
   RankSet await(const std::vector<std::shared_ptr<Member>>& members,
                 std::chrono::milliseconds patience, Done done);
-  [[nodiscard]] Objections judge_answers(bool drains) const;
+  template <class Answer>
+  Objections collect(std::optional<Answer> Member::* answer);
+  [[nodiscard]] Objections compare_operations() const;
   void announce();
 
   std::shared_ptr<Session> session_;

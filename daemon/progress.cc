@@ -36,11 +36,14 @@ void Progress::look() {
     const Gate& gate = page_.gates[index];
     Rank& rank = ranks_[index];
     const Ticket ticket{load_shared(gate.ticket)};
-    rank.inside = ticket.entries() != load_shared(gate.exits);
+    // The worker cannot always refresh its copy of the gate while a kernel waits.
+    const std::uint64_t long_wait = load_shared(page_.status.ranks[index].late) >> 16;
+    const std::uint64_t operation = std::max(ticket.begun(), long_wait);
+    rank.inside = ticket.entries() != load_shared(gate.exits) || long_wait > ticket.begun();
     rank.input_bytes = load_shared(gate.trail.input_bytes);
     // A count that falls is a reset, not traffic.
-    if (ticket.begun() > rank.operation) rank.moved = now;
-    rank.operation = ticket.begun();
+    if (operation > rank.operation) rank.moved = now;
+    rank.operation = operation;
     if (rank.timed != rank.operation) time_operations(index);
   }
 }

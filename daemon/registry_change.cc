@@ -247,7 +247,8 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change
   }
 
   Negotiation negotiation(session, tokens_, lock, changed_);
-  Objections objections = negotiation.prepare(next, storage, plan.drains, change.is_collective());
+  Objections objections = negotiation.prepare(next, storage, plan.drains, change);
+  if (objections.empty()) objections = negotiation.hold();
   if (objections.empty()) objections = find_stakes(entry, change, plan);
   if (!objections.empty()) return objections;
   if (resets) negotiation.bring_in_replacements(storage);

@@ -317,11 +317,13 @@ void Registry::receive(Member& member, const v1::AttachRequest& answer) {
                        group.layout().control_bytes() + size_bytes(group.layout().arena()), true);
     return;
   }
-  if (member.unanswered == 0 || !(answer.has_prepared() || answer.has_finished())) {
+  if (member.unanswered == 0 ||
+      !(answer.has_prepared() || answer.has_held() || answer.has_finished())) {
     fail(ErrorCode::kInvalidArgument, "the worker answered what it was not asked");
   }
   --member.unanswered;
   if (answer.has_prepared()) member.prepared = answer.prepared();
+  if (answer.has_held()) member.held = answer.held();
   changed_.notify_all();
 }
 

@@ -22,6 +22,11 @@ target_link_libraries(integration_tests PRIVATE commd_test_support commd_daemon 
 target_compile_definitions(integration_tests PRIVATE COMMD_DAEMON="$<TARGET_FILE:commd_main>")
 add_dependencies(integration_tests commd_main)
 
+if(COMMD_CUDA)
+  add_library(gpu_fault MODULE support/gpu_fault.cc)
+  target_link_libraries(gpu_fault PRIVATE CUDA::toolkit ${CMAKE_DL_LIBS} Threads::Threads)
+endif()
+
 # Compiled so that they keep up with the code. tests/fuzz/run links them with libFuzzer.
 add_library(fuzz_targets OBJECT fuzz/post.cc fuzz/transfer.cc)
 target_link_libraries(fuzz_targets PRIVATE commd_kernels)

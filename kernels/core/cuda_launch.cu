@@ -16,7 +16,9 @@ __global__ void count_rejection(Gate* gate, RankStatus* status) {
   store_shared(status->rejections, ticket.rejections() + 1U);
 }
 
-__global__ void order_gate(Gate* gate, GateOrder order, RankStatus* status) {
+__global__ void order_gate(Gate* gate, GateOrder order, RankStatus* status,
+                           std::uint32_t* to_clear) {
+  if (to_clear != nullptr) store_before_loads(*to_clear, 0U);
   store_shared(status->gate_answer, gate->obey(order));
 }
 
@@ -52,8 +54,9 @@ void launch_rejection(const Group& group, Stream stream) {
   check_runtime(cudaGetLastError(), "record a refused call");
 }
 
-void launch_gate_order(const Group& group, GateOrder order, Stream stream) {
-  order_gate<<<1, 1, 0, stream>>>(group.gate, order, &group.status->ranks[group.rank]);
+void launch_gate_order(const Group& group, GateOrder order, Stream stream,
+                       std::uint32_t* to_clear) {
+  order_gate<<<1, 1, 0, stream>>>(group.gate, order, &group.status->ranks[group.rank], to_clear);
   check_runtime(cudaGetLastError(), "guard the gate");
 }
 

@@ -26,7 +26,9 @@ void load_gate_kernels();
 /// Counts a call that this rank refused, at its place in `stream`, so that no peer waits for it.
 void launch_rejection(const Group& group, Stream stream);
 
-/// Runs Gate::obey(), whose answer goes to RankStatus::gate_answer.
-void launch_gate_order(const Group& group, GateOrder order, Stream stream);
+/// Runs Gate::obey(), whose answer goes to RankStatus::gate_answer. `to_clear`, if there is one, is
+/// zeroed first.
+void launch_gate_order(const Group& group, GateOrder order, Stream stream,
+                       std::uint32_t* to_clear = nullptr);
 
 }  // namespace commd::gpu

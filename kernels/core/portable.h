@@ -58,6 +58,17 @@ COMMD_HOST_DEVICE inline void fence_system() {
 #endif
 }
 
+/// Like store_shared(), and no later load_shared() passes it.
+template <class T>
+COMMD_HOST_DEVICE void store_before_loads(T& word, T value) {
+#ifdef __CUDA_ARCH__
+  store_shared(word, value);
+  __threadfence_system();
+#else
+  __atomic_exchange_n(&word, value, __ATOMIC_SEQ_CST);
+#endif
+}
+
 // Atomics on a word that only one device, or only CPUs, change.
 
 #ifdef __CUDA_ARCH__

@@ -73,6 +73,7 @@ struct alignas(64) RankStatus {
   /// For a launch that finds the gate guarded: how much of the slots, or of staging under daemon
   /// launch, is there. 0 if the buffer is suspended.
   std::int64_t usable_bytes;
+  std::uint32_t knocked;      ///< Such a launch sets this before it reads `usable_bytes`.
   std::uint64_t gate_answer;  ///< From Gate::obey().
 };
 

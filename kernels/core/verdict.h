@@ -69,11 +69,13 @@ COMMD_HOST_DEVICE Fault judge_wait(StatusPage& status, const Waiter& waiter,
 /// go on; if not, the buffer has failed already or `fault` says why it must.
 /// `pause()` sleeps briefly and returns the time waited so far.
 template <class Pause>
-COMMD_HOST_DEVICE bool pass_guard(const StatusPage& status, const Waiter& waiter,
+COMMD_HOST_DEVICE bool pass_guard(StatusPage& status, const Waiter& waiter,
                                   std::int64_t reach_bytes, Fault& fault, Pause pause) {
   // The process writes the page and then guards the gate. This has read the gate.
   fence_system();
-  const RankStatus& own = status.ranks[waiter.rank];
+  RankStatus& own = status.ranks[waiter.rank];
+  // The process holds launches and then looks for a knock, so one of the two sees the other.
+  store_before_loads(own.knocked, 1U);
   std::int64_t usable_bytes = 0;
   while ((usable_bytes = load_shared(own.usable_bytes)) == RankStatus::kHeld && !status.aborted()) {
     const std::uint64_t timeout_ns = load_shared(own.timeout_ns);

@@ -15,7 +15,6 @@ from scripted import Scripted, together
 
 RANKS = 8
 SPEC = {"max_tokens": 2048, "hidden": 7168, "dtype": "float16"}
-REPEATS = 15
 
 
 def show(what, seconds):
@@ -29,7 +28,7 @@ def timed(workers, expression):
     return max(span[2] for span in spans) - max(span[0] for span in spans)
 
 
-def measure_changes(group, launch):
+def measure_changes(group, launch, repeats):
     steps = {
         "grow to 4096 tokens": (group[:1], "tp.resize(max_tokens=4096)"),
         "shrink to 1024 tokens": (group, "tp.resize(max_tokens=1024)"),
@@ -37,7 +36,7 @@ def measure_changes(group, launch):
         "resume": (group, "tp.resume()"),
     }
     times = {name: [] for name in steps}
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         for name, step in steps.items():
             times[name].append(timed(*step))
             if name != "suspend":
@@ -46,9 +45,9 @@ def measure_changes(group, launch):
         show(f"`{launch}`: {name}", seconds)
 
 
-def measure_kills(daemon, group, launch):
+def measure_kills(daemon, group, launch, repeats):
     times = []
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         for survivor in group[1:]:
             survivor.begin("total()")
         time.sleep(0.1)
@@ -62,9 +61,9 @@ def measure_kills(daemon, group, launch):
     show(f"`{launch}`: from a kill until every survivor has its error", times)
 
 
-def measure_restarts(daemon, group, launch):
+def measure_restarts(daemon, group, launch, repeats):
     times = []
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         daemon.restart(signal.SIGKILL)
         start = time.monotonic()
         wait_until(lambda: daemon.state() == "ready")
@@ -84,7 +83,7 @@ def idle_share(daemon):
     return (ticks() - before) / os.sysconf("SC_CLK_TCK") / seconds
 
 
-def measure_scale(daemon):
+def measure_scale(daemon, repeats):
     """Through commctl, less the time that it takes to do nothing."""
 
     def run(*args):
@@ -93,21 +92,24 @@ def measure_scale(daemon):
         return time.monotonic() - start
 
     spec = ["--world-size=1", "--max-tokens=1", "--hidden=1"]
-    empty = statistics.median(run("list") for _ in range(REPEATS))
+    empty = statistics.median(run("list") for _ in range(repeats))
     for count in range(100, 1001, 100):
         creates = [run("create", f"b{count}-{index}", *spec) for index in range(100)]
         if count in (100, 1000):
             show(f"`commctl create`, up to buffer {count}", creates)
             show(
                 f"`commctl list`, for each 100 of {count} buffers",
-                [(run("list") - empty) * 100 / count for _ in range(REPEATS)],
+                [(run("list") - empty) * 100 / count for _ in range(repeats)],
             )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=["cuda", "host"], default="host")
-    backend = parser.parse_args().backend
+    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--no-overheads", action="store_true", help="skip idling and 1000 buffers")
+    options = parser.parse_args()
+    backend, repeats = options.backend, options.repeats
     print("| milliseconds | median | worst |\n| :--- | ---: | ---: |")
     idle = {}
     for launch in ("inline", "daemon"):
@@ -118,15 +120,18 @@ def main():
             ]
             try:
                 assert [worker.result() for worker in group] == [None] * RANKS
-                measure_changes(group, launch)
-                measure_kills(daemon, group, launch)
-                measure_restarts(daemon, group, launch)
-                idle[f"one `{launch}` buffer"] = idle_share(daemon)
+                measure_changes(group, launch, repeats)
+                measure_kills(daemon, group, launch, repeats)
+                measure_restarts(daemon, group, launch, repeats)
+                if not options.no_overheads:
+                    idle[f"one `{launch}` buffer"] = idle_share(daemon)
             finally:
                 for worker in group:
                     worker.kill()
+    if options.no_overheads:
+        return
     with Daemon(backend) as daemon:
-        measure_scale(daemon)
+        measure_scale(daemon, repeats)
         idle["1000 buffers with no workers"] = idle_share(daemon)
     print(
         "\nIdle, of a core:", "; ".join(f"{share:.1%} with {what}" for what, share in idle.items())

@@ -1,11 +1,13 @@
 """What was captured before a change replays after it. Real processes, on every backend."""
 
+import gc
 import time
 
 import pytest
 
 import commd
 from daemon import commctl
+from threads import in_background
 from worker import run_workers, torch
 
 
@@ -76,6 +78,30 @@ def one_rank_grows_it_under_queued_calls(w):
         replay()
 
 
+def one_rank_grows_it_while_its_peer_waits_in_a_copy(w):
+    """The driver lets no other thread of the peer start GPU work meanwhile."""
+    with w.join(timeout=4) as tp:
+        small, large = w.case(4, 1024), w.case(3000, 1024)
+        if w.rank == 0:
+            time.sleep(0.2)
+            tp.resize(max_tokens=3000)
+        small.check_sum(tp.all_reduce(small.x))
+        large.check_sum(tp.all_reduce(large.x))
+        assert not tp.empty((3000, 1024)).any()
+
+
+def an_operator_grows_it_under_calls_that_end_in_copies(w):
+    with w.join() as tp:
+        case = w.case(3000, 1024)
+        for max_tokens in range(100, 900, 100):
+            if w.rank == 0:
+                request = in_background(commctl, "resize", "tp", "--max-tokens", max_tokens)
+            done = torch.zeros(1, dtype=torch.bfloat16, device=w.device)
+            while not tp.all_reduce(done.fill_(w.rank == 0 and request.done())).cpu():
+                case.check_sum(tp.all_reduce(case.x))
+            assert w.rank != 0 or request.result().returncode == 0, request.result().stderr
+
+
 def a_timeout_is_reset(w):
     with w.join() as tp:
         replay = captured(w, tp)
@@ -125,6 +151,7 @@ def a_shrink_spares_a_graph_unless_forced(w):
         tp.resize(max_tokens=4096)
         large()
         del large
+        gc.collect()  # A traceback above holds it too.
         time.sleep(0.2)
         operate(w, "resize", "tp", "--max-tokens", 16)
         small()
@@ -135,6 +162,8 @@ def test_graphs_outlast_every_change(node, launch):
         workers_resize_and_suspend,
         an_operator_does,
         one_rank_grows_it_under_queued_calls,
+        one_rank_grows_it_while_its_peer_waits_in_a_copy,
+        an_operator_grows_it_under_calls_that_end_in_copies,
         a_timeout_is_reset,
         suspending_returns_the_gpus_memory,
         a_shrink_spares_a_graph_unless_forced,

@@ -4,6 +4,8 @@ import re
 import signal
 import time
 
+import pytest
+
 from daemon import wait_until
 from scripted import together
 
@@ -38,6 +40,28 @@ def test_survivors_are_told_and_go_on_with_a_replacement(plain_node, launch, spa
         assert plain_node.describe()["generation"] == str(generation)
 
 
+@pytest.mark.parametrize("plain_node", ["cuda"], indirect=True)
+def test_a_worker_that_only_replays_takes_part_and_exits_on_a_fault(
+    plain_node, launch, spawn_group
+):
+    survivor, victim = spawn_group(2, launch=launch, on_fault="exit")
+    for worker in (survivor, victim):
+        worker.begin("replay_for_ever()")
+
+    def operation():
+        return int(plain_node.describe()["ranks"][0]["operation"])
+
+    wait_until(lambda: operation() > 0)
+    plain_node.json("resize", "tp", "--max-tokens=90000")
+    assert "mid-traffic" in plain_node.refusal("suspend", "tp")
+    plain_node.restart()
+    wait_until(lambda: plain_node.state() == "ready")
+    before = operation()
+    wait_until(lambda: operation() > before + 10)
+    victim.kill()
+    assert survivor.process.wait(20) == 70
+
+
 def test_replacing_a_rank_that_closed_is_no_fault(host, launch, spawn, spawn_group):
     stayer, leaver = spawn_group(2, launch=launch, on_fault="exit")
     leaver.do("tp.close()")
@@ -69,6 +93,7 @@ def test_a_replacement_that_dies_or_does_not_fit_changes_nothing(host, spawn, sp
 def test_a_stopped_worker_is_late_not_dead(plain_node, launch, spawn_group):
     group = spawn_group(2, launch=launch)
     together(group, "total()")
+    wait_until(lambda: plain_node.describe()["ranks"][1]["operation"] == "1")
     group[1].process.send_signal(signal.SIGSTOP)
     group[0].begin("total()")
     wait_until(lambda: plain_node.describe()["ranks"][1]["late"])

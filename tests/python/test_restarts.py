@@ -8,7 +8,7 @@ import time
 import pytest
 
 import commd
-from daemon import wait_until
+from daemon import BIN, wait_until
 from scripted import together
 from threads import assert_works, in_background, join, join_all, on_all
 
@@ -84,6 +84,21 @@ def test_a_worker_that_dies_between_daemons_is_noticed(plain_node, launch, spawn
     replacement = spawn().begin_join(1, 2)
     assert (survivor.do("tp.reset()"), replacement.result()) == (None, None)
     assert together([survivor, replacement], "total()") == [2, 2]
+
+
+@pytest.mark.parametrize("plain_node", ["cuda"], indirect=True)
+def test_a_daemon_whose_gpu_context_has_failed_exits(plain_node, spawn_group, tmp_path):
+    group = spawn_group(2, launch="daemon")
+    trigger = tmp_path / "now"
+    preload = {"LD_PRELOAD": BIN.parent / "lib/libgpu_fault.so", "GPU_FAULT_TRIGGER": trigger}
+    plain_node.stop()
+    plain_node.start(preload)
+    assert together(group, "total()") == [2, 2]
+    trigger.touch()
+    assert plain_node.process.wait(30) == 1
+    assert "exiting, so that a new daemon can take over" in plain_node.log()
+    plain_node.start()
+    assert together(group, "total()") == [2, 2]
 
 
 def test_stopped_workers_may_come_back_late(host, launch, spawn_group):

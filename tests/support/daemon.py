@@ -56,12 +56,13 @@ class Daemon:
         self.stop()
         self.folder.cleanup()
 
-    def start(self):
+    def start(self, extra_env=None):
         config_path = self.socket.with_name("commd.toml")
         config_path.write_text(self.config)
         with self.log_path.open("w") as log:
             command = [BIN / "commd", "--backend", self.backend, "--config", config_path]
-            self.process = subprocess.Popen(command, env=os.environ | self.env, stderr=log)
+            env = os.environ | self.env | (extra_env or {})
+            self.process = subprocess.Popen(command, env=env, stderr=log)
         wait_until(lambda: "is serving" in self.log() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log()
 

@@ -16,6 +16,15 @@ def total(value=1.0):
     if last != last:
         tp.check()
     return last
+def replay_for_ever():
+    x, out = torch.ones(2, 16, device="cuda"), torch.empty(2, 16, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        tp.all_reduce(x, out=out)
+    while True:
+        graph.replay()
+        got = out.cpu()
+        assert ((got == tp.world_size) | got.isnan()).all()
 for line in sys.stdin:
     scope = globals()
     try:

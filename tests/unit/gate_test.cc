@@ -51,7 +51,9 @@ TEST_P(Gates, WithoutItsMemoryNoKernelTouchesTheSlots) {
 TEST_P(Gates, ACallThatFitsPassesTheGuard) {
   Rig rig(GetParam(), 2);
   guard(rig, kMiB);
+  EXPECT_EQ(load_shared(rig.status().ranks[1].knocked), 0);
   EXPECT_TRUE(runs_right(rig));
+  EXPECT_EQ(load_shared(rig.status().ranks[1].knocked), 1);
 }
 
 TEST_P(Gates, AHeldCallWaitsAndThenSucceeds) {
