@@ -1,9 +1,12 @@
 #include <cuda_runtime_api.h>
+#include <sched.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 
+#include "commd/error.h"
 #include "daemon/runner.h"
 #include "kernels/all_reduce/cuda.h"
 #include "kernels/core/trace_range.h"
@@ -14,20 +17,37 @@ namespace {
 
 constexpr Polling kPolling{std::chrono::milliseconds(200), 4096};
 
-/// One GPU's streams, a lane each, and the thread that launches on them.
+/// Threads launch side by side, but each spins on a core, and beyond a few they queue in the
+/// driver.
+int launch_threads_per_gpu() {
+  constexpr int kCoresPerThread = 4;
+  constexpr int kMostThreads = 4;
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return 1;
+  return std::clamp(CPU_COUNT(&cores) / kCoresPerThread, 1, kMostThreads);
+}
+
+/// One GPU's streams, a lane each, and the threads that launch on them.
 class Gpu {
  public:
-  explicit Gpu(int device)
-      : device_(device), queue_([this](const Task& task) { launch(task); }, kPolling) {}
+  explicit Gpu(int device) : device_(device) {}
 
   void prepare(int lane) {
     const gpu::DeviceScope scope(device_);
     gpu::load_all_reduce_kernels();
     if (!event_) event_ = gpu::make_event();
     if (!streams_.at(lane)) streams_.at(lane) = gpu::make_stream();
+    queues_.try_emplace(lane % threads_, [this](const Task& task) { launch(task); }, kPolling);
   }
 
-  void submit(const Task& task) { queue_.push(task); }
+  void submit(const Task& task) {
+    try {
+      if (task.seat.lanes != lanes_) change_lanes(task.seat.lanes);
+    } catch (const Error& error) {
+      report_failure(task, error);
+    }
+    queues_.at(task.seat.lane % threads_).push(task);
+  }
 
   void drain() const {
     const gpu::DeviceScope scope(device_);
@@ -49,7 +69,6 @@ class Gpu {
     // The thread serves only this GPU, so its context can stay current.
     thread_local const gpu::DeviceScope scope(device_);
     const TraceRange range(task.op.kind);
-    if (task.seat.lanes != lanes_) change_lanes(task.seat.lanes);
     gpu::launch_all_reduce(task.op, task.group, task.share, streams_.at(task.seat.lane).get(),
                            task.completion);
   }
@@ -57,6 +76,10 @@ class Gpu {
   /// Each lane's grid is sized for its buffer's lanes being all that run. So a buffer with another
   /// number of them must not start early on a stream that the last one left idle.
   void change_lanes(int lanes) {
+    for (const auto& [thread, queue] : queues_) {
+      while (!queue.idle()) std::this_thread::yield();
+    }
+    const gpu::DeviceScope scope(device_);
     for (int old_lane = 0; old_lane < lanes_; ++old_lane) {
       gpu::check_runtime(cudaEventRecord(event_.get(), streams_.at(old_lane).get()),
                          "order streams");
@@ -69,10 +92,11 @@ class Gpu {
   }
 
   int device_;
+  int threads_ = launch_threads_per_gpu();
   int lanes_ = 0;
   std::array<std::shared_ptr<CUstream_st>, kMaxRanks> streams_;
   std::shared_ptr<CUevent_st> event_;
-  TaskQueue queue_;
+  std::map<int, TaskQueue> queues_;
 };
 
 class CudaRunner final : public Runner {

@@ -22,7 +22,7 @@ class HostRunner final : public Runner {
  private:
   static void run(const Task& task) {
     if (!host::run_all_reduce(task.op, task.group)) return;
-    host::publish_change(task.mailbox->completed, task.completion.value, task.mailbox->sleepers);
+    host::publish_change(task.mailbox->completed, task.completion.number, task.mailbox->sleepers);
   }
 
   std::map<int, TaskQueue> lanes_;

@@ -92,10 +92,11 @@ void ServedBuffer::start() {
 bool ServedBuffer::has_finished(int index, std::uint32_t operation) const {
   if (operation == 0 || load_shared(page_.mailboxes[index].completed) == operation) return true;
   const Rank& rank = ranks_[index];
-  std::uint32_t completed = 0;
+  Ticket completed{};
   platform_.copy(rank.task.seat.device, &completed,
                  &reinterpret_cast<const Gate*>(rank.memory->base())->completed, sizeof completed);
-  return completed == operation;
+  return completed.bits % Ticket::kOperation == 0 &&
+         static_cast<std::uint32_t>(completed.begun()) == operation;
 }
 
 void ServedBuffer::give_up(const Error& error) const {
@@ -162,8 +163,12 @@ bool ServedBuffer::accept_post(int index) {
   const auto number = static_cast<std::uint32_t>(operation_);
   Mailbox& mailbox = pages_.at(task.seat.device).shared.device()->mailboxes[index];
   auto* gate = reinterpret_cast<Gate*>(rank.memory->base());
-  task.completion = rank.post.wants_wake() ? Completion{&mailbox.completed, number, true}
-                                           : Completion{&gate->completed, number, false};
+  task.completion = {.number = number};
+  if (rank.post.wants_wake()) {
+    task.completion.answer = reinterpret_cast<std::uint64_t*>(&mailbox.completed);
+  } else {
+    task.completion.shares = &gate->completed;
+  }
   return true;
 }
 

@@ -4,6 +4,11 @@
 
 namespace commd::daemon {
 
+void report_failure(const Task& task, const std::exception& error) {
+  spdlog::error("rank {}: {}", task.group.rank, error.what());
+  task.status->report(Reporter::kernel(task.group.rank), {FaultKind::kLaunchFailed});
+}
+
 TaskQueue::TaskQueue(std::function<void(const Task&)> run, Polling polling)
     : run_(std::move(run)),
       polling_(polling),
@@ -15,14 +20,15 @@ void TaskQueue::push(const Task& task) {
     tasks_.push_back(task);
   }
   // After the lock is free, or the polling thread would go to sleep on it.
-  ++count_;
+  ++unfinished_;
   filled_.notify_one();
 }
 
 void TaskQueue::serve(const std::stop_token& stop) {
   while (true) {
     const auto until = std::chrono::steady_clock::now() + polling_.duration;
-    for (unsigned polls = 1; count_ <= 0 && std::chrono::steady_clock::now() < until; ++polls) {
+    for (unsigned polls = 1; unfinished_ <= 0 && std::chrono::steady_clock::now() < until;
+         ++polls) {
       polling_.relax(polls);
     }
 
@@ -30,16 +36,15 @@ void TaskQueue::serve(const std::stop_token& stop) {
     if (!filled_.wait(lock, stop, [&] { return !tasks_.empty(); })) return;
     const Task task = tasks_.front();
     tasks_.pop_front();
-    --count_;
     lock.unlock();
 
     try {
       run_(task);
     } catch (const std::exception& error) {
-      spdlog::error("rank {}: {}", task.group.rank, error.what());
-      task.status->report(Reporter::kernel(task.group.rank), {FaultKind::kLaunchFailed});
+      report_failure(task, error);
     }
     --*task.unlaunched;
+    --unfinished_;
   }
 }
 

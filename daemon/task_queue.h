@@ -33,12 +33,17 @@ struct Task {
   std::atomic<int>* unlaunched = nullptr;  ///< The task's last touch of its buffer lowers this.
 };
 
+/// Logs `error`, and fails the task's buffer.
+void report_failure(const Task& task, const std::exception& error);
+
 /// A thread that runs tasks in order.
 class TaskQueue {
  public:
   TaskQueue(std::function<void(const Task&)> run, Polling polling);
 
   void push(const Task& task);
+  /// Whether every task that was pushed has run.
+  [[nodiscard]] bool idle() const { return unfinished_ == 0; }
 
  private:
   void serve(const std::stop_token& stop);
@@ -48,7 +53,7 @@ class TaskQueue {
   std::mutex mutex_;
   std::condition_variable_any filled_;
   std::deque<Task> tasks_;
-  std::atomic<int> count_{0};
+  std::atomic<int> unfinished_{0};
   std::jthread thread_;
 };
 

@@ -1,7 +1,5 @@
-// The two ways to sum. Both push to peers and poll only local memory. They work a lap at a time:
-// the block's rows in [begin, end), which fit in the slot together. send_row() starts a row. Once
-// the lap's first row is started, finish_lap() does the rest; finish_tile() does so for a kOneTile
-// share.
+// The two ways to sum. Both push to peers and poll only local memory. A row goes through send(),
+// then reduce() if the method has one, then receive() for each of its tiles.
 #pragma once
 
 #include "kernels/all_reduce/tile.cuh"
@@ -80,11 +78,6 @@ __device__ __forceinline__ void sum_in_rank_order(Round& round, Packet (&own)[kP
   for (int i = 0; i < kPackets; ++i) own[i] = sums[i].rounded();
 }
 
-/// Where a row's packets start in the slot.
-__device__ inline int slot_row(const Plan& plan, int begin, int row) {
-  return (row - begin + static_cast<int>(blockIdx.x)) * plan.slot_row_packets;
-}
-
 /// Calls `visit` for `count` ranks in a ring. Each rank starts after itself, so that they do not
 /// all write to one at a time.
 template <class Visit>
@@ -99,14 +92,15 @@ __device__ __forceinline__ void for_next_ranks(const Round& round, int count, Vi
 /// Every rank sends its whole input to every peer: one trip, (ranks - 1) x the bytes.
 struct OneShot {
   static constexpr Algorithm kAlgorithm = Algorithm::kOneShot;
+  static constexpr int kTrips = 1;
 
   template <class Share>
   static __device__ __forceinline__ void send_row(const AllReduceArgs& args, Round& round,
-                                                  const Share& share, int begin, int row,
+                                                  const Share& share, Row row,
                                                   const Share::Tile& first_tile) {
-    share.read_row(args.op.input, row, first_tile, [&](int at, const Packet& value) {
+    share.read_row(args.op.input, row.index, first_tile, [&](int at, const Packet& value) {
       const Packet packet = sendable(value);
-      const int place = slot_row(args.plan, begin, row) + interleaved(round, at);
+      const int place = row.place + interleaved(round, at);
       for_next_ranks(round, round.world_size() - 1, [&](int peer) {
         send(round.packets(peer) + (place + piece_index(round.rank(), peer) * kLinePackets),
              packet);
@@ -114,44 +108,16 @@ struct OneShot {
     });
   }
 
-  template <class Share, class Epilogue>
-  static __device__ __forceinline__ void finish_lap(const AllReduceArgs& args, Round& round,
-                                                    const Share& share, Epilogue& epilogue,
-                                                    int begin, int end) {
-    const Plan& plan = args.plan;
-    const std::byte* input = args.op.input;
-    for (int row = begin; row < end; row += plan.row_step) {
-      const int next = row + plan.row_step;
-      if (next < end) {
-        send_row(args, round, share, begin, next, share.load(input, next, share.first_tile()));
-      }
-      const bool ok = epilogue(round, row, [&](int tile) {
-        return sum(plan, round, share, slot_row(plan, begin, row), tile,
-                   share.load(input, row, tile));
-      });
-      if (!ok) return;
-    }
-  }
-
-  template <class Share, class Epilogue>
-  static __device__ __forceinline__ void finish_tile(const AllReduceArgs& args, Round& round,
-                                                     const Share& share, Epilogue& epilogue,
-                                                     const Share::Tile& input) {
-    const int row = share.first_row();
-    epilogue(round, row, [&](int tile) {
-      return sum(args.plan, round, share, slot_row(args.plan, row, row), tile, input);
-    });
-  }
-
- private:
-  template <class Share>
-  static __device__ __forceinline__ Share::Tile sum(const Plan& plan, Round& round,
-                                                    const Share& share, int pieces, int tile,
-                                                    Share::Tile values) {
+  /// `own()` gives this rank's input for the tile.
+  template <class Share, class Own>
+  static __device__ __forceinline__ Share::Tile receive(const Plan& plan, Round& round,
+                                                        const Share& share, Row row, int tile,
+                                                        Own own) {
+    typename Share::Tile values = own();
     int count = 0;
     share.for_packets(tile, [&](int, int) { ++count; });
     if (count == 0) return values;
-    Packet* inbox = round.packets(round.rank()) + (pieces + interleaved(round, tile));
+    Packet* inbox = round.packets(round.rank()) + (row.place + interleaved(round, tile));
     sum_in_rank_order<typename Share::Format>(round, values.at, count, inbox,
                                               plan.threads * (round.world_size() - 1));
     return values;
@@ -159,85 +125,50 @@ struct OneShot {
 };
 
 /// Rank r sums segment r of every row and sends it back to all: two trips, under 2 x the bytes.
-/// The three stages work on consecutive rows, so each waits for data sent a whole step earlier.
 struct TwoShot {
   static constexpr Algorithm kAlgorithm = Algorithm::kTwoShot;
+  static constexpr int kTrips = 2;
 
   template <class Share>
   static __device__ __forceinline__ void send_row(const AllReduceArgs& args, Round& round,
-                                                  const Share& share, int begin, int row,
+                                                  const Share& share, Row row,
                                                   const Share::Tile& first_tile) {
     const Plan& plan = args.plan;
-    share.read_row(args.op.input, row, first_tile, [&](int at, const Packet& value) {
+    share.read_row(args.op.input, row.index, first_tile, [&](int at, const Packet& value) {
       const auto owner = static_cast<int>(__umulhi(at, plan.piece_reciprocal));
       if (owner == round.rank()) return;
-      const int place = slot_row(plan, begin, row) +
-                        interleaved(round, at - owner * plan.piece_packets) +
+      const int place = row.place + interleaved(round, at - owner * plan.piece_packets) +
                         piece_index(round.rank(), owner) * kLinePackets;
       send(round.packets(owner) + place, sendable(value));
     });
   }
 
-  template <class Share, class Epilogue>
-  static __device__ __forceinline__ void finish_lap(const AllReduceArgs& args, Round& round,
-                                                    const Share& share, Epilogue& epilogue,
-                                                    int begin, int end) {
-    const int step = args.plan.row_step;
-    for (int row = begin; row - step < end; row += step) {
-      if (row + step < end) {
-        send_row(args, round, share, begin, row + step,
-                 share.load(args.op.input, row + step, share.first_tile()));
-      }
-      if (row < end) reduce(args, round, share, begin, row);
-      if (row == begin) continue;
-      const bool ok = epilogue(round, row - step, [&](int tile) {
-        return gather(round, share, sums_row(args.plan, round, begin, row - step), tile);
-      });
-      if (!ok) return;
-    }
-  }
-
-  template <class Share, class Epilogue>
-  static __device__ __forceinline__ void finish_tile(const AllReduceArgs& args, Round& round,
-                                                     const Share& share, Epilogue& epilogue,
-                                                     const Share::Tile& /*input*/) {
-    const int row = share.first_row();
-    reduce(args, round, share, row, row);
-    epilogue.load_early();  // Any sooner, and there would be no registers for it.
-    epilogue(round, row, [&](int tile) {
-      return gather(round, share, sums_row(args.plan, round, row, row), tile);
-    });
-  }
-
- private:
-  static __device__ int sums_row(const Plan& plan, const Round& round, int begin, int row) {
-    return slot_row(plan, begin, row) + (round.world_size() - 1) * plan.piece_packets;
-  }
-
+  /// The caller is `thread` of the `threads` that share the segment.
   template <class Share>
   static __device__ __forceinline__ void reduce(const AllReduceArgs& args, Round& round,
-                                                const Share& share, int begin, int row) {
+                                                const Share& share, Row row, int thread,
+                                                int threads) {
     const Plan& plan = args.plan;
     const int first = round.rank() * plan.piece_packets;
     const int last = min(first + plan.piece_packets, plan.row_packets);
 #pragma unroll 1
-    for (int at = first + static_cast<int>(threadIdx.x); at < last; at += plan.threads) {
-      Packet sum[1] = {share.load_packet(share.row_of(args.op.input, row), at)};
-      const int place = slot_row(plan, begin, row) + interleaved(round, at - first);
-      sum_in_rank_order<typename Share::Format>(round, sum, 1, round.packets(round.rank()) + place,
-                                                0);
+    for (int at = first + thread; at < last; at += threads) {
+      Packet sum[1] = {share.load_packet(share.row_of(args.op.input, row.index), at)};
+      Packet* inbox = round.packets(round.rank()) + (row.place + interleaved(round, at - first));
+      sum_in_rank_order<typename Share::Format>(round, sum, 1, inbox, 0);
       if (!round.ok()) return;
       // A sum holds only the canonical NaN, which is not kEmptyWord.
       for_next_ranks(round, round.world_size(), [&](int peer) {
-        send(round.packets(peer) + (sums_row(plan, round, begin, row) + at), sum[0]);
+        send(round.packets(peer) + (sums_place(plan, round, row) + at), sum[0]);
       });
     }
   }
 
-  template <class Share>
-  static __device__ __forceinline__ Share::Tile gather(Round& round, const Share& share, int sums,
-                                                       int tile) {
-    Packet* inbox = round.packets(round.rank()) + sums;
+  template <class Share, class Own>
+  static __device__ __forceinline__ Share::Tile receive(const Plan& plan, Round& round,
+                                                        const Share& share, Row row, int tile,
+                                                        Own /*own*/) {
+    Packet* inbox = round.packets(round.rank()) + sums_place(plan, round, row);
     typename Share::Tile values;
     round.wait([&] {
       bool all = true;
@@ -248,6 +179,11 @@ struct TwoShot {
     });
     share.for_packets(tile, [&](int, int at) { erase(inbox + at); });
     return values;
+  }
+
+ private:
+  static __device__ int sums_place(const Plan& plan, const Round& round, Row row) {
+    return row.place + (round.world_size() - 1) * plan.piece_packets;
   }
 };
 

@@ -10,16 +10,24 @@ namespace {
 
 using Kernel = void (*)(AllReduceArgs);
 
-enum Shape : std::uint8_t { kRagged, kLaps, kOnePacket, kTwoPackets, kShapeCount };
+enum Shape : std::uint8_t {
+  kRaggedStream,
+  kStream,
+  kRaggedTile,
+  kOnePacket,
+  kTwoPackets,
+  kShapeCount
+};
 using KernelsByShape = std::array<Kernel, kShapeCount>;
 
 template <class Format, class Method, template <class> class Epilogue>
 constexpr KernelsByShape kByShape = {
-    all_reduce_in_laps<Method, Share<Format, Ragged, 1, false>, Epilogue>,
-    all_reduce_in_laps<Method, Share<Format, Aligned, lap_tile_packets(Method::kAlgorithm), false>,
-                       Epilogue>,
+    all_reduce_streaming<Method, Share<Format, Ragged, 1, false>, Epilogue>,
+    all_reduce_streaming<Method, Share<Format, Streamed, kStreamTilePackets, false>, Epilogue>,
+    all_reduce_one_tile<Method, Share<Format, Ragged, 2, true>, Epilogue>,
     all_reduce_one_tile<Method, Share<Format, Aligned, 1, true>, Epilogue>,
-    all_reduce_one_tile<Method, Share<Format, Aligned, 2, true>, Epilogue>};
+    all_reduce_one_tile<Method, Share<Format, Aligned, most_tile_packets(Method::kAlgorithm), true>,
+                        Epilogue>};
 
 /// Indexed by 2 * has_norm + two_shot.
 using KernelTable = std::array<KernelsByShape, 4>;
@@ -41,8 +49,9 @@ Shape shape_of(const AllReduceOp& op, const Plan& plan) {
            op.input, op.residual, op.weight, op.output, op.residual_out}) {
     bits |= reinterpret_cast<std::uintptr_t>(operand);
   }
-  if (bits % kPacketBytes != 0) return kRagged;
-  if (plan.only_tile_packets == 0) return kLaps;
+  const bool ragged = bits % kPacketBytes != 0;
+  if (plan.only_tile_packets == 0) return ragged ? kRaggedStream : kStream;
+  if (ragged) return kRaggedTile;
   return plan.only_tile_packets == 1 ? kOnePacket : kTwoPackets;
 }
 
@@ -62,12 +71,13 @@ bool load_all_reduce_kernels() {
 void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare& share,
                        Stream stream, const Completion& completion) {
   const Plan plan = make_plan(op, group, share);
-  // Where ranks share a GPU, a dependent kernel that started early could take a peer's SMs.
-  const bool release_early = op.programmatic_launch && share.ranks_per_gpu == 1;
+  // Where ranks share a GPU, a dependent kernel that started at once could take a peer's SMs.
+  const Release early = share.ranks_per_gpu == 1 ? Release::kAtStart : Release::kOncePeersRun;
+  const Release release = op.programmatic_launch ? early : Release::kAtExit;
   const AllReduceArgs args{
       {group,
        Signature::make(op.kind, op.dtype, plan.algorithm, op.tokens, op.hidden, grid_code(plan)),
-       completion, new_badge(), op.tensor_bytes(), reach_bytes(plan), release_early},
+       completion, new_badge(), op.tensor_bytes(), reach_bytes(plan), release},
       op,
       plan};
 
@@ -76,7 +86,7 @@ void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare
   programmatic.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(plan.block_rows, plan.parts);
-  config.blockDim = dim3(plan.threads);
+  config.blockDim = dim3(plan.threads + plan.helper_threads);
   config.stream = stream;
   config.attrs = &programmatic;
   config.numAttrs = op.programmatic_launch ? 1 : 0;

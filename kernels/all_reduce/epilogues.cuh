@@ -173,10 +173,10 @@ class ResidualRmsNorm {
     Weights weights{};
     share_.for_packets(tile, [&](int i, int at) {
       if (wide_weight()) {
-        weights.first.at[i] = share_.template load_packet<Float32>(op_.weight, 2 * at);
-        weights.second.at[i] = share_.template load_packet<Float32>(op_.weight, 2 * at + 1);
+        weights.first.at[i] = share_.template load_common<Float32>(op_.weight, 2 * at);
+        weights.second.at[i] = share_.template load_common<Float32>(op_.weight, 2 * at + 1);
       } else {
-        weights.first.at[i] = share_.load_packet(op_.weight, at);
+        weights.first.at[i] = share_.load_common(op_.weight, at);
       }
     });
     return weights;

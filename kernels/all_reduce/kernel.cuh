@@ -2,11 +2,11 @@
 
 #include "kernels/all_reduce/algorithms.cuh"
 #include "kernels/all_reduce/epilogues.cuh"
+#include "kernels/core/ring.cuh"
 
 namespace commd::gpu {
 
-#define COMMD_ALL_REDUCE_KERNEL \
-  __global__ void __launch_bounds__(kMaxBlockThreads, kThreadsPerSm / kMaxBlockThreads)
+#define COMMD_ALL_REDUCE_KERNEL __global__ void __launch_bounds__(kThreadsPerSm, 1)
 
 /// For calls so small that each thread has one tile. Latency is all that counts, so every load
 /// flies before the ticket, and the calls are compared while the last stores drain. An extra block,
@@ -14,20 +14,29 @@ namespace commd::gpu {
 template <class Method, class Share, template <class> class Epilogue>
 COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArgs args) {
   const Share share(args.plan);
-  const int row = share.first_row();
-  const bool has_row = row < args.plan.rows;
+  const Plan& plan = args.plan;
+  const Row row = share.row(0);
+  const bool has_row = row.index < plan.rows;
   wait_for_earlier_kernels(args.round);
   typename Share::Tile input{};
   Epilogue<Share> epilogue(args, share);
   if (has_row) {
-    input = share.load(args.op.input, row, share.first_tile());
-    if constexpr (Method::kAlgorithm == Algorithm::kOneShot) epilogue.load_early();
+    input = share.load(args.op.input, row.index, share.first_tile());
+    if constexpr (Method::kTrips == 1) epilogue.load_early();
   }
 
   Round round(args.round);
   if (round.ok() && has_row) {
-    Method::send_row(args, round, share, row, row, input);
-    Method::finish_tile(args, round, share, epilogue, input);
+    Method::send_row(args, round, share, row, input);
+    if constexpr (Method::kTrips == 2) {
+      Method::reduce(args, round, share, row, static_cast<int>(threadIdx.x), plan.threads);
+      epilogue.load_early();  // Any sooner, and there would be no registers for it.
+    }
+    epilogue(round, row.index, [&](int tile) {
+      const auto sum = Method::receive(plan, round, share, row, tile, [&] { return input; });
+      round.release_dependents();
+      return sum;
+    });
   } else if (round.ok() && blockIdx.y == 0) {
     round.greet_peers();
   }
@@ -36,32 +45,83 @@ COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArg
   round.leave();
 }
 
-/// For any call, an empty one too.
+/// Step s sends the block's row s, and finishes the one that it sent Method::kTrips steps before.
+template <class Method, class Share, class Epilogue>
+__device__ __forceinline__ void stream_rows(const AllReduceArgs& args, Round& round,
+                                            const Share& share, Epilogue& epilogue,
+                                            typename Share::Tile input) {
+  const int turns = share.turns();
+  const auto load_input = [&](int turn) {
+    return turn < turns ? share.load(args.op.input, share.row(turn).index, share.first_tile())
+                        : typename Share::Tile{};
+  };
+  // One-shot has little else to do, and so starts each load a step early.
+  constexpr bool kLoadsAhead = Method::kTrips == 1;
+  for (int step = 0; step < turns + Method::kTrips; ++step) {
+    if (!kLoadsAhead && step > 0) input = load_input(step);
+    if (step < turns) Method::send_row(args, round, share, share.row(step), input);
+    if (step < Method::kTrips) {
+      if (kLoadsAhead) input = load_input(step + 1);
+      if (step == 0) round.meet_peers();
+      if (!round.sync()) return;
+      continue;
+    }
+    const Row row = share.row(step - Method::kTrips);
+    const bool ok = epilogue(round, row.index, [&](int tile) {
+      const auto sum = Method::receive(args.plan, round, share, row, tile,
+                                       [&] { return share.load(args.op.input, row.index, tile); });
+      if (kLoadsAhead) input = load_input(share.is_last(tile) ? step + 1 : turns);
+      return sum;
+    });
+    if (!ok) return;
+    if (step == Method::kTrips) round.release_dependents();
+  }
+}
+
+/// Beside stream_rows(), step s sums the segment of row s - 1 and keeps the ring from overrunning.
+template <class Method, class Share>
+__device__ __forceinline__ void help_stream(const AllReduceArgs& args, Round& round,
+                                            const Share& share) {
+  const Plan& plan = args.plan;
+  const int turns = share.turns();
+  const int steps = turns + Method::kTrips;
+  const int thread = static_cast<int>(threadIdx.x) - plan.threads;
+  // What a step sends is read in the next, so the last step sends nothing.
+  const Ring ring(round, turns > kRingTurns ? steps - 1 : 0);
+  for (int step = 0; step < steps; ++step) {
+    ring.announce(round, step);
+    if constexpr (Method::kTrips == 2) {
+      if (step > 0 && step <= turns && thread < plan.summing_threads) {
+        Method::reduce(args, round, share, share.row(step - 1), thread, plan.summing_threads);
+      }
+    }
+    ring.await_room(round, step + 1);
+    if (!round.sync()) return;
+  }
+}
+
+/// For any call, an empty one too. Each block works through its rows in steps, with one barrier a
+/// step. Whatever a step reads was sent a step earlier, so in the steady state it never waits.
 template <class Method, class Share, template <class> class Epilogue>
-COMMD_ALL_REDUCE_KERNEL all_reduce_in_laps(const __grid_constant__ AllReduceArgs args) {
+COMMD_ALL_REDUCE_KERNEL all_reduce_streaming(const __grid_constant__ AllReduceArgs args) {
   const Plan& plan = args.plan;
   const Share share(plan);
+  const bool is_helper = threadIdx.x >= plan.threads;
   wait_for_earlier_kernels(args.round);
-  int begin = share.first_row();
-  typename Share::Tile first_tile{};
-  if (begin < plan.rows) first_tile = share.load(args.op.input, begin, share.first_tile());
+  typename Share::Tile input{};
+  if (!is_helper && plan.rows > 0) {
+    input = share.load(args.op.input, share.first_row(), share.first_tile());
+  }
   Epilogue<Share> epilogue(args, share);
 
   Round round(args.round);
-  if (round.ok() && Round::block() == 0) round.greet_peers();
-  for (bool first_lap = true; round.ok(); first_lap = false) {
-    if (begin < plan.rows) Method::send_row(args, round, share, begin, begin, first_tile);
-    if (first_lap) round.meet_peers();
-    if (begin >= plan.rows) {
-      round.sync();
-      break;
-    }
-    Method::finish_lap(args, round, share, epilogue, begin, min(plan.rows, begin + plan.lap_rows));
-    begin += plan.lap_rows;
-    if (begin >= plan.rows || !round.ok() || !round.handshake()) break;
-    first_tile = share.load(args.op.input, begin, share.first_tile());
+  if (round.ok() && is_helper) {
+    help_stream<Method>(args, round, share);
+  } else if (round.ok()) {
+    if (Round::block() == 0) round.greet_peers();
+    stream_rows<Method>(args, round, share, epilogue, input);
   }
-  if (!round.ok()) epilogue.poison();
+  if (!round.ok() && !is_helper) epilogue.poison();
   round.leave();
 }
 

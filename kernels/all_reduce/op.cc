@@ -11,9 +11,8 @@
 namespace commd {
 namespace {
 
-// Two-shot sends 2 / world_size of one-shot's bytes but makes two trips. NVLink carries this much
-// in about the time that the second trip takes.
-constexpr std::int64_t kOneShotMaxSentBytes = kMiB;
+// Two-shot sends fewer bytes but makes a second trip, in which NVLink carries about this much.
+constexpr std::int64_t kBytesPerTrip = 512 * kKiB;
 
 struct Operand {
   const char* name;
@@ -105,9 +104,10 @@ void validate(const AllReduceOp& op) {
 
 Algorithm choose_algorithm(const AllReduceOp& op, int world_size) {
   if (op.algorithm != Algorithm::kAuto) return op.algorithm;
-  const bool one_shot =
-      world_size <= 2 || op.tensor_bytes() * (world_size - 1) <= kOneShotMaxSentBytes;
-  return one_shot ? Algorithm::kOneShot : Algorithm::kTwoShot;
+  const std::int64_t one_shot_bytes = op.tensor_bytes() * (world_size - 1);
+  const std::int64_t two_shot_bytes = 2 * one_shot_bytes / world_size;
+  return one_shot_bytes - two_shot_bytes <= kBytesPerTrip ? Algorithm::kOneShot
+                                                          : Algorithm::kTwoShot;
 }
 
 std::int64_t all_reduce_slot_bytes(std::int64_t tensor_bytes, int world_size) {

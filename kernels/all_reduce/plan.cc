@@ -7,11 +7,15 @@ namespace {
 
 constexpr int kWarp = 32;
 
-/// Every block of every rank must be resident at once, or they would wait for each other forever.
+/// Every block of every rank must be resident at once, or they would wait for each other forever. A
+/// default grid leaves half of each SM to a second operation, or half of the SMs if its blocks are
+/// too large for that.
 int max_blocks(int threads, int sm_budget, const GpuShare& share) {
-  const int threads_per_sm = sm_budget == 0 ? kThreadsPerSm / 2 : kThreadsPerSm;
-  const int per_sm = std::min(threads_per_sm / threads, 4);
-  int blocks = (share.sm_count - share.reserved_sms) * per_sm / share.ranks_per_gpu;
+  const int sms = share.sm_count - share.reserved_sms;
+  const int per_sm = std::min(kThreadsPerSm / threads, 8);
+  int blocks = sms * per_sm;
+  if (sm_budget == 0) blocks = per_sm == 1 ? sms / 2 : sms * (per_sm / 2);
+  blocks /= share.ranks_per_gpu;
   if (sm_budget > 0 && sm_budget < share.sm_count) blocks = std::min(blocks, sm_budget);
   return std::clamp(blocks, 1, kMaxBlocks);
 }
@@ -42,13 +46,15 @@ void lay_out_slot(Plan& plan, Algorithm algorithm, const Group& group) {
   // A piece from each peer and, for two-shot, the summed row after them.
   plan.slot_row_packets = plan.piece_packets * (one_shot ? world_size - 1 : 2 * world_size - 1);
   const auto slot_packets = static_cast<int>(group.payload_bytes() / kPacketBytes);
-  plan.lap_rows = slot_packets / std::max(plan.slot_row_packets, 1);
+  plan.slot_rows = slot_packets / std::max(plan.slot_row_packets, 1);
 }
 
 /// Gives every row blocks of its own, if they are all resident at once.
 bool try_one_tile(Plan& plan, int packets, int parts, int sm_budget, const GpuShare& share) {
   const int threads = round_up(ceil_div(plan.row_packets, packets * parts), kWarp);
-  if (plan.rows == 0 || plan.rows > plan.lap_rows || threads > kMaxBlockThreads) return false;
+  if (plan.rows == 0 || plan.rows > plan.slot_rows || threads > kMaxBlockThreads ||
+      packets > most_tile_packets(plan.algorithm))
+    return false;
   const int blocks = max_blocks(threads, sm_budget, share);
   plan.block_rows = plan.rows + 1;
   if (plan.block_rows > (parts > 1 ? std::min(blocks, Slot::kMaxSplitBlocks) : blocks) / parts)
@@ -61,24 +67,43 @@ bool try_one_tile(Plan& plan, int packets, int parts, int sm_budget, const GpuSh
   return true;
 }
 
-/// One SM is slow to move a wide row to and from many peers. Sharing the row between blocks divides
-/// that time, for one more trip to L2 if there is a norm.
-int parts_worth_having(const Plan& plan, int world_size) {
-  constexpr int kSentPacketsPerBlock = 64 * kKiB / kPacketBytes;
-  const bool fits_one_block = plan.row_packets <= (world_size <= 2 ? 2 : 1) * kMaxBlockThreads;
-  if (plan.algorithm != Algorithm::kOneShot || plan.row_packets > Slot::kMaxSplitPartials * kWarp)
-    return 1;
-  return std::max(ceil_div(plan.row_packets * (world_size - 1), kSentPacketsPerBlock),
-                  fits_one_block ? 1 : ceil_div(plan.row_packets, kMaxBlockThreads));
+/// One SM is slow to move a row to and from many peers. Sharing the row between blocks divides that
+/// time, for one more trip to L2 if there is a norm. It pays while there are few rows.
+bool try_split(Plan& plan, int world_size, int sm_budget, const GpuShare& share) {
+  constexpr int kFewBlocks = 16;
+  const bool too_wide = plan.row_packets > 2 * kMaxBlockThreads;
+  if (plan.algorithm != Algorithm::kOneShot || (world_size <= 2 && !too_wide) ||
+      plan.row_packets > Slot::kMaxSplitPartials * kWarp) {
+    return false;
+  }
+  for (const int threads : {128, 256, kMaxBlockThreads}) {
+    const int parts = ceil_div(plan.row_packets, threads);
+    const bool pays = plan.rows <= kFewBlocks / parts || threads == kMaxBlockThreads;
+    if (pays && try_one_tile(plan, 1, parts, sm_budget, share)) return true;
+  }
+  return false;
 }
 
-void plan_laps(Plan& plan, int sm_budget, const GpuShare& share) {
-  const int wanted = ceil_div(plan.row_packets, lap_tile_packets(plan.algorithm));
+/// Two packets a thread are a little faster, but then a thread polls one peer at a time.
+bool try_whole_rows(Plan& plan, int world_size, int sm_budget, const GpuShare& share) {
+  const int preferred = world_size <= 2 ? 2 : 1;
+  return try_one_tile(plan, preferred, 1, sm_budget, share) ||
+         try_one_tile(plan, 3 - preferred, 1, sm_budget, share);
+}
+
+void plan_stream(Plan& plan, int sm_budget, const GpuShare& share) {
+  constexpr int kMaxSummingThreads = 256;
+  const int wanted = ceil_div(plan.row_packets, kStreamTilePackets);
   plan.threads = round_up(ceil_div(wanted, ceil_div(wanted, kMaxBlockThreads)), kWarp);
+  plan.summing_threads = plan.algorithm == Algorithm::kTwoShot
+                             ? std::min(round_up(plan.piece_packets, kWarp), kMaxSummingThreads)
+                             : 0;
+  plan.helper_threads = plan.summing_threads + kWarp;
   plan.parts = 1;
   plan.part_packets = plan.row_packets;
-  const int blocks = max_blocks(plan.threads, sm_budget, share);
-  plan.block_rows = plan.row_step = std::max(std::min({plan.rows, blocks, plan.lap_rows}), 1);
+  const int blocks = max_blocks(plan.threads + plan.helper_threads, sm_budget, share);
+  const int rings = plan.rows <= plan.slot_rows ? plan.rows : plan.slot_rows / kRingTurns;
+  plan.block_rows = plan.row_step = std::max(std::min(blocks, rings), 1);
 }
 
 }  // namespace
@@ -87,30 +112,20 @@ Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share)
   Plan plan{};
   choose_rows(plan, op, share);
   lay_out_slot(plan, choose_algorithm(op, group.world_size), group);
-  if (plan.lap_rows == 0) lay_out_slot(plan, Algorithm::kTwoShot, group);
-  const auto one_tile = [&](int packets, int parts) {
-    return try_one_tile(plan, packets, parts, op.sm_budget, share);
-  };
-  if (!one_tile(1, parts_worth_having(plan, group.world_size)) && !one_tile(1, 1) &&
-      !one_tile(2, 1)) {
-    plan_laps(plan, op.sm_budget, share);
+  if (plan.slot_rows < std::clamp(plan.rows, 1, kRingTurns))
+    lay_out_slot(plan, Algorithm::kTwoShot, group);
+  if (!try_split(plan, group.world_size, op.sm_budget, share) &&
+      !try_whole_rows(plan, group.world_size, op.sm_budget, share)) {
+    plan_stream(plan, op.sm_budget, share);
   }
-  plan.lap_rows = plan.rows <= plan.lap_rows ? std::max(plan.rows, 1)
-                                             : plan.lap_rows - plan.lap_rows % plan.row_step;
+  plan.slot_rows = std::clamp(plan.rows, 1, kRingTurns * plan.row_step);
   return plan;
 }
 
 std::int64_t reach_bytes(const Plan& plan) {
-  return Slot::kPayloadOffset + std::int64_t{plan.lap_rows} * plan.slot_row_packets * kPacketBytes;
+  return Slot::kPayloadOffset + std::int64_t{plan.slot_rows} * plan.slot_row_packets * kPacketBytes;
 }
 
-/// Slots are whole units, so of two plans with one grid and other laps, one reaches a later unit.
-std::uint32_t grid_code(const Plan& plan) {
-  constexpr std::int64_t kUnitBytes = 2 * kMiB;
-  constexpr int kUnitsShift = 16;
-  static_assert(Slot::kMaxBytes / kUnitBytes < 1 << 4);
-  const auto units = static_cast<std::uint32_t>(ceil_div(reach_bytes(plan), kUnitBytes));
-  return units << kUnitsShift | (plan.parts * 2 * kMaxBlocks + plan.row_step);
-}
+std::uint32_t grid_code(const Plan& plan) { return plan.parts * 2 * kMaxBlocks + plan.row_step; }
 
 }  // namespace commd::gpu

@@ -7,26 +7,27 @@
 
 namespace commd::gpu {
 
-/// With the kernels' 64 registers a thread, an SM holds two of the largest blocks.
-inline constexpr int kMaxBlockThreads = 512;
-inline constexpr int kThreadsPerSm = 1024;
+inline constexpr int kMaxBlockThreads = 512;  ///< Helpers apart.
+inline constexpr int kThreadsPerSm = 1024;    ///< With the kernels' 64 registers a thread.
 inline constexpr int kPacketBytes = 16;
 inline constexpr int kLinePackets = 8;  ///< Senders never share a 128-byte line.
 
-/// The packets that a thread has in flight when it works through many. Two-shot has registers for
-/// one.
-constexpr int lap_tile_packets(Algorithm algorithm) {
+inline constexpr int kStreamTilePackets = 2;
+
+/// For a call of one tile a thread. Two-shot is faster streamed than with two.
+constexpr int most_tile_packets(Algorithm algorithm) {
   return algorithm == Algorithm::kOneShot ? 2 : 1;
 }
 
 /// How a call is laid over thread blocks and slots. It depends only on what ranks agree on.
 ///
-/// Block (x, y) takes part y of row x and of every `row_step` rows after. Row r passes
-/// through row r % lap_rows of the slot. With several laps, `lap_rows` is a multiple of `row_step`,
-/// so a block only ever reuses its own part of the slot.
+/// Block (x, y) takes part y of row x and of every `row_step` rows after. It goes round
+/// kRingTurns rows of the slot, likewise `row_step` apart, so it only ever reuses its own.
 struct Plan {
   Algorithm algorithm;
-  int threads;
+  int threads;            ///< That hold tiles.
+  int helper_threads;     ///< A streaming block's further threads.
+  int summing_threads;    ///< Those of them that sum the rank's segment.
   int only_tile_packets;  ///< 1 or 2 if that is all a thread has to do, or else 0.
   int rows;               ///< Without a norm, several tokens may be folded into a row.
   int row_elements;
@@ -35,7 +36,7 @@ struct Plan {
   int block_rows;  ///< The grid is this by `parts`. Blocks beyond `row_step` have no rows.
   int parts;
   int part_packets;
-  int lap_rows;
+  int slot_rows;
   int piece_packets;  ///< What one sender has of a slot row: a row (one-shot) or a segment.
   int slot_row_packets;
   std::uint32_t piece_reciprocal;  ///< 2^32 / piece_packets, rounded up.

@@ -17,6 +17,12 @@ struct AllReduceArgs {
   Plan plan;
 };
 
+/// A row of the call, and the packet of the slot at which it starts.
+struct Row {
+  int index;
+  int place;
+};
+
 /// The block's share of the call. A thread walks a row in tiles of kPackets packets, a block's
 /// width apart; a tile is named by the index of its first packet.
 ///
@@ -27,8 +33,8 @@ class Share {
   using Format = FormatType;
   static constexpr int kPackets = kTilePackets;
   static constexpr bool kOneTile = kIsOneTile;
-  /// Ragged kernels stand in for any other, so they too must cope with a row split between blocks.
-  static constexpr bool kMaySplit = kPackets == 1 && (kOneTile || std::is_same_v<Access, Ragged>);
+  /// A ragged kernel stands in for those of either tile size.
+  static constexpr bool kMaySplit = kOneTile && (kPackets == 1 || std::is_same_v<Access, Ragged>);
 
   struct Tile {
     Packet at[kPackets];
@@ -37,6 +43,15 @@ class Share {
   __device__ explicit Share(const Plan& plan) : plan_(plan) {}
 
   static __device__ int first_row() { return static_cast<int>(blockIdx.x); }
+  /// The block's `turn`-th row.
+  [[nodiscard]] __device__ Row row(int turn) const {
+    const auto ring_turn = static_cast<int>(static_cast<unsigned>(turn) % kRingTurns);
+    return {first_row() + turn * plan_.row_step,
+            (first_row() + ring_turn * plan_.row_step) * plan_.slot_row_packets};
+  }
+  [[nodiscard]] __device__ int turns() const {
+    return ceil_div(plan_.rows - first_row(), plan_.row_step);
+  }
   [[nodiscard]] __device__ int first_tile() const {
     return begin() + static_cast<int>(threadIdx.x);
   }
@@ -62,9 +77,14 @@ class Share {
     return tensor + std::int64_t{row} * (plan_.row_elements * int{sizeof(typename Format::Bits)});
   }
 
-  template <class As = Format>
   [[nodiscard]] __device__ Packet load_packet(const std::byte* row, int packet) const {
-    return Access::template load<As>(row, packet, plan_.row_elements);
+    return Access::template load<Format>(row, packet, plan_.row_elements);
+  }
+
+  /// For a vector that every row reads.
+  template <class As = Format>
+  [[nodiscard]] __device__ Packet load_common(const std::byte* vector, int packet) const {
+    return Access::Reused::template load<As>(vector, packet, plan_.row_elements);
   }
 
   __device__ void store_packet(std::byte* row, int packet, const Packet& value) const {

@@ -10,6 +10,8 @@ namespace commd::gpu {
 
 /// For rows that start on a packet boundary and hold whole packets.
 struct Aligned {
+  using Reused = Aligned;
+
   template <class Format>
   static __device__ Packet load(const std::byte* row, int packet, int /*elements*/) {
     const uint4 words = reinterpret_cast<const uint4*>(row)[packet];
@@ -23,8 +25,27 @@ struct Aligned {
   }
 };
 
+/// Like Aligned, for tensors that pass through once. L2 evicts these first, and so keeps the slots.
+struct Streamed {
+  using Reused = Aligned;
+
+  template <class Format>
+  static __device__ Packet load(const std::byte* row, int packet, int /*elements*/) {
+    const uint4 words = __ldcs(reinterpret_cast<const uint4*>(row) + packet);
+    return {{words.x, words.y, words.z, words.w}};
+  }
+
+  template <class Format>
+  static __device__ void store(std::byte* row, int packet, int /*elements*/, const Packet& value) {
+    __stcs(reinterpret_cast<uint4*>(row) + packet,
+           {value.words[0], value.words[1], value.words[2], value.words[3]});
+  }
+};
+
 /// For any row. Elements past its end read as zero and are not written.
 struct Ragged {
+  using Reused = Ragged;
+
   template <class Format>
   static __device__ Packet load(const std::byte* row, int packet, int elements) {
     const int first = packet * Values<Format>::kCount;

@@ -64,7 +64,7 @@ struct Gate {
   alignas(128) std::uint64_t exits;      ///< Shares of the blocks that have left.
   alignas(128) std::uint64_t occupants;  ///< Sum of the badges of the blocks inside.
   alignas(128) std::uint64_t looked_ns;  ///< When a waiting thread last read the status page.
-  alignas(128) std::uint32_t completed;  ///< The last post that the daemon finished.
+  alignas(128) std::uint64_t completed;  ///< Shares of the daemon's blocks that have succeeded.
   alignas(128) Trail trail;
 
   /// Never waits. Returns the ticket, or GateOrder::kBusy.
@@ -85,7 +85,7 @@ struct Gate {
   COMMD_HOST_DEVICE std::uint64_t restart(Ticket expected) {
     if (!compare_and_swap(ticket, expected.bits, Ticket::kGuarded)) return GateOrder::kBusy;
     fetch_add(exits, 0 - expected.entries());
-    store_shared(completed, 0U);
+    store_shared(completed, std::uint64_t{0});
     trail.clear();
     // A hand-off occupies the gate before it takes a ticket, and may have seen the failure.
     fence_system();

@@ -15,6 +15,9 @@ struct alignas(64) HostBarrier {
   std::uint32_t sleepers;
 };
 
+/// How many rows of the slot a block goes round when it has many to send.
+inline constexpr int kRingTurns = 4;
+
 /// Memory that peers write into. A rank has two slots and operations alternate between them. Two
 /// are enough: a peer can start operation n + 2 only after it has this rank's header of n + 1,
 /// which is sent when n has finished here.
@@ -32,8 +35,8 @@ struct Slot {
   Gate daemon_gate;
   HostBarrier barrier;  ///< The group uses the one in the first slot of rank 0.
   alignas(256) Header headers[kMaxRanks];
-  /// Handshakes so far between the blocks of one index; entry [block][rank] is that rank's count.
-  alignas(256) std::uint32_t laps[kMaxBlocks][kMaxRanks];
+  /// Steps so far of the blocks of one index; entry [block][rank] is that rank's count. See Ring.
+  alignas(256) std::uint32_t steps[kMaxBlocks][kMaxRanks];
   /// Sums of squares passed between this rank's blocks when they share a row.
   std::uint32_t partials[kMaxSplitBlocks][kMaxSplitPartials];
 
@@ -73,10 +76,15 @@ struct Greetings {
 
 /// How an operation that the daemon runs tells the worker. Empty for an inline launch.
 struct Completion {
-  std::uint32_t* word = nullptr;  ///< Set to `value` if the operation succeeds.
-  std::uint32_t value = 0;
-  /// Whether to set the next word to 1 as well, success or not. The pair is then 8-byte aligned.
-  bool wakes = false;
+  /// For a worker's kernel: each block that succeeds adds its Ticket::share() here.
+  std::uint64_t* shares = nullptr;
+  /// For a worker's stream: the high half becomes 1, and on success the low half `number`.
+  std::uint64_t* answer = nullptr;
+  std::uint32_t number = 0;
+
+  [[nodiscard]] COMMD_HOST_DEVICE bool is_wanted() const {
+    return shares != nullptr || answer != nullptr;
+  }
 };
 
 /// The part of a GPU that one rank may count on. All ranks of a buffer must use the same.

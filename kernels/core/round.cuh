@@ -10,6 +10,9 @@
 
 namespace commd::gpu {
 
+/// When a programmatic dependent of the kernel may start.
+enum class Release : std::uint8_t { kAtExit, kAtStart, kOncePeersRun };
+
 /// Must be a __grid_constant__ parameter, since Round keeps its address.
 struct RoundArgs {
   Group group;
@@ -18,14 +21,14 @@ struct RoundArgs {
   std::uint64_t badge;  ///< From new_badge().
   std::int64_t input_bytes;
   std::int64_t reach_bytes;  ///< How much of a slot the launch touches.
-  bool release_dependents_early;
+  Release release;
 };
 
 /// With programmatic dependent launch, nothing may be read before this.
 __device__ inline void wait_for_earlier_kernels([[maybe_unused]] const RoundArgs& args) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (args.release_dependents_early) asm volatile("griddepcontrol.launch_dependents;");
+  if (args.release == Release::kAtStart) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -102,48 +105,43 @@ class Round {
     if (!spin_until(ready, patient)) failed_ = true;
   }
 
-  /// A block barrier that also shares failure.
+  /// A block barrier that also shares failure. Warps may come to it from different places.
   __device__ bool sync() {
-    failed_ = __syncthreads_or(static_cast<int>(failed_)) != 0;
+    int failed = static_cast<int>(failed_);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.s32 p, %0, 0; barrier.red.or.pred p, 0, p; selp.s32 %0, 1, 0, p; }"
+        : "+r"(failed)::"memory");
+    failed_ = failed != 0;
     return ok();
   }
 
-  /// Returns once the same block of every rank has erased what it received, so that the block may
-  /// use its part of the slot again.
-  __device__ bool handshake() {
-    auto& counts = slot(rank()).laps[block()];
-    const std::uint32_t lap = load_shared(counts[rank()]) + 1;
-    if (!sync()) return false;
-    if (threadIdx.x == rank()) store_shared(counts[rank()], lap);
-    if (is_envoy()) {
-      // Releases the block's erasures, which the barrier above ordered before this thread.
-      std::uint32_t* theirs = &slot(static_cast<int>(threadIdx.x)).laps[block()][rank()];
-      asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(theirs), "r"(lap) : "memory");
-      wait([&] {
-        std::uint32_t seen;
-        asm volatile("ld.acquire.sys.global.u32 %0, [%1];"
-                     : "=r"(seen)
-                     : "l"(&counts[threadIdx.x])
-                     : "memory");
-        return static_cast<std::int32_t>(seen - lap) >= 0;
-      });
-    }
-    return sync();
+  /// For when thread 0 has data from the same block of every rank.
+  __device__ void release_dependents() const {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0 && args_.release == Release::kOncePeersRun)
+      asm volatile("griddepcontrol.launch_dependents;");
+#endif
   }
 
   /// Follows the last sync() and any poisoning.
   __device__ void leave() const {
+    const Completion& completion = args_.completion;
     // Thread 0 speaks for the block, so the stores that followed the last sync() must be done.
-    if (failed_ || args_.completion.word != nullptr) __syncthreads();
+    if (failed_ || completion.is_wanted()) __syncthreads();
     if (threadIdx.x != 0) return;
     if (failed_) raise_stall(args_);
+    if (!failed_ && completion.shares != nullptr) {
+      // The worker's kernels are on this GPU, so device scope orders the outputs before this.
+      asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(completion.shares), "l"(share())
+                   : "memory");
+    }
     Gate& gate = *args_.group.gate;
     if (state().greeted && !failed_) gate.trail.end(state().ticket.operation(), now_ns());
     fetch_add(gate.occupants, 0 - args_.badge);
-    if (args_.completion.word == nullptr) {
+    if (completion.answer == nullptr) {
       fetch_add(gate.exits, share());
     } else {
-      complete(gate, args_.completion);
+      exit_and_wake(gate, completion);
     }
   }
 
@@ -225,21 +223,15 @@ class Round {
                             Greetings{group, self.operation});
   }
 
-  /// The last block out tells the worker. Its kernels are on this GPU, so device scope orders the
-  /// outputs before the word; only a stream that waits on host memory needs more.
-  static __device__ void complete(Gate& gate, const Completion& completion) {
+  /// The last block out wakes the worker's stream.
+  static __device__ void exit_and_wake(Gate& gate, const Completion& completion) {
     __threadfence();
     const std::uint64_t exits = fetch_add(gate.exits, share()) + share();
     if (exits % Ticket::kOperation != 0) return;
-    completion.wakes ? __threadfence_system() : __threadfence();
-    if (completion.wakes) {
-      // One store, so that a daemon which is killed cannot complete a stream without waking it.
-      const std::uint32_t done = has_failed(gate) ? completion.value - 1 : completion.value;
-      store_shared(*reinterpret_cast<std::uint64_t*>(completion.word),
-                   std::uint64_t{1} << 32 | done);
-    } else if (!has_failed(gate)) {
-      store_shared(*completion.word, completion.value);
-    }
+    __threadfence_system();
+    // One store, so that a daemon which is killed cannot complete a stream without waking it.
+    const std::uint32_t done = has_failed(gate) ? completion.number - 1 : completion.number;
+    store_shared(*completion.answer, std::uint64_t{1} << 32 | done);
   }
 
   const RoundArgs& args_;

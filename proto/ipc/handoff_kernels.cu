@@ -91,7 +91,9 @@ __device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
   Gate& gate = *args.group.gate;
   const auto number = static_cast<std::uint32_t>(self.operation);
   // Only later kernels read the results, so the kernel boundary is all the ordering they need.
-  const auto completed = [&] { return load_shared(gate.completed) == number; };
+  const auto completed = [&] {
+    return load_shared(gate.completed) == self.operation * Ticket::kOperation;
+  };
   const auto arrived = [&](int peer, Signature& other) {
     return args.page->mailboxes[peer].has_reached(self.operation, other);
   };
@@ -153,8 +155,9 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
   Mailbox& mailbox = args.page->mailboxes[args.group.rank];
   const bool completed = ask_once([&] {
     const Ticket next{load_shared(gate.ticket)};
-    const std::uint32_t last = load_shared(args.spin ? gate.completed : mailbox.completed);
-    return !next.failed() && last == static_cast<std::uint32_t>(next.begun());
+    if (next.failed()) return false;
+    return args.spin ? load_shared(gate.completed) == next.entries()
+                     : load_shared(mailbox.completed) == static_cast<std::uint32_t>(next.begun());
   });
   if (completed) {
     for (const Transfer& output : args.handoff.outputs) copy(output);

@@ -33,6 +33,12 @@ void expect_right_every_way(Rig& rig, CallSpec spec) {
   }
 }
 
+void expect_all_right(Rig& rig, const std::vector<Call>& calls) {
+  rig.run();
+  ASSERT_EQ(rig.fault(), "");
+  for (std::size_t i = 0; i < calls.size(); ++i) ASSERT_TRUE(calls[i].is_right()) << "call " << i;
+}
+
 TEST_P(AllReduce, WorksForEveryRankCount) {
   for (int world_size = 1; world_size <= kMaxRanks; ++world_size) {
     Rig rig(GetParam(), world_size);
@@ -56,13 +62,29 @@ TEST_P(AllReduce, TheWidestRowFitsTheSmallestSlotAtSixteenRanks) {
   expect_right_every_way(rig, {.tokens = 2, .hidden = kMaxHidden, .dtype = DType::kFloat32});
 }
 
-TEST_P(AllReduce, InputsLargerThanTheSlotPassThroughItInLaps) {
+TEST_P(AllReduce, InputsLargerThanTheSlotGoRoundARingInIt) {
   for (const int world_size : {2, 6}) {
     Rig rig(GetParam(), world_size);
     expect_right_every_way(rig, {.tokens = 151, .hidden = 7168});
     expect_right_every_way(rig, {.tokens = 8192, .hidden = 64});
     expect_right(rig, {.tokens = 70, .hidden = 16385, .misalign_odd_ranks = true});
   }
+}
+
+TEST_P(AllReduce, QueuedCallsGoRoundTheRingAnyNumberOfTimes) {
+  Rig rig(GetParam(), 3);
+  std::vector<Call> calls;
+  for (std::uint32_t i = 0; i < 48; ++i) {
+    rig.pause(static_cast<int>(i) % 3, 1);
+    const CallSpec spec{.tokens = 1 + i / 2,
+                        .hidden = 1032,
+                        .algorithm = kAlgorithms.at(i / 3 % 2),
+                        .misalign_odd_ranks = i % 5 == 0,
+                        .sm_budget = 2,
+                        .seed = i};
+    calls.emplace_back(rig, spec).enqueue_on_all(rig);
+  }
+  expect_all_right(rig, calls);
 }
 
 TEST_P(AllReduce, ZeroTokensIsAnOrdinaryCall) {
@@ -163,12 +185,6 @@ TEST_P(AllReduce, ARowsBitsDoNotDependOnBatchAlgorithmOrGrid) {
       }
     }
   }
-}
-
-void expect_all_right(Rig& rig, const std::vector<Call>& calls) {
-  rig.run();
-  ASSERT_EQ(rig.fault(), "");
-  for (std::size_t i = 0; i < calls.size(); ++i) ASSERT_TRUE(calls[i].is_right()) << "call " << i;
 }
 
 TEST_P(AllReduce, AThousandQueuedCallsEachSeeTheirOwnData) {

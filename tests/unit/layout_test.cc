@@ -20,7 +20,7 @@ TEST(LayoutVersion1, StaysAsItIs) {
                           offsetof(SharedPage, announced), offsetof(SharedPage, stakes),
                           offsetof(SharedPage, mailboxes), offsetof(SharedPage, gates)}),
               ElementsAre(2944, 3008, 3024, 3032, 3584, 7680));
-  EXPECT_THAT((std::array{offsetof(Slot, barrier), offsetof(Slot, headers), offsetof(Slot, laps),
+  EXPECT_THAT((std::array{offsetof(Slot, barrier), offsetof(Slot, headers), offsetof(Slot, steps),
                           offsetof(Slot, partials)}),
               ElementsAre(1408, 1536, 1792, 34560));
 }

@@ -14,11 +14,11 @@ void expect_sound(const AllReduceOp& op, const Group& group, const GpuShare& sha
   EXPECT_EQ(std::int64_t{plan.rows} * plan.row_elements, op.tokens * op.hidden);
   EXPECT_GE(plan.parts * plan.part_packets * kPacketBytes,
             plan.row_elements * element_bytes(op.dtype));
-  EXPECT_LE(std::int64_t{plan.lap_rows} * plan.slot_row_packets * kPacketBytes,
+  EXPECT_LE(std::int64_t{plan.slot_rows} * plan.slot_row_packets * kPacketBytes,
             group.payload_bytes());
-  EXPECT_TRUE(plan.lap_rows >= plan.row_step &&
-              (plan.lap_rows >= plan.rows || plan.lap_rows % plan.row_step == 0));
-  EXPECT_TRUE(plan.threads % 32 == 0 && plan.threads <= kMaxBlockThreads);
+  EXPECT_GE(plan.slot_rows, std::min(plan.rows, kRingTurns * plan.row_step));
+  EXPECT_TRUE(plan.threads % 32 == 0 && plan.helper_threads % 32 == 0);
+  EXPECT_EQ(plan.helper_threads == 0, plan.only_tile_packets != 0);
   EXPECT_TRUE(plan.parts == 1 || (plan.rows <= plan.row_step && blocks <= Slot::kMaxSplitBlocks));
   EXPECT_LE(blocks, op.sm_budget > 0 && op.sm_budget < share.sm_count ? op.sm_budget : kMaxBlocks);
 
@@ -29,7 +29,7 @@ void expect_sound(const AllReduceOp& op, const Group& group, const GpuShare& sha
 
   const int operations = op.sm_budget == 0 ? 2 : 1;
   EXPECT_LE(operations * blocks * share.ranks_per_gpu,
-            share.sm_count * (kThreadsPerSm / plan.threads));
+            share.sm_count * (kThreadsPerSm / (plan.threads + plan.helper_threads)));
   const std::uint64_t last = plan.row_packets - 1;
   EXPECT_EQ(last * plan.piece_reciprocal >> 32, last / plan.piece_packets);
 }
