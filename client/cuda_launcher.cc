@@ -113,11 +113,8 @@ class CudaLauncher final : public Launcher {
  public:
   explicit CudaLauncher(RankMemory& memory) : memory_(memory) {
     gpu::load_gate_kernels();
-    if (memory.is_inline()) {
-      can_launch_early_ = gpu::load_all_reduce_kernels();
-    } else {
-      gpu::load_handoff_kernels();
-    }
+    can_launch_early_ =
+        memory.is_inline() ? gpu::load_all_reduce_kernels() : gpu::load_handoff_kernels();
   }
 
   void run(const AllReduceOp& call, const Capacity& capacity, void* handle) override {

@@ -39,6 +39,7 @@ Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const A
                    stage_in(posted.weight, part.weight_bytes(), 0)},
                   {stage_out(posted.output, first), stage_out(posted.residual_out, second)}};
   handoff.post = Post::encode(posted, call_tokens, regions, memory.waits_on_stream);
+  handoff.programmatic_launch = part.programmatic_launch;
   handoff.input_bytes = bytes;
   handoff.reach_bytes = reach_bytes;
   return handoff;

@@ -34,7 +34,7 @@ class Gpu {
 
   void prepare(int lane) {
     const gpu::DeviceScope scope(device_);
-    gpu::load_all_reduce_kernels();
+    can_launch_early_ = gpu::load_all_reduce_kernels();
     if (!event_) event_ = gpu::make_event();
     if (!streams_.at(lane)) streams_.at(lane) = gpu::make_stream();
     queues_.try_emplace(lane % threads_, [this](const Task& task) { launch(task); }, kPolling);
@@ -69,7 +69,9 @@ class Gpu {
     // The thread serves only this GPU, so its context can stay current.
     thread_local const gpu::DeviceScope scope(device_);
     const TraceRange range(task.op.kind);
-    gpu::launch_all_reduce(task.op, task.group, task.share, streams_.at(task.seat.lane).get(),
+    AllReduceOp op = task.op;
+    op.programmatic_launch = can_launch_early_;
+    gpu::launch_all_reduce(op, task.group, task.share, streams_.at(task.seat.lane).get(),
                            task.completion);
   }
 
@@ -94,6 +96,7 @@ class Gpu {
   int device_;
   int threads_ = launch_threads_per_gpu();
   int lanes_ = 0;
+  bool can_launch_early_ = false;
   std::array<std::shared_ptr<CUstream_st>, kMaxRanks> streams_;
   std::shared_ptr<CUevent_st> event_;
   std::map<int, TaskQueue> queues_;

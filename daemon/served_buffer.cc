@@ -104,25 +104,33 @@ void ServedBuffer::give_up(const Error& error) const {
   page_.status.report(Reporter::kDaemon, {FaultKind::kLaunchFailed});
 }
 
-void ServedBuffer::drain() const {
+void ServedBuffer::drain() {
+  share_failure();
   for (const auto& [device, pages] : pages_) runner_.drain(device);
-  static_cast<void>(forward_fault());
+  share_failure();
 }
 
-/// Tells the workers if the daemon's kernels have failed.
-bool ServedBuffer::forward_fault() const {
-  const StatusPage& own = *ranks_.front().task.status;
-  const auto abort = static_cast<int>(load_shared(own.abort));
-  if (abort == 0) return false;
-  Fault fault;
-  copy_fault(fault, own.faults[abort - 1]);
-  fault.operation = operation_ - 1;
-  page_.status.report(abort - 1, fault);
-  return true;
+/// Tells the workers if the daemon's kernels have failed, and the kernels if the buffer has, so
+/// that none of them holds up the shared streams. Only once, since a reset reuses the workers'
+/// page.
+bool ServedBuffer::share_failure() {
+  if (failed_) return true;
+  StatusPage& own = *ranks_.front().task.status;
+  if (const auto abort = static_cast<int>(load_shared(own.abort)); abort != 0) {
+    Fault fault;
+    copy_fault(fault, own.faults[abort - 1]);
+    fault.operation = operation_ - 1;
+    page_.status.report(abort - 1, fault);
+  } else if (page_.status.aborted()) {
+    own.report(Reporter::kDaemon, {FaultKind::kLaunchFailed});
+  } else {
+    return false;
+  }
+  return failed_ = true;
 }
 
 bool ServedBuffer::poll() {
-  if (is_launching() || forward_fault() || !read_posts() || page_.status.aborted()) return false;
+  if (is_launching() || share_failure() || !read_posts()) return false;
   for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
     if (!accept_post(rank)) return false;
   }

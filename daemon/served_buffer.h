@@ -26,7 +26,7 @@ class ServedBuffer {
   void start();
   void give_up(const Error& error) const;
   /// Needs is_launching() to be false. Waits for running kernels, since unmapping does not.
-  void drain() const;
+  void drain();
 
   /// Submits the next operation if every rank has posted it and the posts agree. True if it did.
   bool poll();
@@ -53,7 +53,7 @@ class ServedBuffer {
 
   void add_rank(int index, GpuShare share);
   [[nodiscard]] bool has_finished(int index, std::uint32_t operation) const;
-  [[nodiscard]] bool forward_fault() const;
+  bool share_failure();
   bool read_posts();
   bool accept_post(int index);
 
@@ -69,6 +69,7 @@ class ServedBuffer {
   std::vector<Rank> ranks_;
   std::uint64_t operation_ = 1;
   std::size_t posted_ = 0;
+  bool failed_ = false;
   std::atomic<int> unlaunched_{0};
 };
 

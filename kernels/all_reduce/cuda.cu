@@ -72,8 +72,10 @@ void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare
                        Stream stream, const Completion& completion) {
   const Plan plan = make_plan(op, group, share);
   // Where ranks share a GPU, a dependent kernel that started at once could take a peer's SMs.
+  // So could another buffer's on the daemon's streams.
   const Release early = share.ranks_per_gpu == 1 ? Release::kAtStart : Release::kOncePeersRun;
-  const Release release = op.programmatic_launch ? early : Release::kAtExit;
+  const Release release =
+      op.programmatic_launch && !completion.is_wanted() ? early : Release::kAtExit;
   const AllReduceArgs args{
       {group,
        Signature::make(op.kind, op.dtype, plan.algorithm, op.tokens, op.hidden, grid_code(plan)),
@@ -81,19 +83,12 @@ void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare
       op,
       plan};
 
-  cudaLaunchAttribute programmatic{};
-  programmatic.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  programmatic.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(plan.block_rows, plan.parts);
-  config.blockDim = dim3(plan.threads + plan.helper_threads);
-  config.stream = stream;
-  config.attrs = &programmatic;
-  config.numAttrs = op.programmatic_launch ? 1 : 0;
-
   const int variant = (op.has_norm() ? 2 : 0) + (plan.algorithm == Algorithm::kTwoShot ? 1 : 0);
   const Kernel kernel = kernels_for(op.dtype)[variant][shape_of(op, plan)];
-  check_runtime(cudaLaunchKernelEx(&config, kernel, args), "launch the all-reduce");
+  const dim3 grid(plan.block_rows, plan.parts);
+  const dim3 block(plan.threads + plan.helper_threads, plan.teams);
+  check_runtime(launch(kernel, grid, block, stream, op.programmatic_launch, args),
+                "launch the all-reduce");
 }
 
 }  // namespace commd::gpu

@@ -1,4 +1,4 @@
-// What becomes of a summed row. An epilogue is called by the whole block with `sum(tile)`, which
+// What becomes of a summed row. An epilogue is called by a whole team with `sum(tile)`, which
 // waits for that tile of the sum. It ends in Round::sync(), and returns its result. For a
 // kOneTile share, load_early() comes first.
 #pragma once
@@ -51,7 +51,7 @@ class ResidualRmsNorm {
   __device__ __forceinline__ bool operator()(Round& round, int row, Sum sum) {
     // Rows alternate between two arrays, so one barrier a row keeps writers off the readers' array.
     __shared__ float both_partials[2][kMaxPartials];
-    float* partials = both_partials[parity_ ^= 1];
+    float* partials = both_partials[parity_ ^= 1] + share_.team() * partial_count();
 
     int tile = share_.first_tile();
     Tile hidden;

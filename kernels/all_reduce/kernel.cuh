@@ -16,8 +16,8 @@ COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArg
   const Share share(args.plan);
   const Plan& plan = args.plan;
   const Row row = share.row(0);
-  const bool has_row = row.index < plan.rows;
-  wait_for_earlier_kernels(args.round);
+  const bool has_row = share.has_row(0);
+  take_turn(args.round);
   typename Share::Tile input{};
   Epilogue<Share> epilogue(args, share);
   if (has_row) {
@@ -45,22 +45,23 @@ COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArg
   round.leave();
 }
 
-/// Step s sends the block's row s, and finishes the one that it sent Method::kTrips steps before.
+/// Step s sends the team's row s, and finishes the one that it sent Method::kTrips steps before.
 template <class Method, class Share, class Epilogue>
 __device__ __forceinline__ void stream_rows(const AllReduceArgs& args, Round& round,
                                             const Share& share, Epilogue& epilogue,
                                             typename Share::Tile input) {
-  const int turns = share.turns();
+  const int steps = share.turns() + Method::kTrips;
   const auto load_input = [&](int turn) {
-    return turn < turns ? share.load(args.op.input, share.row(turn).index, share.first_tile())
-                        : typename Share::Tile{};
+    return share.has_row(turn)
+               ? share.load(args.op.input, share.row(turn).index, share.first_tile())
+               : typename Share::Tile{};
   };
   // One-shot has little else to do, and so starts each load a step early.
   constexpr bool kLoadsAhead = Method::kTrips == 1;
-  for (int step = 0; step < turns + Method::kTrips; ++step) {
+  for (int step = 0; step < steps; ++step) {
     if (!kLoadsAhead && step > 0) input = load_input(step);
-    if (step < turns) Method::send_row(args, round, share, share.row(step), input);
-    if (step < Method::kTrips) {
+    if (share.has_row(step)) Method::send_row(args, round, share, share.row(step), input);
+    if (!share.has_row(step - Method::kTrips)) {
       if (kLoadsAhead) input = load_input(step + 1);
       if (step == 0) round.meet_peers();
       if (!round.sync()) return;
@@ -70,7 +71,7 @@ __device__ __forceinline__ void stream_rows(const AllReduceArgs& args, Round& ro
     const bool ok = epilogue(round, row.index, [&](int tile) {
       const auto sum = Method::receive(args.plan, round, share, row, tile,
                                        [&] { return share.load(args.op.input, row.index, tile); });
-      if (kLoadsAhead) input = load_input(share.is_last(tile) ? step + 1 : turns);
+      if (kLoadsAhead) input = load_input(share.is_last(tile) ? step + 1 : steps);
       return sum;
     });
     if (!ok) return;
@@ -78,24 +79,15 @@ __device__ __forceinline__ void stream_rows(const AllReduceArgs& args, Round& ro
   }
 }
 
-/// Beside stream_rows(), step s sums the segment of row s - 1 and keeps the ring from overrunning.
+/// Beside stream_rows(), step s sums the rank's segment of row s - 1.
 template <class Method, class Share>
-__device__ __forceinline__ void help_stream(const AllReduceArgs& args, Round& round,
+__device__ __forceinline__ void stream_sums(const AllReduceArgs& args, Round& round,
                                             const Share& share) {
-  const Plan& plan = args.plan;
-  const int turns = share.turns();
-  const int steps = turns + Method::kTrips;
-  const int thread = static_cast<int>(threadIdx.x) - plan.threads;
-  // What a step sends is read in the next, so the last step sends nothing.
-  const Ring ring(round, turns > kRingTurns ? steps - 1 : 0);
-  for (int step = 0; step < steps; ++step) {
-    ring.announce(round, step);
-    if constexpr (Method::kTrips == 2) {
-      if (step > 0 && step <= turns && thread < plan.summing_threads) {
-        Method::reduce(args, round, share, share.row(step - 1), thread, plan.summing_threads);
-      }
-    }
-    ring.await_room(round, step + 1);
+  const int thread = static_cast<int>(threadIdx.x) - args.plan.threads;
+  const int last_turn = share.turns();
+  for (int turn = -1; turn <= last_turn; ++turn) {
+    if (share.has_row(turn))
+      Method::reduce(args, round, share, share.row(turn), thread, args.plan.summing_threads);
     if (!round.sync()) return;
   }
 }
@@ -107,19 +99,21 @@ COMMD_ALL_REDUCE_KERNEL all_reduce_streaming(const __grid_constant__ AllReduceAr
   const Plan& plan = args.plan;
   const Share share(plan);
   const bool is_helper = threadIdx.x >= plan.threads;
-  wait_for_earlier_kernels(args.round);
+  take_turn(args.round);
   typename Share::Tile input{};
-  if (!is_helper && plan.rows > 0) {
+  if (!is_helper && share.has_row(0)) {
     input = share.load(args.op.input, share.first_row(), share.first_tile());
   }
   Epilogue<Share> epilogue(args, share);
 
   Round round(args.round);
-  if (round.ok() && is_helper) {
-    help_stream<Method>(args, round, share);
-  } else if (round.ok()) {
+  if (round.ok() && !is_helper) {
     if (Round::block() == 0) round.greet_peers();
     stream_rows<Method>(args, round, share, epilogue, input);
+  } else if (round.ok() && threadIdx.x >= plan.threads + plan.summing_threads) {
+    pace_ring(round, share.turns() + Method::kTrips, share.turns() > kRingTurns);
+  } else if constexpr (Method::kTrips == 2) {
+    if (round.ok()) stream_sums<Method>(args, round, share);
   }
   if (!round.ok() && !is_helper) epilogue.poison();
   round.leave();

@@ -93,6 +93,7 @@ bool try_whole_rows(Plan& plan, int world_size, int sm_budget, const GpuShare& s
 
 void plan_stream(Plan& plan, int sm_budget, const GpuShare& share) {
   constexpr int kMaxSummingThreads = 256;
+  constexpr int kStepPackets = kStreamTilePackets * kMaxBlockThreads;
   const int wanted = ceil_div(plan.row_packets, kStreamTilePackets);
   plan.threads = round_up(ceil_div(wanted, ceil_div(wanted, kMaxBlockThreads)), kWarp);
   plan.summing_threads = plan.algorithm == Algorithm::kTwoShot
@@ -101,15 +102,25 @@ void plan_stream(Plan& plan, int sm_budget, const GpuShare& share) {
   plan.helper_threads = plan.summing_threads + kWarp;
   plan.parts = 1;
   plan.part_packets = plan.row_packets;
-  const int blocks = max_blocks(plan.threads + plan.helper_threads, sm_budget, share);
+  const int team_threads = plan.threads + plan.helper_threads;
   const int rings = plan.rows <= plan.slot_rows ? plan.rows : plan.slot_rows / kRingTurns;
-  plan.block_rows = plan.row_step = std::max(std::min(blocks, rings), 1);
+
+  // A budget counts blocks, and a step costs a barrier and a fence, so short rows then share them.
+  const int teams = std::min(kStepPackets / plan.row_packets, kThreadsPerSm / team_threads);
+  if (plan.algorithm == Algorithm::kTwoShot && sm_budget > 0 && teams > 1 && rings >= teams &&
+      plan.rows > max_blocks(teams * team_threads, sm_budget, share)) {
+    plan.teams = teams;
+  }
+  const int fitting =
+      plan.rows <= plan.slot_rows ? ceil_div(rings, plan.teams) : rings / plan.teams;
+  plan.block_rows = std::clamp(fitting, 1, max_blocks(plan.teams * team_threads, sm_budget, share));
+  plan.row_step = plan.block_rows * plan.teams;
 }
 
 }  // namespace
 
 Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share) {
-  Plan plan{};
+  Plan plan{.teams = 1};
   choose_rows(plan, op, share);
   lay_out_slot(plan, choose_algorithm(op, group.world_size), group);
   if (plan.slot_rows < std::clamp(plan.rows, 1, kRingTurns))
@@ -126,6 +137,8 @@ std::int64_t reach_bytes(const Plan& plan) {
   return Slot::kPayloadOffset + std::int64_t{plan.slot_rows} * plan.slot_row_packets * kPacketBytes;
 }
 
-std::uint32_t grid_code(const Plan& plan) { return plan.parts * 2 * kMaxBlocks + plan.row_step; }
+std::uint32_t grid_code(const Plan& plan) {
+  return (plan.teams * 2 * kWarp + plan.parts) * 2 * kMaxBlocks + plan.row_step / plan.teams;
+}
 
 }  // namespace commd::gpu

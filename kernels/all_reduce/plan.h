@@ -21,13 +21,15 @@ constexpr int most_tile_packets(Algorithm algorithm) {
 
 /// How a call is laid over thread blocks and slots. It depends only on what ranks agree on.
 ///
-/// Block (x, y) takes part y of row x and of every `row_step` rows after. It goes round
-/// kRingTurns rows of the slot, likewise `row_step` apart, so it only ever reuses its own.
+/// A block is one team of threads, or a few side by side if rows are short. Team t of block (x, y)
+/// takes part y of row x * teams + t and of every `row_step` rows after. It goes round kRingTurns
+/// rows of the slot, likewise `row_step` apart, so it only ever reuses its own.
 struct Plan {
   Algorithm algorithm;
-  int threads;            ///< That hold tiles.
-  int helper_threads;     ///< A streaming block's further threads.
-  int summing_threads;    ///< Those of them that sum the rank's segment.
+  int teams;
+  int threads;         ///< Of a team, that hold tiles.
+  int helper_threads;  ///< A streaming team's further threads: those that sum, then one warp.
+  int summing_threads;
   int only_tile_packets;  ///< 1 or 2 if that is all a thread has to do, or else 0.
   int rows;               ///< Without a norm, several tokens may be folded into a row.
   int row_elements;

@@ -23,7 +23,7 @@ struct Row {
   int place;
 };
 
-/// The block's share of the call. A thread walks a row in tiles of kPackets packets, a block's
+/// A team's share of the call. A thread walks a row in tiles of kPackets packets, a team's
 /// width apart; a tile is named by the index of its first packet.
 ///
 /// With kOneTile the whole share is one tile of one row, and every loop over it compiles away.
@@ -40,17 +40,26 @@ class Share {
     Packet at[kPackets];
   };
 
-  __device__ explicit Share(const Plan& plan) : plan_(plan) {}
+  /// The shuffle tells the compiler that a warp is in one team, which saves it registers.
+  __device__ explicit Share(const Plan& plan)
+      : plan_(plan), team_(kOneTile ? 0 : __shfl_sync(~0U, static_cast<int>(threadIdx.y), 0)) {}
 
-  static __device__ int first_row() { return static_cast<int>(blockIdx.x); }
-  /// The block's `turn`-th row.
+  [[nodiscard]] __device__ int team() const { return team_; }
+  [[nodiscard]] __device__ int first_row() const {
+    return static_cast<int>(kOneTile ? blockIdx.x : blockIdx.x * blockDim.y + team_);
+  }
+  /// The team's `turn`-th row. That of the last turn may be past the end.
   [[nodiscard]] __device__ Row row(int turn) const {
     const auto ring_turn = static_cast<int>(static_cast<unsigned>(turn) % kRingTurns);
     return {first_row() + turn * plan_.row_step,
             (first_row() + ring_turn * plan_.row_step) * plan_.slot_row_packets};
   }
+  /// The same for the whole block.
   [[nodiscard]] __device__ int turns() const {
-    return ceil_div(plan_.rows - first_row(), plan_.row_step);
+    return ceil_div(plan_.rows - static_cast<int>(blockIdx.x * blockDim.y), plan_.row_step);
+  }
+  [[nodiscard]] __device__ bool has_row(int turn) const {
+    return turn >= 0 && row(turn).index < plan_.rows;
   }
   [[nodiscard]] __device__ int first_tile() const {
     return begin() + static_cast<int>(threadIdx.x);
@@ -130,6 +139,7 @@ class Share {
   }
 
   const Plan& plan_;
+  const int team_;
 };
 
 }  // namespace commd::gpu

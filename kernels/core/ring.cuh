@@ -7,59 +7,49 @@
 
 namespace commd::gpu {
 
-/// Paces a block against the same block of every peer. Blocks work in steps that end in
+__device__ inline void store_release(std::uint32_t& word, std::uint32_t value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(&word), "r"(value) : "memory");
+}
+
+__device__ inline std::uint32_t load_acquire(const std::uint32_t& word) {
+  std::uint32_t value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+/// Paces a block against the same block of every peer, through `steps` steps that each end in
 /// Round::sync(). What step s sends, the receiver erases in step s + 1, and step s + kRingTurns
 /// overwrites. So each block tells its peers how many steps it has done. That takes a fence, but no
-/// data waits for it: the block's last warp does it beside the others' work.
-class Ring {
- public:
-  /// Every rank gives the same `sending_steps`.
-  __device__ Ring(const Round& round, int sending_steps) {
-    if (sending_steps == 0 || threadIdx.x < blockDim.x - kWarpSize) return;
-    std::uint32_t& own = counts(round, round.rank())[round.rank()];
-    origin_ = load_shared(own);
+/// data waits for it: the block's last warp does nothing else. Other callers only keep step.
+__device__ __forceinline__ void pace_ring(Round& round, int steps, bool wraps) {
+  constexpr int kLead = kRingTurns - 2;
+  const int peer = static_cast<int>(threadIdx.x) % kWarpSize;
+  const auto counts = [&](int owner) { return round.slot(owner).steps[Round::block()]; };
+  std::uint32_t* own = counts(round.rank());
+
+  std::uint32_t origin = 0;  // The steps of earlier operations.
+  bool speaks = false;
+  if (wraps && Round::thread() >= blockDim.x * blockDim.y - kWarpSize) {
+    origin = load_shared(own[round.rank()]);
     __syncwarp();
-    if (peer() == round.rank()) {
-      store_shared(own, origin_ + sending_steps);
-    } else if (peer() < round.world_size()) {
-      sending_steps_ = sending_steps;
+    if (peer == round.rank()) store_shared(own[peer], origin + steps);
+    speaks = peer < round.world_size() && peer != round.rank();
+  }
+  // The last step sends nothing.
+  const auto overwrites = [&](int step) {
+    return speaks && step >= kRingTurns && step < steps - 1;
+  };
+
+  for (int done = 0; done < steps; ++done) {
+    // The barriers have ordered the block's erasures before this.
+    if (overwrites(done + kLead)) store_release(counts(peer)[round.rank()], origin + done);
+    if (overwrites(done + 1)) {
+      round.wait([&] {
+        return static_cast<std::int32_t>(load_acquire(own[peer]) - origin) >= done + 1 - kLead;
+      });
     }
+    if (!round.sync()) return;
   }
-
-  /// Releases the erasures of the first `done` steps, which barriers have ordered before this.
-  __device__ void announce(const Round& round, int done) const {
-    if (!must_wait(done + kLead)) return;
-    asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(counts(round, peer()) + round.rank()),
-                 "r"(origin_ + done)
-                 : "memory");
-  }
-
-  /// Comes before the barrier that starts `step`.
-  __device__ void await_room(Round& round, int step) const {
-    if (!must_wait(step)) return;
-    round.wait([&] {
-      std::uint32_t seen;
-      asm volatile("ld.acquire.sys.global.u32 %0, [%1];"
-                   : "=r"(seen)
-                   : "l"(counts(round, round.rank()) + peer())
-                   : "memory");
-      return static_cast<std::int32_t>(seen - origin_) >= step - kLead;
-    });
-  }
-
- private:
-  static constexpr int kLead = kRingTurns - 2;
-
-  static __device__ int peer() { return static_cast<int>(threadIdx.x) % kWarpSize; }
-  static __device__ std::uint32_t* counts(const Round& round, int owner) {
-    return round.slot(owner).steps[Round::block()];
-  }
-  [[nodiscard]] __device__ bool must_wait(int step) const {
-    return step >= kRingTurns && step < sending_steps_;
-  }
-
-  std::uint32_t origin_ = 0;  // The steps of earlier operations.
-  int sending_steps_ = 0;     // 0 in threads that speak to no peer.
-};
+}
 
 }  // namespace commd::gpu

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "kernels/core/dependent_launch.cuh"
 #include "kernels/core/group.h"
 #include "kernels/core/packet.cuh"
 #include "kernels/core/wait.cuh"
@@ -24,12 +25,10 @@ struct RoundArgs {
   Release release;
 };
 
-/// With programmatic dependent launch, nothing may be read before this.
-__device__ inline void wait_for_earlier_kernels([[maybe_unused]] const RoundArgs& args) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (args.release == Release::kAtStart) asm volatile("griddepcontrol.launch_dependents;");
-#endif
+/// A kernel may read nothing before this.
+__device__ inline void take_turn(const RoundArgs& args) {
+  wait_for_earlier_kernels();
+  if (args.release == Release::kAtStart) release_later_kernels();
 }
 
 class Round {
@@ -39,13 +38,14 @@ class Round {
 
   /// The whole block enters together.
   __device__ explicit Round(const RoundArgs& args) : args_(args) {
-    if (threadIdx.x == 0) announce(args);
+    if (thread() == 0) announce(args);
     __syncthreads();
     const Ticket ticket = state().ticket;
     failed_ = ticket.failed();
     slots_ = reinterpret_cast<std::byte*>(&args.group.slot(0, ticket.operation()));
   }
 
+  static __device__ unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
   static __device__ unsigned block() { return blockIdx.y * gridDim.x + blockIdx.x; }
   [[nodiscard]] __device__ int rank() const { return args_.group.rank; }
   [[nodiscard]] __device__ int world_size() const { return args_.group.world_size; }
@@ -61,7 +61,7 @@ class Round {
 
   /// Tells every peer what this call is. One block of the launch does this, before any wait.
   __device__ void greet_peers() const {
-    if (threadIdx.x >= world_size()) return;
+    if (thread() >= world_size()) return;
     const Waiter self = waiter(args_);
     if (is_envoy()) {
       slot(static_cast<int>(threadIdx.x)).headers[rank()].write(self.operation, self.signature);
@@ -107,6 +107,9 @@ class Round {
 
   /// A block barrier that also shares failure. Warps may come to it from different places.
   __device__ bool sync() {
+    // The barrier alone leaves a warp split that a long wait has split, and on Hopper such a warp
+    // can then deadlock with itself.
+    __syncwarp();
     int failed = static_cast<int>(failed_);
     asm volatile(
         "{ .reg .pred p; setp.ne.s32 p, %0, 0; barrier.red.or.pred p, 0, p; selp.s32 %0, 1, 0, p; }"
@@ -117,18 +120,15 @@ class Round {
 
   /// For when thread 0 has data from the same block of every rank.
   __device__ void release_dependents() const {
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x == 0 && args_.release == Release::kOncePeersRun)
-      asm volatile("griddepcontrol.launch_dependents;");
-#endif
+    if (thread() == 0 && args_.release == Release::kOncePeersRun) release_later_kernels();
   }
 
   /// Follows the last sync() and any poisoning.
-  __device__ void leave() const {
+  __device__ void leave() {
     const Completion& completion = args_.completion;
     // Thread 0 speaks for the block, so the stores that followed the last sync() must be done.
-    if (failed_ || completion.is_wanted()) __syncthreads();
-    if (threadIdx.x != 0) return;
+    if (failed_ || completion.is_wanted()) sync();
+    if (thread() != 0) return;
     if (failed_) raise_stall(args_);
     if (!failed_ && completion.shares != nullptr) {
       // The worker's kernels are on this GPU, so device scope orders the outputs before this.
@@ -167,7 +167,7 @@ class Round {
 
   /// Thread p speaks to rank p.
   [[nodiscard]] __device__ bool is_envoy() const {
-    return threadIdx.x < world_size() && threadIdx.x != rank();
+    return thread() < world_size() && thread() != rank();
   }
 
   static __device__ Waiter waiter(const RoundArgs& args) {

@@ -22,13 +22,15 @@ struct Handoff {
   Post post;
   Transfer inputs[3];
   Transfer outputs[2];  ///< On failure each `to` is poisoned, staged or not.
+  bool programmatic_launch = false;
   std::int64_t input_bytes = 0;
   std::int64_t reach_bytes = 0;  ///< How much of staging the transfers touch.
 };
 
 namespace gpu {
 
-void load_handoff_kernels();
+/// True if they can take Handoff::programmatic_launch, which needs sm_90.
+bool load_handoff_kernels();
 
 /// Enqueues `handoff` on the current context. `page` is the device's address of the shared page,
 /// and `group` needs no slots.

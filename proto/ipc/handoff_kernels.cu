@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/core/dependent_launch.cuh"
 #include "kernels/core/packet.cuh"
 #include "kernels/core/wait.cuh"
 #include "proto/ipc/handoff_kernels.h"
@@ -109,7 +110,10 @@ __device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
          });
 }
 
+/// It never releases a programmatic dependent early, which could take the SMs that the daemon
+/// needs.
 __global__ void post(const __grid_constant__ HandoffArgs args) {
+  wait_for_earlier_kernels();
   Gate& gate = *args.group.gate;
   Mailbox& mailbox = args.page->mailboxes[args.group.rank];
   Ticket ticket{Ticket::kFailed};
@@ -182,9 +186,11 @@ unsigned copy_blocks(std::int64_t bytes) {
 
 }  // namespace
 
-void load_handoff_kernels() {
+bool load_handoff_kernels() {
+  int architecture = 0;
   for (const auto kernel : {stage_in, post, finish})
-    load_kernel(reinterpret_cast<const void*>(kernel));
+    architecture = load_kernel(reinterpret_cast<const void*>(kernel));
+  return architecture >= 90;
 }
 
 void launch_stage_in(const HandoffArgs& args, std::int64_t bytes, Stream stream) {
@@ -193,8 +199,8 @@ void launch_stage_in(const HandoffArgs& args, std::int64_t bytes, Stream stream)
 }
 
 void launch_post(const HandoffArgs& args, Stream stream) {
-  post<<<1, kPostThreads, 0, stream>>>(args);
-  check_runtime(cudaGetLastError(), "post to the daemon");
+  check_runtime(launch(post, 1, kPostThreads, stream, args.handoff.programmatic_launch, args),
+                "post to the daemon");
 }
 
 void launch_finish(const HandoffArgs& args, std::int64_t bytes, Stream stream) {

@@ -125,8 +125,7 @@ class Commd:
     def variants(self, cell):
         o = Operands.allocate(cell, "cuda", self.buffer.empty if self.use_arena else None)
         sms = torch.cuda.get_device_properties(0).multi_processor_count
-        pdl_choices = [False, True] if self.buffer.launch == "inline" else [False]
-        for sm_budget, pdl in itertools.product([0, sms], pdl_choices):
+        for sm_budget, pdl in itertools.product([0, sms], [False, True]):
 
             def step(sm_budget=sm_budget, pdl=pdl):
                 o.run(self.buffer, sm_budget=sm_budget, pdl=pdl)

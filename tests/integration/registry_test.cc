@@ -47,6 +47,7 @@ class Worker {
       while (const auto step = member_->outbox.pop(std::chrono::hours(1))) {
         v1::AttachRequest answer;
         if (step->has_prepare()) answer.mutable_prepared();
+        if (step->has_hold()) answer.mutable_held();
         if (step->has_finish()) answer.mutable_finished();
         if (!step->has_destroyed()) registry_.receive(*member_, answer);
       }

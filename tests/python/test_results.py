@@ -1,5 +1,6 @@
 """Worker processes get the right numbers, on every backend and in both launch modes."""
 
+import functools
 import threading
 import time
 
@@ -196,6 +197,32 @@ def test_other_rank_counts_work_in_both_modes(node, world_size):
 def report_launch(w):
     with w.join() as tp:
         return tp.launch
+
+
+def replays_of_streamed_calls_finish(w):
+    with w.join(max_tokens=128, hidden=7168, arena_bytes=64 << 20, timeout=5) as tp:
+        for hidden, sm_budget in [(4096, 0), (4096, 30), (4096, 1000), (7168, 1000)]:
+            case = w.case(128, hidden)
+            x, residual, out, total = (tp.empty((128, hidden)) for _ in range(4))
+            x.copy_(case.x)
+            residual.copy_(case.residual)
+            options = {"out": out, "residual_out": total, "sm_budget": sm_budget}
+            call = functools.partial(
+                tp.all_reduce_rmsnorm, x, residual, case.weight, EPS, **options
+            )
+            for _ in range(6):
+                replay = w.replayable(lambda call=call: [call() for _ in range(32)])
+                w.meet()
+                for _ in range(14):
+                    replay()
+                w.sync()
+                tp.check()
+            case.check_norm(out, total)
+
+
+@pytest.mark.parametrize("node", ["mps"], indirect=True)
+def test_thousands_of_streamed_calls_finish_however_the_ranks_are_skewed(node, launch):
+    run_workers(node, launch, 4, [replays_of_streamed_calls_finish])
 
 
 def test_auto_picks_the_daemon_where_ranks_share_a_device(node):

@@ -76,7 +76,7 @@ TEST_P(AllReduce, QueuedCallsGoRoundTheRingAnyNumberOfTimes) {
   std::vector<Call> calls;
   for (std::uint32_t i = 0; i < 48; ++i) {
     rig.pause(static_cast<int>(i) % 3, 1);
-    const CallSpec spec{.tokens = 1 + i / 2,
+    const CallSpec spec{.tokens = 1 + 2 * i,
                         .hidden = 1032,
                         .algorithm = kAlgorithms.at(i / 3 % 2),
                         .misalign_odd_ranks = i % 5 == 0,

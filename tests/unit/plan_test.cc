@@ -27,9 +27,12 @@ void expect_sound(const AllReduceOp& op, const Group& group, const GpuShare& sha
       (plan.rows == plan.row_step && plan.part_packets <= plan.only_tile_packets * plan.threads));
   EXPECT_LE(plan.parts, 32);  // One lane of a warp tells each part.
 
+  EXPECT_TRUE(plan.only_tile_packets != 0 || plan.row_step == plan.block_rows * plan.teams);
+  EXPECT_LT(grid_code(plan), 1U << 20);
+
   const int operations = op.sm_budget == 0 ? 2 : 1;
   EXPECT_LE(operations * blocks * share.ranks_per_gpu,
-            share.sm_count * (kThreadsPerSm / (plan.threads + plan.helper_threads)));
+            share.sm_count * (kThreadsPerSm / (plan.teams * (plan.threads + plan.helper_threads))));
   const std::uint64_t last = plan.row_packets - 1;
   EXPECT_EQ(last * plan.piece_reciprocal >> 32, last / plan.piece_packets);
 }
@@ -66,7 +69,10 @@ TEST(Plan, IsTheSameInEverySlotThatItFitsAndOtherwiseTellsRanksApart) {
   for (const int world_size : {1, 2, 3, 8, 16}) {
     for (const std::int64_t hidden : {64, 1001, 7168, 32768}) {
       for (std::int64_t tokens = 0; tokens < 100'000; tokens += tokens / 3 + 1) {
-        const AllReduceOp op{.kind = OpKind::kAllReduceRmsNorm, .tokens = tokens, .hidden = hidden};
+        const AllReduceOp op{.kind = OpKind::kAllReduceRmsNorm,
+                             .sm_budget = tokens % 2 == 0 ? 0 : 100,
+                             .tokens = tokens,
+                             .hidden = hidden};
         const auto plan_for = [&](std::int64_t slot_bytes) {
           return make_plan(op, {.slot_bytes = slot_bytes, .world_size = world_size}, {132, 1});
         };

@@ -74,9 +74,9 @@ struct JoinOptions {
 struct CallOptions {
   void* stream = nullptr;  ///< A cudaStream_t.
   Algorithm algorithm = Algorithm::kAuto;
-  /// The most SMs to use. 0 uses half of each, which leaves room for a second operation.
+  /// The most SMs to use. 0 uses half the GPU, which leaves room for a second operation.
   int sm_budget = 0;
-  /// Programmatic dependent launch. It takes effect under inline launch, on sm_90 and later.
+  /// Programmatic dependent launch. It takes effect on sm_90 and later.
   bool pdl = false;
 };
 

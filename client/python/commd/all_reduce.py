@@ -55,7 +55,7 @@ class AllReduceBuffer:
     ) -> Tensor:
         """Sums `x` over the ranks, in float32 and rank order. `out` may be `x`.
 
-        `sm_budget` caps the SMs used; 0 uses half of each. `pdl` allows programmatic dependent
+        `sm_budget` caps the SMs used; 0 uses half the GPU. `pdl` allows programmatic dependent
         launch. All ranks must pass the same `algorithm` and `sm_budget`.
         """
         try:
