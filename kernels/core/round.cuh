@@ -106,9 +106,9 @@ class Round {
   }
 
   /// A block barrier that also shares failure. Warps may come to it from different places.
+  /// Use no other after entry: a long wait can leave a warp split through this kind, and on Hopper
+  /// such a warp has deadlocked in a later __syncthreads().
   __device__ bool sync() {
-    // The barrier alone leaves a warp split that a long wait has split, and on Hopper such a warp
-    // can then deadlock with itself.
     __syncwarp();
     int failed = static_cast<int>(failed_);
     asm volatile(

@@ -59,8 +59,10 @@ void Rig::set_tickets(std::uint64_t bits) const {
 std::uint64_t Rig::order_gate(int rank, GateOrder order) {
 #ifdef COMMD_CUDA
   if (place_ == Place::kCuda) {
-    gpu::launch_gate_order(group(rank), order, static_cast<gpu::Stream>(side_stream_.get()));
-    synchronize(place_, side_stream_.get());
+    auto* stream = static_cast<gpu::Stream>(side_stream_.get());
+    gpu::launch_gate_order(group(rank), order, stream);
+    // Polled, as in the client, so that this thread is never in the way of another's launch.
+    while (cudaStreamQuery(stream) == cudaErrorNotReady) std::this_thread::yield();
     return load_shared(status().ranks[rank].gate_answer);
   }
 #endif
