@@ -17,7 +17,7 @@ constexpr const char* kFailingKernel = R"(
 .entry fail() { trap; }
 )";
 
-#define CALL_DRIVER(name, ...)                                                       \
+#define CALL_DRIVER(name, ...)                                                              \
   if (reinterpret_cast<decltype(&name)>(dlsym(driver, #name))(__VA_ARGS__) != CUDA_SUCCESS) \
   std::abort()
 
