@@ -37,8 +37,9 @@ struct Streamed {
 
   template <class Format>
   static __device__ void store(std::byte* row, int packet, int /*elements*/, const Packet& value) {
-    __stcs(reinterpret_cast<uint4*>(row) + packet,
-           {value.words[0], value.words[1], value.words[2], value.words[3]});
+    asm("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(reinterpret_cast<uint4*>(row) + packet),
+        "r"(value.words[0]), "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3])
+        : "memory");
   }
 };
 

@@ -35,6 +35,7 @@ void fail_a_kernel_when_told(const std::filesystem::path& trigger) {
 }
 
 [[gnu::constructor]] void start() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is no other thread yet
   std::thread(fail_a_kernel_when_told, std::getenv("GPU_FAULT_TRIGGER")).detach();
 }
 
