@@ -1,10 +1,11 @@
 #include "client/connection.h"
 
+#include <fcntl.h>
 #include <grpcpp/create_channel_posix.h>
 #include <grpcpp/grpcpp.h>
+#include <poll.h>
 #include <sys/socket.h>
 
-#include "client/fork_safety.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 #include "proto/convert.h"
@@ -33,7 +34,15 @@ Connection::Connection(std::string socket_path) : socket_path_(std::move(socket_
   UniqueFd socket = connect_to(socket_path_, SOCK_STREAM);
   require_usable_grpc();
   close_in_children(socket.get());
+  UniqueFd copy(fcntl(socket.get(), F_DUPFD_CLOEXEC, 0));
+  if (!copy) fail_errno("watch the daemon's socket");
+  watched_ = PrivateFd(std::move(copy));
   stub_ = v1::BufferService::NewStub(grpc::CreateInsecureChannelFromFd("commd", socket.release()));
+}
+
+bool Connection::has_hung_up() const {
+  pollfd socket{watched_.fd().get(), POLLRDHUP, 0};
+  return poll(&socket, 1, 0) > 0;
 }
 
 void Connection::check(const grpc::Status& status) const {

@@ -7,6 +7,7 @@
 #include <string>
 #include <type_traits>
 
+#include "client/fork_safety.h"
 #include "commd/v1/buffer_service.grpc.pb.h"
 
 namespace commd::client {
@@ -37,11 +38,15 @@ class Connection {
     return response;
   }
 
+  /// Whether the daemon has closed its end. This asks the kernel, not gRPC.
+  [[nodiscard]] bool has_hung_up() const;
+
   /// Throws the Error that a failed status stands for.
   void check(const grpc::Status& status) const;
 
  private:
   std::string socket_path_;
+  PrivateFd watched_;
   std::unique_ptr<Stub> stub_;
 };
 

@@ -31,8 +31,16 @@ void Lease::send(const v1::AttachRequest& request) {
 
 std::optional<v1::AttachResponse> Lease::receive(Clock::time_point deadline,
                                                  const std::stop_token& stop) {
+  constexpr std::chrono::milliseconds kLookInterval{250};
+  const auto has_news = [&] { return !answers_.empty() || status_; };
   std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, stop, deadline, [&] { return !answers_.empty() || status_; });
+  while (!changed_.wait_until(lock, stop, std::min(deadline, Clock::now() + kLookInterval),
+                              has_news)) {
+    // gRPC hears of a hang-up through a single edge-triggered event. Should that be lost, the read
+    // would never end. It gets one interval in which to deliver the daemon's last words.
+    if (std::exchange(hung_up_, connection_.has_hung_up())) context_.TryCancel();
+    if (stop.stop_requested() || Clock::now() >= deadline) break;
+  }
   if (answers_.empty()) return std::nullopt;
   v1::AttachResponse answer = std::move(answers_.front());
   answers_.pop_front();

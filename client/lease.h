@@ -49,6 +49,7 @@ class Lease {
   std::condition_variable_any changed_;
   std::deque<v1::AttachResponse> answers_;
   std::optional<grpc::Status> status_;
+  bool hung_up_ = false;
   std::jthread reader_;
 };
 
