@@ -113,7 +113,7 @@ void Executor::dispatch(const std::stop_token& stop) {
       continue;
     }
     // Waking every millisecond takes almost 2% of a core.
-    const int nap_ms = Clock::now() < spin_until + std::chrono::seconds(1) ? 1 : 4;
+    const int nap_ms = Clock::now() < spin_until + std::chrono::seconds(1) ? 1 : 8;
     std::array<epoll_event, 16> events{};
     if (epoll_wait(epoll_.get(), events.data(), events.size(), must_poll ? nap_ms : -1) > 0) {
       spin_until = Clock::now() + polling.duration;
