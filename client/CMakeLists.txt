@@ -3,6 +3,7 @@
 add_library(commd_client OBJECT
   arena.cc
   attachment.cc
+  buffer.cc
   change_request.cc
   commd.cc
   connection.cc
@@ -10,10 +11,14 @@ add_library(commd_client OBJECT
   host_launcher.cc
   keeper.cc
   lease.cc
+  moe.cc
+  moe_call.cc
+  moe_operands.cc
   operands.cc
   rank.cc
   rank_memory.cc
   remodel.cc
+  router.cc
   settings.cc
   staging.cc
   turnstile.cc

@@ -35,11 +35,7 @@ v1::AttachRequest::Join describe_worker(const AttachParameters& parameters) {
   join.set_pod(plain(host.data()));
   join.set_oldest_layout_version(kOldestLayoutVersion);
   join.set_newest_layout_version(kNewestLayoutVersion);
-  const AllReduceSpec& spec = parameters.spec;
-  *join.mutable_spec() =
-      to_proto(spec.world_size, spec.max_tokens, spec.hidden, spec.dtype, spec.arena_bytes);
-  join.mutable_spec()->mutable_allowed_uids()->Add(spec.allowed_uids.begin(),
-                                                   spec.allowed_uids.end());
+  *join.mutable_spec() = parameters.spec;
   return join;
 }
 

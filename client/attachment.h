@@ -13,7 +13,7 @@ struct AttachParameters {
   const ClientOptions& client;
   Backend backend;
   const std::string& name;
-  const AllReduceSpec& spec;
+  const v1::BufferSpec& spec;
   const JoinOptions& options;
 };
 

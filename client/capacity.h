@@ -2,16 +2,14 @@
 
 #include <cstdint>
 
-#include "commd/types.h"
 #include "commd/v1/attach.pb.h"
+#include "proto/convert.h"
 
 namespace commd::client {
 
 /// What a call is planned for. Every rank must use the same for the same call, unless it fits.
 struct Capacity {
-  std::int64_t max_tokens = 0;
-  std::int64_t hidden = 0;
-  DType dtype = DType::kBFloat16;
+  Shape shape;
   std::int64_t slot_bytes = 0;
   std::int64_t staging_bytes = 0;
   std::int64_t arena_bytes = 0;
@@ -21,8 +19,9 @@ struct Capacity {
 
   /// Whether going here from `other` would only grow the buffer.
   [[nodiscard]] bool covers(const Capacity& other) const {
-    return max_tokens >= other.max_tokens && hidden >= other.hidden && dtype == other.dtype &&
-           arena_bytes >= other.arena_bytes;
+    return shape.max_tokens >= other.shape.max_tokens && shape.hidden >= other.shape.hidden &&
+           shape.top_k >= other.shape.top_k && shape.is_like(other.shape) &&
+           shape.role == other.shape.role && arena_bytes >= other.arena_bytes;
   }
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -15,6 +16,7 @@ class Captures {
   struct Reach {
     std::int64_t bytes = 0;
     Signature call{};
+    std::int64_t served_slot_bytes = 0;  ///< As in Stakes.
   };
 
   /// The reach counts for as long as the result is held, which may be past this object's end.
@@ -31,7 +33,10 @@ class Captures {
     Reach furthest;
     for (const auto& weak : live_) {
       const auto reach = weak.lock();
-      if (reach && reach->bytes > furthest.bytes) furthest = *reach;
+      if (!reach) continue;
+      const std::int64_t served = std::max(furthest.served_slot_bytes, reach->served_slot_bytes);
+      if (reach->bytes > furthest.bytes || (furthest.bytes == 0 && served > 0)) furthest = *reach;
+      furthest.served_slot_bytes = served;
     }
     return furthest;
   }

@@ -63,6 +63,9 @@ void request_resize(const Requester& requester, const NewSizes& sizes, bool grow
   if (sizes.hidden) request.set_hidden(*sizes.hidden);
   if (sizes.dtype) request.set_dtype(to_proto(*sizes.dtype));
   if (sizes.arena_bytes) request.set_arena_bytes(*sizes.arena_bytes);
+  if (sizes.num_experts) request.set_num_experts(*sizes.num_experts);
+  if (sizes.top_k) request.set_top_k(*sizes.top_k);
+  if (sizes.role) request.set_role(to_proto(*sizes.role));
   request.set_grow_only(grow_only);
   ask(requester, &Stub::ResizeBuffer, request);
 }

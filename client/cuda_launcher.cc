@@ -9,6 +9,8 @@
 #include "client/staging.h"
 #include "commd/error.h"
 #include "kernels/all_reduce/cuda.h"
+#include "kernels/moe/cuda.h"
+#include "kernels/router/cuda.h"
 #include "proto/ipc/cuda_driver.h"
 
 namespace commd::client {
@@ -68,7 +70,9 @@ class CaptureNotes {
     unsigned long long id = 0;
     cudaGraph_t graph = nullptr;
     check_runtime(cudaStreamGetCaptureInfo(stream, &status, &id, &graph), "inspect the stream");
-    if (status != cudaStreamCaptureStatusActive || (id == id_ && reach.bytes <= bytes_)) return;
+    const bool noted = id == id_ && reach.bytes <= last_.bytes &&
+                       reach.served_slot_bytes <= last_.served_slot_bytes;
+    if (status != cudaStreamCaptureStatusActive || noted) return;
 
     using Held = std::shared_ptr<const Captures::Reach>;
     auto held = std::make_unique<Held>(captures.add(reach));
@@ -82,12 +86,12 @@ class CaptureNotes {
     if (result != cudaSuccess) cudaUserObjectRelease(object);
     check_runtime(result, "follow a graph");
     id_ = id;
-    bytes_ = reach.bytes;
+    last_ = reach;
   }
 
  private:
   std::optional<unsigned long long> id_;
-  std::int64_t bytes_ = 0;
+  Captures::Reach last_;
 };
 
 /// Keeps SharedPage::gates up to date until told to stop, and once more then. It has a thread to
@@ -113,8 +117,13 @@ class CudaLauncher final : public Launcher {
  public:
   explicit CudaLauncher(RankMemory& memory) : memory_(memory) {
     gpu::load_gate_kernels();
-    can_launch_early_ =
-        memory.is_inline() ? gpu::load_all_reduce_kernels() : gpu::load_handoff_kernels();
+    if (memory.is_moe()) {
+      gpu::load_router_kernel();
+      can_launch_early_ = gpu::load_moe_kernels();
+    } else if (memory.is_inline()) {
+      can_launch_early_ = gpu::load_all_reduce_kernels();
+    }
+    if (!memory.is_inline()) can_launch_early_ = gpu::load_handoff_kernels();
   }
 
   void run(const AllReduceOp& call, const Capacity& capacity, void* handle) override {
@@ -137,6 +146,31 @@ class CudaLauncher final : public Launcher {
         gpu::launch_handoff(handoff, memory_.group, memory_.page.device(), stream);
       });
     });
+  }
+
+  void run(const MoeCall& call, Half half, void* handle) override {
+    const gpu::DeviceScope scope(memory_.device);
+    auto* stream = static_cast<Stream>(handle);
+    MoeOp op = call.op;
+    op.programmatic_launch = op.programmatic_launch && can_launch_early_;
+    order_.run(stream, [&](bool capturing) {
+      if (!call.handoff) {
+        if (capturing)
+          notes_.note(stream, memory_.captures, {call.plan.reach_bytes, op.signature(0)});
+        return gpu::launch_moe(op, call.plan, half, call.group, memory_.share, call.arenas, stream);
+      }
+      Handoff handoff = *call.handoff;
+      handoff.programmatic_launch = op.programmatic_launch;
+      if (capturing)
+        notes_.note(stream, memory_.captures,
+                    {handoff.reach_bytes, op.signature(0), call.plan.reach_bytes});
+      gpu::launch_handoff(handoff, memory_.group, memory_.page.device(), stream, half);
+    });
+  }
+
+  void run(const TokenCountsOp& op, void* stream) override {
+    const gpu::DeviceScope scope(memory_.device);
+    gpu::launch_token_counts(op, memory_.group, static_cast<Stream>(stream));
   }
 
   void reject(void* handle) override {

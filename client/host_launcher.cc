@@ -7,13 +7,17 @@
 #include "kernels/all_reduce/host.h"
 #include "kernels/core/host_round.h"
 #include "kernels/core/host_wait.h"
+#include "kernels/moe/host.h"
 
 namespace commd::client {
 namespace {
 
-void copy(std::span<const Transfer> transfers) {
+void copy(const Transfers& transfers, const RowsInUse& in_use) {
   for (const Transfer& transfer : transfers) {
-    if (transfer.needed()) std::memcpy(transfer.to, transfer.from, transfer.bytes);
+    for (int index = 0; index < in_use.parts_of(transfer); ++index) {
+      const Transfer part = in_use.part_of(transfer, index);
+      std::memcpy(part.to, part.from, part.bytes);
+    }
   }
 }
 
@@ -32,6 +36,19 @@ class HostLauncher final : public Launcher {
     }
     // The cause has been reported, unless a peer wrote over the page.
     if (!ok) memory_.report(FaultKind::kNone);
+  }
+
+  void run(const MoeCall& call, Half half, void* /*stream*/) override {
+    if (half == Half::kSend) return;
+    if (call.handoff ? hand_off(*call.handoff)
+                     : host::run_moe(call.op, call.plan, call.group, call.arenas))
+      return;
+    if (call.handoff) host::poison_outputs(call.op);
+    memory_.report(FaultKind::kNone);
+  }
+
+  void run(const TokenCountsOp& op, void* /*stream*/) override {
+    host::count_tokens(op, memory_.group);
   }
 
   void reject(void* /*stream*/) override { host::count_rejection(memory_.group); }
@@ -55,7 +72,7 @@ class HostLauncher final : public Launcher {
     handoff.post.signature = waiter.signature;
     Mailbox& mailbox = memory_.mailbox();
 
-    copy(handoff.inputs);
+    copy(handoff.inputs, handoff.in_use);
     mailbox.write(waiter.operation, handoff.post);
     eventfd_write(memory_.doorbell.fd().get(), 1);
     const auto number = static_cast<std::uint32_t>(waiter.operation);
@@ -68,7 +85,7 @@ class HostLauncher final : public Launcher {
         (page.is_running(number) &&
          await([](std::uint64_t waited_ns) { return waited_ns < SharedPage::kGraceNs; }));
     if (!completed || load_shared(mailbox.completed) != number) return false;
-    copy(handoff.outputs);
+    copy(handoff.outputs, handoff.in_use);
     visit.note_success();
     return true;
   }

@@ -96,7 +96,7 @@ void Keeper::prepare(Pending& change, v1::AttachRequest::Prepared& answer) {
   std::vector<UniqueFd> fds;
   if (!step.token().empty()) fds = redeem_token(attachment_.socket, step.token());
   change.remodel = std::make_unique<Remodel>(memory_, step.next(), fds, step.readies_slots_of(),
-                                             drained_operation_);
+                                             drained_operation_, step.renewed_ranks());
   answer.set_operation(change.ticket.begun());
 }
 
@@ -187,6 +187,9 @@ void Keeper::open_gate() {
 bool Keeper::release_destroyed() {
   if (launcher_.order_gate({GateOrder::kGuardAndFail}) == GateOrder::kBusy) return false;
   if (memory_.slots) memory_.slots->unmap(0, memory_.slots->bytes());
+  for (const auto& arena : memory_.peer_arenas) {
+    if (arena) arena->unmap(0, arena->bytes());
+  }
   memory_.staging.unmap(0, memory_.staging.bytes());
   memory_.chunk_fds = {};
   v1::AttachRequest answer;

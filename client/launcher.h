@@ -2,8 +2,10 @@
 
 #include <memory>
 
+#include "client/moe_call.h"
 #include "client/rank_memory.h"
 #include "kernels/all_reduce/op.h"
+#include "kernels/moe/token_counts.h"
 
 namespace commd::client {
 
@@ -16,6 +18,9 @@ class Launcher {
 
   /// `op` is valid. If the operation fails, that shows on the status page.
   virtual void run(const AllReduceOp& op, const Capacity& capacity, void* stream) = 0;
+  /// On the host, the receive does all of a call that is split.
+  virtual void run(const MoeCall& call, Half half, void* stream) = 0;
+  virtual void run(const TokenCountsOp& op, void* stream) = 0;
   virtual void reject(void* stream) = 0;
 
   // From any thread, at any time.

@@ -1,5 +1,7 @@
 #include "client/operands.h"
 
+#include <algorithm>
+
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 
@@ -8,16 +10,9 @@ namespace {
 
 constexpr auto kBad = ErrorCode::kInvalidArgument;
 
-std::string name_device(int device) {
-  return device == kHostDevice ? "the CPU" : fmt::format("cuda:{}", device);
-}
-
 std::byte* data_of(const char* name, const Tensor& tensor, Expected expected, std::int64_t tokens,
                    std::int64_t hidden) {
-  if (tensor.device != expected.device) {
-    fail(kBad, "{} is on {}, but the buffer is on {}", name, name_device(tensor.device),
-         name_device(expected.device));
-  }
+  require_device(name, tensor, expected.device);
   if (tensor.dtype != expected.dtype) {
     fail(kBad, "{} is {}, but the buffer is for {}", name, name_of(tensor.dtype),
          name_of(expected.dtype));
@@ -43,6 +38,40 @@ AllReduceOp plain_sum(Expected expected, const Tensor& input, const Tensor& out,
 }
 
 }  // namespace
+
+void require_device(std::string_view name, const Tensor& tensor, int device,
+                    std::string_view whose) {
+  const auto name_device = [](int number) {
+    return number == kHostDevice ? "the CPU" : fmt::format("cuda:{}", number);
+  };
+  if (tensor.device != device)
+    fail(kBad, "{} is on {}, but {} is on {}", name, name_device(tensor.device), whose,
+         name_device(device));
+}
+
+std::byte* checked_data(std::string_view name, const Tensor& tensor, int device,
+                        std::initializer_list<DType> dtypes, std::int64_t rows,
+                        std::int64_t columns, std::string_view whose) {
+  require_device(name, tensor, device, whose);
+  if (dtypes.size() > 0 && std::ranges::count(dtypes, tensor.dtype) == 0) {
+    fail(kBad, "{} is {}, but must be {}{}", name, name_of(tensor.dtype), name_of(*dtypes.begin()),
+         dtypes.size() == 1 ? "" : fmt::format(" or {}", name_of(dtypes.end()[-1])));
+  }
+  if (tensor.tokens != rows || tensor.hidden != columns)
+    fail(kBad, "{} is {} x {}, but must be {} x {}", name, tensor.tokens, tensor.hidden, rows,
+         columns);
+  if (rows == 0 || columns == 0) return nullptr;
+  if (tensor.data == nullptr) fail(kBad, "{} is a null pointer", name);
+  if (reinterpret_cast<std::uintptr_t>(tensor.data) % element_bytes(tensor.dtype) != 0)
+    fail(kBad, "{} at {} is not aligned to its {}-byte elements", name, tensor.data,
+         element_bytes(tensor.dtype));
+  return static_cast<std::byte*>(tensor.data);
+}
+
+int checked_size(std::string_view name, std::int64_t size, std::int64_t low, std::int64_t high) {
+  require_range(name, size, low, high);
+  return static_cast<int>(size);
+}
 
 AllReduceOp make_op(Expected expected, const Tensor& input, const Tensor& out,
                     const CallOptions& options) {

@@ -1,12 +1,26 @@
-// From the caller's tensors to a valid AllReduceOp. Each throws kInvalidArgument.
+// Checking the caller's tensors, and from those to a valid AllReduceOp. Each throws
+// kInvalidArgument.
 #pragma once
+
+#include <initializer_list>
+#include <string_view>
 
 #include "commd/commd.h"
 #include "kernels/all_reduce/op.h"
 
 namespace commd::client {
 
-/// What a buffer requires of every tensor.
+void require_device(std::string_view name, const Tensor& tensor, int device,
+                    std::string_view whose = "the buffer");
+
+/// Null if the tensor is empty. With no `dtypes`, any will do.
+std::byte* checked_data(std::string_view name, const Tensor& tensor, int device,
+                        std::initializer_list<DType> dtypes, std::int64_t rows,
+                        std::int64_t columns, std::string_view whose = "the buffer");
+
+int checked_size(std::string_view name, std::int64_t size, std::int64_t low, std::int64_t high);
+
+/// What an all-reduce buffer requires of every tensor.
 struct Expected {
   DType dtype;
   int device;

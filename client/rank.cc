@@ -3,7 +3,7 @@
 #include "kernels/core/fail.h"
 #include "kernels/core/fault_report.h"
 #include "kernels/core/text.h"
-#include "kernels/core/trace_range.h"
+#include "kernels/moe/host.h"
 #include "proto/convert.h"
 
 namespace commd::client {
@@ -44,27 +44,73 @@ void Rank::require_awake(const Capacity& capacity) {
                            attachment_.name())});
 }
 
-void Rank::run(const AllReduceOp& op, const Capacity& capacity, void* stream) {
-  const TraceRange range(op.kind);
-  try {
-    launcher().run(op, capacity, stream);
-  } catch (const Error& error) {
-    // Some of it may have been enqueued, so this rank no longer knows where its peers are.
-    memory().report(FaultKind::kLaunchFailed);
-    launcher().order_gate({GateOrder::kGuardAndFail});
-    throw blame(error);
+/// Some of the call may have been enqueued, so this rank no longer knows where its peers are.
+void Rank::fail_launch(const Error& error) {
+  memory().report(FaultKind::kLaunchFailed);
+  launcher().order_gate({GateOrder::kGuardAndFail});
+  throw blame(error);
+}
+
+Turnstile::Pass Rank::admit_any_size(bool capturing) {
+  return capturing ? turnstile_.admit_capture()
+                   : turnstile_.admit_call([](const Capacity&) { return true; });
+}
+
+MoeSite Rank::site(const Capacity& capacity) const {
+  return {capacity.shape, memory().group.rank, memory().group.world_size, device_,
+          attachment_.name()};
+}
+
+/// This runs even if the buffer has failed, since it is what poisons the outputs.
+void Rank::run_hook(void* stream) {
+  if (!hook_) return;
+  const bool capturing = launcher().is_capturing(stream);
+  if (capturing && !hook_->captured)
+    throw blame({ErrorCode::kConflict, "run the hook of the last call before capturing a graph"});
+  Hook hook = *std::exchange(hook_, std::nullopt);
+  // The graph has ended without it, and will say so when it is replayed.
+  if (hook.captured && !capturing) return;
+  const Turnstile::Pass pass = turnstile_.admit_other();
+  if (device_ == kHostDevice) {
+    // Nothing has been sent, so the memory may have changed.
+    try {
+      require_awake(pass.capacity);
+      hook.call = plan_call(memory(), pass.capacity, hook.call.op, false);
+    } catch (const Error&) {
+      host::poison_outputs(hook.call.op);
+      if (!pass.capacity.suspended) launcher().reject(stream);
+      throw;
+    }
   }
-  // A host operation has finished by now. A GPU's failure shows at a later call.
-  if (device_ == kHostDevice) check();
+  run(hook.call.op.kind, [&] { launcher().run(hook.call, Half::kReceive, stream); });
+}
+
+void Rank::receive(void* stream) {
+  const std::lock_guard lock(launch_mutex_);
+  run_hook(stream);
+  check();
+}
+
+void Rank::count_tokens(const TokenCountsOp& op, void* stream) {
+  check();
+  run(OpKind::kCountTokens, [&] { launcher().run(op, stream); });
 }
 
 void Rank::reject_call(void* stream) {
   const std::lock_guard lock(launch_mutex_);
+  run_hook(stream);
   check();
-  const Turnstile::Pass pass = launcher().is_capturing(stream)
-                                   ? turnstile_.admit_capture()
-                                   : turnstile_.admit_call([](const Capacity&) { return true; });
+  const Turnstile::Pass pass = admit_any_size(launcher().is_capturing(stream));
   if (!pass.capacity.suspended) launcher().reject(stream);
+}
+
+bool Rank::finish_calls() {
+  try {
+    run_hook(nullptr);
+  } catch (const Error& error) {
+    log(error.what());
+  }
+  return launcher().drain();
 }
 
 std::shared_ptr<std::byte> Rank::allocate(std::int64_t bytes) {
@@ -103,7 +149,7 @@ Requester Rank::requester() {
 }
 
 void Rank::finish_own_work(const char* request) {
-  if (!drain())
+  if (!finish_calls())
     throw blame({ErrorCode::kConflict, fmt::format("cannot {} during graph capture", request)});
   memory().arena->unpin_dropped();
   memory().publish_stakes();
@@ -111,9 +157,13 @@ void Rank::finish_own_work(const char* request) {
 
 void Rank::resize(const NewSizes& sizes) {
   Capacity wanted = turnstile_.agreed();
-  wanted.max_tokens = sizes.max_tokens.value_or(wanted.max_tokens);
-  wanted.hidden = sizes.hidden.value_or(wanted.hidden);
-  wanted.dtype = sizes.dtype.value_or(wanted.dtype);
+  Shape& shape = wanted.shape;
+  shape.max_tokens = sizes.max_tokens.value_or(shape.max_tokens);
+  shape.hidden = sizes.hidden.value_or(shape.hidden);
+  shape.dtype = sizes.dtype.value_or(shape.dtype);
+  shape.num_experts = sizes.num_experts.value_or(shape.num_experts);
+  shape.top_k = sizes.top_k.value_or(shape.top_k);
+  shape.role = sizes.role.value_or(shape.role);
   wanted.arena_bytes = sizes.arena_bytes.value_or(wanted.arena_bytes);
   if (wanted.covers(turnstile_.agreed())) {
     request_resize(requester(), sizes, true);
@@ -150,17 +200,6 @@ void Rank::leave() {
   attachment_.launcher.reset();
   attachment_.memory.reset();
   attachment_.lease->leave();
-}
-
-AllReduceSpec Rank::spec() {
-  const v1::BufferSpec spec = keeper_->spec();
-  const v1::AllReduceSpec& shape = spec.all_reduce();
-  return {spec.world_size(),
-          shape.max_tokens(),
-          shape.hidden(),
-          from_proto(shape.dtype()),
-          spec.has_arena_bytes() ? std::optional(spec.arena_bytes()) : std::nullopt,
-          {spec.allowed_uids().begin(), spec.allowed_uids().end()}};
 }
 
 }  // namespace commd::client

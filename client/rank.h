@@ -6,7 +6,9 @@
 
 #include "client/change_request.h"
 #include "client/keeper.h"
+#include "client/moe_operands.h"
 #include "client/operands.h"
+#include "kernels/core/trace_range.h"
 
 namespace commd::client {
 
@@ -22,7 +24,7 @@ class Rank {
     check();
     const auto fits = [&](const Capacity& capacity) {
       try {
-        return launcher().fits(make_op(Expected{capacity.dtype, device_}), capacity);
+        return launcher().fits(make_op(Expected{capacity.shape.dtype, device_}), capacity);
       } catch (const Error&) {
         return true;
       }
@@ -32,13 +34,51 @@ class Rank {
     require_awake(pass.capacity);
     AllReduceOp op;
     try {
-      op = make_op(Expected{pass.capacity.dtype, device_});
+      op = make_op(Expected{pass.capacity.shape.dtype, device_});
     } catch (const Error& error) {
       launcher().reject(stream);
       throw blame(error);
     }
-    run(op, pass.capacity, stream);
+    run(op.kind, [&] { launcher().run(op, pass.capacity, stream); });
   }
+
+  /// `make_op(site)` gives the call's valid operation, or throws. Ranks need not plan MoE calls for
+  /// the same capacity, so each takes its latest.
+  template <class MakeOp>
+  MoeOp call_moe(const MoeOptions& options, MakeOp make_op) {
+    const std::lock_guard lock(launch_mutex_);
+    run_hook(options.stream);
+    check();
+    const bool capturing = launcher().is_capturing(options.stream);
+    const Turnstile::Pass pass = admit_any_size(capturing);
+    require_awake(pass.capacity);
+    const MoeCall call = [&] {
+      try {
+        const Capacity capacity = turnstile_.latest();
+        return plan_call(memory(), capacity, make_op(site(capacity)), options.hook);
+      } catch (const Error& error) {
+        launcher().reject(options.stream);
+        throw blame(error);
+      }
+    }();
+    run(call.op.kind,
+        [&] { launcher().run(call, options.hook ? Half::kSend : Half::kWhole, options.stream); });
+    if (options.hook) hook_.emplace(call, capturing);
+    return call.op;
+  }
+
+  /// For what involves no other rank. Returns `use(site)`.
+  template <class Use>
+  auto inspect(Use use) {
+    try {
+      return use(site(turnstile_.latest()));
+    } catch (const Error& error) {
+      throw blame(error);
+    }
+  }
+
+  void receive(void* stream);
+  void count_tokens(const TokenCountsOp& op, void* stream);
 
   void reject_call(void* stream);
   std::shared_ptr<std::byte> allocate(std::int64_t bytes);
@@ -50,23 +90,47 @@ class Rank {
   void resume();
   void reset();
 
-  /// Waits for the process's GPU work. False if it cannot, because a graph is being captured.
-  bool drain() { return launcher().drain(); }
-  /// After drain(), and before the destructor. Otherwise the rank counts as lost.
+  /// Runs any hook, and waits for the process's GPU work. False if it cannot, because a graph is
+  /// being captured. No other thread may be in a call.
+  bool finish_calls();
+  /// After finish_calls(), and before the destructor. Otherwise the rank counts as lost.
   void leave();
 
-  [[nodiscard]] AllReduceSpec spec();
+  [[nodiscard]] v1::BufferSpec spec() { return keeper_->spec(); }
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] Launch launch() const {
     return memory().is_inline() ? Launch::kInline : Launch::kDaemon;
   }
 
  private:
+  /// A call that has been sent and not received.
+  struct Hook {
+    Hook(const MoeCall& call, bool captured) : call(call), captured(captured) {}
+    MoeCall call;
+    bool captured;
+  };
+
   [[nodiscard]] Launcher& launcher() const { return *attachment_.launcher; }
   [[nodiscard]] RankMemory& memory() const { return *attachment_.memory; }
   [[nodiscard]] Error blame(const Error& error) const;
   void require_awake(const Capacity& capacity);
-  void run(const AllReduceOp& op, const Capacity& capacity, void* stream);
+  Turnstile::Pass admit_any_size(bool capturing);
+  [[nodiscard]] MoeSite site(const Capacity& capacity) const;
+  void run_hook(void* stream);
+  [[noreturn]] void fail_launch(const Error& error);
+
+  template <class Enqueue>
+  void run(OpKind kind, Enqueue enqueue) {
+    const TraceRange range(kind);
+    try {
+      enqueue();
+    } catch (const Error& error) {
+      fail_launch(error);
+    }
+    // A host operation has finished by now. A GPU's failure shows at a later call.
+    if (device_ == kHostDevice) check();
+  }
+
   void finish_own_work(const char* request);
   Requester requester(std::uint64_t timeout_ns);
   Requester requester();
@@ -76,6 +140,7 @@ class Rank {
   const std::uint64_t group_id_;
   const std::function<void()> while_waiting_;
   std::mutex launch_mutex_;
+  std::optional<Hook> hook_;
   Turnstile turnstile_;
   std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<Keeper> keeper_;

@@ -36,11 +36,18 @@ RankMemory::RankMemory(Platform& platform, int device, int rank, const v1::Membe
       share{membership.sm_count(), membership.ranks_per_gpu()},
       waits_on_stream(platform.backend() == v1::BACKEND_CUDA &&
                       membership.launch() == v1::LAUNCH_DAEMON &&
-                      !membership.concurrent_with_daemon()) {
+                      !membership.concurrent_with_daemon()),
+      moe_(membership.spec().has_moe()) {
   if (membership.launch() == v1::LAUNCH_INLINE) {
     slots = std::make_unique<Mapping>(platform, std::vector{device},
                                       Group::slot_offset(group.world_size, 0));
     group.slots = slots->base();
+  }
+  const RankSet peers = ChunkOwners::mapped_by(rank, membership).of_arenas & ~only(rank);
+  for (int peer = 0; peer < group.world_size; ++peer) {
+    if (includes(peers, peer))
+      peer_arenas.at(peer) =
+          std::make_unique<Mapping>(platform, std::vector{device}, arena->mapping().bytes());
   }
   wipe_chunk(platform, device, control.base(), control.bytes());
   // The page may hold the gate of a worker that this one replaces.
@@ -58,6 +65,13 @@ Group RankMemory::group_for(const Capacity& capacity) const {
   return sized;
 }
 
+PeerArenas RankMemory::arenas_for(const Capacity& capacity) const {
+  PeerArenas arenas{.bytes = capacity.arena_bytes};
+  for (int peer = 0; peer < group.world_size; ++peer)
+    arenas.bases[peer] = (peer_arenas.at(peer) ? *peer_arenas.at(peer) : arena->mapping()).base();
+  return arenas;
+}
+
 void RankMemory::publish_stakes() {
   const std::lock_guard lock(stakes_mutex_);
   Stakes& stakes = page.host().stakes[group.rank];
@@ -65,6 +79,7 @@ void RankMemory::publish_stakes() {
   store_shared(stakes.captured_call.shape, reach.call.shape);
   store_shared(stakes.captured_call.call, reach.call.call);
   store_shared(stakes.captured_bytes, reach.bytes);
+  store_shared(stakes.served_slot_bytes, reach.served_slot_bytes);
   store_shared(stakes.pinned_bytes, arena->pinned_bytes());
 }
 

@@ -8,6 +8,7 @@
 #include "client/capacity.h"
 #include "client/captures.h"
 #include "client/fork_safety.h"
+#include "kernels/moe/exchange.h"
 #include "proto/ipc/layout.h"
 
 namespace commd::client {
@@ -19,10 +20,12 @@ struct RankMemory {
              std::span<UniqueFd> fds);
 
   [[nodiscard]] bool is_inline() const { return slots != nullptr; }
+  [[nodiscard]] bool is_moe() const { return moe_; }
   [[nodiscard]] StatusPage& status() const { return page.host().status; }
   [[nodiscard]] RankStatus& own_status() const { return status().ranks[group.rank]; }
   [[nodiscard]] Mailbox& mailbox() const { return page.host().mailboxes[group.rank]; }
   [[nodiscard]] Group group_for(const Capacity& capacity) const;
+  [[nodiscard]] PeerArenas arenas_for(const Capacity& capacity) const;
   /// How much there is of the memory that launches check at a guarded gate.
   [[nodiscard]] std::int64_t usable_bytes(const Capacity& capacity) const {
     return is_inline() ? capacity.slot_bytes : capacity.staging_bytes;
@@ -46,8 +49,9 @@ struct RankMemory {
   Mapping control;
   Mapping staging;
   std::shared_ptr<Arena> arena;
-  std::unique_ptr<Mapping> slots;  ///< Only for inline launch.
-  /// Under daemon launch, the chunks of staging and of the arena, for the next daemon.
+  std::unique_ptr<Mapping> slots;                               ///< Only for inline launch.
+  std::array<std::unique_ptr<Mapping>, kMaxRanks> peer_arenas;  ///< Only for inline MoE.
+  /// The chunks of staging and of the arena that the next daemon will need.
   std::array<std::vector<PrivateFd>, 2> chunk_fds;
   Captures captures;
   Group group;  ///< Without a slot size, which depends on the call.
@@ -56,6 +60,7 @@ struct RankMemory {
   bool waits_on_stream;
 
  private:
+  bool moe_;
   std::mutex stakes_mutex_;
 };
 

@@ -8,10 +8,13 @@
 namespace commd::client {
 
 Remodel::Remodel(RankMemory& memory, const v1::Membership& next, std::span<UniqueFd> fds,
-                 RankSet readies, std::uint64_t operation)
+                 RankSet readies, std::uint64_t operation, RankSet renewed)
     : memory_(memory),
       layout_(next.layout()),
-      owners_(ChunkOwners::mapped_by(memory.group.rank, next)) {
+      owners_(ChunkOwners::mapped_by(memory.group.rank, next, renewed)),
+      handed_back_(ChunkOwners::handed_back_by(memory.group.rank, next)),
+      slot_bytes_(load_shared(memory.own_status().mapped_slot_bytes)),
+      arena_bytes_(load_shared(memory.own_status().mapped_arena_bytes)) {
   if (fds.size() != count_chunks(layout_, owners_)) {
     fail(ErrorCode::kInternal, "the daemon sent {} descriptors for {} chunks", fds.size(),
          count_chunks(layout_, owners_));
@@ -25,6 +28,14 @@ Remodel::Remodel(RankMemory& memory, const v1::Membership& next, std::span<Uniqu
     undo();
     throw;
   }
+  // A peer that hears the verdict first may offer rows in the new chunks.
+  if (size_bytes(layout_.slot()) >= slot_bytes_ && size_bytes(layout_.arena()) >= arena_bytes_)
+    show_mapped(size_bytes(layout_.slot()), size_bytes(layout_.arena()));
+}
+
+void Remodel::show_mapped(std::int64_t slot_bytes, std::int64_t arena_bytes) const noexcept {
+  store_shared(memory_.own_status().mapped_slot_bytes, slot_bytes);
+  store_shared(memory_.own_status().mapped_arena_bytes, arena_bytes);
 }
 
 Remodel::~Remodel() { undo(); }
@@ -32,7 +43,9 @@ Remodel::~Remodel() { undo(); }
 Remodel::Range Remodel::range_of(Region region, int rank) const {
   if (is_slot(region))
     return {*memory_.slots, Group::slot_offset(rank, parity_of(region)), Slot::kStrideBytes};
-  Mapping& mapping = region == Region::kStaging ? memory_.staging : memory_.arena->mapping();
+  Mapping& arena =
+      rank == memory_.group.rank ? memory_.arena->mapping() : *memory_.peer_arenas.at(rank);
+  Mapping& mapping = region == Region::kStaging ? memory_.staging : arena;
   return {mapping, 0, mapping.bytes()};
 }
 
@@ -51,8 +64,9 @@ void Remodel::prepare(Piece& piece, RankSet readies, std::uint64_t operation) {
   }
   // Nothing reads staging before it writes it, and the arena wipes what it newly hands out.
   const std::int64_t live_bytes =
-      place.region == Region::kArena ? std::min(memory_.arena->pinned_bytes() - offset, place.bytes)
-                                     : 0;
+      place.region == Region::kArena && place.rank == memory_.group.rank
+          ? std::min(memory_.arena->pinned_bytes() - offset, place.bytes)
+          : 0;
   if (is_slot(place.region) ? !includes(readies, place.rank) : live_bytes <= 0) return;
 
   Platform& platform = memory_.platform;
@@ -70,6 +84,7 @@ void Remodel::prepare(Piece& piece, RankSet readies, std::uint64_t operation) {
 }
 
 void Remodel::undo() noexcept {
+  show_mapped(slot_bytes_, arena_bytes_);
   for (const Piece& piece : pieces_) {
     const Range range = range_of(piece.place.region, piece.place.rank);
     const std::int64_t offset = range.begin + piece.place.offset;
@@ -80,28 +95,30 @@ void Remodel::undo() noexcept {
 void Remodel::apply() {
   std::vector<Piece> pieces = std::exchange(pieces_, {});
   for (const Region region : kRegions) {
-    const RankSet ranks = is_slot(region) ? owners_.of_slots : owners_.of_staging_and_arena;
     const v1::Layout::Region& chunks = region_of(layout_, region);
     for (int rank = 0; rank < kMaxRanks; ++rank) {
-      if (!includes(ranks, rank)) continue;
+      if (!includes(owners_.of(region), rank)) continue;
       // A piece that found its place vacant follows the kept chunks, with no old one after it.
       const bool appended = std::ranges::any_of(pieces, [&](const Piece& piece) {
         return piece.mapped && piece.place.region == region && piece.place.rank == rank;
       });
       const Range range = range_of(region, rank);
-      if (!appended)
-        range.mapping.unmap(range.begin + kept_bytes(chunks), range.begin + range.bytes);
+      const std::int64_t kept = owners_.keeps_any(region, rank) ? kept_bytes(chunks) : 0;
+      if (!appended) range.mapping.unmap(range.begin + kept, range.begin + range.bytes);
     }
-    if (!is_slot(region) && !memory_.is_inline())
+    if (handed_back_.of(region) != 0)
       memory_.chunk_fds.at(static_cast<int>(region)).resize(chunks.kept());
   }
   for (Piece& piece : pieces) {
     const ChunkPlace& place = piece.place;
     const Range range = range_of(place.region, place.rank);
     if (!piece.mapped) range.mapping.map(range.begin + place.offset, piece.fd.fd(), place.bytes);
-    if (!memory_.is_inline())
+    if (includes(handed_back_.of(place.region), place.rank))
       memory_.chunk_fds.at(static_cast<int>(place.region)).push_back(std::move(piece.fd));
   }
+  slot_bytes_ = size_bytes(layout_.slot());
+  arena_bytes_ = size_bytes(layout_.arena());
+  show_mapped(slot_bytes_, arena_bytes_);
 }
 
 }  // namespace commd::client

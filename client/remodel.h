@@ -16,9 +16,9 @@ namespace commd::client {
 class Remodel {
  public:
   /// `fds` are the chunks that `next` does not keep. It readies the slots of the ranks in
-  /// `readies`, which have finished `operation` operations.
+  /// `readies`, which have finished `operation` operations. The `renewed` ranks keep no arena.
   Remodel(RankMemory& memory, const v1::Membership& next, std::span<UniqueFd> fds, RankSet readies,
-          std::uint64_t operation);
+          std::uint64_t operation, RankSet renewed = 0);
   ~Remodel();
   Remodel(const Remodel&) = delete;
   Remodel& operator=(const Remodel&) = delete;
@@ -42,10 +42,15 @@ class Remodel {
   [[nodiscard]] Range range_of(Region region, int rank) const;
   void prepare(Piece& piece, RankSet readies, std::uint64_t operation);
   void undo() noexcept;
+  void show_mapped(std::int64_t slot_bytes, std::int64_t arena_bytes) const noexcept;
 
   RankMemory& memory_;
   v1::Layout layout_;
   ChunkOwners owners_;
+  ChunkOwners handed_back_;
+  // What stays mapped if this is dropped.
+  std::int64_t slot_bytes_;
+  std::int64_t arena_bytes_;
   std::vector<Piece> pieces_;
 };
 

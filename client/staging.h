@@ -5,6 +5,25 @@
 
 namespace commd::client {
 
+/// Gathers the copies of a handoff. Operands in the arena need none.
+class Stager {
+ public:
+  Stager(const RankMemory& memory, const Capacity& capacity);
+
+  // These return where the daemon finds the operand. A copy would lie at `offset` in staging.
+  std::byte* stage_in(const std::byte* operand, std::int64_t bytes, std::int64_t offset,
+                      int row_bytes = 0);
+  std::byte* stage_out(std::byte* operand, std::int64_t bytes, std::int64_t offset,
+                       int row_bytes = 0, std::uint8_t poison = Transfer().poison);
+
+  const OperandRegions regions;
+  Handoff handoff{};
+
+ private:
+  [[nodiscard]] bool is_in_arena(const std::byte* operand, std::int64_t bytes) const;
+  std::byte* place(const std::byte* operand, std::int64_t bytes, std::int64_t offset);
+};
+
 /// Plans the handoff of `part`, some rows of a call of `call_tokens`. Operands outside the arena go
 /// through staging, each output sharing a copy with the input that it may overwrite.
 Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const AllReduceOp& part,

@@ -6,12 +6,9 @@
 namespace commd::client {
 
 Capacity Capacity::of(const v1::Membership& membership) {
-  const v1::AllReduceSpec& shape = membership.spec().all_reduce();
   const v1::Layout& layout = membership.layout();
-  return {shape.max_tokens(),           shape.hidden(),
-          from_proto(shape.dtype()),    size_bytes(layout.slot()),
-          size_bytes(layout.staging()), size_bytes(layout.arena()),
-          membership.suspended()};
+  return {shape_of(membership.spec()), size_bytes(layout.slot()), size_bytes(layout.staging()),
+          size_bytes(layout.arena()), membership.suspended()};
 }
 
 Turnstile::Pass::~Pass() {
@@ -34,7 +31,12 @@ Turnstile::Pass Turnstile::admit_other() {
   std::unique_lock lock(mutex_);
   released_.wait(lock, [&] { return hold_ != Hold::kAll; });
   ++passes_;
-  return {*this, coming_.empty() ? current_ : coming_.back().capacity};
+  return {*this, newest()};
+}
+
+Capacity Turnstile::latest() {
+  const std::lock_guard lock(mutex_);
+  return newest();
 }
 
 Turnstile::Count Turnstile::hold(bool all_calls) {

@@ -57,6 +57,8 @@ class Turnstile {
 
   /// For any other use of the memory. It gets the latest capacity.
   Pass admit_other();
+  /// Under a Pass, this is at least as large as the pass's own.
+  [[nodiscard]] Capacity latest();
 
   Count hold(bool all_calls);
   /// Ends the hold with no change.
@@ -77,6 +79,10 @@ class Turnstile {
     std::uint64_t first_call;
     Capacity capacity;
   };
+
+  [[nodiscard]] const Capacity& newest() const {
+    return coming_.empty() ? current_ : coming_.back().capacity;
+  }
 
   void take_up_due() {
     for (; !coming_.empty() && coming_.front().first_call <= calls_ + 1; coming_.pop_front()) {

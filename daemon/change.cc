@@ -14,16 +14,25 @@ namespace commd::daemon {
 namespace {
 
 void apply(const v1::ResizeBufferRequest& sizes, v1::BufferSpec& spec) {
+  const Shape old = shape_of(spec);
+  if (!old.moe && (sizes.has_num_experts() || sizes.has_top_k() || sizes.has_role()))
+    fail(ErrorCode::kInvalidArgument, "it is for all-reduce, and so has no experts, top_k or role");
+  Shape shape = old;
+  if (sizes.has_max_tokens()) shape.max_tokens = sizes.max_tokens();
+  if (sizes.has_hidden()) shape.hidden = sizes.hidden();
+  if (sizes.has_dtype()) shape.dtype = from_proto(sizes.dtype());
+  if (sizes.has_num_experts()) shape.num_experts = sizes.num_experts();
+  if (sizes.has_top_k()) shape.top_k = sizes.top_k();
+  if (sizes.has_role()) shape.role = from_proto(sizes.role());
   v1::BufferSpec asked = spec;
-  v1::AllReduceSpec& shape = *asked.mutable_all_reduce();
-  if (sizes.has_max_tokens()) shape.set_max_tokens(sizes.max_tokens());
-  if (sizes.has_hidden()) shape.set_hidden(sizes.hidden());
-  if (sizes.has_dtype()) shape.set_dtype(sizes.dtype());
+  set_shape(asked, shape);
   if (sizes.has_arena_bytes()) asked.set_arena_bytes(sizes.arena_bytes());
   validate(asked);
   if (sizes.grow_only()) {
-    shape.set_max_tokens(std::max(shape.max_tokens(), spec.all_reduce().max_tokens()));
-    shape.set_hidden(std::max(shape.hidden(), spec.all_reduce().hidden()));
+    shape.max_tokens = std::max(shape.max_tokens, old.max_tokens);
+    shape.hidden = std::max(shape.hidden, old.hidden);
+    shape.top_k = std::max(shape.top_k, old.top_k);
+    set_shape(asked, shape);
     if (sizes.has_arena_bytes() && sizes.arena_bytes() < wanted_arena_bytes(spec)) {
       asked.set_arena_bytes(wanted_arena_bytes(spec));
     }
@@ -57,6 +66,9 @@ std::string Change::label() const {
   if (sizes.has_hidden()) parts.push_back(fmt::format("hidden {}", sizes.hidden()));
   if (sizes.has_dtype())
     parts.push_back(fmt::format("dtype {}", name_of(from_proto(sizes.dtype()))));
+  if (sizes.has_num_experts()) parts.push_back(fmt::format("num_experts {}", sizes.num_experts()));
+  if (sizes.has_top_k()) parts.push_back(fmt::format("top_k {}", sizes.top_k()));
+  if (sizes.has_role()) parts.push_back(fmt::format("role {}", name_of(from_proto(sizes.role()))));
   if (sizes.has_arena_bytes()) parts.push_back(fmt::format("arena_bytes {}", sizes.arena_bytes()));
   return fmt::format("resize to {}{}", sizes.grow_only() ? "at least " : "",
                      fmt::join(parts, ", "));
@@ -80,8 +92,8 @@ ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t gr
   if (change.kind == Change::kReset) return plan;
 
   plan.needed = plan.record.SerializeAsString() != entry.record.SerializeAsString();
-  plan.drains = takes_memory(current, plan.layout) ||
-                spec.all_reduce().dtype() != entry.record.spec().all_reduce().dtype();
+  plan.drains =
+      takes_memory(current, plan.layout) || !shape_of(spec).is_like(shape_of(entry.record.spec()));
   return plan;
 }
 
@@ -128,10 +140,9 @@ Objections find_stakes(const Entry& entry, const Change& change, const ChangePla
   for (int rank = 0; rank < session.world_size(); ++rank) {
     if (!includes(session.attached(), rank)) continue;
     const Stakes& stakes = session.page().stakes[rank];
-    const std::int64_t captured_bytes = load_shared(stakes.captured_bytes);
     const std::int64_t pinned_bytes = load_shared(stakes.pinned_bytes);
-    if (change.kind == Change::kResize && captured_bytes > usable_bytes &&
-        !change.options.force() && !change.is_collective()) {
+    const auto spoils_graph = [&](std::int64_t captured_bytes, std::int64_t left_bytes) {
+      if (captured_bytes <= left_bytes) return false;
       const Signature call{load_shared(stakes.captured_call.shape),
                            load_shared(stakes.captured_call.call)};
       objections.push_back(
@@ -139,7 +150,12 @@ Objections find_stakes(const Entry& entry, const Change& change, const ChangePla
            fmt::format("{} has captured {}, which needs {} where {} would be left; force spoils "
                        "that graph",
                        session.name(only(rank)), describe_call(call), human_bytes(captured_bytes),
-                       human_bytes(usable_bytes))});
+                       human_bytes(left_bytes))});
+      return true;
+    };
+    if (change.kind == Change::kResize && !change.options.force() && !change.is_collective() &&
+        !spoils_graph(load_shared(stakes.captured_bytes), usable_bytes)) {
+      spoils_graph(load_shared(stakes.served_slot_bytes), size_bytes(awake.slot()));
     }
     if (pinned_bytes > safe_bytes) {
       objections.push_back(

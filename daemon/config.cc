@@ -74,8 +74,11 @@ void read_buffer(Value table, Config& config) {
   StartupBuffer buffer;
   v1::BufferKey& key = *buffer.request.mutable_key();
   v1::BufferSpec& spec = *buffer.request.mutable_spec();
-  v1::AllReduceSpec& shape = *spec.mutable_all_reduce();
-  shape.set_dtype(v1::D_TYPE_BFLOAT16);
+  Shape shape;
+  const auto for_moe = [&]() -> Shape& {
+    shape.moe = true;
+    return shape;
+  };
   const auto read_devices = [&](Value v) {
     for (const std::string& uuid : texts_of(v)) buffer.request.add_device_uuids(uuid);
   };
@@ -83,6 +86,9 @@ void read_buffer(Value table, Config& config) {
     for (Value item : v.list()) spec.add_allowed_uids(id_of(item));
   };
   const auto finish = [&] {
+    if (shape.moe && (shape.num_experts == 0 || shape.top_k == 0))
+      fail(kBad, "an MoE buffer needs both num_experts and top_k");
+    set_shape(spec, shape);
     validate(buffer.request);
     if (std::ranges::any_of(config.buffers, [&](const StartupBuffer& other) {
           return Key::from(other.request.key()) == Key::from(key);
@@ -97,9 +103,13 @@ void read_buffer(Value table, Config& config) {
        {"namespace", [&](Value v) { key.set_namespace_(plain_name("namespace", v.text())); }},
        {"world_size",
         [&](Value v) { spec.set_world_size(static_cast<int>(v.integer(1, kMaxRanks))); }, true},
-       {"max_tokens", [&](Value v) { shape.set_max_tokens(v.integer(1, kMaxTokens)); }, true},
-       {"hidden", [&](Value v) { shape.set_hidden(v.integer(1, kMaxHidden)); }, true},
-       {"dtype", [&](Value v) { shape.set_dtype(to_proto(parse_dtype(v.text()))); }},
+       {"max_tokens", [&](Value v) { shape.max_tokens = v.integer(1, kMaxTokens); }, true},
+       {"hidden", [&](Value v) { shape.hidden = v.integer(1, kMaxHidden); }, true},
+       {"dtype", [&](Value v) { shape.dtype = parse_dtype(v.text()); }},
+       {"num_experts",
+        [&](Value v) { for_moe().num_experts = static_cast<int>(v.integer(1, kMaxExperts)); }},
+       {"top_k", [&](Value v) { for_moe().top_k = static_cast<int>(v.integer(1, kMaxTopK)); }},
+       {"role", [&](Value v) { for_moe().role = parse_role(v.text()); }},
        {"launch", [&](Value v) { spec.set_launch(parse_launch(v.text())); }},
        {"arena_bytes", [&](Value v) { spec.set_arena_bytes(v.bytes()); }},
        {"devices", read_devices},

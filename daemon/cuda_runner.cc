@@ -10,6 +10,7 @@
 #include "daemon/runner.h"
 #include "kernels/all_reduce/cuda.h"
 #include "kernels/core/trace_range.h"
+#include "kernels/moe/cuda.h"
 #include "proto/ipc/cuda_driver.h"
 
 namespace commd::daemon {
@@ -34,6 +35,7 @@ class Gpu {
 
   void prepare(int lane) {
     const gpu::DeviceScope scope(device_);
+    gpu::load_moe_kernels();
     can_launch_early_ = gpu::load_all_reduce_kernels();
     if (!event_) event_ = gpu::make_event();
     if (!streams_.at(lane)) streams_.at(lane) = gpu::make_stream();
@@ -68,11 +70,22 @@ class Gpu {
   void launch(const Task& task) {
     // The thread serves only this GPU, so its context can stay current.
     thread_local const gpu::DeviceScope scope(device_);
-    const TraceRange range(task.op.kind);
-    AllReduceOp op = task.op;
+    std::visit([&](const auto& work) { launch(work, task, streams_.at(task.seat.lane).get()); },
+               task.work);
+  }
+
+  void launch(AllReduceOp op, const Task& task, gpu::Stream stream) const {
+    const TraceRange range(op.kind);
     op.programmatic_launch = can_launch_early_;
-    gpu::launch_all_reduce(op, task.group, task.share, streams_.at(task.seat.lane).get(),
-                           task.completion);
+    gpu::launch_all_reduce(op, task.group, task.share, stream, task.completion);
+  }
+
+  void launch(const MoeWork& work, const Task& task, gpu::Stream stream) const {
+    const TraceRange range(work.op.kind);
+    MoeOp op = work.op;
+    op.programmatic_launch = can_launch_early_;
+    gpu::launch_moe(op, work.plan, Half::kWhole, task.group, task.share, work.arenas, stream,
+                    task.completion);
   }
 
   /// Each lane's grid is sized for its buffer's lanes being all that run. So a buffer with another

@@ -41,9 +41,9 @@ Executor::~Executor() {
 }
 
 std::shared_ptr<ServedBuffer> Executor::load(std::shared_ptr<const Storage> storage,
-                                             std::string label, GpuShare share) {
+                                             std::string label, GpuShare share, bool moe) {
   const auto paused = pause();
-  return {new ServedBuffer(platform_, *runner_, std::move(storage), std::move(label), share),
+  return {new ServedBuffer(platform_, *runner_, std::move(storage), std::move(label), share, moe),
           [this](ServedBuffer* buffer) {
             const auto paused_again = pause();
             stop_serving(buffer);

@@ -26,7 +26,7 @@ class Executor {
 
   /// Maps a buffer, ready for hand_over(). The result must not outlast the executor.
   std::shared_ptr<ServedBuffer> load(std::shared_ptr<const Storage> storage, std::string label,
-                                     GpuShare share);
+                                     GpuShare share, bool moe);
   /// Between two operations, asks `decide`; if it agrees, `to` goes on where `from` stops. Either
   /// may be null. Posts only wait meanwhile.
   bool hand_over(ServedBuffer* from, ServedBuffer* to, const std::function<bool()>& decide);

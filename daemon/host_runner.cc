@@ -3,6 +3,7 @@
 #include "daemon/runner.h"
 #include "kernels/all_reduce/host.h"
 #include "kernels/core/host_wait.h"
+#include "kernels/moe/host.h"
 
 namespace commd::daemon {
 namespace {
@@ -21,7 +22,11 @@ class HostRunner final : public Runner {
 
  private:
   static void run(const Task& task) {
-    if (!host::run_all_reduce(task.op, task.group)) return;
+    const auto* moe = std::get_if<MoeWork>(&task.work);
+    const bool ok = moe != nullptr
+                        ? host::run_moe(moe->op, moe->plan, task.group, moe->arenas)
+                        : host::run_all_reduce(std::get<AllReduceOp>(task.work), task.group);
+    if (!ok) return;
     host::publish_change(task.mailbox->completed, task.completion.number, task.mailbox->sleepers);
   }
 

@@ -98,9 +98,10 @@ Objections Negotiation::prepare(v1::Membership next, const std::shared_ptr<const
     prepare.set_drains(drains);
     prepare.set_in_step(change.is_collective());
     prepare.set_readies_slots_of(slots_to_ready(*session_, change, drains, member->rank()));
+    prepare.set_renewed_ranks(session_->vacant());
     prepare.set_patience_ms(patience.count());
-    std::vector<int> fds =
-        storage->chunk_fds(next_.layout(), ChunkOwners::mapped_by(member->rank(), next_));
+    std::vector<int> fds = storage->chunk_fds(
+        next_.layout(), ChunkOwners::mapped_by(member->rank(), next_, session_->vacant()));
     if (!fds.empty()) {
       member->token = tokens_.issue({member->caller.uid, std::move(fds), storage});
       prepare.set_token(*member->token);

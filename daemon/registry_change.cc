@@ -242,8 +242,8 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change
     for (const auto& member : session->replacements) {
       if (member) joins.at(member->rank()) = member->join;
     }
-    served =
-        executor_.load(storage, entry.key.label(), choose_for(entry, next.launch(), joins).share);
+    served = executor_.load(storage, entry.key.label(),
+                            choose_for(entry, next.launch(), joins).share, next.spec().has_moe());
   }
 
   Negotiation negotiation(session, tokens_, lock, changed_);

@@ -230,10 +230,13 @@ void Registry::start_group(Entry& entry) {
   }
   for (const Join& join : session.joins()) require_same_device(record, join);
   const LaunchChoice choice = choose_for(entry, asked.launch(), session.joins());
+  // An MoE buffer's staging is large, and inline launch has no use for it.
+  if (!record.persistent() && asked.has_moe() && choice.launch == v1::LAUNCH_INLINE)
+    record.mutable_spec()->set_launch(v1::LAUNCH_INLINE);
   if (!entry.storage) allocate(entry);
   v1::Membership membership = first_membership(entry, choice);
   if (choice.launch == v1::LAUNCH_DAEMON && !record.suspended()) {
-    entry.served = executor_.load(entry.storage, entry.key.label(), choice.share);
+    entry.served = executor_.load(entry.storage, entry.key.label(), choice.share, asked.has_moe());
     executor_.hand_over(nullptr, entry.served.get(), [] { return true; });
   }
 

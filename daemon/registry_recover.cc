@@ -106,6 +106,7 @@ Registry::EntryPtr Registry::find_adoptable(const Member& member) const {
   if (const Session* session = entry->session.get()) {
     const bool same = session->membership.revision() == group.revision() &&
                       session->membership.launch() == group.launch() &&
+                      session->membership.spec().has_moe() == group.spec().has_moe() &&
                       session->world_size() == group.spec().world_size();
     if (!same || !includes(session->absent(), member.rank())) {
       fail(ErrorCode::kAborted, "its group has gone on without rank {}", member.rank());
@@ -138,7 +139,7 @@ void Registry::adopt(const std::shared_ptr<Member>& member) {
   v1::Record record = entry->record;
   if (first) {
     // A change may have been taken after the record was last written.
-    *record.mutable_spec()->mutable_all_reduce() = group.spec().all_reduce();
+    set_shape(*record.mutable_spec(), shape_of(group.spec()));
     record.mutable_spec()->set_launch(group.spec().launch());
     record.mutable_spec()->clear_arena_bytes();
     if (group.spec().has_arena_bytes())
@@ -196,7 +197,8 @@ void Registry::follow_recovery(Entry& entry, bool lost) {
       }
       set_storage(entry, entry.storage->changed(layout, 0));
       entry.served = executor_.load(entry.storage, entry.key.label(),
-                                    choose_for(entry, v1::LAUNCH_DAEMON, session.joins()).share);
+                                    choose_for(entry, v1::LAUNCH_DAEMON, session.joins()).share,
+                                    entry.record.spec().has_moe());
       executor_.hand_over(nullptr, entry.served.get(), [] { return true; });
     } catch (const Error& error) {
       spdlog::error("{}: {}", entry.key.label(), error.what());

@@ -17,10 +17,6 @@ constexpr auto kBad = ErrorCode::kInvalidArgument;
 constexpr std::int64_t kMaxRegionBytes = std::int64_t{1} << 44;
 constexpr int kMaxAllowedUids = 64;
 
-void require_range(std::string_view name, std::int64_t value, std::int64_t low, std::int64_t high) {
-  if (value < low || value > high) fail(kBad, "{} {} is outside {} to {}", name, value, low, high);
-}
-
 void require_common_layout(const Join& join) {
   const bool too_old = join.newest_layout_version() < kOldestLayoutVersion;
   if (!too_old && join.oldest_layout_version() <= kNewestLayoutVersion) return;
@@ -64,16 +60,21 @@ std::string Key::label() const {
 }
 
 void validate(const v1::BufferSpec& spec) {
-  if (!spec.has_all_reduce()) fail(kBad, "the spec does not say what kind of buffer it is");
+  if (spec.kind_case() == v1::BufferSpec::KIND_NOT_SET)
+    fail(kBad, "the spec does not say what kind of buffer it is");
   if (!v1::Launch_IsValid(spec.launch())) {
     fail(kBad, "launch mode {} is unknown", static_cast<int>(spec.launch()));
   }
-  const v1::AllReduceSpec& shape = spec.all_reduce();
+  const Shape shape = shape_of(spec);
   require_range("world_size", spec.world_size(), 1, kMaxRanks);
-  require_range("hidden", shape.hidden(), 1, kMaxHidden);
-  const std::int64_t row_bytes = shape.hidden() * element_bytes(from_proto(shape.dtype()));
-  require_range("max_tokens", shape.max_tokens(), 1,
-                std::min(kMaxTokens, kMaxRegionBytes / row_bytes));
+  require_range("hidden", shape.hidden, 1, kMaxHidden);
+  std::int64_t most_tokens = std::min(kMaxTokens, kMaxRegionBytes / shape.row_bytes());
+  if (shape.moe) {
+    require_range("num_experts", shape.num_experts, 1, kMaxExperts);
+    require_range("top_k", shape.top_k, 1, kMaxTopK);
+    most_tokens = std::min<std::int64_t>(kMaxMoeTokens, kMaxChoices / shape.top_k);
+  }
+  require_range("max_tokens", shape.max_tokens, 1, most_tokens);
   require_range("arena_bytes", spec.arena_bytes(), 0, kMaxRegionBytes);
   require_range("the number of allowed_uids", spec.allowed_uids_size(), 0, kMaxAllowedUids);
 }
@@ -133,7 +134,7 @@ std::optional<Error> find_difference(const v1::BufferSpec& existing, const v1::B
 
 std::optional<Error> find_difference(const v1::Record& record, const v1::BufferSpec& wanted) {
   const bool as_it_began = !find_difference(record.first_spec(), wanted) &&
-                           wanted.all_reduce().dtype() == record.spec().all_reduce().dtype();
+                           shape_of(wanted).is_like(shape_of(record.spec()));
   return as_it_began ? std::nullopt : find_difference(record.spec(), wanted);
 }
 

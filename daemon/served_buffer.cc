@@ -11,26 +11,29 @@ namespace commd::daemon {
 
 ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
                            std::shared_ptr<const Storage> storage, std::string label,
-                           GpuShare share)
+                           GpuShare share, bool moe)
     : platform_(platform),
       runner_(runner),
       storage_(std::move(storage)),
       page_(storage_->page()->shared()),
       label_(std::move(label)),
+      moe_(moe),
       own_status_fd_(host_platform().allocate(0, SharedPage::kBytes)) {
   const std::vector<int>& devices = storage_->devices();
   const auto world_size = static_cast<int>(devices.size());
   const std::set distinct(devices.begin(), devices.end());
-  slots_ = std::make_unique<Mapping>(platform, std::vector(distinct.begin(), distinct.end()),
-                                     Group::slot_offset(world_size, 0));
-  for_each_chunk(storage_->layout(), {0, first_ranks(world_size)}, [&](const ChunkPlace& place) {
-    slots_->map(Group::slot_offset(place.rank, parity_of(place.region)) + place.offset,
-                storage_->chunk(place), place.bytes);
-  });
-  for (int index = 0; index < world_size; ++index) add_rank(index, share);
+  const std::vector all(distinct.begin(), distinct.end());
+  slots_ = std::make_unique<Mapping>(platform, all, Group::slot_offset(world_size, 0));
+  for_each_chunk(
+      storage_->layout(), {.of_slots = first_ranks(world_size)}, [&](const ChunkPlace& place) {
+        slots_->map(Group::slot_offset(place.rank, parity_of(place.region)) + place.offset,
+                    storage_->chunk(place), place.bytes);
+      });
+  for (int index = 0; index < world_size; ++index)
+    add_rank(index, share, moe ? all : std::vector{devices[index]});
 }
 
-void ServedBuffer::add_rank(int index, GpuShare share) {
+void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
   // Every rank has posted before any starts, so only a daemon that has stalled can meet this.
   constexpr std::uint64_t kTimeoutNs = 600'000'000'000;
   const std::vector<int>& devices = storage_->devices();
@@ -45,16 +48,17 @@ void ServedBuffer::add_rank(int index, GpuShare share) {
   const std::int64_t staging_bytes = size_bytes(layout.staging());
   const std::int64_t arena_bytes = size_bytes(layout.arena());
   const std::int64_t arena_offset = layout.control_bytes() + staging_bytes;
-  rank.memory =
-      std::make_unique<Mapping>(platform_, std::vector{device}, arena_offset + arena_bytes);
+  rank.memory = std::make_unique<Mapping>(platform_, std::move(users), arena_offset + arena_bytes);
   rank.memory->map(0, storage_->control(index), layout.control_bytes());
-  for_each_chunk(layout, {only(index), 0}, [&](const ChunkPlace& place) {
+  for_each_chunk(layout, {only(index), only(index)}, [&](const ChunkPlace& place) {
     const bool in_arena = place.region == Region::kArena;
     rank.memory->map((in_arena ? arena_offset : layout.control_bytes()) + place.offset,
                      storage_->chunk(place), place.bytes);
   });
   rank.regions = {std::span(rank.memory->base() + layout.control_bytes(), staging_bytes),
                   std::span(rank.memory->base() + arena_offset, arena_bytes)};
+  arenas_.bases[index] = rank.regions.staging.data();
+  arenas_.bytes = staging_bytes + arena_bytes;
 
   Task& task = rank.task;
   task.group = {slots_->base(),
@@ -151,6 +155,17 @@ bool ServedBuffer::read_posts() {
   return true;
 }
 
+/// Each kind leaves the slots in a state that the other cannot use, and refuses the other's posts.
+void ServedBuffer::decode_post(Rank& rank) const {
+  Task& task = rank.task;
+  if (!moe_) {
+    task.work = rank.post.decode(rank.regions);
+    return;
+  }
+  const MoeOp op = rank.post.decode_moe(rank.regions, task.group.rank, task.group.world_size);
+  task.work = MoeWork{op, make_plan(op, task.group, task.share, arenas_, false), arenas_};
+}
+
 bool ServedBuffer::accept_post(int index) {
   Rank& rank = ranks_[index];
   Task& task = rank.task;
@@ -160,7 +175,7 @@ bool ServedBuffer::accept_post(int index) {
     return false;
   }
   try {
-    task.op = rank.post.decode(rank.regions);
+    decode_post(rank);
   } catch (const Error& error) {
     spdlog::warn("{}: post #{} of rank {} is not valid: {}", label_, operation_, index,
                  error.what());

@@ -17,7 +17,7 @@ class ServedBuffer {
  public:
   /// Touches none of the memory, which another may still be serving.
   ServedBuffer(Platform& platform, Runner& runner, std::shared_ptr<const Storage> storage,
-               std::string label, GpuShare share);
+               std::string label, GpuShare share, bool moe);
   ServedBuffer(const ServedBuffer&) = delete;
   ServedBuffer& operator=(const ServedBuffer&) = delete;
 
@@ -51,22 +51,25 @@ class ServedBuffer {
     ExposedPage<StatusPage> own;
   };
 
-  void add_rank(int index, GpuShare share);
+  void add_rank(int index, GpuShare share, std::vector<int> users);
   [[nodiscard]] bool has_finished(int index, std::uint32_t operation) const;
   bool share_failure();
   bool read_posts();
   bool accept_post(int index);
+  void decode_post(Rank& rank) const;
 
   Platform& platform_;
   Runner& runner_;
   std::shared_ptr<const Storage> storage_;
   SharedPage& page_;
   std::string label_;
+  bool moe_;
   /// The status page of the daemon's kernels. A worker could make them wait for ever with its own.
   UniqueFd own_status_fd_;
   std::map<int, Pages> pages_;
   std::unique_ptr<Mapping> slots_;
   std::vector<Rank> ranks_;
+  PeerArenas arenas_;  // Staging counts too, so a combine reads its staged input in place.
   std::uint64_t operation_ = 1;
   std::size_t posted_ = 0;
   bool failed_ = false;

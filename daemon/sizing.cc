@@ -4,21 +4,52 @@
 
 #include "kernels/all_reduce/op.h"
 #include "kernels/core/fail.h"
+#include "kernels/moe/plan.h"
 #include "proto/convert.h"
 #include "proto/ipc/segments.h"
 
 namespace commd::daemon {
 namespace {
 
-std::int64_t tensor_bytes(const v1::BufferSpec& spec) {
-  const v1::AllReduceSpec& shape = spec.all_reduce();
-  return shape.max_tokens() * shape.hidden() * element_bytes(from_proto(shape.dtype()));
+std::int64_t tensor_bytes(const Shape& shape) { return shape.max_tokens * shape.row_bytes(); }
+
+/// Room for all operands of a call that receives `rows`, if each rank has `tokens`.
+std::int64_t moe_call_bytes(const Shape& shape, int world_size, std::int64_t tokens,
+                            std::int64_t rows) {
+  constexpr std::int64_t kOwnTensors = 3;  // A combine's output and biases.
+  const std::int64_t row_bytes = shape.row_bytes() + kMoeSideBytes + 12 * shape.top_k;
+  const HandleLayout handle(shape.num_experts, world_size, static_cast<int>(tokens), shape.top_k);
+  return (rows + kOwnTensors * tokens) * row_bytes + 2 * std::int64_t{handle.words} * 4 + 64 * kKiB;
+}
+
+/// Decode has room for the batched layout. Prefill has room for the flat one, or for a grouped one
+/// with twice a rank's fair share.
+std::int64_t moe_staging_bytes(const Shape& shape, int world_size) {
+  constexpr std::int64_t kMixedDecodeTokens = 128;
+  const auto decode = [&](std::int64_t tokens) {
+    return moe_call_bytes(shape, world_size, tokens,
+                          ExpertRanges(shape.num_experts, world_size).most() * world_size * tokens);
+  };
+  if (shape.role == Role::kDecode) return decode(shape.max_tokens);
+  const std::int64_t prefill =
+      moe_call_bytes(shape, world_size, shape.max_tokens,
+                     std::max(world_size, 2 * shape.top_k) * shape.max_tokens);
+  return shape.role == Role::kPrefill
+             ? prefill
+             : std::max(prefill, decode(std::min(shape.max_tokens, kMixedDecodeTokens)));
 }
 
 std::int64_t wanted_bytes(const v1::BufferSpec& spec, Region region) {
-  if (is_slot(region)) return all_reduce_slot_bytes(tensor_bytes(spec), spec.world_size());
+  const Shape shape = shape_of(spec);
   if (region == Region::kArena) return wanted_arena_bytes(spec);
-  return spec.launch() == v1::LAUNCH_INLINE ? 0 : Staging::bytes_for(tensor_bytes(spec));
+  if (is_slot(region)) {
+    return shape.moe ? moe_slot_bytes(shape.role, spec.world_size(), shape.max_tokens,
+                                      shape.row_bytes(), shape.top_k)
+                     : all_reduce_slot_bytes(tensor_bytes(shape), spec.world_size());
+  }
+  if (spec.launch() == v1::LAUNCH_INLINE) return 0;
+  return shape.moe ? moe_staging_bytes(shape, spec.world_size())
+                   : Staging::bytes_for(tensor_bytes(shape));
 }
 
 v1::Layout::Region refit(const v1::Layout::Region& current, std::int64_t bytes) {
@@ -43,7 +74,11 @@ v1::Layout::Region refit(const v1::Layout::Region& current, std::int64_t bytes) 
 std::int64_t wanted_arena_bytes(const v1::BufferSpec& spec) {
   constexpr std::int64_t kDefaultTensors = 4;
   if (spec.has_arena_bytes()) return spec.arena_bytes();
-  return kDefaultTensors * round_up(tensor_bytes(spec), Staging::kAlignment) +
+  const Shape shape = shape_of(spec);
+  if (shape.moe)
+    return moe_call_bytes(shape, spec.world_size(), shape.max_tokens,
+                          2 * spec.world_size() * shape.max_tokens);
+  return kDefaultTensors * round_up(tensor_bytes(shape), Staging::kAlignment) +
          Staging::kWeightBytes;
 }
 

@@ -76,8 +76,8 @@ void Storage::allocate(const v1::Layout& next, RankSet renewed) {
     places.push_back(place);
     bytes += place.bytes;
   };
-  for_each_chunk(layout_, {renewed, renewed}, add);
-  for_each_chunk(next, {others, others}, add);
+  for_each_chunk(layout_, ChunkOwners::all_of(renewed), add);
+  for_each_chunk(next, ChunkOwners::all_of(others), add);
 
   int device = devices_.front();
   const auto make = [&](int rank, std::int64_t chunk_bytes) {

@@ -6,10 +6,12 @@
 #include <functional>
 #include <mutex>
 #include <thread>
+#include <variant>
 
 #include "daemon/polling.h"
 #include "kernels/all_reduce/op.h"
 #include "kernels/core/group.h"
+#include "kernels/moe/plan.h"
 #include "proto/ipc/mailbox.h"
 
 namespace commd::daemon {
@@ -21,9 +23,15 @@ struct Seat {
   int lanes = 1;
 };
 
+struct MoeWork {
+  MoeOp op;
+  MoePlan plan;
+  PeerArenas arenas;
+};
+
 /// One rank's part of an operation.
 struct Task {
-  AllReduceOp op;
+  std::variant<AllReduceOp, MoeWork> work;
   Group group;
   GpuShare share;
   Completion completion;

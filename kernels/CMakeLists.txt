@@ -6,15 +6,23 @@ add_library(commd_kernels STATIC
   all_reduce/host.cc
   all_reduce/host_rows.cc
   all_reduce/op.cc
-  all_reduce/plan.cc)
+  all_reduce/plan.cc
+  moe/host.cc
+  moe/host_combine.cc
+  moe/host_dispatch.cc
+  moe/op.cc
+  moe/plan.cc
+  quant/host.cc
+  router/host.cc
+  router/op.cc)
 target_include_directories(commd_kernels PUBLIC ${PROJECT_SOURCE_DIR} core/public)
 target_link_libraries(commd_kernels PUBLIC fmt::fmt Threads::Threads)
 # No fused multiply-add, so that every vector width gives the same bits.
-set_source_files_properties(all_reduce/host_rows.cc PROPERTIES
+set_source_files_properties(all_reduce/host_rows.cc moe/host_combine.cc quant/host.cc PROPERTIES
   COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-trapping-math")
 
 if(COMMD_CUDA)
-  target_sources(commd_kernels PRIVATE core/cuda_launch.cu all_reduce/cuda.cu)
+  target_sources(commd_kernels PRIVATE core/cuda_launch.cu all_reduce/cuda.cu moe/cuda.cu router/cuda.cu)
   target_compile_definitions(commd_kernels PUBLIC COMMD_CUDA)
   # The static runtime opens the driver when first used, so binaries start without one.
   target_link_libraries(commd_kernels PUBLIC CUDA::cudart_static)

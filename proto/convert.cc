@@ -51,14 +51,45 @@ DType from_proto(v1::DType dtype) {
   return static_cast<DType>(dtype - 1);
 }
 
-v1::BufferSpec to_proto(int world_size, std::int64_t max_tokens, std::int64_t hidden, DType dtype,
+v1::Role to_proto(Role role) { return static_cast<v1::Role>(static_cast<int>(role) + 1); }
+
+Role from_proto(v1::Role role) {
+  if (!v1::Role_IsValid(role))
+    fail(ErrorCode::kInvalidArgument, "role {} is not mixed, prefill or decode",
+         static_cast<int>(role));
+  return role == v1::ROLE_UNSPECIFIED ? Role::kMixed : static_cast<Role>(role - 1);
+}
+
+Shape shape_of(const v1::BufferSpec& spec) {
+  const v1::AllReduceSpec& sum = spec.all_reduce();
+  if (!spec.has_moe()) return {sum.max_tokens(), sum.hidden(), from_proto(sum.dtype())};
+  const v1::MoeSpec& moe = spec.moe();
+  return {moe.max_tokens(),  moe.hidden(), from_proto(moe.dtype()), true,
+          moe.num_experts(), moe.top_k(),  from_proto(moe.role())};
+}
+
+void set_shape(v1::BufferSpec& spec, const Shape& shape) {
+  const auto set_common = [&](auto& kind) {
+    kind.set_max_tokens(shape.max_tokens);
+    kind.set_hidden(shape.hidden);
+    kind.set_dtype(to_proto(shape.dtype));
+  };
+  if (!shape.moe) return set_common(*spec.mutable_all_reduce());
+  v1::MoeSpec& moe = *spec.mutable_moe();
+  set_common(moe);
+  moe.set_num_experts(shape.num_experts);
+  moe.set_top_k(shape.top_k);
+  // An unspecified role stays so, or a resize to the same sizes would count as a change.
+  if (from_proto(moe.role()) != shape.role) moe.set_role(to_proto(shape.role));
+}
+
+v1::BufferSpec to_proto(int world_size, const Shape& shape,
                         std::optional<std::int64_t> arena_bytes) {
   v1::BufferSpec spec;
   spec.set_world_size(world_size);
   if (arena_bytes) spec.set_arena_bytes(*arena_bytes);
-  spec.mutable_all_reduce()->set_max_tokens(max_tokens);
-  spec.mutable_all_reduce()->set_hidden(hidden);
-  spec.mutable_all_reduce()->set_dtype(to_proto(dtype));
+  if (shape.moe) spec.mutable_moe()->set_role(v1::ROLE_MIXED);
+  set_shape(spec, shape);
   return spec;
 }
 
@@ -82,9 +113,14 @@ std::string state_name(v1::BufferState state) {
 }
 
 std::string summarise(const v1::BufferSpec& spec) {
-  const v1::AllReduceSpec& shape = spec.all_reduce();
-  return fmt::format("{} rank{}, {} x {} {}", spec.world_size(), spec.world_size() == 1 ? "" : "s",
-                     shape.max_tokens(), shape.hidden(), name_of(from_proto(shape.dtype())));
+  const Shape shape = shape_of(spec);
+  std::string text =
+      fmt::format("{} rank{}, {} x {} {}", spec.world_size(), spec.world_size() == 1 ? "" : "s",
+                  shape.max_tokens, shape.hidden, name_of(shape.dtype));
+  if (shape.moe)
+    text += fmt::format(", top {} of {} experts, {}", shape.top_k, shape.num_experts,
+                        name_of(shape.role));
+  return text;
 }
 
 }  // namespace commd

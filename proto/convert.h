@@ -20,8 +20,31 @@ ErrorCode error_code(int status_code);
 v1::DType to_proto(DType dtype);
 DType from_proto(v1::DType dtype);
 
+v1::Role to_proto(Role role);
+Role from_proto(v1::Role role);
+
+/// The sizes of either kind of buffer.
+struct Shape {
+  std::int64_t max_tokens = 0;
+  std::int64_t hidden = 0;
+  DType dtype = DType::kBFloat16;
+  bool moe = false;
+  int num_experts = 0;
+  int top_k = 0;
+  Role role = Role::kMixed;
+
+  [[nodiscard]] std::int64_t row_bytes() const { return hidden * element_bytes(dtype); }
+  /// Whether a call means the same under both, however much room there is for it.
+  [[nodiscard]] bool is_like(const Shape& other) const {
+    return moe == other.moe && dtype == other.dtype && num_experts == other.num_experts;
+  }
+};
+
+Shape shape_of(const v1::BufferSpec& spec);
+void set_shape(v1::BufferSpec& spec, const Shape& shape);
+
 /// With `auto` launch.
-v1::BufferSpec to_proto(int world_size, std::int64_t max_tokens, std::int64_t hidden, DType dtype,
+v1::BufferSpec to_proto(int world_size, const Shape& shape,
                         std::optional<std::int64_t> arena_bytes);
 
 /// "auto", "daemon" or "inline".
@@ -31,7 +54,7 @@ v1::Launch parse_launch(std::string_view text);
 /// "ready"
 std::string state_name(v1::BufferState state);
 
-/// "4 ranks, 2048 x 7168 bfloat16"
+/// "4 ranks, 2048 x 7168 bfloat16", and for MoE ", top 8 of 256 experts, mixed"
 std::string summarise(const v1::BufferSpec& spec);
 
 inline std::int64_t total_bytes(const v1::MemoryUse& memory) {

@@ -3,6 +3,7 @@
 
 #include "client/cli/call.h"
 #include "client/cli/descriptions.h"
+#include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 #include "proto/convert.h"
 
@@ -10,8 +11,18 @@ namespace commd::cli {
 namespace {
 
 v1::BufferSpec spec_of(const SpecFlags& flags) {
+  const MoeFlags& moe = flags.moe;
+  if (moe.any() && !(moe.num_experts && moe.top_k))
+    fail(ErrorCode::kInvalidArgument, "an MoE buffer needs both --num-experts and --top-k");
+  const Shape shape{flags.max_tokens,
+                    flags.hidden,
+                    parse_dtype(flags.dtype),
+                    moe.any(),
+                    moe.num_experts.value_or(0),
+                    moe.top_k.value_or(0),
+                    parse_role(moe.role.value_or("mixed"))};
   v1::BufferSpec spec =
-      to_proto(flags.world_size, flags.max_tokens, flags.hidden, parse_dtype(flags.dtype),
+      to_proto(flags.world_size, shape,
                flags.arena_bytes ? std::optional(parse_bytes(*flags.arena_bytes)) : std::nullopt);
   spec.mutable_allowed_uids()->Add(flags.allowed_uids.begin(), flags.allowed_uids.end());
   spec.set_launch(parse_launch(flags.launch));

@@ -38,14 +38,20 @@ void change(const Globals& globals,
 
 void resize_buffer(const Globals& globals, const std::string& name, const SizeFlags& sizes,
                    const ChangeFlags& flags) {
-  if (!sizes.max_tokens && !sizes.hidden && !sizes.dtype && !sizes.arena_bytes) {
-    fail(ErrorCode::kInvalidArgument, "give --max-tokens, --hidden, --dtype or --arena-bytes");
+  if (!sizes.max_tokens && !sizes.hidden && !sizes.dtype && !sizes.arena_bytes &&
+      !sizes.moe.any()) {
+    fail(ErrorCode::kInvalidArgument,
+         "give --max-tokens, --hidden, --dtype or --arena-bytes, or for MoE --num-experts, --top-k "
+         "or --role");
   }
   auto request = request_for<v1::ResizeBufferRequest>(globals, name);
   if (sizes.max_tokens) request.set_max_tokens(*sizes.max_tokens);
   if (sizes.hidden) request.set_hidden(*sizes.hidden);
   if (sizes.dtype) request.set_dtype(to_proto(parse_dtype(*sizes.dtype)));
   if (sizes.arena_bytes) request.set_arena_bytes(parse_bytes(*sizes.arena_bytes));
+  if (sizes.moe.num_experts) request.set_num_experts(*sizes.moe.num_experts);
+  if (sizes.moe.top_k) request.set_top_k(*sizes.moe.top_k);
+  if (sizes.moe.role) request.set_role(to_proto(parse_role(*sizes.moe.role)));
   change(globals, &Stub::ResizeBuffer, request, flags, "resized");
 }
 

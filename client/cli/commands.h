@@ -16,6 +16,14 @@ struct Globals {
   bool json = false;
 };
 
+struct MoeFlags {
+  std::optional<int> num_experts;
+  std::optional<int> top_k;
+  std::optional<std::string> role;
+
+  [[nodiscard]] bool any() const { return num_experts || top_k || role; }
+};
+
 struct SpecFlags {
   int world_size = 0;
   std::int64_t max_tokens = 0;
@@ -24,6 +32,7 @@ struct SpecFlags {
   std::string launch = "auto";
   std::optional<std::string> arena_bytes;
   std::vector<std::uint32_t> allowed_uids;
+  MoeFlags moe;
 };
 
 struct SizeFlags {
@@ -31,6 +40,7 @@ struct SizeFlags {
   std::optional<std::int64_t> hidden;
   std::optional<std::string> dtype;
   std::optional<std::string> arena_bytes;
+  MoeFlags moe;
 };
 
 struct ChangeFlags {

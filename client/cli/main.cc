@@ -37,6 +37,14 @@ CLI::Option* add_optional(CLI::App& command, const char* flag, std::optional<T>&
   return command.add_option_function<T>(flag, [&value](const T& given) { value = given; }, help);
 }
 
+void add_moe_flags(CLI::App& command, MoeFlags& flags) {
+  add_optional(command, "--num-experts", flags.num_experts, "For MoE: experts over all ranks")
+      ->transform(decimal());
+  add_optional(command, "--top-k", flags.top_k, "For MoE: experts that a token chooses")
+      ->transform(decimal());
+  add_optional(command, "--role", flags.role, "For MoE: mixed, prefill or decode");
+}
+
 void add_spec_flags(CLI::App& command, SpecFlags& flags) {
   command.add_option("--world-size", flags.world_size, "Number of ranks, 1 to 16")
       ->transform(decimal())
@@ -48,7 +56,8 @@ void add_spec_flags(CLI::App& command, SpecFlags& flags) {
   command.add_option("--dtype", flags.dtype, "bfloat16, float16 or float32")->capture_default_str();
   command.add_option("--launch", flags.launch, "auto, daemon or inline")->capture_default_str();
   add_optional(command, "--arena-bytes", flags.arena_bytes,
-               "Room for zero-copy tensors, such as 512MiB; by default, four of the largest");
+               "Room for zero-copy tensors, such as 512MiB; by default, a few of the largest");
+  add_moe_flags(command, flags.moe);
 }
 
 void add_size_flags(CLI::App& command, SizeFlags& flags) {
@@ -58,6 +67,7 @@ void add_size_flags(CLI::App& command, SizeFlags& flags) {
   add_optional(command, "--dtype", flags.dtype, "bfloat16, float16 or float32");
   add_optional(command, "--arena-bytes", flags.arena_bytes,
                "Room for zero-copy tensors, such as 512MiB");
+  add_moe_flags(command, flags.moe);
 }
 
 /// `force` says what --force does, or is null if there is no such flag.

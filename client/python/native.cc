@@ -1,13 +1,6 @@
 // commd._native: libcommd over DLPack. The typed package around it knows the frameworks.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
+#include "client/python/binding.h"
 #include "client/python/tensors.h"
-#include "commd/commd.h"
 
 namespace nb = nanobind;
 
@@ -25,117 +18,84 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-void init_call_options(CallOptions* self, std::uintptr_t stream, int algorithm, int sm_budget,
-                       bool pdl) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give the stream as an integer
-  new (self) CallOptions{reinterpret_cast<void*>(stream), static_cast<Algorithm>(algorithm),
-                         sm_budget, pdl};
-}
-
-/// Runs `convert`. If that refuses an argument, the call still counts, as it does in libcommd.
-template <class Convert>
-auto or_reject(AllReduceBuffer& buffer, const CallOptions& options, Convert convert) {
-  try {
-    return convert();
-  } catch (const Error& error) {
-    const nb::gil_scoped_release unlocked;
-    buffer.reject_call(options.stream);
-    throw Error(error.code(), "buffer \"" + buffer.name() + "\": " + error.what());
-  }
-}
-
-void all_reduce(AllReduceBuffer& buffer, nb::handle input, nb::handle out,
-                const CallOptions& options) {
-  Operands held;
-  const auto [from, to] = or_reject(buffer, options, [&] {
-    return std::pair{held.read("input", input), held.write("out", out)};
-  });
-  const nb::gil_scoped_release unlocked;
-  buffer.all_reduce(from, to, options);
-}
-
-void all_reduce_rmsnorm(AllReduceBuffer& buffer, nb::handle input, nb::handle residual,
-                        nb::handle weight, float eps, nb::handle out, nb::handle residual_out,
-                        const CallOptions& options) {
-  Operands held;
-  const RmsNormOperands operands = or_reject(buffer, options, [&] {
-    return RmsNormOperands{
-        held.read("input", input),
-        residual.is_none() ? std::nullopt : std::optional(held.read("residual", residual)),
-        held.read_vector("weight", weight),
-        eps,
-        held.write("out", out),
-        held.write("residual_out", residual_out)};
-  });
-  const nb::gil_scoped_release unlocked;
-  buffer.all_reduce_rmsnorm(operands, options);
-}
-
 template <class Enum>
 std::optional<Enum> as_enum(std::optional<int> value) {
   return value ? std::optional(static_cast<Enum>(*value)) : std::nullopt;
 }
 
-AllReduceBuffer join(const Client& client, const std::string& name, int rank, int world_size,
-                     std::int64_t max_tokens, std::int64_t hidden, int dtype,
-                     std::optional<std::int64_t> arena_bytes,
-                     const std::vector<std::uint32_t>& allowed_uids, std::optional<int> device,
-                     std::optional<int> launch, std::optional<double> timeout_s,
-                     std::optional<double> join_timeout_s, std::optional<int> on_fault) {
-  const auto allow_interrupt = [] {
+/// The arguments that every kind of buffer is joined with.
+struct Joining {
+  Joining(int rank, int world_size, std::int64_t max_tokens, std::int64_t hidden, int dtype,
+          std::optional<std::int64_t> arena_bytes, const std::vector<std::uint32_t>& allowed_uids,
+          std::optional<int> device, std::optional<int> launch, std::optional<double> timeout_s,
+          std::optional<double> join_timeout_s, std::optional<int> on_fault)
+      : spec{world_size, max_tokens, hidden, static_cast<DType>(dtype), arena_bytes, allowed_uids},
+        options{rank,           device,         as_enum<Launch>(launch),
+                timeout_s,      join_timeout_s, as_enum<OnFault>(on_fault),
+                allow_interrupt} {}
+
+  static void allow_interrupt() {
     const nb::gil_scoped_acquire locked;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  };
-  const nb::gil_scoped_release unlocked;
-  return client.all_reduce_buffer(
-      name, {world_size, max_tokens, hidden, static_cast<DType>(dtype), arena_bytes, allowed_uids},
-      {rank, device, as_enum<Launch>(launch), timeout_s, join_timeout_s, as_enum<OnFault>(on_fault),
-       allow_interrupt});
+  }
+
+  AllReduceSpec spec;
+  JoinOptions options;
+};
+
+AllReduceBuffer join_all_reduce(const Client& client, const std::string& name,
+                                const Joining& joining) {
+  return client.all_reduce_buffer(name, joining.spec, joining.options);
 }
 
-void resize(AllReduceBuffer& buffer, std::optional<std::int64_t> max_tokens,
+MoeBuffer join_moe(const Client& client, const std::string& name, const Joining& joining,
+                   int num_experts, int top_k, int role) {
+  const AllReduceSpec& spec = joining.spec;
+  return client.moe_buffer(name,
+                           {spec.world_size, spec.max_tokens, spec.hidden, spec.dtype, num_experts,
+                            top_k, static_cast<Role>(role), spec.arena_bytes, spec.allowed_uids},
+                           joining.options);
+}
+
+void resize(Buffer& buffer, std::optional<std::int64_t> max_tokens,
             std::optional<std::int64_t> hidden, std::optional<int> dtype,
-            std::optional<std::int64_t> arena_bytes) {
-  buffer.resize({max_tokens, hidden, as_enum<DType>(dtype), arena_bytes});
-}
-
-std::tuple<std::int64_t, std::int64_t, int> sizes(const AllReduceBuffer& buffer) {
-  const AllReduceSpec spec = buffer.spec();
-  return {spec.max_tokens, spec.hidden, static_cast<int>(spec.dtype)};
+            std::optional<std::int64_t> arena_bytes, std::optional<int> num_experts,
+            std::optional<int> top_k, std::optional<int> role) {
+  buffer.resize({max_tokens, hidden, as_enum<DType>(dtype), arena_bytes, num_experts, top_k,
+                 as_enum<Role>(role)});
 }
 
 void bind(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   nb::register_exception_translator(translate);
   // Buffers that a script still holds at exit are closed, not leaked.
   nb::set_leak_warnings(false);
   module.attr("version") = COMMD_VERSION;
 
-  nb::class_<CallOptions>(module, "CallOptions").def("__init__", &init_call_options);
-
-  nb::class_<AllReduceBuffer>(module, "AllReduceBuffer")
-      .def("all_reduce", &all_reduce)
-      .def("all_reduce_rmsnorm", &all_reduce_rmsnorm, nb::arg(), nb::arg().none(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg())
+  const auto maybe = nb::arg().none();
+  nb::class_<Buffer>(module, "Buffer")
       .def(
           "reject_call",
-          [](AllReduceBuffer& self, const CallOptions& options) {
-            self.reject_call(options.stream);
-          },
+          [](Buffer& self, std::uintptr_t stream) { self.reject_call(as_stream(stream)); },
           Unlocked())
       .def("empty", &empty)
-      .def("check", &AllReduceBuffer::check, Unlocked())
-      .def("set_timeout", &AllReduceBuffer::set_timeout, Unlocked())
-      .def("resize", &resize, nb::arg().none(), nb::arg().none(), nb::arg().none(),
-           nb::arg().none(), Unlocked())
-      .def("suspend", &AllReduceBuffer::suspend, Unlocked())
-      .def("resume", &AllReduceBuffer::resume, Unlocked())
-      .def("reset", &AllReduceBuffer::reset, Unlocked())
-      .def("sizes", &sizes, Unlocked())
-      .def("close", &AllReduceBuffer::close, Unlocked())
-      .def_prop_ro("device", &AllReduceBuffer::device)
-      .def_prop_ro("launch",
-                   [](const AllReduceBuffer& self) { return static_cast<int>(self.launch()); });
+      .def("check", &Buffer::check, Unlocked())
+      .def("set_timeout", &Buffer::set_timeout, Unlocked())
+      .def("resize", &resize, maybe, maybe, maybe, maybe, maybe, maybe, maybe, Unlocked())
+      .def("suspend", &Buffer::suspend, Unlocked())
+      .def("resume", &Buffer::resume, Unlocked())
+      .def("reset", &Buffer::reset, Unlocked())
+      .def("close", &Buffer::close, Unlocked())
+      .def_prop_ro("device", &Buffer::device)
+      .def_prop_ro("launch", [](const Buffer& self) { return static_cast<int>(self.launch()); });
+  bind_all_reduce(module);
+  bind_moe(module);
+
+  nb::class_<Joining>(module, "Joining")
+      .def(nb::init<int, int, std::int64_t, std::int64_t, int, std::optional<std::int64_t>,
+                    const std::vector<std::uint32_t>&, std::optional<int>, std::optional<int>,
+                    std::optional<double>, std::optional<double>, std::optional<int>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe, nb::arg(), maybe, maybe,
+           maybe, maybe, maybe);
 
   nb::class_<Client>(module, "Client")
       .def("__init__",
@@ -145,9 +105,8 @@ void bind(nb::module_& module) {
            })
       .def_prop_ro("backend", [](const Client& self) { return static_cast<int>(self.backend()); })
       .def("destroy", &Client::destroy, Unlocked())
-      .def("all_reduce_buffer", &join, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none(),
-           nb::arg().none(), nb::arg().none(), nb::arg().none());
+      .def("all_reduce_buffer", &join_all_reduce, Unlocked())
+      .def("moe_buffer", &join_moe, Unlocked());
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "client/python/tensors.h"
 
 #include <algorithm>
+#include <array>
 #include <span>
 #include <string>
 
@@ -13,10 +14,13 @@ using Shape = std::span<const std::int64_t>;
 using nb::dlpack::dtype_code;
 
 /// In the order of DType.
-constexpr std::array<nb::dlpack::dtype, 3> kDTypes{
+constexpr std::array<nb::dlpack::dtype, 6> kDTypes{
     {{static_cast<std::uint8_t>(dtype_code::Bfloat), 16, 1},
      {static_cast<std::uint8_t>(dtype_code::Float), 16, 1},
-     {static_cast<std::uint8_t>(dtype_code::Float), 32, 1}}};
+     {static_cast<std::uint8_t>(dtype_code::Float), 32, 1},
+     {static_cast<std::uint8_t>(dtype_code::Int), 32, 1},
+     {static_cast<std::uint8_t>(dtype_code::Int), 64, 1},
+     {static_cast<std::uint8_t>(dtype_code::UInt), 8, 1}}};
 
 [[noreturn]] void refuse(const char* name, const std::string& problem) {
   throw Error(ErrorCode::kInvalidArgument, std::string(name) + " " + problem);
@@ -30,12 +34,10 @@ std::string to_text(Shape shape) {
 
 Shape shape_of(const nb::ndarray<nb::ro>& array) { return {array.shape_ptr(), array.ndim()}; }
 
-DType dtype_of(const char* name, nb::dlpack::dtype dtype) {
+std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
   const auto* found = std::ranges::find(kDTypes, dtype);
-  if (found != kDTypes.end()) return static_cast<DType>(found - kDTypes.begin());
-  constexpr std::array kKinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  const std::string kind = dtype.code < kKinds.size() ? kKinds.at(dtype.code) : "another float";
-  refuse(name, "is " + kind + std::to_string(dtype.bits) + ", not bfloat16, float16 or float32");
+  return found == kDTypes.end() ? std::nullopt
+                                : std::optional(static_cast<DType>(found - kDTypes.begin()));
 }
 
 int device_of(const char* name, const nb::ndarray<nb::ro>& array) {
@@ -57,14 +59,25 @@ Tensor view(const char* name, const nb::ndarray<nb::ro>& array) {
     }
     if (axis + 1 < shape.size()) tokens *= shape[axis];
   }
-  return {const_cast<void*>(array.data()), dtype_of(name, array.dtype()), tokens, shape.back(),
-          device_of(name, array)};
+  const std::optional<DType> dtype = dtype_of(array.dtype());
+  const std::int64_t width = dtype ? 1 : (array.dtype().bits * array.dtype().lanes + 7) / 8;
+  return {const_cast<void*>(array.data()), dtype.value_or(DType::kByte), tokens,
+          shape.back() * width, device_of(name, array)};
+}
+
+Tensor view_floats(const char* name, const nb::ndarray<nb::ro>& array) {
+  const Tensor tensor = view(name, array);
+  if (tensor.dtype <= DType::kFloat32) return tensor;
+  const nb::dlpack::dtype dtype = array.dtype();
+  constexpr std::array kKinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  const std::string kind = dtype.code < kKinds.size() ? kKinds.at(dtype.code) : "another float";
+  refuse(name, "is " + kind + std::to_string(dtype.bits) + ", not bfloat16, float16 or float32");
 }
 
 }  // namespace
 
 const Operands::Array& Operands::hold(const char* name, nb::handle object) {
-  Array& array = held_.at(count_++);
+  Array& array = held_.emplace_back();
   if (!nb::try_cast(object, array, false))
     refuse(name, "cannot be read through DLPack; check its dtype and byte order");
   return array;
@@ -75,25 +88,37 @@ Tensor Operands::like_first(const char* name, const Array& array) const {
     refuse(name, "has shape " + to_text(shape_of(array)) + ", but the input has " +
                      to_text(shape_of(held_.front())));
   }
-  return view(name, array);
+  return view_floats(name, array);
 }
 
 Tensor Operands::read(const char* name, nb::handle object) {
   return like_first(name, hold(name, object));
 }
 
-Tensor Operands::write(const char* name, nb::handle object) {
+const Operands::Array& Operands::hold_writable(const char* name, nb::handle object) {
   nb::ndarray<> writable;
   if (!nb::try_cast(object, writable, false))
     refuse(name, "cannot be written through DLPack; is it read-only?");
-  return like_first(name, held_.at(count_++) = Array(writable));
+  return held_.emplace_back(writable);
+}
+
+Tensor Operands::write(const char* name, nb::handle object) {
+  return like_first(name, hold_writable(name, object));
+}
+
+std::optional<Tensor> Operands::read_any(const char* name, nb::handle object) {
+  return object.is_none() ? std::nullopt : std::optional(view(name, hold(name, object)));
+}
+
+std::optional<Tensor> Operands::write_any(const char* name, nb::handle object) {
+  return object.is_none() ? std::nullopt : std::optional(view(name, hold_writable(name, object)));
 }
 
 Tensor Operands::read_vector(const char* name, nb::handle object) {
-  return view(name, hold(name, object));
+  return view_floats(name, hold(name, object));
 }
 
-nb::ndarray<nb::array_api> empty(AllReduceBuffer& buffer, const std::vector<std::int64_t>& shape,
+nb::ndarray<nb::array_api> empty(Buffer& buffer, const std::vector<std::int64_t>& shape,
                                  int dtype) {
   std::int64_t bytes = element_bytes(static_cast<DType>(dtype));
   for (const std::int64_t size : shape) {

@@ -4,8 +4,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
-#include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "commd/commd.h"
@@ -13,26 +13,30 @@
 namespace commd::python {
 
 /// Views of one call's arguments, which it keeps alive. All dimensions but the last count as
-/// tokens. Each method throws kInvalidArgument for what is not a contiguous float tensor.
+/// tokens. Each method throws kInvalidArgument for what is not a contiguous tensor.
 class Operands {
  public:
-  /// Every tensor must have the shape of the first.
+  // Of floats. Every tensor must have the shape of the first, but for a vector.
   Tensor read(const char* name, nanobind::handle object);
   Tensor write(const char* name, nanobind::handle object);
   Tensor read_vector(const char* name, nanobind::handle object);
+
+  // Of any shape, or None. A dtype that DType lacks is seen as bytes.
+  std::optional<Tensor> read_any(const char* name, nanobind::handle object);
+  std::optional<Tensor> write_any(const char* name, nanobind::handle object);
 
  private:
   using Array = nanobind::ndarray<nanobind::ro>;
 
   const Array& hold(const char* name, nanobind::handle object);
+  const Array& hold_writable(const char* name, nanobind::handle object);
   [[nodiscard]] Tensor like_first(const char* name, const Array& array) const;
 
-  std::array<Array, 5> held_;
-  std::size_t count_ = 0;
+  std::vector<Array> held_;
 };
 
 /// An object with __dlpack__, over new memory in the arena.
-nanobind::ndarray<nanobind::array_api> empty(AllReduceBuffer& buffer,
-                                             const std::vector<std::int64_t>& shape, int dtype);
+nanobind::ndarray<nanobind::array_api> empty(Buffer& buffer, const std::vector<std::int64_t>& shape,
+                                             int dtype);
 
 }  // namespace commd::python

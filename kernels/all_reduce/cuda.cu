@@ -58,24 +58,17 @@ Shape shape_of(const AllReduceOp& op, const Plan& plan) {
 }  // namespace
 
 bool load_all_reduce_kernels() {
-  int architecture = 0;
+  bool early = true;
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    for (const KernelsByShape& kernels : kernels_for(dtype)) {
-      for (const Kernel kernel : kernels)
-        architecture = load_kernel(reinterpret_cast<const void*>(kernel));
-    }
+    for (const KernelsByShape& kernels : kernels_for(dtype)) early &= load_kernels(kernels);
   }
-  return architecture >= 90;
+  return early;
 }
 
 void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare& share,
                        Stream stream, const Completion& completion) {
   const Plan plan = make_plan(op, group, share);
-  // Where ranks share a GPU, a dependent kernel that started at once could take a peer's SMs.
-  // So could another buffer's on the daemon's streams.
-  const Release early = share.ranks_per_gpu == 1 ? Release::kAtStart : Release::kOncePeersRun;
-  const Release release =
-      op.programmatic_launch && !completion.is_wanted() ? early : Release::kAtExit;
+  const Release release = choose_release(op.programmatic_launch, share, completion);
   const AllReduceArgs args{
       {group,
        Signature::make(op.kind, op.dtype, plan.algorithm, op.tokens, op.hidden, grid_code(plan)),

@@ -5,11 +5,8 @@
 #include <cstring>
 
 #include "kernels/all_reduce/host_rows.h"
+#include "kernels/core/host_formats.h"
 #include "kernels/core/host_round.h"
-
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
 
 namespace commd::host {
 namespace {
@@ -19,20 +16,6 @@ namespace {
 constexpr std::int64_t kChunkBytes = 256 * kKiB;
 
 static_assert(Slot::kPayloadOffset + 2 * kChunkBytes + kMaxHidden * 4 <= kReachBytes);
-
-/// Sums must not depend on a caller that flushes subnormals to zero.
-class DefaultArithmetic {
-#ifdef __x86_64__
- public:
-  DefaultArithmetic() { _mm_setcsr(_MM_MASK_MASK); }
-  ~DefaultArithmetic() { _mm_setcsr(saved_); }
-  DefaultArithmetic(const DefaultArithmetic&) = delete;
-  DefaultArithmetic& operator=(const DefaultArithmetic&) = delete;
-
- private:
-  unsigned saved_ = _mm_getcsr();
-#endif
-};
 
 /// Some rows of a call, which every rank has copied to the same offset of its slot.
 struct Chunk {

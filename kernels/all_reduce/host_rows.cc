@@ -6,12 +6,6 @@
 
 #include "kernels/core/host_formats.h"
 
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
-#define COMMD_VECTORISED [[gnu::flatten, gnu::target_clones("arch=x86-64-v4", "avx2", "default")]]
-#else
-#define COMMD_VECTORISED
-#endif
-
 namespace commd::host {
 namespace {
 

@@ -35,15 +35,9 @@ void validate_scalars(const AllReduceOp& op) {
       op.algorithm > Algorithm::kTwoShot) {
     fail(kBad, "the operation, dtype or algorithm is unknown");
   }
-  if (op.hidden < 1 || op.hidden > kMaxHidden) {
-    fail(kBad, "hidden size {} is outside 1 to {}", op.hidden, kMaxHidden);
-  }
-  if (op.tokens < 0 || op.tokens > kMaxTokens) {
-    fail(kBad, "token count {} is outside 0 to {}", op.tokens, kMaxTokens);
-  }
-  if (op.sm_budget < 0 || op.sm_budget > kMaxSmBudget) {
-    fail(kBad, "sm_budget {} is outside 0 to {}", op.sm_budget, kMaxSmBudget);
-  }
+  require_range("hidden size", op.hidden, 1, kMaxHidden);
+  require_range("token count", op.tokens, 0, kMaxTokens);
+  require_range("sm_budget", op.sm_budget, 0, kMaxSmBudget);
   if (!op.has_norm()) return;
   if (op.weight_dtype != op.dtype && op.weight_dtype != DType::kFloat32) {
     fail(kBad, "weight is {}; it must be float32 or the input's {}", name_of(op.weight_dtype),

@@ -39,8 +39,6 @@ struct AllReduceOp {
   [[nodiscard]] AllReduceOp rows(std::int64_t first, std::int64_t count) const;
 };
 
-inline constexpr int kMaxSmBudget = 65535;
-
 /// Throws kInvalidArgument unless the kernels can run `op`, given operands of the stated sizes.
 void validate(const AllReduceOp& op);
 

@@ -9,8 +9,7 @@ namespace commd::gpu {
 
 inline constexpr int kMaxBlockThreads = 512;  ///< Helpers apart.
 inline constexpr int kThreadsPerSm = 1024;    ///< With the kernels' 64 registers a thread.
-inline constexpr int kPacketBytes = 16;
-inline constexpr int kLinePackets = 8;  ///< Senders never share a 128-byte line.
+inline constexpr int kLinePackets = 8;        ///< Senders never share a 128-byte line.
 
 inline constexpr int kStreamTilePackets = 2;
 

@@ -37,11 +37,11 @@ std::uint64_t new_badge() {
   return (std::uint64_t{++launches} * (Round::kBadgeCountMask + 1)) + 1;
 }
 
-int load_kernel(const void* kernel) {
+bool load_kernel(const void* kernel) {
   cudaFuncAttributes attributes{};
   check_runtime(cudaFuncGetAttributes(&attributes, kernel),
                 "load a kernel (was commd built for this GPU's architecture?)");
-  return attributes.ptxVersion;
+  return attributes.ptxVersion >= 90;
 }
 
 void load_gate_kernels() {

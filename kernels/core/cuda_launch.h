@@ -18,8 +18,15 @@ void check_runtime(int result, const char* action);
 std::uint64_t new_badge();
 
 /// Makes the current context load `kernel` now: a lazy load can wait on a kernel that is spinning.
-/// Returns the architecture that its source was compiled for: 90 for sm_90.
-int load_kernel(const void* kernel);
+/// True if it can be launched early, which needs it to be compiled for sm_90.
+bool load_kernel(const void* kernel);
+
+template <class Kernels>
+bool load_kernels(const Kernels& kernels) {
+  bool early = true;
+  for (const auto kernel : kernels) early &= load_kernel(reinterpret_cast<const void*>(kernel));
+  return early;
+}
 
 void load_gate_kernels();
 

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cerrno>
+#include <cstdint>
 #include <string_view>
 #include <system_error>
 #include <utility>
@@ -14,6 +15,12 @@ namespace commd {
 template <class... Args>
 [[noreturn]] void fail(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
   throw Error(code, fmt::format(format, std::forward<Args>(args)...));
+}
+
+inline void require_range(std::string_view name, std::int64_t value, std::int64_t low,
+                          std::int64_t high) {
+  if (value < low || value > high)
+    fail(ErrorCode::kInvalidArgument, "{} {} is outside {} to {}", name, value, low, high);
 }
 
 /// Throws for a system call that has just failed.

@@ -21,8 +21,9 @@ std::string describe_mismatch(const Fault& fault, const std::string& reporter,
   const std::string other = describe_call(fault.other);
   if (own != other)
     return fmt::format("{} called {} but {} called {}", reporter, own, culprit, other);
-  return fmt::format("{} and {} called {} with a different algorithm, SM budget or buffer size",
-                     reporter, culprit, own);
+  return fmt::format("{} and {} called {} with {}", reporter, culprit, own,
+                     is_moe(fault.own.kind()) ? "different payloads or SM budgets"
+                                              : "a different algorithm, SM budget or buffer size");
 }
 
 std::string describe_missing(RankSet missing, std::uint64_t operation, const StatusPage& status) {
@@ -33,8 +34,14 @@ std::string describe_missing(RankSet missing, std::uint64_t operation, const Sta
 }
 
 Error describe(const Fault& fault, int reporter, const StatusPage& status) {
-  const std::string call = fmt::format("{} #{}", name_of(fault.own.kind()), fault.operation);
+  std::string call(name_of(fault.own.kind()));
+  if (fault.own.kind() != OpKind::kCountTokens) call += fmt::format(" #{}", fault.operation);
   const std::string culprits = name_ranks(fault.culprits, &status);
+  const auto first = static_cast<std::int64_t>(fault.other.shape);
+  const auto second = static_cast<std::int64_t>(fault.other.call);
+  const auto refused = [&](const std::string& why) -> Error {
+    return {ErrorCode::kInvalidArgument, fmt::format("{} failed: {}", call, why)};
+  };
   switch (fault.kind) {
     case FaultKind::kTimeout:
       return {ErrorCode::kTimeout,
@@ -85,6 +92,37 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
                           culprits, describe_call(fault.own))};
     case FaultKind::kReset:
       return {ErrorCode::kAborted, "a reset was called off, or met its operations; reset it again"};
+    case FaultKind::kBadExpert:
+      return refused(
+          fmt::format("token {} of {} has expert id {}, which is out of range for {} experts or "
+                      "their placement table",
+                      first, culprits, second, fault.own.routing().experts));
+    case FaultKind::kTooManyTokens:
+      return refused(fmt::format("{} sent {} tokens to a rank that called with max_tokens {}",
+                                 culprits, first, second));
+    case FaultKind::kTooManyRows:
+      return refused(
+          fmt::format("{} received {} rows, but its outputs have {}", culprits, first, second));
+    case FaultKind::kStaleHandle:
+      return refused(
+          std::popcount(fault.culprits) > 1
+              ? fmt::format("{} passed handles of different dispatches, so one is stale", culprits)
+              : fmt::format("the handle of {} is stale: its dispatch failed or has not run, or its "
+                            "memory was reused",
+                            culprits));
+    case FaultKind::kOtherPayload:
+      return {
+          ErrorCode::kMismatch,
+          fmt::format(
+              "ranks disagree at #{}: {} and {} dispatched scales or extras of different widths",
+              fault.operation, name_ranks(only(reporter % kMaxRanks), &status), culprits)};
+    case FaultKind::kUnpairedHook:
+      return {ErrorCode::kConflict, fmt::format("{} failed: the sends and hooks of {} did not "
+                                                "alternate; capture a hook along with its call",
+                                                call, culprits)};
+    case FaultKind::kBadOffer:
+      return {ErrorCode::kInternal,
+              fmt::format("{} failed: the control words from {} were overwritten", call, culprits)};
     case FaultKind::kNone:
       break;
   }
@@ -104,14 +142,30 @@ FaultKind fault_kind(const StatusPage& status) {
 }
 
 std::string_view name_of(FaultKind kind) {
-  constexpr std::array kNames{"overwritten",   "timeout",   "mismatch",  "rejected",    "rank_left",
-                              "rank_lost",     "overlap",   "destroyed", "daemon_lost", "bad_post",
-                              "launch_failed", "suspended", "outgrown",  "reset"};
+  constexpr std::array kNames{"overwritten",   "timeout",      "mismatch",      "rejected",
+                              "rank_left",     "rank_lost",    "overlap",       "destroyed",
+                              "daemon_lost",   "bad_post",     "launch_failed", "suspended",
+                              "outgrown",      "reset",        "bad_expert",    "too_many_tokens",
+                              "too_many_rows", "stale_handle", "other_payload", "unpaired_hook",
+                              "bad_offer"};
   static_assert(kNames.size() == static_cast<std::size_t>(kLastFaultKind) + 1);
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
 std::string describe_call(Signature call) {
+  if (is_moe(call.kind())) {
+    const Routing routing = call.routing();
+    std::string text = fmt::format("{} {} of top {} of {} experts", name_of(routing.layout),
+                                   name_of(call.kind()), routing.top_k, routing.experts);
+    if (call.kind() != OpKind::kCountRows)
+      text += fmt::format(", rows of {} {}", call.hidden(), name_of(call.dtype()));
+    if (routing.quantisation != Quantisation::kNone)
+      text += fmt::format(" as {}", name_of(routing.quantisation));
+    if (routing.weighting != Weighting::kNone)
+      text += routing.weighting == Weighting::kGiven ? ", with weights"
+                                                     : ", with the dispatched weights";
+    return text;
+  }
   return fmt::format("{} of {} x {} {}", name_of(call.kind()), call.tokens(), call.hidden(),
                      name_of(call.dtype()));
 }

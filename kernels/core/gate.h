@@ -61,10 +61,11 @@ struct GateOrder {
 /// One rank's private words, zero at first. Peers never touch them.
 struct Gate {
   alignas(128) std::uint64_t ticket;
-  alignas(128) std::uint64_t exits;      ///< Shares of the blocks that have left.
-  alignas(128) std::uint64_t occupants;  ///< Sum of the badges of the blocks inside.
-  alignas(128) std::uint64_t looked_ns;  ///< When a waiting thread last read the status page.
-  alignas(128) std::uint64_t completed;  ///< Shares of the daemon's blocks that have succeeded.
+  alignas(128) std::uint64_t exits;       ///< Shares of the blocks that have left.
+  alignas(128) std::uint64_t occupants;   ///< Sum of the badges of the blocks inside.
+  alignas(128) std::uint64_t looked_ns;   ///< When a waiting thread last read the status page.
+  alignas(128) std::uint64_t completed;   ///< Shares of the daemon's blocks that have succeeded.
+  alignas(128) std::uint32_t unreceived;  ///< 1 from a Half::kSend until its Half::kReceive.
   alignas(128) Trail trail;
 
   /// Never waits. Returns the ticket, or GateOrder::kBusy.
@@ -78,7 +79,11 @@ struct Gate {
     fence_system();
     const Ticket now{load_shared(ticket)};
     const bool between_launches = left == now.entries() && left % Ticket::kOperation == 0;
-    return between_launches && load_shared(occupants) == 0 ? now.bits : GateOrder::kBusy;
+    const bool between_halves = !now.failed() && load_shared(unreceived) != 0;
+    // A receive occupies the gate before it clears that word.
+    fence_system();
+    const bool idle = between_launches && !between_halves && load_shared(occupants) == 0;
+    return idle ? now.bits : GateOrder::kBusy;
   }
 
  private:
@@ -86,6 +91,7 @@ struct Gate {
     if (!compare_and_swap(ticket, expected.bits, Ticket::kGuarded)) return GateOrder::kBusy;
     fetch_add(exits, 0 - expected.entries());
     store_shared(completed, std::uint64_t{0});
+    store_shared(unreceived, 0U);
     trail.clear();
     // A hand-off occupies the gate before it takes a ticket, and may have seen the failure.
     fence_system();

@@ -74,6 +74,9 @@ struct Greetings {
   }
 };
 
+/// One operation may be two launches, with other work between them. Peers cannot tell.
+enum class Half : std::uint8_t { kWhole, kSend, kReceive };
+
 /// How an operation that the daemon runs tells the worker. Empty for an inline launch.
 struct Completion {
   /// For a worker's kernel: each block that succeeds adds its Ticket::share() here.

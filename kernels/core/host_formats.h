@@ -7,11 +7,35 @@
 
 #include "commd/types.h"
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+#define COMMD_VECTORISED [[gnu::flatten, gnu::target_clones("arch=x86-64-v4", "avx2", "default")]]
+#else
+#define COMMD_VECTORISED
+#endif
+
 namespace commd::host {
 
 inline constexpr std::uint32_t kMagnitudeMask = 0x7FFFFFFF;
 inline constexpr std::uint32_t kInfinityBits = 0x7F800000;
 inline constexpr std::uint32_t kNan16 = 0x7FFF;
+
+/// Sums must not depend on a caller that flushes subnormals to zero.
+class DefaultArithmetic {
+#ifdef __x86_64__
+ public:
+  DefaultArithmetic() { _mm_setcsr(_MM_MASK_MASK); }
+  ~DefaultArithmetic() { _mm_setcsr(saved_); }
+  DefaultArithmetic(const DefaultArithmetic&) = delete;
+  DefaultArithmetic& operator=(const DefaultArithmetic&) = delete;
+
+ private:
+  unsigned saved_ = _mm_getcsr();
+#endif
+};
 
 struct Float32 {
   using Bits = float;

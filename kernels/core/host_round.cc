@@ -59,6 +59,12 @@ Round::~Round() {
   if (ok_) visit_.note_success();
 }
 
+bool Round::refuse(FaultKind kind, RankSet culprits, std::int64_t first, std::int64_t second) {
+  group_.status->report(Reporter::kernel(group_.rank),
+                        waiter_.fault(kind, culprits, first, second));
+  return ok_ = false;
+}
+
 bool Round::barrier() {
   if (!ok_) return false;
   HostBarrier& barrier = group_.slot(0, 0).barrier;

@@ -53,9 +53,15 @@ class Round {
   Round& operator=(const Round&) = delete;
 
   [[nodiscard]] bool ok() const { return ok_; }
-  [[nodiscard]] std::byte* payload(int owner) const {
-    return group_.slot(owner, waiter_.operation).payload();
-  }
+  [[nodiscard]] std::byte* payload(int owner) const { return slot(owner).payload(); }
+  [[nodiscard]] Slot& slot(int owner) const { return group_.slot(owner, waiter_.operation); }
+  [[nodiscard]] std::uint64_t operation() const { return waiter_.operation; }
+
+  /// Fails the operation for what this rank has found. Returns false.
+  bool refuse(FaultKind kind, RankSet culprits, std::int64_t first = 0, std::int64_t second = 0);
+
+  /// Fails the operation if any rank has given up. One that has may have taken back what it showed.
+  bool heed_others() { return ok_ = ok_ && !group_.status->aborted(); }
 
   /// The first one also checks that all ranks make the same call, so every operation needs one.
   bool barrier();

@@ -128,6 +128,13 @@ struct Values {
     for (int i = 0; i < kCount; ++i) at[i] = __fadd_rn(at[i], other.at[i]);
   }
 
+  /// Rounds the product and then the sum, as the host does.
+  __device__ void add(const Packet& packet, float weight) {
+    const Values other = of(packet);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) at[i] = __fadd_rn(at[i], __fmul_rn(weight, other.at[i]));
+  }
+
   [[nodiscard]] __device__ Packet rounded() const {
     Packet packet;
 #pragma unroll

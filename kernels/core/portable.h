@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 
 #ifdef __CUDACC__
 #define COMMD_HOST_DEVICE __host__ __device__
@@ -20,6 +21,8 @@ namespace commd {
 
 inline constexpr std::int64_t kKiB = 1024;
 inline constexpr std::int64_t kMiB = 1024 * kKiB;
+/// What a GPU thread loads or stores at once.
+inline constexpr int kPacketBytes = 16;
 
 template <class T>
 COMMD_HOST_DEVICE constexpr T ceil_div(T value, T divisor) {
@@ -29,6 +32,28 @@ COMMD_HOST_DEVICE constexpr T ceil_div(T value, T divisor) {
 template <class T>
 COMMD_HOST_DEVICE constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
+}
+
+template <class T>
+COMMD_HOST_DEVICE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+COMMD_HOST_DEVICE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+COMMD_HOST_DEVICE inline std::uint32_t bits_of(float value) {
+  std::uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+COMMD_HOST_DEVICE inline float float_of(std::uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 // Words that other processes and devices touch. On the GPU, volatile is a relaxed access at system

@@ -7,16 +7,6 @@
 
 namespace commd::gpu {
 
-__device__ inline void store_release(std::uint32_t& word, std::uint32_t value) {
-  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(&word), "r"(value) : "memory");
-}
-
-__device__ inline std::uint32_t load_acquire(const std::uint32_t& word) {
-  std::uint32_t value;
-  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(&word) : "memory");
-  return value;
-}
-
 /// Paces a block against the same block of every peer, through `steps` steps that each end in
 /// Round::sync(). What step s sends, the receiver erases in step s + 1, and step s + kRingTurns
 /// overwrites. So each block tells its peers how many steps it has done. That takes a fence, but no

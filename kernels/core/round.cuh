@@ -14,6 +14,14 @@ namespace commd::gpu {
 /// When a programmatic dependent of the kernel may start.
 enum class Release : std::uint8_t { kAtExit, kAtStart, kOncePeersRun };
 
+/// Where ranks share a GPU, a dependent kernel that started at once could take a peer's SMs. So
+/// could another buffer's on the daemon's streams.
+inline Release choose_release(bool programmatic_launch, const GpuShare& share,
+                              const Completion& completion) {
+  if (!programmatic_launch || completion.is_wanted()) return Release::kAtExit;
+  return share.ranks_per_gpu == 1 ? Release::kAtStart : Release::kOncePeersRun;
+}
+
 /// Must be a __grid_constant__ parameter, since Round keeps its address.
 struct RoundArgs {
   Group group;
@@ -37,8 +45,8 @@ class Round {
   static constexpr std::uint64_t kBadgeCountMask = 0xFFFF;
 
   /// The whole block enters together.
-  __device__ explicit Round(const RoundArgs& args) : args_(args) {
-    if (thread() == 0) announce(args);
+  __device__ explicit Round(const RoundArgs& args, Half half = Half::kWhole) : args_(args) {
+    if (thread() == 0) half == Half::kReceive ? resume(args) : announce(args);
     __syncthreads();
     const Ticket ticket = state().ticket;
     failed_ = ticket.failed();
@@ -51,6 +59,8 @@ class Round {
   [[nodiscard]] __device__ int world_size() const { return args_.group.world_size; }
   /// This thread's view. It is the block's only after the constructor and sync().
   [[nodiscard]] __device__ bool ok() const { return !failed_; }
+
+  [[nodiscard]] static __device__ std::uint64_t operation() { return state().ticket.operation(); }
 
   [[nodiscard]] __device__ Slot& slot(int owner) const {
     return *reinterpret_cast<Slot*>(slots_ + Group::slot_offset(owner, 0));
@@ -105,6 +115,29 @@ class Round {
     if (!spin_until(ready, patient)) failed_ = true;
   }
 
+  /// Fails the operation for what this thread has found. The next sync() tells the block.
+  __device__ void refuse(FaultKind kind, RankSet culprits, std::int64_t first = 0,
+                         std::int64_t second = 0) {
+    raise_refusal(args_, kind, culprits, first, second);
+    failed_ = true;
+  }
+
+  /// Takes on the failure of any block of this rank. If there is none, every block that fails later
+  /// sees what this block wrote before its last sync().
+  __device__ void heed_others() {
+    __threadfence();
+    failed_ = failed_ || has_failed(*args_.group.gate);
+  }
+
+  /// The other side of heed_others(), for a block that has failed and will poison shared outputs.
+  __device__ void tell_others() {
+    if (thread() == 0) {
+      raise_stall(args_);
+      __threadfence();
+    }
+    sync();
+  }
+
   /// A block barrier that also shares failure. Warps may come to it from different places.
   /// Use no other after entry: a long wait can leave a warp split through this kind, and on Hopper
   /// such a warp has deadlocked in a later __syncthreads().
@@ -124,7 +157,7 @@ class Round {
   }
 
   /// Follows the last sync() and any poisoning.
-  __device__ void leave() {
+  __device__ void leave(Half half = Half::kWhole) {
     const Completion& completion = args_.completion;
     // Thread 0 speaks for the block, so the stores that followed the last sync() must be done.
     if (failed_ || completion.is_wanted()) sync();
@@ -138,6 +171,7 @@ class Round {
     Gate& gate = *args_.group.gate;
     if (state().greeted && !failed_) gate.trail.end(state().ticket.operation(), now_ns());
     fetch_add(gate.occupants, 0 - args_.badge);
+    if (half == Half::kReceive) return;
     if (completion.answer == nullptr) {
       fetch_add(gate.exits, share());
     } else {
@@ -181,6 +215,21 @@ class Round {
     const Ticket ticket{fetch_add(gate.ticket, share())};
     const std::uint64_t inside = fetch_add(gate.occupants, args.badge);
     state() = {ticket, 0, false};
+    admit(args, ticket, inside);
+  }
+
+  /// This takes no ticket, so it shows itself and then reads the gate. Gate::obey() does the
+  /// reverse.
+  static __device__ void resume(const RoundArgs& args) {
+    Gate& gate = *args.group.gate;
+    const std::uint64_t inside = fetch_add(gate.occupants, args.badge);
+    __threadfence();
+    const Ticket ticket{load_shared(gate.ticket) - Ticket::kOperation};
+    state() = {ticket, 0, block() == 0};
+    admit(args, ticket, inside);
+  }
+
+  static __device__ void admit(const RoundArgs& args, Ticket ticket, std::uint64_t inside) {
     const bool overlaps = inside != (inside & kBadgeCountMask) * args.badge;
     if (overlaps || ticket.guarded()) examine(args, overlaps);
   }
@@ -204,6 +253,14 @@ class Round {
     const Group& group = args.group;
     raise_fault(*group.gate, *group.status, group.rank,
                 waiter(args).mismatch(static_cast<int>(threadIdx.x), {shape, call}));
+  }
+
+  static __device__ __noinline__ void raise_refusal(const RoundArgs& args, FaultKind kind,
+                                                    RankSet culprits, std::int64_t first,
+                                                    std::int64_t second) {
+    const Group& group = args.group;
+    raise_fault(*group.gate, *group.status, group.rank,
+                waiter(args).fault(kind, culprits, first, second));
   }
 
   /// Unless the cause has been reported already, a wait() ran into the deadline.

@@ -7,7 +7,28 @@
 
 namespace commd {
 
-enum class OpKind : std::uint8_t { kAllReduce, kAllReduceRmsNorm };
+enum class OpKind : std::uint8_t {
+  kAllReduce,
+  kAllReduceRmsNorm,
+  kDispatch,
+  kCombine,
+  kCountRows,    ///< A dispatch that stops once the counts are known.
+  kCountTokens,  ///< Local, and so never numbered or posted.
+};
+
+constexpr bool is_moe(OpKind kind) { return kind >= OpKind::kDispatch; }
+
+/// Whose weights a combine applies.
+enum class Weighting : std::uint8_t { kNone, kGiven, kDispatched };
+
+/// What the ranks of an MoE call agree on, in place of a token count and an algorithm.
+struct Routing {
+  int experts;
+  int top_k;
+  Layout layout;
+  Quantisation quantisation;
+  Weighting weighting;
+};
 
 /// 48 bits of payload under the low 16 bits of an operation number. Each word proves its own
 /// freshness, so a message of several needs no fence. Sixteen bits are enough because every such
@@ -40,6 +61,14 @@ struct Signature {
             bits(grid, 28) | bits(algorithm, 24) | bits(dtype, 16) | bits(kind, 8)};
   }
 
+  static Signature make(OpKind kind, DType dtype, const Routing& routing, std::int64_t hidden,
+                        std::uint32_t grid) {
+    const int packed = routing.experts | routing.top_k << 12 |
+                       static_cast<int>(routing.quantisation) << 18 |
+                       static_cast<int>(routing.weighting) << 22;
+    return make(kind, dtype, static_cast<Algorithm>(routing.layout), packed, hidden, grid);
+  }
+
   /// A rank that refused a call which its peers made is out of step, whatever it calls next.
   [[nodiscard]] COMMD_HOST_DEVICE Signature after_rejections(std::uint8_t count) const {
     return {shape, call | count};
@@ -52,6 +81,11 @@ struct Signature {
   [[nodiscard]] DType dtype() const { return static_cast<DType>((call >> 16) & 0xFF); }
   [[nodiscard]] Algorithm algorithm() const { return static_cast<Algorithm>((call >> 24) & 0xF); }
   [[nodiscard]] std::uint32_t grid() const { return (call >> 28) & 0xFFFFF; }
+  [[nodiscard]] Routing routing() const {
+    const auto packed = static_cast<int>(tokens() & 0xFFFFFF);
+    return {packed & 0xFFF, packed >> 12 & 0x3F, static_cast<Layout>(algorithm()),
+            static_cast<Quantisation>(packed >> 18 & 0xF), static_cast<Weighting>(packed >> 22)};
+  }
 
   COMMD_HOST_DEVICE bool operator==(const Signature& other) const {
     return shape == other.shape && call == other.call;

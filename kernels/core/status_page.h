@@ -31,12 +31,19 @@ enum class FaultKind : std::uint32_t {  // NOLINT(performance-enum-size): a shar
   kDaemonLost,
   kBadPost,  ///< The daemon refused a posted descriptor.
   kLaunchFailed,
-  kSuspended,  ///< A graph was replayed without its memory, or a suspend was forced on traffic.
-  kOutgrown,   ///< A graph was replayed that needs more memory than a resize has left.
-  kReset,      ///< A reset cut an operation off.
+  kSuspended,      ///< A graph was replayed without its memory, or a suspend was forced on traffic.
+  kOutgrown,       ///< A graph was replayed that needs more memory than a resize has left.
+  kReset,          ///< A reset cut an operation off.
+  kBadExpert,      ///< A token, and the id that it has.
+  kTooManyTokens,  ///< A peer's token count, and the most that this rank's outputs were made for.
+  kTooManyRows,    ///< The rows that came, and those that the outputs have.
+  kStaleHandle,
+  kOtherPayload,  ///< A peer's scales or extras have other widths.
+  kUnpairedHook,  ///< A send and its receive did not alternate.
+  kBadOffer,      ///< A peer named memory that is not there.
 };
 
-inline constexpr FaultKind kLastFaultKind = FaultKind::kReset;
+inline constexpr FaultKind kLastFaultKind = FaultKind::kBadOffer;
 
 struct Fault {
   FaultKind kind = FaultKind::kNone;
@@ -44,7 +51,7 @@ struct Fault {
   std::uint64_t operation = 0;
   std::uint64_t timeout_ns = 0;
   Signature own{};
-  Signature other{};
+  Signature other{};  ///< Or the two numbers that the kind names.
 };
 
 /// Either may be in shared memory.
@@ -75,6 +82,9 @@ struct alignas(64) RankStatus {
   std::int64_t usable_bytes;
   std::uint32_t knocked;      ///< Such a launch sets this before it reads `usable_bytes`.
   std::uint64_t gate_answer;  ///< From Gate::obey().
+  /// How much this rank has mapped of each slot and arena. A graph knows only its day's sizes.
+  std::int64_t mapped_slot_bytes;
+  std::int64_t mapped_arena_bytes;
 };
 
 inline constexpr std::uint64_t kLateAfterNs = 10'000'000'000;

@@ -11,38 +11,54 @@
 
 namespace commd {
 
+namespace {
+
+/// `value` may come from shared memory, and so be anything.
+template <class Enum>
+std::string_view pick(Enum value, std::initializer_list<std::string_view> names,
+                      std::string_view unknown) {
+  const auto index = static_cast<std::size_t>(value);
+  return index < names.size() ? names.begin()[index] : unknown;
+}
+
+}  // namespace
+
 std::string_view name_of(DType dtype) {
-  switch (dtype) {
-    case DType::kBFloat16:
-      return "bfloat16";
-    case DType::kFloat16:
-      return "float16";
-    case DType::kFloat32:
-      return "float32";
-  }
-  return "an unknown dtype";
+  return pick(dtype, {"bfloat16", "float16", "float32", "int32", "int64", "bytes"},
+              "an unknown dtype");
 }
 
 std::string_view name_of(Algorithm algorithm) {
-  switch (algorithm) {
-    case Algorithm::kAuto:
-      return "auto";
-    case Algorithm::kOneShot:
-      return "one_shot";
-    case Algorithm::kTwoShot:
-      return "two_shot";
-  }
-  return "an unknown algorithm";
+  return pick(algorithm, {"auto", "one_shot", "two_shot"}, "an unknown algorithm");
 }
 
 std::string_view name_of(OpKind kind) {
-  switch (kind) {
-    case OpKind::kAllReduce:
-      return "all_reduce";
-    case OpKind::kAllReduceRmsNorm:
-      return "all_reduce_rmsnorm";
+  return pick(
+      kind,
+      {"all_reduce", "all_reduce_rmsnorm", "dispatch", "combine", "count_rows", "count_tokens"},
+      "an unknown operation");
+}
+
+std::string_view name_of(Role role) {
+  return pick(role, {"mixed", "prefill", "decode"}, "an unknown role");
+}
+
+std::string_view name_of(Layout layout) {
+  return pick(layout, {"flat", "batched", "grouped", "rank_major"}, "an unknown layout");
+}
+
+std::string_view name_of(Quantisation quantisation) {
+  return pick(quantisation,
+              {"none", "fp8_block", "fp8_block_pow2", "fp8_block_ue8m0", "fp8_token", "fp8_tensor",
+               "mxfp8", "nvfp4", "fp8_by_expert", "int8_by_expert"},
+              "an unknown quantisation");
+}
+
+Role parse_role(std::string_view text) {
+  for (const Role role : {Role::kMixed, Role::kPrefill, Role::kDecode}) {
+    if (text == name_of(role)) return role;
   }
-  return "an unknown operation";
+  fail(ErrorCode::kInvalidArgument, "role {} is not mixed, prefill or decode", quote(text));
 }
 
 DType parse_dtype(std::string_view text) {

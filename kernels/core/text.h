@@ -13,10 +13,14 @@ namespace commd {
 std::string_view name_of(DType dtype);
 std::string_view name_of(Algorithm algorithm);
 std::string_view name_of(OpKind kind);
+std::string_view name_of(Role role);
+std::string_view name_of(Layout layout);
+std::string_view name_of(Quantisation quantisation);
 
 /// Takes "bfloat16" or "bf16", and likewise for the others.
 DType parse_dtype(std::string_view text);
 Algorithm parse_algorithm(std::string_view text);
+Role parse_role(std::string_view text);
 
 /// "62.0 MiB"
 std::string human_bytes(std::int64_t bytes);

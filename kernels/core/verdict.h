@@ -15,8 +15,12 @@ struct Waiter {
   std::uint64_t operation;
   Signature signature;
 
-  [[nodiscard]] COMMD_HOST_DEVICE Fault fault(FaultKind kind, RankSet culprits) const {
-    return {kind, culprits, operation, 0, signature, {}};
+  [[nodiscard]] COMMD_HOST_DEVICE Fault fault(FaultKind kind, RankSet culprits,
+                                              std::int64_t first = 0,
+                                              std::int64_t second = 0) const {
+    return {kind,      culprits,
+            operation, 0,
+            signature, {static_cast<std::uint64_t>(first), static_cast<std::uint64_t>(second)}};
   }
   [[nodiscard]] COMMD_HOST_DEVICE Fault mismatch(int peer, Signature other) const {
     return {FaultKind::kMismatch, only(peer), operation, 0, signature, other};

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/core/gate.h"
+#include "kernels/core/group.h"
 #include "kernels/core/verdict.h"
 
 namespace commd::gpu {
@@ -13,6 +13,25 @@ __device__ inline std::uint64_t now_ns() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
   return time;
 }
+
+__device__ inline void store_release(std::uint32_t& word, std::uint32_t value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(&word), "r"(value) : "memory");
+}
+
+__device__ inline std::uint32_t load_acquire(const std::uint32_t& word) {
+  std::uint32_t value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+__device__ inline std::uint64_t load_acquire(const std::uint64_t& word) {
+  std::uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+/// Makes the relaxed stores that follow it releases. It is lighter than fence_system().
+__device__ inline void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
 __device__ inline bool has_failed(const Gate& gate) {
   return Ticket{load_shared(gate.ticket)}.failed();
@@ -25,6 +44,13 @@ __device__ inline bool mark_failed(Gate& gate) {
 
 __device__ inline void raise_fault(Gate& gate, StatusPage& status, int rank, const Fault& fault) {
   if (mark_failed(gate)) status.report(Reporter::kernel(rank), fault);
+}
+
+/// Notes that `half` of an MoE operation has begun. False unless a receive, and nothing else,
+/// follows a send.
+__device__ inline bool alternate_halves(Gate& gate, Half half) {
+  return (atomicExch(&gate.unreceived, half == Half::kSend ? 1 : 0) != 0) ==
+         (half == Half::kReceive);
 }
 
 /// Whether a wait that began at `start_ns` may go on. Of all the threads that ask, one in each

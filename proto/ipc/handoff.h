@@ -14,14 +14,48 @@ struct Transfer {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;
   std::int64_t bytes = 0;
+  int row_bytes = 0;  ///< If not 0, only the rows in use are copied.
+  std::uint8_t poison = 0xFF;
 
   [[nodiscard]] COMMD_HOST_DEVICE bool needed() const { return bytes > 0 && from != to; }
 };
 
+/// The rows in use of what an MoE call has received: the first counts[i] of every `rows`.
+struct RowsInUse {
+  const std::int32_t* counts = nullptr;
+  int runs = 0;
+  int rows = 0;
+
+  [[nodiscard]] COMMD_HOST_DEVICE int parts_of(const Transfer& transfer) const {
+    if (!transfer.needed()) return 0;
+    return transfer.row_bytes == 0 ? 1 : runs;
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE Transfer part_of(const Transfer& transfer, int part) const {
+    if (transfer.row_bytes == 0) return transfer;
+    const std::int64_t offset = std::int64_t{part} * rows * transfer.row_bytes;
+    const std::int64_t count = greater(lesser(load_shared(counts[part]), rows), 0);
+    return {transfer.from + offset, transfer.to + offset, count * transfer.row_bytes};
+  }
+};
+
+class Transfers {
+ public:
+  void add(const Transfer& transfer) {
+    if (transfer.bytes > 0) at_[count_++] = transfer;
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE const Transfer* begin() const { return at_; }
+  [[nodiscard]] COMMD_HOST_DEVICE const Transfer* end() const { return at_ + count_; }
+
+ private:
+  int count_ = 0;
+  Transfer at_[greater<int>(MoeOp::kOutput, MoeOp::kOperands - MoeOp::kOutput)];
+};
+
 struct Handoff {
   Post post;
-  Transfer inputs[3];
-  Transfer outputs[2];  ///< On failure each `to` is poisoned, staged or not.
+  Transfers inputs;
+  Transfers outputs;  ///< On failure each `to` is poisoned, staged or not.
+  RowsInUse in_use;
   bool programmatic_launch = false;
   std::int64_t input_bytes = 0;
   std::int64_t reach_bytes = 0;  ///< How much of staging the transfers touch.
@@ -33,8 +67,9 @@ namespace gpu {
 bool load_handoff_kernels();
 
 /// Enqueues `handoff` on the current context. `page` is the device's address of the shared page,
-/// and `group` needs no slots.
-void launch_handoff(const Handoff& handoff, const Group& group, SharedPage* page, Stream stream);
+/// and `group` needs no slots. Half::kSend ends with the post.
+void launch_handoff(const Handoff& handoff, const Group& group, SharedPage* page, Stream stream,
+                    Half half = Half::kWhole);
 
 }  // namespace gpu
 }  // namespace commd

@@ -1,9 +1,10 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <array>
 
+#include "kernels/core/bytes.cuh"
 #include "kernels/core/dependent_launch.cuh"
-#include "kernels/core/packet.cuh"
 #include "kernels/core/wait.cuh"
 #include "proto/ipc/handoff_kernels.h"
 
@@ -13,34 +14,44 @@ namespace {
 constexpr int kCopyThreads = 256;
 constexpr int kPostThreads = 128;
 
-template <class Visit>
-__device__ void across_grid(std::int64_t count, Visit visit) {
-  const std::int64_t step = std::int64_t{gridDim.x} * blockDim.x;
-#pragma unroll 4
-  for (std::int64_t i = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += step) {
-    visit(i);
-  }
-}
-
+/// For `blocks` blocks together, of which this is number `block`.
 template <class Unit>
-__device__ void copy_as(const Transfer& transfer) {
+__device__ void copy_as(const Transfer& transfer, int block, int blocks) {
   const auto* __restrict__ from = reinterpret_cast<const Unit*>(transfer.from);
   auto* __restrict__ to = reinterpret_cast<Unit*>(transfer.to);
-  across_grid(transfer.bytes / sizeof(Unit), [&](std::int64_t i) { to[i] = from[i]; });
+  const std::int64_t count = transfer.bytes / sizeof(Unit);
+#pragma unroll 4
+  for (std::int64_t i = block * kCopyThreads + threadIdx.x; i < count; i += blocks * kCopyThreads)
+    to[i] = from[i];
 }
 
-__device__ void copy(const Transfer& transfer) {
-  if (!transfer.needed()) return;
-  const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(transfer.from) |
-                              reinterpret_cast<std::uintptr_t>(transfer.to) | transfer.bytes;
-  bits % sizeof(uint4) == 0 ? copy_as<uint4>(transfer) : copy_as<std::uint16_t>(transfer);
+/// The grid splits into teams, so that short parts are copied side by side.
+__device__ void copy(const Transfers& transfers, const RowsInUse& in_use) {
+  const auto grid = static_cast<int>(gridDim.x);
+  const auto block = static_cast<int>(blockIdx.x);
+  for (const Transfer& transfer : transfers) {
+    const int parts = in_use.parts_of(transfer);
+    const int teams = min(max(parts, 1), grid);
+    const int blocks = grid / teams;
+    for (int index = block % teams; index < parts && block / teams < blocks; index += teams) {
+      const Transfer part = in_use.part_of(transfer, index);
+      const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(part.from) |
+                                  reinterpret_cast<std::uintptr_t>(part.to) | part.bytes;
+      if (bits % sizeof(uint4) == 0) {
+        copy_as<uint4>(part, block / teams, blocks);
+      } else if (bits % sizeof(std::uint16_t) == 0) {
+        copy_as<std::uint16_t>(part, block / teams, blocks);
+      } else {
+        copy_as<std::uint8_t>(part, block / teams, blocks);
+      }
+    }
+  }
 }
 
 __device__ void poison_outputs(const Handoff& handoff) {
-  for (const Transfer& output : handoff.outputs) {
-    auto* to = reinterpret_cast<std::uint16_t*>(output.to);
-    across_grid(output.bytes / 2, [&](std::int64_t i) { to[i] = 0xFFFF; });  // NaN in every dtype.
-  }
+  for (const Transfer& output : handoff.outputs)
+    fill_bytes(output.to, output.bytes, output.poison, blockIdx.x * blockDim.x + threadIdx.x,
+               gridDim.x * blockDim.x);
 }
 
 __device__ Waiter waiter(const HandoffArgs& args, Ticket ticket) {
@@ -84,8 +95,7 @@ __global__ void stage_in(const __grid_constant__ HandoffArgs args) {
     __threadfence();
     return !admit(args, {load_shared(args.group.gate->ticket)}, claimed).failed();
   });
-  if (!admitted) return;
-  for (const Transfer& input : args.handoff.inputs) copy(input);
+  if (admitted) copy(args.handoff.inputs, args.handoff.in_use);
 }
 
 __device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
@@ -110,6 +120,22 @@ __device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
          });
 }
 
+/// A receive waits for what its send posted even if the gate has failed since, as the daemon may
+/// be writing the outputs.
+__device__ Ticket take_ticket(const HandoffArgs& args) {
+  Gate& gate = *args.group.gate;
+  const bool receives = args.half == Half::kReceive;
+  const Ticket ticket{receives ? (load_shared(gate.ticket) - Ticket::kOperation) & ~Ticket::kFailed
+                               : fetch_add(gate.ticket, Ticket::kOperation)};
+  if (!args.may_split || alternate_halves(gate, args.half))
+    return receives ? ticket : admit(args, ticket, claim(args));
+  // An exit is missing or will come twice, and the gate must be able to come to rest.
+  fetch_add(gate.exits, receives ? 0 - Ticket::kOperation : Ticket::kOperation);
+  raise_fault(gate, *args.group.status, args.group.rank,
+              waiter(args, ticket).fault(FaultKind::kUnpairedHook, only(args.group.rank)));
+  return {ticket.bits | Ticket::kFailed};
+}
+
 /// It never releases a programmatic dependent early, which could take the SMs that the daemon
 /// needs.
 __global__ void post(const __grid_constant__ HandoffArgs args) {
@@ -117,16 +143,15 @@ __global__ void post(const __grid_constant__ HandoffArgs args) {
   Gate& gate = *args.group.gate;
   Mailbox& mailbox = args.page->mailboxes[args.group.rank];
   Ticket ticket{Ticket::kFailed};
-  if (threadIdx.x == 0) {
-    const Ticket taken{fetch_add(gate.ticket, Ticket::kOperation)};
-    ticket = admit(args, taken, claim(args));
-  }
+  if (threadIdx.x == 0) ticket = take_ticket(args);
   ticket.bits = __shfl_sync(~0U, ticket.bits, 0);
   const Waiter self = waiter(args, ticket);
 
   // One store for the whole warp, so that the post crosses PCIe in as few writes as possible.
   constexpr unsigned kHeaderWords = 2;
-  if (!ticket.failed() && threadIdx.x < kHeaderWords + Post::kWords) {
+  static_assert(kHeaderWords + Post::kWords <= kWarpSize);
+  const bool posts = !ticket.failed() && args.half != Half::kReceive;
+  if (posts && threadIdx.x < kHeaderWords + args.post_words) {
     const bool in_header = threadIdx.x < kHeaderWords;
     const std::uint64_t payload = !in_header ? args.handoff.post.words[threadIdx.x - kHeaderWords]
                                   : threadIdx.x == 0 ? self.signature.shape
@@ -136,7 +161,7 @@ __global__ void post(const __grid_constant__ HandoffArgs args) {
                  Tagged::make(self.operation, payload));
   }
   __syncwarp();
-  if (threadIdx.x == 0 && !ticket.failed()) {
+  if (threadIdx.x == 0 && posts) {
     gate.trail.begin(self.operation, self.signature, args.handoff.input_bytes, now_ns());
   }
 
@@ -144,6 +169,7 @@ __global__ void post(const __grid_constant__ HandoffArgs args) {
     if (threadIdx.x == 0 && ticket.failed()) store_shared(mailbox.wake, 1U);
     return;
   }
+  if (args.half == Half::kSend) return;
   const bool completed = ask_once([&] { return !ticket.failed() && await_daemon(args, self); });
   if (!args.post_finishes) return;
   if (!completed) poison_outputs(args.handoff);
@@ -164,7 +190,7 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
                      : load_shared(mailbox.completed) == static_cast<std::uint32_t>(next.begun());
   });
   if (completed) {
-    for (const Transfer& output : args.handoff.outputs) copy(output);
+    copy(args.handoff.outputs, args.handoff.in_use);
   } else {
     poison_outputs(args.handoff);
   }
@@ -186,12 +212,7 @@ unsigned copy_blocks(std::int64_t bytes) {
 
 }  // namespace
 
-bool load_handoff_kernels() {
-  int architecture = 0;
-  for (const auto kernel : {stage_in, post, finish})
-    architecture = load_kernel(reinterpret_cast<const void*>(kernel));
-  return architecture >= 90;
-}
+bool load_handoff_kernels() { return load_kernels(std::array{stage_in, post, finish}); }
 
 void launch_stage_in(const HandoffArgs& args, std::int64_t bytes, Stream stream) {
   stage_in<<<copy_blocks(bytes), kCopyThreads, 0, stream>>>(args);

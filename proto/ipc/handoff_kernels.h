@@ -9,6 +9,9 @@ struct HandoffArgs {
   Group group;
   SharedPage* page;
   std::uint64_t badge;
+  int post_words;
+  Half half;
+  bool may_split;
   bool spin;           ///< The posting kernel waits; otherwise the stream does, after it.
   bool post_finishes;  ///< No finishing kernel follows.
 };

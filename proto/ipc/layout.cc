@@ -35,13 +35,15 @@ v1::Layout with_nothing_kept(v1::Layout layout) {
   return layout;
 }
 
-ChunkOwners ChunkOwners::mapped_by(int rank, const v1::Membership& membership) {
-  const bool is_inline = membership.launch() == v1::LAUNCH_INLINE;
-  return {only(rank), is_inline ? first_ranks(membership.spec().world_size()) : 0};
+ChunkOwners ChunkOwners::mapped_by(int rank, const v1::Membership& membership, RankSet renewed) {
+  const RankSet reached =
+      membership.launch() == v1::LAUNCH_INLINE ? first_ranks(membership.spec().world_size()) : 0;
+  return {only(rank), only(rank) | (membership.spec().has_moe() ? reached : 0), reached, renewed};
 }
 
 ChunkOwners ChunkOwners::handed_back_by(int rank, const v1::Membership& membership) {
-  return {membership.launch() == v1::LAUNCH_INLINE ? 0 : only(rank), 0};
+  const RankSet served = membership.launch() == v1::LAUNCH_INLINE ? 0 : only(rank);
+  return {served, membership.spec().has_moe() ? only(rank) : served};
 }
 
 void for_each_chunk(const v1::Layout& layout, ChunkOwners owners,
@@ -49,10 +51,10 @@ void for_each_chunk(const v1::Layout& layout, ChunkOwners owners,
   for (const Region region : kRegions) {
     const v1::Layout::Region& chunks = region_of(layout, region);
     for (int rank = 0; rank < kMaxRanks; ++rank) {
-      if (!includes(is_slot(region) ? owners.of_slots : owners.of_staging_and_arena, rank))
-        continue;
-      std::int64_t offset = kept_bytes(chunks);
-      for (int index = chunks.kept(); index < chunks.chunk_bytes_size(); ++index) {
+      if (!includes(owners.of(region), rank)) continue;
+      const bool keeps = owners.keeps_any(region, rank);
+      std::int64_t offset = keeps ? kept_bytes(chunks) : 0;
+      for (int index = keeps ? chunks.kept() : 0; index < chunks.chunk_bytes_size(); ++index) {
         visit({rank, region, index, offset, chunks.chunk_bytes(index)});
         offset += chunks.chunk_bytes(index);
       }

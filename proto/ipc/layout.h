@@ -38,12 +38,26 @@ struct ChunkPlace {
 
 /// Which chunks a process has to do with.
 struct ChunkOwners {
-  RankSet of_staging_and_arena;
-  RankSet of_slots;
+  RankSet of_staging = 0;
+  RankSet of_arenas = 0;
+  RankSet of_slots = 0;
+  /// Ranks of whose arenas nothing is kept, whatever the layout says.
+  RankSet renewed = 0;
 
-  /// What the worker of `rank` maps. Under daemon launch no worker gets the slots.
-  static ChunkOwners mapped_by(int rank, const v1::Membership& membership);
-  /// What that worker hands to a new daemon, which needs only what it launches on.
+  [[nodiscard]] RankSet of(Region region) const {
+    if (is_slot(region)) return of_slots;
+    return region == Region::kStaging ? of_staging : of_arenas;
+  }
+  [[nodiscard]] bool keeps_any(Region region, int rank) const {
+    return region != Region::kArena || !includes(renewed, rank);
+  }
+
+  static ChunkOwners all_of(RankSet ranks) { return {ranks, ranks, ranks}; }
+  /// What the worker of `rank` maps. Under daemon launch no worker gets the slots. A combine that
+  /// it launches itself reads its peers' arenas.
+  static ChunkOwners mapped_by(int rank, const v1::Membership& membership, RankSet renewed = 0);
+  /// What that worker hands to a new daemon, which needs what it launches on, and what a
+  /// replacement for another rank would map.
   static ChunkOwners handed_back_by(int rank, const v1::Membership& membership);
 };
 

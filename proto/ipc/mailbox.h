@@ -8,6 +8,7 @@
 
 #include "kernels/all_reduce/op.h"
 #include "kernels/core/signature.h"
+#include "kernels/moe/op.h"
 
 namespace commd {
 
@@ -17,29 +18,26 @@ struct OperandRegions {
   std::span<std::byte> arena;
 };
 
-/// An AllReduceOp with offsets into OperandRegions for pointers, as Tagged payloads.
+/// An operation with offsets into OperandRegions for pointers, as Tagged payloads.
 struct Post {
-  enum Word : std::uint8_t {
-    kInput,
-    kResidual,
-    kWeight,
-    kOutput,
-    kResidualOut,
-    kRows,
-    kEps,
-    kWords
-  };
+  /// Those of an all-reduce. An MoE call has its sizes up to kRows, and then its operands.
+  enum Word : std::uint8_t { kInput, kResidual, kWeight, kOutput, kResidualOut, kRows, kEps };
+  static constexpr int kWords = kRows + 1 + MoeOp::kOperands;
 
   /// Of the whole call, of which this post may cover only some rows. Its grid is the SM budget.
   Signature signature;
   std::uint64_t words[kWords];
 
-  /// Every operand of `part` must lie in `regions`.
+  [[nodiscard]] int words_used() const { return is_moe(signature.kind()) ? kWords : kEps + 1; }
+
+  // Every operand must lie in `regions`.
   static Post encode(const AllReduceOp& part, std::int64_t call_tokens,
                      const OperandRegions& regions, bool wants_wake);
+  static Post encode(const MoeOp& op, const OperandRegions& regions, bool wants_wake);
 
-  /// Trusts nothing: throws kInvalidArgument unless the result is valid and inside `regions`.
+  // These trust nothing: they throw kInvalidArgument unless the result is valid and in `regions`.
   [[nodiscard]] AllReduceOp decode(const OperandRegions& regions) const;
+  [[nodiscard]] MoeOp decode_moe(const OperandRegions& regions, int rank, int world_size) const;
 
   /// Whether the worker's stream waits on Mailbox::wake, or its kernel on Gate::completed.
   [[nodiscard]] bool wants_wake() const;

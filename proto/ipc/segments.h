@@ -19,8 +19,9 @@ inline constexpr std::uint32_t kNewestLayoutVersion = 1;
 /// The first descriptors of a Grant. Its chunks follow, in the order of for_each_chunk().
 enum GrantedFd : std::uint8_t { kPageFd, kDoorbellFd, kControlFd, kFirstChunkFd };
 
-/// Where daemon launch keeps copies of operands that lie outside the arena: a weight, then two
-/// tensors. Their places depend on the call alone, so they hold when staging grows.
+/// Where daemon launch keeps copies of operands that lie outside the arena: for an all-reduce, a
+/// weight and then two tensors. Their places depend on the call alone, so they hold when staging
+/// grows.
 struct Staging {
   static constexpr std::int64_t kWeightBytes = kMaxHidden * 4;
   static constexpr std::int64_t kAlignment = 256;

@@ -38,6 +38,8 @@ struct Stakes {
   /// The live graph that reaches furthest into the slots or staging, and its call.
   std::int64_t captured_bytes;
   Signature captured_call;
+  /// How much of a slot the daemon needs to run the MoE calls in live graphs.
+  std::int64_t served_slot_bytes;
   /// How far into the arena tensors have been handed out.
   std::int64_t pinned_bytes;
 };

@@ -42,7 +42,7 @@ def measure(daemon, options):
     device = daemon.json("devices")["devices"][0]
     if options.backend == "cuda" and not options.peer_library:
         options.peer_library = BIN.parent / "bench" / "libpeers.so"
-        peer_library.build(options.peer_library, device["compute_capability"])
+        peer_library.build("all_reduce", options.peer_library, device["compute_capability"])
     shape = ["--max-tokens", MAX_TOKENS, "--hidden", MAX_HIDDEN]
     results = {
         "backend": options.backend,

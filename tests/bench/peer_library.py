@@ -1,4 +1,4 @@
-"""Builds FlashInfer's kernel from its installed package, with the benchmark's own helpers."""
+"""Builds FlashInfer's kernels from its installed package, with the benchmarks' own helpers."""
 
 import importlib.metadata
 import os
@@ -8,36 +8,57 @@ import sys
 from pathlib import Path
 
 SOURCES = Path(__file__).parent / "peers"
+INTERNAL = "csrc/nv_internal"
+# For each benchmark: its own sources, and the package's.
+PARTS = {
+    "all_reduce": (["flashinfer.cu", "support.cu"], []),
+    "moe": (
+        ["flashinfer_moe.cu", "support.cu"],
+        ["tensorrt_llm/kernels/communicationKernels/moeAlltoAllKernels.cu"]
+        + [
+            f"cpp/common/{name}.cpp"
+            for name in ("envUtils", "tllmException", "logger", "stringUtils")
+        ],
+    ),
+}
 
 
-def include_flags():
+def package_data():
     try:
         package = importlib.metadata.distribution("flashinfer-python")
     except importlib.metadata.PackageNotFoundError:
         sys.exit(
             "FlashInfer is missing; run: pip install --no-deps -r tests/bench/requirements.txt"
         )
-    data = Path(package.locate_file("flashinfer/data"))
+    return Path(package.locate_file("flashinfer/data"))
+
+
+def include_flags():
     folders = ["include", "spdlog/include", "cutlass/include", "cccl/libcudacxx/include"]
-    return [flag for folder in folders for flag in ("-isystem", str(data / folder))]
+    folders += [INTERNAL, f"{INTERNAL}/include"]
+    return [flag for folder in folders for flag in ("-isystem", str(package_data() / folder))]
 
 
-def build(path, architecture):
+def build(benchmark, path, architecture):
     """Compiles with the optimisation flags that FlashInfer's own build uses."""
     nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     stubs = Path(os.path.realpath(nvcc)).parents[1] / "lib64" / "stubs"
     features = [f"-DFLASHINFER_ENABLE_{name}" for name in ("F16", "BF16", "FP8_E4M3", "FP8_E5M2")]
+    own, packaged = PARTS[benchmark]
+    sources = [SOURCES / name for name in own] + [
+        package_data() / INTERNAL / name for name in packaged
+    ]
     path.parent.mkdir(parents=True, exist_ok=True)
     command = [nvcc, "-std=c++17", "-O3", "-DNDEBUG", "-use_fast_math", "--expt-relaxed-constexpr"]
     command += ["-w", f"-gencode=arch=compute_{architecture},code=sm_{architecture}"]
-    command += ["-shared", "-Xcompiler=-fPIC", *features, *include_flags(), f"-L{stubs}", "-lcuda"]
-    subprocess.run([*command, *sorted(SOURCES.glob("*.cu")), "-o", path], check=True)
+    command += ["-shared", "-Xcompiler=-fPIC", *features, "-DENABLE_BF16", *include_flags()]
+    subprocess.run([*command, f"-L{stubs}", "-lcuda", *sources, "-o", path], check=True)
 
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--print-includes"]:
         print("\n".join(include_flags()))
-    elif len(sys.argv) == 3:
-        build(Path(sys.argv[1]), sys.argv[2])
+    elif len(sys.argv) == 4 and sys.argv[1] in PARTS:
+        build(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
     else:
-        sys.exit("usage: peer_library.py FILE.so ARCHITECTURE | --print-includes")
+        sys.exit("usage: peer_library.py all_reduce|moe FILE.so ARCHITECTURE | --print-includes")

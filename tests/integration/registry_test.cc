@@ -20,7 +20,7 @@ constexpr std::int64_t kQuotaBytes = 12 * kMiB;
 using Verdict = std::optional<ErrorCode>;
 
 v1::BufferSpec spec_of(std::int64_t arena_mib) {
-  return to_proto(1, 1, 1, DType::kFloat32, arena_mib * kMiB);
+  return to_proto(1, {1, 1, DType::kFloat32}, arena_mib * kMiB);
 }
 
 /// The one rank of a buffer. It agrees to every change, and maps nothing.

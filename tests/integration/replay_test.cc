@@ -29,7 +29,7 @@ struct Worker {
       : attachment({{socket, "default"},
                     Backend::kHost,
                     "tp",
-                    {kWorldSize, 512, kHidden, DType::kFloat32},
+                    to_proto(kWorldSize, {512, kHidden, DType::kFloat32}, {}),
                     {.rank = rank, .launch = launch, .timeout_s = 20}}) {}
 
   [[nodiscard]] std::string fault() const {

@@ -10,40 +10,40 @@ namespace {
 using namespace std::chrono_literals;
 
 std::int64_t call(Turnstile& turnstile, bool fits = true) {
-  return turnstile.admit_call([&](const Capacity&) { return fits; }).capacity.max_tokens;
+  return turnstile.admit_call([&](const Capacity&) { return fits; }).capacity.shape.max_tokens;
 }
 
 TEST(Turnstiles, OfRanksThatAreApartSwitchAtTheSameCall) {
-  Turnstile ahead({.max_tokens = 1});
-  Turnstile behind({.max_tokens = 1});
+  Turnstile ahead({.shape = {1}});
+  Turnstile behind({.shape = {1}});
   for (int i = 0; i < 2; ++i) call(ahead);
   const std::uint64_t first_call = std::max(ahead.hold(false).calls, behind.hold(false).calls) + 1;
-  for (Turnstile* rank : {&ahead, &behind}) rank->release_from_call({.max_tokens = 2}, first_call);
+  for (Turnstile* rank : {&ahead, &behind}) rank->release_from_call({.shape = {2}}, first_call);
 
-  EXPECT_EQ(ahead.admit_capture().capacity.max_tokens, 1);
+  EXPECT_EQ(ahead.admit_capture().capacity.shape.max_tokens, 1);
   EXPECT_EQ(call(ahead), 2);
-  EXPECT_EQ(ahead.admit_capture().capacity.max_tokens, 2);
+  EXPECT_EQ(ahead.admit_capture().capacity.shape.max_tokens, 2);
   for (const int expected : {1, 1, 2}) {
-    EXPECT_EQ(behind.admit_capture().capacity.max_tokens, 1);
+    EXPECT_EQ(behind.admit_capture().capacity.shape.max_tokens, 1);
     EXPECT_EQ(call(behind), expected);
   }
 }
 
 TEST(Turnstiles, HoldOnlyTheCallsThatGrowthWouldChange) {
-  Turnstile turnstile({.max_tokens = 1});
+  Turnstile turnstile({.shape = {1}});
   turnstile.hold(false);
   EXPECT_EQ(call(turnstile), 1);
   auto oversize = std::async(std::launch::async, [&] { return call(turnstile, false); });
   EXPECT_EQ(oversize.wait_for(50ms), std::future_status::timeout);
-  turnstile.release_from_call({.max_tokens = 2}, 1);
+  turnstile.release_from_call({.shape = {2}}, 1);
   EXPECT_EQ(oversize.get(), 2);
 }
 
 TEST(Turnstiles, LetAGraphBeCapturedRightAfterAResizeOrAResume) {
-  Turnstile grown({.max_tokens = 1});
-  for (const int max_tokens : {2, 3}) grown.release_from_call({.max_tokens = max_tokens}, 1);
-  grown.agree_on({.max_tokens = 2});
-  EXPECT_EQ(grown.admit_capture().capacity.max_tokens, 2);
+  Turnstile grown({.shape = {1}});
+  for (const int max_tokens : {2, 3}) grown.release_from_call({.shape = {max_tokens}}, 1);
+  grown.agree_on({.shape = {2}});
+  EXPECT_EQ(grown.admit_capture().capacity.shape.max_tokens, 2);
 
   Turnstile turnstile({.suspended = true});
   turnstile.release_from_call({}, 1);

@@ -17,8 +17,8 @@ WORLD_SIZE = 3
 
 
 class Chaos:
-    def __init__(self, node, launch, folder, seed):
-        self.node, self.launch = node, launch
+    def __init__(self, node, kind, launch, folder, seed):
+        self.node, self.kind, self.launch = node, kind, launch
         self.random = random.Random(seed)
         self.counts = np.memmap(folder / "counts", np.int64, "w+", shape=WORLD_SIZE)
         self.workers = [self.start(rank) for rank in range(WORLD_SIZE)]
@@ -26,7 +26,7 @@ class Chaos:
         self.granted = collections.Counter()
 
     def start(self, rank):
-        arguments = [rank, WORLD_SIZE, self.launch, self.counts.filename]
+        arguments = [rank, WORLD_SIZE, self.kind, self.launch, self.counts.filename]
         command = [sys.executable, ROOT / "tests/support/chaos_worker.py", *map(str, arguments)]
         return subprocess.Popen(command, env=os.environ | self.node.env)
 
@@ -82,8 +82,9 @@ class Chaos:
 
 
 @pytest.mark.timeout(0)
-def test_chaos(plain_node, launch, tmp_path, request):
-    chaos = Chaos(plain_node, launch, tmp_path, request.config.getoption("--chaos-seed"))
+@pytest.mark.parametrize("kind", ["all_reduce", "moe"])
+def test_chaos(plain_node, kind, launch, tmp_path, request):
+    chaos = Chaos(plain_node, kind, launch, tmp_path, request.config.getoption("--chaos-seed"))
     events = [chaos.kill, chaos.stop, chaos.resize, chaos.resize, chaos.suspend, chaos.restart]
     try:
         chaos.require_progress()

@@ -19,6 +19,18 @@ def test_the_cpp_example_runs_on_libcommd(host, launch):
         assert process.communicate(timeout=60)[0] == f"rank {rank}: residual 16, normed 2\n"
 
 
+def test_a_sharded_moe_block_matches_the_whole_one(node, launch):
+    pytest.importorskip("transformers")
+    command = [sys.executable, ROOT / "client/examples/expert_parallel.py", "--launch", launch]
+    result = subprocess.run(
+        command, env=os.environ | node.env, capture_output=True, text=True, check=False
+    )
+    print(result.stdout)
+    assert result.returncode == 0, result.stderr
+    assert f"3 ranks, {node.backend} backend, {launch} launch" in result.stdout
+    assert "prefill and decode match on every rank" in result.stdout
+
+
 def test_a_sharded_model_generates_the_same_tokens(node, launch):
     pytest.importorskip("transformers")
     script = ROOT / "client/examples/tensor_parallel.py"

@@ -28,6 +28,11 @@ class Worker:
             name, rank=self.rank, world_size=self.world_size, **spec
         )
 
+    def join_moe(self, name="ep", **options):
+        spec = {"max_tokens": 16, "hidden": 256, "num_experts": 10, "top_k": 3}
+        spec |= {"arena_bytes": 16 << 20, "launch": self.launch, "timeout": 60} | options
+        return self.client.moe_buffer(name, rank=self.rank, world_size=self.world_size, **spec)
+
     def case(self, *shape, dtype=torch.bfloat16):
         """Ranks that ask in the same order get the same case."""
         return Case(self, shape, dtype, next(self.seeds))

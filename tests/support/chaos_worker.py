@@ -1,6 +1,6 @@
 """One rank of the chaos test: checked calls for ever, and a reset after every fault.
 
-Usage: chaos_worker.py RANK WORLD_SIZE LAUNCH COUNTS_FILE
+Usage: chaos_worker.py RANK WORLD_SIZE KIND LAUNCH COUNTS_FILE
 """
 
 import itertools
@@ -14,6 +14,7 @@ import numpy as np
 import commd
 
 SHAPES = [(8, 64), (1, 1001), (300, 1024), (0, 16), (8, 64), (70, 4096)]
+MOE_SHAPES = [(8, 64), (1, 1001), (0, 16), (7, 1024), (3, 8)]
 
 
 class HostCalls:
@@ -51,6 +52,32 @@ class GpuCalls:
         self.tp.check()
 
 
+class MoeCalls:
+    """Every token goes to every rank, whose expert multiplies it by rank + 1."""
+
+    def __init__(self, ep):
+        self.ep, self.there, self.back = ep, np.asarray, np.asarray
+        if ep.device is not None:
+            import torch
+
+            self.there, self.back = lambda a: torch.from_numpy(a).cuda(), lambda t: t.cpu().numpy()
+
+    def run(self, x, out):
+        ep, base = self.ep, x / (self.ep.rank + 1)
+        step = int(base[0, 0]) if len(x) else 0
+        ids = self.there(np.tile(np.arange(ep.world_size), (len(x), 1)))
+        steps = self.there(np.full((len(x), 1), step, np.float32))
+        layout = ("flat", "batched", "grouped", "rank_major")[step % 4]
+        options = {"layout": layout, "max_tokens": 8, "extras": [steps], "hook": step % 3 == 0}
+        got = ep.dispatch(self.there(base), ids, **options)
+        if got.hook:
+            got.hook()
+        with np.errstate(all="ignore"):
+            rows = got.x * (ep.rank + 1) + (got.extras[0] - step)
+        out[...] = self.back(ep.combine(rows, got.handle))
+        ep.check()
+
+
 def persist(action):
     while True:
         try:
@@ -68,10 +95,10 @@ def error_of(action, *args):
     return None
 
 
-def run_until_fault(tp, calls, counts):
+def run_until_fault(tp, calls, shapes, counts):
     """Inputs depend on the step, so calls that are paired wrongly give a wrong sum."""
     for step in itertools.count():
-        shape = SHAPES[step % len(SHAPES)]
+        shape = shapes[step % len(shapes)]
         base = (np.arange(shape[0] * shape[1], dtype=np.float32) % 251).reshape(shape) + step % 9973
         expected = base * sum(range(1, tp.world_size + 1))
         out = np.full(shape, np.nan, np.float32)
@@ -87,16 +114,20 @@ def run_until_fault(tp, calls, counts):
         time.sleep(0.001)
 
 
-def main(rank, world_size, launch, counts_path):
+def main(rank, world_size, kind, launch, counts_path):
     with open(counts_path, "r+b") as file:
         counts = np.frombuffer(mmap.mmap(file.fileno(), 0), np.int64)
     spec = {"max_tokens": 64, "hidden": 1024, "dtype": "float32", "launch": launch}
-    tp = persist(
-        lambda: commd.connect().all_reduce_buffer("tp", rank=rank, world_size=world_size, **spec)
-    )
-    calls = HostCalls(tp) if tp.device is None else GpuCalls(tp)
+    spec |= {"rank": rank, "world_size": world_size}
+    if kind == "moe":
+        spec |= {"num_experts": world_size, "top_k": world_size}
+        tp = persist(lambda: commd.connect().moe_buffer("tp", **spec))
+        calls, shapes = MoeCalls(tp), MOE_SHAPES
+    else:
+        tp = persist(lambda: commd.connect().all_reduce_buffer("tp", **spec))
+        calls, shapes = HostCalls(tp) if tp.device is None else GpuCalls(tp), SHAPES
     while True:
-        run_until_fault(tp, calls, counts)
+        run_until_fault(tp, calls, shapes, counts)
         persist(tp.reset)
 
 

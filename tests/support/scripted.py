@@ -16,6 +16,15 @@ def total(value=1.0):
     if last != last:
         tp.check()
     return last
+def round_trip(value=1.0, tokens=2):
+    x = np.full((tokens, 16), value, "float32")
+    ids = np.tile(np.arange(tp.world_size), (tokens, 1))
+    if tp.device is not None:
+        x, ids = torch.from_numpy(x).cuda(), torch.from_numpy(ids).cuda()
+    got = tp.dispatch(x, ids, arena=True)
+    last = float(tp.combine(got.x, got.handle)[-1, -1])
+    tp.check()
+    return last
 def replay_for_ever():
     x, out = torch.ones(2, 16, device="cuda"), torch.empty(2, 16, device="cuda")
     graph = torch.cuda.CUDAGraph()
@@ -37,7 +46,9 @@ for line in sys.stdin:
 
 
 class Scripted:
-    """`tp` is its buffer, and `total(value)` sums a value over the ranks."""
+    """`tp` is its buffer, and `total(value)` sums a value over the ranks. If that is for MoE,
+    `round_trip(value)` sends a value to every rank, and sums what it reads back from their arenas.
+    """
 
     def __init__(self, daemon, prefix=()):
         self.process = subprocess.Popen(
@@ -55,7 +66,8 @@ class Scripted:
     def begin_join(self, rank=0, world_size=1, name="tp", **options):
         spec = {"max_tokens": 8, "hidden": 16, "dtype": "float32", "timeout": 30} | options
         place = f"{name!r}, rank={rank}, world_size={world_size}"
-        return self.begin(f"tp = commd.connect().all_reduce_buffer({place}, **{spec})")
+        kind = "moe" if "num_experts" in spec else "all_reduce"
+        return self.begin(f"tp = commd.connect().{kind}_buffer({place}, **{spec})")
 
     def result(self):
         """The expression's value, or its error as text."""

@@ -26,7 +26,7 @@ TEST(LayoutVersion1, StaysAsItIs) {
 }
 
 v1::BufferSpec with_arena(std::int64_t mebibytes) {
-  return to_proto(2, 8, 8, DType::kFloat32, mebibytes * kMiB);
+  return to_proto(2, {8, 8, DType::kFloat32}, mebibytes * kMiB);
 }
 
 TEST(Layouts, KeepEveryChunkThatFits) {

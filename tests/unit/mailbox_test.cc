@@ -47,7 +47,7 @@ TEST_F(Posts, ArriveAsTheyWereSent) {
 }
 
 TEST_F(Posts, AreNotReadUntilEveryWordIsThere) {
-  for (int stale = 0; stale < Post::kWords; ++stale) {
+  for (int stale = 0; stale < post.words_used(); ++stale) {
     Mailbox mailbox{};
     mailbox.write(5, post);
     mailbox.words[stale] = Tagged::make(4, post.words[stale]);
@@ -78,10 +78,10 @@ TEST_F(Posts, StayInsideTheArenaWhateverBitsAreFlipped) {
   for (int trial = 0; trial < kTrials; ++trial) {
     Post damaged = post;
     for (int flips = 0; flips < 2; ++flips) {
-      const std::size_t word = random() % (Post::kWords + 2);
-      std::uint64_t& target =
-          word < Post::kWords ? damaged.words[word]
-                              : (word % 2 == 0 ? damaged.signature.shape : damaged.signature.call);
+      const auto word = static_cast<int>(random() % (post.words_used() + 2));
+      std::uint64_t& target = word < post.words_used() ? damaged.words[word]
+                                                       : (word % 2 == 0 ? damaged.signature.shape
+                                                                        : damaged.signature.call);
       target ^= std::uint64_t{1} << (random() % Tagged::kPayloadBits);
     }
     try {

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from commd.errors import InvalidArgumentError
 
@@ -10,12 +10,30 @@ Algorithm = Literal["auto", "one_shot", "two_shot"]
 Backend = Literal["host", "cuda"]
 Launch = Literal["auto", "daemon", "inline"]
 OnFault = Literal["raise", "exit"]
+Role = Literal["mixed", "prefill", "decode"]
+Layout = Literal["flat", "batched", "grouped", "rank_major"]
+Quantisation = Literal[
+    "none",
+    "fp8_block",
+    "fp8_block_pow2",
+    "fp8_block_ue8m0",
+    "fp8_token",
+    "fp8_tensor",
+    "mxfp8",
+    "nvfp4",
+    "fp8_by_expert",
+    "int8_by_expert",
+]
 
 ALGORITHMS: tuple[Algorithm, ...] = ("auto", "one_shot", "two_shot")
 BACKENDS: tuple[Backend, ...] = ("host", "cuda")
 LAUNCHES: tuple[Launch, ...] = ("auto", "daemon", "inline")
 ON_FAULT: tuple[OnFault, ...] = ("raise", "exit")
+ROLES: tuple[Role, ...] = get_args(Role)
+LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+QUANTISATIONS: tuple[Quantisation, ...] = get_args(Quantisation)
 DTYPES = ("bfloat16", "float16", "float32")
+ALL_DTYPES = (*DTYPES, "int32", "int64", "uint8")
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -26,10 +44,14 @@ def choice(name: str, value: object, choices: tuple[str, ...]) -> int:
     return choices.index(value)
 
 
-def dtype_index(dtype: object) -> int:
+def dtype_name(dtype: object) -> str:
     """Takes a name, or any framework's dtype."""
     name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2].lower()
-    return choice("dtype", _SHORT_DTYPES.get(name, name), DTYPES)
+    return _SHORT_DTYPES.get(name, name)
+
+
+def dtype_index(dtype: object) -> int:
+    return choice("dtype", dtype_name(dtype), DTYPES)
 
 
 def integer(name: str, value: Any, bits: int = 64) -> int:

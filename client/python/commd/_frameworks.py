@@ -4,12 +4,21 @@ import functools
 import importlib
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from commd._arguments import choice
+from commd import _native
+from commd._arguments import ALL_DTYPES, choice, dtype_name
 from commd.errors import InvalidArgumentError
 
 FrameworkName = Literal["torch", "paddle", "numpy"]
+
+_ITEM_BYTES = {
+    **dict.fromkeys(("bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"), 1),
+    **dict.fromkeys(("bfloat16", "float16", "int16"), 2),
+    **dict.fromkeys(("float32", "int32"), 4),
+    **dict.fromkeys(("float64", "int64"), 8),
+}
 
 
 class Framework(ABC):
@@ -28,6 +37,33 @@ class Framework(ABC):
     def stream(self, device: int) -> int:
         """The calling thread's current CUDA stream."""
 
+    @abstractmethod
+    def device(self, tensor: Any) -> int | None:
+        """The ordinal of the tensor's GPU."""
+
+    def empty(self, shape: Sequence[int], dtype: Any, like: Any) -> Any:
+        """On the device of `like`."""
+        return like.new_empty(shape, dtype=dtype)
+
+    def contiguous(self, tensor: Any) -> Any:
+        return tensor.contiguous()
+
+    def dtype(self, dtype: object) -> Any:
+        """This library's, from a name or any library's."""
+        name = dtype_name(dtype)
+        choice("dtype", name, tuple(_ITEM_BYTES))
+        return getattr(self.module, name)
+
+    def in_arena(self, buffer: _native.Buffer, shape: Sequence[int], dtype: Any) -> Any:
+        name = dtype_name(dtype)
+        if name in ALL_DTYPES:
+            return self.adopt(buffer.empty(shape, ALL_DTYPES.index(name)))
+        choice("dtype", name, tuple(_ITEM_BYTES))
+        carrier = next(
+            known for known in reversed(ALL_DTYPES) if _ITEM_BYTES[known] == _ITEM_BYTES[name]
+        )
+        return self.adopt(buffer.empty(shape, ALL_DTYPES.index(carrier))).view(dtype)
+
 
 class _Torch(Framework):
     def export(self, tensor: Any) -> object:
@@ -40,8 +76,14 @@ class _Torch(Framework):
     def stream(self, device: int) -> int:
         return int(self.module.cuda.current_stream(device).cuda_stream)
 
+    def device(self, tensor: Any) -> int | None:
+        return int(tensor.device.index) if tensor.is_cuda else None
+
 
 class _Paddle(_Torch):
+    def device(self, tensor: Any) -> int | None:
+        return int(tensor.place.gpu_device_id()) if tensor.place.is_gpu_place() else None
+
     def stream(self, device: int) -> int:
         return int(self.module.device.current_stream(f"gpu:{device}").stream_base.cuda_stream)
 
@@ -60,6 +102,21 @@ class _NumPy(Framework):
 
     def stream(self, device: int) -> int:
         return 0
+
+    def device(self, tensor: Any) -> int | None:
+        return None
+
+    def empty(self, shape: Sequence[int], dtype: Any, like: Any) -> Any:
+        return self.module.empty(shape, dtype)
+
+    def contiguous(self, tensor: Any) -> Any:
+        return self.module.ascontiguousarray(tensor)
+
+    def dtype(self, dtype: object) -> Any:
+        name = dtype_name(dtype)
+        if name == "bfloat16":
+            raise InvalidArgumentError("NumPy cannot hold bfloat16")
+        return super().dtype("uint8" if name.startswith("float8") else name)
 
 
 # With each one's tensor class, in order of preference.
@@ -108,6 +165,10 @@ def export(name: str, tensor: object) -> object:
         return framework.export(tensor)
     except (RuntimeError, BufferError, ValueError) as error:
         raise InvalidArgumentError(f"{name} cannot be read through DLPack: {error}") from None
+
+
+def export_optional(name: str, tensor: object) -> object:
+    return None if tensor is None else export(name, tensor)
 
 
 def empty_like(tensor: Any) -> Any:

@@ -1,15 +1,40 @@
 from collections.abc import Sequence
+from typing import Any
 
 version: str
+count_words: int
 
-class CallOptions:
-    def __init__(self, stream: int, algorithm: int, sm_budget: int, pdl: bool, /) -> None: ...
-
-class AllReduceBuffer:
+class Buffer:
     @property
     def device(self) -> int: ...
     @property
     def launch(self) -> int: ...
+    def reject_call(self, stream: int, /) -> None: ...
+    def empty(self, shape: Sequence[int], dtype: int, /) -> object: ...
+    def check(self) -> None: ...
+    def set_timeout(self, seconds: float, /) -> None: ...
+    def resize(
+        self,
+        max_tokens: int | None,
+        hidden: int | None,
+        dtype: int | None,
+        arena_bytes: int | None,
+        num_experts: int | None,
+        top_k: int | None,
+        role: int | None,
+        /,
+    ) -> None: ...
+    def suspend(self) -> None: ...
+    def resume(self) -> None: ...
+    def reset(self) -> None: ...
+    def close(self) -> None: ...
+    # Each kind has its own, which starts with max_tokens, hidden and dtype.
+    def sizes(self) -> tuple[int, ...]: ...
+
+class CallOptions:
+    def __init__(self, stream: int, algorithm: int, sm_budget: int, pdl: bool, /) -> None: ...
+
+class AllReduceBuffer(Buffer):
     def all_reduce(self, x: object, out: object, options: CallOptions, /) -> None: ...
     def all_reduce_rmsnorm(
         self,
@@ -22,32 +47,76 @@ class AllReduceBuffer:
         options: CallOptions,
         /,
     ) -> None: ...
-    def reject_call(self, options: CallOptions, /) -> None: ...
-    def empty(self, shape: Sequence[int], dtype: int, /) -> object: ...
-    def check(self) -> None: ...
-    def set_timeout(self, seconds: float, /) -> None: ...
-    def resize(
+
+class MoeOptions:
+    def __init__(self, stream: int, sm_budget: int, pdl: bool, hook: bool, /) -> None: ...
+
+class Arrangement:
+    layout: int
+    max_tokens: int
+    rows: int
+    def __init__(
+        self, layout: int, max_tokens: int | None, alignment: int, rows: int | None, /
+    ) -> None: ...
+
+class MoeHandle:
+    arrangement: Arrangement
+    tokens: int
+    def find_counts(self, which: int, /) -> tuple[int, int]: ...
+
+class DispatchShape:
+    arrangement: Arrangement
+    run_rows: int
+    row_bytes: int
+    scale_bytes: int
+    handle_words: int
+    top_k: int
+
+class DispatchCall:
+    def __init__(
         self,
-        max_tokens: int | None,
-        hidden: int | None,
-        dtype: int | None,
-        arena_bytes: int | None,
+        routes: list[Any],
+        handle: MoeHandle | None,
+        arrangement: Arrangement,
+        quantise: int,
+        column_major_scales: bool,
+        tensors: list[Any],
+        extras: list[Any],
         /,
     ) -> None: ...
-    def suspend(self) -> None: ...
-    def resume(self) -> None: ...
-    def reset(self) -> None: ...
-    def sizes(self) -> tuple[int, int, int]: ...
-    def close(self) -> None: ...
+    def shape(self, buffer: MoeBuffer, /) -> DispatchShape: ...
+    def run(
+        self, buffer: MoeBuffer, tensors: list[Any], extras: list[Any], options: MoeOptions, /
+    ) -> MoeHandle: ...
 
-class Client:
-    def __init__(self, socket: str, namespace: str, /) -> None: ...
-    @property
-    def backend(self) -> int: ...
-    def destroy(self, name: str, force: bool, /) -> bool: ...
-    def all_reduce_buffer(
+class MoeBuffer(Buffer):
+    def combine(
         self,
-        name: str,
+        handle: MoeHandle,
+        tensors: list[Any],
+        use_dispatched_weights: bool,
+        biases: list[Any],
+        options: MoeOptions,
+        /,
+    ) -> None: ...
+    def receive(self, stream: int, /) -> None: ...
+    def count_rows(
+        self, routes: list[Any], arrangement: Arrangement, words: object, options: MoeOptions, /
+    ) -> MoeHandle: ...
+    def count_tokens(self, routes: list[Any], counts: list[Any], stream: int, /) -> None: ...
+
+def route(
+    tensors: list[Any],
+    normalise: bool,
+    groups: tuple[int, int, float] | None,
+    tables: list[Any],
+    stream: int,
+    /,
+) -> None: ...
+
+class Joining:
+    def __init__(
+        self,
         rank: int,
         world_size: int,
         max_tokens: int,
@@ -61,4 +130,14 @@ class Client:
         join_timeout: float | None,
         on_fault: int | None,
         /,
-    ) -> AllReduceBuffer: ...
+    ) -> None: ...
+
+class Client:
+    def __init__(self, socket: str, namespace: str, /) -> None: ...
+    @property
+    def backend(self) -> int: ...
+    def destroy(self, name: str, force: bool, /) -> bool: ...
+    def all_reduce_buffer(self, name: str, joining: Joining, /) -> AllReduceBuffer: ...
+    def moe_buffer(
+        self, name: str, joining: Joining, num_experts: int, top_k: int, role: int, /
+    ) -> MoeBuffer: ...

@@ -4,8 +4,40 @@ import os
 from collections.abc import Iterable
 
 from commd import _arguments, _native
-from commd._arguments import Backend, Launch, OnFault, choice, integer, optional_integer, real
+from commd._arguments import Backend, Launch, OnFault, Role, choice, integer, optional_integer, real
 from commd.all_reduce import AllReduceBuffer
+from commd.moe import MoeBuffer
+
+
+def _sizes(
+    rank: int, world_size: int, max_tokens: int, hidden: int, dtype: object, arena_bytes: int | None
+) -> tuple[int, int, int, int, int, int | None]:
+    return (
+        integer("rank", rank, 32),
+        integer("world_size", world_size, 32),
+        integer("max_tokens", max_tokens),
+        integer("hidden", hidden),
+        _arguments.dtype_index(dtype),
+        optional_integer("arena_bytes", arena_bytes),
+    )
+
+
+def _options(
+    allowed_uids: Iterable[int],
+    device: int | None,
+    launch: Launch | None,
+    timeout: float | None,
+    join_timeout: float | None,
+    on_fault: OnFault | None,
+) -> tuple[list[int], int | None, int | None, float | None, float | None, int | None]:
+    return (
+        _arguments.uids("allowed_uids", allowed_uids),
+        optional_integer("device", device, 32),
+        None if launch is None else choice("launch", launch, _arguments.LAUNCHES),
+        None if timeout is None else real("timeout", timeout),
+        None if join_timeout is None else real("join_timeout", join_timeout),
+        None if on_fault is None else choice("on_fault", on_fault, _arguments.ON_FAULT),
+    )
 
 
 class Client:
@@ -40,22 +72,50 @@ class Client:
         COMMD_LAUNCH, COMMD_TIMEOUT, COMMD_JOIN_TIMEOUT and COMMD_ON_FAULT, or else to "auto",
         600 seconds twice, and "raise".
         """
-        native = self._native.all_reduce_buffer(
-            _arguments.text("name", name),
-            integer("rank", rank, 32),
-            integer("world_size", world_size, 32),
-            integer("max_tokens", max_tokens),
-            integer("hidden", hidden),
-            _arguments.dtype_index(dtype),
-            optional_integer("arena_bytes", arena_bytes),
-            _arguments.uids("allowed_uids", allowed_uids),
-            optional_integer("device", device, 32),
-            None if launch is None else choice("launch", launch, _arguments.LAUNCHES),
-            None if timeout is None else real("timeout", timeout),
-            None if join_timeout is None else real("join_timeout", join_timeout),
-            None if on_fault is None else choice("on_fault", on_fault, _arguments.ON_FAULT),
+        joining = _native.Joining(
+            *_sizes(rank, world_size, max_tokens, hidden, dtype, arena_bytes),
+            *_options(allowed_uids, device, launch, timeout, join_timeout, on_fault),
         )
+        native = self._native.all_reduce_buffer(_arguments.text("name", name), joining)
         return AllReduceBuffer(native, name, rank, world_size)
+
+    def moe_buffer(
+        self,
+        name: str,
+        *,
+        rank: int,
+        world_size: int,
+        max_tokens: int,
+        hidden: int,
+        num_experts: int,
+        top_k: int,
+        dtype: object = "bfloat16",
+        role: Role = "mixed",
+        arena_bytes: int | None = None,
+        allowed_uids: Iterable[int] = (),
+        device: int | None = None,
+        launch: Launch | None = None,
+        timeout: float | None = None,
+        join_timeout: float | None = None,
+        on_fault: OnFault | None = None,
+    ) -> MoeBuffer:
+        """Like `all_reduce_buffer`, for expert-parallel dispatch and combine.
+
+        `max_tokens` is the most that one rank dispatches in a call. `hidden`, `top_k`, `dtype` and
+        `role` size the memory; a call may differ in them if it fits.
+        """
+        joining = _native.Joining(
+            *_sizes(rank, world_size, max_tokens, hidden, dtype, arena_bytes),
+            *_options(allowed_uids, device, launch, timeout, join_timeout, on_fault),
+        )
+        native = self._native.moe_buffer(
+            _arguments.text("name", name),
+            joining,
+            integer("num_experts", num_experts, 32),
+            integer("top_k", top_k, 32),
+            choice("role", role, _arguments.ROLES),
+        )
+        return MoeBuffer(native, name, rank, world_size)
 
     def destroy(self, name: str, *, force: bool = False) -> bool:
         """True if the buffer existed. One in use is refused, unless `force` fails its workers."""

@@ -8,11 +8,50 @@ inline constexpr int kMaxRanks = 16;
 inline constexpr std::int64_t kMaxHidden = 32768;
 inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;
 
-enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32 };
+inline constexpr int kMaxSmBudget = 65535;
+
+inline constexpr int kMaxExperts = 2048;
+inline constexpr int kMaxTopK = 32;
+inline constexpr int kMaxMoeTokens = 65536;           ///< On each rank.
+inline constexpr std::int64_t kMaxChoices = 1 << 20;  ///< Tokens times top-k, on each rank.
+inline constexpr int kMaxExtras = 4;
+
+/// Sums take the first three. kByte stands for anything that is only carried, FP8 for one.
+enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kByte };
 
 /// Both algorithms give the same bits. kAuto picks by the bytes that each would send.
 enum class Algorithm : std::uint8_t { kAuto, kOneShot, kTwoShot };
 
-constexpr std::int64_t element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+/// What an MoE buffer is sized for. Any role runs any call that fits.
+enum class Role : std::uint8_t { kMixed, kPrefill, kDecode };
+
+/// Where dispatch puts the rows that a rank receives, with R ranks, M tokens at most on each, and L
+/// experts here. Within every run, rows are in order of source rank and then of token.
+enum class Layout : std::uint8_t {
+  kFlat,       ///< A row for each token that has an expert here.
+  kBatched,    ///< [L, R * M]: a run for each expert.
+  kGrouped,    ///< A run for each expert, back to back but for alignment.
+  kRankMajor,  ///< [R, M]: a run for each source rank.
+};
+
+/// How dispatch turns 16-bit rows into narrower ones. A value is its code times its scale.
+enum class Quantisation : std::uint8_t {
+  kNone,
+  kFp8Block,       ///< E4M3, with a float32 scale for each 128 values.
+  kFp8BlockPow2,   ///< The same, with the scale rounded up to a power of two.
+  kFp8BlockUe8m0,  ///< That power as a byte, four to an int32.
+  kFp8Token,       ///< A float32 scale for each row. A factor caps the row's largest magnitude.
+  kFp8Tensor,      ///< The sender's one scale, repeated for each row. A factor is that scale.
+  kMxFp8,          ///< E4M3, with an exponent byte for each 32 values.
+  kNvFp4,          ///< E2M1, with an E4M3 scale for each 16 values, which the factor divides.
+  kFp8ByExpert,    ///< E4M3 of 448 * factor[expert] * x, with no scales.
+  kInt8ByExpert,   ///< Likewise with 127, rounding halves away from zero.
+};
+
+constexpr std::int64_t element_bytes(DType dtype) {
+  if (dtype <= DType::kFloat16) return 2;
+  if (dtype <= DType::kInt32) return 4;
+  return dtype == DType::kInt64 ? 8 : 1;
+}
 
 }  // namespace commd

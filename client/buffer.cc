@@ -1,0 +1,51 @@
+#include "client/buffer_impl.h"
+
+namespace commd {
+
+using client::Rank;
+
+Buffer::Buffer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Buffer::Buffer(Buffer&& other) noexcept = default;
+
+Buffer& Buffer::operator=(Buffer&& other) noexcept {
+  const Buffer replaced(std::exchange(impl_, std::move(other.impl_)));
+  return *this;
+}
+
+Buffer::~Buffer() {
+  if (impl_ && !impl_->close()) [[maybe_unused]]
+    const Impl* abandoned = impl_.release();
+}
+
+void Buffer::reject_call(void* stream) {
+  impl_->with_rank([&](Rank& open) { open.reject_call(stream); });
+}
+
+std::shared_ptr<std::byte> Buffer::allocate(std::int64_t bytes) {
+  return impl_->with_rank([&](Rank& open) { return open.allocate(bytes); });
+}
+
+void Buffer::check() const { impl_->with_rank(&Rank::check); }
+
+void Buffer::set_timeout(double timeout_s) {
+  impl_->with_rank([&](const Rank& open) { open.set_timeout(timeout_s); });
+}
+
+void Buffer::resize(const NewSizes& sizes) {
+  impl_->with_rank([&](Rank& open) { open.resize(sizes); });
+}
+
+void Buffer::suspend() { impl_->with_rank(&Rank::suspend); }
+void Buffer::resume() { impl_->with_rank(&Rank::resume); }
+void Buffer::reset() { impl_->with_rank(&Rank::reset); }
+
+void Buffer::close() noexcept {
+  if (impl_) impl_->close();
+}
+
+const std::string& Buffer::name() const { return impl_->name; }
+int Buffer::rank() const { return impl_->rank; }
+int Buffer::device() const { return impl_->device; }
+Launch Buffer::launch() const { return impl_->launch; }
+
+}  // namespace commd

@@ -1,0 +1,123 @@
+// What every kind of buffer has. Include commd/commd.h.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "commd/error.h"
+#include "commd/types.h"
+
+namespace commd {
+
+/// The device of tensors in CPU memory. GPUs go by their CUDA ordinal in this process.
+inline constexpr int kHostDevice = -1;
+
+enum class Backend : std::uint8_t { kHost, kCuda };
+
+/// Which process launches a buffer's kernels.
+enum class Launch : std::uint8_t { kAuto, kDaemon, kInline };
+
+enum class OnFault : std::uint8_t {
+  kRaise,  ///< The next call throws.
+  kExit,   ///< The process ends with the message, for engines that only replay graphs.
+};
+
+/// A contiguous [tokens, hidden] array that the caller owns. A vector has one row.
+struct Tensor {
+  void* data = nullptr;
+  DType dtype = DType::kBFloat16;
+  std::int64_t tokens = 0;
+  std::int64_t hidden = 0;
+  int device = kHostDevice;
+};
+
+/// What is unset stays as it is.
+struct NewSizes {
+  std::optional<std::int64_t> max_tokens{};
+  std::optional<std::int64_t> hidden{};
+  std::optional<DType> dtype{};
+  std::optional<std::int64_t> arena_bytes{};
+  // Only for MoE.
+  std::optional<int> num_experts{};
+  std::optional<int> top_k{};
+  std::optional<Role> role{};
+};
+
+/// What is unset comes from the environment variable beside it, or else has the default shown.
+struct JoinOptions {
+  int rank = 0;
+  std::optional<int> device{};             ///< The calling thread's current GPU.
+  std::optional<Launch> launch{};          ///< COMMD_LAUNCH: auto.
+  std::optional<double> timeout_s{};       ///< COMMD_TIMEOUT: 600. For each operation.
+  std::optional<double> join_timeout_s{};  ///< COMMD_JOIN_TIMEOUT: 600.
+  std::optional<OnFault> on_fault{};       ///< COMMD_ON_FAULT: raise.
+  /// Called now and then while other ranks are awaited, in joining and in later changes. It may
+  /// throw to give up.
+  std::function<void()> while_waiting{};
+};
+
+/// One rank's handle on a buffer. Every rank makes the same calls in the same order. On a GPU a
+/// call only enqueues work, and can be captured in a graph. On the host it blocks.
+///
+/// A failed operation fills its outputs with NaN and zero counts, and fails the buffer until it is
+/// reset. Thread-safe.
+class COMMD_API Buffer {
+ public:
+  class Impl;
+
+  explicit Buffer(std::unique_ptr<Impl> impl);
+  Buffer(Buffer&& other) noexcept;
+  Buffer& operator=(Buffer&& other) noexcept;
+  ~Buffer();
+
+  /// Counts as a call that this rank could not make, so that no peer waits for it or pairs it with
+  /// a later one. Operations do this when they refuse their arguments.
+  void reject_call(void* stream = nullptr);
+
+  /// Memory in the arena, which daemon launch uses in place. It stays valid while it is held.
+  std::shared_ptr<std::byte> allocate(std::int64_t bytes);
+
+  /// Throws if the buffer has failed or is closed. Never blocks.
+  void check() const;
+
+  /// Applies to running and captured operations too.
+  void set_timeout(double timeout_s);
+
+  // These four take effect on every rank or on none, and do nothing if there is nothing to do.
+  // Addresses stay the same, so captured graphs stay valid.
+
+  /// Any one rank may grow the buffer, under traffic, and gets at least the sizes that it asks for.
+  /// To shrink it, or change its dtype, experts or role, every rank must call this between the same
+  /// two calls.
+  void resize(const NewSizes& sizes);
+  /// Every rank calls it. Returns all memory but the control words; arena tensors lose their values
+  /// and must not be touched until resume().
+  void suspend();
+  /// Every rank calls it. If there is no memory, it throws and the buffer stays suspended.
+  void resume();
+  /// Every surviving rank calls it. Waits for workers to join in place of those that have gone,
+  /// then clears the fault. Each rank's next call pairs with every other's.
+  void reset();
+
+  /// Waits for this process's GPU work, then leaves. Graphs that hold the buffer's operations must
+  /// not be replayed afterwards. The destructor does the same.
+  void close() noexcept;
+
+  [[nodiscard]] const std::string& name() const;
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int device() const;
+  /// Never kAuto.
+  [[nodiscard]] Launch launch() const;
+
+ protected:
+  [[nodiscard]] const Impl& impl() const { return *impl_; }
+
+ private:
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace commd

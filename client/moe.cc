@@ -1,0 +1,91 @@
+#include "commd/moe.h"
+
+#include "client/buffer_impl.h"
+
+namespace commd {
+namespace {
+
+using client::MoeSite;
+using client::Rank;
+
+Arrangement arrangement_of(const MoeOp& op) {
+  return {op.layout, op.max_tokens, op.alignment, op.rows};
+}
+
+MoeHandle handle_of(const MoeOp& op, const Tensor& words, bool has_weights) {
+  return {words,      arrangement_of(op), op.rank,   op.world_size,
+          op.experts, op.top_k,           op.tokens, has_weights};
+}
+
+Tensor part_of(const MoeHandle& handle, std::size_t first_word, int count) {
+  return {static_cast<std::int32_t*>(handle.words.data) + first_word, DType::kInt32, 1, count,
+          handle.words.device};
+}
+
+HandleLayout counts_layout(const MoeHandle& handle) {
+  return {handle.num_experts, handle.world_size, 0, 0};
+}
+
+int local_experts(const MoeHandle& handle) {
+  return ExpertRanges(handle.num_experts, handle.world_size).count(handle.rank);
+}
+
+template <class MakeOp>
+MoeOp call(const Buffer::Impl& buffer, const MoeOptions& options, MakeOp make_op) {
+  return buffer.with_rank([&](Rank& open) { return open.call_moe(options, make_op); });
+}
+
+}  // namespace
+
+Tensor MoeHandle::rows_in_use() const { return part_of(*this, offsetof(HandleHead, rows) / 4, 1); }
+Tensor MoeHandle::rank_rows() const {
+  return part_of(*this, offsetof(HandleHead, rank_rows) / 4, world_size);
+}
+Tensor MoeHandle::expert_rows() const {
+  return part_of(*this, counts_layout(*this).expert_rows, local_experts(*this));
+}
+Tensor MoeHandle::expert_offsets() const {
+  return part_of(*this, counts_layout(*this).expert_offsets, local_experts(*this) + 1);
+}
+
+DispatchShape MoeBuffer::shape_of(const DispatchInputs& inputs) const {
+  const MoeOp op = impl().with_rank([&](Rank& open) {
+    return open.inspect([&](const MoeSite& site) { return describe_dispatch(site, inputs); });
+  });
+  return {arrangement_of(op),       op.run_rows(), op.output_bytes(0), op.output_bytes(1),
+          op.handle_layout().words, op.top_k};
+}
+
+MoeHandle MoeBuffer::dispatch(const DispatchInputs& inputs, const DispatchOutputs& outputs,
+                              const MoeOptions& options) {
+  const MoeOp op = call(impl(), options, [&](const MoeSite& site) {
+    return make_dispatch(site, inputs, outputs, options);
+  });
+  return handle_of(op, outputs.handle, inputs.topk_weights.has_value());
+}
+
+void MoeBuffer::combine(const CombineOperands& operands, const MoeOptions& options) {
+  call(impl(), options, [&](const MoeSite& site) { return make_combine(site, operands, options); });
+}
+
+void MoeBuffer::receive(void* stream) {
+  impl().with_rank([&](Rank& open) { open.receive(stream); });
+}
+
+MoeHandle MoeBuffer::count_rows(const Routes& routes, const Arrangement& arrangement,
+                                const Tensor& words, const MoeOptions& options) {
+  const MoeOp op = call(impl(), options, [&](const MoeSite& site) {
+    return make_count_rows(site, routes, arrangement, words, options);
+  });
+  return handle_of(op, words, false);
+}
+
+void MoeBuffer::count_tokens(const Routes& routes, const TokenCounts& counts, void* stream) {
+  impl().with_rank([&](Rank& open) {
+    open.count_tokens(
+        open.inspect([&](const MoeSite& site) { return make_token_counts(site, routes, counts); }),
+        stream);
+  });
+}
+
+}  // namespace commd

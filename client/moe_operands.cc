@@ -1,0 +1,219 @@
+#include "client/moe_operands.h"
+
+#include "client/operands.h"
+#include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+
+namespace commd::client {
+namespace {
+
+constexpr auto kBad = ErrorCode::kInvalidArgument;
+constexpr std::initializer_list<DType> kIdTypes{DType::kInt32, DType::kInt64};
+
+/// Fills in an operation from tensors, whose sizes it checks against what it has so far.
+class Builder {
+ public:
+  Builder(const MoeSite& site, const MoeOp& start) : op(start), site_(site) {
+    op.rank = site.rank;
+    op.world_size = site.world_size;
+  }
+
+  void take(int operand, std::string_view name, const std::optional<Tensor>& tensor,
+            std::initializer_list<DType> dtypes, std::int64_t rows, std::int64_t columns) {
+    if (tensor) op.at[operand] = checked_data(name, *tensor, site_.device, dtypes, rows, columns);
+  }
+
+  /// For an operand whose shape and dtype are the caller's affair.
+  void take_bytes(int operand, std::string_view name, const std::optional<Tensor>& tensor) {
+    if (!tensor) return;
+    std::int64_t bytes = 0;
+    const bool overflows = __builtin_mul_overflow(tensor->tokens, tensor->hidden, &bytes) ||
+                           __builtin_mul_overflow(bytes, element_bytes(tensor->dtype), &bytes);
+    if (overflows || bytes != op.bytes(operand))
+      fail(kBad, "{} is {} x {} {}, but must have {} bytes", name, tensor->tokens, tensor->hidden,
+           name_of(tensor->dtype), op.bytes(operand));
+    take(operand, name, tensor, {}, tensor->tokens, tensor->hidden);
+  }
+
+  void take_routes(const Routes& routes, std::int64_t most_tokens) {
+    op.experts = site_.shape.num_experts;
+    op.tokens = checked_size("token count", routes.topk_idx.tokens, 0, kMaxTokens);
+    op.top_k = checked_size("top_k", routes.topk_idx.hidden, 1, kMaxTopK);
+    op.wide_ids = routes.topk_idx.dtype == DType::kInt64;
+    require_capacity(op.tokens, most_tokens);
+    take(MoeOp::kIds, "topk_idx", routes.topk_idx, kIdTypes, op.tokens, op.top_k);
+    if (!routes.placement) return;
+    op.placement_size =
+        checked_size("the length of placement", routes.placement->hidden, 1, kMaxExperts);
+    take(MoeOp::kPlacement, "placement", routes.placement, {DType::kInt32}, 1, op.placement_size);
+  }
+
+  void take_arrangement(const Arrangement& arrangement) {
+    op.layout = arrangement.layout;
+    op.max_tokens = checked_size(
+        "max_tokens", arrangement.max_tokens.value_or(site_.shape.max_tokens), 1, kMaxMoeTokens);
+    require_capacity(op.max_tokens, site_.shape.max_tokens);
+    op.alignment = checked_size("alignment", arrangement.alignment, 1, kMaxAlignment);
+    if (op.kind == OpKind::kCountRows) return;
+    op.rows = checked_size("the number of rows", arrangement.rows.value_or(worst_case_rows(op)), 0,
+                           HandleLayout::kRepeat - 1);
+  }
+
+  void take_handle(const MoeHandle& handle) {
+    if (handle.rank != site_.rank || handle.world_size != site_.world_size) {
+      fail(kBad, "the handle is from rank {} of {}, but this is rank {} of {}", handle.rank,
+           handle.world_size, site_.rank, site_.world_size);
+    }
+    if (handle.num_experts != site_.shape.num_experts)
+      fail(kBad, "the handle is stale: it is for {} experts, and the buffer has {}",
+           handle.num_experts, site_.shape.num_experts);
+    op.experts = handle.num_experts;
+    op.tokens = handle.tokens;
+    op.top_k = checked_size("the handle's top_k", handle.top_k, 1, kMaxTopK);
+    take_arrangement(handle.arrangement);
+  }
+
+  void take_rows(const Tensor& x, std::int64_t rows) {
+    op.dtype = x.dtype;
+    op.hidden = checked_size("hidden size", x.hidden, 1, kMaxHidden);
+    take(MoeOp::kInput, "x", x, {}, rows, op.hidden);
+  }
+
+  void take_side(int plane, std::string_view name, const Tensor& tensor) {
+    const int columns = checked_size(name, tensor.hidden, 1, kMaxPlaneBytes);
+    op.side_bytes[plane - 1] = columns * static_cast<int>(element_bytes(tensor.dtype));
+    take(MoeOp::kInput + plane, name, tensor, {}, op.tokens, columns);
+  }
+
+  MoeOp finish(const MoeOptions& options) {
+    op.sm_budget = options.sm_budget;
+    op.programmatic_launch = options.pdl;
+    validate(op);
+    return op;
+  }
+
+  MoeOp op;
+
+ private:
+  void require_capacity(std::int64_t tokens, std::int64_t most) const {
+    if (tokens <= most) return;
+    fail(kBad,
+         "{} of {} tokens exceeds its capacity of {}; run `commctl resize {} --max-tokens {}`",
+         name_of(op.kind), tokens, most, site_.name, tokens);
+  }
+
+  const MoeSite& site_;
+};
+
+}  // namespace
+
+MoeOp describe_dispatch(const MoeSite& site, const DispatchInputs& inputs) {
+  Builder call(
+      site, {.quantisation = inputs.quantise, .column_major_scales = inputs.column_major_scales});
+  const MoeOp& op = call.op;
+  if (inputs.routes && !inputs.handle) {
+    call.take_routes(*inputs.routes, site.shape.max_tokens);
+    call.take_arrangement(inputs.arrangement);
+  } else if (inputs.handle && !inputs.routes) {
+    call.take_handle(*inputs.handle);
+  } else {
+    fail(kBad, "a dispatch takes either topk_idx or a handle");
+  }
+  call.take_rows(inputs.x, op.tokens);
+  if (inputs.scales) call.take_side(1, "scales", *inputs.scales);
+  require_range("the number of extras", std::ssize(inputs.extras), 0, kMaxExtras);
+  for (int plane = 2; const Tensor& extra : inputs.extras)
+    call.take_side(plane++, "an extra", extra);
+  validate_sizes(op);
+
+  if (inputs.handle) call.take_bytes(MoeOp::kOldHandle, "the handle", inputs.handle->words);
+  call.take(MoeOp::kWeights, "topk_weights", inputs.topk_weights, {DType::kFloat32}, op.tokens,
+            op.top_k);
+  if (inputs.factors && op.bytes(MoeOp::kFactors) == 0)
+    fail(kBad, "quantise {} takes no factors", name_of(op.quantisation));
+  call.take(MoeOp::kFactors, "factors", inputs.factors, {DType::kFloat32}, 1,
+            op.bytes(MoeOp::kFactors) / 4);
+  return op;
+}
+
+MoeOp make_dispatch(const MoeSite& site, const DispatchInputs& inputs,
+                    const DispatchOutputs& outputs, const MoeOptions& options) {
+  Builder call(site, describe_dispatch(site, inputs));
+  MoeOp& op = call.op;
+  if (outputs.extras.size() != inputs.extras.size())
+    fail(kBad, "there are {} extras, but outputs for {}", inputs.extras.size(),
+         outputs.extras.size());
+  if (outputs.topk_weights && !inputs.topk_weights)
+    fail(kBad, "out.topk_weights needs topk_weights");
+  if (outputs.topk_idx && op.is_expanded())
+    fail(kBad, "the {} layout gives no topk_idx", name_of(op.layout));
+  if (inputs.handle) op.wide_ids = outputs.topk_idx && outputs.topk_idx->dtype == DType::kInt64;
+
+  call.take_bytes(MoeOp::kOutput, "out.x", outputs.x);
+  call.take_bytes(MoeOp::kOutput + 1, "out.scales", outputs.scales);
+  for (int plane = 2; const Tensor& extra : outputs.extras)
+    call.take_bytes(MoeOp::kOutput + plane++, "an extra's output", extra);
+  call.take_bytes(MoeOp::kHandle, "out.handle", outputs.handle);
+  call.take(MoeOp::kOutIds, "out.topk_idx", outputs.topk_idx,
+            {op.wide_ids ? DType::kInt64 : DType::kInt32}, op.rows, op.top_k);
+  call.take_bytes(MoeOp::kOutWeights, "out.topk_weights", outputs.topk_weights);
+  call.take_bytes(MoeOp::kSources, "out.sources", outputs.sources);
+  return call.finish(options);
+}
+
+MoeOp make_combine(const MoeSite& site, const CombineOperands& operands,
+                   const MoeOptions& options) {
+  Builder call(site, {.kind = OpKind::kCombine});
+  MoeOp& op = call.op;
+  if (operands.topk_weights) op.weighting = Weighting::kGiven;
+  if (operands.use_dispatched_weights) {
+    if (operands.topk_weights)
+      fail(kBad, "give topk_weights or use the dispatched ones, but not both");
+    if (!operands.handle.has_weights) fail(kBad, "the handle's dispatch had no topk_weights");
+    op.weighting = Weighting::kDispatched;
+  }
+  call.take_handle(operands.handle);
+  call.take_rows(operands.x, op.rows);
+  validate_sizes(op);
+  call.take_bytes(MoeOp::kOldHandle, "the handle", operands.handle.words);
+  call.take(MoeOp::kWeights, "topk_weights", operands.topk_weights, {DType::kFloat32}, op.tokens,
+            op.top_k);
+  require_range("the number of biases", std::ssize(operands.biases), 0, 2);
+  for (int operand = MoeOp::kInput + 1; const Tensor& bias : operands.biases)
+    call.take(operand++, "bias", bias, {op.dtype}, op.tokens, op.hidden);
+  call.take(MoeOp::kOutput, "out", operands.out, {op.dtype}, op.tokens, op.hidden);
+  return call.finish(options);
+}
+
+MoeOp make_count_rows(const MoeSite& site, const Routes& routes, const Arrangement& arrangement,
+                      const Tensor& words, const MoeOptions& options) {
+  Builder call(site, {.kind = OpKind::kCountRows});
+  call.take_routes(routes, site.shape.max_tokens);
+  call.take_arrangement(arrangement);
+  call.take(MoeOp::kHandle, "words", words, {DType::kInt32}, 1, MoeBuffer::kCountWords);
+  return call.finish(options);
+}
+
+TokenCountsOp make_token_counts(const MoeSite& site, const Routes& routes,
+                                const TokenCounts& counts) {
+  Builder call(site, {.kind = OpKind::kCountTokens});
+  const MoeOp& op = call.op;
+  call.take_routes(routes, kMaxTokens);
+  require_range("token count", op.tokens, 0, kMaxChoices);
+  const auto vector = [&](const char* name, const Tensor& tensor, int size) {
+    return reinterpret_cast<std::int32_t*>(
+        checked_data(name, tensor, site.device, {DType::kInt32}, 1, size));
+  };
+  std::byte* in_rank = counts.in_rank ? checked_data("in_rank", *counts.in_rank, site.device,
+                                                     {DType::kByte}, op.tokens, op.world_size)
+                                      : nullptr;
+  return {op.expert_ids(),
+          op.world_size,
+          op.tokens,
+          op.top_k,
+          vector("per_rank", counts.per_rank, op.world_size),
+          vector("per_expert", counts.per_expert, op.experts),
+          reinterpret_cast<std::uint8_t*>(in_rank)};
+}
+
+}  // namespace commd::client

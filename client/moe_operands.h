@@ -1,0 +1,33 @@
+// From the caller's tensors to valid MoE operations. Each throws kInvalidArgument.
+#pragma once
+
+#include <string_view>
+
+#include "commd/moe.h"
+#include "kernels/moe/op.h"
+#include "kernels/moe/token_counts.h"
+#include "proto/convert.h"
+
+namespace commd::client {
+
+/// The buffer and the rank that a call is made on.
+struct MoeSite {
+  Shape shape;
+  int rank;
+  int world_size;
+  int device;
+  std::string_view name;
+};
+
+/// Its sizes are valid, and it has no outputs yet.
+MoeOp describe_dispatch(const MoeSite& site, const DispatchInputs& inputs);
+
+MoeOp make_dispatch(const MoeSite& site, const DispatchInputs& inputs,
+                    const DispatchOutputs& outputs, const MoeOptions& options);
+MoeOp make_combine(const MoeSite& site, const CombineOperands& operands, const MoeOptions& options);
+MoeOp make_count_rows(const MoeSite& site, const Routes& routes, const Arrangement& arrangement,
+                      const Tensor& words, const MoeOptions& options);
+TokenCountsOp make_token_counts(const MoeSite& site, const Routes& routes,
+                                const TokenCounts& counts);
+
+}  // namespace commd::client

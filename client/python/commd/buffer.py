@@ -1,0 +1,144 @@
+"""What every kind of buffer has."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeVar
+
+from commd import _arguments, _frameworks, _native
+from commd._arguments import Launch, optional_integer
+from commd._frameworks import FrameworkName
+from commd.errors import InvalidArgumentError
+
+Self = TypeVar("Self", bound="Buffer")
+
+
+class Buffer:
+    """One rank's handle on a buffer. Every rank makes the same calls in the same order.
+
+    Tensors are contiguous, with the hidden size last. On a GPU a call enqueues work on the current
+    stream and can be captured in a graph; on the host it blocks. A failed operation fills its
+    outputs with NaN and zero counts, and every call raises until `reset`.
+    """
+
+    def __init__(self, native: _native.Buffer, name: str, rank: int, world_size: int) -> None:
+        self.name = name
+        self.rank = rank
+        self.world_size = world_size
+        self.launch: Launch = _arguments.LAUNCHES[native.launch]
+        self.device: int | None = native.device if native.device >= 0 else None
+        self._native = native
+        # Also runs at exit, so that peers do not take the end of a script for a crash.
+        weakref.finalize(self, native.close)
+
+    @property
+    def max_tokens(self) -> int:
+        return self._native.sizes()[0]
+
+    @property
+    def hidden(self) -> int:
+        return self._native.sizes()[1]
+
+    @property
+    def dtype(self) -> str:
+        return _arguments.DTYPES[self._native.sizes()[2]]
+
+    def empty(
+        self,
+        shape: int | Sequence[int],
+        dtype: object = None,
+        *,
+        framework: FrameworkName | None = None,
+    ) -> Any:
+        """An uninitialised tensor in the arena, which daemon launch uses with no staging copy.
+
+        Its memory is reused once it is dropped, so keep it for as long as a graph or another stream
+        uses it. `dtype` defaults to the buffer's, and `framework` to the first one imported of
+        PyTorch, Paddle and NumPy.
+        """
+        sizes = [
+            _arguments.integer("size", size)
+            for size in (shape if isinstance(shape, Sequence) else [shape])
+        ]
+        library = _frameworks.named(framework)
+        return library.in_arena(
+            self._native, sizes, library.dtype(self.dtype if dtype is None else dtype)
+        )
+
+    def check(self) -> None:
+        """Raises if a finished operation failed. Never blocks."""
+        self._native.check()
+
+    def set_timeout(self, seconds: float) -> None:
+        """Changes this rank's deadline, for running and captured operations too."""
+        self._native.set_timeout(_arguments.real("timeout", seconds))
+
+    def suspend(self) -> None:
+        """Returns all memory but the control words. Every rank calls it.
+
+        Arena tensors lose their values, and must not be touched until `resume`.
+        """
+        self._native.suspend()
+
+    def resume(self) -> None:
+        """Restores the memory at the same addresses. Every rank calls it.
+
+        If there is none to be had, it raises, and the buffer stays suspended.
+        """
+        self._native.resume()
+
+    def reset(self) -> None:
+        """Clears a fault. Every surviving rank calls it, and their graphs stay valid.
+
+        Waits for workers to join in place of those that have gone. Each rank's next call then pairs
+        with every other's.
+        """
+        self._native.reset()
+
+    def close(self) -> None:
+        """Waits for this process's GPU work, then leaves. Do not replay its graphs afterwards."""
+        self._native.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        place = f"rank {self.rank} of {self.world_size}"
+        return f"<{type(self).__name__} {self.name!r}: {place}, {self.dtype}, {self.launch} launch>"
+
+    def _resize(
+        self,
+        max_tokens: int | None,
+        hidden: int | None,
+        dtype: object,
+        arena_bytes: int | None,
+        num_experts: int | None = None,
+        top_k: int | None = None,
+        role: str | None = None,
+    ) -> None:
+        self._native.resize(
+            optional_integer("max_tokens", max_tokens),
+            optional_integer("hidden", hidden),
+            None if dtype is None else _arguments.dtype_index(dtype),
+            optional_integer("arena_bytes", arena_bytes),
+            optional_integer("num_experts", num_experts, 32),
+            optional_integer("top_k", top_k, 32),
+            None if role is None else _arguments.choice("role", role, _arguments.ROLES),
+        )
+
+    def _stream(self, name: str, tensor: object) -> int:
+        return 0 if self.device is None else _frameworks.of(name, tensor).stream(self.device)
+
+    def _reject(self, x: object, error: Exception) -> NoReturn:
+        """Counts the call that could not be made, so that no peer waits for it."""
+        try:
+            stream = self._stream("input", x)
+        except InvalidArgumentError:
+            stream = 0 if self.device is None else _frameworks.named(None).stream(self.device)
+        self._native.reject_call(stream)
+        prefix = f'buffer "{self.name}": '
+        if isinstance(error, InvalidArgumentError):
+            raise InvalidArgumentError(prefix + str(error).removeprefix(prefix)) from None
+        raise error

@@ -1,0 +1,82 @@
+"""What MoE calls give back. Every count is an int32 tensor on the buffer's device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from commd import _arguments, _native
+from commd._arguments import Layout
+
+
+class TokenCounts(NamedTuple):
+    """What this rank would send. A token counts once for a rank or an expert."""
+
+    per_rank: Any
+    per_expert: Any
+    in_rank: Any
+    """[tokens, world_size], bool."""
+
+
+class RowCounts:
+    """What this rank receives."""
+
+    def __init__(self, native: _native.MoeHandle, words: Any) -> None:
+        self._native = native
+        self._words = words
+
+    @property
+    def rows(self) -> Any:
+        """One number: the rows in use, with any padding between them."""
+        return self._counts(0)
+
+    @property
+    def rank_rows(self) -> Any:
+        """The tokens from each rank."""
+        return self._counts(1)
+
+    @property
+    def expert_rows(self) -> Any:
+        """The tokens for each of this rank's experts."""
+        return self._counts(2)
+
+    @property
+    def expert_offsets(self) -> Any:
+        """Where each of those experts' rows would start, aligned, and then where the last ends."""
+        return self._counts(3)
+
+    def _counts(self, which: int) -> Any:
+        return self._words[slice(*self._native.find_counts(which))]
+
+
+class Handle(RowCounts):
+    """A dispatch's routing, for its combine or for another dispatch. Any number may be in use."""
+
+    def __init__(self, native: _native.MoeHandle, words: Any, id_dtype: Any) -> None:
+        super().__init__(native, words)
+        self.layout: Layout = _arguments.LAYOUTS[native.arrangement.layout]
+        self.max_tokens: int = native.arrangement.max_tokens
+        self._id_dtype = id_dtype
+        self._overwritten = False
+
+
+@dataclass
+class Dispatched:
+    """Each tensor starts with the layout's dimensions: [rows] for "flat" and "grouped",
+    [local experts, world_size * max_tokens] for "batched", and [world_size, max_tokens] for
+    "rank_major".
+
+    Rows that are not in use have ids of -1, weights of 0 and sources of -1. The rest is undefined.
+    """
+
+    x: Any
+    scales: Any
+    extras: list[Any]
+    topk_idx: Any
+    """For "flat", this rank's experts from 0, and -1 for others. For "rank_major", all experts."""
+    topk_weights: Any
+    """Like `topk_idx`; for "batched" and "grouped", one for each row."""
+    sources: Any
+    """Each row's source rank * max_tokens + its token there."""
+    handle: Handle
+    """Also has the counts."""
+    hook: Callable[[], None] | None = None

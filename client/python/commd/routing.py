@@ -1,0 +1,104 @@
+"""Choosing experts for tokens. This needs no daemon, and runs where `logits` is.
+
+`logits` is [tokens, experts] in float32. A router returns `(topk_idx, topk_weights)`, in int64 and
+float32, best first. Ties go to the lower id, and ids are valid and distinct whatever the logits.
+`bias` affects the choice but not the weights. `dense` adds a third result: the weights as
+[tokens, experts], with 0 where not chosen.
+
+With `replicas`, [experts, most replicas], and `replica_counts`, each chosen expert is swapped for
+one of its replicas, by a draw that depends only on the token's place in the batch. `loads` then
+rises by 1 each time that an expert is chosen. All three are int32.
+"""
+
+from typing import Any
+
+from commd import _frameworks, _native
+from commd._arguments import integer, real
+from commd._frameworks import export_optional
+from commd.errors import InvalidArgumentError
+
+
+def route_softmax(
+    logits: Any,
+    top_k: int,
+    *,
+    bias: Any = None,
+    normalise: bool = True,
+    dense: bool = False,
+    replicas: Any = None,
+    replica_counts: Any = None,
+    loads: Any = None,
+) -> tuple[Any, ...]:
+    """The `top_k` of softmax(logits) + bias."""
+    return _route(logits, top_k, bias, normalise, dense, None, (replicas, replica_counts, loads))
+
+
+def route_grouped(
+    logits: Any,
+    top_k: int,
+    *,
+    bias: Any = None,
+    groups: int = 1,
+    kept_groups: int = 1,
+    scale: float = 1.0,
+    normalise: bool = True,
+    dense: bool = False,
+    replicas: Any = None,
+    replica_counts: Any = None,
+    loads: Any = None,
+) -> tuple[Any, ...]:
+    """The `top_k` of sigmoid(logits) + bias, within the best `kept_groups` (noaux_tc).
+
+    Groups are equal runs of experts, and each scores the sum of its two best. `scale` multiplies
+    the weights.
+    """
+    grouping = (
+        integer("groups", groups, 32),
+        integer("kept_groups", kept_groups, 32),
+        real("scale", scale),
+    )
+    return _route(
+        logits, top_k, bias, normalise, dense, grouping, (replicas, replica_counts, loads)
+    )
+
+
+def round_robin_placement(num_experts: int, world_size: int) -> list[int]:
+    """A `placement` for dispatch that gives rank r the experts r, r + world_size, and so on."""
+    if integer("world_size", world_size) < 1:
+        raise InvalidArgumentError(f"world_size {world_size} is not positive")
+    each, extra = divmod(integer("num_experts", num_experts), world_size)
+    places = (divmod(expert, world_size) for expert in range(num_experts))
+    return [rank * each + min(rank, extra) + local for local, rank in places]
+
+
+def _route(
+    logits: Any,
+    top_k: int,
+    bias: Any,
+    normalise: bool,
+    dense: bool,
+    grouping: tuple[int, int, float] | None,
+    tables: tuple[Any, Any, Any],
+) -> tuple[Any, ...]:
+    library = _frameworks.of("logits", logits)
+    if not 1 <= integer("top_k", top_k) <= 32:
+        raise InvalidArgumentError(f"top_k {top_k} is outside 1 to 32")
+    has_tables = any(table is not None for table in tables)
+    if has_tables and (tables[0] is None or tables[1] is None):
+        raise InvalidArgumentError("replicas and replica_counts go together, and loads needs both")
+    shape = [*logits.shape[:-1], top_k]
+    results = [library.empty(shape, library.dtype(name), logits) for name in ("int64", "float32")]
+    results.append(library.empty(logits.shape, library.dtype("float32"), logits) if dense else None)
+    device = library.device(logits)
+    _native.route(
+        [
+            export_optional("logits", logits),
+            export_optional("bias", bias),
+            *(export_optional("out", r) for r in results),
+        ],
+        bool(normalise),
+        grouping,
+        [export_optional("a replica table", table) for table in tables] if has_tables else [],
+        0 if device is None else library.stream(device),
+    )
+    return tuple(results if dense else results[:2])

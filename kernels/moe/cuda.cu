@@ -1,0 +1,110 @@
+#include <cuda_runtime.h>
+
+#include <array>
+
+#include "kernels/moe/combine.cuh"
+#include "kernels/moe/cuda.h"
+#include "kernels/moe/dispatch.cuh"
+
+namespace commd::gpu {
+namespace {
+
+/// Any block may have written anywhere, so each one that fails poisons everything.
+__device__ void poison_outputs(const MoeArgs& args) {
+#pragma unroll 1
+  for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand) {
+    fill_bytes(args.op.at[operand], args.plan.poisoned_bytes[operand - MoeOp::kOutput],
+               MoeOp::poison(operand), threadIdx.x, kMoeThreads);
+  }
+}
+
+template <class Operation>
+__global__ void __launch_bounds__(kMoeThreads, 1) exchange(const __grid_constant__ MoeArgs args) {
+  take_turn(args.round);
+  Link::prepare(args);
+  Operation::prepare(args);
+  Round round(args.round, args.half);
+  if (round.ok()) {
+    Link link(args, round);
+    Operation operation(args, link);
+    link.begin();
+    if ((args.half == Half::kReceive || operation.send()) && args.half != Half::kSend)
+      operation.receive();
+    if (round.sync() && threadIdx.x == 0) round.heed_others();
+    if (!round.sync() && args.plan.is_in_place()) link.withdraw();
+  }
+  if (!round.ok()) {
+    round.tell_others();
+    poison_outputs(args);
+  }
+  round.leave(args.half);
+}
+
+__global__ void __launch_bounds__(kMoeThreads)
+    count_tokens(const TokenCountsOp op, const Group group, const Signature signature) {
+  __shared__ int counts[kMaxCounts];
+  const int thread = static_cast<int>(threadIdx.x);
+  for (int counter = thread; counter < op.counters(); counter += kMoeThreads) counts[counter] = 0;
+  __syncthreads();
+  bool failed = false;
+  for (int token = thread; !failed && token < op.tokens; token += kMoeThreads) {
+    std::int64_t seen = 0;
+    failed = !op.count(token, seen, [&](int counter) { atomicAdd(&counts[counter], 1); });
+    const Waiter self{group.rank, group.world_size, 0, signature};
+    if (failed)
+      raise_fault(*group.gate, *group.status, group.rank,
+                  self.fault(FaultKind::kBadExpert, only(group.rank), token, seen));
+  }
+  failed = __syncthreads_or(static_cast<int>(failed)) != 0;
+  for (int counter = thread; counter < op.counters(); counter += kMoeThreads)
+    op.output(counter) = failed ? 0 : counts[counter];
+  if (failed && op.in_rank != nullptr)
+    fill_bytes(reinterpret_cast<std::byte*>(op.in_rank), op.tokens * op.world_size, 0, thread,
+               kMoeThreads);
+}
+
+/// The combines are in the order of DType.
+template <class Rows>
+constexpr std::array kKernels{exchange<Combine<BFloat16, Rows>>, exchange<Combine<Float16, Rows>>,
+                              exchange<Combine<Float32, Rows>>, exchange<Dispatch<Rows>>};
+
+/// This may differ between ranks, so it picks the kernel but never changes the plan.
+bool has_whole_packets(const MoeOp& op) {
+  auto bits = static_cast<std::uintptr_t>(op.input_bytes(0) | op.output_bytes(0));
+  const auto add = [&](int operand) { bits |= reinterpret_cast<std::uintptr_t>(op.at[operand]); };
+  for (const int operand : {MoeOp::kInput, MoeOp::kOutput}) add(operand);
+  for (int bias = 1; op.kind == OpKind::kCombine && bias <= 2; ++bias) add(MoeOp::kInput + bias);
+  return bits % kPacketBytes == 0;
+}
+
+}  // namespace
+
+bool load_moe_kernels() {
+  load_kernel(reinterpret_cast<const void*>(count_tokens));
+  load_kernels(kKernels<AnyBytes>);
+  return load_kernels(kKernels<WholePackets>);
+}
+
+void launch_moe(const MoeOp& op, const MoePlan& plan, Half half, const Group& group,
+                const GpuShare& share, const PeerArenas& arenas, Stream stream,
+                const Completion& completion) {
+  const MoeArgs args{
+      {group, op.signature(plan.blocks), completion, new_badge(), op.bytes(MoeOp::kInput),
+       plan.reach_bytes, choose_release(op.programmatic_launch, share, completion)},
+      op,
+      plan,
+      arenas,
+      half};
+  const auto& kernels = has_whole_packets(op) ? kKernels<WholePackets> : kKernels<AnyBytes>;
+  const auto kernel =
+      op.kind == OpKind::kCombine ? kernels.at(static_cast<int>(op.dtype)) : kernels.back();
+  check_runtime(launch(kernel, plan.blocks, kMoeThreads, stream, op.programmatic_launch, args),
+                "launch the dispatch or combine");
+}
+
+void launch_token_counts(const TokenCountsOp& op, const Group& group, Stream stream) {
+  count_tokens<<<1, kMoeThreads, 0, stream>>>(op, group, op.signature());
+  check_runtime(cudaGetLastError(), "count tokens");
+}
+
+}  // namespace commd::gpu

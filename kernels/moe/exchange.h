@@ -1,0 +1,115 @@
+// What the ranks of an MoE operation leave in the slots for each other.
+//
+// A rank stages rows in its own slot and tells its peers, which read them from there. Its tokens
+// are cut into a chunk for each block, and a chunk into waves. Block b deals only with chunk b of
+// every rank. How a rank lays its rows out is its own choice, which it states in an Offer. So ranks
+// need not agree on token counts or on the size of the buffer.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/core/group.h"
+
+namespace commd {
+
+inline constexpr int kMaxMoeBlocks = 128;
+/// For each rank, a count of its tokens and then one for each of its experts.
+inline constexpr int kMaxCounts = kMaxExperts + 2 * kMaxRanks;
+
+/// Where a peer finds what a rank has for it.
+struct Offer {
+  std::uint32_t planes;      ///< Stands for the widths of the planes.
+  std::uint32_t stamp;       ///< Of the handle that the call was given.
+  std::int32_t tokens;       ///< The rank's own.
+  std::int32_t ring_tokens;  ///< How many a block goes round. 0 if the rows are in the arena.
+  std::int32_t arena_rows;
+  std::uint32_t largest;  ///< Among the block's values, for the rank's other blocks.
+  std::int64_t
+      table_offset;  ///< In the slot: a Choice for each id, or a combine's row for each token.
+  std::int64_t rows_offset;  ///< In the slot or the arena.
+};
+
+/// From a block to the same block of one rank. It is written before `staged` is released.
+struct alignas(64) Signal {
+  Offer offer;
+  std::uint64_t staged;  ///< Each is a Progress.
+  std::uint64_t pulled;
+
+  [[nodiscard]] COMMD_HOST_DEVICE Offer read_offer() const {
+    return {load_shared(offer.planes),       load_shared(offer.stamp),
+            load_shared(offer.tokens),       load_shared(offer.ring_tokens),
+            load_shared(offer.arena_rows),   0,
+            load_shared(offer.table_offset), load_shared(offer.rows_offset)};
+  }
+};
+
+/// A count of waves under the whole operation number, so that no old one can pass for it.
+struct Progress {
+  static constexpr int kBits = 20;
+  static constexpr int kAll = (1 << kBits) - 1;
+
+  static COMMD_HOST_DEVICE std::uint64_t make(std::uint64_t operation, int waves) {
+    return operation << kBits | waves;
+  }
+  static COMMD_HOST_DEVICE bool has_reached(std::uint64_t word, std::uint64_t wanted) {
+    return word >= wanted && word >> kBits == wanted >> kBits;
+  }
+};
+
+struct alignas(8) Choice {
+  std::int32_t expert;
+  float weight;
+};
+
+/// The start of an MoE buffer's slot. Peers write only this. Tables and rows follow it.
+struct MoeSlot {
+  Slot common;
+  alignas(256) Signal signals[kMaxMoeBlocks][kMaxRanks];
+  /// [source][block][column]: tokens for this rank, and then for each of its experts.
+  std::int32_t counts[kMaxMoeBlocks * kMaxCounts];
+};
+inline constexpr std::int64_t kMoeTablesOffset = 3 * kMiB / 2;
+static_assert(sizeof(MoeSlot) <= kMoeTablesOffset);
+
+/// One block's tokens of a rank's.
+struct Chunk {
+  int first;
+  int count;
+  int ring_tokens;
+  int first_place;
+
+  Chunk() = default;
+  COMMD_HOST_DEVICE Chunk(int tokens, int block, int blocks, int ring_tokens)
+      : ring_tokens(ring_tokens) {
+    const int size = ceil_div(tokens, blocks);
+    first = lesser(block * size, tokens);
+    count = lesser(size, tokens - first);
+    first_place = block * lesser(size, ring_tokens);
+  }
+
+  /// Where token `first + index` is staged, in rows. It is less than places().
+  [[nodiscard]] COMMD_HOST_DEVICE int place(int index) const {
+    return first_place + (index < ring_tokens ? index : index % ring_tokens);
+  }
+  static COMMD_HOST_DEVICE std::int64_t places(int tokens, int blocks, int ring_tokens) {
+    return lesser<std::int64_t>(tokens, std::int64_t{blocks} * ring_tokens);
+  }
+};
+
+/// Every rank's memory for tensors, as addresses in the launching process.
+struct PeerArenas {
+  std::byte* bases[kMaxRanks] = {};
+  std::int64_t bytes = 0;
+};
+
+/// Whether `bytes` from `offset` lie in memory that had `known_bytes` when the call was made or
+/// captured. `mapped_bytes` is on the host, and so is read only if that is too little.
+COMMD_HOST_DEVICE inline bool is_mapped(std::int64_t offset, std::int64_t bytes,
+                                        std::int64_t known_bytes,
+                                        const std::int64_t& mapped_bytes) {
+  if (offset < 0 || offset % 16 != 0 || bytes < 0) return false;
+  return offset <= known_bytes - bytes || offset <= load_shared(mapped_bytes) - bytes;
+}
+
+}  // namespace commd

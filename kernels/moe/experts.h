@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "commd/types.h"
+#include "kernels/core/portable.h"
+
+namespace commd {
+
+/// Which rank has which experts: consecutive ones, and one more on the first ranks if they do not
+/// divide evenly.
+struct ExpertRanges {
+  int each;
+  int extra;
+
+  COMMD_HOST_DEVICE ExpertRanges(int experts, int world_size)
+      : each(experts / world_size), extra(experts % world_size) {}
+
+  [[nodiscard]] COMMD_HOST_DEVICE int first(int rank) const {
+    return rank * each + lesser(rank, extra);
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE int count(int rank) const {
+    return each + (rank < extra ? 1 : 0);
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE int most() const { return count(0); }
+  [[nodiscard]] COMMD_HOST_DEVICE int owner(int expert) const {
+    return expert < first(extra) ? expert / (each + 1) : (expert - extra) / each;
+  }
+};
+
+/// A caller's expert ids, which may be anything and may change while they are read.
+struct ExpertIds {
+  static constexpr int kNone = -1;
+  static constexpr int kBad = -2;
+
+  const std::byte* ids;
+  bool wide;
+  const std::int32_t* placement;  ///< Optional: where each id's expert is.
+  int placement_size;
+  int experts;
+
+  /// Gives an expert, kNone or kBad. `seen` is the last number that was read.
+  COMMD_HOST_DEVICE int read(int index, std::int64_t& seen) const {
+    seen = wide ? load_shared(reinterpret_cast<const std::int64_t*>(ids)[index])
+                : load_shared(reinterpret_cast<const std::int32_t*>(ids)[index]);
+    if (seen == kNone) return kNone;
+    if (placement != nullptr) {
+      if (seen < 0 || seen >= placement_size) return kBad;
+      seen = load_shared(placement[seen]);
+    }
+    return seen >= 0 && seen < experts ? static_cast<int>(seen) : kBad;
+  }
+};
+
+}  // namespace commd

@@ -1,0 +1,49 @@
+// What a dispatch leaves in the caller's memory: its counts, and all that a combine or a second
+// dispatch needs. It does not depend on the grid. The caller can write it, so readers bound it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "commd/types.h"
+#include "kernels/moe/experts.h"
+
+namespace commd {
+
+struct HandleHead {
+  std::uint32_t stamp;  ///< Names the dispatch, alike on all ranks. 0 unless it succeeded.
+  std::uint32_t seal;   ///< Stands for the shape that the tables have.
+  std::int32_t rows;    ///< In use. With Layout::kGrouped, padding included.
+  std::int32_t rank_rows[kMaxRanks];    ///< Tokens received from each rank.
+  std::int32_t rank_tokens[kMaxRanks];  ///< Tokens that each rank had.
+
+  static COMMD_HOST_DEVICE std::uint32_t stamp_of(std::uint64_t operation) {
+    return static_cast<std::uint32_t>(operation) | 1U << 31;
+  }
+};
+
+/// Where the tables lie, in 32-bit words. Those about received tokens have an entry for every token
+/// of every rank, at source * max_tokens + token.
+struct HandleLayout {
+  /// Set in `choice_rows` if an earlier choice of the token has the same row.
+  static constexpr std::int32_t kRepeat = 1 << 30;
+
+  int expert_rows;
+  int expert_offsets;  ///< Each local expert's first row, and then the end of the last.
+  int own_ids;         ///< Of this rank's tokens, after placement.
+  int token_rows;      ///< A row of the token, or -1.
+  int choice_rows;     ///< For each of its top_k choices, the row or -1.
+  int choice_weights;
+  int words;
+
+  COMMD_HOST_DEVICE HandleLayout(int experts, int world_size, int max_tokens, int top_k)
+      : expert_rows(round_up<int>(sizeof(HandleHead) / 4, 4)),
+        expert_offsets(expert_rows + round_up(ExpertRanges(experts, world_size).most(), 4)),
+        own_ids(expert_offsets + ExpertRanges(experts, world_size).most() + 1),
+        token_rows(own_ids + max_tokens * top_k),
+        choice_rows(token_rows + world_size * max_tokens),
+        choice_weights(choice_rows + world_size * max_tokens * top_k),
+        words(choice_weights + world_size * max_tokens * top_k) {}
+};
+
+}  // namespace commd

@@ -1,0 +1,51 @@
+// What dispatch and combine share on the CPU. A rank is one block, and barriers pace the waves.
+#pragma once
+
+#include <array>
+
+#include "kernels/core/host_round.h"
+#include "kernels/moe/sources.h"
+
+namespace commd::host {
+
+struct Link {
+  const MoeOp& op;
+  const MoePlan& plan;
+  const Group& group;
+  const PeerArenas& arenas;
+  Round& round;
+  std::uint32_t stamp = read_stamp(op, plan);
+  std::array<Source, kMaxRanks> sources{};
+
+  template <class T>
+  [[nodiscard]] T* in_slot(int owner, std::int64_t offset) const {
+    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(&round.slot(owner)) + offset);
+  }
+
+  /// Meets the peers, and fills in `sources`. They may then read what this rank has written.
+  bool trade_offers();
+
+  /// For when wave 0 has been staged and all ranks have met since.
+  template <class Stage, class Pull>
+  bool stream(Stage stage, Pull pull) {
+    int tokens = 0;
+    for (const Source& source : sources) tokens = greater(tokens, source.tokens);
+    for (int first = 0; first < tokens; first += plan.wave_tokens) {
+      if (first > 0 && !round.barrier()) return false;
+      stage(first + plan.wave_tokens);
+      pull(first);
+      if (!round.ok()) return false;
+    }
+    return true;
+  }
+
+  /// Where the wave from token `first` ends among `tokens`.
+  [[nodiscard]] int wave_end(int first, int tokens) const {
+    return lesser(first + plan.wave_tokens, tokens);
+  }
+};
+
+void dispatch(Link& link);
+void combine(Link& link);
+
+}  // namespace commd::host

@@ -1,0 +1,224 @@
+// How a block of a dispatch or a combine keeps step with the same block of every rank.
+//
+// A block goes in steps, with one barrier each. In a step its warps take pieces of work as they
+// come free: of the wave that it pulls, and of a later one that it stages. Some first plan the next
+// step. The last warp, the envoy, tells the peers how far the block has come and waits for their
+// word.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/core/bytes.cuh"
+#include "kernels/core/round.cuh"
+#include "kernels/moe/sources.h"
+
+namespace commd::gpu {
+
+inline constexpr int kMoeThreads = 1024;
+inline constexpr int kEnvoy = kMoeThreads / kWarpSize - 1;
+inline constexpr unsigned kAllLanes = ~0U;
+/// A packet for each lane.
+inline constexpr int kSweepBytes = kWarpSize * kPacketBytes;
+
+struct MoeArgs {
+  RoundArgs round;
+  MoeOp op;
+  MoePlan plan;
+  PeerArenas arenas;
+  Half half;
+};
+
+__device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+__device__ inline int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
+__device__ inline int block() { return static_cast<int>(blockIdx.x); }
+
+/// How many of `lanes` are below this one.
+__device__ inline int place_among(unsigned lanes) { return __popc(lanes & ((1U << lane()) - 1)); }
+
+/// Whether this is the first lane with its `key`. All lanes ask together.
+__device__ inline bool is_first_with(int key) {
+  return place_among(__match_any_sync(kAllLanes, key)) == 0;
+}
+
+class Link {
+ public:
+  /// Comes before the Round, whose barrier it needs.
+  static __device__ void prepare(const MoeArgs& args) {
+    if (threadIdx.x != kMoeThreads - 1) return;
+    state().next_piece = 0;
+    state().stamp = read_stamp(args.op, args.plan);
+  }
+
+  __device__ Link(const MoeArgs& args, Round& round) : args_(args), round_(round) {}
+
+  static __device__ bool is_envoy() { return warp() == kEnvoy; }
+  static __device__ const Source& source(int peer) { return state().sources[peer]; }
+  static __device__ const Offer& offer(int peer) { return state().offers[peer]; }
+
+  [[nodiscard]] __device__ Round& round() const { return round_; }
+
+  template <class T>
+  [[nodiscard]] __device__ T* in_slot(int owner, std::int64_t offset) const {
+    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(&round_.slot(owner)) + offset);
+  }
+  [[nodiscard]] __device__ Signal& from(int peer, int of_block = block()) const {
+    return in_slot<MoeSlot>(round_.rank(), 0)->signals[of_block][peer];
+  }
+
+  /// Checks what needs no peer. The next barrier tells the block.
+  __device__ void begin() {
+    if (block() == 0 && args_.half != Half::kReceive) round_.greet_peers();
+    if (threadIdx.x != kMoeThreads - 1) return;
+    if (block() == 0 && !alternate_halves(*args_.round.group.gate, args_.half))
+      round_.refuse(FaultKind::kUnpairedHook, only(round_.rank()));
+    if (args_.op.at[MoeOp::kOldHandle] != nullptr && state().stamp == 0)
+      round_.refuse(FaultKind::kStaleHandle, only(round_.rank()));
+  }
+
+  /// For the envoy, before its first publish().
+  __device__ void make_offers(std::uint32_t largest = 0) const {
+    if (lane() >= round_.world_size()) return;
+    Offer made = args_.plan.offer_to(lane());
+    made.stamp = state().stamp;
+    made.largest = largest;
+    to(lane()).offer = made;
+  }
+
+  /// For the envoy. Releases all that the block did before its last barrier. `waves` is how many it
+  /// has to stage.
+  __device__ void publish(int staged, int waves, int pulled = 0) const {
+    __syncwarp();
+    fence_release();
+    if (lane() >= round_.world_size()) return;
+    store_shared(to(lane()).staged, progress(staged >= waves ? Progress::kAll : staged));
+    store_shared(to(lane()).pulled, progress(pulled));
+  }
+
+  /// Returns how far `word` had come.
+  __device__ __forceinline__ int await(const std::uint64_t& word, int waves) {
+    const std::uint64_t wanted = progress(waves);
+    std::uint64_t seen = 0;
+    round_.wait([&] { return Progress::has_reached(seen = load_acquire(word), wanted); });
+    return static_cast<int>(seen & Progress::kAll);
+  }
+
+  /// Waits for every rank. After the next barrier, offer() has what they said.
+  __device__ void hear_offers() {
+    round_.meet_peers();
+    if (!is_envoy() || lane() >= round_.world_size()) return;
+    staged_ = await(from(lane()).staged, 0);
+    state().offers[lane()] = from(lane()).read_offer();
+  }
+
+  /// Fills in source(peer), for this warp at once and for the others after the next barrier. False
+  /// if the offer is not sound.
+  __device__ bool follow(int peer) {
+    if (lane() == 0) {
+      const FaultKind kind =
+          follow_offer(args_.op, args_.plan, args_.round.group, args_.arenas, round_.slot(peer),
+                       peer, block(), state().stamp, offer(peer), state().sources[peer]);
+      if (kind != FaultKind::kNone) refuse_offer(round_, args_.op, kind, peer, offer(peer));
+    }
+    __syncwarp();
+    return __all_sync(kAllLanes, round_.ok());
+  }
+
+  /// The most waves that this block has of any rank's tokens. Lane r passes rank r's token count.
+  [[nodiscard]] __device__ int count_waves(int tokens, int wave_tokens) const {
+    const Chunk chunk(min(max(tokens, 0), args_.op.max_tokens), block(), args_.plan.blocks, 0);
+    return ceil_div(__reduce_max_sync(kAllLanes, lane() < round_.world_size() ? chunk.count : 0),
+                    wave_tokens);
+  }
+  [[nodiscard]] __device__ int count_offered_waves(int wave_tokens) const {
+    return count_waves(offer(lane() % kMaxRanks).tokens, wave_tokens);
+  }
+
+  /// Every warp calls this, once between two barriers. One of them does `work(piece)` for each
+  /// piece.
+  template <class Work>
+  __device__ __forceinline__ void share_pieces(int count, Work work) {
+    while (true) {
+      const int taken = lane() == 0 ? atomicAdd(&state().next_piece, 1) : 0;
+      const int piece = __shfl_sync(kAllLanes, taken, 0) - first_piece_;
+      if (piece >= count) break;
+      work(piece);
+    }
+    first_piece_ += count + kEnvoy + 1;  // Each warp has drawn one too many.
+  }
+
+  /// Pulls `waves` waves, and stages those of its `own_waves` that were not staged at first.
+  ///
+  /// A wave is staged two steps before it is pulled and its place is reused two steps after, so a
+  /// peer's word has a whole step to arrive.
+  template <class Steps>
+  __device__ __forceinline__ void stream(Steps& steps, int waves, int own_waves) {
+    const MoePlan& plan = args_.plan;
+    const auto stages = [&](int wave) { return wave >= plan.first_waves && wave < own_waves; };
+    round_.release_dependents();
+    for (int wave = -1; wave < waves; ++wave) {
+      const int ahead = wave + kLeadWaves;
+      const bool has_next = wave + 1 < waves;
+      if (is_envoy() && wave > 0 && has_next)
+        publish(max(ahead, plan.first_waves), own_waves, wave);
+      if (has_next && __all_sync(kAllLanes, round_.ok())) steps.plan_pull(wave + 1);
+      if (stages(ahead + 1)) steps.plan_stage(ahead + 1);
+      if (wave >= 0) {
+        const int staged_pieces = stages(ahead) ? steps.stage_pieces(ahead) : 0;
+        share_pieces(staged_pieces + steps.pull_pieces(wave), [&](int piece) {
+          piece < staged_pieces ? steps.stage(ahead, piece)
+                                : steps.pull(wave, piece - staged_pieces);
+        });
+      }
+      if (is_envoy() && has_next && lane() < round_.world_size()) {
+        if (staged_ < wave + 2) staged_ = await(from(lane()).staged, wave + 2);
+        const int replaced = ahead + 1 - plan.ring_waves;
+        if (stages(ahead + 1) && replaced >= 0) await(from(lane()).pulled, replaced + 1);
+      }
+      if (!round_.sync()) return;
+    }
+  }
+
+  /// For when some rank's rows were read where its caller left them. That rank stays until all have
+  /// read them, and each of those checks that it did stay.
+  __device__ void part() {
+    if (!is_envoy()) return;
+    publish(0, 0, Progress::kAll);
+    if (lane() >= round_.world_size()) return;
+    await(from(lane()).staged, 0);
+    if (args_.plan.is_in_place()) await(from(lane()).pulled, Progress::kAll);
+  }
+
+  /// For a block that has failed, and so will not stay.
+  __device__ void withdraw() const {
+    if (is_envoy() && lane() < round_.world_size())
+      store_before_loads(to(lane()).staged, std::uint64_t{0});
+  }
+
+ private:
+  struct State {
+    Offer offers[kMaxRanks];
+    Source sources[kMaxRanks];
+    int next_piece;
+    std::uint32_t stamp;
+  };
+
+  static __device__ State& state() {
+    __shared__ State block_state;
+    return block_state;
+  }
+
+  static __device__ std::uint64_t progress(int waves) {
+    return Progress::make(Round::operation(), waves);
+  }
+
+  [[nodiscard]] __device__ Signal& to(int peer) const {
+    return in_slot<MoeSlot>(peer, 0)->signals[block()][round_.rank()];
+  }
+
+  const MoeArgs& args_;
+  Round& round_;
+  int first_piece_ = 0;
+  int staged_ = 0;  // In the envoy's lane r: what rank r has staged at least.
+};
+
+}  // namespace commd::gpu

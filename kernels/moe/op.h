@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "commd/types.h"
+#include "kernels/core/signature.h"
+#include "kernels/moe/handle.h"
+#include "kernels/quant/formats.h"
+
+namespace commd {
+
+/// A token is sent as planes: its row, its scales, and extras.
+inline constexpr int kMaxPlanes = 2 + kMaxExtras;
+inline constexpr int kMaxPlaneBytes = kMaxHidden * 4;
+inline constexpr int kMaxAlignment = 4096;
+
+/// One rank's part of a dispatch, a combine or a count of rows. Ranks may differ in `tokens`,
+/// `max_tokens`, `rows` and `alignment`.
+///
+///   kDispatch:  every plane of each token goes to the rows that `layout` gives it
+///   kCombine:   output = round(biases + each rank's part, in FP32 and rank order), where a part is
+///               round(sum of the token's rows there, times their weights, in top-k order)
+struct MoeOp {
+  enum Operand : std::uint8_t {
+    kIds,
+    kWeights,
+    kPlacement,
+    kFactors,
+    kOldHandle,
+    kInput,  ///< One for each plane. A combine has its input and then two biases.
+    kOutput = kInput + kMaxPlanes,
+    kOutIds = kOutput + kMaxPlanes,
+    kOutWeights,
+    kSources,
+    kHandle,
+    kOperands
+  };
+
+  OpKind kind = OpKind::kDispatch;
+  DType dtype = DType::kBFloat16;
+  Layout layout = Layout::kFlat;
+  Quantisation quantisation = Quantisation::kNone;
+  Weighting weighting = Weighting::kNone;
+  bool wide_ids = false;
+  bool column_major_scales = false;
+  bool programmatic_launch = false;
+  int sm_budget = 0;
+  int rank = 0;
+  int world_size = 1;
+  int experts = 0;
+  int top_k = 0;
+  int tokens = 0;
+  int max_tokens = 0;  ///< The most that any rank may have.
+  int hidden = 0;
+  int rows = 0;  ///< Of a dispatch's outputs, or a combine's input.
+  int alignment = 1;
+  int placement_size = 0;
+  int side_bytes[kMaxPlanes - 1] = {};  ///< A row of each input plane after the first, or 0.
+  std::byte* at[kOperands] = {};
+
+  template <class T>
+  [[nodiscard]] COMMD_HOST_DEVICE T* as(int operand) const {
+    return reinterpret_cast<T*>(at[operand]);
+  }
+
+  /// Whether a token has a row for each of its experts, not one for the rank.
+  [[nodiscard]] COMMD_HOST_DEVICE bool is_expanded() const {
+    return layout == Layout::kBatched || layout == Layout::kGrouped;
+  }
+  /// Whether each run starts at a row that does not depend on the routing.
+  [[nodiscard]] COMMD_HOST_DEVICE bool has_fixed_runs() const {
+    return layout == Layout::kBatched || layout == Layout::kRankMajor;
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE bool lacks_room_for(std::int64_t needed_rows) const {
+    return kind == OpKind::kDispatch && !has_fixed_runs() && needed_rows > rows;
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE ExpertRanges ranges() const { return {experts, world_size}; }
+  [[nodiscard]] COMMD_HOST_DEVICE bool needs_tensor_largest() const {
+    return quantisation == Quantisation::kFp8Tensor && at[kFactors] == nullptr;
+  }
+
+  // Bytes in one row of a plane.
+  [[nodiscard]] int input_bytes(int plane) const;
+  [[nodiscard]] int wire_bytes(int plane) const;
+  [[nodiscard]] int output_bytes(int plane) const;
+
+  /// Rows come in runs that start this far apart.
+  [[nodiscard]] int run_rows() const;
+  [[nodiscard]] HandleLayout handle_layout() const;
+  /// HandleHead::seal.
+  [[nodiscard]] std::uint32_t seal() const;
+  [[nodiscard]] ExpertIds expert_ids() const;
+  [[nodiscard]] Signature signature(std::uint32_t grid) const;
+
+  /// The size that the operand has if it is there; 0 if this call has no use for it.
+  [[nodiscard]] std::int64_t bytes(int operand) const;
+
+  /// A failure fills this much of an output with poison(): NaN, ids of -1, and counts of 0.
+  [[nodiscard]] std::int64_t poisoned_bytes(int operand) const;
+  static COMMD_HOST_DEVICE std::uint8_t poison(int operand) {
+    return operand == kHandle ? 0 : 0xFF;
+  }
+};
+
+/// The rows that `layout` needs whatever the routing. Only those fields of `op` must be valid that
+/// describe the routing.
+std::int64_t worst_case_rows(const MoeOp& op);
+
+/// Throws kInvalidArgument unless every size of `op` is in range, so that its methods are safe.
+void validate_sizes(const MoeOp& op);
+
+/// Throws kInvalidArgument unless the kernels can run `op`, given operands of the stated sizes.
+void validate(const MoeOp& op);
+
+}  // namespace commd

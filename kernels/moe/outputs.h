@@ -1,0 +1,65 @@
+// The small outputs of a dispatch, as both backends write them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/moe/plan.h"
+
+namespace commd {
+
+/// Stands in for weights that were not dispatched, so that a combine which asks for them gives NaN.
+COMMD_HOST_DEVICE inline float weight_of(const MoeOp& op, int choice) {
+  const float* weights = op.as<float>(MoeOp::kWeights);
+  return weights == nullptr ? float_of(quant::kNan) : weights[choice];
+}
+
+COMMD_HOST_DEVICE inline void store_id(const MoeOp& op, std::int64_t index, int id) {
+  if (op.at[MoeOp::kOutIds] == nullptr) return;
+  if (op.wide_ids) {
+    op.as<std::int64_t>(MoeOp::kOutIds)[index] = id;
+  } else {
+    op.as<std::int32_t>(MoeOp::kOutIds)[index] = id;
+  }
+}
+
+template <class T>
+COMMD_HOST_DEVICE void store_if_wanted(const MoeOp& op, int operand, std::int64_t index, T value) {
+  if (op.at[operand] != nullptr) op.as<T>(operand)[index] = value;
+}
+
+/// For choice `k` of the token in `row`, where a token has one row. `local` is its expert's place
+/// on this rank, or -1.
+COMMD_HOST_DEVICE inline void store_choice(const MoeOp& op, int row, int k, Choice choice,
+                                           int local) {
+  const std::int64_t index = std::int64_t{row} * op.top_k + k;
+  const bool global = op.layout == Layout::kRankMajor;
+  store_id(op, index, global ? choice.expert : local);
+  store_if_wanted(op, MoeOp::kOutWeights, index, global || local >= 0 ? choice.weight : 0.0F);
+}
+
+/// Marks rows from `begin` to `end` as unused. `threads` do it together, and this is number
+/// `thread`.
+COMMD_HOST_DEVICE inline void mark_unused(const MoeOp& op, std::int64_t begin, std::int64_t end,
+                                          int thread, int threads) {
+  if (op.at[MoeOp::kSources] != nullptr) {
+    for (std::int64_t row = begin + thread; row < end; row += threads)
+      op.as<std::int32_t>(MoeOp::kSources)[row] = -1;
+  }
+  if (op.at[MoeOp::kOutIds] == nullptr && op.at[MoeOp::kOutWeights] == nullptr) return;
+  const int width = op.is_expanded() ? 1 : op.top_k;
+  for (std::int64_t index = begin * width + thread; index < end * width; index += threads) {
+    store_id(op, index, ExpertIds::kNone);
+    store_if_wanted(op, MoeOp::kOutWeights, index, 0.0F);
+  }
+}
+
+/// The first of a row's column-major scale words. The next is MoePlan::run_rows further.
+COMMD_HOST_DEVICE inline std::uint32_t* scale_column(const MoeOp& op, const MoePlan& plan,
+                                                     int row) {
+  const int in_run = row % plan.run_rows;
+  return op.as<std::uint32_t>(MoeOp::kOutput + 1) +
+         std::int64_t{row - in_run} * (plan.output_bytes[1] / 4) + in_run;
+}
+
+}  // namespace commd

@@ -1,0 +1,242 @@
+// Which rows a block of a dispatch fills. Every block of every rank tells each rank how many tokens
+// it has for that rank and for each of its experts. Sums of those give a block its first rows, and
+// so an order that does not depend on timing.
+#pragma once
+
+#include "kernels/moe/link.cuh"
+#include "kernels/moe/outputs.h"
+
+namespace commd::gpu {
+
+class Placing {
+ public:
+  /// Comes before the Round, whose barrier it needs.
+  static __device__ void prepare(const MoeArgs& args) {
+    for (int i = static_cast<int>(threadIdx.x); i < args.op.world_size * args.plan.columns;
+         i += kMoeThreads)
+      state().sent[i] = 0;
+  }
+
+  __device__ Placing(const MoeArgs& args, Link& link)
+      : op_(args.op), plan_(args.plan), link_(link) {}
+
+  /// Checks and counts the ids of the block's own tokens, and puts them in the slot.
+  __device__ void count(const Chunk& chunk) {
+    auto* table = link_.in_slot<Choice>(op_.rank, plan_.offer.table_offset);
+    for (int token = chunk.first + warp(); token < chunk.first + chunk.count; token += kEnvoy + 1) {
+      int expert = ExpertIds::kNone;
+      if (lane() < op_.top_k) {
+        const int index = token * op_.top_k + lane();
+        const float weight = weight_of(op_, index);
+        std::int64_t seen = 0;
+        expert = plan_.ids.read(index, seen);
+        if (expert == ExpertIds::kBad)
+          link_.round().refuse(FaultKind::kBadExpert, only(op_.rank), token, seen);
+        table[index] = {expert, weight};
+        if (op_.kind == OpKind::kDispatch) handle()[plan_.handle.own_ids + index] = expert;
+      }
+      const int owner = expert < 0 ? -1 : plan_.ranges.owner(expert);
+      int* counts = state().sent + max(owner, 0) * plan_.columns;
+      if (is_first_with(owner) && owner >= 0) atomicAdd(counts, 1);
+      if (is_first_with(expert) && owner >= 0)
+        atomicAdd(counts + 1 + expert - plan_.ranges.first(owner), 1);
+    }
+  }
+
+  /// For the envoy, a barrier after count().
+  __device__ void send_counts() const {
+    for (int peer = 0; peer < op_.world_size; ++peer) {
+      for (int column = lane(); column < plan_.columns; column += kWarpSize)
+        counts_in(peer, op_.rank, block())[column] = state().sent[peer * plan_.columns + column];
+    }
+  }
+
+  /// Waits for every block of every rank.
+  __device__ void gather_counts() {
+    const int peer = warp() % op_.world_size;
+    const int stride = kEnvoy / op_.world_size * kWarpSize;
+    const int first = warp() / op_.world_size * kWarpSize;
+    if (first >= min(stride, plan_.columns)) return;
+    for (int other = lane(); other < plan_.blocks; other += kWarpSize)
+      link_.await(link_.from(peer, other).staged, 0);
+    __syncwarp();
+    for (int column = first + lane(); column < plan_.columns; column += stride) {
+      const std::int32_t* counts = counts_in(op_.rank, peer, 0) + column;
+      unsigned total = 0;
+      unsigned before = 0;
+#pragma unroll 16
+      for (int other = 0; other < plan_.blocks; ++other) {
+        const unsigned count = load_shared(counts[other * plan_.columns]);
+        total += count;
+        before += other < block() ? count : 0;
+      }
+      const auto most = static_cast<unsigned>(op_.max_tokens);
+      state().totals[peer * plan_.columns + column] = static_cast<int>(min(total, most));
+      state().cursors[peer * plan_.columns + column] = static_cast<int>(min(before, most));
+    }
+  }
+
+  /// For warp `peer`, a barrier after gather_counts(). Readies its cursors.
+  __device__ void place_runs(int peer) {
+    const bool reports = block() == 0 && peer == 0;
+    int earlier = 0;
+    const int tokens = sum_column(0, peer, earlier);
+    if (lane() == 0)
+      cursor(peer, 0) += op_.layout == Layout::kRankMajor ? peer * op_.max_tokens : earlier;
+    const std::int64_t expert_rows =
+        op_.is_expanded() || reports ? place_experts(peer, reports) : 0;
+    const std::int64_t rows = op_.is_expanded() ? expert_rows : tokens;
+    if (op_.lacks_room_for(rows))
+      link_.round().refuse(FaultKind::kTooManyRows, only(op_.rank), rows, op_.rows);
+    if (peer == 0) state().rows = static_cast<int>(rows);
+    if (reports) report(static_cast<int>(rows));
+    __syncwarp();
+  }
+
+  /// For warp `peer`, with that rank's tokens in order. Gives the token its rows, and overwrites
+  /// the first of its `choices` with them. Returns how many there are.
+  __device__ int place_token(int peer, int token, Share* choices) {
+    const bool has_choice = lane() < op_.top_k;
+    const Choice choice =
+        has_choice ? Choice{choices[lane()].row, choices[lane()].weight} : Choice{ExpertIds::kNone};
+    const int local = plan_.local_of(choice.expert);
+    const int column = local < 0 ? -1 : op_.is_expanded() ? 1 + local : 0;
+    const unsigned sharers = __match_any_sync(kAllLanes, column);
+    const bool leads = local >= 0 && place_among(sharers) == 0;
+    const unsigned leaders = __ballot_sync(kAllLanes, leads);
+    const int row = local < 0 ? -1 : cursor(peer, column);
+    if (__any_sync(kAllLanes, local >= 0 && (row < 0 || row >= op_.rows))) {
+      link_.round().refuse(FaultKind::kBadOffer, only(peer));
+      return 0;
+    }
+
+    const int entry = peer * op_.max_tokens + token;
+    const int first_row = __shfl_sync(kAllLanes, row, max(__ffs(static_cast<int>(leaders)) - 1, 0));
+    if (lane() == 0) handle()[plan_.handle.token_rows + entry] = first_row;
+    if (has_choice) {
+      const int index = entry * op_.top_k + lane();
+      handle()[plan_.handle.choice_rows + index] = row | (leads ? 0 : HandleLayout::kRepeat);
+      handle()[plan_.handle.choice_weights + index] = __float_as_int(choice.weight);
+      if (!op_.is_expanded() && first_row >= 0) store_choice(op_, first_row, lane(), choice, local);
+    }
+    if (leads) store_if_wanted(op_, MoeOp::kSources, row, entry);
+    if (leads && op_.is_expanded()) {
+      float weight = choice.weight;
+      for (unsigned rest = sharers & (sharers - 1); rest != 0; rest &= rest - 1)
+        weight += choices[__ffs(static_cast<int>(rest)) - 1].weight;
+      store_if_wanted(op_, MoeOp::kOutWeights, row, weight);
+    }
+    __syncwarp();
+    if (leads) {
+      cursor(peer, column) = row + 1;
+      const float factor =
+          quant::is_by_expert(op_.quantisation) ? op_.as<float>(MoeOp::kFactors)[choice.expert] : 0;
+      choices[place_among(leaders)] = {row, quant::expert_multiplier(op_.quantisation, factor)};
+    }
+    __syncwarp();
+    return __popc(leaders);
+  }
+
+  /// For the whole grid, a barrier after place_runs().
+  __device__ void mark_unused_rows() const {
+    if (!op_.has_fixed_runs())
+      mark_unused(op_, state().rows, op_.rows,
+                  block() * kMoeThreads + static_cast<int>(threadIdx.x),
+                  plan_.blocks * kMoeThreads);
+    if (op_.layout == Layout::kFlat) return;
+    const int thread = block() * kWarpSize + lane();
+    for (int run = warp(); run < (op_.is_expanded() ? plan_.local_experts : op_.world_size);
+         run += kEnvoy + 1) {
+      int earlier = 0;
+      const int used =
+          op_.is_expanded() ? sum_column(1 + run, 0, earlier) : state().totals[run * plan_.columns];
+      const int start = op_.has_fixed_runs() ? run * plan_.run_rows : state().offsets[run];
+      const int rows = op_.has_fixed_runs() ? plan_.run_rows : round_up(used, op_.alignment);
+      mark_unused(op_, start + used, start + rows, thread, plan_.blocks * kWarpSize);
+    }
+  }
+
+ private:
+  struct State {
+    union {
+      int sent[kMaxCounts];
+      int offsets[kMaxExperts];
+    };
+    // Each is [source][column].
+    int totals[kMaxCounts];
+    int cursors[kMaxCounts];
+    int rows;
+  };
+
+  static __device__ State& state() {
+    __shared__ State block_state;
+    return block_state;
+  }
+
+  [[nodiscard]] __device__ std::int32_t* handle() const {
+    return op_.as<std::int32_t>(MoeOp::kHandle);
+  }
+  [[nodiscard]] __device__ int& cursor(int peer, int column) const {
+    return state().cursors[peer * plan_.columns + column];
+  }
+  [[nodiscard]] __device__ std::int32_t* counts_in(int owner, int source, int of_block) const {
+    return link_.in_slot<MoeSlot>(owner, 0)->counts +
+           (source * plan_.blocks + of_block) * plan_.columns;
+  }
+
+  /// Over all ranks. `earlier` gets the sum over those before `peer`.
+  __device__ int sum_column(int column, int peer, int& earlier) const {
+    int total = 0;
+    for (int source = 0; source < op_.world_size; ++source) {
+      if (source == peer) earlier = total;
+      total += state().totals[source * plan_.columns + column];
+    }
+    return total;
+  }
+
+  /// Returns the rows of all experts, with their padding.
+  __device__ std::int64_t place_experts(int peer, bool reports) {
+    std::int64_t start = 0;
+    for (int first = 0; first <= plan_.local_experts; first += kWarpSize) {
+      const int local = first + lane();
+      const bool exists = local < plan_.local_experts;
+      int earlier = 0;
+      const int rows = exists ? sum_column(1 + local, peer, earlier) : 0;
+      const int padded = round_up(rows, op_.alignment);
+      int end = padded;
+      for (int step = 1; step < kWarpSize; step *= 2) {
+        const int below = __shfl_up_sync(kAllLanes, end, step);
+        if (lane() >= step) end += below;
+      }
+      const std::int64_t offset = op_.layout == Layout::kBatched
+                                      ? std::int64_t{local} * plan_.run_rows
+                                      : start + end - padded;
+      if (exists)
+        cursor(peer, 1 + local) = static_cast<int>(cursor(peer, 1 + local) + offset + earlier);
+      if (exists && peer == 0) state().offsets[local] = static_cast<int>(offset);
+      if (reports && exists) handle()[plan_.handle.expert_rows + local] = rows;
+      if (reports && local <= plan_.local_experts)
+        handle()[plan_.handle.expert_offsets + local] = static_cast<int>(offset);
+      start += __shfl_sync(kAllLanes, end, kWarpSize - 1);
+    }
+    return start;
+  }
+
+  __device__ void report(int rows) const {
+    HandleHead& head = *op_.as<HandleHead>(MoeOp::kHandle);
+    if (lane() < op_.world_size) {
+      head.rank_rows[lane()] = state().totals[lane() * plan_.columns];
+      head.rank_tokens[lane()] = Link::offer(lane()).tokens;
+    }
+    if (lane() != 0) return;
+    head.stamp = HandleHead::stamp_of(Round::operation());
+    head.seal = plan_.seal;
+    head.rows = rows;
+  }
+
+  const MoeOp& op_;
+  const MoePlan& plan_;
+  Link& link_;
+};
+
+}  // namespace commd::gpu

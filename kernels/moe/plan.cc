@@ -1,0 +1,131 @@
+#include "kernels/moe/plan.h"
+
+#include <algorithm>
+
+#include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+
+namespace commd {
+namespace {
+
+constexpr std::int64_t kRowsAlignment = 256;
+/// The rings of all of a rank's blocks. Grids are cut to this, so it is part of the protocol.
+constexpr std::int64_t kRingBytes = 20 * kMiB;
+/// What a block stages in a wave: enough to hide a flag's trip, and little enough to stay in L2.
+constexpr int kWaveBytes = 32 * kKiB;
+constexpr int kHostWaveBytes = 512 * kKiB;
+constexpr int kDefaultMostBlocks = 32;
+
+/// A block fills an SM.
+int wanted_blocks(int sm_budget, const GpuShare& share) {
+  const int own_sms = (share.sm_count - share.reserved_sms) / share.ranks_per_gpu;
+  const int wanted = sm_budget > 0 ? sm_budget : std::min(own_sms / 2, kDefaultMostBlocks);
+  return std::clamp(std::min(wanted, own_sms), 1, kMaxMoeBlocks);
+}
+
+void lay_out_record(const MoeOp& op, MoePlan& plan) {
+  constexpr std::uint32_t kPrime = 16777619;
+  for (int plane = 0; plane < kMaxPlanes; ++plane) {
+    plan.wire_bytes[plane] = op.wire_bytes(plane);
+    plan.output_bytes[plane] = op.output_bytes(plane);
+    plan.plane_starts[plane + 1] =
+        plan.plane_starts[plane] + round_up(plan.wire_bytes[plane], kPacketBytes);
+    plan.offer.planes = (plan.offer.planes ^ plan.wire_bytes[plane]) * kPrime;
+  }
+  plan.record_bytes = plan.plane_starts[kMaxPlanes];
+}
+
+/// The offset of a combine's input if peers can read it where it is, or else -1.
+std::int64_t arena_offset(const MoeOp& op, const PeerArenas& arenas) {
+  if (op.kind != OpKind::kCombine || op.is_expanded() || op.weighting != Weighting::kNone)
+    return -1;
+  if (op.rows == 0) return 0;
+  const auto offset =
+      static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(op.at[MoeOp::kInput]) -
+                                reinterpret_cast<std::uintptr_t>(arenas.bases[op.rank]));
+  const bool inside = offset >= 0 && offset <= arenas.bytes - op.bytes(MoeOp::kInput);
+  return inside && (offset | op.input_bytes(0)) % kPacketBytes == 0 ? offset : -1;
+}
+
+}  // namespace
+
+MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
+                  const PeerArenas& arenas, bool split) {
+  const ExpertRanges ranges = op.ranges();
+  MoePlan plan{.columns = 1 + ranges.most(),
+               .input_bytes = op.input_bytes(0),
+               .ranges = ranges,
+               .first_expert = ranges.first(op.rank),
+               .local_experts = ranges.count(op.rank),
+               .run_rows = op.run_rows(),
+               .seal = op.seal(),
+               .handle = op.handle_layout(),
+               .ids = op.expert_ids()};
+  lay_out_record(op, plan);
+  for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand)
+    plan.poisoned_bytes[operand - MoeOp::kOutput] = op.poisoned_bytes(operand);
+
+  // A combine stages each rank's tokens apart. A dispatch stages its own once, for all.
+  const bool combines = op.kind == OpKind::kCombine;
+  const int regions = combines ? op.world_size : 1;
+  const int token_bytes = regions * std::max(plan.record_bytes, kPacketBytes);
+  const bool on_host = share.sm_count == 0;
+  plan.in_place_wave_tokens = std::min(kMaxWaveTokens, kMaxWaveChoices / op.top_k) / op.world_size;
+  plan.wave_tokens = on_host ? std::max(kHostWaveBytes / token_bytes, 1)
+                             : std::clamp(kWaveBytes / token_bytes, 1, plan.in_place_wave_tokens);
+  const std::int64_t wave_bytes = std::int64_t{plan.wave_tokens} * token_bytes;
+  plan.blocks = static_cast<int>(std::clamp<std::int64_t>(kRingBytes / (kRingTurns * wave_bytes), 1,
+                                                          wanted_blocks(op.sm_budget, share)));
+
+  const std::int64_t choices = std::int64_t{op.tokens} * op.top_k;
+  plan.table_stride = combines ? round_up(op.max_tokens * 4, kPacketBytes) : 0;
+  plan.offer.tokens = op.tokens;
+  plan.offer.table_offset =
+      kMoeTablesOffset + (combines ? round_up<std::int64_t>(choices * 4, kPacketBytes) : 0);
+  plan.reach_bytes =
+      round_up(plan.offer.table_offset + (combines ? regions * plan.table_stride : choices * 8),
+               kRowsAlignment);
+
+  if (const std::int64_t offset = arena_offset(op, arenas); offset >= 0) {
+    plan.offer.arena_rows = op.rows;
+    plan.offer.rows_offset = offset;
+    plan.first_waves = Progress::kAll;
+  } else {
+    const int tokens = combines ? op.max_tokens : op.tokens;
+    const std::int64_t room = group.slot_bytes - plan.reach_bytes;
+    plan.ring_waves = kRingTurns;
+    if (split) {
+      const std::int64_t fitting = std::int64_t{tokens} * token_bytes <= room
+                                       ? ceil_div(tokens, plan.wave_tokens)
+                                       : room / (plan.blocks * wave_bytes);
+      plan.ring_waves = static_cast<int>(std::max<std::int64_t>(fitting, kRingTurns));
+    }
+    plan.first_waves = split ? plan.ring_waves : kLeadWaves;
+    plan.offer.ring_tokens = plan.ring_waves * plan.wave_tokens;
+    plan.offer.rows_offset = plan.reach_bytes;
+    const std::int64_t region_bytes =
+        Chunk::places(tokens, plan.blocks, plan.offer.ring_tokens) * plan.record_bytes;
+    plan.rows_stride = combines ? region_bytes : 0;
+    plan.reach_bytes += regions * region_bytes;
+  }
+  if (plan.reach_bytes > group.slot_bytes) {
+    fail(ErrorCode::kInvalidArgument,
+         "{} of {} tokens of {} bytes needs {} of a slot that has {}; raise the buffer's hidden "
+         "size or max_tokens",
+         name_of(op.kind), op.tokens, plan.record_bytes, human_bytes(plan.reach_bytes),
+         human_bytes(group.slot_bytes));
+  }
+  return plan;
+}
+
+std::int64_t moe_slot_bytes(Role role, int world_size, std::int64_t max_tokens,
+                            std::int64_t row_bytes, int top_k) {
+  const std::int64_t table_bytes = max_tokens * 4 * (top_k + std::max(top_k, world_size)) + kKiB;
+  const std::int64_t call_bytes = world_size * max_tokens * (row_bytes + kMoeSideBytes);
+  // Prefill needs only the rings. Decode is split by hooks, which gain most if the whole call fits.
+  const std::int64_t rows_bytes =
+      role == Role::kPrefill ? std::min(call_bytes, kRingBytes) : call_bytes;
+  return std::min(kMoeTablesOffset + table_bytes + rows_bytes, Slot::kMaxBytes);
+}
+
+}  // namespace commd

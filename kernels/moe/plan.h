@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/moe/exchange.h"
+#include "kernels/moe/op.h"
+
+namespace commd {
+
+/// A block plans one wave at a time, in shared memory.
+inline constexpr int kMaxWaveTokens = 256;  ///< Of all ranks together.
+inline constexpr int kMaxWaveChoices = 1024;
+/// A block stages this many waves before it pulls the first.
+inline constexpr int kLeadWaves = 2;
+
+/// How a call is laid over blocks and the slot, with what the kernels would otherwise work out.
+struct MoePlan {
+  // These depend only on what ranks agree on.
+  int blocks;
+  int wave_tokens;
+  int in_place_wave_tokens;  ///< For a combine in which no rank stages anything.
+  int record_bytes;          ///< A staged token: its planes, each padded to whole packets.
+  int plane_starts[kMaxPlanes + 1];
+  int wire_bytes[kMaxPlanes];
+  int output_bytes[kMaxPlanes];
+  int columns;  ///< Of MoeSlot::counts.
+
+  // These are the rank's own.
+  int input_bytes;  ///< A row of the first plane.
+  int first_waves;  ///< Staged before anything is pulled.
+  int ring_waves;
+  Offer offer;                ///< For rank 0, and without what only the kernel knows.
+  std::int64_t table_stride;  ///< From what is offered to one rank to what is to the next.
+  std::int64_t rows_stride;
+  std::int64_t reach_bytes;
+  ExpertRanges ranges;
+  int first_expert;
+  int local_experts;
+  int run_rows;
+  std::uint32_t seal;
+  HandleLayout handle;
+  ExpertIds ids;
+  std::int64_t poisoned_bytes[MoeOp::kOperands - MoeOp::kOutput];
+
+  [[nodiscard]] COMMD_HOST_DEVICE bool is_in_place() const { return offer.ring_tokens == 0; }
+  /// The place on this rank of any number, or -1 if that is no expert of this rank.
+  [[nodiscard]] COMMD_HOST_DEVICE int local_of(int expert) const {
+    return expert >= first_expert && expert < first_expert + local_experts ? expert - first_expert
+                                                                           : -1;
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE Offer offer_to(int peer) const {
+    Offer made = offer;
+    made.table_offset += peer * table_stride;
+    made.rows_offset += peer * rows_stride;
+    return made;
+  }
+};
+
+/// `share` has no SMs on the host. A `split` call stages all that the slot holds before it pulls.
+/// Throws kInvalidArgument if the slot is too small.
+MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
+                  const PeerArenas& arenas, bool split);
+
+/// Buffers have this much room beside each row, for its scales and extras.
+inline constexpr std::int64_t kMoeSideBytes = 256;
+
+/// The size of each of a rank's two slots.
+std::int64_t moe_slot_bytes(Role role, int world_size, std::int64_t max_tokens,
+                            std::int64_t row_bytes, int top_k);
+
+}  // namespace commd

@@ -1,0 +1,127 @@
+// Moving a dispatched token into its record in the slot, and from there to its rows. A warp moves
+// one piece of the first plane. Whoever has the last piece also moves the other planes.
+#pragma once
+
+#include "kernels/moe/link.cuh"
+#include "kernels/moe/outputs.h"
+#include "kernels/quant/packets.cuh"
+
+namespace commd::gpu {
+
+inline constexpr int kPieceSweeps = 4;
+inline constexpr int kPieceBytes = kPieceSweeps * kSweepBytes;
+
+__device__ inline Packet& packet_at(std::byte* address) {
+  return *reinterpret_cast<Packet*>(address);
+}
+__device__ inline Packet peek_at(const std::byte* address) {
+  return peek(reinterpret_cast<const Packet*>(address));
+}
+
+/// Calls `visit(plane, offset in it)` for this lane's packets of a record, from `first_plane` on.
+template <class Visit>
+__device__ __forceinline__ void for_side_packets(const MoePlan& plan, int first_plane,
+                                                 Visit visit) {
+  int plane = first_plane;
+#pragma unroll 1
+  for (int at = plan.plane_starts[plane] + lane() * kPacketBytes; at < plan.record_bytes;
+       at += kSweepBytes) {
+    while (at >= plan.plane_starts[plane + 1]) ++plane;
+    visit(plane, at - plan.plane_starts[plane]);
+  }
+}
+
+template <class Rows>
+__device__ __forceinline__ void write_record(const MoeArgs& args, std::int64_t token, int piece,
+                                             std::uint32_t largest, std::byte* record) {
+  const MoeOp& op = args.op;
+  const MoePlan& plan = args.plan;
+  const std::byte* row = op.at[MoeOp::kInput] + token * plan.input_bytes;
+  const bool quantises = quant::has_scales(op.quantisation);
+  if (op.quantisation == Quantisation::kFp8Token)
+    largest = largest_of_row(op.dtype, row, plan.input_bytes);
+
+  const int start = piece * kPieceBytes + lane() * kPacketBytes;
+  Packet packets[kPieceSweeps];
+#pragma unroll
+  for (int i = 0; i < kPieceSweeps; ++i) {
+    const int at = start + i * kSweepBytes;
+    packets[i] = Rows::load(row + at, plan.input_bytes - at);
+  }
+  if ((piece + 1) * kPieceBytes >= plan.input_bytes) {
+    for_side_packets(plan, quantises ? 2 : 1, [&](int plane, int at) {
+      const int bytes = plan.wire_bytes[plane];
+      packet_at(record + plan.plane_starts[plane] + at) =
+          load_bytes(op.at[MoeOp::kInput + plane] + token * bytes + at, bytes - at);
+    });
+  }
+#pragma unroll
+  for (int i = 0; i < kPieceSweeps; ++i) {
+    const int at = start + i * kSweepBytes;
+    if (quantises) {
+      quantise_packet(op.quantisation, op.dtype, op.hidden, op.as<float>(MoeOp::kFactors), largest,
+                      at / kPacketBytes, packets[i], record, record + plan.plane_starts[1]);
+    } else if (at < plan.input_bytes) {
+      packet_at(record + at) = packets[i];
+    }
+  }
+}
+
+/// `at` is the packet's offset in `plane`, which is not the first.
+__device__ inline void store_side_packet(const MoeArgs& args, int row, int plane, int at,
+                                         const Packet& packet) {
+  const MoePlan& plan = args.plan;
+  const int bytes = plan.output_bytes[plane];
+  if (plane != 1 || !args.op.column_major_scales)
+    return store_bytes(args.op.at[MoeOp::kOutput + plane] + std::int64_t{row} * bytes + at,
+                       bytes - at, packet);
+  std::uint32_t* column = scale_column(args.op, plan, row);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (at + 4 * i < bytes) column[std::int64_t{at / 4 + i} * plan.run_rows] = packet.words[i];
+  }
+}
+
+/// The weight of a target is its multiplier, for the formats by expert.
+template <class Rows>
+__device__ __forceinline__ void read_record(const MoeArgs& args, const std::byte* record, int piece,
+                                            const Share* targets, int count) {
+  const MoeOp& op = args.op;
+  const MoePlan& plan = args.plan;
+  const int start = piece * kPieceBytes + lane() * kPacketBytes;
+  const int bytes = plan.output_bytes[0];
+  Packet packets[kPieceSweeps] = {};
+#pragma unroll
+  for (int i = 0; i < kPieceSweeps; ++i) {
+    if (start + i * kSweepBytes < plan.wire_bytes[0])
+      packets[i] = peek_at(record + start + i * kSweepBytes);
+  }
+  if ((piece + 1) * kPieceBytes >= plan.wire_bytes[0]) {
+    for_side_packets(plan, 1, [&](int plane, int at) {
+      const Packet packet = peek_at(record + plan.plane_starts[plane] + at);
+#pragma unroll 1
+      for (int target = 0; target < count; ++target)
+        store_side_packet(args, targets[target].row, plane, at, packet);
+    });
+  }
+#pragma unroll 1
+  for (int target = 0; target < count; ++target) {
+    std::byte* row = op.at[MoeOp::kOutput] + std::int64_t{targets[target].row} * bytes;
+    if (quant::is_by_expert(op.quantisation)) {
+#pragma unroll
+      for (int i = 0; i < kPieceSweeps; ++i) {
+        const int at = (start + i * kSweepBytes) / 2;
+        store_bytes(row + at, min(bytes - at, kPacketValues),
+                    cast_packet(op.quantisation, op.dtype, packets[i], targets[target].weight));
+      }
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < kPieceSweeps; ++i) {
+      const int at = start + i * kSweepBytes;
+      Rows::store(row + at, bytes - at, packets[i]);
+    }
+  }
+}
+
+}  // namespace commd::gpu

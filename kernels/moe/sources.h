@@ -1,0 +1,109 @@
+// Reading what peers and the caller have left in memory, none of which is trusted.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/moe/plan.h"
+
+namespace commd {
+
+/// What a rank has read of a peer's Offer, with addresses for offsets.
+struct Source {
+  const std::byte* table;
+  const std::byte* rows;
+  Chunk chunk;  ///< Of the tokens that the rows are for.
+  int tokens;   ///< The peer's own.
+  int arena_rows;
+
+  [[nodiscard]] COMMD_HOST_DEVICE bool is_in_place() const { return chunk.ring_tokens == 0; }
+
+  /// For a dispatch.
+  [[nodiscard]] COMMD_HOST_DEVICE Choice choice(int index) const {
+    const std::uint64_t bits = load_shared(reinterpret_cast<const std::uint64_t*>(table)[index]);
+    return {static_cast<std::int32_t>(bits), float_of(bits >> 32)};
+  }
+
+  /// For a combine: sets `part` if the peer has one for token `index` of the chunk. False if it
+  /// names a row that is not there.
+  COMMD_HOST_DEVICE bool find_part(int index, int record_bytes, const std::byte*& part) const {
+    const int row = load_shared(reinterpret_cast<const std::int32_t*>(table)[chunk.first + index]);
+    if (is_in_place() && row >= arena_rows) return false;
+    if (row >= 0)
+      part = rows + std::int64_t{is_in_place() ? row : chunk.place(index)} * record_bytes;
+    return true;
+  }
+};
+
+/// Checks an offer from `peer` that has been copied out of the slot, and fills in `source`.
+/// Returns the fault's kind if it cannot be followed.
+COMMD_HOST_DEVICE inline FaultKind follow_offer(const MoeOp& op, const MoePlan& plan,
+                                                const Group& group, const PeerArenas& arenas,
+                                                const Slot& slot, int peer, int block,
+                                                std::uint32_t stamp, const Offer& offer,
+                                                Source& source) {
+  if (offer.planes != plan.offer.planes) return FaultKind::kOtherPayload;
+  if (offer.stamp != stamp) return FaultKind::kStaleHandle;
+  const bool combines = op.kind == OpKind::kCombine;
+  if (offer.tokens > op.max_tokens)
+    return combines ? FaultKind::kStaleHandle : FaultKind::kTooManyTokens;
+
+  const RankStatus& status = group.status->ranks[group.rank];
+  const auto in_slot = [&](std::int64_t offset, std::int64_t bytes) {
+    return is_mapped(offset, bytes, group.slot_bytes, status.mapped_slot_bytes);
+  };
+  const int tokens = combines ? op.tokens : offer.tokens;
+  const std::int64_t choices = std::int64_t{offer.tokens} * op.top_k;
+  const bool in_place = combines && offer.ring_tokens == 0;
+  const bool sound =
+      offer.tokens >= 0 && (offer.ring_tokens > 0 || in_place) &&
+      in_slot(offer.table_offset, combines ? std::int64_t{tokens} * 4 : choices * 8) &&
+      (op.weighting != Weighting::kGiven || in_slot(kMoeTablesOffset, choices * 4)) &&
+      (in_place ? is_mapped(offer.rows_offset, std::int64_t{offer.arena_rows} * plan.record_bytes,
+                            arenas.bytes, status.mapped_arena_bytes)
+                : in_slot(offer.rows_offset, Chunk::places(tokens, plan.blocks, offer.ring_tokens) *
+                                                 plan.record_bytes));
+  if (!sound) return FaultKind::kBadOffer;
+  const auto* base = reinterpret_cast<const std::byte*>(&slot);
+  source = {base + offer.table_offset, (in_place ? arenas.bases[peer] : base) + offer.rows_offset,
+            Chunk(tokens, block, plan.blocks, offer.ring_tokens), offer.tokens, offer.arena_rows};
+  return FaultKind::kNone;
+}
+
+/// Fails `round` for what follow_offer() found.
+template <class Round>
+COMMD_HOST_DEVICE void refuse_offer(Round& round, const MoeOp& op, FaultKind kind, int peer,
+                                    const Offer& offer) {
+  round.refuse(kind, only(peer) | (kind == FaultKind::kStaleHandle ? only(op.rank) : 0),
+               offer.tokens, op.max_tokens);
+}
+
+/// HandleHead::stamp of the handle that a call was given, or 0 if that is not fit for the call.
+COMMD_HOST_DEVICE inline std::uint32_t read_stamp(const MoeOp& op, const MoePlan& plan) {
+  const HandleHead* head = op.as<HandleHead>(MoeOp::kOldHandle);
+  if (head == nullptr) return 0;
+  const std::uint32_t stamp = load_shared(head->stamp);
+  return load_shared(head->seal) == plan.seal ? stamp : 0;
+}
+
+/// A row of a combine's input, and what it is multiplied by.
+struct Share {
+  int row;  ///< Negative if there is none. It may be too large.
+  float weight;
+};
+
+/// What choice `k` of a token of `peer`, whose slot is `slot`, adds to this rank's part.
+COMMD_HOST_DEVICE inline Share read_share(const MoeOp& op, const MoePlan& plan, const Slot& slot,
+                                          int peer, int token, int k) {
+  const std::int32_t* handle = op.as<std::int32_t>(MoeOp::kOldHandle);
+  const int choice = (peer * op.max_tokens + token) * op.top_k + k;
+  const int row = load_shared(handle[plan.handle.choice_rows + choice]);
+  if (op.weighting == Weighting::kNone) return {(row & HandleLayout::kRepeat) == 0 ? row : -1, 1};
+  const auto* given = reinterpret_cast<const std::int32_t*>(&slot) + kMoeTablesOffset / 4;
+  const std::int32_t weight =
+      load_shared(op.weighting == Weighting::kGiven ? given[token * op.top_k + k]
+                                                    : handle[plan.handle.choice_weights + choice]);
+  return {row & ~HandleLayout::kRepeat, float_of(weight)};
+}
+
+}  // namespace commd
