@@ -12,6 +12,7 @@ add_executable(unit_tests
   unit/launch_choice_test.cc
   unit/layout_test.cc
   unit/mailbox_test.cc
+  unit/moe_test.cc
   unit/plan_test.cc
   unit/rig.cc)
 target_link_libraries(unit_tests PRIVATE commd_test_support commd_daemon)

@@ -101,6 +101,7 @@ def rank_main(rank, store, options):
     }
 
     def run(case):
+        torch.cuda.empty_cache()
         tokens = contenders.Tokens(case)
         line_up()
         if case.contender == "FlashInfer":

@@ -78,8 +78,11 @@ class Tokens:
 
 
 def decode(codes, scales, out):
-    values = codes.flatten(0, -2).unflatten(1, (-1, 128)).float() * scales.flatten(0, -2)[..., None]
-    out.copy_(values.round_().view(out.shape))
+    """In pieces, since eight ranks share the GPU's memory."""
+    pieces = (tensor.flatten(0, -2).split(4096) for tensor in (codes, scales, out))
+    for some_codes, some_scales, some_out in zip(*pieces, strict=True):
+        values = some_codes.unflatten(1, (-1, 128)).float() * some_scales[..., None]
+        some_out.copy_(values.round_().flatten(1))
 
 
 class Commd:

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "commd/error.h"
+#include "kernels/moe/plan.h"
 #include "proto/ipc/mailbox.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name
@@ -16,17 +17,27 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   Post post{};
   if (!mailbox.read(0, post)) return 0;
   try {
-    const AllReduceOp op = post.decode({staging, arena});
     const auto require_inside = [&](const std::byte* operand, std::int64_t bytes) {
       const auto within = [&](std::span<const std::byte> region) {
         return operand >= region.data() && bytes <= region.data() + region.size() - operand;
       };
-      if (op.tokens > 0 && !within(staging) && !within(arena)) std::abort();
+      if (bytes > 0 && !within(staging) && !within(arena)) std::abort();
     };
+    if (is_moe(post.signature.kind())) {
+      const MoeOp op = post.decode_moe({staging, arena}, 1, 3);
+      for (int operand = 0; operand < MoeOp::kOperands; ++operand) {
+        if (op.bytes(operand) < 0) std::abort();
+        if (op.at[operand] != nullptr) require_inside(op.at[operand], op.bytes(operand));
+      }
+      const MoePlan plan = make_plan(op, {.slot_bytes = 2 * kMiB}, {132}, {}, false);
+      if (plan.reach_bytes < kMoeTablesOffset || plan.wave_tokens < 1) std::abort();
+      return 0;
+    }
+    const AllReduceOp op = post.decode({staging, arena});
     if (op.hidden < 1 || op.hidden > kMaxHidden || op.tokens < 0) std::abort();
     require_inside(op.input, op.tensor_bytes());
     require_inside(op.output, op.tensor_bytes());
-    if (!op.has_norm()) return 0;
+    if (!op.has_norm() || op.tokens == 0) return 0;
     require_inside(op.weight, op.weight_bytes());
     require_inside(op.residual_out, op.tensor_bytes());
     if (op.residual != nullptr) require_inside(op.residual, op.tensor_bytes());

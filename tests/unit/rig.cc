@@ -7,11 +7,13 @@
 #include "kernels/all_reduce/host.h"
 #include "kernels/core/fault_report.h"
 #include "kernels/core/host_round.h"
+#include "kernels/moe/host.h"
 
 #ifdef COMMD_CUDA
 #include <cuda_runtime_api.h>
 
 #include "kernels/all_reduce/cuda.h"
+#include "kernels/moe/cuda.h"
 #endif
 
 namespace commd::testing {
@@ -27,6 +29,7 @@ Rig::Rig(Place place, int world_size, std::int64_t slot_bytes)
     cudaDeviceGetAttribute(&share_.sm_count, cudaDevAttrMultiProcessorCount, 0);
     gpu::load_gate_kernels();
     gpu::load_all_reduce_kernels();
+    gpu::load_moe_kernels();
   }
 #endif
   const auto keep = [&](std::shared_ptr<std::byte> block) {
@@ -82,6 +85,19 @@ void Rig::enqueue(int rank, const AllReduceOp& op) {
 #ifdef COMMD_CUDA
     if (place_ == Place::kHost) return;
     gpu::launch_all_reduce(op, group(rank), share_, static_cast<gpu::Stream>(stream(rank)));
+#endif
+  });
+}
+
+void Rig::enqueue(int rank, const MoeOp& op, Half half) {
+  validate(op);
+  const MoePlan plan = make_plan(op, group(rank), share_, {}, half != Half::kWhole);
+  queues_.at(rank).emplace_back([=, this] {
+    if (place_ == Place::kHost && half != Half::kSend) host::run_moe(op, plan, group(rank), {});
+#ifdef COMMD_CUDA
+    if (place_ == Place::kHost) return;
+    gpu::launch_moe(op, plan, half, group(rank), share_, {},
+                    static_cast<gpu::Stream>(stream(rank)));
 #endif
   });
 }

@@ -11,6 +11,7 @@
 #include "commd/error.h"
 #include "kernels/all_reduce/op.h"
 #include "kernels/core/group.h"
+#include "kernels/moe/op.h"
 #include "tests/support/memory.h"
 
 namespace commd::testing {
@@ -34,6 +35,8 @@ class Rig {
 
   // Each adds a step to a rank's queue, which run() works through.
   void enqueue(int rank, const AllReduceOp& op);
+  /// On the host, the receive does all of a call that is split.
+  void enqueue(int rank, const MoeOp& op, Half half = Half::kWhole);
   void reject(int rank);
   void pause(int rank, int milliseconds);
   void run();
