@@ -14,6 +14,7 @@ struct Capacity {
   std::int64_t staging_bytes = 0;
   std::int64_t arena_bytes = 0;
   bool suspended = false;
+  std::uint64_t generation = 0;
 
   static Capacity of(const v1::Membership& membership);
 

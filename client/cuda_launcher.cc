@@ -173,6 +173,24 @@ class CudaLauncher final : public Launcher {
     gpu::launch_token_counts(op, memory_.group, static_cast<Stream>(stream));
   }
 
+  void poison_outputs(const MoeOp& op, void* handle) override {
+    const gpu::DeviceScope scope(memory_.device);
+    auto* stream = static_cast<Stream>(handle);
+    order_.run(stream, [&](bool) {
+      for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand) {
+        if (op.at[operand] == nullptr) continue;
+        check_runtime(cudaMemsetAsync(op.at[operand], MoeOp::poison(operand),
+                                      op.poisoned_bytes(operand), stream),
+                      "poison the outputs");
+      }
+    });
+  }
+
+  void follow(void* stream) override {
+    const gpu::DeviceScope scope(memory_.device);
+    order_.run(static_cast<Stream>(stream), [](bool) {});
+  }
+
   void reject(void* handle) override {
     const gpu::DeviceScope scope(memory_.device);
     auto* stream = static_cast<Stream>(handle);

@@ -51,6 +51,8 @@ class HostLauncher final : public Launcher {
     host::count_tokens(op, memory_.group);
   }
 
+  void poison_outputs(const MoeOp& op, void* /*stream*/) override { host::poison_outputs(op); }
+  void follow(void* /*stream*/) override {}
   void reject(void* /*stream*/) override { host::count_rejection(memory_.group); }
 
   [[nodiscard]] bool fits(const AllReduceOp& op, const Capacity& capacity) const override {

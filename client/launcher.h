@@ -21,6 +21,9 @@ class Launcher {
   /// On the host, the receive does all of a call that is split.
   virtual void run(const MoeCall& call, Half half, void* stream) = 0;
   virtual void run(const TokenCountsOp& op, void* stream) = 0;
+  virtual void poison_outputs(const MoeOp& op, void* stream) = 0;
+  /// Makes `stream` wait for the last call.
+  virtual void follow(void* stream) = 0;
   virtual void reject(void* stream) = 0;
 
   // From any thread, at any time.

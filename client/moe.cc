@@ -72,6 +72,10 @@ void MoeBuffer::receive(void* stream) {
   impl().with_rank([&](Rank& open) { open.receive(stream); });
 }
 
+void MoeBuffer::follow(void* stream) {
+  impl().with_rank([&](Rank& open) { open.follow(stream); });
+}
+
 MoeHandle MoeBuffer::count_rows(const Routes& routes, const Arrangement& arrangement,
                                 const Tensor& words, const MoeOptions& options) {
   const MoeOp op = call(impl(), options, [&](const MoeSite& site) {

@@ -3,7 +3,6 @@
 #include "kernels/core/fail.h"
 #include "kernels/core/fault_report.h"
 #include "kernels/core/text.h"
-#include "kernels/moe/host.h"
 #include "proto/convert.h"
 
 namespace commd::client {
@@ -61,34 +60,50 @@ MoeSite Rank::site(const Capacity& capacity) const {
           attachment_.name()};
 }
 
-/// This runs even if the buffer has failed, since it is what poisons the outputs.
-void Rank::run_hook(void* stream) {
-  if (!hook_) return;
+/// This runs even if the buffer has failed, since it is what poisons the outputs. False if a reset
+/// has cut the call off.
+bool Rank::run_hook(void* stream) {
+  if (!hook_) return true;
   const bool capturing = launcher().is_capturing(stream);
   if (capturing && !hook_->captured)
     throw blame({ErrorCode::kConflict, "run the hook of the last call before capturing a graph"});
-  Hook hook = *std::exchange(hook_, std::nullopt);
+  Hook hook = *hook_;
+  hook_.reset();
   // The graph has ended without it, and will say so when it is replayed.
-  if (hook.captured && !capturing) return;
+  if (hook.captured && !capturing) return true;
   const Turnstile::Pass pass = turnstile_.admit_other();
+  if (!hook.captured && pass.capacity.generation != hook.generation) {
+    log(attachment_.name(),
+        "a reset came between a call and its hook, so its outputs are poisoned");
+    launcher().poison_outputs(hook.call.op, stream);
+    return false;
+  }
   if (device_ == kHostDevice) {
     // Nothing has been sent, so the memory may have changed.
     try {
       require_awake(pass.capacity);
       hook.call = plan_call(memory(), pass.capacity, hook.call.op, false);
     } catch (const Error&) {
-      host::poison_outputs(hook.call.op);
+      launcher().poison_outputs(hook.call.op, stream);
       if (!pass.capacity.suspended) launcher().reject(stream);
       throw;
     }
   }
   run(hook.call.op.kind, [&] { launcher().run(hook.call, Half::kReceive, stream); });
+  return true;
 }
 
 void Rank::receive(void* stream) {
   const std::lock_guard lock(launch_mutex_);
-  run_hook(stream);
+  if (!hook_) launcher().follow(stream);
+  if (!run_hook(stream))
+    throw blame({ErrorCode::kAborted, "it was reset between a call and its hook"});
   check();
+}
+
+void Rank::follow(void* stream) {
+  const std::lock_guard lock(launch_mutex_);
+  launcher().follow(stream);
 }
 
 void Rank::count_tokens(const TokenCountsOp& op, void* stream) {

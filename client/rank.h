@@ -63,7 +63,7 @@ class Rank {
     }();
     run(call.op.kind,
         [&] { launcher().run(call, options.hook ? Half::kSend : Half::kWhole, options.stream); });
-    if (options.hook) hook_.emplace(call, capturing);
+    if (options.hook) hook_ = Hook{call, pass.capacity.generation, capturing};
     return call.op;
   }
 
@@ -78,6 +78,7 @@ class Rank {
   }
 
   void receive(void* stream);
+  void follow(void* stream);
   void count_tokens(const TokenCountsOp& op, void* stream);
 
   void reject_call(void* stream);
@@ -105,8 +106,8 @@ class Rank {
  private:
   /// A call that has been sent and not received.
   struct Hook {
-    Hook(const MoeCall& call, bool captured) : call(call), captured(captured) {}
     MoeCall call;
+    std::uint64_t generation;
     bool captured;
   };
 
@@ -116,7 +117,7 @@ class Rank {
   void require_awake(const Capacity& capacity);
   Turnstile::Pass admit_any_size(bool capturing);
   [[nodiscard]] MoeSite site(const Capacity& capacity) const;
-  void run_hook(void* stream);
+  bool run_hook(void* stream);
   [[noreturn]] void fail_launch(const Error& error);
 
   template <class Enqueue>

@@ -8,7 +8,7 @@ namespace commd::client {
 Capacity Capacity::of(const v1::Membership& membership) {
   const v1::Layout& layout = membership.layout();
   return {shape_of(membership.spec()), size_bytes(layout.slot()), size_bytes(layout.staging()),
-          size_bytes(layout.arena()), membership.suspended()};
+          size_bytes(layout.arena()),  membership.suspended(),    membership.generation()};
 }
 
 Turnstile::Pass::~Pass() {

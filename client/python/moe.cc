@@ -184,6 +184,9 @@ void bind_moe(nb::module_& module) {
           "receive",
           [](MoeBuffer& self, std::uintptr_t stream) { self.receive(as_stream(stream)); },
           Unlocked())
+      .def(
+          "follow", [](MoeBuffer& self, std::uintptr_t stream) { self.follow(as_stream(stream)); },
+          Unlocked())
       .def("count_rows", &count_rows)
       .def("count_tokens", &count_tokens)
       .def("sizes", &sizes, Unlocked());

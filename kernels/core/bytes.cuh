@@ -73,6 +73,7 @@ struct AnyBytes {
 /// For `threads` threads together, of which this is number `thread`.
 __device__ inline void fill_bytes(std::byte* to, std::int64_t count, std::uint8_t value,
                                   std::int64_t thread, std::int64_t threads) {
+#pragma unroll 1
   for (std::int64_t at = thread * kPacketBytes; at < count; at += threads * kPacketBytes)
     store_bytes(to + at, static_cast<int>(lesser<std::int64_t>(count - at, kPacketBytes)),
                 Packet::filled(value * 0x01010101U));

@@ -6,11 +6,12 @@
 #include "kernels/core/host_wait.h"
 
 namespace commd::host {
-namespace {
 
 std::uint64_t now_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
+
+namespace {
 
 bool may_pass_guard(StatusPage& status, const Waiter& waiter, std::int64_t reach_bytes) {
   Fault fault;

@@ -8,6 +8,8 @@
 
 namespace commd::host {
 
+std::uint64_t now_ns();
+
 /// One operation's stay inside its rank's gate.
 class Visit {
  public:

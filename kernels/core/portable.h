@@ -34,6 +34,24 @@ COMMD_HOST_DEVICE constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+/// Divides by multiplying, which a GPU does ten times sooner. It is exact while the dividend times
+/// `value` is below 2^31.
+struct Divisor {
+  int value = 1;
+  std::uint32_t reciprocal = (1U << 31) + 1;
+
+  static Divisor of(int value) { return {value, (1U << 31) / (value > 0 ? value : 1) + 1}; }
+  [[nodiscard]] COMMD_HOST_DEVICE int quotient(int dividend) const {
+    return static_cast<int>(std::uint64_t{reciprocal} * static_cast<std::uint32_t>(dividend) >> 31);
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE int remainder(int dividend) const {
+    return dividend - quotient(dividend) * value;
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE int ceiling(int dividend) const {
+    return quotient(dividend + value - 1);
+  }
+};
+
 template <class T>
 COMMD_HOST_DEVICE constexpr T lesser(T a, T b) {
   return b < a ? b : a;

@@ -20,37 +20,36 @@ class Combine {
       : op_(args.op),
         plan_(args.plan),
         link_(link),
-        own_waves_(plan_.is_in_place()
-                       ? 0
-                       : link.count_waves(state().tokens[lane() % kMaxRanks], plan_.wave_tokens)) {}
+        most_tokens_(plan_.is_in_place() ? 0 : most_tokens()),
+        own_waves_(plan_.wave_tokens.ceiling(most_tokens_)) {}
 
   __device__ __forceinline__ bool send() {
     Round& round = link_.round();
     write_tables();
     const bool given = op_.weighting == Weighting::kGiven;
-    if (given) {
-      if (!round.sync()) return false;
-      if (Link::is_envoy()) announce(0);
-      if (!hear_peers() || !round.sync()) return false;
-    }
     const int waves = min(own_waves_, plan_.first_waves);
-    for (int wave = -1; wave < waves; ++wave) {
-      if (wave + 1 < waves) plan_stage(wave + 1);
+#pragma unroll 1
+    for (int wave = given ? -2 : -1; wave < waves; ++wave) {
+      // The owners' weights must be there before anything is planned.
+      if (given && wave == -1 && !hear_peers()) return false;
+      if (wave >= -1 && wave + 1 < waves) plan_stage(wave + 1);
       if (wave >= 0) link_.share_pieces(stage_pieces(wave), [&](int piece) { stage(wave, piece); });
+      if (wave >= 0 && wave + 1 == waves) break;
       if (!round.sync()) return false;
+      if (Link::is_envoy() && wave == (given ? -2 : -1)) link_.announce(own_waves_);
     }
-    if (Link::is_envoy()) given ? link_.publish(waves, own_waves_) : announce(waves);
-    return true;
+    return link_.finish_send(own_waves_);
   }
 
   __device__ __forceinline__ void receive() {
     Round& round = link_.round();
-    if (!hear_peers() || !round.sync()) return;
+    if (!hear_peers()) return;
     const unsigned in_place =
         __ballot_sync(kAllLanes, lane() < op_.world_size && Link::source(lane()).is_in_place());
-    wave_tokens_ =
+    const Divisor wave_tokens =
         __popc(in_place) == op_.world_size ? plan_.in_place_wave_tokens : plan_.wave_tokens;
-    link_.stream(*this, link_.count_offered_waves(wave_tokens_), own_waves_);
+    wave_tokens_ = wave_tokens.value;
+    link_.stream(*this, wave_tokens.ceiling(most_tokens()), own_waves_);
     if (round.ok() && in_place != 0) link_.part();
   }
 
@@ -59,10 +58,11 @@ class Combine {
   /// A warp for each token of each rank, with a lane for each choice.
   __device__ __forceinline__ void plan_stage(int wave) {
     Staged& planned = state().staged[wave % 2];
-    for (int entry = warp(); !Link::is_envoy() && entry < op_.world_size * plan_.wave_tokens;
+#pragma unroll 1
+    for (int entry = warp(); !Link::is_envoy() && entry < op_.world_size * places_in(wave);
          entry += kEnvoy) {
-      const int peer = entry % op_.world_size;
-      const int index = wave * plan_.wave_tokens + entry / op_.world_size;
+      const int peer = plan_.ranks.remainder(entry);
+      const int index = wave * plan_.wave_tokens.value + plan_.ranks.quotient(entry);
       const Chunk chunk = chunk_of(peer);
       Share share{-1};
       if (index < chunk.count && lane() < op_.top_k)
@@ -78,31 +78,30 @@ class Combine {
     }
   }
 
-  [[nodiscard]] __device__ int stage_pieces(int /*wave*/) const {
-    return op_.world_size * plan_.wave_tokens * pieces(kStageSweeps);
+  [[nodiscard]] __device__ int stage_pieces(int wave) const {
+    return op_.world_size * places_in(wave) * plan_.stage_pieces.value;
   }
 
   __device__ __forceinline__ void stage(int wave, int piece) const {
     const Staged& planned = state().staged[wave % 2];
-    const int entry = piece / pieces(kStageSweeps);
+    const int entry = plan_.stage_pieces.quotient(piece);
     const int count = planned.counts[entry];
     if (count == 0) return;
-    const int start =
-        piece % pieces(kStageSweeps) * kStageSweeps * kSweepBytes + lane() * kPacketBytes;
-    Values<Format> sums[kStageSweeps];
+    const int start = plan_.stage_pieces.remainder(piece) * kPieceBytes + lane() * kPacketBytes;
+    Values<Format> sums[kPieceSweeps];
 #pragma unroll
     for (Values<Format>& sum : sums) sum = Values<Format>::negative_zero();
 #pragma unroll 1
     for (int first = 0; first < count; first += kStageRows) {
       const Share* shares = planned.shares + entry * op_.top_k + first;
-      Packet packets[kStageRows][kStageSweeps] = {};
+      Packet packets[kStageRows][kPieceSweeps] = {};
 #pragma unroll
       for (int j = 0; j < kStageRows; ++j) {
         if (first + j >= count) break;
         const std::byte* row =
             op_.at[MoeOp::kInput] + std::int64_t{shares[j].row} * plan_.input_bytes;
 #pragma unroll
-        for (int i = 0; i < kStageSweeps; ++i)
+        for (int i = 0; i < kPieceSweeps; ++i)
           packets[j][i] = Rows::load(row + start + i * kSweepBytes,
                                      plan_.input_bytes - start - i * kSweepBytes);
       }
@@ -110,12 +109,12 @@ class Combine {
       for (int j = 0; j < kStageRows; ++j) {
         if (first + j >= count) break;
 #pragma unroll
-        for (int i = 0; i < kStageSweeps; ++i) sums[i].add(packets[j][i], shares[j].weight);
+        for (int i = 0; i < kPieceSweeps; ++i) sums[i].add(packets[j][i], shares[j].weight);
       }
     }
     auto* record = link_.in_slot<Packet>(op_.rank, planned.records[entry] + start);
 #pragma unroll
-    for (int i = 0; i < kStageSweeps; ++i) {
+    for (int i = 0; i < kPieceSweeps; ++i) {
       if (start + i * kSweepBytes < plan_.record_bytes) record[i * kWarpSize] = sums[i].rounded();
     }
   }
@@ -123,6 +122,7 @@ class Combine {
   /// A warp for each of this rank's tokens, with a lane for each peer.
   __device__ __forceinline__ void plan_pull(int wave) {
     Pulled& planned = state().pulled[wave % 2];
+#pragma unroll 1
     for (int entry = kEnvoy - 1 - warp(); entry >= 0 && entry < tokens_in(wave); entry += kEnvoy) {
       const std::byte* part = nullptr;
       if (lane() < op_.world_size &&
@@ -134,12 +134,14 @@ class Combine {
     }
   }
 
-  [[nodiscard]] __device__ int pull_pieces(int wave) const { return tokens_in(wave) * pieces(1); }
+  [[nodiscard]] __device__ int pull_pieces(int wave) const {
+    return tokens_in(wave) * plan_.pull_pieces.value;
+  }
 
   __device__ __forceinline__ void pull(int wave, int piece) const {
     const Pulled& planned = state().pulled[wave % 2];
-    const int entry = piece / pieces(1);
-    const int at = piece % pieces(1) * kSweepBytes + lane() * kPacketBytes;
+    const int entry = plan_.pull_pieces.quotient(piece);
+    const int at = plan_.pull_pieces.remainder(piece) * kSweepBytes + lane() * kPacketBytes;
     const int left = plan_.input_bytes - at;
     if (left <= 0) return;
     const int count = planned.counts[entry];
@@ -160,7 +162,7 @@ class Combine {
       Packet packets[kPullRows] = {};
 #pragma unroll
       for (int j = 0; j < kPullRows; ++j) {
-        if (first + j < count) packets[j] = peek(reinterpret_cast<const Packet*>(parts[j] + at));
+        if (first + j < count) packets[j] = load_staged(parts[j] + at);
       }
 #pragma unroll
       for (int j = 0; j < kPullRows; ++j) {
@@ -173,7 +175,6 @@ class Combine {
 
  private:
   // How many loads a lane has in flight: a token has few rows on one rank, and many parts.
-  static constexpr int kStageSweeps = 2;
   static constexpr int kStageRows = 2;
   static constexpr int kPullRows = 6;
 
@@ -199,10 +200,6 @@ class Combine {
     return block_state;
   }
 
-  [[nodiscard]] __device__ int pieces(int sweeps) const {
-    return ceil_div(plan_.record_bytes, sweeps * kSweepBytes);
-  }
-
   [[nodiscard]] __device__ Chunk chunk_of(int peer) const {
     return {min(max(state().tokens[peer], 0), op_.max_tokens), block(), plan_.blocks,
             plan_.offer.ring_tokens};
@@ -225,36 +222,39 @@ class Combine {
       auto* table = link_.in_slot<std::int32_t>(op_.rank, plan_.offer_to(peer).table_offset);
       const std::int32_t* rows =
           op_.as<std::int32_t>(MoeOp::kOldHandle) + plan_.handle.token_rows + peer * op_.max_tokens;
-#pragma unroll 4
+#pragma unroll 2
       for (int token = chunk.first + lane(); token < chunk.first + chunk.count; token += kWarpSize)
         table[token] = __ldcg(rows + token);
     }
     if (op_.weighting != Weighting::kGiven) return;
     const Chunk own(op_.tokens, block(), plan_.blocks, 0);
+#pragma unroll 1
     for (int i = own.first * op_.top_k + static_cast<int>(threadIdx.x);
          i < (own.first + own.count) * op_.top_k; i += kMoeThreads)
       link_.in_slot<float>(op_.rank, kMoeTablesOffset)[i] = op_.as<float>(MoeOp::kWeights)[i];
   }
 
-  __device__ void announce(int staged) const {
-    link_.make_offers();
-    link_.publish(staged, own_waves_);
+  [[nodiscard]] __device__ int most_tokens() const {
+    return link_.most_of([&](int peer) { return chunk_of(peer).count; });
   }
 
-  /// False if the block has failed. Otherwise the next barrier gives it every Link::source().
+  /// Each rank has at most this many tokens in a wave that is staged.
+  [[nodiscard]] __device__ int places_in(int wave) const {
+    return min(most_tokens_ - wave * plan_.wave_tokens.value, plan_.wave_tokens.value);
+  }
+
   __device__ __forceinline__ bool hear_peers() {
-    link_.hear_offers();
-    if (!link_.round().sync()) return false;
-    const int peer = warp();
-    if (peer < op_.world_size && link_.follow(peer) &&
-        Link::offer(peer).tokens != state().tokens[peer])
-      refuse(peer);
-    return true;
+    if (!link_.hear_offers([] {})) return false;
+    const int peer = lane();
+    const bool differs = peer < op_.world_size && Link::source(peer).tokens != state().tokens[peer];
+    if (differs && warp() == 0) refuse(peer);
+    return __any_sync(kAllLanes, differs) == 0;
   }
 
   const MoeOp& op_;
   const MoePlan& plan_;
   Link& link_;
+  int most_tokens_;  // That are staged for any rank.
   int own_waves_;
   int wave_tokens_ = 0;  // Of the waves that are pulled.
 };

@@ -63,10 +63,15 @@ __global__ void __launch_bounds__(kMoeThreads)
                kMoeThreads);
 }
 
-/// The combines are in the order of DType.
+/// In the order of DType.
 template <class Rows>
-constexpr std::array kKernels{exchange<Combine<BFloat16, Rows>>, exchange<Combine<Float16, Rows>>,
-                              exchange<Combine<Float32, Rows>>, exchange<Dispatch<Rows>>};
+constexpr std::array kCombines{exchange<Combine<BFloat16, Rows>>, exchange<Combine<Float16, Rows>>,
+                               exchange<Combine<Float32, Rows>>};
+
+constexpr std::array kDispatches{
+    exchange<Dispatch<WholePackets, FixedWire<Quantisation::kNone>>>,
+    exchange<Dispatch<WholePackets, FixedWire<Quantisation::kFp8Block>>>,
+    exchange<Dispatch<AnyBytes, AnyWire>>};
 
 /// This may differ between ranks, so it picks the kernel but never changes the plan.
 bool has_whole_packets(const MoeOp& op) {
@@ -77,29 +82,41 @@ bool has_whole_packets(const MoeOp& op) {
   return bits % kPacketBytes == 0;
 }
 
+auto kernel_for(const MoeOp& op) {
+  const bool whole = has_whole_packets(op);
+  if (op.kind == OpKind::kCombine)
+    return (whole ? kCombines<WholePackets> : kCombines<AnyBytes>).at(static_cast<int>(op.dtype));
+  if (whole && op.quantisation == Quantisation::kNone) return kDispatches[0];
+  const bool common =
+      whole && op.quantisation == Quantisation::kFp8Block && op.dtype == DType::kBFloat16;
+  return kDispatches[common ? 1 : 2];
+}
+
 }  // namespace
 
 bool load_moe_kernels() {
   load_kernel(reinterpret_cast<const void*>(count_tokens));
-  load_kernels(kKernels<AnyBytes>);
-  return load_kernels(kKernels<WholePackets>);
+  load_kernels(kCombines<AnyBytes>);
+  load_kernels(kCombines<WholePackets>);
+  return load_kernels(kDispatches);
 }
 
 void launch_moe(const MoeOp& op, const MoePlan& plan, Half half, const Group& group,
                 const GpuShare& share, const PeerArenas& arenas, Stream stream,
                 const Completion& completion) {
+  // That the peers have sent does not show that their receives have SMs.
+  const bool may_release =
+      op.programmatic_launch && (half != Half::kReceive || share.ranks_per_gpu == 1);
   const MoeArgs args{
-      {group, op.signature(plan.blocks), completion, new_badge(), op.bytes(MoeOp::kInput),
-       plan.reach_bytes, choose_release(op.programmatic_launch, share, completion)},
+      {group, op.signature(plan.blocks.value), completion, new_badge(), op.bytes(MoeOp::kInput),
+       plan.reach_bytes, choose_release(may_release, share, completion)},
       op,
       plan,
       arenas,
       half};
-  const auto& kernels = has_whole_packets(op) ? kKernels<WholePackets> : kKernels<AnyBytes>;
-  const auto kernel =
-      op.kind == OpKind::kCombine ? kernels.at(static_cast<int>(op.dtype)) : kernels.back();
-  check_runtime(launch(kernel, plan.blocks, kMoeThreads, stream, op.programmatic_launch, args),
-                "launch the dispatch or combine");
+  check_runtime(
+      launch(kernel_for(op), plan.blocks.value, kMoeThreads, stream, op.programmatic_launch, args),
+      "launch the dispatch or combine");
 }
 
 void launch_token_counts(const TokenCountsOp& op, const Group& group, Stream stream) {

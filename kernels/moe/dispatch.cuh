@@ -6,7 +6,7 @@
 namespace commd::gpu {
 
 /// A block's part of a dispatch, or of a count of rows.
-template <class Rows>
+template <class Rows, class Wire>
 class Dispatch {
  public:
   static __device__ void prepare(const MoeArgs& args) {
@@ -25,37 +25,33 @@ class Dispatch {
   __device__ __forceinline__ bool send() {
     Round& round = link_.round();
     placing_.count(own_);
-    const bool scans = op_.needs_tensor_largest();
+    const bool scans = needs_largest();
     if (scans) {
       for (std::int64_t token = own_.first + warp(); token < own_.first + own_.count;
            token += kEnvoy + 1)
         atomicMax(&state().largest,
                   largest_of_row(op_.dtype, op_.at[MoeOp::kInput] + token * plan_.input_bytes,
                                  plan_.input_bytes));
-      if (!round.sync()) return false;
-      if (Link::is_envoy()) announce(0);
-      if (!share_largest()) return false;
     }
-    const int tokens =
-        op_.kind == OpKind::kCountRows ? 0 : min(own_.count, plan_.first_waves * plan_.wave_tokens);
-    link_.share_pieces(tokens * input_pieces(), [&](int piece) { stage(0, piece); });
     if (!round.sync()) return false;
-    if (Link::is_envoy())
-      scans ? link_.publish(plan_.first_waves, own_waves()) : announce(plan_.first_waves);
-    return true;
+    // The counts travel, and the peers plan, while the rows are staged.
+    if (Link::is_envoy()) {
+      placing_.send_counts();
+      link_.announce(own_waves(), state().largest);
+    }
+    if (scans && !share_largest()) return false;
+    const int tokens = min(own_.count, plan_.first_waves * plan_.wave_tokens.value);
+    link_.share_pieces(tokens * plan_.stage_pieces.value, [&](int piece) { stage(0, piece); });
+    return link_.finish_send(own_waves());
   }
 
   __device__ __forceinline__ void receive() {
-    Round& round = link_.round();
-    if (args_.half == Half::kReceive && op_.needs_tensor_largest() && !share_largest()) return;
-    link_.hear_offers();
-    placing_.gather_counts();
-    if (!round.sync()) return;
-    if (warp() < op_.world_size && link_.follow(warp())) placing_.place_runs(warp());
-    link_.stream(*this,
-                 op_.kind == OpKind::kCountRows ? 0 : link_.count_offered_waves(plan_.wave_tokens),
-                 own_waves());
-    if (round.ok() && op_.kind == OpKind::kDispatch) placing_.mark_unused_rows();
+    if (args_.half == Half::kReceive && needs_largest() && !share_largest()) return;
+    if (!link_.hear_offers([&] { placing_.gather_counts(); })) return;
+    placing_.describe_rows();
+    if (op_.kind == OpKind::kCountRows) return;
+    most_tokens_ = link_.most_of([](int peer) { return Link::source(peer).chunk.count; });
+    link_.stream(*this, plan_.wave_tokens.ceiling(most_tokens_), own_waves());
   }
 
   // The steps of Link::stream().
@@ -63,14 +59,16 @@ class Dispatch {
   __device__ void plan_stage(int /*wave*/) {}
 
   [[nodiscard]] __device__ int stage_pieces(int wave) const {
-    return min(own_.count - wave * plan_.wave_tokens, plan_.wave_tokens) * input_pieces();
+    return min(own_.count - wave * plan_.wave_tokens.value, plan_.wave_tokens.value) *
+           plan_.stage_pieces.value;
   }
 
   __device__ __forceinline__ void stage(int wave, int piece) const {
-    const int index = wave * plan_.wave_tokens + piece / input_pieces();
-    write_record<Rows>(args_, own_.first + index, piece % input_pieces(), state().largest,
-                       link_.in_slot<std::byte>(op_.rank, plan_.offer.rows_offset) +
-                           own_.place(index) * plan_.record_bytes);
+    const int index = wave * plan_.wave_tokens.value + plan_.stage_pieces.quotient(piece);
+    write_record<Rows, Wire>(args_, own_.first + index, plan_.stage_pieces.remainder(piece),
+                             state().largest,
+                             link_.in_slot<std::byte>(op_.rank, plan_.offer.rows_offset) +
+                                 own_.place(index) * plan_.record_bytes);
   }
 
   /// Warp r plans rank r's tokens.
@@ -78,18 +76,24 @@ class Dispatch {
     const int peer = warp();
     if (peer >= op_.world_size) return;
     const Source& source = Link::source(peer);
-    const int first = wave * plan_.wave_tokens;
-    const int count = min(source.chunk.count - first, plan_.wave_tokens);
+    const int first = wave * plan_.wave_tokens.value;
+    const int count = min(source.chunk.count - first, plan_.wave_tokens.value);
     Wave& planned = state().waves[wave % 2];
-    Share* choices = planned.targets + peer * plan_.wave_tokens * op_.top_k;
-    for (int i = lane(); i < count * op_.top_k; i += kWarpSize) {
-      const Choice choice = source.choice((source.chunk.first + first) * op_.top_k + i);
+    Share* choices = planned.targets + peer * plan_.wave_tokens.value * op_.top_k;
+    const auto load = [&](int i) {
+      return i < count * op_.top_k ? source.choice((source.chunk.first + first) * op_.top_k + i)
+                                   : Choice{};
+    };
+    Choice choice = load(lane());
+    if (wave == 0 && !placing_.place_runs(peer)) return;
+#pragma unroll 1
+    for (int i = lane(); i < count * op_.top_k; choice = load(i += kWarpSize))
       choices[i] = {choice.expert, choice.weight};
-    }
     __syncwarp();
     // Ranks start on different peers, and a step's pieces go round them.
-    const int turn = (peer + op_.world_size - op_.rank) % op_.world_size;
-    for (int i = 0; i < plan_.wave_tokens; ++i) {
+    const int turn = peer - op_.rank + (peer < op_.rank ? op_.world_size : 0);
+#pragma unroll 1
+    for (int i = 0; i < places_in(wave); ++i) {
       Share* targets = choices + i * op_.top_k;
       const int rows =
           i < count ? placing_.place_token(peer, source.chunk.first + first + i, targets) : 0;
@@ -101,16 +105,17 @@ class Dispatch {
     }
   }
 
-  [[nodiscard]] __device__ int pull_pieces(int /*wave*/) const {
-    return op_.world_size * plan_.wave_tokens * wire_pieces();
+  [[nodiscard]] __device__ int pull_pieces(int wave) const {
+    return op_.world_size * places_in(wave) * plan_.pull_pieces.value;
   }
 
   __device__ __forceinline__ void pull(int wave, int piece) const {
     const Wave& planned = state().waves[wave % 2];
-    const Token token = planned.tokens[piece / wire_pieces()];
+    const Token token = planned.tokens[plan_.pull_pieces.quotient(piece)];
     if (token.rows == 0) return;
-    read_record<Rows>(args_, args_.round.group.slots + token.record, piece % wire_pieces(),
-                      planned.targets + token.first_target, token.rows);
+    read_record<Rows, Wire>(args_, args_.round.group.slots + token.record,
+                            plan_.pull_pieces.remainder(piece),
+                            planned.targets + token.first_target, token.rows);
   }
 
  private:
@@ -135,25 +140,19 @@ class Dispatch {
     return block_state;
   }
 
-  [[nodiscard]] __device__ int input_pieces() const {
-    return ceil_div(plan_.input_bytes, kPieceBytes);
+  [[nodiscard]] __device__ int places_in(int wave) const {
+    return min(most_tokens_ - wave * plan_.wave_tokens.value, plan_.wave_tokens.value);
   }
-  [[nodiscard]] __device__ int wire_pieces() const {
-    return ceil_div(plan_.wire_bytes[0], kPieceBytes);
+  [[nodiscard]] __device__ bool needs_largest() const {
+    return Wire::format(op_) == Quantisation::kFp8Tensor && op_.needs_tensor_largest();
   }
-  [[nodiscard]] __device__ int own_waves() const { return ceil_div(own_.count, plan_.wave_tokens); }
-
-  __device__ void announce(int staged) const {
-    placing_.send_counts();
-    link_.make_offers(state().largest);
-    link_.publish(staged, own_waves());
-  }
+  [[nodiscard]] __device__ int own_waves() const { return plan_.wave_tokens.ceiling(own_.count); }
 
   /// Gives the block the largest magnitude of all the rank's blocks.
   __device__ bool share_largest() {
     if (Link::is_envoy()) {
       __syncwarp();
-      for (int other = lane(); other < plan_.blocks; other += kWarpSize) {
+      for (int other = lane(); other < plan_.blocks.value; other += kWarpSize) {
         const Signal& signal = link_.from(op_.rank, other);
         link_.await(signal.staged, 0);
         atomicMax(&state().largest, load_shared(signal.offer.largest));
@@ -168,6 +167,7 @@ class Dispatch {
   Link& link_;
   Placing placing_;
   Chunk own_;
+  int most_tokens_ = 0;  // That any rank has in its chunk.
 };
 
 }  // namespace commd::gpu

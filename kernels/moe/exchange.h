@@ -21,6 +21,7 @@ inline constexpr int kMaxCounts = kMaxExperts + 2 * kMaxRanks;
 struct Offer {
   std::uint32_t planes;      ///< Stands for the widths of the planes.
   std::uint32_t stamp;       ///< Of the handle that the call was given.
+  std::uint32_t new_stamp;   ///< All ranks give a new handle that of rank 0's first block.
   std::int32_t tokens;       ///< The rank's own.
   std::int32_t ring_tokens;  ///< How many a block goes round. 0 if the rows are in the arena.
   std::int32_t arena_rows;
@@ -37,10 +38,15 @@ struct alignas(64) Signal {
   std::uint64_t pulled;
 
   [[nodiscard]] COMMD_HOST_DEVICE Offer read_offer() const {
-    return {load_shared(offer.planes),       load_shared(offer.stamp),
-            load_shared(offer.tokens),       load_shared(offer.ring_tokens),
-            load_shared(offer.arena_rows),   0,
-            load_shared(offer.table_offset), load_shared(offer.rows_offset)};
+    return {load_shared(offer.planes),
+            load_shared(offer.stamp),
+            load_shared(offer.new_stamp),
+            load_shared(offer.tokens),
+            load_shared(offer.ring_tokens),
+            load_shared(offer.arena_rows),
+            0,
+            load_shared(offer.table_offset),
+            load_shared(offer.rows_offset)};
   }
 };
 
@@ -80,9 +86,9 @@ struct Chunk {
   int first_place;
 
   Chunk() = default;
-  COMMD_HOST_DEVICE Chunk(int tokens, int block, int blocks, int ring_tokens)
+  COMMD_HOST_DEVICE Chunk(int tokens, int block, Divisor blocks, int ring_tokens)
       : ring_tokens(ring_tokens) {
-    const int size = ceil_div(tokens, blocks);
+    const int size = blocks.ceiling(tokens);
     first = lesser(block * size, tokens);
     count = lesser(size, tokens - first);
     first_place = block * lesser(size, ring_tokens);

@@ -17,8 +17,9 @@ struct HandleHead {
   std::int32_t rank_rows[kMaxRanks];    ///< Tokens received from each rank.
   std::int32_t rank_tokens[kMaxRanks];  ///< Tokens that each rank had.
 
-  static COMMD_HOST_DEVICE std::uint32_t stamp_of(std::uint64_t operation) {
-    return static_cast<std::uint32_t>(operation) | 1U << 31;
+  /// Operation numbers start again after a reset, so the time is in it too.
+  static COMMD_HOST_DEVICE std::uint32_t make_stamp(std::uint64_t operation, std::uint64_t now_ns) {
+    return static_cast<std::uint32_t>(operation + now_ns / 32) | 1U << 31;
   }
 };
 

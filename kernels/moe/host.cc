@@ -11,6 +11,7 @@ bool Link::trade_offers() {
   for (int peer = 0; round.ok() && peer < op.world_size; ++peer) {
     Offer offer = plan.offer_to(peer);
     offer.stamp = stamp;
+    offer.new_stamp = HandleHead::make_stamp(round.operation(), now_ns());
     in_slot<MoeSlot>(peer, 0)->signals[0][op.rank].offer = offer;
   }
   round.barrier();

@@ -79,7 +79,7 @@ class Combine {
 
   void stage(int first) const {
     for (int peer = 0; !plan_.is_in_place() && peer < op_.world_size; ++peer) {
-      const Chunk chunk(tokens_.at(peer), 0, 1, plan_.offer.ring_tokens);
+      const Chunk chunk(tokens_.at(peer), 0, {}, plan_.offer.ring_tokens);
       auto* ring = link_.in_slot<std::byte>(op_.rank, plan_.offer_to(peer).rows_offset);
       for (int token = first; token < link_.wave_end(first, chunk.count); ++token)
         stage_token(peer, token, ring + std::int64_t{chunk.place(token)} * plan_.record_bytes);

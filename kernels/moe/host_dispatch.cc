@@ -50,7 +50,7 @@ class Dispatch {
   }
 
   void stage(int first) const {
-    const Chunk chunk(op_.tokens, 0, 1, plan_.offer.ring_tokens);
+    const Chunk chunk(op_.tokens, 0, {}, plan_.offer.ring_tokens);
     for (std::int64_t token = first; token < link_.wave_end(first, op_.tokens); ++token) {
       std::byte* record = link_.in_slot<std::byte>(op_.rank, plan_.offer.rows_offset) +
                           std::int64_t{chunk.place(static_cast<int>(token))} * plan_.record_bytes;
@@ -103,7 +103,7 @@ class Dispatch {
   }
 
   bool place_runs() {
-    HandleHead head{HandleHead::stamp_of(link_.round.operation()), plan_.seal};
+    HandleHead head{link_.sources.front().new_stamp, plan_.seal};
     for (int peer = 0; peer < op_.world_size; ++peer) {
       count(peer);
       head.rank_rows[peer] = cursor(peer, 0);
@@ -117,7 +117,8 @@ class Dispatch {
     std::int64_t start = 0;
     std::int64_t expert_rows = 0;
     for (int local = 0; local < plan_.local_experts; ++local) {
-      const int rows = handle()[plan_.handle.expert_rows + local] = accumulate(1 + local, start);
+      const int rows = accumulate(1 + local, start);
+      handle()[plan_.handle.expert_rows + local] = rows;
       handle()[plan_.handle.expert_offsets + local] = static_cast<int>(start);
       const int run_rows = batched ? plan_.run_rows : round_up(rows, op_.alignment);
       if (op_.is_expanded()) leave_unused(start + rows, start + run_rows);

@@ -30,9 +30,9 @@ struct Link {
   bool stream(Stage stage, Pull pull) {
     int tokens = 0;
     for (const Source& source : sources) tokens = greater(tokens, source.tokens);
-    for (int first = 0; first < tokens; first += plan.wave_tokens) {
+    for (int first = 0; first < tokens; first += plan.wave_tokens.value) {
       if (first > 0 && !round.barrier()) return false;
-      stage(first + plan.wave_tokens);
+      stage(first + plan.wave_tokens.value);
       pull(first);
       if (!round.ok()) return false;
     }
@@ -41,7 +41,7 @@ struct Link {
 
   /// Where the wave from token `first` ends among `tokens`.
   [[nodiscard]] int wave_end(int first, int tokens) const {
-    return lesser(first + plan.wave_tokens, tokens);
+    return lesser(first + plan.wave_tokens.value, tokens);
   }
 };
 

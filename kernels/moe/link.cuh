@@ -17,8 +17,6 @@ namespace commd::gpu {
 inline constexpr int kMoeThreads = 1024;
 inline constexpr int kEnvoy = kMoeThreads / kWarpSize - 1;
 inline constexpr unsigned kAllLanes = ~0U;
-/// A packet for each lane.
-inline constexpr int kSweepBytes = kWarpSize * kPacketBytes;
 
 struct MoeArgs {
   RoundArgs round;
@@ -40,6 +38,12 @@ __device__ inline bool is_first_with(int key) {
   return place_among(__match_any_sync(kAllLanes, key)) == 0;
 }
 
+/// The envoy's acquire and a barrier order this after the peer's stores. The row will soon be dead,
+/// so L2 may drop it first.
+__device__ inline Packet load_staged(const std::byte* address) {
+  return Streamed::load<void>(address, 0, 0);
+}
+
 class Link {
  public:
   /// Comes before the Round, whose barrier it needs.
@@ -53,7 +57,6 @@ class Link {
 
   static __device__ bool is_envoy() { return warp() == kEnvoy; }
   static __device__ const Source& source(int peer) { return state().sources[peer]; }
-  static __device__ const Offer& offer(int peer) { return state().offers[peer]; }
 
   [[nodiscard]] __device__ Round& round() const { return round_; }
 
@@ -75,13 +78,16 @@ class Link {
       round_.refuse(FaultKind::kStaleHandle, only(round_.rank()));
   }
 
-  /// For the envoy, before its first publish().
-  __device__ void make_offers(std::uint32_t largest = 0) const {
-    if (lane() >= round_.world_size()) return;
-    Offer made = args_.plan.offer_to(lane());
-    made.stamp = state().stamp;
-    made.largest = largest;
-    to(lane()).offer = made;
+  /// For the envoy: makes the offers, before anything has been staged.
+  __device__ void announce(int own_waves, std::uint32_t largest = 0) const {
+    if (lane() < round_.world_size()) {
+      Offer made = args_.plan.offer_to(lane());
+      made.stamp = state().stamp;
+      made.largest = largest;
+      made.new_stamp = HandleHead::make_stamp(Round::operation(), now_ns());
+      to(lane()).offer = made;
+    }
+    publish(0, own_waves);
   }
 
   /// For the envoy. Releases all that the block did before its last barrier. `waves` is how many it
@@ -94,6 +100,13 @@ class Link {
     store_shared(to(lane()).pulled, progress(pulled));
   }
 
+  /// Ends a send. In a whole call, stream() tells the peers of the first waves.
+  __device__ bool finish_send(int own_waves) const {
+    if (args_.half == Half::kWhole) return true;
+    if (round_.sync() && is_envoy()) publish(args_.plan.first_waves, own_waves);
+    return round_.ok();
+  }
+
   /// Returns how far `word` had come.
   __device__ __forceinline__ int await(const std::uint64_t& word, int waves) {
     const std::uint64_t wanted = progress(waves);
@@ -102,35 +115,33 @@ class Link {
     return static_cast<int>(seen & Progress::kAll);
   }
 
-  /// Waits for every rank. After the next barrier, offer() has what they said.
-  __device__ void hear_offers() {
+  /// Waits for every rank, and fills in source(). False for the whole block if it has failed.
+  /// `meanwhile()` is for the warps other than the envoy.
+  template <class Meanwhile>
+  __device__ __forceinline__ bool hear_offers(Meanwhile meanwhile) {
     round_.meet_peers();
-    if (!is_envoy() || lane() >= round_.world_size()) return;
-    staged_ = await(from(lane()).staged, 0);
-    state().offers[lane()] = from(lane()).read_offer();
-  }
-
-  /// Fills in source(peer), for this warp at once and for the others after the next barrier. False
-  /// if the offer is not sound.
-  __device__ bool follow(int peer) {
-    if (lane() == 0) {
-      const FaultKind kind =
-          follow_offer(args_.op, args_.plan, args_.round.group, args_.arenas, round_.slot(peer),
-                       peer, block(), state().stamp, offer(peer), state().sources[peer]);
-      if (kind != FaultKind::kNone) refuse_offer(round_, args_.op, kind, peer, offer(peer));
+    const bool is_peer = lane() < round_.world_size();
+    FaultKind kind = FaultKind::kNone;
+    Offer offer{};
+    if (!is_envoy()) {
+      meanwhile();
+    } else if (is_peer) {
+      staged_ = await(from(lane()).staged, 0);
+      offer = from(lane()).read_offer();
+      kind =
+          follow_offer(args_.op, args_.plan, args_.round.group, args_.arenas, round_.slot(lane()),
+                       lane(), block(), state().stamp, offer, state().sources[lane()]);
     }
-    __syncwarp();
-    return __all_sync(kAllLanes, round_.ok());
+    // Ranks that make different calls make odd offers too, so that is reported first.
+    if (!round_.sync()) return false;
+    if (kind != FaultKind::kNone) refuse_offer(round_, args_.op, kind, lane(), offer);
+    return round_.sync();
   }
 
-  /// The most waves that this block has of any rank's tokens. Lane r passes rank r's token count.
-  [[nodiscard]] __device__ int count_waves(int tokens, int wave_tokens) const {
-    const Chunk chunk(min(max(tokens, 0), args_.op.max_tokens), block(), args_.plan.blocks, 0);
-    return ceil_div(__reduce_max_sync(kAllLanes, lane() < round_.world_size() ? chunk.count : 0),
-                    wave_tokens);
-  }
-  [[nodiscard]] __device__ int count_offered_waves(int wave_tokens) const {
-    return count_waves(offer(lane() % kMaxRanks).tokens, wave_tokens);
+  /// The greatest of each rank's `count(rank)`.
+  template <class Count>
+  [[nodiscard]] __device__ int most_of(Count count) const {
+    return __reduce_max_sync(kAllLanes, lane() < round_.world_size() ? count(lane()) : 0);
   }
 
   /// Every warp calls this, once between two barriers. One of them does `work(piece)` for each
@@ -155,12 +166,14 @@ class Link {
     const MoePlan& plan = args_.plan;
     const auto stages = [&](int wave) { return wave >= plan.first_waves && wave < own_waves; };
     round_.release_dependents();
+#pragma unroll 1
     for (int wave = -1; wave < waves; ++wave) {
       const int ahead = wave + kLeadWaves;
       const bool has_next = wave + 1 < waves;
-      if (is_envoy() && wave > 0 && has_next)
-        publish(max(ahead, plan.first_waves), own_waves, wave);
-      if (has_next && __all_sync(kAllLanes, round_.ok())) steps.plan_pull(wave + 1);
+      const bool has_news =
+          wave < 0 ? args_.half == Half::kWhole && own_waves > 0 : wave > 0 && has_next;
+      if (is_envoy() && has_news) publish(max(ahead, plan.first_waves), own_waves, max(wave, 0));
+      if (has_next) steps.plan_pull(wave + 1);
       if (stages(ahead + 1)) steps.plan_stage(ahead + 1);
       if (wave >= 0) {
         const int staged_pieces = stages(ahead) ? steps.stage_pieces(ahead) : 0;
@@ -185,7 +198,8 @@ class Link {
     publish(0, 0, Progress::kAll);
     if (lane() >= round_.world_size()) return;
     await(from(lane()).staged, 0);
-    if (args_.plan.is_in_place()) await(from(lane()).pulled, Progress::kAll);
+    if (args_.plan.is_in_place() || source(lane()).is_in_place())
+      await(from(lane()).pulled, Progress::kAll);
   }
 
   /// For a block that has failed, and so will not stay.
@@ -196,7 +210,6 @@ class Link {
 
  private:
   struct State {
-    Offer offers[kMaxRanks];
     Source sources[kMaxRanks];
     int next_piece;
     std::uint32_t stamp;

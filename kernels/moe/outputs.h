@@ -43,11 +43,13 @@ COMMD_HOST_DEVICE inline void store_choice(const MoeOp& op, int row, int k, Choi
 COMMD_HOST_DEVICE inline void mark_unused(const MoeOp& op, std::int64_t begin, std::int64_t end,
                                           int thread, int threads) {
   if (op.at[MoeOp::kSources] != nullptr) {
+    COMMD_NO_UNROLL
     for (std::int64_t row = begin + thread; row < end; row += threads)
       op.as<std::int32_t>(MoeOp::kSources)[row] = -1;
   }
   if (op.at[MoeOp::kOutIds] == nullptr && op.at[MoeOp::kOutWeights] == nullptr) return;
   const int width = op.is_expanded() ? 1 : op.top_k;
+  COMMD_NO_UNROLL
   for (std::int64_t index = begin * width + thread; index < end * width; index += threads) {
     store_id(op, index, ExpertIds::kNone);
     store_if_wanted(op, MoeOp::kOutWeights, index, 0.0F);

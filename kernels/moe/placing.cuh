@@ -12,6 +12,7 @@ class Placing {
  public:
   /// Comes before the Round, whose barrier it needs.
   static __device__ void prepare(const MoeArgs& args) {
+#pragma unroll 1
     for (int i = static_cast<int>(threadIdx.x); i < args.op.world_size * args.plan.columns;
          i += kMoeThreads)
       state().sent[i] = 0;
@@ -23,6 +24,7 @@ class Placing {
   /// Checks and counts the ids of the block's own tokens, and puts them in the slot.
   __device__ void count(const Chunk& chunk) {
     auto* table = link_.in_slot<Choice>(op_.rank, plan_.offer.table_offset);
+#pragma unroll 1
     for (int token = chunk.first + warp(); token < chunk.first + chunk.count; token += kEnvoy + 1) {
       int expert = ExpertIds::kNone;
       if (lane() < op_.top_k) {
@@ -45,27 +47,33 @@ class Placing {
 
   /// For the envoy, a barrier after count().
   __device__ void send_counts() const {
-    for (int peer = 0; peer < op_.world_size; ++peer) {
-      for (int column = lane(); column < plan_.columns; column += kWarpSize)
-        counts_in(peer, op_.rank, block())[column] = state().sent[peer * plan_.columns + column];
-    }
+    const int lanes = kWarpSize >> (32 - __clz(op_.world_size - 1));
+    const int peer = lane() >> (__ffs(lanes) - 1);
+    if (peer >= op_.world_size) return;
+    std::int32_t* counts = counts_in(peer, op_.rank, block());
+    const int* sent = state().sent + peer * plan_.columns;
+#pragma unroll 4
+    for (int column = lane() & (lanes - 1); column < plan_.columns; column += lanes)
+      counts[column] = sent[column];
   }
 
-  /// Waits for every block of every rank.
+  /// For all warps but the envoy. Waits for every block of every rank.
   __device__ void gather_counts() {
-    const int peer = warp() % op_.world_size;
-    const int stride = kEnvoy / op_.world_size * kWarpSize;
-    const int first = warp() / op_.world_size * kWarpSize;
+    const int peer = plan_.ranks.remainder(warp());
+    const int stride = plan_.ranks.quotient(kEnvoy) * kWarpSize;
+    const int first = plan_.ranks.quotient(warp()) * kWarpSize;
     if (first >= min(stride, plan_.columns)) return;
-    for (int other = lane(); other < plan_.blocks; other += kWarpSize)
+#pragma unroll 1
+    for (int other = lane(); other < plan_.blocks.value; other += kWarpSize)
       link_.await(link_.from(peer, other).staged, 0);
     __syncwarp();
+#pragma unroll 1
     for (int column = first + lane(); column < plan_.columns; column += stride) {
       const std::int32_t* counts = counts_in(op_.rank, peer, 0) + column;
       unsigned total = 0;
       unsigned before = 0;
 #pragma unroll 16
-      for (int other = 0; other < plan_.blocks; ++other) {
+      for (int other = 0; other < plan_.blocks.value; ++other) {
         const unsigned count = load_shared(counts[other * plan_.columns]);
         total += count;
         before += other < block() ? count : 0;
@@ -76,21 +84,63 @@ class Placing {
     }
   }
 
-  /// For warp `peer`, a barrier after gather_counts(). Readies its cursors.
-  __device__ void place_runs(int peer) {
-    const bool reports = block() == 0 && peer == 0;
+  /// For warp `peer`, a barrier after gather_counts(). Readies its cursors. False if the outputs
+  /// are too small.
+  __device__ bool place_runs(int peer) {
     int earlier = 0;
-    const int tokens = sum_column(0, peer, earlier);
+    std::int64_t rows = sum_column(0, peer, earlier);
     if (lane() == 0)
       cursor(peer, 0) += op_.layout == Layout::kRankMajor ? peer * op_.max_tokens : earlier;
-    const std::int64_t expert_rows =
-        op_.is_expanded() || reports ? place_experts(peer, reports) : 0;
-    const std::int64_t rows = op_.is_expanded() ? expert_rows : tokens;
+    if (op_.is_expanded()) {
+      rows = for_each_expert(peer,
+                             [&](int local, int /*rows*/, int /*padded*/, int offset, int before) {
+                               if (local < plan_.local_experts)
+                                 cursor(peer, 1 + local) += offset + before;
+                             });
+    }
+    __syncwarp();
+    return !op_.lacks_room_for(rows);
+  }
+
+  /// For the other warps, meanwhile. Marks the rows that are not in use, and reports the counts.
+  __device__ void describe_rows() const {
+    const int helper = warp() - op_.world_size;
+    const int helpers = kEnvoy - op_.world_size;
+    if (helper < 0 || helper >= helpers) return;
+    const bool reports = block() == 0 && helper == helpers - 1;
+    const bool marks = op_.kind == OpKind::kDispatch;
+    const int thread = (block() * helpers + helper) * kWarpSize + lane();
+    const int threads = plan_.blocks.value * helpers * kWarpSize;
+    const auto mark = [&](std::int64_t begin, std::int64_t end, int index, int count) {
+      if (marks) mark_unused(op_, begin, lesser<std::int64_t>(end, op_.rows), index, count);
+    };
+
+    int earlier = 0;
+    std::int64_t rows = sum_column(0, 0, earlier);
+    if (op_.is_expanded() || reports) {
+      const std::int64_t expert_rows =
+          for_each_expert(0, [&](int local, int used, int padded, int offset, int /*before*/) {
+            if (reports) handle()[plan_.handle.expert_offsets + local] = offset;
+            if (local == plan_.local_experts) return;
+            if (reports) handle()[plan_.handle.expert_rows + local] = used;
+            const int run_rows = op_.has_fixed_runs() ? plan_.run_rows : padded;
+            if (op_.is_expanded())
+              mark(std::int64_t{offset} + used, std::int64_t{offset} + run_rows, thread / kWarpSize,
+                   threads / kWarpSize);
+          });
+      if (op_.is_expanded()) rows = expert_rows;
+    }
     if (op_.lacks_room_for(rows))
       link_.round().refuse(FaultKind::kTooManyRows, only(op_.rank), rows, op_.rows);
-    if (peer == 0) state().rows = static_cast<int>(rows);
     if (reports) report(static_cast<int>(rows));
-    __syncwarp();
+    if (!op_.has_fixed_runs()) mark(rows, op_.rows, thread, threads);
+#pragma unroll 1
+    for (int peer = helper; op_.layout == Layout::kRankMajor && peer < op_.world_size;
+         peer += helpers) {
+      const int start = peer * op_.max_tokens;
+      mark(start + state().totals[peer * plan_.columns], start + op_.max_tokens,
+           block() * kWarpSize + lane(), plan_.blocks.value * kWarpSize);
+    }
   }
 
   /// For warp `peer`, with that rank's tokens in order. Gives the token its rows, and overwrites
@@ -122,6 +172,7 @@ class Placing {
     if (leads) store_if_wanted(op_, MoeOp::kSources, row, entry);
     if (leads && op_.is_expanded()) {
       float weight = choice.weight;
+#pragma unroll 1
       for (unsigned rest = sharers & (sharers - 1); rest != 0; rest &= rest - 1)
         weight += choices[__ffs(static_cast<int>(rest)) - 1].weight;
       store_if_wanted(op_, MoeOp::kOutWeights, row, weight);
@@ -137,35 +188,12 @@ class Placing {
     return __popc(leaders);
   }
 
-  /// For the whole grid, a barrier after place_runs().
-  __device__ void mark_unused_rows() const {
-    if (!op_.has_fixed_runs())
-      mark_unused(op_, state().rows, op_.rows,
-                  block() * kMoeThreads + static_cast<int>(threadIdx.x),
-                  plan_.blocks * kMoeThreads);
-    if (op_.layout == Layout::kFlat) return;
-    const int thread = block() * kWarpSize + lane();
-    for (int run = warp(); run < (op_.is_expanded() ? plan_.local_experts : op_.world_size);
-         run += kEnvoy + 1) {
-      int earlier = 0;
-      const int used =
-          op_.is_expanded() ? sum_column(1 + run, 0, earlier) : state().totals[run * plan_.columns];
-      const int start = op_.has_fixed_runs() ? run * plan_.run_rows : state().offsets[run];
-      const int rows = op_.has_fixed_runs() ? plan_.run_rows : round_up(used, op_.alignment);
-      mark_unused(op_, start + used, start + rows, thread, plan_.blocks * kWarpSize);
-    }
-  }
-
  private:
   struct State {
-    union {
-      int sent[kMaxCounts];
-      int offsets[kMaxExperts];
-    };
-    // Each is [source][column].
+    // Each is [rank][column].
+    int sent[kMaxCounts];
     int totals[kMaxCounts];
     int cursors[kMaxCounts];
-    int rows;
   };
 
   static __device__ State& state() {
@@ -181,12 +209,13 @@ class Placing {
   }
   [[nodiscard]] __device__ std::int32_t* counts_in(int owner, int source, int of_block) const {
     return link_.in_slot<MoeSlot>(owner, 0)->counts +
-           (source * plan_.blocks + of_block) * plan_.columns;
+           (source * plan_.blocks.value + of_block) * plan_.columns;
   }
 
   /// Over all ranks. `earlier` gets the sum over those before `peer`.
   __device__ int sum_column(int column, int peer, int& earlier) const {
     int total = 0;
+#pragma unroll 1
     for (int source = 0; source < op_.world_size; ++source) {
       if (source == peer) earlier = total;
       total += state().totals[source * plan_.columns + column];
@@ -194,15 +223,18 @@ class Placing {
     return total;
   }
 
-  /// Returns the rows of all experts, with their padding.
-  __device__ std::int64_t place_experts(int peer, bool reports) {
+  /// Calls `visit(local, rows, padded, offset, rows from ranks before peer)` in one lane for each
+  /// local expert, and for one more. Returns the rows of all, with their padding.
+  template <class Visit>
+  __device__ __forceinline__ std::int64_t for_each_expert(int peer, Visit visit) const {
     std::int64_t start = 0;
+#pragma unroll 1
     for (int first = 0; first <= plan_.local_experts; first += kWarpSize) {
       const int local = first + lane();
       const bool exists = local < plan_.local_experts;
       int earlier = 0;
       const int rows = exists ? sum_column(1 + local, peer, earlier) : 0;
-      const int padded = round_up(rows, op_.alignment);
+      const int padded = op_.alignment == 1 ? rows : round_up(rows, op_.alignment);
       int end = padded;
       for (int step = 1; step < kWarpSize; step *= 2) {
         const int below = __shfl_up_sync(kAllLanes, end, step);
@@ -211,12 +243,8 @@ class Placing {
       const std::int64_t offset = op_.layout == Layout::kBatched
                                       ? std::int64_t{local} * plan_.run_rows
                                       : start + end - padded;
-      if (exists)
-        cursor(peer, 1 + local) = static_cast<int>(cursor(peer, 1 + local) + offset + earlier);
-      if (exists && peer == 0) state().offsets[local] = static_cast<int>(offset);
-      if (reports && exists) handle()[plan_.handle.expert_rows + local] = rows;
-      if (reports && local <= plan_.local_experts)
-        handle()[plan_.handle.expert_offsets + local] = static_cast<int>(offset);
+      if (local <= plan_.local_experts)
+        visit(local, rows, padded, static_cast<int>(offset), earlier);
       start += __shfl_sync(kAllLanes, end, kWarpSize - 1);
     }
     return start;
@@ -226,10 +254,10 @@ class Placing {
     HandleHead& head = *op_.as<HandleHead>(MoeOp::kHandle);
     if (lane() < op_.world_size) {
       head.rank_rows[lane()] = state().totals[lane() * plan_.columns];
-      head.rank_tokens[lane()] = Link::offer(lane()).tokens;
+      head.rank_tokens[lane()] = Link::source(lane()).tokens;
     }
     if (lane() != 0) return;
-    head.stamp = HandleHead::stamp_of(Round::operation());
+    head.stamp = Link::source(0).new_stamp;
     head.seal = plan_.seal;
     head.rows = rows;
   }

@@ -12,7 +12,7 @@ constexpr std::int64_t kRowsAlignment = 256;
 /// The rings of all of a rank's blocks. Grids are cut to this, so it is part of the protocol.
 constexpr std::int64_t kRingBytes = 20 * kMiB;
 /// What a block stages in a wave: enough to hide a flag's trip, and little enough to stay in L2.
-constexpr int kWaveBytes = 32 * kKiB;
+constexpr int kWaveBytes = 16 * kKiB;
 constexpr int kHostWaveBytes = 512 * kKiB;
 constexpr int kDefaultMostBlocks = 32;
 
@@ -70,12 +70,20 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
   const int regions = combines ? op.world_size : 1;
   const int token_bytes = regions * std::max(plan.record_bytes, kPacketBytes);
   const bool on_host = share.sm_count == 0;
-  plan.in_place_wave_tokens = std::min(kMaxWaveTokens, kMaxWaveChoices / op.top_k) / op.world_size;
-  plan.wave_tokens = on_host ? std::max(kHostWaveBytes / token_bytes, 1)
-                             : std::clamp(kWaveBytes / token_bytes, 1, plan.in_place_wave_tokens);
-  const std::int64_t wave_bytes = std::int64_t{plan.wave_tokens} * token_bytes;
-  plan.blocks = static_cast<int>(std::clamp<std::int64_t>(kRingBytes / (kRingTurns * wave_bytes), 1,
-                                                          wanted_blocks(op.sm_budget, share)));
+  const int most_wave_tokens = std::min(kMaxWaveTokens, kMaxWaveChoices / op.top_k) / op.world_size;
+  const int wave_tokens = on_host ? std::max(kHostWaveBytes / token_bytes, 1)
+                                  : std::clamp(kWaveBytes / token_bytes, 1, most_wave_tokens);
+  const std::int64_t wave_bytes = std::int64_t{wave_tokens} * token_bytes;
+  const auto blocks = static_cast<int>(std::clamp<std::int64_t>(
+      kRingBytes / (kRingTurns * wave_bytes), 1, wanted_blocks(op.sm_budget, share)));
+  plan.blocks = Divisor::of(blocks);
+  plan.wave_tokens = Divisor::of(wave_tokens);
+  plan.in_place_wave_tokens = Divisor::of(most_wave_tokens);
+  plan.ranks = Divisor::of(op.world_size);
+  plan.stage_pieces = Divisor::of(ceil_div(plan.input_bytes, kPieceBytes));
+  // A lane that sums parts has a packet of each in flight.
+  plan.pull_pieces =
+      Divisor::of(ceil_div(plan.wire_bytes[0], combines ? kSweepBytes : kPieceBytes));
 
   const std::int64_t choices = std::int64_t{op.tokens} * op.top_k;
   plan.table_stride = combines ? round_up(op.max_tokens * 4, kPacketBytes) : 0;
@@ -96,15 +104,15 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
     plan.ring_waves = kRingTurns;
     if (split) {
       const std::int64_t fitting = std::int64_t{tokens} * token_bytes <= room
-                                       ? ceil_div(tokens, plan.wave_tokens)
-                                       : room / (plan.blocks * wave_bytes);
+                                       ? ceil_div(tokens, wave_tokens)
+                                       : room / (blocks * wave_bytes);
       plan.ring_waves = static_cast<int>(std::max<std::int64_t>(fitting, kRingTurns));
     }
     plan.first_waves = split ? plan.ring_waves : kLeadWaves;
-    plan.offer.ring_tokens = plan.ring_waves * plan.wave_tokens;
+    plan.offer.ring_tokens = plan.ring_waves * wave_tokens;
     plan.offer.rows_offset = plan.reach_bytes;
     const std::int64_t region_bytes =
-        Chunk::places(tokens, plan.blocks, plan.offer.ring_tokens) * plan.record_bytes;
+        Chunk::places(tokens, blocks, plan.offer.ring_tokens) * plan.record_bytes;
     plan.rows_stride = combines ? region_bytes : 0;
     plan.reach_bytes += regions * region_bytes;
   }

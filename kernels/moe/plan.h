@@ -13,16 +13,24 @@ inline constexpr int kMaxWaveChoices = 1024;
 /// A block stages this many waves before it pulls the first.
 inline constexpr int kLeadWaves = 2;
 
+/// How many packets of a row each lane of a warp moves in one piece of work.
+inline constexpr int kPieceSweeps = 2;
+inline constexpr int kSweepBytes = 32 * kPacketBytes;
+inline constexpr int kPieceBytes = kPieceSweeps * kSweepBytes;
+
 /// How a call is laid over blocks and the slot, with what the kernels would otherwise work out.
 struct MoePlan {
   // These depend only on what ranks agree on.
-  int blocks;
-  int wave_tokens;
-  int in_place_wave_tokens;  ///< For a combine in which no rank stages anything.
-  int record_bytes;          ///< A staged token: its planes, each padded to whole packets.
+  Divisor blocks;
+  Divisor wave_tokens;
+  Divisor in_place_wave_tokens;  ///< For a combine in which no rank stages anything.
+  int record_bytes;              ///< A staged token: its planes, each padded to whole packets.
   int plane_starts[kMaxPlanes + 1];
   int wire_bytes[kMaxPlanes];
   int output_bytes[kMaxPlanes];
+  Divisor ranks;
+  Divisor stage_pieces;  ///< Of a row, on a GPU.
+  Divisor pull_pieces;
   int columns;  ///< Of MoeSlot::counts.
 
   // These are the rank's own.

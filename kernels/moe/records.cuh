@@ -8,14 +8,22 @@
 
 namespace commd::gpu {
 
-inline constexpr int kPieceSweeps = 4;
-inline constexpr int kPieceBytes = kPieceSweeps * kSweepBytes;
+// What a kernel knows of the wire format. With a fixed one it is a third of the size, and so waits
+// less for its instructions.
+
+template <Quantisation kFormat>
+struct FixedWire {
+  static __device__ Quantisation format(const MoeOp& /*op*/) { return kFormat; }
+  static __device__ DType dtype(const MoeOp& /*op*/) { return DType::kBFloat16; }
+};
+
+struct AnyWire {
+  static __device__ Quantisation format(const MoeOp& op) { return op.quantisation; }
+  static __device__ DType dtype(const MoeOp& op) { return op.dtype; }
+};
 
 __device__ inline Packet& packet_at(std::byte* address) {
   return *reinterpret_cast<Packet*>(address);
-}
-__device__ inline Packet peek_at(const std::byte* address) {
-  return peek(reinterpret_cast<const Packet*>(address));
 }
 
 /// Calls `visit(plane, offset in it)` for this lane's packets of a record, from `first_plane` on.
@@ -31,14 +39,14 @@ __device__ __forceinline__ void for_side_packets(const MoePlan& plan, int first_
   }
 }
 
-template <class Rows>
+template <class Rows, class Wire>
 __device__ __forceinline__ void write_record(const MoeArgs& args, std::int64_t token, int piece,
                                              std::uint32_t largest, std::byte* record) {
   const MoeOp& op = args.op;
   const MoePlan& plan = args.plan;
   const std::byte* row = op.at[MoeOp::kInput] + token * plan.input_bytes;
-  const bool quantises = quant::has_scales(op.quantisation);
-  if (op.quantisation == Quantisation::kFp8Token)
+  const bool quantises = quant::has_scales(Wire::format(op));
+  if (Wire::format(op) == Quantisation::kFp8Token)
     largest = largest_of_row(op.dtype, row, plan.input_bytes);
 
   const int start = piece * kPieceBytes + lane() * kPacketBytes;
@@ -59,8 +67,9 @@ __device__ __forceinline__ void write_record(const MoeArgs& args, std::int64_t t
   for (int i = 0; i < kPieceSweeps; ++i) {
     const int at = start + i * kSweepBytes;
     if (quantises) {
-      quantise_packet(op.quantisation, op.dtype, op.hidden, op.as<float>(MoeOp::kFactors), largest,
-                      at / kPacketBytes, packets[i], record, record + plan.plane_starts[1]);
+      quantise_packet(Wire::format(op), Wire::dtype(op), op.hidden, op.as<float>(MoeOp::kFactors),
+                      largest, at / kPacketBytes, packets[i], record,
+                      record + plan.plane_starts[1]);
     } else if (at < plan.input_bytes) {
       packet_at(record + at) = packets[i];
     }
@@ -83,7 +92,7 @@ __device__ inline void store_side_packet(const MoeArgs& args, int row, int plane
 }
 
 /// The weight of a target is its multiplier, for the formats by expert.
-template <class Rows>
+template <class Rows, class Wire>
 __device__ __forceinline__ void read_record(const MoeArgs& args, const std::byte* record, int piece,
                                             const Share* targets, int count) {
   const MoeOp& op = args.op;
@@ -94,11 +103,11 @@ __device__ __forceinline__ void read_record(const MoeArgs& args, const std::byte
 #pragma unroll
   for (int i = 0; i < kPieceSweeps; ++i) {
     if (start + i * kSweepBytes < plan.wire_bytes[0])
-      packets[i] = peek_at(record + start + i * kSweepBytes);
+      packets[i] = load_staged(record + start + i * kSweepBytes);
   }
   if ((piece + 1) * kPieceBytes >= plan.wire_bytes[0]) {
     for_side_packets(plan, 1, [&](int plane, int at) {
-      const Packet packet = peek_at(record + plan.plane_starts[plane] + at);
+      const Packet packet = load_staged(record + plan.plane_starts[plane] + at);
 #pragma unroll 1
       for (int target = 0; target < count; ++target)
         store_side_packet(args, targets[target].row, plane, at, packet);
@@ -107,12 +116,12 @@ __device__ __forceinline__ void read_record(const MoeArgs& args, const std::byte
 #pragma unroll 1
   for (int target = 0; target < count; ++target) {
     std::byte* row = op.at[MoeOp::kOutput] + std::int64_t{targets[target].row} * bytes;
-    if (quant::is_by_expert(op.quantisation)) {
+    if (quant::is_by_expert(Wire::format(op))) {
 #pragma unroll
       for (int i = 0; i < kPieceSweeps; ++i) {
         const int at = (start + i * kSweepBytes) / 2;
         store_bytes(row + at, min(bytes - at, kPacketValues),
-                    cast_packet(op.quantisation, op.dtype, packets[i], targets[target].weight));
+                    cast_packet(Wire::format(op), op.dtype, packets[i], targets[target].weight));
       }
       continue;
     }

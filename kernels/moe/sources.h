@@ -15,6 +15,7 @@ struct Source {
   Chunk chunk;  ///< Of the tokens that the rows are for.
   int tokens;   ///< The peer's own.
   int arena_rows;
+  std::uint32_t new_stamp;
 
   [[nodiscard]] COMMD_HOST_DEVICE bool is_in_place() const { return chunk.ring_tokens == 0; }
 
@@ -61,12 +62,17 @@ COMMD_HOST_DEVICE inline FaultKind follow_offer(const MoeOp& op, const MoePlan& 
       (op.weighting != Weighting::kGiven || in_slot(kMoeTablesOffset, choices * 4)) &&
       (in_place ? is_mapped(offer.rows_offset, std::int64_t{offer.arena_rows} * plan.record_bytes,
                             arenas.bytes, status.mapped_arena_bytes)
-                : in_slot(offer.rows_offset, Chunk::places(tokens, plan.blocks, offer.ring_tokens) *
-                                                 plan.record_bytes));
+                : in_slot(offer.rows_offset,
+                          Chunk::places(tokens, plan.blocks.value, offer.ring_tokens) *
+                              plan.record_bytes));
   if (!sound) return FaultKind::kBadOffer;
   const auto* base = reinterpret_cast<const std::byte*>(&slot);
-  source = {base + offer.table_offset, (in_place ? arenas.bases[peer] : base) + offer.rows_offset,
-            Chunk(tokens, block, plan.blocks, offer.ring_tokens), offer.tokens, offer.arena_rows};
+  source = {base + offer.table_offset,
+            (in_place ? arenas.bases[peer] : base) + offer.rows_offset,
+            Chunk(tokens, block, plan.blocks, offer.ring_tokens),
+            offer.tokens,
+            offer.arena_rows,
+            offer.new_stamp};
   return FaultKind::kNone;
 }
 

@@ -120,20 +120,32 @@ __device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
          });
 }
 
-/// A receive waits for what its send posted even if the gate has failed since, as the daemon may
-/// be writing the outputs.
+/// A send leaves the gate, and its receive comes back in without a ticket of its own. That waits
+/// for the post even if the gate has failed since, as the daemon may be writing the outputs.
 __device__ Ticket take_ticket(const HandoffArgs& args) {
   Gate& gate = *args.group.gate;
-  const bool receives = args.half == Half::kReceive;
-  const Ticket ticket{receives ? (load_shared(gate.ticket) - Ticket::kOperation) & ~Ticket::kFailed
-                               : fetch_add(gate.ticket, Ticket::kOperation)};
-  if (!args.may_split || alternate_halves(gate, args.half))
-    return receives ? ticket : admit(args, ticket, claim(args));
-  // An exit is missing or will come twice, and the gate must be able to come to rest.
-  fetch_add(gate.exits, receives ? 0 - Ticket::kOperation : Ticket::kOperation);
+  Ticket ticket{};
+  if (args.half == Half::kReceive) {
+    const bool claimed = claim(args);
+    fetch_add(gate.exits, 0 - Ticket::kOperation);
+    __threadfence();
+    ticket = admit(
+        args,
+        {(load_shared(gate.ticket) - Ticket::kOperation) & ~(Ticket::kFailed | Ticket::kGuarded)},
+        claimed);
+  } else {
+    const Ticket taken{fetch_add(gate.ticket, Ticket::kOperation)};
+    ticket = admit(args, taken, claim(args));
+  }
+  if (!args.may_split || alternate_halves(gate, args.half)) return ticket;
   raise_fault(gate, *args.group.status, args.group.rank,
               waiter(args, ticket).fault(FaultKind::kUnpairedHook, only(args.group.rank)));
   return {ticket.bits | Ticket::kFailed};
+}
+
+__device__ void leave(Gate& gate) {
+  fetch_add(gate.exits, Ticket::kOperation);
+  store_shared(gate.occupants, std::uint64_t{0});
 }
 
 /// It never releases a programmatic dependent early, which could take the SMs that the daemon
@@ -165,6 +177,10 @@ __global__ void post(const __grid_constant__ HandoffArgs args) {
     gate.trail.begin(self.operation, self.signature, args.handoff.input_bytes, now_ns());
   }
 
+  if (threadIdx.x == 0 && args.half == Half::kSend) {
+    __threadfence();
+    leave(gate);
+  }
   if (!args.spin) {
     if (threadIdx.x == 0 && ticket.failed()) store_shared(mailbox.wake, 1U);
     return;
@@ -175,8 +191,7 @@ __global__ void post(const __grid_constant__ HandoffArgs args) {
   if (!completed) poison_outputs(args.handoff);
   if (threadIdx.x != 0) return;
   if (completed) gate.trail.end(self.operation, now_ns());
-  fetch_add(gate.exits, Ticket::kOperation);
-  store_shared(gate.occupants, std::uint64_t{0});
+  leave(gate);
 }
 
 /// Being woken proves nothing, since the client's watchdog also wakes a stream that is stuck.

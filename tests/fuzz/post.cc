@@ -30,7 +30,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
         if (op.at[operand] != nullptr) require_inside(op.at[operand], op.bytes(operand));
       }
       const MoePlan plan = make_plan(op, {.slot_bytes = 2 * kMiB}, {132}, {}, false);
-      if (plan.reach_bytes < kMoeTablesOffset || plan.wave_tokens < 1) std::abort();
+      if (plan.reach_bytes < kMoeTablesOffset || plan.wave_tokens.value < 1) std::abort();
       return 0;
     }
     const AllReduceOp op = post.decode({staging, arena});

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import commd
-from daemon import wait_until
+from daemon import commctl, wait_until
 from moe_reference import Traffic, torch
 from worker import run_workers
 
@@ -89,6 +89,15 @@ def stale_handles(worker, ep):
     with fails(worker, ep, commd.InvalidArgumentError, "handles of different dispatches"):
         ep.combine(results[0].x, results[worker.rank].handle, out=out)
     assert out.isnan().all()
+
+    # Each is its generation's third operation.
+    twins = []
+    for _ in range(2):
+        with fails(worker, ep, commd.MismatchError, "disagree"):
+            traffic.dispatch(layout=("flat", "grouped")[worker.rank])
+        twins.append(Traffic(worker, ep, 5).round_trip())
+    with fails(worker, ep, commd.InvalidArgumentError, "handles of different dispatches"):
+        ep.combine(twins[0].x, twins[worker.rank].handle)
 
     old = results[0].handle
     traffic.dispatch(out=results[0])
@@ -211,7 +220,23 @@ def a_graph_without_its_hook_fails(worker, ep):
     replay = worker.replayable(lambda: traffic.dispatch(out=got, hook=True))
     with fails(worker, ep, commd.ConflictError, "did not alternate|overlapped"):
         replay()
-        traffic.dispatch()
+        replay()
+
+
+def a_reset_cuts_off_a_hook(worker, ep):
+    got = Traffic(worker, ep, 5).dispatch(hook=True)
+    worker.sync()
+    worker.meet()
+    if worker.rank == 0:
+        with contextlib.suppress(commd.InvalidArgumentError):
+            ep.count_tokens(torch.tensor([[99]], device=worker.device))
+        worker.sync()
+        assert commctl("reset", "ep").returncode == 0
+    worker.meet()
+    with pytest.raises(commd.AbortedError, match="reset between a call and its hook"):
+        got.hook()
+    assert_poisoned(got)
+    Traffic(worker, ep, 5).round_trip()
 
 
 def all_faults(worker):
@@ -225,6 +250,7 @@ def all_faults(worker):
             a_missing_rank_meets_the_deadline,
             a_scribbled_handle_stays_in_bounds,
             a_graph_without_its_hook_fails,
+            a_reset_cuts_off_a_hook,
         ):
             scenario(worker, ep)
 

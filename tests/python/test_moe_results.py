@@ -208,6 +208,23 @@ def handles_are_reused_and_hooks_overlap(worker):
         first.check_plane(again, again.x, new)
 
 
+def a_hook_orders_its_stream_though_another_ran_it(worker):
+    if not worker.on_gpu:
+        return
+    with worker.join_moe() as ep:
+        traffic, other = Traffic(worker, ep, 16), torch.cuda.Stream()
+        results = [traffic.dispatch() for _ in range(2)]
+        expected = results[0].handle.rows.tolist()
+        results[0].handle.rows.zero_()
+        worker.sync()
+        first = traffic.dispatch(out=results[0], hook=True)
+        with torch.cuda.stream(other):
+            torch.cuda._sleep(100_000_000)
+            traffic.dispatch(out=results[1])
+        first.hook()
+        assert first.handle.rows.tolist() == expected
+
+
 def graphs_follow_new_routing(worker):
     with worker.join_moe() as ep:
         for layout, hook in itertools.product(("flat", "batched"), (False, True)):
@@ -244,6 +261,7 @@ def test_three_ranks(node, launch):
         counts_and_exact_sizes,
         placement_tables,
         handles_are_reused_and_hooks_overlap,
+        a_hook_orders_its_stream_though_another_ran_it,
         graphs_follow_new_routing,
     ]
     run_workers(node, launch, 3, scenarios)

@@ -149,6 +149,9 @@ class COMMD_API MoeBuffer : public Buffer {
 
   /// Ends a call that was made with MoeOptions::hook. So does the next call, if this is left out.
   void receive(void* stream = nullptr);
+  /// Makes `stream` wait for the calls so far. It stands in for a receive() that a later call has
+  /// done on another stream.
+  void follow(void* stream);
 
   /// All ranks count what a dispatch would bring them. The result serves only for its counts.
   MoeHandle count_rows(const Routes& routes, const Arrangement& arrangement, const Tensor& words,

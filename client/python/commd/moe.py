@@ -262,6 +262,8 @@ class MoeBuffer(Buffer):
             if self._unreceived is tensors:
                 self._native.receive(self._stream("x", x))
                 self._unreceived = None
+            else:
+                self._native.follow(self._stream("x", x))
 
         return None if tensors is None else receive
 
