@@ -32,7 +32,7 @@ class Combine {
     for (int wave = given ? -2 : -1; wave < waves; ++wave) {
       // The owners' weights must be there before anything is planned.
       if (given && wave == -1 && !hear_peers()) return false;
-      if (wave >= -1 && wave + 1 < waves) plan_stage(wave + 1);
+      if (wave >= -1 && wave + 1 < min(own_waves_, max(waves, kLeadWaves))) plan_stage(wave + 1);
       if (wave >= 0) link_.share_pieces(stage_pieces(wave), [&](int piece) { stage(wave, piece); });
       if (wave >= 0 && wave + 1 == waves) break;
       if (!round.sync()) return false;
@@ -46,10 +46,10 @@ class Combine {
     if (!hear_peers()) return;
     const unsigned in_place =
         __ballot_sync(kAllLanes, lane() < op_.world_size && Link::source(lane()).is_in_place());
-    const Divisor wave_tokens =
-        __popc(in_place) == op_.world_size ? plan_.in_place_wave_tokens : plan_.wave_tokens;
+    const bool paced = __popc(in_place) < op_.world_size;
+    const Divisor wave_tokens = paced ? plan_.wave_tokens : plan_.in_place_wave_tokens;
     wave_tokens_ = wave_tokens.value;
-    link_.stream(*this, wave_tokens.ceiling(most_tokens()), own_waves_);
+    link_.stream(*this, wave_tokens.ceiling(most_tokens()), own_waves_, paced);
     if (round.ok() && in_place != 0) link_.part();
   }
 
@@ -92,25 +92,16 @@ class Combine {
 #pragma unroll
     for (Values<Format>& sum : sums) sum = Values<Format>::negative_zero();
 #pragma unroll 1
-    for (int first = 0; first < count; first += kStageRows) {
-      const Share* shares = planned.shares + entry * op_.top_k + first;
-      Packet packets[kStageRows][kPieceSweeps] = {};
+    for (int i = 0; i < count; ++i) {
+      const Share share = planned.shares[entry * op_.top_k + i];
+      const std::byte* row =
+          op_.at[MoeOp::kInput] + std::int64_t{share.row} * plan_.input_bytes + start;
+      Packet packets[kPieceSweeps];
 #pragma unroll
-      for (int j = 0; j < kStageRows; ++j) {
-        if (first + j >= count) break;
-        const std::byte* row =
-            op_.at[MoeOp::kInput] + std::int64_t{shares[j].row} * plan_.input_bytes;
+      for (int j = 0; j < kPieceSweeps; ++j)
+        packets[j] = Rows::load(row + j * kSweepBytes, plan_.input_bytes - start - j * kSweepBytes);
 #pragma unroll
-        for (int i = 0; i < kPieceSweeps; ++i)
-          packets[j][i] = Rows::load(row + start + i * kSweepBytes,
-                                     plan_.input_bytes - start - i * kSweepBytes);
-      }
-#pragma unroll
-      for (int j = 0; j < kStageRows; ++j) {
-        if (first + j >= count) break;
-#pragma unroll
-        for (int i = 0; i < kPieceSweeps; ++i) sums[i].add(packets[j][i], shares[j].weight);
-      }
+      for (int j = 0; j < kPieceSweeps; ++j) sums[j].add(packets[j], share.weight);
     }
     auto* record = link_.in_slot<Packet>(op_.rank, planned.records[entry] + start);
 #pragma unroll
@@ -174,9 +165,8 @@ class Combine {
   }
 
  private:
-  // How many loads a lane has in flight: a token has few rows on one rank, and many parts.
-  static constexpr int kStageRows = 2;
-  static constexpr int kPullRows = 6;
+  /// How many parts a lane has in flight.
+  static constexpr int kPullRows = 8;
 
   struct Staged {
     Share shares[kMaxWaveChoices];

@@ -51,7 +51,9 @@ class Dispatch {
     placing_.describe_rows();
     if (op_.kind == OpKind::kCountRows) return;
     most_tokens_ = link_.most_of([](int peer) { return Link::source(peer).chunk.count; });
-    link_.stream(*this, plan_.wave_tokens.ceiling(most_tokens_), own_waves());
+    const bool paced =
+        !plan_.is_short(link_.most_of([](int peer) { return Link::source(peer).tokens; }));
+    link_.stream(*this, plan_.wave_tokens.ceiling(most_tokens_), own_waves(), paced);
   }
 
   // The steps of Link::stream().

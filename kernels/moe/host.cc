@@ -8,10 +8,11 @@
 namespace commd::host {
 
 bool Link::trade_offers() {
+  const std::uint32_t new_stamp = HandleHead::make_stamp(round.operation(), now_ns());
   for (int peer = 0; round.ok() && peer < op.world_size; ++peer) {
     Offer offer = plan.offer_to(peer);
     offer.stamp = stamp;
-    offer.new_stamp = HandleHead::make_stamp(round.operation(), now_ns());
+    offer.new_stamp = new_stamp;
     in_slot<MoeSlot>(peer, 0)->signals[0][op.rank].offer = offer;
   }
   round.barrier();

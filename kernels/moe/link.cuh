@@ -14,7 +14,7 @@
 
 namespace commd::gpu {
 
-inline constexpr int kMoeThreads = 1024;
+inline constexpr int kMoeThreads = 768;
 inline constexpr int kEnvoy = kMoeThreads / kWarpSize - 1;
 inline constexpr unsigned kAllLanes = ~0U;
 
@@ -80,11 +80,13 @@ class Link {
 
   /// For the envoy: makes the offers, before anything has been staged.
   __device__ void announce(int own_waves, std::uint32_t largest = 0) const {
+    const std::uint32_t new_stamp =
+        __shfl_sync(kAllLanes, HandleHead::make_stamp(Round::operation(), now_ns()), 0);
     if (lane() < round_.world_size()) {
       Offer made = args_.plan.offer_to(lane());
       made.stamp = state().stamp;
       made.largest = largest;
-      made.new_stamp = HandleHead::make_stamp(Round::operation(), now_ns());
+      made.new_stamp = new_stamp;
       to(lane()).offer = made;
     }
     publish(0, own_waves);
@@ -157,12 +159,13 @@ class Link {
     first_piece_ += count + kEnvoy + 1;  // Each warp has drawn one too many.
   }
 
-  /// Pulls `waves` waves, and stages those of its `own_waves` that were not staged at first.
+  /// Pulls `waves` waves, and stages those of its `own_waves` that were not staged at first. Unless
+  /// it is `paced`, no rank has any of those.
   ///
   /// A wave is staged two steps before it is pulled and its place is reused two steps after, so a
   /// peer's word has a whole step to arrive.
   template <class Steps>
-  __device__ __forceinline__ void stream(Steps& steps, int waves, int own_waves) {
+  __device__ __forceinline__ void stream(Steps& steps, int waves, int own_waves, bool paced) {
     const MoePlan& plan = args_.plan;
     const auto stages = [&](int wave) { return wave >= plan.first_waves && wave < own_waves; };
     round_.release_dependents();
@@ -171,17 +174,14 @@ class Link {
       const int ahead = wave + kLeadWaves;
       const bool has_next = wave + 1 < waves;
       const bool has_news =
-          wave < 0 ? args_.half == Half::kWhole && own_waves > 0 : wave > 0 && has_next;
+          wave < 0 ? args_.half == Half::kWhole && own_waves > 0 : paced && has_next;
       if (is_envoy() && has_news) publish(max(ahead, plan.first_waves), own_waves, max(wave, 0));
       if (has_next) steps.plan_pull(wave + 1);
       if (stages(ahead + 1)) steps.plan_stage(ahead + 1);
-      if (wave >= 0) {
-        const int staged_pieces = stages(ahead) ? steps.stage_pieces(ahead) : 0;
-        share_pieces(staged_pieces + steps.pull_pieces(wave), [&](int piece) {
-          piece < staged_pieces ? steps.stage(ahead, piece)
-                                : steps.pull(wave, piece - staged_pieces);
-        });
-      }
+      const int staged_pieces = stages(ahead) ? steps.stage_pieces(ahead) : 0;
+      share_pieces(staged_pieces + (wave < 0 ? 0 : steps.pull_pieces(wave)), [&](int piece) {
+        piece < staged_pieces ? steps.stage(ahead, piece) : steps.pull(wave, piece - staged_pieces);
+      });
       if (is_envoy() && has_next && lane() < round_.world_size()) {
         if (staged_ < wave + 2) staged_ = await(from(lane()).staged, wave + 2);
         const int replaced = ahead + 1 - plan.ring_waves;

@@ -108,7 +108,8 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
                                        : room / (blocks * wave_bytes);
       plan.ring_waves = static_cast<int>(std::max<std::int64_t>(fitting, kRingTurns));
     }
-    plan.first_waves = split ? plan.ring_waves : kLeadWaves;
+    plan.first_waves =
+        split || (!combines && plan.is_short(tokens)) ? plan.ring_waves : kLeadWaves - 1;
     plan.offer.ring_tokens = plan.ring_waves * wave_tokens;
     plan.offer.rows_offset = plan.reach_bytes;
     const std::int64_t region_bytes =

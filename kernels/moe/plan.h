@@ -10,11 +10,11 @@ namespace commd {
 /// A block plans one wave at a time, in shared memory.
 inline constexpr int kMaxWaveTokens = 256;  ///< Of all ranks together.
 inline constexpr int kMaxWaveChoices = 1024;
-/// A block stages this many waves before it pulls the first.
+/// A block stages a wave this many steps before it pulls it.
 inline constexpr int kLeadWaves = 2;
 
 /// How many packets of a row each lane of a warp moves in one piece of work.
-inline constexpr int kPieceSweeps = 2;
+inline constexpr int kPieceSweeps = 4;
 inline constexpr int kSweepBytes = 32 * kPacketBytes;
 inline constexpr int kPieceBytes = kPieceSweeps * kSweepBytes;
 
@@ -35,7 +35,7 @@ struct MoePlan {
 
   // These are the rank's own.
   int input_bytes;  ///< A row of the first plane.
-  int first_waves;  ///< Staged before anything is pulled.
+  int first_waves;  ///< Staged before the peers are heard.
   int ring_waves;
   Offer offer;                ///< For rank 0, and without what only the kernel knows.
   std::int64_t table_stride;  ///< From what is offered to one rank to what is to the next.
@@ -51,6 +51,10 @@ struct MoePlan {
   std::int64_t poisoned_bytes[MoeOp::kOperands - MoeOp::kOutput];
 
   [[nodiscard]] COMMD_HOST_DEVICE bool is_in_place() const { return offer.ring_tokens == 0; }
+  /// A dispatch of so few tokens stages them all at once.
+  [[nodiscard]] COMMD_HOST_DEVICE bool is_short(int tokens) const {
+    return blocks.ceiling(tokens) <= kRingTurns * wave_tokens.value;
+  }
   /// The place on this rank of any number, or -1 if that is no expert of this rank.
   [[nodiscard]] COMMD_HOST_DEVICE int local_of(int expert) const {
     return expert >= first_expert && expert < first_expert + local_experts ? expert - first_expert

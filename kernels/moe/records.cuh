@@ -8,6 +8,9 @@
 
 namespace commd::gpu {
 
+// The pieces must cover the scales that fill a row's last word.
+static_assert(kPieceBytes / 2 % (4 * quant::block_values(Quantisation::kFp8BlockUe8m0)) == 0);
+
 // What a kernel knows of the wire format. With a fixed one it is a third of the size, and so waits
 // less for its instructions.
 

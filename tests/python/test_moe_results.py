@@ -267,6 +267,10 @@ def test_three_ranks(node, launch):
     run_workers(node, launch, 3, scenarios)
 
 
-@pytest.mark.parametrize(("world_size", "launch"), [(1, "inline"), (1, "daemon"), (8, "inline")])
+@pytest.mark.parametrize(
+    ("world_size", "launch"), [(1, "inline"), (1, "daemon"), (8, "inline"), (16, "inline")]
+)
 def test_other_rank_counts(node, launch, world_size):
+    if world_size > 1 and not node.mps:
+        pytest.skip("too many processes to take turns; the kernels' tests have these")
     run_workers(node, launch, world_size, [every_layout_and_routing, calls_larger_than_the_ring])

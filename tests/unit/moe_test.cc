@@ -35,13 +35,15 @@ struct Trip {
       std::set<int> rows;
       for (int k = 0; k < kTopK; ++k) {
         const int id = ids.emplace_back(static_cast<int>(random() % (kExperts + 1)) - 1);
-        if (id >= 0) rows.insert(dispatch.is_expanded() ? id : id / 4);
+        if (id >= 0)
+          rows.insert(dispatch.is_expanded() || rig.world_size() >= kExperts ? id : id / 4);
       }
       for (int i = 0; i < hidden; ++i)
         expected.push_back(x.emplace_back(1 + random() % 60) * static_cast<int>(rows.size()));
     }
     const auto array = [&](DType dtype, const Numbers& numbers) {
-      return arrays.emplace_back(rig.place(), dtype, numbers).data();
+      std::byte* data = arrays.emplace_back(rig.place(), dtype, numbers).data();
+      return numbers.empty() ? nullptr : data;
     };
     for (const int operand : {MoeOp::kIds, MoeOp::kSources, MoeOp::kHandle})
       dispatch.at[operand] = array(DType::kFloat32, Numbers(dispatch.bytes(operand) / 4));
@@ -90,6 +92,20 @@ TEST_P(MoeKernels, BringEachTokenBackOnceForEachOfItsRows) {
       ASSERT_EQ(rig.fault(), "");
       for (const Trip& trip : trips) EXPECT_TRUE(identical(trip.result(), trip.expected));
     }
+  }
+}
+
+TEST_P(MoeKernels, RunOnMoreRanksThanThereAreExperts) {
+  Rig rig(GetParam(), kMaxRanks, 4 * kMiB);
+  for (const Layout layout : {Layout::kFlat, Layout::kGrouped}) {
+    std::vector<Trip> trips;
+    for (int rank = 0; rank < kMaxRanks; ++rank) {
+      const Trip& trip = trips.emplace_back(rig, rank, layout, 12, 64);
+      for (const MoeOp& op : {trip.dispatch, trip.combine}) rig.enqueue(rank, op);
+    }
+    rig.run();
+    ASSERT_EQ(rig.fault(), "");
+    for (const Trip& trip : trips) EXPECT_TRUE(identical(trip.result(), trip.expected));
   }
 }
 
