@@ -38,11 +38,11 @@ Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const M
   if (handoff.reach_bytes > capacity.staging_bytes) {
     fail(ErrorCode::kInvalidArgument,
          "under daemon launch, this {} {} needs {} of staging for its tensors outside the arena, "
-         "and there is {}; "
-         "put them in the arena, pass fewer rows or max_tokens, or resize to a larger max_tokens "
-         "or role decode",
+         "and there is {}; put them in the arena, make them smaller with rows or max_tokens, or "
+         "resize the buffer{}",
          name_of(op.layout), name_of(op.kind), human_bytes(handoff.reach_bytes),
-         human_bytes(capacity.staging_bytes));
+         human_bytes(capacity.staging_bytes),
+         capacity.shape.role == Role::kDecode ? "" : ", for one to role decode");
   }
   handoff.in_use = rows_in_use(
       op, op.kind == OpKind::kCombine ? op.at[MoeOp::kOldHandle] : posted.at[MoeOp::kHandle]);

@@ -40,7 +40,7 @@ class Builder {
     op.tokens = checked_size("token count", routes.topk_idx.tokens, 0, kMaxTokens);
     op.top_k = checked_size("top_k", routes.topk_idx.hidden, 1, kMaxTopK);
     op.wide_ids = routes.topk_idx.dtype == DType::kInt64;
-    require_capacity(op.tokens, most_tokens);
+    require_capacity(op.tokens, most_tokens, "tokens");
     take(MoeOp::kIds, "topk_idx", routes.topk_idx, kIdTypes, op.tokens, op.top_k);
     if (!routes.placement) return;
     op.placement_size =
@@ -52,7 +52,7 @@ class Builder {
     op.layout = arrangement.layout;
     op.max_tokens = checked_size(
         "max_tokens", arrangement.max_tokens.value_or(site_.shape.max_tokens), 1, kMaxMoeTokens);
-    require_capacity(op.max_tokens, site_.shape.max_tokens);
+    require_capacity(op.max_tokens, site_.shape.max_tokens, "max_tokens");
     op.alignment = checked_size("alignment", arrangement.alignment, 1, kMaxAlignment);
     if (op.kind == OpKind::kCountRows) return;
     op.rows = checked_size("the number of rows", arrangement.rows.value_or(worst_case_rows(op)), 0,
@@ -95,11 +95,10 @@ class Builder {
   MoeOp op;
 
  private:
-  void require_capacity(std::int64_t tokens, std::int64_t most) const {
+  void require_capacity(std::int64_t tokens, std::int64_t most, const char* what) const {
     if (tokens <= most) return;
-    fail(kBad,
-         "{} of {} tokens exceeds its capacity of {}; run `commctl resize {} --max-tokens {}`",
-         name_of(op.kind), tokens, most, site_.name, tokens);
+    fail(kBad, "{} of {} {} exceeds its capacity of {}; run `commctl resize {} --max-tokens {}`",
+         name_of(op.kind), tokens, what, most, site_.name, tokens);
   }
 
   const MoeSite& site_;
@@ -118,6 +117,10 @@ MoeOp describe_dispatch(const MoeSite& site, const DispatchInputs& inputs) {
     call.take_handle(*inputs.handle);
   } else {
     fail(kBad, "a dispatch takes either topk_idx or a handle");
+  }
+  if (inputs.x.tokens != op.tokens) {
+    fail(kBad, "x has {} tokens, but {} has {} of top {}", inputs.x.tokens,
+         inputs.handle ? "the handle" : "topk_idx", op.tokens, op.top_k);
   }
   call.take_rows(inputs.x, op.tokens);
   if (inputs.scales) call.take_side(1, "scales", *inputs.scales);
@@ -140,6 +143,7 @@ MoeOp make_dispatch(const MoeSite& site, const DispatchInputs& inputs,
                     const DispatchOutputs& outputs, const MoeOptions& options) {
   Builder call(site, describe_dispatch(site, inputs));
   MoeOp& op = call.op;
+  if (inputs.topk_weights) op.weighting = Weighting::kGiven;
   if (outputs.extras.size() != inputs.extras.size())
     fail(kBad, "there are {} extras, but outputs for {}", inputs.extras.size(),
          outputs.extras.size());

@@ -54,7 +54,9 @@ std::byte* checked_data(std::string_view name, const Tensor& tensor, int device,
                         std::int64_t columns, std::string_view whose) {
   require_device(name, tensor, device, whose);
   if (dtypes.size() > 0 && std::ranges::count(dtypes, tensor.dtype) == 0) {
-    fail(kBad, "{} is {}, but must be {}{}", name, name_of(tensor.dtype), name_of(*dtypes.begin()),
+    fail(kBad, "{} is {}, but must be {}{}", name,
+         tensor.dtype == DType::kByte ? "of another dtype" : name_of(tensor.dtype),
+         name_of(*dtypes.begin()),
          dtypes.size() == 1 ? "" : fmt::format(" or {}", name_of(dtypes.end()[-1])));
   }
   if (tensor.tokens != rows || tensor.hidden != columns)

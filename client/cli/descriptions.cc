@@ -72,7 +72,7 @@ void print_buffer(const v1::Buffer& buffer) {
       {"Namespace:", buffer.key().namespace_()},
       {"Owner:", fmt::format("uid {}{}{}", buffer.owner_uid(),
                              allowed.empty() ? "" : "; also allowed: ", fmt::join(allowed, ", "))},
-      {"Spec:", "all-reduce, " + summarise(buffer.spec())},
+      {"Spec:", (buffer.spec().has_moe() ? "MoE, " : "all-reduce, ") + summarise(buffer.spec())},
       {"State:", state_of(buffer)},
       {"Launch:", launch_of(buffer) + reason},
       {"Lifetime:", buffer.persistent() ? "until it is destroyed" : "until its last worker leaves"},

@@ -160,6 +160,7 @@ void bind_moe(nb::module_& module) {
       .def("__init__", &init_arrangement, given, maybe, given, maybe)
       .def_prop_ro("layout", [](const Arrangement& self) { return static_cast<int>(self.layout); })
       .def_ro("max_tokens", &Arrangement::max_tokens)
+      .def_ro("alignment", &Arrangement::alignment)
       .def_ro("rows", &Arrangement::rows);
   nb::class_<MoeHandle>(module, "MoeHandle")
       .def_ro("arrangement", &MoeHandle::arrangement)

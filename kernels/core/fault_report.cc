@@ -94,8 +94,8 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
       return {ErrorCode::kAborted, "a reset was called off, or met its operations; reset it again"};
     case FaultKind::kBadExpert:
       return refused(
-          fmt::format("token {} of {} has expert id {}, which is out of range for {} experts or "
-                      "their placement table",
+          fmt::format("token {} of {} has expert id {}, which is out of range for {} experts, or "
+                      "which a placement table does not map to one",
                       first, culprits, second, fault.own.routing().experts));
     case FaultKind::kTooManyTokens:
       return refused(fmt::format("{} sent {} tokens to a rank that called with max_tokens {}",

@@ -18,7 +18,7 @@ enum class OpKind : std::uint8_t {
 
 constexpr bool is_moe(OpKind kind) { return kind >= OpKind::kDispatch; }
 
-/// Whose weights a combine applies.
+/// Whose weights a combine applies. A dispatch has kGiven if it carries any.
 enum class Weighting : std::uint8_t { kNone, kGiven, kDispatched };
 
 /// What the ranks of an MoE call agree on, in place of a token count and an algorithm.

@@ -40,16 +40,17 @@ struct ExpertIds {
   int placement_size;
   int experts;
 
-  /// Gives an expert, kNone or kBad. `seen` is the last number that was read.
+  /// Gives an expert, kNone or kBad. `seen` is the id as the caller gave it.
   COMMD_HOST_DEVICE int read(int index, std::int64_t& seen) const {
     seen = wide ? load_shared(reinterpret_cast<const std::int64_t*>(ids)[index])
                 : load_shared(reinterpret_cast<const std::int32_t*>(ids)[index]);
     if (seen == kNone) return kNone;
+    std::int64_t expert = seen;
     if (placement != nullptr) {
       if (seen < 0 || seen >= placement_size) return kBad;
-      seen = load_shared(placement[seen]);
+      expert = load_shared(placement[seen]);
     }
-    return seen >= 0 && seen < experts ? static_cast<int>(seen) : kBad;
+    return expert >= 0 && expert < experts ? static_cast<int>(expert) : kBad;
   }
 };
 

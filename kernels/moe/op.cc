@@ -31,6 +31,7 @@ bool is_required(const MoeOp& op, int operand) {
     case MoeOp::kIds:
       return op.at[MoeOp::kOldHandle] == nullptr;
     case MoeOp::kWeights:
+      return op.weighting == Weighting::kGiven;
     case MoeOp::kOldHandle:
       return op.kind == OpKind::kCombine;
     case MoeOp::kFactors:
@@ -53,7 +54,7 @@ std::int64_t alignment_of(const MoeOp& op, int operand) {
 
 void validate_format(const MoeOp& op) {
   if (op.kind == OpKind::kCombine && op.dtype > DType::kFloat32)
-    fail(kBad, "x is {}, which combine cannot sum", name_of(op.dtype));
+    fail(kBad, "x must be bfloat16, float16 or float32 for combine to sum it");
   if (op.kind != OpKind::kDispatch &&
       (op.quantisation != Quantisation::kNone || op.column_major_scales ||
        std::ranges::any_of(op.side_bytes, std::identity()))) {
@@ -177,7 +178,7 @@ std::int64_t worst_case_rows(const MoeOp& op) {
 void validate_sizes(const MoeOp& op) {
   if (op.kind < OpKind::kDispatch || op.kind > OpKind::kCountRows || op.dtype > DType::kByte ||
       op.layout > Layout::kRankMajor || op.quantisation > Quantisation::kInt8ByExpert ||
-      op.weighting > (op.kind == OpKind::kCombine ? Weighting::kDispatched : Weighting::kNone)) {
+      op.weighting > (op.kind == OpKind::kCombine ? Weighting::kDispatched : Weighting::kGiven)) {
     fail(kBad, "the operation, dtype, layout, quantisation or weighting is unknown");
   }
   require_range("the number of experts", op.experts, 1, kMaxExperts);
@@ -193,15 +194,15 @@ void validate_sizes(const MoeOp& op) {
   require_range("sm_budget", op.sm_budget, 0, kMaxSmBudget);
   for (const int bytes : op.side_bytes)
     require_range("the bytes in a row of scales or extras", bytes, 0, kMaxPlaneBytes);
+  if (op.has_fixed_runs() && op.kind != OpKind::kCountRows && op.rows != worst_case_rows(op)) {
+    fail(kBad, "the {} layout has {} rows with max_tokens {}, not {}", name_of(op.layout),
+         worst_case_rows(op), op.max_tokens, op.rows);
+  }
   validate_format(op);
 }
 
 void validate(const MoeOp& op) {
   validate_sizes(op);
-  if (op.has_fixed_runs() && op.kind != OpKind::kCountRows && op.rows != worst_case_rows(op)) {
-    fail(kBad, "the {} layout has {} rows with max_tokens {}, not {}", name_of(op.layout),
-         worst_case_rows(op), op.max_tokens, op.rows);
-  }
   std::array<std::uintptr_t, MoeOp::kOperands> begins{};
   std::array<std::uintptr_t, MoeOp::kOperands> ends{};
   for (int operand = 0; operand < MoeOp::kOperands; ++operand) {

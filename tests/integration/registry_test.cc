@@ -31,8 +31,8 @@ class Worker {
     Join join;
     *join.mutable_key() = key.to_proto();
     *join.mutable_spec() = spec_of(arena_mib);
-    join.set_oldest_layout_version(1);
-    join.set_newest_layout_version(1);
+    join.set_oldest_layout_version(kOldestLayoutVersion);
+    join.set_newest_layout_version(kNewestLayoutVersion);
     join.set_join_timeout_ms(1000);
     join.mutable_device()->set_uuid("host");
     member_ = std::make_shared<Member>(caller, join, [] { return false; });

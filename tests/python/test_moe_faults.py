@@ -63,7 +63,7 @@ def too_many_tokens(worker, ep):
     traffic = Traffic(worker, ep, 17)
     with pytest.raises(
         commd.InvalidArgumentError,
-        match="17 tokens exceeds its capacity of 16; .*`commctl resize ep --max-tokens 17`",
+        match=r"17 tokens exceeds its capacity of 16; .*`commctl resize ep --max-tokens 17`",
     ):
         traffic.dispatch()
     with fails(
@@ -121,10 +121,16 @@ def ranks_that_disagree(worker, ep):
             traffic.dispatch(**options if worker.rank else {"out": got})
     if worker.rank == 0:
         assert_poisoned(got)
+    with fails(worker, ep, commd.MismatchError, "with weights"):
+        ep.dispatch(traffic.x, traffic.ids, traffic.weights if worker.rank else None)
+    with fails(worker, ep, (TypeError, commd.MismatchError), "quantize|refused for bad arguments"):
+        traffic.dispatch(**{"quantize": "mxfp8"} if worker.rank else {})
     got = traffic.round_trip()
     with fails(worker, ep, commd.MismatchError, "flat combine"):
         traffic.dispatch() if worker.rank else ep.combine(got.x, got.handle)
-    with fails(worker, ep, commd.Error, "must be 5 x 256|refused for bad arguments"):
+    with fails(
+        worker, ep, commd.Error, "x has 4 tokens, but topk_idx has 5|refused for bad arguments"
+    ):
         ep.dispatch(traffic.x[: 5 - worker.rank], traffic.ids)
 
 
@@ -154,12 +160,21 @@ def bad_arguments(worker, ep):
         ),
         "column-major scales must be": lambda: ep.dispatch(x, ids, column_major_scales=True),
         "the number of extras 5": lambda: ep.dispatch(x, ids, extras=[weights] * 5),
-        "batched layout has 160 rows": lambda: ep.dispatch(x, ids, layout="batched", rows=32),
+        "batched layout has 160 rows": lambda: ep.dispatch(x, ids, layout="batched", rows=5),
         "out.x overlaps x": lambda: ep.dispatch(got.x[:5], ids, out=got),
-        "out.x is 32 x 256 bfloat16, but must have": lambda: ep.dispatch(x.float(), ids, out=got),
+        "out.x is .*bfloat16.*gives .*float16": lambda: ep.dispatch(x.half(), ids, out=got),
+        "out.sources is None": lambda: ep.dispatch(x, ids, out=got, sources=True),
+        "out.topk_weights is None": lambda: ep.dispatch(x, ids, weights, out=got),
+        "out is not in it": lambda: ep.dispatch(x, ids, out=got, arena=True),
+        "handle has layout='flat', not 'batched'": lambda: ep.dispatch(
+            x, handle=got.handle, layout="batched"
+        ),
+        "handle has rows=32, not 'exact'": lambda: ep.dispatch(x, handle=got.handle, rows="exact"),
+        "extras is not a list": lambda: ep.dispatch(x, ids, extras=weights),
+        "its dispatch gave": lambda: ep.combine(got.x.view(4, 8, 256), got.handle),
         "of a slot that has": lambda: ep.dispatch(wide, ids[:1].repeat(16, 1)),
         "x is 5 x 256, but must be 32 x 256": lambda: ep.combine(x, got.handle),
-        "which combine cannot sum": lambda: ep.combine(got.topk_idx, got.handle),
+        "for combine to sum it": lambda: ep.combine(got.topk_idx, got.handle),
         "handle is a Dispatched": lambda: ep.combine(got.x, got),
         "dispatch had no topk_weights": lambda: ep.combine(got.x, got.handle, "dispatched"),
         "bias is float32, but must be bfloat16": lambda: ep.combine(

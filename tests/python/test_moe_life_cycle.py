@@ -180,7 +180,10 @@ def test_an_operator_creates_and_changes_it(host):
 def test_the_config_makes_it(host):
     table = '[[buffer]]\nname = "ep"\nworld_size = 2\nmax_tokens = 8\nhidden = 16\n'
     host.restart(config=table + 'num_experts = 6\ntop_k = 2\nrole = "prefill"')
-    assert "top 2 of 6 experts, prefill" in host.ctl("describe", "ep").stdout
+    assert (
+        "MoE, 2 ranks, 8 x 16 bfloat16, top 2 of 6 experts, prefill"
+        in host.ctl("describe", "ep").stdout
+    )
 
 
 def test_decode_takes_at_most_64_mib_beside_tensors(host):

@@ -206,6 +206,9 @@ def handles_are_reused_and_hooks_overlap(worker):
         new = first.draw(40, torch.float32)
         again = ep.dispatch(first.own(new), handle=one.handle)
         first.check_plane(again, again.x, new)
+        new = first.draw(40, torch.float32)
+        ep.dispatch(first.own(new), handle=again.handle, out=again)
+        first.check_plane(again, again.x, new)
 
 
 def a_hook_orders_its_stream_though_another_ran_it(worker):
@@ -232,8 +235,8 @@ def graphs_follow_new_routing(worker):
             got = fixed.dispatch(layout=layout, arena=hook)
             combined = torch.empty_like(fixed.x)
 
-            def step(fixed=fixed, got=got, combined=combined, layout=layout, hook=hook):
-                fixed.dispatch(layout=layout, out=got, hook=hook, pdl=True)
+            def step(fixed=fixed, got=got, combined=combined, hook=hook):
+                fixed.dispatch(out=got, hook=hook, pdl=True)
                 if hook:
                     got.hook()
                 ep.combine(fixed.run_experts(got), got.handle, "dispatched", out=combined, pdl=True)

@@ -3,6 +3,7 @@
 #include "commd/error.h"
 #include "daemon/sizing.h"
 #include "kernels/core/text.h"
+#include "kernels/moe/exchange.h"
 #include "proto/convert.h"
 #include "proto/ipc/segments.h"
 
@@ -12,17 +13,20 @@ namespace {
 using ::testing::ElementsAre;
 
 /// Clients and daemons of different ages share these. A change needs a new layout version.
-TEST(LayoutVersion1, StaysAsItIs) {
+TEST(LayoutVersion2, StaysAsItIs) {
   EXPECT_THAT((std::array{sizeof(RankStatus), sizeof(Fault), sizeof(StatusPage), sizeof(Mailbox),
                           sizeof(Gate), sizeof(Stakes)}),
-              ElementsAre(64, 56, 2944, 256, 1408, 32));
+              ElementsAre(64, 56, 2944, 384, 1536, 40));
   EXPECT_THAT((std::array{offsetof(SharedPage, started), offsetof(SharedPage, change),
                           offsetof(SharedPage, announced), offsetof(SharedPage, stakes),
                           offsetof(SharedPage, mailboxes), offsetof(SharedPage, gates)}),
-              ElementsAre(2944, 3008, 3024, 3032, 3584, 7680));
+              ElementsAre(2944, 3008, 3024, 3032, 3712, 9856));
   EXPECT_THAT((std::array{offsetof(Slot, barrier), offsetof(Slot, headers), offsetof(Slot, steps),
                           offsetof(Slot, partials)}),
-              ElementsAre(1408, 1536, 1792, 34560));
+              ElementsAre(1536, 1792, 2048, 34816));
+  EXPECT_THAT((std::array{sizeof(Offer), sizeof(Signal), offsetof(MoeSlot, signals),
+                          offsetof(MoeSlot, counts)}),
+              ElementsAre(48, 64, 165888, 296960));
 }
 
 v1::BufferSpec with_arena(std::int64_t mebibytes) {

@@ -99,11 +99,13 @@ TEST_P(MoeKernels, RunOnMoreRanksThanThereAreExperts) {
   Rig rig(GetParam(), kMaxRanks, 4 * kMiB);
   for (const Layout layout : {Layout::kFlat, Layout::kGrouped}) {
     std::vector<Trip> trips;
-    for (int rank = 0; rank < kMaxRanks; ++rank) {
-      const Trip& trip = trips.emplace_back(rig, rank, layout, 12, 64);
-      for (const MoeOp& op : {trip.dispatch, trip.combine}) rig.enqueue(rank, op);
+    trips.reserve(kMaxRanks);
+    for (int rank = 0; rank < kMaxRanks; ++rank) trips.emplace_back(rig, rank, layout, 12, 64);
+    // Two of so many streams may share a queue, where a combine could hold up a dispatch.
+    for (const auto op : {&Trip::dispatch, &Trip::combine}) {
+      for (const Trip& trip : trips) rig.enqueue(trip.dispatch.rank, trip.*op);
+      rig.run();
     }
-    rig.run();
     ASSERT_EQ(rig.fault(), "");
     for (const Trip& trip : trips) EXPECT_TRUE(identical(trip.result(), trip.expected));
   }

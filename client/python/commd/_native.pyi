@@ -54,6 +54,7 @@ class MoeOptions:
 class Arrangement:
     layout: int
     max_tokens: int
+    alignment: int
     rows: int
     def __init__(
         self, layout: int, max_tokens: int | None, alignment: int, rows: int | None, /

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from commd import _arguments, _native
 from commd._frameworks import Framework
 from commd.dispatched import Dispatched
+from commd.errors import InvalidArgumentError
 
 _CODES = {"nvfp4": "uint8", "int8_by_expert": "int8"}
 _SCALES = {"fp8_block_ue8m0": "int32", "mxfp8": "uint8", "nvfp4": "uint8"}
@@ -33,13 +34,30 @@ class Outputs(NamedTuple):
     sources: Any
     extras: list[Any]
 
-    @staticmethod
-    def of(earlier: Dispatched, column_major_scales: bool) -> "Outputs":
-        scales = earlier.scales
-        if column_major_scales and scales is not None:
-            scales = scales.mT
-        small = earlier.topk_idx, earlier.topk_weights, earlier.sources
-        return Outputs(earlier.x, scales, earlier.handle._words, *small, earlier.extras)
+
+def reuse_outputs(
+    earlier: Dispatched, inputs: Inputs, shape: _native.DispatchShape, library: Framework
+) -> Outputs:
+    """Refuses them unless they are just what `make_outputs` would give."""
+    if earlier._column_major_scales != inputs.column_major_scales:
+        raise InvalidArgumentError(f"out has column_major_scales={earlier._column_major_scales}")
+    scales = earlier.scales.mT if inputs.column_major_scales else earlier.scales
+    small = earlier.topk_idx, earlier.topk_weights, earlier.sources
+    outputs = Outputs(earlier.x, scales, earlier.handle._words, *small, earlier.extras)
+
+    def describe(tensor: Any) -> object:
+        if isinstance(tensor, list):
+            return [describe(item) for item in tensor]
+        return None if tensor is None else (list(tensor.shape), tensor.dtype)
+
+    needed = make_outputs(inputs, shape, library, lambda sizes, dtype: (list(sizes), dtype))
+    for name, tensor, wanted in zip(Outputs._fields, outputs, needed, strict=True):
+        if describe(tensor) != wanted:
+            field = "handle" if name == "words" else name
+            raise InvalidArgumentError(
+                f"out.{field} is {describe(tensor)}, but this call gives {wanted}"
+            )
+    return outputs
 
 
 def make_outputs(

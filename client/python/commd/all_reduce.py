@@ -6,7 +6,7 @@ from commd import _arguments, _frameworks, _native
 from commd._arguments import Algorithm
 from commd._frameworks import export
 from commd._native import CallOptions
-from commd.buffer import Buffer
+from commd.buffer import Buffer, operation
 
 Tensor = TypeVar("Tensor")
 
@@ -16,6 +16,7 @@ class AllReduceBuffer(Buffer):
 
     _native: _native.AllReduceBuffer
 
+    @operation
     def all_reduce(
         self,
         x: Tensor,
@@ -40,6 +41,7 @@ class AllReduceBuffer(Buffer):
         self._native.all_reduce(source, target, options)
         return result
 
+    @operation
     def all_reduce_rmsnorm(
         self,
         x: Tensor,

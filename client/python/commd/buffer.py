@@ -1,8 +1,9 @@
 """What every kind of buffer has."""
 
+import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
 
 from commd import _arguments, _frameworks, _native
 from commd._arguments import Launch, optional_integer
@@ -10,6 +11,22 @@ from commd._frameworks import FrameworkName
 from commd.errors import InvalidArgumentError
 
 Self = TypeVar("Self", bound="Buffer")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def operation(method: Method) -> Method:
+    """Makes a call count as refused even if Python refuses it, as for a mistyped keyword."""
+
+    @functools.wraps(method)
+    def counted(self: "Buffer", *args: Any, **options: Any) -> Any:
+        try:
+            return method(self, *args, **options)
+        except TypeError as error:
+            if error.__traceback__ is not None and error.__traceback__.tb_next is None:
+                self._reject(args[0] if args else None, error)
+            raise
+
+    return cast(Method, counted)
 
 
 class Buffer:

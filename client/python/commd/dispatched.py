@@ -51,12 +51,20 @@ class RowCounts:
 class Handle(RowCounts):
     """A dispatch's routing, for its combine or for another dispatch. Any number may be in use."""
 
-    def __init__(self, native: _native.MoeHandle, words: Any, id_dtype: Any) -> None:
+    def __init__(
+        self, native: _native.MoeHandle, words: Any, id_dtype: Any, row_shape: list[int]
+    ) -> None:
         super().__init__(native, words)
         self.layout: Layout = _arguments.LAYOUTS[native.arrangement.layout]
         self.max_tokens: int = native.arrangement.max_tokens
         self._id_dtype = id_dtype
+        self._row_shape = row_shape
         self._overwritten = False
+
+    def _arrangement(self) -> dict[str, Any]:
+        native = self._native.arrangement
+        sizes = {"max_tokens": self.max_tokens, "alignment": native.alignment, "rows": native.rows}
+        return {"layout": self.layout, **sizes}
 
 
 @dataclass
@@ -80,3 +88,5 @@ class Dispatched:
     handle: Handle
     """Also has the counts."""
     hook: Callable[[], None] | None = None
+    _column_major_scales: bool = False
+    _in_arena: bool = False

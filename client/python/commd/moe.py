@@ -7,8 +7,8 @@ from commd import _arguments, _frameworks, _native
 from commd._arguments import Layout, Quantisation, Role, choice, integer, optional_integer
 from commd._frameworks import export, export_optional
 from commd._native import MoeOptions
-from commd._outputs import Inputs, Outputs, make_outputs
-from commd.buffer import Buffer
+from commd._outputs import Inputs, make_outputs, reuse_outputs
+from commd.buffer import Buffer, operation
 from commd.dispatched import Dispatched, Handle, RowCounts, TokenCounts
 from commd.errors import InvalidArgumentError
 
@@ -44,15 +44,16 @@ class MoeBuffer(Buffer):
         first = self.rank * each + min(self.rank, extra)
         return range(first, first + each + (self.rank < extra))
 
+    @operation
     def dispatch(
         self,
         x: Any,
         topk_idx: Any = None,
         topk_weights: Any = None,
         *,
-        layout: Layout = "flat",
+        layout: Layout | None = None,
         max_tokens: int | None = None,
-        alignment: int = 1,
+        alignment: int | None = None,
         rows: int | Literal["exact"] | None = None,
         placement: Any = None,
         handle: Handle | None = None,
@@ -74,38 +75,39 @@ class MoeBuffer(Buffer):
         `placement[id]` if that is given. With a `handle` in its place, the routing and the layout
         are those of an earlier dispatch.
 
-        Outputs are made for any routing of `max_tokens` on each rank, by default the buffer's.
-        "flat" and "grouped" take fewer `rows`; "exact" counts them first, which waits for the GPU,
-        and all ranks must ask for it. `alignment` is that of each expert's offset.
+        `layout` is "flat" by default. Outputs are made for any routing of `max_tokens` on each
+        rank, by default the buffer's. "flat" and "grouped" take fewer `rows`; "exact" counts them
+        first, which waits for the GPU, and all ranks must ask for it. `alignment` is that of each
+        expert's offset.
 
         `quantise` converts bfloat16 or float16 on the way, with `factors` for some formats.
         Otherwise `x` may have any dtype, and `scales` go with it. So do up to four `extras`.
 
-        `arena` puts the outputs in the arena. `out` refills the result of a like call.
+        `arena` puts the outputs in the arena. `out` refills the result of a like call, and gives
+        the defaults of `layout`, `max_tokens`, `alignment`, `rows` and `sources`.
         """
         try:
             library = _frameworks.of("x", x)
             options = self._options(x, sm_budget, pdl, hook)
-            if out is not None:
-                if not isinstance(out, Dispatched):
-                    raise InvalidArgumentError("out is not the result of a dispatch")
-                max_tokens = out.handle.max_tokens if max_tokens is None else max_tokens
-                rows = out.handle._native.arrangement.rows if rows is None else rows
+            sizes = {"max_tokens": max_tokens, "alignment": alignment, "rows": rows}
+            asked = _settle({"layout": layout, **sizes}, handle, placement, out)
+            if not isinstance(extras, list | tuple):
+                raise InvalidArgumentError("extras is not a list of tensors")
+            if arena and out is not None and not out._in_arena:
+                raise InvalidArgumentError("arena was asked for, but out is not in it")
         except Exception as error:
             self._reject(x, error)
-        if isinstance(rows, str) and rows == "exact":
-            sizes: dict[str, Any] = {"max_tokens": max_tokens, "alignment": alignment}
-            counts = self.count_rows(
-                topk_idx, layout=layout, placement=placement, sm_budget=sm_budget, **sizes
-            )
-            rows = int(counts.rows[0]) if layout in ("flat", "grouped") else None
+        if isinstance(asked["rows"], str) and asked["rows"] == "exact":
+            del asked["rows"]
+            counts = self.count_rows(topk_idx, placement=placement, sm_budget=sm_budget, **asked)
+            asked["rows"] = int(counts.rows[0]) if asked["layout"] in ("flat", "grouped") else None
         try:
             if scales is not None:
                 scales = _frameworks.of("scales", scales).contiguous(scales)
             call = _native.DispatchCall(
                 _routes(topk_idx, placement),
                 None if handle is None else _native_handle(handle),
-                _arrangement(layout, max_tokens, alignment, rows),
+                _arrangement(**asked),
                 choice("quantise", quantise or "none", _arguments.QUANTISATIONS),
                 bool(column_major_scales),
                 [
@@ -118,37 +120,40 @@ class MoeBuffer(Buffer):
             )
             shape = call.shape(self._native)
             id_dtype = library.dtype(topk_idx.dtype if handle is None else handle._id_dtype)
+            wanted = Inputs(
+                x,
+                scales,
+                extras,
+                id_dtype,
+                quantise or "none",
+                bool(column_major_scales),
+                topk_weights is not None,
+                sources or (out is not None and out.sources is not None),
+            )
             if out is None:
-                wanted = Inputs(
-                    x,
-                    scales,
-                    extras,
-                    id_dtype,
-                    quantise or "none",
-                    column_major_scales,
-                    topk_weights is not None,
-                    sources,
-                )
                 outputs = make_outputs(wanted, shape, library, self._maker(x, arena))
             else:
-                outputs = Outputs.of(out, column_major_scales)
+                outputs = reuse_outputs(out, wanted, shape, library)
+                if handle is out.handle:  # It is read while the new one is written.
+                    outputs = outputs._replace(words=_frameworks.empty_like(outputs.words))
             targets = [export_optional("out", tensor) for tensor in outputs[:-1]]
             extra_targets = [export("out", tensor) for tensor in outputs.extras]
         except Exception as error:
             self._reject(x, error)
 
-        made = Handle(
-            call.run(self._native, targets, extra_targets, options), outputs.words, id_dtype
-        )
+        native = call.run(self._native, targets, extra_targets, options)
+        made = Handle(native, outputs.words, id_dtype, list(outputs.x.shape[:-1]))
         if out is None:
             shown = outputs.scales.mT if column_major_scales else outputs.scales
             out = Dispatched(outputs.x, shown, outputs.extras, *outputs[3:6], handle=made)
+            out._column_major_scales, out._in_arena = bool(column_major_scales), bool(arena)
         else:
-            out.handle._overwritten = True
+            out.handle._overwritten = handle is not out.handle
             out.handle = made
         out.hook = self._hook(x, (call, handle, outputs) if hook else None)
         return out
 
+    @operation
     def combine(
         self,
         x: Any,
@@ -173,6 +178,10 @@ class MoeBuffer(Buffer):
             options = self._options(x, sm_budget, pdl, hook)
             native = _native_handle(handle)
             source = export("x", x)
+            if x.ndim > 2 and list(x.shape[:-1]) != handle._row_shape:
+                raise InvalidArgumentError(
+                    f"x has shape {list(x.shape)}, but its dispatch gave {handle._row_shape}"
+                )
             if out is None:
                 out = self._maker(x, False)([native.tokens, *x.shape[-1:]], x.dtype)
             dispatched = isinstance(topk_weights, str) and topk_weights == "dispatched"
@@ -188,6 +197,7 @@ class MoeBuffer(Buffer):
         receive = self._hook(x, (x, handle, topk_weights, given, out) if hook else None)
         return (out, receive) if hook else out
 
+    @operation
     def count_rows(
         self,
         topk_idx: Any,
@@ -266,6 +276,26 @@ class MoeBuffer(Buffer):
                 self._native.follow(self._stream("x", x))
 
         return None if tensors is None else receive
+
+
+def _settle(
+    asked: dict[str, Any], handle: Handle | None, placement: object, out: Dispatched | None
+) -> dict[str, Any]:
+    """Fills in the arrangement from the handle, or else from `out`, or else with the defaults."""
+    given = {name: value for name, value in asked.items() if value is not None}
+    if out is not None and not isinstance(out, Dispatched):
+        raise InvalidArgumentError("out is not the result of a dispatch")
+    if handle is None:
+        defaults = {"layout": "flat", "alignment": 1} if out is None else out.handle._arrangement()
+        return asked | defaults | given
+    _native_handle(handle)
+    if placement is not None:
+        raise InvalidArgumentError("a handle has had its placement, and takes no other")
+    fixed = handle._arrangement()
+    for name, value in given.items():
+        if value != fixed[name]:
+            raise InvalidArgumentError(f"the handle has {name}={fixed[name]!r}, not {value!r}")
+    return fixed
 
 
 def _routes(topk_idx: object, placement: object) -> list[object]:
