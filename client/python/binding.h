@@ -16,8 +16,8 @@ namespace commd::python {
 using Unlocked = nanobind::call_guard<nanobind::gil_scoped_release>;
 
 inline void* as_stream(std::uintptr_t stream) {
-  return reinterpret_cast<void*>(
-      stream);  // NOLINT(performance-no-int-to-ptr): as frameworks give it
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give the stream as an integer
+  return reinterpret_cast<void*>(stream);
 }
 
 /// Runs `convert`. If that refuses an argument, the call still counts, as it does in libcommd.

@@ -137,7 +137,7 @@ void route(const nb::list& tensors, bool normalise,
                                 held.write_any("dense_weights", tensors[4]),
                                 normalise};
   std::optional<Replicas> replicas;
-  if (tables.size() > 0)
+  if (!tables.empty())
     replicas = {required(held.read_any("replicas", tables[0])),
                 required(held.read_any("replica_counts", tables[1])),
                 held.write_any("loads", tables[2])};

@@ -96,7 +96,7 @@ struct Chunk {
 
   /// Where token `first + index` is staged, in rows. It is less than places().
   [[nodiscard]] COMMD_HOST_DEVICE int place(int index) const {
-    return first_place + (index < ring_tokens ? index : index % ring_tokens);
+    return first_place + (index < ring_tokens ? index : index % greater(ring_tokens, 1));
   }
   static COMMD_HOST_DEVICE std::int64_t places(int tokens, int blocks, int ring_tokens) {
     return lesser<std::int64_t>(tokens, std::int64_t{blocks} * ring_tokens);

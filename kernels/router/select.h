@@ -101,7 +101,7 @@ class Selection {
 
   /// Puts the experts of the other groups last. False if too few groups have a score.
   COMMD_HOST_DEVICE bool keep_groups() {
-    const int size = op_.experts / op_.groups;
+    const int size = greater(op_.experts / op_.groups, 1);
     for (int group = Team::lane(); group < op_.groups; group += Team::kSize) {
       std::uint32_t first = kLastResort;
       std::uint32_t second = kLastResort;

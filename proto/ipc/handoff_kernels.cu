@@ -211,8 +211,14 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
-  if (!completed)
+  if (!completed && blockIdx.x == 0) {
+    // If the daemon's kernel failed, the daemon is about to pass on why.
+    const std::uint64_t start_ns = now_ns();
+    while (!has_failed(gate) && !args.group.status->aborted() &&
+           now_ns() - start_ns < SharedPage::kGraceNs)
+      __nanosleep(50'000);
     raise_fault(gate, *args.group.status, args.group.rank, {FaultKind::kLaunchFailed});
+  }
   const std::uint64_t share = Ticket::share(blockIdx.x, gridDim.x);
   if ((fetch_add(gate.exits, share) + share) % Ticket::kOperation != 0) return;
   if (completed) gate.trail.end(Ticket{load_shared(gate.ticket)}.begun(), now_ns());
