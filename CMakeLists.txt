@@ -33,6 +33,12 @@ if(CCACHE)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
+# Parsing the gRPC and test headers takes most of a file's time, so files compile in batches.
+option(COMMD_UNITY "Compile several source files at once" ON)
+function(commd_batch)
+  set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ${COMMD_UNITY} UNITY_BUILD_BATCH_SIZE 16)
+endfunction()
+
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 

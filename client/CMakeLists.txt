@@ -1,6 +1,8 @@
 # commctl and the tests link these objects, not libcommd: they use the protobuf messages too, and a
 # process can register those only once.
 add_library(commd_client OBJECT
+  all_reduce.cc
+  all_reduce_operands.cc
   arena.cc
   attachment.cc
   buffer.cc
@@ -28,6 +30,7 @@ target_link_libraries(commd_client PUBLIC commd_proto)
 if(COMMD_CUDA)
   target_sources(commd_client PRIVATE cuda_launcher.cc)
 endif()
+commd_batch(commd_client)
 
 add_library(commd SHARED)
 add_library(commd::commd ALIAS commd)

@@ -5,15 +5,6 @@
 namespace commd {
 namespace {
 
-template <class... Operands>
-void call(const Buffer::Impl& buffer, const CallOptions& options, const Operands&... operands) {
-  buffer.with_rank([&](client::Rank& open) {
-    open.call(options.stream, [&](client::Expected expected) {
-      return client::make_op(expected, operands..., options);
-    });
-  });
-}
-
 template <class Spec>
 std::unique_ptr<Buffer::Impl> join(const ClientOptions& client, Backend backend,
                                    const std::string& name, const Spec& spec, const Shape& shape,
@@ -37,17 +28,12 @@ Spec common_part(const v1::BufferSpec& spec) {
 
 }  // namespace
 
-void AllReduceBuffer::all_reduce(const Tensor& input, const Tensor& out,
-                                 const CallOptions& options) {
-  call(impl(), options, input, out);
+AllReduceSpec AllReduceBuffer::spec() const {
+  const v1::BufferSpec message = impl().spec();
+  auto spec = common_part<AllReduceSpec>(message);
+  spec.one_shot_max_bytes = commd::shape_of(message).one_shot_max_bytes;
+  return spec;
 }
-
-void AllReduceBuffer::all_reduce_rmsnorm(const RmsNormOperands& operands,
-                                         const CallOptions& options) {
-  call(impl(), options, operands);
-}
-
-AllReduceSpec AllReduceBuffer::spec() const { return common_part<AllReduceSpec>(impl().spec()); }
 
 MoeSpec MoeBuffer::spec() const {
   const v1::BufferSpec message = impl().spec();
@@ -67,8 +53,9 @@ Client::Client(ClientOptions options) : options_(client::with_defaults(std::move
 
 AllReduceBuffer Client::all_reduce_buffer(const std::string& name, const AllReduceSpec& spec,
                                           const JoinOptions& options) const {
-  return AllReduceBuffer(
-      join(options_, backend_, name, spec, {spec.max_tokens, spec.hidden, spec.dtype}, options));
+  Shape shape{spec.max_tokens, spec.hidden, spec.dtype};
+  shape.one_shot_max_bytes = spec.one_shot_max_bytes;
+  return AllReduceBuffer(join(options_, backend_, name, spec, shape, options));
 }
 
 MoeBuffer Client::moe_buffer(const std::string& name, const MoeSpec& spec,

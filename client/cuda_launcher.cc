@@ -133,9 +133,7 @@ class CudaLauncher final : public Launcher {
     op.programmatic_launch = call.programmatic_launch && can_launch_early_;
     order_.run(stream, [&](bool capturing) {
       const auto note = [&](std::int64_t reach_bytes) {
-        const auto shown =
-            Signature::make(op.kind, op.dtype, op.algorithm, op.tokens, op.hidden, 0);
-        notes_.note(stream, memory_.captures, {reach_bytes, shown});
+        notes_.note(stream, memory_.captures, {reach_bytes, op.signature(op.algorithm, 0)});
       };
       if (memory_.is_inline()) {
         if (capturing) note(slot_reach(op, capacity.slot_bytes));

@@ -5,6 +5,8 @@
 #include "client/launcher.h"
 #include "client/staging.h"
 #include "kernels/all_reduce/host.h"
+#include "kernels/all_reduce/host_rows.h"
+#include "kernels/core/host_formats.h"
 #include "kernels/core/host_round.h"
 #include "kernels/core/host_wait.h"
 #include "kernels/moe/host.h"
@@ -66,6 +68,19 @@ class HostLauncher final : public Launcher {
   bool drain() override { return true; }
 
  private:
+  [[nodiscard]] bool finalize(const Finalizing& work, const Waiter& waiter) const {
+    if (work.tokens == 0) return true;
+    [[maybe_unused]] const host::DefaultArithmetic arithmetic;
+    const auto bad =
+        host::finalize_rows(work.experts, work.dtype, work.tokens, work.hidden, work.to);
+    if (bad) {
+      memory_.status().report(
+          Reporter::client(waiter.rank),
+          waiter.fault(FaultKind::kBadRow, only(waiter.rank), bad->token, bad->row));
+    }
+    return !bad;
+  }
+
   [[nodiscard]] bool hand_off(Handoff handoff) const {
     const host::Visit visit(memory_.group, handoff.post.signature, handoff.input_bytes,
                             handoff.reach_bytes);
@@ -75,6 +90,7 @@ class HostLauncher final : public Launcher {
     Mailbox& mailbox = memory_.mailbox();
 
     copy(handoff.inputs, handoff.in_use);
+    if (!finalize(handoff.finalizing, waiter)) return false;
     mailbox.write(waiter.operation, handoff.post);
     eventfd_write(memory_.doorbell.fd().get(), 1);
     const auto number = static_cast<std::uint32_t>(waiter.operation);
@@ -88,6 +104,7 @@ class HostLauncher final : public Launcher {
          await([](std::uint64_t waited_ns) { return waited_ns < SharedPage::kGraceNs; }));
     if (!completed || load_shared(mailbox.completed) != number) return false;
     copy(handoff.outputs, handoff.in_use);
+    handoff.scales.run(0, 1);
     visit.note_success();
     return true;
   }

@@ -7,7 +7,6 @@
 namespace commd::client {
 namespace {
 
-constexpr auto kBad = ErrorCode::kInvalidArgument;
 constexpr std::initializer_list<DType> kIdTypes{DType::kInt32, DType::kInt64};
 
 /// Fills in an operation from tensors, whose sizes it checks against what it has so far.

@@ -1,12 +1,10 @@
-// Checking the caller's tensors, and from those to a valid AllReduceOp. Each throws
-// kInvalidArgument.
+// Checking the caller's tensors. Each throws kInvalidArgument.
 #pragma once
 
 #include <initializer_list>
 #include <string_view>
 
 #include "commd/commd.h"
-#include "kernels/all_reduce/op.h"
 
 namespace commd::client {
 
@@ -19,15 +17,5 @@ std::byte* checked_data(std::string_view name, const Tensor& tensor, int device,
                         std::int64_t columns, std::string_view whose = "the buffer");
 
 int checked_size(std::string_view name, std::int64_t size, std::int64_t low, std::int64_t high);
-
-/// What an all-reduce buffer requires of every tensor.
-struct Expected {
-  DType dtype;
-  int device;
-};
-
-AllReduceOp make_op(Expected expected, const Tensor& input, const Tensor& out,
-                    const CallOptions& options);
-AllReduceOp make_op(Expected expected, const RmsNormOperands& operands, const CallOptions& options);
 
 }  // namespace commd::client

@@ -60,6 +60,11 @@ MoeSite Rank::site(const Capacity& capacity) const {
           attachment_.name()};
 }
 
+AllReduceSite Rank::all_reduce_site(const Capacity& capacity) const {
+  return {capacity.shape.dtype, device_, memory().group.rank, memory().group.world_size,
+          capacity.shape.one_shot_max_bytes};
+}
+
 /// This runs even if the buffer has failed, since it is what poisons the outputs. False if a reset
 /// has cut the call off.
 bool Rank::run_hook(void* stream) {

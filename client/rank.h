@@ -4,10 +4,10 @@
 #include <memory>
 #include <mutex>
 
+#include "client/all_reduce_operands.h"
 #include "client/change_request.h"
 #include "client/keeper.h"
 #include "client/moe_operands.h"
-#include "client/operands.h"
 #include "kernels/core/trace_range.h"
 
 namespace commd::client {
@@ -17,14 +17,14 @@ class Rank {
  public:
   explicit Rank(const AttachParameters& parameters);
 
-  /// `make_op(expected)` gives the call's valid operation, or throws.
+  /// `make_op(site)` gives the call's valid operation, or throws.
   template <class MakeOp>
   void call(void* stream, MakeOp make_op) {
     const std::lock_guard lock(launch_mutex_);
     check();
     const auto fits = [&](const Capacity& capacity) {
       try {
-        return launcher().fits(make_op(Expected{capacity.shape.dtype, device_}), capacity);
+        return launcher().fits(make_op(all_reduce_site(capacity)), capacity);
       } catch (const Error&) {
         return true;
       }
@@ -34,7 +34,7 @@ class Rank {
     require_awake(pass.capacity);
     AllReduceOp op;
     try {
-      op = make_op(Expected{pass.capacity.shape.dtype, device_});
+      op = make_op(all_reduce_site(pass.capacity));
     } catch (const Error& error) {
       launcher().reject(stream);
       throw blame(error);
@@ -117,6 +117,7 @@ class Rank {
   void require_awake(const Capacity& capacity);
   Turnstile::Pass admit_any_size(bool capturing);
   [[nodiscard]] MoeSite site(const Capacity& capacity) const;
+  [[nodiscard]] AllReduceSite all_reduce_site(const Capacity& capacity) const;
   bool run_hook(void* stream);
   [[noreturn]] void fail_launch(const Error& error);
 

@@ -12,8 +12,6 @@
 namespace commd::client {
 namespace {
 
-constexpr auto kBad = ErrorCode::kInvalidArgument;
-
 std::string_view environment(const char* variable, std::string_view fallback) {
   const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
   return value != nullptr && *value != '\0' ? value : fallback;

@@ -16,11 +16,14 @@ class Stager {
   std::byte* stage_out(std::byte* operand, std::int64_t bytes, std::int64_t offset,
                        int row_bytes = 0, std::uint8_t poison = Transfer().poison);
 
+  /// Whether the daemon cannot reach the operand where it lies.
+  [[nodiscard]] bool needs_staging(const std::byte* operand, std::int64_t bytes) const;
+  std::byte* reserve(std::int64_t bytes, std::int64_t offset);
+
   const OperandRegions regions;
   Handoff handoff{};
 
  private:
-  [[nodiscard]] bool is_in_arena(const std::byte* operand, std::int64_t bytes) const;
   std::byte* place(const std::byte* operand, std::int64_t bytes, std::int64_t offset);
 };
 
@@ -29,10 +32,8 @@ class Stager {
 Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const AllReduceOp& part,
                      std::int64_t call_tokens);
 
-/// It does not depend on where the operands lie, because that may differ between ranks.
-inline std::int64_t rows_per_handoff(const Capacity& capacity, const AllReduceOp& op) {
-  return Staging::capacity_bytes(capacity.staging_bytes) / op.row_bytes();
-}
+/// It depends only on what ranks agree on, and so not on where the operands lie.
+std::int64_t rows_per_handoff(const Capacity& capacity, const AllReduceOp& op);
 
 /// Calls `visit(handoff)` for each run of rows that fits in staging.
 template <class Visit>

@@ -41,6 +41,8 @@ if(COMMD_CUDA)
   target_sources(commd_daemon PRIVATE cuda_runner.cc)
 endif()
 
+commd_batch(commd_daemon)
+
 add_executable(commd_main main.cc)
 set_target_properties(commd_main PROPERTIES OUTPUT_NAME commd)
 target_link_libraries(commd_main PRIVATE commd_daemon ${GRPC_REFLECTION} CLI11::CLI11)

@@ -19,7 +19,6 @@ namespace {
 
 using Value = const ConfigValue&;
 
-constexpr auto kBad = ErrorCode::kInvalidArgument;
 constexpr std::int64_t kMany = 1'000'000;
 
 uid_t id_of(Value value) { return value.integer(0, std::numeric_limits<uid_t>::max() - 1); }
@@ -112,6 +111,7 @@ void read_buffer(Value table, Config& config) {
        {"role", [&](Value v) { for_moe().role = parse_role(v.text()); }},
        {"launch", [&](Value v) { spec.set_launch(parse_launch(v.text())); }},
        {"arena_bytes", [&](Value v) { spec.set_arena_bytes(v.bytes()); }},
+       {"one_shot_max_bytes", [&](Value v) { shape.one_shot_max_bytes = v.bytes(); }},
        {"devices", read_devices},
        {"owner_uid", [&](Value v) { buffer.owner = id_of(v); }},
        {"allowed_uids", read_allowed}},

@@ -11,8 +11,6 @@
 namespace commd::daemon {
 namespace {
 
-constexpr auto kBad = ErrorCode::kInvalidArgument;
-
 /// An error that says where it is already.
 struct PlacedError : Error {
   using Error::Error;

@@ -17,7 +17,6 @@ namespace fs = std::filesystem;
 namespace json = google::protobuf::util;
 
 constexpr std::uint32_t kFormatVersion = 1;
-constexpr auto kBad = ErrorCode::kInvalidArgument;
 
 v1::Record parse(const fs::path& path) {
   constexpr std::uintmax_t kMaxBytes = 64 * kKiB;

@@ -13,7 +13,6 @@
 namespace commd::daemon {
 namespace {
 
-constexpr auto kBad = ErrorCode::kInvalidArgument;
 constexpr std::int64_t kMaxRegionBytes = std::int64_t{1} << 44;
 constexpr int kMaxAllowedUids = 64;
 
@@ -76,6 +75,7 @@ void validate(const v1::BufferSpec& spec) {
   }
   require_range("max_tokens", shape.max_tokens, 1, most_tokens);
   require_range("arena_bytes", spec.arena_bytes(), 0, kMaxRegionBytes);
+  require_range("one_shot_max_bytes", shape.one_shot_max_bytes.value_or(0), 0, kMaxRegionBytes);
   require_range("the number of allowed_uids", spec.allowed_uids_size(), 0, kMaxAllowedUids);
 }
 
@@ -126,6 +126,12 @@ std::optional<Error> find_difference(const v1::BufferSpec& existing, const v1::B
                                              : "the default arena",
                   fmt::format("arena_bytes {}", wanted.arena_bytes()));
   }
+  const auto cutoff = [](const v1::BufferSpec& spec) {
+    const auto bytes = shape_of(spec).one_shot_max_bytes;
+    return bytes ? fmt::format("one_shot_max_bytes {}", *bytes) : "the default one_shot_max_bytes";
+  };
+  if (wanted.all_reduce().has_one_shot_max_bytes() && cutoff(existing) != cutoff(wanted))
+    return differ(cutoff(existing), cutoff(wanted));
   if (!wanted.allowed_uids().empty() && allowed(existing) != allowed(wanted)) {
     return differ(allowed(existing), allowed(wanted));
   }

@@ -159,7 +159,7 @@ bool ServedBuffer::read_posts() {
 void ServedBuffer::decode_post(Rank& rank) const {
   Task& task = rank.task;
   if (!moe_) {
-    task.work = rank.post.decode(rank.regions);
+    task.work = rank.post.decode(rank.regions, task.group.rank, task.group.world_size);
     return;
   }
   const MoeOp op = rank.post.decode_moe(rank.regions, task.group.rank, task.group.world_size);

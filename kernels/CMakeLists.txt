@@ -6,6 +6,7 @@ add_library(commd_kernels STATIC
   all_reduce/host.cc
   all_reduce/host_rows.cc
   all_reduce/op.cc
+  all_reduce/operands.cc
   all_reduce/plan.cc
   moe/host.cc
   moe/host_combine.cc
@@ -22,7 +23,8 @@ set_source_files_properties(all_reduce/host_rows.cc moe/host_combine.cc quant/ho
   COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-trapping-math")
 
 if(COMMD_CUDA)
-  target_sources(commd_kernels PRIVATE core/cuda_launch.cu all_reduce/cuda.cu moe/cuda.cu router/cuda.cu)
+  target_sources(commd_kernels PRIVATE core/cuda_launch.cu all_reduce/cuda.cu
+    all_reduce/cuda_exchange.cu all_reduce/cuda_fused.cu moe/cuda.cu router/cuda.cu)
   target_compile_definitions(commd_kernels PUBLIC COMMD_CUDA)
   # The static runtime opens the driver when first used, so binaries start without one.
   target_link_libraries(commd_kernels PUBLIC CUDA::cudart_static)

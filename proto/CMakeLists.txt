@@ -35,3 +35,6 @@ if(COMMD_CUDA)
   target_sources(commd_proto PRIVATE
     ipc/cuda_driver.cc ipc/cuda_platform.cc ipc/handoff.cc ipc/handoff_kernels.cu)
 endif()
+commd_batch(commd_proto)
+set_source_files_properties(${generated} ipc/handoff_kernels.cu PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)

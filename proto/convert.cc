@@ -62,7 +62,11 @@ Role from_proto(v1::Role role) {
 
 Shape shape_of(const v1::BufferSpec& spec) {
   const v1::AllReduceSpec& sum = spec.all_reduce();
-  if (!spec.has_moe()) return {sum.max_tokens(), sum.hidden(), from_proto(sum.dtype())};
+  if (!spec.has_moe()) {
+    Shape shape{sum.max_tokens(), sum.hidden(), from_proto(sum.dtype())};
+    if (sum.has_one_shot_max_bytes()) shape.one_shot_max_bytes = sum.one_shot_max_bytes();
+    return shape;
+  }
   const v1::MoeSpec& moe = spec.moe();
   return {moe.max_tokens(),  moe.hidden(), from_proto(moe.dtype()), true,
           moe.num_experts(), moe.top_k(),  from_proto(moe.role())};
@@ -74,7 +78,14 @@ void set_shape(v1::BufferSpec& spec, const Shape& shape) {
     kind.set_hidden(shape.hidden);
     kind.set_dtype(to_proto(shape.dtype));
   };
-  if (!shape.moe) return set_common(*spec.mutable_all_reduce());
+  if (!shape.moe) {
+    v1::AllReduceSpec& sum = *spec.mutable_all_reduce();
+    sum.clear_one_shot_max_bytes();
+    if (shape.one_shot_max_bytes) sum.set_one_shot_max_bytes(*shape.one_shot_max_bytes);
+    return set_common(sum);
+  }
+  if (shape.one_shot_max_bytes)
+    fail(ErrorCode::kInvalidArgument, "one_shot_max_bytes is not for an MoE buffer");
   v1::MoeSpec& moe = *spec.mutable_moe();
   set_common(moe);
   moe.set_num_experts(shape.num_experts);

@@ -32,6 +32,7 @@ struct Shape {
   int num_experts = 0;
   int top_k = 0;
   Role role = Role::kMixed;
+  std::optional<std::int64_t> one_shot_max_bytes{};  ///< Only for all-reduce.
 
   [[nodiscard]] std::int64_t row_bytes() const { return hidden * element_bytes(dtype); }
   /// Whether a call means the same under both, however much room there is for it.

@@ -32,6 +32,8 @@ endif()
 add_library(fuzz_targets OBJECT fuzz/post.cc fuzz/transfer.cc)
 target_link_libraries(fuzz_targets PRIVATE commd_kernels)
 
+commd_batch(unit_tests integration_tests)
+
 include(GoogleTest)
 foreach(tests unit_tests integration_tests)
   gtest_discover_tests(${tests} NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)

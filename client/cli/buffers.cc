@@ -14,13 +14,14 @@ v1::BufferSpec spec_of(const SpecFlags& flags) {
   const MoeFlags& moe = flags.moe;
   if (moe.any() && !(moe.num_experts && moe.top_k))
     fail(ErrorCode::kInvalidArgument, "an MoE buffer needs both --num-experts and --top-k");
-  const Shape shape{flags.max_tokens,
-                    flags.hidden,
-                    parse_dtype(flags.dtype),
-                    moe.any(),
-                    moe.num_experts.value_or(0),
-                    moe.top_k.value_or(0),
-                    parse_role(moe.role.value_or("mixed"))};
+  Shape shape{flags.max_tokens,
+              flags.hidden,
+              parse_dtype(flags.dtype),
+              moe.any(),
+              moe.num_experts.value_or(0),
+              moe.top_k.value_or(0),
+              parse_role(moe.role.value_or("mixed"))};
+  if (flags.one_shot_max_bytes) shape.one_shot_max_bytes = parse_bytes(*flags.one_shot_max_bytes);
   v1::BufferSpec spec =
       to_proto(flags.world_size, shape,
                flags.arena_bytes ? std::optional(parse_bytes(*flags.arena_bytes)) : std::nullopt);

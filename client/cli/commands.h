@@ -31,6 +31,7 @@ struct SpecFlags {
   std::string dtype = "bfloat16";
   std::string launch = "auto";
   std::optional<std::string> arena_bytes;
+  std::optional<std::string> one_shot_max_bytes;
   std::vector<std::uint32_t> allowed_uids;
   MoeFlags moe;
 };
@@ -51,9 +52,10 @@ struct ChangeFlags {
 struct BenchFlags {
   int world_size = 0;  ///< 0 means one rank for each GPU, and at least two.
   std::int64_t hidden = 4096;
-  std::vector<std::int64_t> tokens{1, 16, 128, 512};
+  std::vector<std::int64_t> tokens;  ///< Empty means a usual few.
   std::string dtype = "bfloat16";
   std::vector<std::string> launches{"inline", "daemon"};
+  bool cutoff = false;
 };
 
 void show_devices(const Globals& globals);

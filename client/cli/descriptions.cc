@@ -77,6 +77,8 @@ void print_buffer(const v1::Buffer& buffer) {
       {"Launch:", launch_of(buffer) + reason},
       {"Lifetime:", buffer.persistent() ? "until it is destroyed" : "until its last worker leaves"},
       {"Memory a rank:", buffer.has_memory() ? describe_memory(buffer.memory()) : "none yet"}};
+  if (const auto bytes = shape_of(buffer.spec()).one_shot_max_bytes)
+    facts.push_back({"One-shot:", "up to " + human_bytes(*bytes)});
   if (buffer.generation() > 0)
     facts.push_back({"Generation:", std::to_string(buffer.generation())});
   if (!buffer.fault().empty()) facts.push_back({"Fault:", buffer.fault()});

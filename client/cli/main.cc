@@ -84,10 +84,12 @@ void add_bench_flags(CLI::App& command, BenchFlags& flags) {
   command.add_option("--hidden", flags.hidden, "Hidden size")
       ->transform(decimal())
       ->capture_default_str();
-  command.add_option("--tokens", flags.tokens, "Token counts")
+  command.add_option("--tokens", flags.tokens, "Token counts; by default 1,16,128,512")
       ->delimiter(',')
-      ->transform(decimal())
-      ->capture_default_str();
+      ->transform(decimal());
+  command.add_flag("--cutoff", flags.cutoff,
+                   "Time both algorithms, from 1 to 512 tokens by default, and print the best "
+                   "one_shot_max_bytes");
   command.add_option("--dtype", flags.dtype, "bfloat16, float16 or float32")->capture_default_str();
   command.add_option("--launch", flags.launches, "Launch modes")
       ->delimiter(',')
@@ -143,6 +145,8 @@ int run(int argc, char** argv) {
   add_spec_flags(create, spec);
   create.add_option("--devices", devices, "Each rank's device UUID; by default, in order")
       ->delimiter(',');
+  add_optional(create, "--one-shot-max-bytes", spec.one_shot_max_bytes,
+               "The largest input that goes one-shot; `bench --cutoff` measures it");
   create
       .add_option("--allowed-uids", spec.allowed_uids,
                   "Other users who may see, join and change it")

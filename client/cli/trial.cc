@@ -2,6 +2,7 @@
 #include "client/cli/trial.h"
 
 #include <fcntl.h>
+#include <fmt/core.h>
 #include <spawn.h>
 #include <sys/wait.h>
 
@@ -10,7 +11,6 @@
 #include <random>
 #include <sstream>
 
-#include "client/cli/output.h"
 #include "client/connection.h"
 #include "kernels/core/fail.h"
 #include "proto/ipc/platform.h"
@@ -80,6 +80,7 @@ std::vector<double> run_trial(const Trial& trial) {
                                        trial.dtype,
                                        std::to_string(trial.hidden),
                                        std::to_string(trial.world_size),
+                                       std::to_string(static_cast<int>(trial.algorithm)),
                                        buffer,
                                        std::to_string(rank)};
     for (const std::int64_t tokens : trial.tokens) arguments.push_back(std::to_string(tokens));
@@ -114,9 +115,10 @@ int trial_rank_main(const std::vector<std::string>& arguments) {
   try {
     auto next = [&, index = std::size_t{0}]() mutable { return arguments.at(index++); };
     Trial trial{{next(), next()}, next(), next(), std::stoll(next()), {}, std::stoi(next())};
+    trial.algorithm = static_cast<Algorithm>(std::stoi(next()));
     const std::string buffer = next();
     const int rank = std::stoi(next());
-    constexpr std::size_t kFixedArguments = 8;
+    constexpr std::size_t kFixedArguments = 9;
     while (trial.tokens.size() + kFixedArguments < arguments.size())
       trial.tokens.push_back(std::stoll(next()));
     const std::vector<double> times = run_trial_rank(trial, buffer, rank);
@@ -127,24 +129,6 @@ int trial_rank_main(const std::vector<std::string>& arguments) {
     fmt::print("error {} {}\n", static_cast<int>(error.code()), error.what());
     return EXIT_FAILURE;
   }
-}
-
-void bench(const Globals& globals, const BenchFlags& flags) {
-  const int usual_world_size = default_world_size(globals.client.socket);
-  const int world_size = flags.world_size > 0 ? flags.world_size : usual_world_size;
-  std::vector<Row> rows;
-  for (const std::string& launch : flags.launches) {
-    const std::vector<double> times =
-        run_trial({globals.client, launch, flags.dtype, flags.hidden, flags.tokens, world_size});
-    for (std::size_t i = 0; i < times.size(); ++i) {
-      rows.push_back({launch, std::to_string(world_size), std::to_string(flags.tokens[i]),
-                      std::to_string(flags.hidden), flags.dtype, fmt::format("{:.1f}", times[i]),
-                      "correct"});
-    }
-  }
-  print_records(globals.json, "results",
-                {"launch", "ranks", "tokens", "hidden", "dtype", "latency_us", "result"},
-                std::move(rows));
 }
 
 }  // namespace commd::cli

@@ -20,6 +20,7 @@ struct Trial {
   std::int64_t hidden = 0;
   std::vector<std::int64_t> tokens;
   int world_size = 0;
+  Algorithm algorithm = Algorithm::kAuto;
 };
 
 /// Microseconds a call for each token count, on the slowest rank. Throws if any result is wrong.

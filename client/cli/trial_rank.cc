@@ -129,7 +129,8 @@ void verify(const AllReduceBuffer& buffer, const std::vector<float>& normed,
   }
 }
 
-double check_and_time(AllReduceBuffer& buffer, Platform& platform, std::int64_t tokens) {
+double check_and_time(AllReduceBuffer& buffer, Platform& platform, std::int64_t tokens,
+                      Algorithm algorithm) {
   const Operand input(buffer, platform, tokens);
   const Operand residual(buffer, platform, tokens);
   const Operand weight(buffer, platform, 1);
@@ -147,7 +148,7 @@ double check_and_time(AllReduceBuffer& buffer, Platform& platform, std::int64_t 
       [&](void* stream) {
         buffer.all_reduce_rmsnorm({input.tensor(), residual.tensor(), weight.tensor(), kEps,
                                    out.tensor(), residual_out.tensor()},
-                                  {stream});
+                                  {stream, algorithm});
       },
       calls);
   std::array<double, 9> times{};
@@ -182,7 +183,7 @@ std::vector<double> run_trial_rank(const Trial& trial, const std::string& buffer
   std::vector<double> times;
   times.reserve(trial.tokens.size());
   for (const std::int64_t tokens : trial.tokens)
-    times.push_back(check_and_time(buffer, platform, tokens));
+    times.push_back(check_and_time(buffer, platform, tokens, trial.algorithm));
   return times;
 }
 

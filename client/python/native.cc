@@ -44,8 +44,11 @@ struct Joining {
 };
 
 AllReduceBuffer join_all_reduce(const Client& client, const std::string& name,
-                                const Joining& joining) {
-  return client.all_reduce_buffer(name, joining.spec, joining.options);
+                                const Joining& joining,
+                                std::optional<std::int64_t> one_shot_max_bytes) {
+  AllReduceSpec spec = joining.spec;
+  spec.one_shot_max_bytes = one_shot_max_bytes;
+  return client.all_reduce_buffer(name, spec, joining.options);
 }
 
 MoeBuffer join_moe(const Client& client, const std::string& name, const Joining& joining,
@@ -105,7 +108,7 @@ void bind(nb::module_& module) {
            })
       .def_prop_ro("backend", [](const Client& self) { return static_cast<int>(self.backend()); })
       .def("destroy", &Client::destroy, Unlocked())
-      .def("all_reduce_buffer", &join_all_reduce, Unlocked())
+      .def("all_reduce_buffer", &join_all_reduce, nb::arg(), nb::arg(), maybe, Unlocked())
       .def("moe_buffer", &join_moe, Unlocked());
 }
 

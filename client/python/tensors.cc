@@ -114,6 +114,33 @@ std::optional<Tensor> Operands::write_any(const char* name, nb::handle object) {
   return object.is_none() ? std::nullopt : std::optional(view(name, hold_writable(name, object)));
 }
 
+std::optional<Tensor> Operands::read_floats(const char* name, nb::handle object) {
+  if (object.is_none()) return std::nullopt;
+  const Array& array = hold(name, object);
+  const std::optional<DType> dtype = dtype_of(array.dtype());
+  if (array.ndim() > 0 || !dtype) return view_floats(name, array);
+  return Tensor{const_cast<void*>(array.data()), *dtype, 1, 1, device_of(name, array)};
+}
+
+Tensor Operands::write_floats(const char* name, nb::handle object) {
+  return view_floats(name, hold_writable(name, object));
+}
+
+Tensor Operands::write_packed(const char* name, nb::handle object) {
+  const Array& array = hold_writable(name, object);
+  const Shape shape = shape_of(array);
+  if (shape.size() != 2 || dtype_of(array.dtype()) != DType::kInt32)
+    refuse(name, "of shape " + to_text(shape) + " must be int32 [tokens, words] to be packed");
+  const std::array<std::int64_t, 2> strides{1, (shape[0] + 3) / 4 * 4};
+  for (const std::size_t axis : {0, 1}) {
+    if (array.size() == 0 || shape[axis] == 1 || array.stride(axis) == strides.at(axis)) continue;
+    refuse(name, "has strides " + to_text({array.stride_ptr(), 2}) + "; packed ones are " +
+                     to_text(strides));
+  }
+  const std::int64_t words = array.size() == 0 ? 0 : (shape[1] - 1) * strides[1] + shape[0];
+  return {const_cast<void*>(array.data()), DType::kInt32, 1, words, device_of(name, array)};
+}
+
 Tensor Operands::read_vector(const char* name, nb::handle object) {
   return view_floats(name, hold(name, object));
 }

@@ -24,6 +24,12 @@ class Operands {
   // Of any shape, or None. A dtype that DType lacks is seen as bytes.
   std::optional<Tensor> read_any(const char* name, nanobind::handle object);
   std::optional<Tensor> write_any(const char* name, nanobind::handle object);
+  /// Of floats, or None. A scalar has one row and one column.
+  std::optional<Tensor> read_floats(const char* name, nanobind::handle object);
+  /// Of floats in any shape.
+  Tensor write_floats(const char* name, nanobind::handle object);
+  /// An int32 [tokens, words] in ScaleLayout::kPacked, as one row.
+  Tensor write_packed(const char* name, nanobind::handle object);
 
  private:
   using Array = nanobind::ndarray<nanobind::ro>;

@@ -1,8 +1,9 @@
-// The two ways to sum. Both push to peers and poll only local memory. A row goes through send(),
-// then reduce() if the method has one, then receive() for each of its tiles.
+// The two ways to sum. Both push to peers and poll only local memory. A row goes through
+// send_row(), which is a read_row(), then reduce() if the method has one, then receive() for each
+// of its tiles.
 #pragma once
 
-#include "kernels/all_reduce/tile.cuh"
+#include "kernels/all_reduce/prologues.cuh"
 
 namespace commd::gpu {
 
@@ -94,12 +95,14 @@ struct OneShot {
   static constexpr Algorithm kAlgorithm = Algorithm::kOneShot;
   static constexpr int kTrips = 1;
 
-  template <class Share>
-  static __device__ __forceinline__ void send_row(const AllReduceArgs& args, Round& round,
-                                                  const Share& share, Row row,
-                                                  const Share::Tile& first_tile) {
-    share.read_row(args.op.input, row.index, first_tile, [&](int at, const Packet& value) {
+  template <class Share, class Prologue>
+  static __device__ __forceinline__ Share::Tile send_row(const Plan& /*plan*/, Round& round,
+                                                         const Share& share,
+                                                         const Prologue& prologue, Row row,
+                                                         const Prologue::Started& started) {
+    return read_row(round, share, prologue, row.index, started, [&](int at, const Packet& value) {
       const Packet packet = sendable(value);
+      if constexpr (!Share::kOneTile) prologue.keep(round, row, at, packet);
       const int place = row.place + interleaved(round, at);
       for_next_ranks(round, round.world_size() - 1, [&](int peer) {
         send(round.packets(peer) + (place + piece_index(round.rank(), peer) * kLinePackets),
@@ -129,33 +132,33 @@ struct TwoShot {
   static constexpr Algorithm kAlgorithm = Algorithm::kTwoShot;
   static constexpr int kTrips = 2;
 
-  template <class Share>
-  static __device__ __forceinline__ void send_row(const AllReduceArgs& args, Round& round,
-                                                  const Share& share, Row row,
-                                                  const Share::Tile& first_tile) {
-    const Plan& plan = args.plan;
-    share.read_row(args.op.input, row.index, first_tile, [&](int at, const Packet& value) {
+  template <class Share, class Prologue>
+  static __device__ __forceinline__ Share::Tile send_row(const Plan& plan, Round& round,
+                                                         const Share& share,
+                                                         const Prologue& prologue, Row row,
+                                                         const Prologue::Started& started) {
+    return read_row(round, share, prologue, row.index, started, [&](int at, const Packet& value) {
       const auto owner = static_cast<int>(__umulhi(at, plan.piece_reciprocal));
-      if (owner == round.rank()) return;
-      const int place = row.place + interleaved(round, at - owner * plan.piece_packets) +
+      const int in_piece = at - owner * plan.piece_packets;
+      if (owner == round.rank()) return prologue.keep(round, row, in_piece, sendable(value));
+      const int place = row.place + interleaved(round, in_piece) +
                         piece_index(round.rank(), owner) * kLinePackets;
       send(round.packets(owner) + place, sendable(value));
     });
   }
 
   /// The caller is `thread` of the `threads` that share the segment.
-  template <class Share>
-  static __device__ __forceinline__ void reduce(const AllReduceArgs& args, Round& round,
-                                                const Share& share, Row row, int thread,
+  template <class Format, class Prologue>
+  static __device__ __forceinline__ void reduce(const Plan& plan, Round& round,
+                                                const Prologue& prologue, Row row, int thread,
                                                 int threads) {
-    const Plan& plan = args.plan;
     const int first = round.rank() * plan.piece_packets;
     const int last = min(first + plan.piece_packets, plan.row_packets);
 #pragma unroll 1
     for (int at = first + thread; at < last; at += threads) {
-      Packet sum[1] = {share.load_packet(share.row_of(args.op.input, row.index), at)};
+      Packet sum[1] = {prologue.own(round, row, at, at - first)};
       Packet* inbox = round.packets(round.rank()) + (row.place + interleaved(round, at - first));
-      sum_in_rank_order<typename Share::Format>(round, sum, 1, inbox, 0);
+      sum_in_rank_order<Format>(round, sum, 1, inbox, 0);
       if (!round.ok()) return;
       // A sum holds only the canonical NaN, which is not kEmptyWord.
       for_next_ranks(round, round.world_size(), [&](int peer) {
@@ -168,17 +171,7 @@ struct TwoShot {
   static __device__ __forceinline__ Share::Tile receive(const Plan& plan, Round& round,
                                                         const Share& share, Row row, int tile,
                                                         Own /*own*/) {
-    Packet* inbox = round.packets(round.rank()) + sums_place(plan, round, row);
-    typename Share::Tile values;
-    round.wait([&] {
-      bool all = true;
-      values = {};
-      share.for_packets(tile, [&](int i, int at) { values.at[i] = peek(inbox + at); });
-      share.for_packets(tile, [&](int i, int) { all &= has_arrived(values.at[i]); });
-      return all;
-    });
-    share.for_packets(tile, [&](int, int at) { erase(inbox + at); });
-    return values;
+    return share.take(round, round.packets(round.rank()) + sums_place(plan, round, row), tile);
   }
 
  private:

@@ -3,64 +3,56 @@
 #include <array>
 
 #include "kernels/all_reduce/cuda.h"
-#include "kernels/all_reduce/kernel.cuh"
+#include "kernels/all_reduce/epilogues.cuh"
+#include "kernels/all_reduce/kernel_table.cuh"
 
 namespace commd::gpu {
 namespace {
 
-using Kernel = void (*)(AllReduceArgs);
-
-enum Shape : std::uint8_t {
-  kRaggedStream,
-  kStream,
-  kRaggedTile,
-  kOnePacket,
-  kTwoPackets,
-  kShapeCount
-};
-using KernelsByShape = std::array<Kernel, kShapeCount>;
-
-template <class Format, class Method, template <class> class Epilogue>
-constexpr KernelsByShape kByShape = {
-    all_reduce_streaming<Method, Share<Format, Ragged, 1, false>, Epilogue>,
-    all_reduce_streaming<Method, Share<Format, Streamed, kStreamTilePackets, false>, Epilogue>,
-    all_reduce_one_tile<Method, Share<Format, Ragged, 2, true>, Epilogue>,
-    all_reduce_one_tile<Method, Share<Format, Aligned, 1, true>, Epilogue>,
-    all_reduce_one_tile<Method, Share<Format, Aligned, most_tile_packets(Method::kAlgorithm), true>,
-                        Epilogue>};
-
-/// Indexed by 2 * has_norm + two_shot.
-using KernelTable = std::array<KernelsByShape, 4>;
-
+/// Indexed by 2 * has_residual + ragged.
 template <class Format>
-constexpr KernelTable kTable = {
-    kByShape<Format, OneShot, StoreSum>, kByShape<Format, TwoShot, StoreSum>,
-    kByShape<Format, OneShot, ResidualRmsNorm>, kByShape<Format, TwoShot, ResidualRmsNorm>};
+constexpr std::array kPlainOf{kAligned<Format, ReadInput, StoreSum>,
+                              kRagged<Format, Ragged, ReadInput, StoreSum>,
+                              kAligned<Format, ReadInput, ResidualRmsNorm>,
+                              kRagged<Format, Ragged, ReadInput, ResidualRmsNorm>};
+/// Indexed by DType.
+constexpr std::array kPlain{kPlainOf<BFloat16>, kPlainOf<Float16>, kPlainOf<Float32>};
 
-const KernelTable& kernels_for(DType dtype) {
-  if (dtype == DType::kBFloat16) return kTable<BFloat16>;
-  return dtype == DType::kFloat16 ? kTable<Float16> : kTable<Float32>;
-}
-
-/// Alignment may differ between ranks, so it picks the kernel but never changes the plan.
-Shape shape_of(const AllReduceOp& op, const Plan& plan) {
+bool is_ragged(const AllReduceOp& op, const Plan& plan) {
   auto bits = static_cast<std::uintptr_t>(plan.row_elements * element_bytes(op.dtype));
   for (const std::byte* operand : std::initializer_list<const std::byte*>{
-           op.input, op.residual, op.weight, op.output, op.residual_out}) {
+           op.input, op.residual, op.norm.weight, op.output, op.residual_out, op.post_norm.weight,
+           op.experts.data, op.experts.shared}) {
     bits |= reinterpret_cast<std::uintptr_t>(operand);
   }
-  const bool ragged = bits % kPacketBytes != 0;
-  if (plan.only_tile_packets == 0) return ragged ? kRaggedStream : kStream;
-  if (ragged) return kRaggedTile;
-  return plan.only_tile_packets == 1 ? kOnePacket : kTwoPackets;
+  // A packet has half as many bytes of codes.
+  bits |= 2 * reinterpret_cast<std::uintptr_t>(op.quantiser.codes);
+  return bits % kPacketBytes != 0;
+}
+
+Kernel choose_kernel(const AllReduceOp& op, const Plan& plan) {
+  const bool ragged = is_ragged(op, plan);
+  const auto is_wide = [](const Norm& norm) {
+    return norm.weight != nullptr && norm.weight_dtype == DType::kFloat32;
+  };
+  const bool usual = !ragged && !plan.odd_groups && op.dtype != DType::kFloat32 &&
+                     !is_wide(op.norm) && !is_wide(op.post_norm);
+  if (op.is_split()) return exchange_kernel(op, usual);
+  if (op.is_sandwich() || op.experts.replace_input() || op.quantiser.applies() ||
+      op.weight_bias != 0) {
+    return fused_kernel(op, plan, usual);
+  }
+  const auto& variants = kPlain.at(static_cast<std::size_t>(op.dtype));
+  return variants.at((op.has_residual() ? 2 : 0) + (ragged ? 1 : 0)).for_plan(plan);
 }
 
 }  // namespace
 
 bool load_all_reduce_kernels() {
-  bool early = true;
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    for (const KernelsByShape& kernels : kernels_for(dtype)) early &= load_kernels(kernels);
+  bool early = load_fused_kernels();
+  early &= load_exchange_kernels();
+  for (const auto& variants : kPlain) {
+    for (const KernelSet& kernels : variants) early &= kernels.load();
   }
   return early;
 }
@@ -69,18 +61,15 @@ void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare
                        Stream stream, const Completion& completion) {
   const Plan plan = make_plan(op, group, share);
   const Release release = choose_release(op.programmatic_launch, share, completion);
-  const AllReduceArgs args{
-      {group,
-       Signature::make(op.kind, op.dtype, plan.algorithm, op.tokens, op.hidden, grid_code(plan)),
-       completion, new_badge(), op.tensor_bytes(), reach_bytes(plan), release},
-      op,
-      plan};
+  const AllReduceArgs args{{group, op.signature(plan.algorithm, grid_code(plan)), completion,
+                            new_badge(), op.input_bytes(), reach_bytes(plan), release},
+                           plan,
+                           op,
+                           op.quantiser.grid(op.hidden)};
 
-  const int variant = (op.has_norm() ? 2 : 0) + (plan.algorithm == Algorithm::kTwoShot ? 1 : 0);
-  const Kernel kernel = kernels_for(op.dtype)[variant][shape_of(op, plan)];
   const dim3 grid(plan.block_rows, plan.parts);
   const dim3 block(plan.threads + plan.helper_threads, plan.teams);
-  check_runtime(launch(kernel, grid, block, stream, op.programmatic_launch, args),
+  check_runtime(launch(choose_kernel(op, plan), grid, block, stream, op.programmatic_launch, args),
                 "launch the all-reduce");
 }
 

@@ -1,9 +1,10 @@
 // What becomes of a summed row. An epilogue is called by a whole team with `sum(tile)`, which
-// waits for that tile of the sum. It ends in Round::sync(), and returns its result. For a
-// kOneTile share, load_early() comes first.
+// waits for that tile of the sum. After the last of those it calls Round::sync(), only once if the
+// block streams, and it returns whether all went well. For a kOneTile share, load_early() comes
+// first. Some `threads` threads of the grid call pad(), for the outputs that belong to no row.
 #pragma once
 
-#include "kernels/all_reduce/tile.cuh"
+#include "kernels/all_reduce/row_totals.cuh"
 
 namespace commd::gpu {
 
@@ -13,8 +14,8 @@ class StoreSum {
   __device__ StoreSum(const AllReduceArgs& args, const Share& share)
       : op_(args.op), share_(share) {}
 
-  template <class Sum>
-  __device__ __forceinline__ bool operator()(Round& round, int row, Sum sum) const {
+  template <class Summed>
+  __device__ __forceinline__ bool operator()(Round& round, int row, Summed sum) const {
     for (int tile = share_.first_tile();; tile += share_.tile_step()) {
       share_.store(op_.output, row, tile, sum(tile));
       if (share_.is_last(tile)) return round.sync();
@@ -22,53 +23,52 @@ class StoreSum {
   }
 
   __device__ void load_early() const {}
-  __device__ void poison() const { share_.poison(op_.output); }
+  __device__ void pad(int /*thread*/, int /*threads*/) const {}
+  __device__ void poison(int row) const { share_.poison(op_.output, row); }
 
  private:
   const AllReduceOp& op_;
   const Share& share_;
 };
 
-/// The squares of a row are added in a tree that only its length shapes: a chain within each
-/// packet, a butterfly over each 32 packets, then those partials by lane and a last butterfly.
+/// The commonest call, apart from FusedNorm so that it pays for no option.
 template <class Share>
 class ResidualRmsNorm {
   using Format = Share::Format;
   using Tile = Share::Tile;
   using Floats = Values<Format>;
-  static constexpr int kMaxPartials = kMaxHidden / Floats::kCount / kWarpSize;
 
  public:
   __device__ ResidualRmsNorm(const AllReduceArgs& args, const Share& share)
-      : op_(args.op), plan_(args.plan), share_(share) {}
+      : op_(args.op), share_(share), totals_(args.plan, share) {}
 
   __device__ void load_early() {
-    early_residual_ = load_residual(share_.first_row(), share_.first_tile());
-    if (has_early_weight()) early_weight_ = share_.load(op_.weight, 0, share_.first_tile());
+    early_residual_ = share_.load_addend(op_.residual, share_.first_row(), share_.first_tile());
+    if (has_early_weight()) early_weight_ = share_.load(op_.norm.weight, 0, share_.first_tile());
   }
 
-  template <class Sum>
-  __device__ __forceinline__ bool operator()(Round& round, int row, Sum sum) {
-    // Rows alternate between two arrays, so one barrier a row keeps writers off the readers' array.
-    __shared__ float both_partials[2][kMaxPartials];
-    float* partials = both_partials[parity_ ^= 1] + share_.team() * partial_count();
-
+  template <class Summed>
+  __device__ __forceinline__ bool operator()(Round& round, int row, Summed sum) {
+    totals_.begin();
     int tile = share_.first_tile();
     Tile hidden;
     for (;; tile += share_.tile_step()) {
-      const Tile residual = Share::kOneTile ? early_residual_ : load_residual(row, tile);
+      const Tile residual =
+          Share::kOneTile ? early_residual_ : share_.load_addend(op_.residual, row, tile);
       hidden = sum(tile);
-      add(hidden, residual);
+#pragma unroll
+      for (int i = 0; i < Share::kPackets; ++i)
+        hidden.at[i] = added<Format>(hidden.at[i], residual.at[i]);
       share_.store(op_.residual_out, row, tile, hidden);
-      publish_squares(round, hidden, tile, partials);
+      totals_.publish_squares(round, tile, hidden);
       if (share_.is_last(tile)) break;
     }
     Weights weights = has_early_weight() ? Weights{early_weight_, {}} : load_weights(tile);
-    if (is_split()) collect_squares(round, partials);
+    totals_.collect(round);
     if (!round.sync()) return false;
 
     // The last tile is still in registers. Any others are this thread's own stores.
-    const float scale = inverse_rms(partials);
+    const float scale = totals_.inverse_rms(op_.norm.eps);
     while (true) {
       share_.store(op_.output, row, tile, normalised(hidden, scale, weights));
       if (Share::kOneTile || tile == share_.first_tile()) return true;
@@ -78,9 +78,10 @@ class ResidualRmsNorm {
     }
   }
 
-  __device__ void poison() const {
-    share_.poison(op_.output);
-    share_.poison(op_.residual_out);
+  __device__ void pad(int /*thread*/, int /*threads*/) const {}
+  __device__ void poison(int row) const {
+    share_.poison(op_.output, row);
+    share_.poison(op_.residual_out, row);
   }
 
  private:
@@ -91,92 +92,20 @@ class ResidualRmsNorm {
   };
 
   [[nodiscard]] __device__ bool wide_weight() const {
-    return Format::kPerWord == 2 && op_.weight_dtype == DType::kFloat32;
+    return Format::kPerWord == 2 && op_.norm.weight_dtype == DType::kFloat32;
   }
   [[nodiscard]] __device__ bool has_early_weight() const {
     return Share::kOneTile && Share::kPackets == 1 && !wide_weight();
-  }
-  [[nodiscard]] __device__ bool is_split() const { return Share::kMaySplit && plan_.parts > 1; }
-  [[nodiscard]] __device__ int partial_count() const {
-    return ceil_div(plan_.row_packets, kWarpSize);
-  }
-
-  static __device__ float warp_sum(float value) {
-#pragma unroll
-    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-      value = __fadd_rn(value, __shfl_xor_sync(~0U, value, distance));
-    }
-    return value;
-  }
-
-  [[nodiscard]] __device__ Tile load_residual(int row, int tile) const {
-    if (op_.residual != nullptr) return share_.load(op_.residual, row, tile);
-    Tile identity;
-#pragma unroll
-    for (Packet& packet : identity.at) packet = Packet::filled(Format::kNegativeZero);
-    return identity;
-  }
-
-  static __device__ void add(Tile& sum, const Tile& other) {
-#pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i) {
-#pragma unroll
-      for (int w = 0; w < 4; ++w) {
-        sum.at[i].words[w] = Format::add(sum.at[i].words[w], other.at[i].words[w]);
-      }
-    }
-  }
-
-  __device__ void publish_squares(Round& round, const Tile& hidden, int tile,
-                                  float* partials) const {
-    const int lane = static_cast<int>(threadIdx.x) % kWarpSize;
-#pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i) {
-      const int at = share_.packet(tile, i);
-      const Floats values = Floats::of(hidden.at[i]);
-      float squares = 0;
-#pragma unroll
-      for (const float value : values.at) squares = __fmaf_rn(value, value, squares);
-      if (!share_.holds(at)) squares = 0;
-      // Other blocks may share the row, and must not scale it by a sum that has a hole in it.
-      squares = warp_sum(round.ok() ? squares : __uint_as_float(kNanWord));
-      if (!share_.holds(at - lane)) continue;
-      if (!is_split()) {
-        if (lane == 0) partials[at / kWarpSize] = squares;
-      } else if (lane < plan_.parts) {
-        // Arithmetic yields only the canonical NaN, which is not kEmptyWord.
-        auto& inbox = round.slot(round.rank()).partials[lane * gridDim.x + blockIdx.x];
-        store_shared(inbox[at / kWarpSize], __float_as_uint(squares));
-      }
-    }
-  }
-
-  __device__ void collect_squares(Round& round, float* partials) const {
-    if (threadIdx.x >= partial_count()) return;
-    std::uint32_t& inbox = round.slot(round.rank()).partials[Round::block()][threadIdx.x];
-    std::uint32_t bits = kEmptyWord;
-    round.wait([&] { return (bits = load_shared(inbox)) != kEmptyWord; });
-    partials[threadIdx.x] = __uint_as_float(bits);
-    store_shared(inbox, kEmptyWord);
-  }
-
-  [[nodiscard]] __device__ float inverse_rms(const float* partials) const {
-    float squares = 0;
-#pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x) % kWarpSize; i < partial_count(); i += kWarpSize) {
-      squares = __fadd_rn(squares, partials[i]);
-    }
-    return rsqrtf(__fmaf_rn(warp_sum(squares), plan_.inverse_row_elements, op_.eps));
   }
 
   [[nodiscard]] __device__ Weights load_weights(int tile) const {
     Weights weights{};
     share_.for_packets(tile, [&](int i, int at) {
       if (wide_weight()) {
-        weights.first.at[i] = share_.template load_common<Float32>(op_.weight, 2 * at);
-        weights.second.at[i] = share_.template load_common<Float32>(op_.weight, 2 * at + 1);
+        weights.first.at[i] = share_.template load_common<Float32>(op_.norm.weight, 2 * at);
+        weights.second.at[i] = share_.template load_common<Float32>(op_.norm.weight, 2 * at + 1);
       } else {
-        weights.first.at[i] = share_.load_common(op_.weight, at);
+        weights.first.at[i] = share_.load_common(op_.norm.weight, at);
       }
     });
     return weights;
@@ -199,11 +128,10 @@ class ResidualRmsNorm {
   }
 
   const AllReduceOp& op_;
-  const Plan& plan_;
   const Share& share_;
+  RowTotals<Share> totals_;
   Tile early_residual_{};
   Tile early_weight_{};
-  int parity_ = 0;
 };
 
 }  // namespace commd::gpu

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "kernels/core/host_formats.h"
+#include "kernels/quant/host.h"
 
 namespace commd::host {
 namespace {
@@ -43,18 +44,23 @@ template <class Format>
   for (std::int64_t i = 0; i < count; ++i) target[i] = Format::narrow(block[i]);
 }
 
+/// Multiplies, and rounds to the format.
+template <class Format>
+[[gnu::always_inline]] inline void rescale(Block& block, float scale, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i)
+    block[i] = Format::widen(Format::narrow(block[i] * scale));
+}
+
 /// Element i always goes to lane i % kLanes, so the result does not depend on the vector width.
 template <class Format>
-[[gnu::always_inline]] inline float add_residual(const AllReduceOp& op, const std::byte* sum) {
+[[gnu::always_inline]] inline float inverse_rms(const std::byte* row, std::int64_t hidden,
+                                                float eps) {
   constexpr std::int64_t kLanes = 64;
   std::array<float, kLanes> squares{};
   Block block;
-  for (std::int64_t first = 0; first < op.hidden; first += kBlock) {
-    const std::int64_t count = std::min(kBlock, op.hidden - first);
-    load<Format>(block, sum, first, count);
-    if (op.residual != nullptr) add<Format>(block, op.residual, first, count);
-    store<Format>(block, op.residual_out, first, count);
-    load<Format>(block, op.residual_out, first, count);
+  for (std::int64_t first = 0; first < hidden; first += kBlock) {
+    const std::int64_t count = std::min(kBlock, hidden - first);
+    load<Format>(block, row, first, count);
     std::fill(block.begin() + count, block.begin() + round_up(count, kLanes), 0.0F);
     for (std::int64_t at = 0; at < count; at += kLanes) {
       for (std::int64_t lane = 0; lane < kLanes; ++lane) {
@@ -65,17 +71,119 @@ template <class Format>
   for (std::int64_t half = kLanes / 2; half > 0; half /= 2) {
     for (std::int64_t lane = 0; lane < half; ++lane) squares[lane] += squares[lane + half];
   }
-  return squares[0];
+  return 1.0F / std::sqrt(squares[0] / static_cast<float>(hidden) + eps);
 }
 
 template <class Format, class WeightFormat>
-[[gnu::always_inline]] inline void scale_row(const AllReduceOp& op, float scale) {
-  const auto* hidden = elements<Format>(op.residual_out, 0);
-  const auto* weight = elements<WeightFormat>(op.weight, 0);
-  auto* out = elements<Format>(op.output, 0);
-  for (std::int64_t i = 0, count = op.hidden; i < count; ++i) {
-    out[i] = Format::narrow(Format::widen(hidden[i]) * scale * WeightFormat::widen(weight[i]));
+[[gnu::always_inline]] inline void scale_row(const std::byte* row, float scale,
+                                             const std::byte* weight, float bias,
+                                             std::int64_t hidden, std::byte* out) {
+  const auto* values = elements<Format>(row, 0);
+  const auto* weights = elements<WeightFormat>(weight, 0);
+  auto* results = elements<Format>(out, 0);
+  for (std::int64_t i = 0; i < hidden; ++i) {
+    results[i] =
+        Format::narrow(Format::widen(values[i]) * scale * (bias + WeightFormat::widen(weights[i])));
   }
+}
+
+COMMD_VECTORISED void normalise(const AllReduceOp& op, const Norm& norm, const std::byte* row,
+                                std::byte* out) {
+  with_format(op.dtype, [&]<class Format>(Format) {
+    const std::int64_t hidden = op.hidden;
+    const float scale = inverse_rms<Format>(row, hidden, norm.eps);
+    // Adding -0 changes no weight, not even a zero's sign.
+    const float bias = op.weight_bias == 0 ? -0.0F : op.weight_bias;
+    if (norm.weight == nullptr) {
+      for (std::int64_t i = 0; i < hidden; ++i)
+        *elements<Format>(out, i) =
+            Format::narrow(Format::widen(*elements<Format>(row, i)) * scale);
+    } else if (norm.weight_dtype == DType::kFloat32) {
+      scale_row<Format, Float32>(row, scale, norm.weight, bias, hidden, out);
+    } else {
+      scale_row<Format, Format>(row, scale, norm.weight, bias, hidden, out);
+    }
+  });
+}
+
+COMMD_VECTORISED void add_residual(const AllReduceOp& op, const std::byte* row) {
+  with_format(op.dtype, [&]<class Format>(Format) {
+    Block block;
+    Block residual;
+    for (std::int64_t first = 0; first < op.hidden; first += kBlock) {
+      const std::int64_t count = std::min(kBlock, op.hidden - first);
+      load<Format>(block, row, first, count);
+      if (op.scaled) rescale<Format>(block, op.input_scale, count);
+      if (op.residual != nullptr) {
+        load<Format>(residual, op.residual, first, count);
+        if (op.scaled) rescale<Format>(residual, op.residual_scale, count);
+        for (std::int64_t i = 0; i < count; ++i) block[i] += residual[i];
+      }
+      store<Format>(block, op.residual_out, first, count);
+    }
+  });
+}
+
+void quantise(const AllReduceOp& op, const std::byte* row) {
+  const Quantiser& quantiser = op.quantiser;
+  const NormQuantisation format = quantiser.format;
+  const quant::ScaleGrid grid = quantiser.grid(op.hidden);
+  const float factor = quantiser.factor == nullptr ? 1 : *elements<Float32>(quantiser.factor, 0);
+  const int group = quantiser.has_groups() ? quantiser.group : static_cast<int>(op.hidden);
+  const auto scales = [&] { return quantiser.scales + grid.row_offset(quantiser.first_row); };
+  for (int first = 0; first < op.hidden; first += group) {
+    const std::byte* values = row + first * element_bytes(op.dtype);
+    std::byte* codes = quantiser.codes + quantiser.code_bytes(first);
+    const std::uint32_t largest = quant::find_largest(op.dtype, values, group);
+    if (format == NormQuantisation::kFp8Token) {
+      const std::uint32_t stored = quant::row_scale(float_of(largest)).stored;
+      quant::cast_quotients(op.dtype, values, group, float_of(stored), codes);
+      std::memcpy(scales(), &stored, sizeof stored);
+      continue;
+    }
+    const quant::Scale scale = quant::multiplied_scale(format, largest, factor);
+    const bool narrowest = format == NormQuantisation::kNvFp4;
+    quant::cast_values(narrowest ? Quantisation::kNvFp4 : Quantisation::kFp8Tensor, op.dtype,
+                       values, group, scale.multiplier, codes);
+    if (quantiser.has_groups()) grid.store(scales(), first / group, scale.stored);
+  }
+  if (quantiser.first_row + 1 == grid.rows) grid.pad_rows(quantiser.scales, 0, 1);
+}
+
+/// Up to kBlock values of one token.
+template <class Format>
+[[gnu::always_inline]] inline std::optional<BadRow> finalize_block(const Experts& experts,
+                                                                   std::int64_t token,
+                                                                   std::int64_t hidden,
+                                                                   std::int64_t first,
+                                                                   std::byte* out) {
+  const std::int64_t count = std::min(kBlock, hidden - first);
+  Block sum{};
+  for (std::int64_t k = 0; k < experts.top_k; ++k) {
+    const std::int64_t choice = experts.first_choice(token) + k * experts.choice_step();
+    std::int64_t row = choice;
+    if (experts.form == Experts::kMapped) {
+      // Read once, since under daemon launch the worker can change it.
+      const int named = load_shared(reinterpret_cast<const int*>(experts.row_map)[choice]);
+      if (named == -1) continue;
+      if (named < 0 || named >= experts.rows)
+        return BadRow{experts.first_token + static_cast<int>(token), named};
+      row = named;
+    }
+    float weight = 1;
+    if (experts.weights != nullptr) {
+      weight = experts.weight_dtype == DType::kFloat32
+                   ? *elements<Float32>(experts.weights, choice)
+                   : Format::widen(*elements<Format>(experts.weights, choice));
+    }
+    const auto* values = elements<Format>(experts.data, row * hidden + first);
+    for (std::int64_t i = 0; i < count; ++i) sum[i] += Format::widen(values[i]) * weight;
+  }
+  rescale<Format>(sum, 1, count);
+  rescale<Format>(sum, experts.scale, count);
+  if (experts.shared != nullptr) add<Format>(sum, experts.shared, token * hidden + first, count);
+  store<Format>(sum, out, token * hidden + first, count);
+  return std::nullopt;
 }
 
 }  // namespace
@@ -93,15 +201,25 @@ COMMD_VECTORISED void sum_elements(DType dtype, std::span<const std::byte* const
   });
 }
 
-COMMD_VECTORISED void normalise_row(const AllReduceOp& op, const std::byte* sum) {
-  with_format(op.dtype, [&]<class Format>(Format) {
-    const float mean_square = add_residual<Format>(op, sum) / static_cast<float>(op.hidden);
-    const float scale = 1.0F / std::sqrt(mean_square + op.eps);
-    if (op.weight_dtype == DType::kFloat32) {
-      scale_row<Format, Float32>(op, scale);
-    } else {
-      scale_row<Format, Format>(op, scale);
+void finish_row(const AllReduceOp& op, const std::byte* sum, std::byte* scratch) {
+  if (op.post_norm.applies) normalise(op, op.post_norm, sum, scratch);
+  add_residual(op, op.post_norm.applies ? scratch : sum);
+  if (!op.norm.applies) return;
+  std::byte* normed = op.output == nullptr ? scratch : op.output;
+  normalise(op, op.norm, op.residual_out, normed);
+  if (op.quantiser.applies()) quantise(op, normed);
+}
+
+COMMD_VECTORISED std::optional<BadRow> finalize_rows(const Experts& experts, DType dtype,
+                                                     std::int64_t tokens, std::int64_t hidden,
+                                                     std::byte* out) {
+  return with_format(dtype, [&]<class Format>(Format) -> std::optional<BadRow> {
+    for (std::int64_t token = 0; token < tokens; ++token) {
+      for (std::int64_t first = 0; first < hidden; first += kBlock) {
+        if (const auto bad = finalize_block<Format>(experts, token, hidden, first, out)) return bad;
+      }
     }
+    return std::nullopt;
   });
 }
 

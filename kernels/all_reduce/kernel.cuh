@@ -1,7 +1,6 @@
 #pragma once
 
 #include "kernels/all_reduce/algorithms.cuh"
-#include "kernels/all_reduce/epilogues.cuh"
 #include "kernels/core/ring.cuh"
 
 namespace commd::gpu {
@@ -11,27 +10,32 @@ namespace commd::gpu {
 /// For calls so small that each thread has one tile. Latency is all that counts, so every load
 /// flies before the ticket, and the calls are compared while the last stores drain. An extra block,
 /// with no row, greets the peers and watches for trouble.
-template <class Method, class Share, template <class> class Epilogue>
+template <class Method, class Share, template <class> class Prologue,
+          template <class> class Epilogue>
 COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArgs args) {
   const Share share(args.plan);
   const Plan& plan = args.plan;
   const Row row = share.row(0);
   const bool has_row = share.has_row(0);
   take_turn(args.round);
-  typename Share::Tile input{};
+  // At any other time, there would be no registers for the epilogue's loads.
+  constexpr bool kLoadsAtOnce = Method::kTrips == 1 && Prologue<Share>::kIsLight;
+  const Prologue<Share> prologue(args, share);
+  typename Prologue<Share>::Started started{};
   Epilogue<Share> epilogue(args, share);
   if (has_row) {
-    input = share.load(args.op.input, row.index, share.first_tile());
-    if constexpr (Method::kTrips == 1) epilogue.load_early();
+    started = prologue.start(row.index, share.first_tile());
+    if constexpr (kLoadsAtOnce) epilogue.load_early();
   }
 
   Round round(args.round);
   if (round.ok() && has_row) {
-    Method::send_row(args, round, share, row, input);
+    const auto input = Method::send_row(plan, round, share, prologue, row, started);
     if constexpr (Method::kTrips == 2) {
-      Method::reduce(args, round, share, row, static_cast<int>(threadIdx.x), plan.threads);
-      epilogue.load_early();  // Any sooner, and there would be no registers for it.
+      Method::template reduce<typename Share::Format>(plan, round, prologue, row,
+                                                      static_cast<int>(threadIdx.x), plan.threads);
     }
+    if constexpr (!kLoadsAtOnce) epilogue.load_early();
     epilogue(round, row.index, [&](int tile) {
       const auto sum = Method::receive(plan, round, share, row, tile, [&] { return input; });
       round.release_dependents();
@@ -39,28 +43,28 @@ COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArg
     });
   } else if (round.ok() && blockIdx.y == 0) {
     round.greet_peers();
+    epilogue.pad(static_cast<int>(threadIdx.x), plan.threads);
   }
   round.meet_peers();
-  if (!round.sync()) epilogue.poison();
+  if (!round.sync() && has_row) epilogue.poison(row.index);
   round.leave();
 }
 
 /// Step s sends the team's row s, and finishes the one that it sent Method::kTrips steps before.
-template <class Method, class Share, class Epilogue>
-__device__ __forceinline__ void stream_rows(const AllReduceArgs& args, Round& round,
-                                            const Share& share, Epilogue& epilogue,
-                                            typename Share::Tile input) {
+template <class Method, class Share, class Prologue, class Epilogue>
+__device__ __forceinline__ void stream_rows(const Plan& plan, Round& round, const Share& share,
+                                            const Prologue& prologue, Epilogue& epilogue,
+                                            typename Prologue::Started input) {
   const int steps = share.turns() + Method::kTrips;
   const auto load_input = [&](int turn) {
-    return share.has_row(turn)
-               ? share.load(args.op.input, share.row(turn).index, share.first_tile())
-               : typename Share::Tile{};
+    return share.has_row(turn) ? prologue.start(share.row(turn).index, share.first_tile())
+                               : typename Prologue::Started{};
   };
   // One-shot has little else to do, and so starts each load a step early.
-  constexpr bool kLoadsAhead = Method::kTrips == 1;
+  constexpr bool kLoadsAhead = Method::kTrips == 1 && Prologue::kIsLight;
   for (int step = 0; step < steps; ++step) {
     if (!kLoadsAhead && step > 0) input = load_input(step);
-    if (share.has_row(step)) Method::send_row(args, round, share, share.row(step), input);
+    if (share.has_row(step)) Method::send_row(plan, round, share, prologue, share.row(step), input);
     if (!share.has_row(step - Method::kTrips)) {
       if (kLoadsAhead) input = load_input(step + 1);
       if (step == 0) round.meet_peers();
@@ -69,8 +73,8 @@ __device__ __forceinline__ void stream_rows(const AllReduceArgs& args, Round& ro
     }
     const Row row = share.row(step - Method::kTrips);
     const bool ok = epilogue(round, row.index, [&](int tile) {
-      const auto sum = Method::receive(args.plan, round, share, row, tile,
-                                       [&] { return share.load(args.op.input, row.index, tile); });
+      const auto sum = Method::receive(plan, round, share, row, tile,
+                                       [&] { return prologue.own(round, row, tile); });
       if (kLoadsAhead) input = load_input(share.is_last(tile) ? step + 1 : steps);
       return sum;
     });
@@ -80,42 +84,51 @@ __device__ __forceinline__ void stream_rows(const AllReduceArgs& args, Round& ro
 }
 
 /// Beside stream_rows(), step s sums the rank's segment of row s - 1.
-template <class Method, class Share>
-__device__ __forceinline__ void stream_sums(const AllReduceArgs& args, Round& round,
-                                            const Share& share) {
-  const int thread = static_cast<int>(threadIdx.x) - args.plan.threads;
+template <class Method, class Share, class Prologue>
+__device__ __forceinline__ void stream_sums(const Plan& plan, Round& round, const Share& share,
+                                            const Prologue& prologue) {
+  const int thread = static_cast<int>(threadIdx.x) - plan.threads;
   const int last_turn = share.turns();
   for (int turn = -1; turn <= last_turn; ++turn) {
-    if (share.has_row(turn))
-      Method::reduce(args, round, share, share.row(turn), thread, args.plan.summing_threads);
+    if (share.has_row(turn)) {
+      Method::template reduce<typename Share::Format>(plan, round, prologue, share.row(turn),
+                                                      thread, plan.summing_threads);
+    }
     if (!round.sync()) return;
   }
 }
 
+template <class Share, class Epilogue>
+__device__ void pad_with_all_teams(const Plan& plan, const Share& share, const Epilogue& epilogue) {
+  epilogue.pad(share.first_row() * plan.threads + static_cast<int>(threadIdx.x),
+               plan.row_step * plan.threads);
+}
+
 /// For any call, an empty one too. Each block works through its rows in steps, with one barrier a
 /// step. Whatever a step reads was sent a step earlier, so in the steady state it never waits.
-template <class Method, class Share, template <class> class Epilogue>
+template <class Method, class Share, template <class> class Prologue,
+          template <class> class Epilogue>
 COMMD_ALL_REDUCE_KERNEL all_reduce_streaming(const __grid_constant__ AllReduceArgs args) {
   const Plan& plan = args.plan;
   const Share share(plan);
   const bool is_helper = threadIdx.x >= plan.threads;
   take_turn(args.round);
-  typename Share::Tile input{};
-  if (!is_helper && share.has_row(0)) {
-    input = share.load(args.op.input, share.first_row(), share.first_tile());
-  }
+  const Prologue<Share> prologue(args, share);
+  typename Prologue<Share>::Started input{};
+  if (!is_helper && share.has_row(0)) input = prologue.start(share.first_row(), share.first_tile());
   Epilogue<Share> epilogue(args, share);
 
   Round round(args.round);
   if (round.ok() && !is_helper) {
     if (Round::block() == 0) round.greet_peers();
-    stream_rows<Method>(args, round, share, epilogue, input);
+    stream_rows<Method>(plan, round, share, prologue, epilogue, input);
+    pad_with_all_teams(plan, share, epilogue);
   } else if (round.ok() && threadIdx.x >= plan.threads + plan.summing_threads) {
     pace_ring(round, share.turns() + Method::kTrips, share.turns() > kRingTurns);
   } else if constexpr (Method::kTrips == 2) {
-    if (round.ok()) stream_sums<Method>(args, round, share);
+    if (round.ok()) stream_sums<Method>(plan, round, share, prologue);
   }
-  if (!round.ok() && !is_helper) epilogue.poison();
+  if (!round.ok() && !is_helper) share.for_rows([&](int row) { epilogue.poison(row); });
   round.leave();
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/all_reduce/plan.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace commd::gpu {
 namespace {
@@ -20,22 +21,38 @@ int max_blocks(int threads, int sm_budget, const GpuShare& share) {
   return std::clamp(blocks, 1, kMaxBlocks);
 }
 
+void set_rows(Plan& plan, std::int64_t rows, std::int64_t elements, DType dtype) {
+  plan.rows = static_cast<int>(rows);
+  plan.row_elements = static_cast<int>(elements);
+  plan.inverse_row_elements = 1.0F / static_cast<float>(elements);
+  plan.row_packets = ceil_div(static_cast<int>(elements * element_bytes(dtype)), kPacketBytes);
+}
+
+bool has_odd_groups(const AllReduceOp& op) {
+  const auto bytes = static_cast<std::uint64_t>(op.quantiser.group * element_bytes(op.dtype));
+  return op.quantiser.has_groups() &&
+         (!std::has_single_bit(bytes) || bytes < kPacketBytes || bytes > kWarp * kPacketBytes);
+}
+
+/// How many totals a row needs, each of which its threads must meet for.
+int totals_per_row(const AllReduceOp& op) {
+  return static_cast<int>(op.post_norm.applies) + static_cast<int>(op.norm.applies) +
+         static_cast<int>(op.quantiser.format == NormQuantisation::kFp8Token);
+}
+
 /// A plain sum has no use for row boundaries, and short rows leave a block's threads idle.
 void choose_rows(Plan& plan, const AllReduceOp& op, const GpuShare& share) {
   constexpr std::int64_t kFullRowBytes = std::int64_t{2} * kMaxBlockThreads * kPacketBytes;
   const int enough_rows = share.sm_count / share.ranks_per_gpu;
   std::int64_t fold = 1;
-  while (!op.has_norm() && op.tokens % (2 * fold) == 0 && op.tokens / (2 * fold) >= enough_rows &&
-         2 * fold * op.row_bytes() <= kFullRowBytes) {
+  while (!op.has_residual() && op.tokens % (2 * fold) == 0 &&
+         op.tokens / (2 * fold) >= enough_rows && 2 * fold * op.row_bytes() <= kFullRowBytes) {
     fold *= 2;
   }
-  plan.rows = static_cast<int>(op.tokens / fold);
-  plan.row_elements = static_cast<int>(op.hidden * fold);
-  plan.inverse_row_elements = 1.0F / static_cast<float>(plan.row_elements);
-  plan.row_packets = ceil_div(static_cast<int>(op.row_bytes() * fold), kPacketBytes);
+  set_rows(plan, op.tokens / fold, op.hidden * fold, op.dtype);
 }
 
-void lay_out_slot(Plan& plan, Algorithm algorithm, const Group& group) {
+void lay_out_slot(Plan& plan, const AllReduceOp& op, Algorithm algorithm, const Group& group) {
   const int world_size = group.world_size;
   const bool one_shot = algorithm == Algorithm::kOneShot;
   plan.algorithm = algorithm;
@@ -44,7 +61,10 @@ void lay_out_slot(Plan& plan, Algorithm algorithm, const Group& group) {
   plan.piece_reciprocal =
       static_cast<std::uint32_t>(ceil_div<std::int64_t>(std::int64_t{1} << 32, plan.piece_packets));
   // A piece from each peer and, for two-shot, the summed row after them.
-  plan.slot_row_packets = plan.piece_packets * (one_shot ? world_size - 1 : 2 * world_size - 1);
+  int pieces = one_shot ? world_size - 1 : 2 * world_size - 1;
+  if (op.experts.form != Experts::kNone) ++pieces;
+  if (op.kind == OpKind::kAllGatherSandwich) pieces = 1;
+  plan.slot_row_packets = plan.piece_packets * pieces;
   const auto slot_packets = static_cast<int>(group.payload_bytes() / kPacketBytes);
   plan.slot_rows = slot_packets / std::max(plan.slot_row_packets, 1);
 }
@@ -69,17 +89,18 @@ bool try_one_tile(Plan& plan, int packets, int parts, int sm_budget, const GpuSh
 
 /// One SM is slow to move a row to and from many peers. Sharing the row between blocks divides that
 /// time, for one more trip to L2 if there is a norm. It pays while there are few rows.
-bool try_split(Plan& plan, int world_size, int sm_budget, const GpuShare& share) {
+bool try_split(Plan& plan, const AllReduceOp& op, int world_size, const GpuShare& share) {
   constexpr int kFewBlocks = 16;
   const bool too_wide = plan.row_packets > 2 * kMaxBlockThreads;
+  const int partials = ceil_div(plan.row_packets, kWarp) * std::max(totals_per_row(op), 1);
   if (plan.algorithm != Algorithm::kOneShot || (world_size <= 2 && !too_wide) ||
-      plan.row_packets > Slot::kMaxSplitPartials * kWarp) {
+      partials > Slot::kMaxSplitPartials || plan.odd_groups) {
     return false;
   }
   for (const int threads : {128, 256, kMaxBlockThreads}) {
     const int parts = ceil_div(plan.row_packets, threads);
     const bool pays = plan.rows <= kFewBlocks / parts || threads == kMaxBlockThreads;
-    if (pays && try_one_tile(plan, 1, parts, sm_budget, share)) return true;
+    if (pays && try_one_tile(plan, 1, parts, op.sm_budget, share)) return true;
   }
   return false;
 }
@@ -91,10 +112,11 @@ bool try_whole_rows(Plan& plan, int world_size, int sm_budget, const GpuShare& s
          try_one_tile(plan, 3 - preferred, 1, sm_budget, share);
 }
 
-void plan_stream(Plan& plan, int sm_budget, const GpuShare& share) {
+void plan_stream(Plan& plan, const AllReduceOp& op, int tile_packets, const GpuShare& share) {
+  const int sm_budget = op.sm_budget;
   constexpr int kMaxSummingThreads = 256;
   constexpr int kStepPackets = kStreamTilePackets * kMaxBlockThreads;
-  const int wanted = ceil_div(plan.row_packets, kStreamTilePackets);
+  const int wanted = ceil_div(plan.row_packets, tile_packets);
   plan.threads = round_up(ceil_div(wanted, ceil_div(wanted, kMaxBlockThreads)), kWarp);
   plan.summing_threads = plan.algorithm == Algorithm::kTwoShot
                              ? std::min(round_up(plan.piece_packets, kWarp), kMaxSummingThreads)
@@ -106,9 +128,11 @@ void plan_stream(Plan& plan, int sm_budget, const GpuShare& share) {
   const int rings = plan.rows <= plan.slot_rows ? plan.rows : plan.slot_rows / kRingTurns;
 
   // A budget counts blocks, and a step costs a barrier and a fence, so short rows then share them.
+  // There is only one spare barrier, so a team that needs it must be alone.
   const int teams = std::min(kStepPackets / plan.row_packets, kThreadsPerSm / team_threads);
-  if (plan.algorithm == Algorithm::kTwoShot && sm_budget > 0 && teams > 1 && rings >= teams &&
-      plan.rows > max_blocks(teams * team_threads, sm_budget, share)) {
+  const bool alone = op.post_norm.applies || totals_per_row(op) > 1 || plan.odd_groups;
+  if (plan.algorithm == Algorithm::kTwoShot && sm_budget > 0 && teams > 1 && !alone &&
+      rings >= teams && plan.rows > max_blocks(teams * team_threads, sm_budget, share)) {
     plan.teams = teams;
   }
   const int fitting =
@@ -117,18 +141,37 @@ void plan_stream(Plan& plan, int sm_budget, const GpuShare& share) {
   plan.row_step = plan.block_rows * plan.teams;
 }
 
+void plan_sum(Plan& plan, const AllReduceOp& op, const Group& group, const GpuShare& share) {
+  choose_rows(plan, op, share);
+  lay_out_slot(plan, op, choose_algorithm(op, group.world_size), group);
+  if (plan.slot_rows < std::clamp(plan.rows, 1, kRingTurns))
+    lay_out_slot(plan, op, Algorithm::kTwoShot, group);
+  if (!try_split(plan, op, group.world_size, share) &&
+      !try_whole_rows(plan, group.world_size, op.sm_budget, share)) {
+    plan_stream(plan, op, kStreamTilePackets, share);
+  }
+}
+
+/// With a norm, row i is token i / ranks of rank i % ranks, so that all ranks send at once.
+/// Without, it is stretch i of every rank's tokens, and two blocks fill an SM.
+void plan_exchange(Plan& plan, const AllReduceOp& op, const Group& group, const GpuShare& share) {
+  constexpr std::int64_t kStretchBytes = std::int64_t{kMaxBlockThreads - kWarp} * kPacketBytes;
+  const std::int64_t most = op.split.most();
+  if (op.has_residual()) {
+    set_rows(plan, most * group.world_size, op.hidden, op.dtype);
+  } else {
+    set_rows(plan, ceil_div(most * op.row_bytes(), kStretchBytes),
+             kStretchBytes / element_bytes(op.dtype), op.dtype);
+  }
+  lay_out_slot(plan, op, Algorithm::kOneShot, group);
+  plan_stream(plan, op, op.has_residual() ? kStreamTilePackets : 1, share);
+}
+
 }  // namespace
 
 Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share) {
-  Plan plan{.teams = 1};
-  choose_rows(plan, op, share);
-  lay_out_slot(plan, choose_algorithm(op, group.world_size), group);
-  if (plan.slot_rows < std::clamp(plan.rows, 1, kRingTurns))
-    lay_out_slot(plan, Algorithm::kTwoShot, group);
-  if (!try_split(plan, group.world_size, op.sm_budget, share) &&
-      !try_whole_rows(plan, group.world_size, op.sm_budget, share)) {
-    plan_stream(plan, op.sm_budget, share);
-  }
+  Plan plan{.teams = 1, .odd_groups = has_odd_groups(op)};
+  (op.is_split() ? plan_exchange : plan_sum)(plan, op, group, share);
   plan.slot_rows = std::clamp(plan.rows, 1, kRingTurns * plan.row_step);
   return plan;
 }

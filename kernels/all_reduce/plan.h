@@ -30,7 +30,7 @@ struct Plan {
   int helper_threads;  ///< A streaming team's further threads: those that sum, then one warp.
   int summing_threads;
   int only_tile_packets;  ///< 1 or 2 if that is all a thread has to do, or else 0.
-  int rows;               ///< Without a norm, several tokens may be folded into a row.
+  int rows;               ///< Without a norm, a row need not be a token.
   int row_elements;
   int row_packets;
   int row_step;
@@ -38,10 +38,11 @@ struct Plan {
   int parts;
   int part_packets;
   int slot_rows;
-  int piece_packets;  ///< What one sender has of a slot row: a row (one-shot) or a segment.
-  int slot_row_packets;
+  int piece_packets;     ///< What one sender has of a slot row: a row (one-shot) or a segment.
+  int slot_row_packets;  ///< Ends in a piece for the rank's own input, if that is finalized.
   std::uint32_t piece_reciprocal;  ///< 2^32 / piece_packets, rounded up.
   float inverse_row_elements;
+  bool odd_groups;  ///< The values that share a scale are not an aligned run of a warp's lanes.
 
   bool operator==(const Plan&) const = default;
 };

@@ -13,8 +13,9 @@ namespace commd::gpu {
 
 struct AllReduceArgs {
   RoundArgs round;
-  AllReduceOp op;
   Plan plan;
+  AllReduceOp op;
+  quant::ScaleGrid scale_grid;
 };
 
 /// A row of the call, and the packet of the slot at which it starts.
@@ -23,18 +24,31 @@ struct Row {
   int place;
 };
 
+/// Waits for a packet in this rank's slot, and erases it.
+__device__ __forceinline__ Packet take_packet(Round& round, Packet* inbox) {
+  Packet packet;
+  round.wait([&] {
+    packet = peek(inbox);
+    return has_arrived(packet);
+  });
+  erase(inbox);
+  return packet;
+}
+
 /// A team's share of the call. A thread walks a row in tiles of kPackets packets, a team's
 /// width apart; a tile is named by the index of its first packet.
 ///
 /// With kOneTile the whole share is one tile of one row, and every loop over it compiles away.
-template <class FormatType, class Access, int kTilePackets, bool kIsOneTile>
+template <class FormatType, class AccessType, int kTilePackets, bool kIsOneTile>
 class Share {
  public:
   using Format = FormatType;
+  using Access = AccessType;
   static constexpr int kPackets = kTilePackets;
   static constexpr bool kOneTile = kIsOneTile;
+  static constexpr bool kRagged = !std::is_same_v<typename Access::Reused, Aligned>;
   /// A ragged kernel stands in for those of either tile size.
-  static constexpr bool kMaySplit = kOneTile && (kPackets == 1 || std::is_same_v<Access, Ragged>);
+  static constexpr bool kMaySplit = kOneTile && (kPackets == 1 || kRagged);
 
   struct Tile {
     Packet at[kPackets];
@@ -106,28 +120,50 @@ class Share {
     return values;
   }
 
+  /// Without a tensor, what adds nothing.
+  [[nodiscard]] __device__ Tile load_addend(const std::byte* tensor, int row, int tile) const {
+    if (tensor != nullptr) return load(tensor, row, tile);
+    Tile identity;
+#pragma unroll
+    for (Packet& packet : identity.at) packet = Packet::filled(Format::kNegativeZero);
+    return identity;
+  }
+
   __device__ void store(std::byte* tensor, int row, int tile, const Tile& values) const {
     for_packets(tile, [&](int i, int at) { store_packet(row_of(tensor, row), at, values.at[i]); });
   }
 
-  /// Calls `visit(packet, value)` across the block's part of a row. `values` is the row's first
-  /// tile, which the caller loads so that it can do so early.
-  template <class Visit>
-  __device__ __forceinline__ void read_row(const std::byte* tensor, int row, Tile values,
-                                           Visit visit) const {
-    for (int tile = first_tile();; values = load(tensor, row, tile += tile_step())) {
-      for_packets(tile, [&](int i, int at) { visit(at, values.at[i]); });
-      if (is_last(tile)) return;
-    }
+  /// Waits for a tile of the row that starts at `inbox` in this rank's slot, and erases it.
+  [[nodiscard]] __device__ __forceinline__ Tile take(Round& round, Packet* inbox, int tile) const {
+    Tile values;
+    round.wait([&] {
+      bool all = true;
+      values = {};
+      for_packets(tile, [&](int i, int at) { values.at[i] = peek(inbox + at); });
+      for_packets(tile, [&](int i, int) { all &= has_arrived(values.at[i]); });
+      return all;
+    });
+    for_packets(tile, [&](int, int at) { erase(inbox + at); });
+    return values;
   }
 
-  __device__ void poison(std::byte* tensor) const {
-    for (int row = first_row(); row < plan_.rows; row += plan_.row_step) {
+  /// Calls `visit(row)` for each of the team's rows.
+  template <class Visit>
+  __device__ void for_rows(Visit visit) const {
 #pragma unroll 1
-      for (int at = first_tile(); at < end(); at += plan_.threads) {
-        store_packet(row_of(tensor, row), at, Packet::filled(kNanWord));
-      }
-    }
+    for (int row = first_row(); row < plan_.rows; row += plan_.row_step) visit(row);
+  }
+
+  /// Calls `visit(packet)` for each of the thread's packets in a row.
+  template <class Visit>
+  __device__ void for_row_packets(Visit visit) const {
+#pragma unroll 1
+    for (int at = first_tile(); at < end(); at += plan_.threads) visit(at);
+  }
+
+  __device__ void poison(std::byte* tensor, int row) const {
+    for_row_packets(
+        [&](int at) { store_packet(row_of(tensor, row), at, Packet::filled(kNanWord)); });
   }
 
  private:

@@ -23,6 +23,14 @@ struct Aligned {
     reinterpret_cast<uint4*>(row)[packet] = {value.words[0], value.words[1], value.words[2],
                                              value.words[3]};
   }
+
+  // For what a packet narrows to.
+  static __device__ void store_part(std::byte* to, std::uint32_t word) {
+    *reinterpret_cast<std::uint32_t*>(to) = word;
+  }
+  static __device__ void store_part(std::byte* to, std::uint32_t low, std::uint32_t high) {
+    *reinterpret_cast<uint2*>(to) = {low, high};
+  }
 };
 
 /// Like Aligned, for tensors that pass through once. L2 evicts these first, and so keeps the slots.
@@ -40,6 +48,13 @@ struct Streamed {
     asm("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(reinterpret_cast<uint4*>(row) + packet),
         "r"(value.words[0]), "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3])
         : "memory");
+  }
+
+  static __device__ void store_part(std::byte* to, std::uint32_t word) {
+    asm("st.global.cs.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+  }
+  static __device__ void store_part(std::byte* to, std::uint32_t low, std::uint32_t high) {
+    asm("st.global.cs.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(low), "r"(high) : "memory");
   }
 };
 
@@ -69,6 +84,32 @@ struct Ragged {
       const std::uint32_t bits = value.words[i / Format::kPerWord] >> (16 * (i % Format::kPerWord));
       if (first + i < elements) target[i] = static_cast<Format::Bits>(bits);
     }
+  }
+};
+
+/// Like Ragged, for kernels that touch rows in too many places to inline it.
+struct Outlined {
+  using Reused = Outlined;
+
+  template <class Format>
+  static __device__ __noinline__ Packet load(const std::byte* row, int packet, int elements) {
+    return is_aligned<Format>(row, packet, elements) ? Aligned::load<Format>(row, packet, elements)
+                                                     : Ragged::load<Format>(row, packet, elements);
+  }
+
+  template <class Format>
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): a reference would put it on the stack
+  static __device__ __noinline__ void store(std::byte* row, int packet, int elements,
+                                            Packet value) {
+    is_aligned<Format>(row, packet, elements) ? Aligned::store<Format>(row, packet, elements, value)
+                                              : Ragged::store<Format>(row, packet, elements, value);
+  }
+
+ private:
+  template <class Format>
+  static __device__ bool is_aligned(const std::byte* row, int packet, int elements) {
+    return reinterpret_cast<std::uintptr_t>(row) % sizeof(Packet) == 0 &&
+           (packet + 1) * Values<Format>::kCount <= elements;
   }
 };
 

@@ -12,6 +12,8 @@
 
 namespace commd {
 
+inline constexpr auto kBad = ErrorCode::kInvalidArgument;
+
 template <class... Args>
 [[noreturn]] void fail(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
   throw Error(code, fmt::format(format, std::forward<Args>(args)...));

@@ -21,9 +21,10 @@ std::string describe_mismatch(const Fault& fault, const std::string& reporter,
   const std::string other = describe_call(fault.other);
   if (own != other)
     return fmt::format("{} called {} but {} called {}", reporter, own, culprit, other);
-  return fmt::format("{} and {} called {} with {}", reporter, culprit, own,
-                     is_moe(fault.own.kind()) ? "different payloads or SM budgets"
-                                              : "a different algorithm, SM budget or buffer size");
+  const char* difference = "a different algorithm, SM budget or buffer size";
+  if (fault.own.kind() >= OpKind::kAllGather) difference = "different counts or SM budgets";
+  if (is_moe(fault.own.kind())) difference = "different payloads or SM budgets";
+  return fmt::format("{} and {} called {} with {}", reporter, culprit, own, difference);
 }
 
 std::string describe_missing(RankSet missing, std::uint64_t operation, const StatusPage& status) {
@@ -123,6 +124,15 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
     case FaultKind::kBadOffer:
       return {ErrorCode::kInternal,
               fmt::format("{} failed: the control words from {} were overwritten", call, culprits)};
+    case FaultKind::kBadRow:
+      return refused(fmt::format(
+          "the row_map of {} gives token {} row {}, which is neither one of its expert rows nor -1",
+          culprits, first, second));
+    case FaultKind::kOtherCounts:
+      return {ErrorCode::kMismatch,
+              fmt::format("ranks disagree at #{}: {} and {} called {} with different counts",
+                          fault.operation, name_ranks(only(reporter % kMaxRanks), &status),
+                          culprits, describe_call(fault.own))};
     case FaultKind::kNone:
       break;
   }
@@ -147,7 +157,7 @@ std::string_view name_of(FaultKind kind) {
                               "daemon_lost",   "bad_post",     "launch_failed", "suspended",
                               "outgrown",      "reset",        "bad_expert",    "too_many_tokens",
                               "too_many_rows", "stale_handle", "other_payload", "unpaired_hook",
-                              "bad_offer"};
+                              "bad_offer",     "bad_row",      "other_counts"};
   static_assert(kNames.size() == static_cast<std::size_t>(kLastFaultKind) + 1);
   return kNames.at(static_cast<std::size_t>(kind));
 }
@@ -166,8 +176,13 @@ std::string describe_call(Signature call) {
                                                      : ", with the dispatched weights";
     return text;
   }
-  return fmt::format("{} of {} x {} {}", name_of(call.kind()), call.tokens(), call.hidden(),
-                     name_of(call.dtype()));
+  std::string text(name_of(call.kind()));
+  if (call.kind() == OpKind::kBarrier) return text;
+  text += fmt::format(" of {} x {} {}", call.tokens(), call.hidden(), name_of(call.dtype()));
+  if (call.stages().finalize) text += " from expert rows";
+  if (call.stages().quantisation != NormQuantisation::kNone)
+    text += fmt::format(" to {}", name_of(call.stages().quantisation));
+  return text;
 }
 
 std::optional<Error> read_fault(const StatusPage& status, std::string_view buffer) {

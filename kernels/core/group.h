@@ -15,6 +15,33 @@ struct alignas(64) HostBarrier {
   std::uint32_t sleepers;
 };
 
+/// Which tokens a peer takes to pass between it and this rank, in a gather or a scatter. Most
+/// operations leave it alone, so its words carry more of the operation number than Tagged ones.
+struct alignas(16) TokenClaim {
+  std::uint64_t first;
+  std::uint64_t count;
+
+  COMMD_HOST_DEVICE void write(std::uint64_t operation, int first_token, int tokens) {
+    store_shared(first, word(operation, first_token));
+    store_shared(count, word(operation, tokens));
+  }
+
+  /// False until both words of `operation` are there.
+  COMMD_HOST_DEVICE bool read(std::uint64_t operation, int& first_token, int& tokens) const {
+    const std::uint64_t seen_first = load_shared(first) - word(operation, 0);
+    const std::uint64_t seen_count = load_shared(count) - word(operation, 0);
+    first_token = static_cast<int>(seen_first);
+    tokens = static_cast<int>(seen_count);
+    return seen_first <= kMaxTokens && seen_count <= kMaxTokens;
+  }
+
+ private:
+  /// Never that of a fresh slot, whether its bits are zeros or ones.
+  static COMMD_HOST_DEVICE std::uint64_t word(std::uint64_t operation, int value) {
+    return operation << 32 | static_cast<std::uint32_t>(value + 1);
+  }
+};
+
 /// How many rows of the slot a block goes round when it has many to send.
 inline constexpr int kRingTurns = 4;
 
@@ -37,8 +64,9 @@ struct Slot {
   alignas(256) Header headers[kMaxRanks];
   /// Steps so far of the blocks of one index; entry [block][rank] is that rank's count. See Ring.
   alignas(256) std::uint32_t steps[kMaxBlocks][kMaxRanks];
-  /// Sums of squares passed between this rank's blocks when they share a row.
+  /// Parts of a row's totals, passed between this rank's blocks when they share the row.
   std::uint32_t partials[kMaxSplitBlocks][kMaxSplitPartials];
+  TokenClaim claims[kMaxRanks];
 
   COMMD_HOST_DEVICE std::byte* payload() {
     return reinterpret_cast<std::byte*>(this) + kPayloadOffset;

@@ -143,4 +143,21 @@ struct Values {
   }
 };
 
+// Arithmetic on packets, rounded once.
+
+template <class Format>
+__device__ Packet added(Packet packet, const Packet& other) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) packet.words[i] = Format::add(packet.words[i], other.words[i]);
+  return packet;
+}
+
+template <class Format>
+__device__ Packet scaled(const Packet& packet, float scale) {
+  auto values = Values<Format>::of(packet);
+#pragma unroll
+  for (float& value : values.at) value = __fmul_rn(value, scale);
+  return values.rounded();
+}
+
 }  // namespace commd::gpu

@@ -151,6 +151,12 @@ class Round {
     return ok();
   }
 
+  /// A barrier of the same kind for only `threads` threads of the block, in whole warps.
+  static __device__ void sync_some(int threads) {
+    __syncwarp();
+    asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
+  }
+
   /// For when thread 0 has data from the same block of every rank.
   __device__ void release_dependents() const {
     if (thread() == 0 && args_.release == Release::kOncePeersRun) release_later_kernels();

@@ -10,6 +10,11 @@ namespace commd {
 enum class OpKind : std::uint8_t {
   kAllReduce,
   kAllReduceRmsNorm,
+  kBarrier,
+  kAllReduceSandwich,
+  kAllGather,
+  kAllGatherSandwich,
+  kReduceScatter,
   kDispatch,
   kCombine,
   kCountRows,    ///< A dispatch that stops once the counts are known.
@@ -30,9 +35,17 @@ struct Routing {
   Weighting weighting;
 };
 
+/// The optional stages of an all-reduce that change how it is laid out.
+struct Stages {
+  bool finalize;
+  NormQuantisation quantisation;
+
+  [[nodiscard]] bool any() const { return finalize || quantisation != NormQuantisation::kNone; }
+};
+
 /// 48 bits of payload under the low 16 bits of an operation number. Each word proves its own
 /// freshness, so a message of several needs no fence. Sixteen bits are enough because every such
-/// word is rewritten at least every second operation.
+/// word is rewritten long before its tag comes round again.
 struct Tagged {
   static constexpr int kPayloadBits = 48;
 
@@ -69,6 +82,11 @@ struct Signature {
     return make(kind, dtype, static_cast<Algorithm>(routing.layout), packed, hidden, grid);
   }
 
+  [[nodiscard]] Signature with(Stages stages) const {
+    const auto bits = static_cast<std::uint64_t>(stages.quantisation) << 1 | stages.finalize;
+    return {shape, call | bits << 20};
+  }
+
   /// A rank that refused a call which its peers made is out of step, whatever it calls next.
   [[nodiscard]] COMMD_HOST_DEVICE Signature after_rejections(std::uint8_t count) const {
     return {shape, call | count};
@@ -78,7 +96,10 @@ struct Signature {
   [[nodiscard]] std::int64_t hidden() const { return static_cast<std::uint16_t>(shape); }
   [[nodiscard]] COMMD_HOST_DEVICE std::uint8_t rejections() const { return call & 0xFF; }
   [[nodiscard]] OpKind kind() const { return static_cast<OpKind>((call >> 8) & 0xFF); }
-  [[nodiscard]] DType dtype() const { return static_cast<DType>((call >> 16) & 0xFF); }
+  [[nodiscard]] DType dtype() const { return static_cast<DType>((call >> 16) & 0xF); }
+  [[nodiscard]] Stages stages() const {
+    return {(call >> 20 & 1) != 0, static_cast<NormQuantisation>(call >> 21 & 7)};
+  }
   [[nodiscard]] Algorithm algorithm() const { return static_cast<Algorithm>((call >> 24) & 0xF); }
   [[nodiscard]] std::uint32_t grid() const { return (call >> 28) & 0xFFFFF; }
   [[nodiscard]] Routing routing() const {

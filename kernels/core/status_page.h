@@ -41,9 +41,11 @@ enum class FaultKind : std::uint32_t {  // NOLINT(performance-enum-size): a shar
   kOtherPayload,  ///< A peer's scales or extras have other widths.
   kUnpairedHook,  ///< A send and its receive did not alternate.
   kBadOffer,      ///< A peer named memory that is not there.
+  kBadRow,        ///< A token, and the expert row that its map names.
+  kOtherCounts,   ///< A peer's TokenClaim is not what this rank expects.
 };
 
-inline constexpr FaultKind kLastFaultKind = FaultKind::kBadOffer;
+inline constexpr FaultKind kLastFaultKind = FaultKind::kOtherCounts;
 
 struct Fault {
   FaultKind kind = FaultKind::kNone;

@@ -33,10 +33,11 @@ std::string_view name_of(Algorithm algorithm) {
 }
 
 std::string_view name_of(OpKind kind) {
-  return pick(
-      kind,
-      {"all_reduce", "all_reduce_rmsnorm", "dispatch", "combine", "count_rows", "count_tokens"},
-      "an unknown operation");
+  return pick(kind,
+              {"all_reduce", "all_reduce_rmsnorm", "barrier", "all_reduce_sandwich", "all_gather",
+               "all_gather_sandwich", "reduce_scatter", "dispatch", "combine", "count_rows",
+               "count_tokens"},
+              "an unknown operation");
 }
 
 std::string_view name_of(Role role) {
@@ -51,6 +52,11 @@ std::string_view name_of(Quantisation quantisation) {
   return pick(quantisation,
               {"none", "fp8_block", "fp8_block_pow2", "fp8_block_ue8m0", "fp8_token", "fp8_tensor",
                "mxfp8", "nvfp4", "fp8_by_expert", "int8_by_expert"},
+              "an unknown quantisation");
+}
+
+std::string_view name_of(NormQuantisation quantisation) {
+  return pick(quantisation, {"none", "fp8_static", "fp8_token", "fp8_group", "nvfp4"},
               "an unknown quantisation");
 }
 

@@ -16,6 +16,7 @@ std::string_view name_of(OpKind kind);
 std::string_view name_of(Role role);
 std::string_view name_of(Layout layout);
 std::string_view name_of(Quantisation quantisation);
+std::string_view name_of(NormQuantisation quantisation);
 
 /// Takes "bfloat16" or "bf16", and likewise for the others.
 DType parse_dtype(std::string_view text);

@@ -10,8 +10,6 @@
 namespace commd {
 namespace {
 
-constexpr auto kBad = ErrorCode::kInvalidArgument;
-
 std::string_view name_of_operand(const MoeOp& op, int operand) {
   constexpr std::array kNames{"topk_idx",         "topk_weights",  "placement",
                               "factors",          "handle",        "x",

@@ -34,12 +34,14 @@ COMMD_HOST_DEVICE inline float from_e4m3(std::uint32_t code) {
   return code < 8 ? static_cast<float>(code) * 0x1p-9F : float_of((code + ((127 - 7) << 3)) << 20);
 }
 
-/// The magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+/// The magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. NaN, which it cannot hold, gives 0.
 COMMD_HOST_DEVICE inline std::uint32_t to_e2m1(float value) {
-  const float size = float_of(magnitude_bits(value));
-  const int code = (size > 0.25F) + (size >= 0.75F) + (size > 1.25F) + (size >= 1.75F) +
-                   (size > 2.5F) + (size >= 3.5F) + (size > 5);
-  return code | (magnitude_bits(value) > kInfinity ? 0 : bits_of(value) >> 28 & 8);
+  const std::uint32_t size = lesser(magnitude_bits(value), bits_of(6));
+  // From 2^exponent, codes are half of that apart. So are floats 2^22 times as large.
+  const std::uint32_t exponent = greater(size >> 23, 127U);
+  const std::uint32_t steps = bits_of(float_of(size) + float_of((exponent + 22) << 23)) & 7;
+  const std::uint32_t code = steps + 2 * (exponent - 127);
+  return magnitude_bits(value) > kInfinity ? 0 : code | (bits_of(value) >> 28 & 8);
 }
 
 /// Halves go away from zero. NaN, which int8 cannot hold, gives 0.
@@ -95,34 +97,47 @@ struct Scale {
   std::uint32_t stored;  ///< A byte, or a float's bits.
 };
 
+COMMD_HOST_DEVICE inline float at_least(float size, float floor) {
+  return float_of(greater(magnitude_bits(size), bits_of(floor)));
+}
+
+COMMD_HOST_DEVICE inline Scale power_of_two_scale(std::uint32_t exponent, bool as_byte) {
+  return {float_of(exponent == 255 ? kNan : (254 - exponent) << 23),
+          as_byte ? exponent : exponent << 23};
+}
+
+/// NVFP4's, where `wanted` has been multiplied by `global`.
+COMMD_HOST_DEVICE inline Scale e4m3_scale(float wanted, float global) {
+  const std::uint32_t code = to_e4m3(wanted) & 0x7F;
+  return {code == 0 ? 0 : global / from_e4m3(code), code};
+}
+
+/// The float32 scale that makes `size` the largest E4M3 value.
+COMMD_HOST_DEVICE inline Scale row_scale(float size) {
+  const float scale = at_least(size / kE4m3Max, 1 / (kE4m3Max * 512));
+  return {1 / scale, bits_of(scale)};
+}
+
 /// `largest` is the block's greatest magnitude_bits(). `factor` is null, or as Quantisation says.
 COMMD_HOST_DEVICE inline Scale scale_of(Quantisation format, std::uint32_t largest,
                                         const float* factor) {
-  const auto at_least = [](float size, float floor) {
-    return float_of(greater(magnitude_bits(size), bits_of(floor)));
-  };
-  const auto power_of_two = [](std::uint32_t exponent, bool as_byte) -> Scale {
-    return {float_of(exponent == 255 ? kNan : (254 - exponent) << 23),
-            as_byte ? exponent : exponent << 23};
-  };
   float size = float_of(largest);
   if (format <= Quantisation::kFp8BlockUe8m0) {
     size = at_least(size, 1e-4F);
     const float scale = size * (1 / kE4m3Max);
     if (format == Quantisation::kFp8Block) return {kE4m3Max / size, bits_of(scale)};
-    return power_of_two(exponent_above(scale), format == Quantisation::kFp8BlockUe8m0);
+    return power_of_two_scale(exponent_above(scale), format == Quantisation::kFp8BlockUe8m0);
   }
-  if (format == Quantisation::kMxFp8) return power_of_two(exponent_above(size / kE4m3Max), true);
+  if (format == Quantisation::kMxFp8)
+    return power_of_two_scale(exponent_above(size / kE4m3Max), true);
   if (format == Quantisation::kNvFp4) {
     const float global = factor == nullptr ? 1 : *factor;
-    const std::uint32_t code = to_e4m3(global * size / 6) & 0x7F;
-    return {code == 0 ? 0 : global / from_e4m3(code), code};
+    return e4m3_scale(global * size / 6, global);
   }
   if (factor != nullptr && format == Quantisation::kFp8Tensor)
     return {1 / *factor, bits_of(*factor)};
   if (factor != nullptr && size > *factor) size = *factor;
-  const float scale = at_least(size / kE4m3Max, 1 / (kE4m3Max * 512));
-  return {1 / scale, bits_of(scale)};
+  return row_scale(size);
 }
 
 /// For the formats by expert: from that expert's factor to the multiplier.

@@ -9,6 +9,12 @@ namespace commd::quant {
 
 COMMD_VECTORISED std::uint32_t find_largest(DType dtype, const std::byte* values,
                                             std::int64_t count) {
+  if (dtype == DType::kFloat32) {
+    std::uint32_t largest = 0;
+    for (std::int64_t i = 0; i < count; ++i)
+      largest = std::max(largest, magnitude_bits(reinterpret_cast<const float*>(values)[i]));
+    return largest;
+  }
   const auto* bits = reinterpret_cast<const std::uint16_t*>(values);
   std::uint16_t largest = 0;
   for (std::int64_t i = 0; i < count; ++i)
@@ -33,6 +39,15 @@ COMMD_VECTORISED void cast_values(Quantisation format, DType dtype, const std::b
     } else {
       for (int i = 0; i < count; ++i) codes[i] = static_cast<std::byte>(to_e4m3(scaled(i)));
     }
+  });
+}
+
+COMMD_VECTORISED void cast_quotients(DType dtype, const std::byte* values, int count, float divisor,
+                                     std::byte* codes) {
+  host::with_format(dtype, [&]<class Format>(Format) {
+    const auto* bits = reinterpret_cast<const Format::Bits*>(values);
+    for (int i = 0; i < count; ++i)
+      codes[i] = static_cast<std::byte>(to_e4m3(Format::widen(bits[i]) / divisor));
   });
 }
 

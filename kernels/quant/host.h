@@ -1,4 +1,4 @@
-// Quantising rows of `count` bfloat16 or float16 values on the CPU.
+// Quantising rows of `count` values on the CPU.
 #pragma once
 
 #include <cstddef>
@@ -14,6 +14,10 @@ std::uint32_t find_largest(DType dtype, const std::byte* values, std::int64_t co
 /// Casts each value times `multiplier`.
 void cast_values(Quantisation format, DType dtype, const std::byte* values, int count,
                  float multiplier, std::byte* codes);
+
+/// Casts each value over `divisor` to E4M3.
+void cast_quotients(DType dtype, const std::byte* values, int count, float divisor,
+                    std::byte* codes);
 
 /// For a format with scales. `tensor_largest` counts only for Quantisation::kFp8Tensor.
 void quantise_row(Quantisation format, DType dtype, const std::byte* values, int count,

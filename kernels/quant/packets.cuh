@@ -38,6 +38,27 @@ __device__ inline std::uint32_t largest_of_row(DType dtype, const std::byte* row
   return largest_of_lanes(dtype, pair, kWarpSize);
 }
 
+template <int kCount>
+__device__ std::uint32_t e2m1_codes(const float (&values)[kCount]) {
+  std::uint32_t codes = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) codes |= quant::to_e2m1(values[i]) << (4 * i);
+  return codes;
+}
+
+/// From the first word on.
+template <int kCount>
+__device__ Packet e4m3_codes(const float (&values)[kCount]) {
+  Packet codes{};
+#pragma unroll
+  for (int i = 0; i < kCount / 2; ++i) {
+    const std::uint32_t pair =
+        __nv_cvt_float2_to_fp8x2({values[2 * i], values[2 * i + 1]}, __NV_SATFINITE, __NV_E4M3);
+    codes.words[i / 2] |= pair << (16 * (i % 2));
+  }
+  return codes;
+}
+
 /// The codes of each value times `multiplier`, from the first word on.
 __device__ inline Packet cast_packet(Quantisation format, DType dtype, const Packet& packet,
                                      float multiplier) {
@@ -52,19 +73,13 @@ __device__ inline Packet cast_packet(Quantisation format, DType dtype, const Pac
 
   Packet codes{};
   if (format == Quantisation::kNvFp4) {
-#pragma unroll
-    for (int i = 0; i < kPacketValues; ++i) codes.words[0] |= quant::to_e2m1(values[i]) << (4 * i);
+    codes.words[0] = e2m1_codes(values);
   } else if (format == Quantisation::kInt8ByExpert) {
 #pragma unroll
     for (int i = 0; i < kPacketValues; ++i)
       codes.words[i / 4] |= quant::to_int8(values[i]) << (8 * (i % 4));
   } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const std::uint32_t pair =
-          __nv_cvt_float2_to_fp8x2({values[2 * i], values[2 * i + 1]}, __NV_SATFINITE, __NV_E4M3);
-      codes.words[i / 2] |= pair << (16 * (i % 2));
-    }
+    codes = e4m3_codes(values);
   }
   return codes;
 }

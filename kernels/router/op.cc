@@ -5,7 +5,6 @@
 namespace commd {
 
 void validate(const RouterOp& op) {
-  constexpr auto kBad = ErrorCode::kInvalidArgument;
   require_range("the number of experts", op.experts, 1, kMaxExperts);
   require_range("top_k", op.top_k, 1, std::min(kMaxTopK, op.experts));
   require_range("the number of groups", op.groups, 1, kMaxExpertGroups);

@@ -17,7 +17,7 @@ std::int64_t bytes_to_copy(const Transfers& transfers) {
 void launch_handoff(const Handoff& handoff, const Group& group, SharedPage* page, Stream stream,
                     Half half) {
   const std::int64_t bytes_in = bytes_to_copy(handoff.inputs);
-  const std::int64_t bytes_out = bytes_to_copy(handoff.outputs);
+  const std::int64_t bytes_out = bytes_to_copy(handoff.outputs) + handoff.scales.bytes();
   const bool spin = !handoff.post.wants_wake();
   const HandoffArgs args{handoff,
                          group,
@@ -29,7 +29,11 @@ void launch_handoff(const Handoff& handoff, const Group& group, SharedPage* page
                          spin,
                          spin && bytes_out == 0};
 
-  if (bytes_in > 0 && half != Half::kReceive) launch_stage_in(args, bytes_in, stream);
+  if (handoff.finalizing.tokens > 0) {
+    launch_finalize_in(args, stream);
+  } else if (bytes_in > 0 && half != Half::kReceive) {
+    launch_stage_in(args, bytes_in, stream);
+  }
   launch_post(args, stream);
   if (half == Half::kSend) return;
   if (!spin) {

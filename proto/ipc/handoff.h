@@ -51,8 +51,41 @@ class Transfers {
   Transfer at_[greater<int>(MoeOp::kOutput, MoeOp::kOperands - MoeOp::kOutput)];
 };
 
+/// Expert rows are too many to copy, so the worker makes the input of them in staging.
+struct Finalizing {
+  Experts experts;
+  DType dtype = DType::kBFloat16;
+  int tokens = 0;
+  int hidden = 0;
+  std::byte* to = nullptr;
+};
+
+/// Staged scales lie row by row. This puts `rows` of them in the caller's layout, from `first_row`.
+struct ScaleCopy {
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;
+  quant::ScaleGrid grid;
+  int first_row = 0;
+  int rows = 0;
+
+  [[nodiscard]] COMMD_HOST_DEVICE std::int64_t bytes() const {
+    return std::int64_t{rows} * grid.columns;
+  }
+
+  /// For `threads` threads together.
+  COMMD_HOST_DEVICE void run(int thread, int threads) const {
+    for (std::int64_t at = thread; at < bytes(); at += threads) {
+      grid.store(to + grid.row_offset(first_row + static_cast<int>(at / grid.columns)),
+                 static_cast<int>(at % grid.columns), static_cast<std::uint32_t>(from[at]));
+    }
+    if (first_row + rows == grid.rows) grid.pad_rows(to, thread, threads);
+  }
+};
+
 struct Handoff {
   Post post;
+  Finalizing finalizing;
+  ScaleCopy scales;
   Transfers inputs;
   Transfers outputs;  ///< On failure each `to` is poisoned, staged or not.
   RowsInUse in_use;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/all_reduce/finalize.cuh"
 #include "kernels/core/bytes.cuh"
 #include "kernels/core/dependent_launch.cuh"
 #include "kernels/core/wait.cuh"
@@ -87,16 +88,57 @@ __device__ bool ask_once(Question question) {
   return __syncthreads_or(threadIdx.x == 0 && question()) != 0;
 }
 
-__global__ void stage_in(const __grid_constant__ HandoffArgs args) {
-  const bool admitted = ask_once([&] {
-    // This takes no ticket, so it shows itself and then reads the gate. Gate::obey() does the
-    // reverse.
+/// This takes no ticket, so it shows itself and then reads the gate. Gate::obey() does the reverse.
+__device__ bool may_stage(const HandoffArgs& args) {
+  return ask_once([&] {
     const bool claimed = claim(args);
     __threadfence();
     return !admit(args, {load_shared(args.group.gate->ticket)}, claimed).failed();
   });
-  if (admitted) copy(args.handoff.inputs, args.handoff.in_use);
 }
+
+__global__ void stage_in(const __grid_constant__ HandoffArgs args) {
+  if (may_stage(args)) copy(args.handoff.inputs, args.handoff.in_use);
+}
+
+constexpr int kWarpBytes = kWarpSize * kPacketBytes;
+
+/// A warp takes kWarpBytes of a token at a time.
+template <class Format>
+__global__ void finalize_in(const __grid_constant__ HandoffArgs args) {
+  constexpr int kBatch = 8;
+  if (!may_stage(args)) return;
+  copy(args.handoff.inputs, args.handoff.in_use);
+  const Finalizing& work = args.handoff.finalizing;
+  const Experts& experts = work.experts;
+  const int row_bytes = work.hidden * int{sizeof(typename Format::Bits)};
+  const int pieces = ceil_div(row_bytes, int{kWarpBytes});
+  for (std::int64_t piece = (blockIdx.x * kCopyThreads + threadIdx.x) / kWarpSize;
+       piece < std::int64_t{work.tokens} * pieces; piece += gridDim.x * kCopyThreads / kWarpSize) {
+    const auto token = static_cast<int>(piece / pieces);
+    const auto at =
+        static_cast<int>(piece % pieces * kWarpBytes + threadIdx.x % kWarpSize * kPacketBytes);
+    const auto offset = [&](int row) { return std::int64_t{row} * row_bytes + at; };
+    int bad_row = -1;
+    Packet input = sum_expert_rows<Format, kBatch>(
+        experts, token, read_choice<Format>(experts, token, 0), bad_row, [&](int row) {
+          return row < 0 ? Packet{} : load_bytes(experts.data + offset(row), row_bytes - at);
+        });
+    if (bad_row != -1) {
+      const Group& group = args.group;
+      const Waiter self = waiter(args, {load_shared(group.gate->ticket)});
+      raise_fault(
+          *group.gate, *group.status, group.rank,
+          self.fault(FaultKind::kBadRow, only(group.rank), experts.first_token + token, bad_row));
+    }
+    if (experts.shared != nullptr)
+      input = added<Format>(input, load_bytes(experts.shared + offset(token), row_bytes - at));
+    store_bytes(work.to + offset(token), row_bytes - at, input);
+  }
+}
+
+/// Indexed by DType.
+constexpr std::array kFinalizeIn{finalize_in<BFloat16>, finalize_in<Float16>, finalize_in<Float32>};
 
 __device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
   Gate& gate = *args.group.gate;
@@ -163,7 +205,10 @@ __global__ void post(const __grid_constant__ HandoffArgs args) {
   constexpr unsigned kHeaderWords = 2;
   static_assert(kHeaderWords + Post::kWords <= kWarpSize);
   const bool posts = !ticket.failed() && args.half != Half::kReceive;
-  if (posts && threadIdx.x < kHeaderWords + args.post_words) {
+  // Words that short posts leave alone must never grow so old that their tag comes round again.
+  constexpr std::uint64_t kRefreshOperations = 1 << 14;
+  const int words = self.operation % kRefreshOperations == 0 ? Post::kWords : args.post_words;
+  if (posts && threadIdx.x < kHeaderWords + words) {
     const bool in_header = threadIdx.x < kHeaderWords;
     const std::uint64_t payload = !in_header ? args.handoff.post.words[threadIdx.x - kHeaderWords]
                                   : threadIdx.x == 0 ? self.signature.shape
@@ -206,6 +251,8 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
   });
   if (completed) {
     copy(args.handoff.outputs, args.handoff.in_use);
+    args.handoff.scales.run(static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x),
+                            static_cast<int>(gridDim.x * blockDim.x));
   } else {
     poison_outputs(args.handoff);
   }
@@ -233,11 +280,23 @@ unsigned copy_blocks(std::int64_t bytes) {
 
 }  // namespace
 
-bool load_handoff_kernels() { return load_kernels(std::array{stage_in, post, finish}); }
+bool load_handoff_kernels() {
+  load_kernels(kFinalizeIn);
+  return load_kernels(std::array{stage_in, post, finish});
+}
 
 void launch_stage_in(const HandoffArgs& args, std::int64_t bytes, Stream stream) {
   stage_in<<<copy_blocks(bytes), kCopyThreads, 0, stream>>>(args);
   check_runtime(cudaGetLastError(), "stage the inputs");
+}
+
+void launch_finalize_in(const HandoffArgs& args, Stream stream) {
+  const Finalizing& work = args.handoff.finalizing;
+  const std::int64_t bytes = element_bytes(work.dtype) * work.tokens * work.hidden;
+  // A packet for each thread, where copy_blocks() gives two.
+  const auto kernel = kFinalizeIn.at(static_cast<std::size_t>(work.dtype));
+  kernel<<<copy_blocks(2 * bytes), kCopyThreads, 0, stream>>>(args);
+  check_runtime(cudaGetLastError(), "finalize the expert rows");
 }
 
 void launch_post(const HandoffArgs& args, Stream stream) {

@@ -17,6 +17,8 @@ struct HandoffArgs {
 };
 
 void launch_stage_in(const HandoffArgs& args, std::int64_t bytes, Stream stream);
+/// Does the work of launch_stage_in() too.
+void launch_finalize_in(const HandoffArgs& args, Stream stream);
 void launch_post(const HandoffArgs& args, Stream stream);
 void launch_finish(const HandoffArgs& args, std::int64_t bytes, Stream stream);
 

@@ -1,7 +1,10 @@
 #include "proto/ipc/mailbox.h"
 
-#include <bit>
+#include <array>
+#include <type_traits>
+#include <utility>
 
+#include "kernels/all_reduce/operands.h"
 #include "kernels/core/fail.h"
 
 namespace commd {
@@ -9,10 +12,23 @@ namespace {
 
 constexpr std::uint64_t kAbsent = (std::uint64_t{1} << Tagged::kPayloadBits) - 1;
 constexpr std::uint64_t kInArena = std::uint64_t{1} << (Tagged::kPayloadBits - 1);
-constexpr int kWeightDTypeShift = 32;
+
+// Every kind of call has its rows in this word, and whether it wants a wake.
+constexpr int kRowsWord = 5;
 constexpr int kWakeShift = 40;
 
-constexpr int kFirstOperand = Post::kRows + 1;
+// An MoE call has its sizes up to kRowsWord, and then its operands.
+constexpr int kFirstOperand = kRowsWord + 1;
+constexpr int kMoeWords = kFirstOperand + MoeOp::kOperands;
+
+// An all-reduce has its plain operands, its fields as a stream of bits, and its other operands.
+constexpr int kShortWords = 8;
+constexpr int kLateOperands = Post::kWords - kAllReduceOperands;
+static_assert(kPlainOperands == kRowsWord && kMoeWords <= Post::kWords);
+
+bool is_short(Signature call) { return call.kind() <= OpKind::kBarrier && !call.stages().any(); }
+
+int operand_word(int operand) { return operand + (operand < kPlainOperands ? 0 : kLateOperands); }
 
 std::uint64_t encode_operand(const std::byte* operand, const OperandRegions& regions) {
   if (operand == nullptr) return kAbsent;
@@ -49,9 +65,71 @@ void for_each_size(Op& op, Visit visit) {
     ++at;
   }
   static_assert(std::extent_v<decltype(MoeOp::side_bytes)> == 5);
-  visit(op.rows, Post::kRows, 0, 31);
-  visit(op.wide_ids, Post::kRows, 32, 1);
-  visit(op.column_major_scales, Post::kRows, 33, 1);
+  visit(op.rows, kRowsWord, 0, 31);
+  visit(op.wide_ids, kRowsWord, 32, 1);
+  visit(op.column_major_scales, kRowsWord, 33, 1);
+}
+
+/// Calls `visit(field, first_bit, bits)` for each field of an all-reduce that the signature lacks.
+/// `counts` are those of its Split.
+template <class Op, class Counts, class Visit>
+constexpr int for_each_field(Op& op, Counts& counts, bool short_post, Visit visit) {
+  int bit = kRowsWord * Tagged::kPayloadBits;
+  const auto next = [&](int bits, auto&... fields) {
+    (visit(fields, std::exchange(bit, bit + bits), bits), ...);
+  };
+  next(32, op.tokens);
+  next(8, op.norm.weight_dtype);
+  bit = kRowsWord * Tagged::kPayloadBits + kWakeShift + 1;
+  next(32, op.norm.eps, op.weight_bias);
+  if (short_post) return bit;
+  next(1, op.norm.applies, op.post_norm.applies, op.scaled);
+  next(2, op.experts.form, op.quantiser.layout);
+  next(3, op.post_norm.weight_dtype, op.experts.weight_dtype);
+  next(16, op.experts.top_k, op.quantiser.group);
+  next(31, op.experts.rows, op.experts.first_token, op.quantiser.first_row, op.quantiser.all_rows);
+  next(32, op.post_norm.eps, op.input_scale, op.residual_scale, op.experts.scale);
+  for (auto& count : counts) next(24, count);
+  return bit;
+}
+
+using Counts = std::array<int, kMaxRanks>;
+
+constexpr bool fields_end_by(int word, bool short_post) {
+  const AllReduceOp op;
+  const Counts counts{};
+  return for_each_field(op, counts, short_post, [](auto, int, int) {}) <=
+         word * Tagged::kPayloadBits;
+}
+static_assert(fields_end_by(kShortWords, true) &&
+              fields_end_by(kPlainOperands + kLateOperands, false));
+
+template <class Field>
+void write_field(Post& post, Field field, int first_bit) {
+  const int word = first_bit / Tagged::kPayloadBits;
+  const int shift = first_bit % Tagged::kPayloadBits;
+  std::uint64_t value = 0;
+  if constexpr (std::is_same_v<Field, float>) {
+    value = bits_of(field);
+  } else {
+    value = static_cast<std::uint64_t>(field);
+  }
+  post.words[word] |= Tagged::payload(value << shift);
+  post.words[word + 1] |= value >> (Tagged::kPayloadBits - shift);
+}
+
+template <class Field>
+void read_field(const Post& post, Field& field, int first_bit, int bits) {
+  const int word = first_bit / Tagged::kPayloadBits;
+  const int shift = first_bit % Tagged::kPayloadBits;
+  const std::uint64_t value =
+      (post.words[word] >> shift | post.words[word + 1] << (Tagged::kPayloadBits - shift)) &
+      ((std::uint64_t{1} << bits) - 1);
+  if constexpr (std::is_same_v<Field, float>) {
+    field = float_of(value);
+  } else {
+    field = static_cast<Field>(value);
+  }
 }
 
 }  // namespace
@@ -61,7 +139,7 @@ Post Post::encode(const MoeOp& op, const OperandRegions& regions, bool wants_wak
   for_each_size(op, [&](std::uint64_t field, int word, int shift, int /*bits*/) {
     post.words[word] |= field << shift;
   });
-  post.words[kRows] |= static_cast<std::uint64_t>(wants_wake) << kWakeShift;
+  post.words[kRowsWord] |= static_cast<std::uint64_t>(wants_wake) << kWakeShift;
   for (int operand = 0; operand < MoeOp::kOperands; ++operand)
     post.words[kFirstOperand + operand] = encode_operand(op.at[operand], regions);
   return post;
@@ -92,42 +170,51 @@ MoeOp Post::decode_moe(const OperandRegions& regions, int rank, int world_size) 
 
 Post Post::encode(const AllReduceOp& part, std::int64_t call_tokens, const OperandRegions& regions,
                   bool wants_wake) {
-  const auto offset = [&](const std::byte* operand) {
-    return encode_operand(part.tokens == 0 ? nullptr : operand, regions);
-  };
-  const std::uint64_t rows = part.tokens |
-                             static_cast<std::uint64_t>(part.weight_dtype) << kWeightDTypeShift |
-                             static_cast<std::uint64_t>(wants_wake) << kWakeShift;
-  return {Signature::make(part.kind, part.dtype, part.algorithm, call_tokens, part.hidden,
-                          part.sm_budget),
-          {offset(part.input), offset(part.residual), offset(part.weight), offset(part.output),
-           offset(part.residual_out), rows, std::bit_cast<std::uint32_t>(part.eps)}};
+  Post post{Signature::make(part.kind, part.dtype, part.algorithm, call_tokens, part.hidden,
+                            part.sm_budget)
+                .with(part.stages())};
+  Counts counts{};
+  for (int owner = 0; owner < part.split.world_size; ++owner)
+    counts.at(owner) = part.split.count(owner);
+  for_each_field(part, counts, is_short(post.signature),
+                 [&](auto field, int first_bit, int) { write_field(post, field, first_bit); });
+  post.words[kRowsWord] |= static_cast<std::uint64_t>(wants_wake) << kWakeShift;
+  int index = 0;
+  for_each_operand(part, [&](const std::byte* data, const Operand& operand) {
+    post.words[operand_word(index++)] = encode_operand(operand.count > 0 ? data : nullptr, regions);
+  });
+  return post;
 }
 
-AllReduceOp Post::decode(const OperandRegions& regions) const {
+AllReduceOp Post::decode(const OperandRegions& regions, int rank, int world_size) const {
   AllReduceOp op{.kind = signature.kind(),
                  .dtype = signature.dtype(),
-                 .weight_dtype = static_cast<DType>(words[kRows] >> kWeightDTypeShift & 0xFF),
                  .algorithm = signature.algorithm(),
                  .sm_budget = static_cast<int>(signature.grid()),
-                 .eps = std::bit_cast<float>(static_cast<std::uint32_t>(words[kEps])),
-                 .tokens = static_cast<std::uint32_t>(words[kRows]),
-                 .hidden = signature.hidden()};
-  const auto operand = [&](Word word, std::int64_t bytes) {
-    return decode_operand(words[word], bytes, regions);
-  };
-  op.input = operand(kInput, op.tensor_bytes());
-  op.output = operand(kOutput, op.tensor_bytes());
-  if (op.has_norm()) {
-    op.residual = operand(kResidual, op.tensor_bytes());
-    op.weight = operand(kWeight, op.weight_bytes());
-    op.residual_out = operand(kResidualOut, op.tensor_bytes());
-  }
+                 .hidden = signature.hidden(),
+                 .norm = {.applies = signature.kind() == OpKind::kAllReduceRmsNorm},
+                 .quantiser = {.format = signature.stages().quantisation}};
+  Counts counts{};
+  for_each_field(op, counts, is_short(signature), [&](auto& field, int first_bit, int bits) {
+    read_field(*this, field, first_bit, bits);
+  });
+  if (op.is_split()) op.split = Split::of(rank, std::span(counts).first(world_size));
+  validate_sizes(op);
+  int index = 0;
+  for_each_operand(op, [&](auto*& data, const Operand& operand) {
+    const int word = operand_word(index++);
+    if (operand.count > 0) data = decode_operand(words[word], operand.bytes(), regions);
+  });
   validate(op);
   return op;
 }
 
-bool Post::wants_wake() const { return (words[kRows] >> kWakeShift & 1) != 0; }
+int Post::words_used() const {
+  if (is_moe(signature.kind())) return kMoeWords;
+  return is_short(signature) ? kShortWords : kWords;
+}
+
+bool Post::wants_wake() const { return (words[kRowsWord] >> kWakeShift & 1) != 0; }
 
 void Mailbox::write(std::uint64_t operation, const Post& post) {
   for (int i = 0; i < post.words_used(); ++i)

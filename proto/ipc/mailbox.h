@@ -20,15 +20,14 @@ struct OperandRegions {
 
 /// An operation with offsets into OperandRegions for pointers, as Tagged payloads.
 struct Post {
-  /// Those of an all-reduce. An MoE call has its sizes up to kRows, and then its operands.
-  enum Word : std::uint8_t { kInput, kResidual, kWeight, kOutput, kResidualOut, kRows, kEps };
-  static constexpr int kWords = kRows + 1 + MoeOp::kOperands;
+  static constexpr int kWords = 30;
 
   /// Of the whole call, of which this post may cover only some rows. Its grid is the SM budget.
   Signature signature;
   std::uint64_t words[kWords];
 
-  [[nodiscard]] int words_used() const { return is_moe(signature.kind()) ? kWords : kEps + 1; }
+  /// The commonest calls need few.
+  [[nodiscard]] int words_used() const;
 
   // Every operand must lie in `regions`.
   static Post encode(const AllReduceOp& part, std::int64_t call_tokens,
@@ -36,7 +35,7 @@ struct Post {
   static Post encode(const MoeOp& op, const OperandRegions& regions, bool wants_wake);
 
   // These trust nothing: they throw kInvalidArgument unless the result is valid and in `regions`.
-  [[nodiscard]] AllReduceOp decode(const OperandRegions& regions) const;
+  [[nodiscard]] AllReduceOp decode(const OperandRegions& regions, int rank, int world_size) const;
   [[nodiscard]] MoeOp decode_moe(const OperandRegions& regions, int rank, int world_size) const;
 
   /// Whether the worker's stream waits on Mailbox::wake, or its kernel on Gate::completed.

@@ -19,23 +19,28 @@ inline constexpr std::uint32_t kNewestLayoutVersion = 2;
 /// The first descriptors of a Grant. Its chunks follow, in the order of for_each_chunk().
 enum GrantedFd : std::uint8_t { kPageFd, kDoorbellFd, kControlFd, kFirstChunkFd };
 
-/// Where daemon launch keeps copies of operands that lie outside the arena: for an all-reduce, a
-/// weight and then two tensors. Their places depend on the call alone, so they hold when staging
-/// grows.
+/// Where daemon launch keeps copies of operands that lie outside the arena: for an all-reduce, two
+/// weights and a factor, then two tensors, then any codes and scales. Their places depend on the
+/// call alone, so they hold when staging grows.
 struct Staging {
   static constexpr std::int64_t kWeightBytes = kMaxHidden * 4;
   static constexpr std::int64_t kAlignment = 256;
+  static constexpr std::int64_t kFactorOffset = 2 * kWeightBytes;
+  static constexpr std::int64_t kHeadBytes = kFactorOffset + kAlignment;
 
   static std::int64_t tensor_offset(int index, std::int64_t tensor_bytes) {
-    return kWeightBytes + index * round_up(tensor_bytes, kAlignment);
+    return kHeadBytes + index * round_up(tensor_bytes, kAlignment);
   }
-  /// Room for such tensors, and for the widest row.
+  /// Room for two such tensors, and for the widest row with its codes and scales.
   static std::int64_t bytes_for(std::int64_t tensor_bytes) {
-    return tensor_offset(2, std::max(tensor_bytes, kWeightBytes));
+    return tensor_offset(2, std::max(tensor_bytes, 2 * kWeightBytes));
   }
-  /// The largest tensor that fits.
-  static std::int64_t capacity_bytes(std::int64_t staging_bytes) {
-    return (staging_bytes - kWeightBytes) / 2 / kAlignment * kAlignment;
+  /// How many rows fit, if each also has `narrow_bytes` of codes and scales.
+  static std::int64_t rows(std::int64_t staging_bytes, std::int64_t row_bytes,
+                           std::int64_t narrow_bytes) {
+    const std::int64_t room = staging_bytes - kHeadBytes;
+    if (narrow_bytes == 0) return room / 2 / kAlignment * kAlignment / row_bytes;
+    return (room - 3 * kAlignment) / (2 * row_bytes + narrow_bytes);
   }
 };
 

@@ -60,8 +60,7 @@ class Problem:
         self.residual = draw(cell.tokens, cell.hidden)
         self.weight = draw(cell.hidden)
         self.hidden = sum(term.double() for term in [*inputs, self.residual])
-        scale = (self.hidden.square().mean(-1, keepdim=True) + EPS).rsqrt()
-        self.normed = self.hidden * scale * self.weight.double()
+        self.normed = rms_norm(self.hidden, self.weight)
 
     def load(self, operands):
         operands.input.copy_(self.input)
@@ -71,10 +70,17 @@ class Problem:
         operands.residual_out.fill_(torch.nan)
 
     def error(self, operands):
-        """The worst row's relative error. Raises if that is more than bfloat16 explains."""
         pairs = [(operands.out, self.normed), (operands.residual_out, self.hidden)]
-        errors = [(got.double() - want).norm(dim=-1) / want.norm(dim=-1) for got, want in pairs]
-        worst = torch.cat(errors).max().item()
-        if not worst < 1e-2:
-            raise AssertionError(f"wrong result: relative error {worst}")
-        return worst
+        return max(relative_error(got, want) for got, want in pairs)
+
+
+def rms_norm(rows, weight):
+    return rows * (rows.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight.double()
+
+
+def relative_error(got, want, limit=1e-2):
+    """That of the worst row. The default limit is what bfloat16 explains."""
+    worst = ((got.double() - want).norm(dim=-1) / want.norm(dim=-1)).max().item()
+    if not worst < limit:
+        raise AssertionError(f"wrong result: relative error {worst}")
+    return worst

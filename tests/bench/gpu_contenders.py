@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -73,7 +74,13 @@ class FlashInfer:
         self.table = torch.tensor([*table, self.control.data_ptr()], device="cuda")
 
     def variants(self, cell):
-        o = Operands.allocate(cell, "cuda")
+        return self.pattern_variants(cell, Operands.allocate(cell, "cuda"), 1)
+
+    def pattern_variants(self, cell, o, code, narrow=(None, None, None), group=0):
+        """`narrow` is a quantising pattern's codes, scales and factor."""
+        launch = getattr(self.library, f"flashinfer_pattern_{code}")
+        tensors = [o.input, o.residual, o.weight, o.out, o.residual_out, *narrow]
+        addresses = (ctypes.c_void_p * 8)(*(t if t is None else t.data_ptr() for t in tensors))
         sms = torch.cuda.get_device_properties(0).multi_processor_count
         sm_counts = sorted({sms // cell.ranks, 2 * sms // cell.ranks, sms})
         algorithms = [True, False] if cell.tokens > cell.ranks else [True]
@@ -82,10 +89,8 @@ class FlashInfer:
             def step(one_shot=one_shot, sm_count=sm_count, pdl=pdl):
                 self.library.flashinfer_set_sms(sm_count)
                 shape = [dist.get_rank(), cell.ranks, cell.tokens, cell.hidden]
-                tensors = pointers(o.input, o.residual, o.weight, o.out, o.residual_out)
-                options = [ctypes.c_float(EPS), ctypes.c_bool(one_shot), ctypes.c_bool(pdl)]
-                table = pointers(self.table)
-                check(self.library.flashinfer_fused(*table, *shape, *tensors, *options, stream()))
+                options = [ctypes.c_float(EPS), group, ctypes.c_bool(one_shot), ctypes.c_bool(pdl)]
+                check(launch(*pointers(self.table), *shape, addresses, *options, stream()))
 
             name = f"{'one' if one_shot else 'two'}-shot, {sm_count} SMs{', PDL' * pdl}"
             yield Variant(name, o, step, spinning_kernel="allreduce_fusion_kernel")
@@ -124,11 +129,12 @@ class Commd:
 
     def variants(self, cell):
         o = Operands.allocate(cell, "cuda", self.buffer.empty if self.use_arena else None)
-        sms = torch.cuda.get_device_properties(0).multi_processor_count
-        for sm_budget, pdl in itertools.product([0, sms], [False, True]):
-
-            def step(sm_budget=sm_budget, pdl=pdl):
-                o.run(self.buffer, sm_budget=sm_budget, pdl=pdl)
-
-            yield Variant(f"{'all SMs' if sm_budget else 'default grid'}{', PDL' * pdl}", o, step)
+        yield from commd_variants(o, functools.partial(o.run, self.buffer))
         self.buffer.check()
+
+
+def commd_variants(operands, call):
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    for sm_budget, pdl in itertools.product([0, sms], [False, True]):
+        name = f"{'all SMs' if sm_budget else 'default grid'}{', PDL' * pdl}"
+        yield Variant(name, operands, functools.partial(call, sm_budget=sm_budget, pdl=pdl))

@@ -39,11 +39,11 @@ def line_up():
     dist.barrier()
 
 
-def time_replays(graph, steps):
+def time_replays(graph, steps, replays=REPLAYS, warm_ups=3):
     """The median over replays of microseconds a step, on the slowest rank."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     line_up()
-    for _ in range(3):
+    for _ in range(warm_ups):
         graph.replay()
     events[0].record()
     for event in events[1:]:
@@ -56,8 +56,12 @@ def time_replays(graph, steps):
     return slowest.item()
 
 
+def steps_for(cell):
+    return 100 if cell.tokens <= 16 else max(5, 4096 // cell.tokens)
+
+
 def measure(variant, cell, problems, library):
-    steps = 100 if cell.tokens <= 16 else max(5, 4096 // cell.tokens)
+    steps = steps_for(cell)
     graph, blocks = capture(variant, steps, library)
     problems[0].load(variant.operands)
     result = {"variant": variant.name, "us": time_replays(graph, steps), "blocks": blocks}

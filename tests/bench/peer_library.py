@@ -5,13 +5,20 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCES = Path(__file__).parent / "peers"
 INTERNAL = "csrc/nv_internal"
-# For each benchmark: its own sources, and the package's.
+# For each benchmark: its own sources, each with any flags, and the package's.
 PARTS = {
     "all_reduce": (["flashinfer.cu", "support.cu"], []),
+    "fused": (
+        [f"flashinfer.cu -DPATTERN={code}" for code in (0, 2, 4, 8, 9, 10, 11)]
+        + ["vllm.cu", "finalize.cu", "support.cu"],
+        [],
+    ),
     "moe": (
         ["flashinfer_moe.cu", "support.cu"],
         ["tensorrt_llm/kernels/communicationKernels/moeAlltoAllKernels.cu"]
@@ -45,14 +52,29 @@ def build(benchmark, path, architecture):
     stubs = Path(os.path.realpath(nvcc)).parents[1] / "lib64" / "stubs"
     features = [f"-DFLASHINFER_ENABLE_{name}" for name in ("F16", "BF16", "FP8_E4M3", "FP8_E5M2")]
     own, packaged = PARTS[benchmark]
-    sources = [SOURCES / name for name in own] + [
-        package_data() / INTERNAL / name for name in packaged
-    ]
+    sources = [[SOURCES / name, *flags] for name, *flags in map(str.split, own)]
+    sources += [[package_data() / INTERNAL / name] for name in packaged]
     path.parent.mkdir(parents=True, exist_ok=True)
     command = [nvcc, "-std=c++17", "-O3", "-DNDEBUG", "-use_fast_math", "--expt-relaxed-constexpr"]
     command += ["-w", f"-gencode=arch=compute_{architecture},code=sm_{architecture}"]
-    command += ["-shared", "-Xcompiler=-fPIC", *features, "-DENABLE_BF16", *include_flags()]
-    subprocess.run([*command, f"-L{stubs}", "-lcuda", *sources, "-o", path], check=True)
+    command += ["-Xcompiler=-fPIC", *features, "-DENABLE_BF16", *include_flags()]
+
+    def run(*arguments):
+        subprocess.run([*command, *arguments], check=True)
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = [f"{folder}/{index}.o" for index in range(len(sources))]
+        list(pool.map(lambda source, out: run("-c", *source, "-o", out), sources, objects))
+        # FlashInfer's header defines functions that are not inline.
+        run(
+            "-shared",
+            "-Xlinker=--allow-multiple-definition",
+            f"-L{stubs}",
+            "-lcuda",
+            *objects,
+            "-o",
+            path,
+        )
 
 
 if __name__ == "__main__":
@@ -61,4 +83,4 @@ if __name__ == "__main__":
     elif len(sys.argv) == 4 and sys.argv[1] in PARTS:
         build(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
     else:
-        sys.exit("usage: peer_library.py all_reduce|moe FILE.so ARCHITECTURE | --print-includes")
+        sys.exit("usage: peer_library.py all_reduce|fused|moe FILE.so ARCH | --print-includes")

@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "commd/error.h"
+#include "kernels/all_reduce/operands.h"
+#include "kernels/all_reduce/plan.h"
 #include "kernels/moe/plan.h"
 #include "proto/ipc/mailbox.h"
 
@@ -33,14 +35,14 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       if (plan.reach_bytes < kMoeTablesOffset || plan.wave_tokens.value < 1) std::abort();
       return 0;
     }
-    const AllReduceOp op = post.decode({staging, arena});
+    const AllReduceOp op = post.decode({staging, arena}, 1, 3);
     if (op.hidden < 1 || op.hidden > kMaxHidden || op.tokens < 0) std::abort();
-    require_inside(op.input, op.tensor_bytes());
-    require_inside(op.output, op.tensor_bytes());
-    if (!op.has_norm() || op.tokens == 0) return 0;
-    require_inside(op.weight, op.weight_bytes());
-    require_inside(op.residual_out, op.tensor_bytes());
-    if (op.residual != nullptr) require_inside(op.residual, op.tensor_bytes());
+    for_each_operand(op, [&](const std::byte* data, const Operand& operand) {
+      if (operand.count < 0) std::abort();
+      if (data != nullptr || !operand.is_optional()) require_inside(data, operand.bytes());
+    });
+    const Group group{.slot_bytes = 2 * kMiB, .rank = 1, .world_size = 3};
+    if (gpu::reach_bytes(gpu::make_plan(op, group, {132})) > group.slot_bytes) std::abort();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): refusing is right
   }
   return 0;

@@ -51,7 +51,6 @@ class Graph {
         data_(tokens * kHidden) {
     auto* bytes = reinterpret_cast<std::byte*>(data_.data());
     op_ = {.dtype = DType::kFloat32,
-           .weight_dtype = DType::kFloat32,
            .tokens = tokens,
            .hidden = kHidden,
            .input = bytes,

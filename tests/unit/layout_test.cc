@@ -22,11 +22,11 @@ TEST(LayoutVersion2, StaysAsItIs) {
                           offsetof(SharedPage, mailboxes), offsetof(SharedPage, gates)}),
               ElementsAre(2944, 3008, 3024, 3032, 3712, 9856));
   EXPECT_THAT((std::array{offsetof(Slot, barrier), offsetof(Slot, headers), offsetof(Slot, steps),
-                          offsetof(Slot, partials)}),
-              ElementsAre(1536, 1792, 2048, 34816));
+                          offsetof(Slot, partials), offsetof(Slot, claims)}),
+              ElementsAre(1536, 1792, 2048, 34816, 165888));
   EXPECT_THAT((std::array{sizeof(Offer), sizeof(Signal), offsetof(MoeSlot, signals),
                           offsetof(MoeSlot, counts)}),
-              ElementsAre(48, 64, 165888, 296960));
+              ElementsAre(48, 64, 166144, 297216));
 }
 
 v1::BufferSpec with_arena(std::int64_t mebibytes) {

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "commd/error.h"
+#include "kernels/all_reduce/operands.h"
 #include "proto/ipc/shared_page.h"
 
 namespace commd {
@@ -19,31 +20,68 @@ class Posts : public ::testing::Test {
   OperandRegions regions{staging, arena};
   AllReduceOp op{.kind = OpKind::kAllReduceRmsNorm,
                  .dtype = DType::kFloat16,
-                 .weight_dtype = DType::kFloat32,
                  .algorithm = Algorithm::kTwoShot,
                  .sm_budget = 7,
-                 .eps = 0.25F,
                  .tokens = 2,
                  .hidden = 64,
                  .input = arena.data(),
-                 .weight = staging.data(),
                  .output = &arena[2048],
-                 .residual_out = &arena[kArenaBytes - 256]};
+                 .residual_out = &arena[kArenaBytes - 256],
+                 .norm = {true, DType::kFloat32, 0.25F, staging.data()},
+                 .weight_bias = -1.5F};
   Post post = Post::encode(op, 1000, regions, true);
+
+  AllReduceOp with_every_stage() {
+    AllReduceOp all = op;
+    all.kind = OpKind::kAllGatherSandwich;
+    all.algorithm = Algorithm::kAuto;
+    all.input = nullptr;
+    all.residual = &arena[256];
+    all.post_norm = {true, DType::kFloat16, 1e-3F, &arena[512]};
+    all.scaled = true;
+    all.input_scale = -0.3F;
+    all.residual_scale = 7;
+    all.experts = {Experts::kMapped, DType::kFloat16, 3,           2,          1 << 29, 2.5F,
+                   &arena[1024],     &arena[640],     &arena[672], &arena[768]};
+    all.quantiser = {NormQuantisation::kNvFp4,
+                     ScaleLayout::kTiled8x4,
+                     16,
+                     5,
+                     9,
+                     &arena[704],
+                     &arena[2560],
+                     &arena[3072]};
+    std::array<int, kMaxRanks> counts{};
+    counts[1] = counts.back() = 1;
+    all.split = Split::of(1, counts);
+    return all;
+  }
 };
 
+auto fields_of(const AllReduceOp& o) {
+  const auto norm = [](const Norm& n) { return std::tuple(n.applies, n.weight_dtype, n.eps); };
+  const Experts& e = o.experts;
+  const Quantiser& q = o.quantiser;
+  std::vector<const std::byte*> pointers;
+  for_each_operand(o, [&](const std::byte* data, const Operand&) { pointers.push_back(data); });
+  return std::tuple(std::tuple(o.kind, o.dtype, o.algorithm, o.sm_budget, o.tokens, o.hidden),
+                    norm(o.norm), norm(o.post_norm),
+                    std::tuple(o.weight_bias, o.scaled, o.input_scale, o.residual_scale),
+                    std::tuple(e.form, e.weight_dtype, e.top_k, e.rows, e.first_token, e.scale),
+                    std::tuple(q.format, q.layout, q.group, q.first_row, q.all_rows), pointers,
+                    std::vector(o.split.ends, o.split.ends + kMaxRanks));
+}
+
 TEST_F(Posts, ArriveAsTheyWereSent) {
-  Mailbox mailbox{};
-  mailbox.write(0x10000, post);
-  Post copy{};
-  ASSERT_TRUE(mailbox.read(0x10000, copy));
-  const auto fields = [](const AllReduceOp& o) {
-    return std::tuple(o.kind, o.dtype, o.weight_dtype, o.algorithm, o.sm_budget, o.eps, o.tokens,
-                      o.hidden, o.input, o.residual, o.weight, o.output, o.residual_out);
-  };
-  EXPECT_EQ(fields(copy.decode(regions)), fields(op));
-  EXPECT_EQ(copy.signature.tokens(), 1000);
-  EXPECT_TRUE(copy.wants_wake());
+  for (const AllReduceOp& sent : {op, with_every_stage()}) {
+    Mailbox mailbox{};
+    mailbox.write(0x10000, Post::encode(sent, 1000, regions, sent.scaled));
+    Post copy{};
+    ASSERT_TRUE(mailbox.read(0x10000, copy));
+    EXPECT_EQ(fields_of(copy.decode(regions, 1, kMaxRanks)), fields_of(sent));
+    EXPECT_EQ(copy.signature.tokens(), 1000);
+    EXPECT_EQ(copy.wants_wake(), sent.scaled);
+  }
 }
 
 TEST_F(Posts, AreNotReadUntilEveryWordIsThere) {
@@ -65,10 +103,16 @@ TEST(SharedPage, AnOperationEitherStartsBeforeAnAbortOrNever) {
 }
 
 TEST_F(Posts, MayNotReachPastTheArena) {
-  EXPECT_THAT([&] { return post.decode({staging, regions.arena.first(kArenaBytes - 1)}); },
+  EXPECT_THAT([&] { return post.decode({staging, regions.arena.first(kArenaBytes - 1)}, 0, 1); },
               ::testing::ThrowsMessage<Error>(::testing::HasSubstr("256 bytes at offset 3840")));
-  EXPECT_THAT([&] { return post.decode({regions.staging.first(255), arena}); },
+  EXPECT_THAT([&] { return post.decode({regions.staging.first(255), arena}, 0, 1); },
               ::testing::ThrowsMessage<Error>(::testing::HasSubstr("the end of staging at 255")));
+}
+
+TEST_F(Posts, WithNoTokensMayNotNameScalesToPad) {
+  const Post empty = Post::encode(with_every_stage().rows(2, 0), 2, regions, true);
+  EXPECT_THAT([&] { return empty.decode(regions, 1, kMaxRanks); },
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("scales' token count 9")));
 }
 
 TEST_F(Posts, StayInsideTheArenaWhateverBitsAreFlipped) {
@@ -76,6 +120,7 @@ TEST_F(Posts, StayInsideTheArenaWhateverBitsAreFlipped) {
   int refused = 0;
   constexpr int kTrials = 20000;
   for (int trial = 0; trial < kTrials; ++trial) {
+    post = Post::encode(trial % 2 == 0 ? op : with_every_stage(), 1000, regions, true);
     Post damaged = post;
     for (int flips = 0; flips < 2; ++flips) {
       const auto word = static_cast<int>(random() % (post.words_used() + 2));
@@ -85,16 +130,13 @@ TEST_F(Posts, StayInsideTheArenaWhateverBitsAreFlipped) {
       target ^= std::uint64_t{1} << (random() % Tagged::kPayloadBits);
     }
     try {
-      const AllReduceOp got = damaged.decode(regions);
-      for (const std::byte* data :
-           {got.input, got.residual, static_cast<const std::byte*>(got.output),
-            static_cast<const std::byte*>(got.residual_out)}) {
+      const AllReduceOp got = damaged.decode(regions, 1, kMaxRanks);
+      for_each_operand(got, [&](const std::byte* data, const Operand& operand) {
         const auto within = [&](std::span<std::byte> region) {
-          return data >= region.data() &&
-                 data + got.tensor_bytes() <= region.data() + region.size();
+          return data >= region.data() && data + operand.bytes() <= region.data() + region.size();
         };
         ASSERT_TRUE(data == nullptr || within(arena) || within(staging));
-      }
+      });
     } catch (const Error&) {
       ++refused;
     }

@@ -178,7 +178,7 @@ TEST(MoePosts, StayInsideTheArenaWhateverBitsAreFlipped) {
     op.at[operand] = &arena.at(operand * 3200);
   const Post post = Post::encode(op, {{}, arena}, false);
   EXPECT_THAT(post.decode_moe({{}, arena}, 0, 2).at, ::testing::ElementsAreArray(op.at));
-  EXPECT_THROW(static_cast<void>(post.decode({{}, arena})), Error);
+  EXPECT_THROW(static_cast<void>(post.decode({{}, arena}, 0, 1)), Error);
 
   int refused = 0;
   for (int bit = 0; bit < (Post::kWords + 2) * Tagged::kPayloadBits; ++bit) {

@@ -11,7 +11,12 @@ void expect_sound(const AllReduceOp& op, const Group& group, const GpuShare& sha
   SCOPED_TRACE(::testing::Message() << group.world_size << " ranks, " << op.tokens << " x "
                                     << op.hidden << ", budget " << op.sm_budget);
   const int blocks = plan.block_rows * plan.parts;
-  EXPECT_EQ(std::int64_t{plan.rows} * plan.row_elements, op.tokens * op.hidden);
+  const std::int64_t elements = std::int64_t{plan.rows} * plan.row_elements;
+  if (op.is_split()) {
+    EXPECT_GE(elements, op.hidden * op.split.most() * (op.has_residual() ? group.world_size : 1));
+  } else {
+    EXPECT_EQ(elements, op.tokens * op.hidden);
+  }
   EXPECT_GE(plan.parts * plan.part_packets * kPacketBytes,
             plan.row_elements * element_bytes(op.dtype));
   EXPECT_LE(std::int64_t{plan.slot_rows} * plan.slot_row_packets * kPacketBytes,
@@ -58,6 +63,29 @@ TEST(Plan, CoversTheCallFitsTheSlotAndIsResident) {
           const Group group{.slot_bytes = pick({2 * kMiB, Slot::kMaxBytes}),
                             .world_size = world_size};
           expect_sound(op, group, {108, pick({1, world_size})});
+        }
+      }
+    }
+  }
+}
+
+TEST(Plan, IsSoundWithEveryStageAndForUnevenCounts) {
+  for (int world_size = 1; world_size <= kMaxRanks; ++world_size) {
+    for (const std::int64_t hidden : {1, 1001, 7168, 32768}) {
+      for (const int tokens : {0, 1, 33, 2049, kMaxRankTokens}) {
+        for (const OpKind kind : {OpKind::kAllReduceSandwich, OpKind::kAllGatherSandwich,
+                                  OpKind::kAllGather, OpKind::kReduceScatter}) {
+          for (const Algorithm algorithm : {Algorithm::kAuto, Algorithm::kOneShot}) {
+            AllReduceOp op{kind, DType::kFloat32, algorithm, 0, false, tokens, hidden};
+            std::vector<int> counts(world_size);
+            counts.back() = tokens;
+            if (op.is_split()) op.split = Split::of(0, counts);
+            op.norm.applies = op.post_norm.applies = op.has_residual();
+            if (op.has_residual()) op.experts.form = Experts::kMapped;
+            if (op.has_residual()) op.quantiser.format = NormQuantisation::kFp8Token;
+            expect_sound(op, {.slot_bytes = 2 * kMiB, .world_size = world_size}, {108, 1});
+            ASSERT_FALSE(HasFailure());
+          }
         }
       }
     }

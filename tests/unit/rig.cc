@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "kernels/all_reduce/host.h"
+#include "kernels/all_reduce/operands.h"
 #include "kernels/core/fault_report.h"
 #include "kernels/core/host_round.h"
 #include "kernels/moe/host.h"
@@ -162,18 +163,16 @@ Call::Call(const Rig& rig, const CallSpec& spec, std::vector<Numbers> inputs) : 
     }
     own.op = {.kind = spec.norm ? OpKind::kAllReduceRmsNorm : OpKind::kAllReduce,
               .dtype = spec.dtype,
-              .weight_dtype = weight_dtype,
               .algorithm = spec.algorithm,
               .sm_budget = spec.sm_budget,
               .programmatic_launch = spec.programmatic_launch,
-              .eps = kEps,
               .tokens = spec.tokens,
               .hidden = spec.hidden,
               .input = own.input.data(),
               .residual = own.residual.data(),
-              .weight = own.weight.data(),
               .output = own.output.data(),
-              .residual_out = own.residual_out.data()};
+              .residual_out = own.residual_out.data(),
+              .norm = {spec.norm, weight_dtype, kEps, own.weight.data()}};
   }
 }
 

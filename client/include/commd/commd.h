@@ -1,60 +1,14 @@
 // The C++ client. Every failure is a commd::Error.
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <string>
-#include <vector>
 
+#include "commd/all_reduce.h"
 #include "commd/buffer.h"
 #include "commd/moe.h"
 #include "commd/router.h"
 
 namespace commd {
-
-/// What all ranks of a buffer agree on.
-struct AllReduceSpec {
-  int world_size = 1;
-  /// With `hidden`, this sizes the memory. A call may have more tokens or another hidden size.
-  std::int64_t max_tokens = 0;
-  std::int64_t hidden = 0;
-  DType dtype = DType::kBFloat16;
-  /// Room for allocate(). The default holds four tensors of the largest size and a weight.
-  std::optional<std::int64_t> arena_bytes{};
-  /// Users other than its creator who may see, join and change the buffer.
-  std::vector<std::uint32_t> allowed_uids{};
-};
-
-/// All ranks must pass the same `algorithm` and `sm_budget`.
-struct CallOptions {
-  void* stream = nullptr;  ///< A cudaStream_t.
-  Algorithm algorithm = Algorithm::kAuto;
-  /// The most SMs to use. 0 uses half the GPU, which leaves room for a second operation.
-  int sm_budget = 0;
-  /// Programmatic dependent launch. It takes effect on sm_90 and later.
-  bool pdl = false;
-};
-
-struct RmsNormOperands {
-  Tensor input;
-  std::optional<Tensor> residual;
-  Tensor weight;  ///< Of the input's dtype, or float32.
-  float eps = 1e-6F;
-  Tensor out;           ///< The norm of residual_out. May be the same memory as an input.
-  Tensor residual_out;  ///< The sum plus the residual. Likewise.
-};
-
-class COMMD_API AllReduceBuffer : public Buffer {
- public:
-  using Buffer::Buffer;
-
-  /// `out` may be the same memory as `input`.
-  void all_reduce(const Tensor& input, const Tensor& out, const CallOptions& options = {});
-  void all_reduce_rmsnorm(const RmsNormOperands& operands, const CallOptions& options = {});
-
-  /// As of the latest resize.
-  [[nodiscard]] AllReduceSpec spec() const;
-};
 
 struct ClientOptions {
   std::string socket{};      ///< COMMD_SOCKET: /run/commd/commd.sock.

@@ -20,6 +20,7 @@ from commd.errors import (
 )
 from commd.moe import MoeBuffer
 from commd.routing import round_robin_placement, route_grouped, route_softmax
+from commd.stages import ExpertRows, Norm, Quantise, Quantised
 
 __version__: str = _native.version
 
@@ -32,14 +33,18 @@ __all__ = [
     "DeadlineError",
     "Dispatched",
     "Error",
+    "ExpertRows",
     "Handle",
     "InternalError",
     "InvalidArgumentError",
     "MismatchError",
     "MoeBuffer",
+    "Norm",
     "NotFoundError",
     "OutOfMemoryError",
     "PermissionDeniedError",
+    "Quantise",
+    "Quantised",
     "RowCounts",
     "TokenCounts",
     "UnavailableError",

@@ -24,6 +24,8 @@ Quantisation = Literal[
     "fp8_by_expert",
     "int8_by_expert",
 ]
+NormQuantisation = Literal["fp8_static", "fp8_token", "fp8_group", "nvfp4"]
+ScaleLayout = Literal["linear", "128x4", "8x4", "packed"]
 
 ALGORITHMS: tuple[Algorithm, ...] = ("auto", "one_shot", "two_shot")
 BACKENDS: tuple[Backend, ...] = ("host", "cuda")
@@ -32,6 +34,8 @@ ON_FAULT: tuple[OnFault, ...] = ("raise", "exit")
 ROLES: tuple[Role, ...] = get_args(Role)
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 QUANTISATIONS: tuple[Quantisation, ...] = get_args(Quantisation)
+NORM_QUANTISATIONS: tuple[NormQuantisation, ...] = get_args(NormQuantisation)  # From 1.
+SCALE_LAYOUTS: tuple[ScaleLayout, ...] = get_args(ScaleLayout)
 DTYPES = ("bfloat16", "float16", "float32")
 ALL_DTYPES = (*DTYPES, "int32", "int64", "uint8")
 
@@ -66,6 +70,12 @@ def integer(name: str, value: Any, bits: int = 64) -> int:
 
 def optional_integer(name: str, value: Any, bits: int = 64) -> int | None:
     return None if value is None else integer(name, value, bits)
+
+
+def integers(name: str, values: Any, bits: int = 64) -> list[int]:
+    if not isinstance(values, Iterable):
+        raise InvalidArgumentError(f"{name} {values!r} is not a list of integers")
+    return [integer(name, value, bits) for value in values]
 
 
 def uids(name: str, values: Any) -> list[int]:

@@ -1,12 +1,15 @@
 """One rank's handle on an all-reduce buffer."""
 
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
-from commd import _arguments, _frameworks, _native
+from commd import _arguments, _frameworks, _fused, _native
 from commd._arguments import Algorithm
 from commd._frameworks import export
 from commd._native import CallOptions
 from commd.buffer import Buffer, operation
+from commd.errors import InvalidArgumentError
+from commd.stages import ExpertRows, Norm, Quantise, Quantised
 
 Tensor = TypeVar("Tensor")
 
@@ -15,6 +18,10 @@ class AllReduceBuffer(Buffer):
     """Made by `Client.all_reduce_buffer`."""
 
     _native: _native.AllReduceBuffer
+
+    @property
+    def one_shot_max_bytes(self) -> int | None:
+        return self._native.one_shot_max_bytes()
 
     @operation
     def all_reduce(
@@ -44,22 +51,34 @@ class AllReduceBuffer(Buffer):
     @operation
     def all_reduce_rmsnorm(
         self,
-        x: Tensor,
+        x: Tensor | ExpertRows,
         residual: Tensor | None,
         weight: Tensor,
         eps: float = 1e-6,
         *,
-        out: Tensor | None = None,
+        weight_bias: float = 0.0,
+        quantise: Quantise | None = None,
+        out: Tensor | Quantised | None = None,
         residual_out: Tensor | None = None,
         algorithm: Algorithm = "auto",
         sm_budget: int = 0,
         pdl: bool = False,
-    ) -> tuple[Tensor, Tensor]:
-        """Returns `(rms_norm(h) * weight, h)`, where `h` is `all_reduce(x) + residual`.
+    ) -> tuple[Any, Tensor]:
+        """Returns `(rms_norm(h) * (weight_bias + weight), h)` for `h = all_reduce(x) + residual`.
 
         `weight` has the dtype of `x`, or float32. `out` and `residual_out` receive the two results,
-        and each may be `x` or `residual`. The other options are those of `all_reduce`.
+        and each may be `x` or `residual`. With `quantise`, the first is a `Quantised`. The other
+        options are those of `all_reduce`.
         """
+        plain_bias = isinstance(weight_bias, float) and weight_bias == 0
+        if weight is not None and (
+            quantise is not None or isinstance(x, ExpertRows) or not plain_bias
+        ):
+            norm = Norm(weight, eps)
+            call = _fused.Call(
+                x, residual, None, None, norm, weight_bias, quantise, out, residual_out
+            )
+            return self._run_fused(call, (algorithm, sm_budget, pdl), sandwich=False)
         try:
             options = self._options(x, algorithm, sm_budget, pdl)
             inputs = (
@@ -68,13 +87,108 @@ class AllReduceBuffer(Buffer):
                 export("weight", weight),
                 _arguments.real("eps", eps),
             )
-            normed: Tensor = _frameworks.empty_like(x) if out is None else out
+            normed = _frameworks.empty_like(x) if out is None else out
             summed: Tensor = _frameworks.empty_like(x) if residual_out is None else residual_out
             outputs = export("out", normed), export("residual_out", summed)
         except Exception as error:
             self._reject(x, error)
         self._native.all_reduce_rmsnorm(*inputs, *outputs, options)
         return normed, summed
+
+    @operation
+    def all_reduce_sandwich(
+        self,
+        x: Tensor | ExpertRows,
+        residual: Tensor | None,
+        *,
+        post_norm: Norm | None = None,
+        scales: tuple[float, float] | None = None,
+        next_norm: Norm | None = None,
+        weight_bias: float = 0.0,
+        quantise: Quantise | None = None,
+        out: Tensor | Quantised | None = None,
+        residual_out: Tensor | None = None,
+        algorithm: Algorithm = "auto",
+        sm_budget: int = 0,
+        pdl: bool = False,
+    ) -> tuple[Any, Tensor]:
+        """Returns `(next_norm(h), h)`, or `(None, h)` if there is no next norm.
+
+        `h` is `post_norm(all_reduce(x)) * scales[0] + residual * scales[1]`, with a rounding to the
+        dtype after each step that is asked for. The rest is as in `all_reduce_rmsnorm`.
+        """
+        call = _fused.Call(
+            x, residual, post_norm, scales, next_norm, weight_bias, quantise, out, residual_out
+        )
+        return self._run_fused(call, (algorithm, sm_budget, pdl))
+
+    @operation
+    def all_gather_sandwich(
+        self,
+        x: Tensor | ExpertRows,
+        residual: Tensor | None,
+        counts: Iterable[int] | None = None,
+        *,
+        post_norm: Norm | None = None,
+        scales: tuple[float, float] | None = None,
+        next_norm: Norm | None = None,
+        weight_bias: float = 0.0,
+        quantise: Quantise | None = None,
+        out: Tensor | Quantised | None = None,
+        residual_out: Tensor | None = None,
+        sm_budget: int = 0,
+        pdl: bool = False,
+    ) -> tuple[Any, Tensor]:
+        """`all_reduce_sandwich` with `all_gather(x, counts)` in place of the sum."""
+        call = _fused.Call(
+            x, residual, post_norm, scales, next_norm, weight_bias, quantise, out, residual_out
+        )
+        return self._run_fused(call, ("auto", sm_budget, pdl), gathers=True, counts=counts)
+
+    @operation
+    def all_gather(
+        self,
+        x: Tensor,
+        counts: Iterable[int] | None = None,
+        *,
+        out: Tensor | None = None,
+        sm_budget: int = 0,
+        pdl: bool = False,
+    ) -> Tensor:
+        """Returns every rank's tokens, in rank order. `x` may be this rank's slice of `out`.
+
+        `counts` says how many each rank has; by default, as many as this one.
+        """
+        return self._exchange(True, x, counts, out, sm_budget, pdl)
+
+    @operation
+    def reduce_scatter(
+        self,
+        x: Tensor,
+        counts: Iterable[int] | None = None,
+        *,
+        out: Tensor | None = None,
+        sm_budget: int = 0,
+        pdl: bool = False,
+    ) -> Tensor:
+        """Returns this rank's tokens of `all_reduce(x)`. `out` may be that slice of `x`.
+
+        `counts` says how many each rank gets, in rank order; by default, equal shares.
+        """
+        return self._exchange(False, x, counts, out, sm_budget, pdl)
+
+    @operation
+    def barrier(self, *, framework: _frameworks.FrameworkName | None = None) -> None:
+        """Holds later work on the current stream until every rank's stream has come here.
+
+        The stream is that of `framework`, whose default is as in `empty`. On the host, it blocks.
+        """
+        try:
+            library = _frameworks.named(framework)
+            stream = 0 if self.device is None else library.stream(self.device)
+        except InvalidArgumentError as error:
+            self._reject(None, error)
+        self._native.barrier(CallOptions(stream, 0, 0, False))
 
     def resize(
         self,
@@ -90,6 +204,52 @@ class AllReduceBuffer(Buffer):
         shrink it or change its dtype, every rank must call this between the same two calls.
         """
         self._resize(max_tokens, hidden, dtype, arena_bytes)
+
+    def _run_fused(
+        self,
+        call: _fused.Call,
+        choices: tuple[str, int, bool],
+        *,
+        sandwich: bool = True,
+        gathers: bool = False,
+        counts: object = None,
+    ) -> tuple[Any, Any]:
+        leading = _fused.leading_tensor(call.x)
+        try:
+            options = self._options(leading, *choices)
+            split = _fused.token_counts(counts, self.world_size) if gathers else None
+            exported, results = _fused.prepare(call, split, self.world_size)
+        except Exception as error:
+            self._reject(leading, error)
+        self._native.fused(exported, sandwich, split, options)
+        return results
+
+    def _exchange(
+        self,
+        gathers: bool,
+        x: Tensor,
+        counts: object,
+        out: Tensor | None,
+        sm_budget: int,
+        pdl: bool,
+    ) -> Tensor:
+        like: Any = x
+        try:
+            options = self._options(x, "auto", sm_budget, pdl)
+            source = export("input", x)
+            split = _fused.token_counts(counts, self.world_size)
+            shape = (
+                _fused.gathered_shape(like.shape, split, self.world_size)
+                if gathers
+                else _fused.scattered_shape(like.shape, split, self.rank, self.world_size)
+            )
+            library = _frameworks.of("input", x)
+            result: Tensor = library.empty(shape, like.dtype, like) if out is None else out
+            target = export("out", result)
+        except Exception as error:
+            self._reject(x, error)
+        self._native.exchange(gathers, source, target, split, options)
+        return result
 
     def _options(self, x: object, algorithm: str, sm_budget: int, pdl: bool) -> CallOptions:
         return CallOptions(

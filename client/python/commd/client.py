@@ -57,6 +57,7 @@ class Client:
         hidden: int,
         dtype: object = "bfloat16",
         arena_bytes: int | None = None,
+        one_shot_max_bytes: int | None = None,
         allowed_uids: Iterable[int] = (),
         device: int | None = None,
         launch: Launch | None = None,
@@ -68,6 +69,7 @@ class Client:
 
         In place of a rank that a running group has lost, it waits for that group's reset.
         `max_tokens` and `hidden` size the memory; calls may exceed the one and differ in the other.
+        Inputs of up to `one_shot_max_bytes` go one-shot; `commctl bench --cutoff` measures it.
         `device` is a CUDA ordinal, by default the current one. The last four default to
         COMMD_LAUNCH, COMMD_TIMEOUT, COMMD_JOIN_TIMEOUT and COMMD_ON_FAULT, or else to "auto",
         600 seconds twice, and "raise".
@@ -76,7 +78,8 @@ class Client:
             *_sizes(rank, world_size, max_tokens, hidden, dtype, arena_bytes),
             *_options(allowed_uids, device, launch, timeout, join_timeout, on_fault),
         )
-        native = self._native.all_reduce_buffer(_arguments.text("name", name), joining)
+        cutoff = optional_integer("one_shot_max_bytes", one_shot_max_bytes)
+        native = self._native.all_reduce_buffer(_arguments.text("name", name), joining, cutoff)
         return AllReduceBuffer(native, name, rank, world_size)
 
     def moe_buffer(

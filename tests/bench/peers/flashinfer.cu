@@ -15,22 +15,39 @@ using std::min;  // nvcc has a global one for host code.
 
 namespace fusion = flashinfer::trtllm_allreduce_fusion;
 
-extern "C" int flashinfer_fused(void** workspace, int rank, int ranks, int tokens, int hidden,
-                                void* input, void* residual, void* weight, void* out,
-                                void* residual_out, float eps, bool one_shot, bool pdl,
-                                cudaStream_t stream) {
-  constexpr auto kPattern = fusion::AllReduceFusionPattern::kARResidualRMSNorm;
+// The file is compiled once for each pattern code, and gives flashinfer_pattern_<code>.
+#ifndef PATTERN
+#define PATTERN 1
+#endif
+#define JOINED(prefix, code) prefix##code
+#define NAME_OF(code) JOINED(flashinfer_pattern_, code)
+
+/// As gpu_contenders.py lays them out.
+struct Tensors {
+  void *input, *residual, *weight, *out, *residual_out, *codes, *scales;
+  float* factor;
+};
+
+extern "C" int NAME_OF(PATTERN)(void** workspace, int rank, int ranks, int tokens, int hidden,
+                                const Tensors* tensors, float eps, int group, bool one_shot,
+                                bool pdl, cudaStream_t stream) {
+  constexpr auto kPattern = static_cast<fusion::AllReduceFusionPattern>(PATTERN);
   fusion::AllReduceFusionParams<__nv_bfloat16> params{};
   params.nranks = ranks;
   params.rank = rank;
   params.size = tokens * hidden;
   params.hidden_dim = hidden;
   params.workspace = workspace;
-  params.allreduce_in = input;
-  params.residual_in = residual;
-  params.residual_out = residual_out;
-  params.norm_out = out;
-  params.rms_gamma = weight;
+  params.allreduce_in = tensors->input;
+  params.residual_in = tensors->residual;
+  params.residual_out = tensors->residual_out;
+  (PATTERN == 0 ? params.allreduce_out : params.norm_out) = tensors->out;
+  params.quant_out = tensors->codes;
+  params.scale_out = tensors->scales;
+  params.scale_factor = tensors->factor;
+  params.block_quant_group_size = group;
+  params.tma_aligned_mn = (tokens + 3) / 4 * 4;
+  params.rms_gamma = tensors->weight;
   params.rms_eps = eps;
   params.use_oneshot = one_shot;
   params.stream = stream;

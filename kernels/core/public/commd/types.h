@@ -8,6 +8,7 @@ inline constexpr int kMaxRanks = 16;
 inline constexpr std::int64_t kMaxHidden = 32768;
 inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;
 
+inline constexpr int kMaxRankTokens = 1 << 23;  ///< Of one rank, in a gather or a scatter.
 inline constexpr int kMaxSmBudget = 65535;
 
 inline constexpr int kMaxExperts = 2048;
@@ -19,7 +20,7 @@ inline constexpr int kMaxExtras = 4;
 /// Sums take the first three. kByte stands for anything that is only carried, FP8 for one.
 enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kByte };
 
-/// Both algorithms give the same bits. kAuto picks by the bytes that each would send.
+/// Both algorithms give the same bits. kAuto picks by the size of the tensor.
 enum class Algorithm : std::uint8_t { kAuto, kOneShot, kTwoShot };
 
 /// What an MoE buffer is sized for. Any role runs any call that fits.
@@ -46,6 +47,23 @@ enum class Quantisation : std::uint8_t {
   kNvFp4,          ///< E2M1, with an E4M3 scale for each 16 values, which the factor divides.
   kFp8ByExpert,    ///< E4M3 of 448 * factor[expert] * x, with no scales.
   kInt8ByExpert,   ///< Likewise with 127, rounding halves away from zero.
+};
+
+/// How an all-reduce narrows the output of its norm. A value is its code times its scale.
+enum class NormQuantisation : std::uint8_t {
+  kNone,
+  kFp8Static,  ///< E4M3. The factor is the scale.
+  kFp8Token,   ///< E4M3, with a float32 scale for each row.
+  kFp8Group,   ///< E4M3, with an exponent byte for each group of values.
+  kNvFp4,      ///< E2M1, with an E4M3 scale for each 16 values, which the factor divides.
+};
+
+/// Where the scale byte of token m and group k lies, with K groups to a token and Q = ceil(K / 4).
+enum class ScaleLayout : std::uint8_t {
+  kLinear,      ///< m * K + k
+  kTiled128x4,  ///< 512 * (m / 128 * Q + k / 4) + 16 * (m % 32) + 4 * (m % 128 / 32) + k % 4
+  kTiled8x4,    ///< 32 * (m / 8 * Q + k / 4) + 4 * (m % 8) + k % 4
+  kPacked,      ///< 4 * (k / 4 * P + m) + k % 4, where P is the token count rounded up to 4
 };
 
 constexpr std::int64_t element_bytes(DType dtype) {

@@ -1,0 +1,126 @@
+// Where a rank's input comes from. A tile is read in two parts: start() issues loads and waits for
+// none, and finish() makes the tile of them. A whole warp calls both. What the rank sends and needs
+// again goes to keep(), with its place in a piece of the slot, and comes back from own().
+#pragma once
+
+#include "kernels/all_reduce/finalize.cuh"
+#include "kernels/all_reduce/tile.cuh"
+
+namespace commd::gpu {
+
+template <class Share>
+class ReadInput {
+  using Tile = Share::Tile;
+
+ public:
+  using Started = Tile;
+  /// Whether it leaves registers for other loads that are under way.
+  static constexpr bool kIsLight = true;
+
+  __device__ ReadInput(const AllReduceArgs& args, const Share& share)
+      : op_(args.op), share_(share) {}
+
+  [[nodiscard]] __device__ Tile start(int row, int tile) const {
+    return share_.load(op_.input, row, tile);
+  }
+  __device__ Tile finish(Round& /*round*/, int /*row*/, int /*tile*/, const Tile& started) const {
+    return started;
+  }
+
+  __device__ void keep(Round& /*round*/, Row /*row*/, int /*place*/, const Packet& /*sent*/) const {
+  }
+  __device__ Tile own(Round& /*round*/, Row row, int tile) const { return start(row.index, tile); }
+  __device__ Packet own(Round& /*round*/, Row row, int at, int /*place*/) const {
+    return share_.load_packet(share_.row_of(op_.input, row.index), at);
+  }
+
+ private:
+  const AllReduceOp& op_;
+  const Share& share_;
+};
+
+/// Finalizes expert rows, if the call has any.
+template <class Share>
+class FinalizeInput {
+  using Format = Share::Format;
+  using Tile = Share::Tile;
+
+ public:
+  struct Started {
+    Tile tile;  ///< The shared expert's, or the input.
+    Choice choice;
+  };
+  static constexpr bool kIsLight = false;
+
+  __device__ FinalizeInput(const AllReduceArgs& args, const Share& share)
+      : experts_(args.op.experts), plan_(args.plan), share_(share), plain_(args, share) {}
+
+  [[nodiscard]] __device__ Started start(int row, int tile) const {
+    if (!experts_.replace_input()) return {plain_.start(row, tile), {}};
+    return {share_.load_addend(experts_.shared, row, tile), read_choice<Format>(experts_, row, 0)};
+  }
+
+  __device__ __forceinline__ Tile finish(Round& round, int row, int tile, Started started) const {
+    constexpr int kBatch = Share::kRagged ? 1 : (Share::kOneTile ? 8 : 4);
+    if (!experts_.replace_input()) return started.tile;
+    int bad_row = -1;
+    // Rolled up, for the size of the code. The packets take turns at the front.
+    static_assert(Share::kPackets <= 2);
+#pragma unroll 1
+    for (int i = 0; i < Share::kPackets; ++i) {
+      const int at = share_.packet(tile, i);
+      const Packet routed =
+          sum_expert_rows<Format, kBatch>(experts_, row, started.choice, bad_row, [&](int named) {
+            return named >= 0 && share_.holds(at)
+                       ? share_.load_packet(share_.row_of(experts_.data, named), at)
+                       : Packet{};
+          });
+      const Packet input = added<Format>(routed, started.tile.at[0]);
+      started.tile.at[0] = started.tile.at[Share::kPackets - 1];
+      started.tile.at[Share::kPackets - 1] = input;
+    }
+    if (bad_row != -1)
+      round.refuse(FaultKind::kBadRow, only(round.rank()), experts_.first_token + row, bad_row);
+    return started.tile;
+  }
+
+  __device__ void keep(Round& round, Row row, int place, const Packet& sent) const {
+    if (experts_.replace_input()) send(kept(round, row) + place, sent);
+  }
+
+  __device__ Tile own(Round& round, Row row, int tile) const {
+    if (!experts_.replace_input()) return plain_.own(round, row, tile);
+    return share_.take(round, kept(round, row), tile);
+  }
+
+  /// Another thread kept it, perhaps with no barrier since.
+  __device__ Packet own(Round& round, Row row, int at, int place) const {
+    if (!experts_.replace_input()) return plain_.own(round, row, at, place);
+    return take_packet(round, kept(round, row) + place);
+  }
+
+ private:
+  [[nodiscard]] __device__ Packet* kept(const Round& round, Row row) const {
+    return round.packets(round.rank()) + (row.place + plan_.slot_row_packets - plan_.piece_packets);
+  }
+
+  const Experts& experts_;
+  const Plan& plan_;
+  const Share& share_;
+  const ReadInput<Share> plain_;
+};
+
+/// Calls `visit(packet, value)` across the block's part of a row, and returns its last tile. The
+/// caller starts the first, so that it can do so early.
+template <class Share, class Prologue, class Visit>
+__device__ __forceinline__ Share::Tile read_row(Round& round, const Share& share,
+                                                const Prologue& prologue, int row,
+                                                typename Prologue::Started started, Visit visit) {
+  for (int tile = share.first_tile();; started = prologue.start(row, tile += share.tile_step())) {
+    const typename Share::Tile values = prologue.finish(round, row, tile, started);
+    share.for_packets(tile, [&](int i, int at) { visit(at, values.at[i]); });
+    if (share.is_last(tile)) return values;
+  }
+}
+
+}  // namespace commd::gpu

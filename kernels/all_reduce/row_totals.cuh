@@ -1,0 +1,112 @@
+// Totals over a row that many warps hold, perhaps in several blocks.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/all_reduce/tile.cuh"
+
+namespace commd::gpu {
+
+struct Sum {
+  static __device__ float of(float a, float b) { return __fadd_rn(a, b); }
+  static __device__ float of_warp(float value) {
+#pragma unroll
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
+      value = of(value, __shfl_xor_sync(~0U, value, distance));
+    return value;
+  }
+};
+
+/// Of magnitudes, with NaN above all.
+struct Largest {
+  static __device__ float of(float a, float b) { return float_of(max(bits_of(a), bits_of(b))); }
+  static __device__ float of_warp(float value) {
+    return float_of(__reduce_max_sync(~0U, bits_of(value)));
+  }
+};
+
+/// For each total, a team calls begin(), publish() for all its tiles and collect(), passes a
+/// barrier, and can then read() it.
+///
+/// The squares of a row are added in a tree that only its length shapes: a chain within each
+/// packet, a butterfly over each 32 packets, then those partials by lane and a last butterfly.
+template <class Share>
+class RowTotals {
+  using Floats = Values<typename Share::Format>;
+  static constexpr int kMaxPartials = kMaxHidden / Floats::kCount / kWarpSize;
+
+ public:
+  __device__ RowTotals(const Plan& plan, const Share& share) : plan_(plan), share_(share) {}
+
+  /// `nth` counts the row's totals.
+  __device__ void begin(int nth = 0) {
+    // Totals alternate between two arrays, so one barrier each keeps writers off the readers'
+    // array.
+    __shared__ float both_partials[2][kMaxPartials];
+    partials_ = both_partials[parity_ ^= 1] + share_.team() * count();
+    first_word_ = nth * count();
+  }
+
+  /// `value` stands for the packet `at`.
+  template <class Total>
+  __device__ void publish(Round& round, int at, float value) const {
+    const int lane = static_cast<int>(threadIdx.x) % kWarpSize;
+    if (!share_.holds(at)) value = 0;
+    // Other blocks may share the row, and must not scale it by a total that has a hole in it.
+    value = Total::of_warp(round.ok() ? value : __uint_as_float(kNanWord));
+    if (!share_.holds(at - lane)) return;
+    if (!is_split()) {
+      if (lane == 0) partials_[at / kWarpSize] = value;
+    } else if (lane < plan_.parts) {
+      // Neither total has a sign, so neither is kEmptyWord.
+      auto& inbox = round.slot(round.rank()).partials[lane * gridDim.x + blockIdx.x];
+      store_shared(inbox[first_word_ + at / kWarpSize], __float_as_uint(value));
+    }
+  }
+
+  __device__ void publish_squares(Round& round, int tile, const Share::Tile& values) const {
+#pragma unroll
+    for (int i = 0; i < Share::kPackets; ++i) {
+      float squares = 0;
+#pragma unroll
+      for (const float value : Floats::of(values.at[i]).at)
+        squares = __fmaf_rn(value, value, squares);
+      publish<Sum>(round, share_.packet(tile, i), squares);
+    }
+  }
+
+  __device__ void collect(Round& round) const {
+    if (!is_split() || threadIdx.x >= count()) return;
+    std::uint32_t& inbox =
+        round.slot(round.rank()).partials[Round::block()][first_word_ + threadIdx.x];
+    std::uint32_t bits = kEmptyWord;
+    round.wait([&] { return (bits = load_shared(inbox)) != kEmptyWord; });
+    partials_[threadIdx.x] = __uint_as_float(bits);
+    store_shared(inbox, kEmptyWord);
+  }
+
+  template <class Total>
+  [[nodiscard]] __device__ float read() const {
+    float total = 0;
+#pragma unroll 1
+    for (int i = static_cast<int>(threadIdx.x) % kWarpSize; i < count(); i += kWarpSize)
+      total = Total::of(total, partials_[i]);
+    return Total::of_warp(total);
+  }
+
+  [[nodiscard]] __device__ float inverse_rms(float eps) const {
+    return rsqrtf(__fmaf_rn(read<Sum>(), plan_.inverse_row_elements, eps));
+  }
+
+ private:
+  [[nodiscard]] __device__ bool is_split() const { return Share::kMaySplit && plan_.parts > 1; }
+  [[nodiscard]] __device__ int count() const { return ceil_div(plan_.row_packets, kWarpSize); }
+
+  const Plan& plan_;
+  const Share& share_;
+  float* partials_ = nullptr;
+  int first_word_ = 0;
+  int parity_ = 0;
+};
+
+}  // namespace commd::gpu
