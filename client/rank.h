@@ -55,6 +55,7 @@ class Rank {
     const MoeCall call = [&] {
       try {
         const Capacity capacity = turnstile_.latest();
+        // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): a MoeOp keeps nothing of its site
         return plan_call(memory(), capacity, make_op(site(capacity)), options.hook);
       } catch (const Error& error) {
         launcher().reject(options.stream);

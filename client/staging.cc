@@ -77,7 +77,9 @@ Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const A
   AllReduceOp posted = part;
   bool stages_experts = false;
   for_each_operand(posted, [&](auto*& data, const Operand& operand) {
-    const auto is = [&](const auto& field) { return static_cast<const void*>(&data) == &field; };
+    const auto is = [&](const auto& field) {
+      return static_cast<const void*>(&data) == static_cast<const void*>(&field);
+    };
     const std::int64_t bytes = operand.bytes();
     if (bytes == 0) return;
     if (is(posted.input)) {

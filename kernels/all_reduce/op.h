@@ -53,7 +53,7 @@ struct Experts {
 struct Quantiser {
   NormQuantisation format = NormQuantisation::kNone;
   ScaleLayout layout = ScaleLayout::kLinear;
-  int group = 0;  ///< How many values share a byte of scale, if any do.
+  int group = 0;  ///< How many values share a byte of scale, or 0.
   /// `scales` are those of `all_rows` tokens, of which the operation's start at `first_row`.
   int first_row = 0;
   int all_rows = 0;
@@ -70,7 +70,7 @@ struct Quantiser {
   }
   [[nodiscard]] quant::ScaleGrid grid(std::int64_t hidden) const {
     const int token_bytes = format == NormQuantisation::kFp8Token ? 4 : 0;
-    return {layout, has_groups() ? static_cast<int>(hidden / group) : token_bytes, all_rows};
+    return {layout, group > 0 ? static_cast<int>(hidden / group) : token_bytes, all_rows};
   }
 };
 

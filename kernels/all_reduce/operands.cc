@@ -97,6 +97,8 @@ void require_apart(const Placed& written, const Placed& other, std::int64_t row_
 }  // namespace
 
 void validate_quantiser(const Quantiser& quantiser, std::int64_t tokens, std::int64_t hidden) {
+  if (!quantiser.has_groups() && quantiser.group != 0)
+    fail(kBad, "quantisation {} has no groups", name_of(quantiser.format));
   if (!quantiser.applies()) return;
   if (quantiser.format > NormQuantisation::kNvFp4 || quantiser.layout > ScaleLayout::kPacked)
     fail(kBad, "the quantisation or its scale layout is unknown");

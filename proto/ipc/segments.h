@@ -39,6 +39,7 @@ struct Staging {
   static std::int64_t rows(std::int64_t staging_bytes, std::int64_t row_bytes,
                            std::int64_t narrow_bytes) {
     const std::int64_t room = staging_bytes - kHeadBytes;
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): no valid row is empty
     if (narrow_bytes == 0) return room / 2 / kAlignment * kAlignment / row_bytes;
     return (room - 3 * kAlignment) / (2 * row_bytes + narrow_bytes);
   }
