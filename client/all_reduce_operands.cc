@@ -98,7 +98,8 @@ class OpBuilder {
     op_.split = Split::of(site_.rank, std::span(counts).first(ranks));
     op_.tokens = op_.split.ends[ranks - 1];
     if (op_.input_range().count != tokens) {
-      fail(kBad, "the input has {} tokens, but the counts give it {}", tokens,
+      fail(kBad, "the input has {} tokens, but {} {}", tokens,
+           op_.gathers() ? "this rank's count is" : "the counts add up to",
            op_.input_range().count);
     }
   }
@@ -190,8 +191,8 @@ class OpBuilder {
                      std::int64_t hidden) const {
     require_device(name, tensor, site_.device);
     if (tensor.tokens != tokens || tensor.hidden != hidden) {
-      fail(kBad, "{} is {} x {}, but must be {} x {} to match the input", name, tensor.tokens,
-           tensor.hidden, tokens, hidden);
+      fail(kBad, "{} is {} x {}, but must be {} x {} to match the {}", name, tensor.tokens,
+           tensor.hidden, tokens, hidden, op_.is_split() ? "ranks' counts" : "input");
     }
     return checked_data(name, tensor, site_.device, {}, tokens, hidden);
   }

@@ -67,8 +67,10 @@ void bench(const Globals& globals, const BenchFlags& flags) {
     trial.launch = launch;
     const Row label{launch, std::to_string(trial.world_size)};
     flags.cutoff ? add_cutoff(rows, trial, label) : add_times(rows, trial, label);
+    const bool all_one_shot = flags.cutoff && rows.back().back() == rows.back().at(3);
     settings +=
-        fmt::format("one_shot_max_bytes = {}  # for {} launch\n", rows.back().back(), launch);
+        fmt::format("one_shot_max_bytes = {}  # for {} launch{}\n", rows.back().back(), launch,
+                    all_one_shot ? "; it is the largest size tried, so try more --tokens" : "");
   }
   if (!flags.cutoff) {
     return print_records(globals.json, "results",

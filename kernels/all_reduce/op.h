@@ -155,7 +155,10 @@ struct AllReduceOp {
   /// The same call on `count` tokens from `first`.
   [[nodiscard]] AllReduceOp rows(std::int64_t first, std::int64_t count) const;
 
-  [[nodiscard]] Stages stages() const { return {experts.form != Experts::kNone, quantiser.format}; }
+  [[nodiscard]] Stages stages() const {
+    return {experts.form != Experts::kNone, quantiser.format, post_norm.applies, scaled,
+            is_sandwich() && norm.applies};
+  }
   [[nodiscard]] Signature signature(Algorithm chosen, std::uint32_t grid) const;
 
  private:

@@ -108,7 +108,7 @@ void validate_quantiser(const Quantiser& quantiser, std::int64_t tokens, std::in
   require_range("the first token", quantiser.first_row, 0, quantiser.all_rows - tokens);
   if (!quantiser.has_groups()) {
     if (quantiser.layout == ScaleLayout::kLinear) return;
-    fail(kBad, "{} has no scales to lay out", name_of(quantiser.format));
+    fail(kBad, "{} has no choice of scale layout", name_of(quantiser.format));
   }
   if (quantiser.format == NormQuantisation::kNvFp4 && quantiser.group != quant::kNvFp4Values)
     fail(kBad, "nvfp4 has groups of {}, not {}", quant::kNvFp4Values, quantiser.group);

@@ -179,9 +179,14 @@ std::string describe_call(Signature call) {
   std::string text(name_of(call.kind()));
   if (call.kind() == OpKind::kBarrier) return text;
   text += fmt::format(" of {} x {} {}", call.tokens(), call.hidden(), name_of(call.dtype()));
-  if (call.stages().finalize) text += " from expert rows";
-  if (call.stages().quantisation != NormQuantisation::kNone)
-    text += fmt::format(" to {}", name_of(call.stages().quantisation));
+  if (call.kind() >= OpKind::kAllGather) text += " in all";
+  const Stages stages = call.stages();
+  if (stages.finalize) text += ", from expert rows";
+  if (stages.post_norm) text += ", with a post norm";
+  if (stages.scaled) text += ", with scales";
+  if (stages.next_norm) text += ", with a next norm";
+  if (stages.quantisation != NormQuantisation::kNone)
+    text += fmt::format(", to {}", name_of(stages.quantisation));
   return text;
 }
 

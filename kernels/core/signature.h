@@ -35,12 +35,13 @@ struct Routing {
   Weighting weighting;
 };
 
-/// The optional stages of an all-reduce that change how it is laid out.
+/// The optional stages of an all-reduce. Only a sandwich has the last three.
 struct Stages {
   bool finalize;
   NormQuantisation quantisation;
-
-  [[nodiscard]] bool any() const { return finalize || quantisation != NormQuantisation::kNone; }
+  bool post_norm;
+  bool scaled;
+  bool next_norm;
 };
 
 /// 48 bits of payload under the low 16 bits of an operation number. Each word proves its own
@@ -83,8 +84,10 @@ struct Signature {
   }
 
   [[nodiscard]] Signature with(Stages stages) const {
-    const auto bits = static_cast<std::uint64_t>(stages.quantisation) << 1 | stages.finalize;
-    return {shape, call | bits << 20};
+    const auto bits = [](auto field, int at) { return static_cast<std::uint64_t>(field) << at; };
+    return {shape, call | bits(stages.quantisation, 21) | bits(stages.finalize, 20) |
+                       bits(stages.next_norm, 14) | bits(stages.scaled, 13) |
+                       bits(stages.post_norm, 12)};
   }
 
   /// A rank that refused a call which its peers made is out of step, whatever it calls next.
@@ -95,10 +98,11 @@ struct Signature {
   [[nodiscard]] std::int64_t tokens() const { return static_cast<std::uint32_t>(shape >> 16); }
   [[nodiscard]] std::int64_t hidden() const { return static_cast<std::uint16_t>(shape); }
   [[nodiscard]] COMMD_HOST_DEVICE std::uint8_t rejections() const { return call & 0xFF; }
-  [[nodiscard]] OpKind kind() const { return static_cast<OpKind>((call >> 8) & 0xFF); }
+  [[nodiscard]] OpKind kind() const { return static_cast<OpKind>((call >> 8) & 0xF); }
   [[nodiscard]] DType dtype() const { return static_cast<DType>((call >> 16) & 0xF); }
   [[nodiscard]] Stages stages() const {
-    return {(call >> 20 & 1) != 0, static_cast<NormQuantisation>(call >> 21 & 7)};
+    const auto has = [this](int bit) { return (call >> bit & 1) != 0; };
+    return {has(20), static_cast<NormQuantisation>(call >> 21 & 7), has(12), has(13), has(14)};
   }
   [[nodiscard]] Algorithm algorithm() const { return static_cast<Algorithm>((call >> 24) & 0xF); }
   [[nodiscard]] std::uint32_t grid() const { return (call >> 28) & 0xFFFFF; }

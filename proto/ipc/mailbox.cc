@@ -26,7 +26,10 @@ constexpr int kShortWords = 8;
 constexpr int kLateOperands = Post::kWords - kAllReduceOperands;
 static_assert(kPlainOperands == kRowsWord && kMoeWords <= Post::kWords);
 
-bool is_short(Signature call) { return call.kind() <= OpKind::kBarrier && !call.stages().any(); }
+bool is_short(Signature call) {
+  return call.kind() <= OpKind::kBarrier && !call.stages().finalize &&
+         call.stages().quantisation == NormQuantisation::kNone;
+}
 
 int operand_word(int operand) { return operand + (operand < kPlainOperands ? 0 : kLateOperands); }
 

@@ -10,7 +10,7 @@ import commd
 from cell import EPS, Operands, relative_error, rms_norm
 from gpu_contenders import MAX_BYTES, Variant, check, commd_variants, pointers, shared_bytes, stream
 
-GROUP = 128
+GROUP = 128  # commd's default.
 TOP_K = 8
 
 
@@ -79,7 +79,7 @@ class Quantising(Norm):
         super().__init__(cell, peers)
         self.code, self.keeps = code, keeps
         factor = torch.full([1], 0.05, device="cuda") if name == "fp8_static" else None
-        self.how = commd.Quantise(name, factor, GROUP)
+        self.how = commd.Quantise(name, factor)
         words = torch.empty(cell.hidden // GROUP // 4, cell.tokens + -cell.tokens % 4).int().cuda()
         scales = {
             "fp8_token": torch.empty(cell.tokens, 1).cuda(),

@@ -66,7 +66,7 @@ def quantise(y, how):
     if how.format == "fp8_token":
         scale = torch.maximum(y.abs().amax(-1, keepdim=True) / most, 2**-9 / most)
         return e4m3(y / scale), scale
-    size = 16 if how.format == "nvfp4" else how.group_size
+    size = 16 if how.format == "nvfp4" else how.group_size or 128
     groups = y.unflatten(-1, (y.shape[-1] // size, size))
     largest = groups.abs().amax(-1, keepdim=True)
     if how.format == "fp8_group":

@@ -40,20 +40,23 @@ REFUSED = [
     (quantise("fp8_static", WEIGHT), "factor is 1 x 16, but must be 1 x 1"),
     (quantise("fp8_static", ONE.astype(np.float16)), "factor is float16, but must be float32"),
     (quantise("fp8_token", ONE), "fp8_token takes no factor"),
-    (quantise("fp8_token", layout="8x4"), "fp8_token has no scales to lay out"),
-    (quantise("fp8_token", out=X.copy()), "out is a ndarray, not a commd.Quantised"),
+    (quantise("fp8_token", layout="8x4"), "fp8_token has no choice of scale layout"),
+    (quantise("fp8_token", out=X.copy()), "out has type ndarray, not commd.Quantised"),
     (quantise("fp8_token", out=Quantised(CODES)), "fp8_token needs room for its scales"),
     (quantise("fp8_token", out=Quantised(CODES, ONE)), "scales has 4 bytes, but .* needs 16"),
     (quantise("fp8_token", out=Quantised(CODES[:3], ONE)), "codes is 3 x 16, but must be 4 x 16"),
     (quantise("fp8_static", ONE, out=Quantised(CODES, ONE.copy())), "fp8_static has no scales"),
     (quantise("fp8_group"), "group size 128 of fp8_group does not divide the hidden size 16"),
+    (quantise("nvfp4", group_size=32), "nvfp4 takes no group_size"),
+    (norm(ExpertRows(X, MAP.ravel())), r"row_map is \[8\], not \[tokens, top_k\]"),
+    (lambda tp: tp.reduce_scatter(X, np.ones(2, int)), "the counts add up to 2"),
     (quantise("fp8_group", group_size=0), "group size 0"),
     (quantise("fp8_group", group_size=2, out=Quantised(CODES, MAP)), r"packed ones are \[1, 4\]"),
     (
         quantise("fp8_group", None, 1, "linear", out=Quantised(CODES, CODES)),
         "codes and scales overlap",
     ),
-    (norm(quantise="nvfp4"), "quantise is a str, not a commd.Quantise"),
+    (norm(quantise="nvfp4"), "quantise has type str, not commd.Quantise"),
     (norm(weight_bias=np.inf), "weight_bias inf is not finite"),
     (norm(ExpertRows(X)), r"without row_map, .* \[experts, tokens, hidden\]"),
     (norm(ExpertRows(X, MAP.astype(np.int64))), "row_map is int64, but must be int32"),
@@ -64,14 +67,14 @@ REFUSED = [
     (norm(ExpertRows(X, MAP), out=X), "out overlaps the expert rows"),
     (sandwich(out=X.copy()), "out is given, but there is no next norm"),
     (sandwich(quantise=Quantise("fp8_token")), "no last norm"),
-    (sandwich(post_norm=WEIGHT), "post_norm is a ndarray, not a commd.Norm"),
+    (sandwich(post_norm=WEIGHT), "post_norm has type ndarray, not commd.Norm"),
     (sandwich(post_norm=Norm(WEIGHT[:8])), "post norm's weight is 1 x 8, but must be 1 x 16"),
     (sandwich(next_norm=Norm(eps=-1)), "eps -1 is negative"),
     (sandwich(scales=2.0), "scales 2.0 is not a pair"),
     (sandwich(scales=(1, np.nan)), "residual's scale nan is not finite"),
     (lambda tp: tp.all_gather(X, [4]), r"counts \[4\] must be 2 numbers"),
     (lambda tp: tp.all_gather(X, [4, -1]), "must be 2 numbers from 0"),
-    (lambda tp: tp.all_gather(X, [3, 3]), "input has 4 tokens, but the counts give it 3"),
+    (lambda tp: tp.all_gather(X, [3, 3]), "input has 4 tokens, but this rank's count is 3"),
     (lambda tp: tp.all_gather(X, out=X.copy()), "out is 4 x 16, but must be 8 x 16"),
     (lambda tp: tp.all_gather_sandwich(X, X), "residual is 4 x 16, but must be 8 x 16"),
     (lambda tp: tp.reduce_scatter(X[:3]), "3 tokens do not divide among 2 ranks"),
@@ -86,6 +89,22 @@ def test_a_bad_operand_is_named_and_the_buffer_goes_on(host):
             with pytest.raises(commd.InvalidArgumentError, match=f'buffer "tp": .*{words}'):
                 call(tp)
     assert_works(buffers)
+
+
+@pytest.mark.parametrize(
+    ("stage", "words"),
+    [
+        ({"post_norm": Norm()}, "with a post norm"),
+        ({"scales": (1, 1)}, "with scales"),
+        ({"next_norm": Norm()}, "with a next norm"),
+    ],
+)
+def test_ranks_with_other_stages_disagree(host, launch, stage, words):
+    buffers = join_all(host, 2, launch=launch)
+    calls = [in_background(sandwich(**stage), buffers[0]), in_background(sandwich(), buffers[1])]
+    for call in calls:
+        with pytest.raises(commd.MismatchError, match=words):
+            call.result()
 
 
 def test_the_cutoff_chooses_the_algorithm(host):
@@ -163,7 +182,9 @@ def ranks_with_other_counts_are_named(w):
         w.meet()
         time.sleep(LAST * (w.rank == 2))
         error = failure_of(w, tp, lambda: tp.reduce_scatter(x, counts, out=out))
-        assert re.search("reduce_scatter of 5 x 64 bfloat16 with different counts", str(error))
+        assert re.search(
+            "reduce_scatter of 5 x 64 bfloat16 in all with different counts", str(error)
+        )
         assert w.rank == 2 or out.isnan().all()
         w.meet()
 

@@ -73,6 +73,8 @@ def optional_integer(name: str, value: Any, bits: int = 64) -> int | None:
 
 
 def integers(name: str, values: Any, bits: int = 64) -> list[int]:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
     if not isinstance(values, Iterable):
         raise InvalidArgumentError(f"{name} {values!r} is not a list of integers")
     return [integer(name, value, bits) for value in values]

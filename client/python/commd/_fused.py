@@ -105,7 +105,7 @@ def token_counts(counts: object, world_size: int, most: int = 1 << 23) -> list[i
 def _stage(name: str, value: object, kind: type[Stage]) -> Stage:
     if not isinstance(value, kind):
         raise InvalidArgumentError(
-            f"{name} is a {type(value).__name__}, not a commd.{kind.__name__}"
+            f"{name} has type {type(value).__name__}, not commd.{kind.__name__}"
         )
     return value
 
@@ -129,6 +129,8 @@ def _input_shape(x: Any) -> list[int]:
     if not isinstance(x, ExpertRows):
         return shape
     if x.row_map is not None:
+        if len(x.row_map.shape) < 2:
+            raise InvalidArgumentError(f"row_map is {list(x.row_map.shape)}, not [tokens, top_k]")
         return [*x.row_map.shape[:-1], shape[-1]]
     if len(shape) != 3:
         raise InvalidArgumentError(
@@ -141,7 +143,7 @@ def _export_norm(name: str, norm: Norm | None) -> Norm | None:
     if norm is None:
         return None
     weight, eps = _stage(name, norm, Norm)
-    return Norm(export_optional("weight", weight), real("eps", eps))
+    return Norm(export_optional(f"{name}.weight", weight), real(f"{name}.eps", eps))
 
 
 def _scales(scales: Any) -> tuple[float, float] | None:
@@ -154,11 +156,14 @@ def _scales(scales: Any) -> tuple[float, float] | None:
 
 def _narrow_format(quantise: Quantise) -> tuple[int, int, int]:
     index = choice("format", quantise.format, _arguments.NORM_QUANTISATIONS)
+    group_size = 128 if quantise.group_size is None else quantise.group_size
+    if quantise.group_size is not None and quantise.format != "fp8_group":
+        raise InvalidArgumentError(f"{quantise.format} takes no group_size")
     layout = quantise.layout or _DEFAULT_LAYOUTS.get(quantise.format, "linear")
     return (
         index + 1,
         choice("layout", layout, _arguments.SCALE_LAYOUTS),
-        _arguments.integer("group_size", quantise.group_size, 32),
+        _arguments.integer("group_size", group_size, 32),
     )
 
 

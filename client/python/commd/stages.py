@@ -35,12 +35,12 @@ class Quantise(NamedTuple):
 
     `factor` is one float32 on the device: the scale of "fp8_static", or the optional global scale
     of "nvfp4". `layout` is that of the scales: by default "packed" for "fp8_group", whose groups
-    have `group_size` values, and "128x4" for "nvfp4".
+    have `group_size` values or else 128, and "128x4" for "nvfp4".
     """
 
     format: NormQuantisation
     factor: Any = None
-    group_size: int = 128
+    group_size: int | None = None
     layout: ScaleLayout | None = None
     keep_unquantised: bool = False
 
