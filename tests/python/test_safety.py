@@ -101,7 +101,7 @@ def test_a_user_is_held_to_its_devices_and_bytes(host, user):
     assert "its limit is 1.0 MiB" in user(1003).begin_join().result()
     worker = user(1002)
     assert worker.begin_join().result() is None
-    assert "uid 1002 has 3.1 MiB in use, and its limit is 5.0 MiB" in worker.do(
+    assert "uid 1002 has 3.6 MiB in use, and its limit is 5.0 MiB" in worker.do(
         "tp.resize(arena_bytes=3 << 20)"
     )
 
