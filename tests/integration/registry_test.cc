@@ -108,7 +108,7 @@ class Model {
 
     /// Control words; then two slots, staging and the arena.
     [[nodiscard]] std::int64_t bytes() const {
-      return 64 * kKiB + (suspended ? 0 : (2 * 1280 + 384) * kKiB + arena_mib * kMiB);
+      return 64 * kKiB + (suspended ? 0 : (2 * 1280 + 832) * kKiB + arena_mib * kMiB);
     }
     [[nodiscard]] bool admits(uid_t uid) const { return uid == owner || uid == kAdmin; }
   };

@@ -174,7 +174,7 @@ TEST_P(Replays, KeepAShrinkFromSpoilingThemUnlessItIsForced) {
     Graphs large = capture(512);
     EXPECT_THAT([&] { resize(16); },
                 ThrowsMessage<Error>(HasSubstr(
-                    "has captured all_reduce of 512 x 1024 float32, which needs 2.1 MiB")));
+                    "has captured all_reduce of 512 x 1024 float32, which needs 2.3 MiB")));
     EXPECT_FALSE(resize(16, false, true).objections().empty());
     EXPECT_EQ(replay(large), 3);
 
