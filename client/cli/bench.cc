@@ -25,63 +25,65 @@ std::size_t best_cut(const std::vector<double>& one_shot, const std::vector<doub
   return best;
 }
 
-void add_times(std::vector<Row>& rows, const Trial& trial, const Row& label) {
-  const std::vector<double> times = run_trial(trial);
-  for (std::size_t i = 0; i < times.size(); ++i) {
-    Row& row = rows.emplace_back(label);
-    row.insert(row.end(), {std::to_string(trial.tokens[i]), std::to_string(trial.hidden),
-                           trial.dtype, fmt::format("{:.1f}", times[i]), "correct"});
+void print_times(const Globals& globals, const std::vector<Trial>& trials) {
+  std::vector<Row> rows;
+  for (const Trial& trial : trials) {
+    const std::vector<double> times = run_trial(trial);
+    for (std::size_t i = 0; i < times.size(); ++i) {
+      rows.push_back({trial.launch, std::to_string(trial.world_size),
+                      std::to_string(trial.tokens[i]), std::to_string(trial.hidden), trial.dtype,
+                      fmt::format("{:.1f}", times[i]), "correct"});
+    }
   }
+  print_records(globals.json, "results",
+                {"launch", "ranks", "tokens", "hidden", "dtype", "latency_us", "result"},
+                std::move(rows));
 }
 
-void add_cutoff(std::vector<Row>& rows, Trial trial, const Row& label) {
-  std::ranges::sort(trial.tokens);
-  trial.algorithm = Algorithm::kOneShot;
-  const std::vector<double> one_shot = run_trial(trial);
-  trial.algorithm = Algorithm::kTwoShot;
-  const std::vector<double> two_shot = run_trial(trial);
-  const std::size_t cut = best_cut(one_shot, two_shot);
-  const std::int64_t row_bytes = trial.hidden * element_bytes(parse_dtype(trial.dtype));
-  for (std::size_t i = 0; i < trial.tokens.size(); ++i) {
-    Row& row = rows.emplace_back(label);
-    row.insert(row.end(),
-               {std::to_string(trial.tokens[i]), std::to_string(trial.tokens[i] * row_bytes),
-                fmt::format("{:.1f}", one_shot[i]), fmt::format("{:.1f}", two_shot[i]),
-                std::to_string(cut == 0 ? 0 : trial.tokens[cut - 1] * row_bytes)});
-  }
-}
-
-}  // namespace
-
-void bench(const Globals& globals, const BenchFlags& flags) {
-  const int usual_world_size = default_world_size(globals.client.socket);
-  Trial trial{globals.client, "",
-              flags.dtype,    flags.hidden,
-              flags.tokens,   flags.world_size > 0 ? flags.world_size : usual_world_size};
-  if (trial.tokens.empty() && flags.cutoff) trial.tokens = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512};
-  if (trial.tokens.empty()) trial.tokens = {1, 16, 128, 512};
-
+void print_cutoffs(const Globals& globals, const std::vector<Trial>& trials) {
   std::vector<Row> rows;
   std::string settings;
-  for (const std::string& launch : flags.launches) {
-    trial.launch = launch;
-    const Row label{launch, std::to_string(trial.world_size)};
-    flags.cutoff ? add_cutoff(rows, trial, label) : add_times(rows, trial, label);
-    const bool all_one_shot = flags.cutoff && rows.back().back() == rows.back().at(3);
+  for (Trial trial : trials) {
+    std::ranges::sort(trial.tokens);
+    trial.algorithm = Algorithm::kOneShot;
+    const std::vector<double> one_shot = run_trial(trial);
+    trial.algorithm = Algorithm::kTwoShot;
+    const std::vector<double> two_shot = run_trial(trial);
+    const std::size_t cut = best_cut(one_shot, two_shot);
+    const std::int64_t row_bytes = trial.hidden * element_bytes(parse_dtype(trial.dtype));
+    const std::int64_t cutoff_bytes = cut == 0 ? 0 : trial.tokens[cut - 1] * row_bytes;
+    for (std::size_t i = 0; i < trial.tokens.size(); ++i) {
+      rows.push_back({trial.launch, std::to_string(trial.world_size),
+                      std::to_string(trial.tokens[i]), std::to_string(trial.tokens[i] * row_bytes),
+                      fmt::format("{:.1f}", one_shot[i]), fmt::format("{:.1f}", two_shot[i]),
+                      std::to_string(cutoff_bytes)});
+    }
+    const bool all_one_shot = cutoff_bytes == trial.tokens.back() * row_bytes;
     settings +=
-        fmt::format("one_shot_max_bytes = {}  # for {} launch{}\n", rows.back().back(), launch,
+        fmt::format("one_shot_max_bytes = {}  # for {} launch{}\n", cutoff_bytes, trial.launch,
                     all_one_shot ? "; it is the largest size tried, so try more --tokens" : "");
-  }
-  if (!flags.cutoff) {
-    return print_records(globals.json, "results",
-                         {"launch", "ranks", "tokens", "hidden", "dtype", "latency_us", "result"},
-                         std::move(rows));
   }
   print_records(
       globals.json, "results",
       {"launch", "ranks", "tokens", "bytes", "one_shot_us", "two_shot_us", "one_shot_max_bytes"},
       std::move(rows));
   if (!globals.json) fmt::print("\n{}", settings);
+}
+
+}  // namespace
+
+void bench(const Globals& globals, const BenchFlags& flags) {
+  const int usual_world_size = default_world_size(globals.client.socket);
+  const int world_size = flags.world_size > 0 ? flags.world_size : usual_world_size;
+  std::vector<std::int64_t> tokens = flags.tokens;
+  if (tokens.empty() && flags.cutoff) tokens = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512};
+  if (tokens.empty()) tokens = {1, 16, 128, 512};
+
+  std::vector<Trial> trials;
+  trials.reserve(flags.launches.size());
+  for (const std::string& launch : flags.launches)
+    trials.push_back({globals.client, launch, flags.dtype, flags.hidden, tokens, world_size});
+  flags.cutoff ? print_cutoffs(globals, trials) : print_times(globals, trials);
 }
 
 }  // namespace commd::cli

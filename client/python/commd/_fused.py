@@ -12,6 +12,7 @@ from commd.stages import ExpertRows, Norm, Quantise, Quantised
 
 Stage = TypeVar("Stage")
 
+_MAX_RANK_TOKENS = 1 << 23
 _DEFAULT_LAYOUTS = {"fp8_group": "packed", "nvfp4": "128x4"}
 
 
@@ -90,14 +91,15 @@ def scattered_shape(shape: Sequence[int], counts: list[int], rank: int, ranks: i
     return [counts[rank] if counts else math.prod(shape[:-1]) // ranks, *shape[-1:]]
 
 
-def token_counts(counts: object, world_size: int, most: int = 1 << 23) -> list[int]:
+def token_counts(counts: object, world_size: int) -> list[int]:
     """Checked here as well, since they size the outputs."""
     if counts is None:
         return []
     numbers = _arguments.integers("counts", counts)
-    if len(numbers) != world_size or not all(0 <= number <= most for number in numbers):
+    if len(numbers) != world_size or not all(0 <= number <= _MAX_RANK_TOKENS for number in numbers):
         raise InvalidArgumentError(
-            f"counts {numbers} must be {world_size} numbers from 0 to {most}, one for each rank"
+            f"counts {numbers} must be {world_size} numbers from 0 to {_MAX_RANK_TOKENS}, "
+            "one for each rank"
         )
     return numbers
 
