@@ -58,9 +58,9 @@ def rank_main(rank, ranks, store, options):
         library=library, tp=tp, flashinfer=FlashInfer(library), vllm=Vllm(library)
     )
     rows = []
-    for cell in grid(ranks):
-        problems = [Problem(cell, rank, "cuda", seed) for seed in (1, 2)]
-        for name in options.patterns:
+    cells = {cell: [Problem(cell, rank, "cuda", seed) for seed in (1, 2)] for cell in grid(ranks)}
+    for name in options.patterns:
+        for cell, problems in cells.items():
             pattern = PATTERNS[name](cell, peers)
             for contender, variants in pattern.contenders().items():
                 result = measure(pattern, variants, cell, problems, library)

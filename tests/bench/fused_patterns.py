@@ -154,7 +154,11 @@ class Finalize(Norm):
         self.x = commd.ExpertRows(rows, row_map, weights)
 
     def contenders(self):
-        return super().contenders() | {"commd, unfused": commd_variants(self.o, self.unfused)}
+        contenders = super().contenders()
+        if self.x.row_map is not None:
+            contenders["commd, unfused"] = commd_variants(self.o, self.unfused)
+        peer = self.peers.flashinfer.expert_variants(self.cell, self.o, self.x, TOP_K)
+        return contenders | {"FlashInfer": peer}
 
     def call(self, **options):
         o = self.o
@@ -174,8 +178,25 @@ class Finalize(Norm):
             self.x.rows[self.x.row_map[:, k]] = problem.input * multiple
 
 
-PATTERNS = {"sum": Sum, "norm": Norm, "sandwich": Sandwich, "finalize": Finalize} | {
+class Dense(Finalize):
+    """The experts' rows give half of the problem's input, and a shared expert the other."""
+
+    def __init__(self, cell, peers):
+        super().__init__(cell, peers)
+        rows = self.x.rows.view(TOP_K, cell.tokens, cell.hidden)
+        weights = (self.x.weights.T / 2).contiguous()
+        self.x = commd.ExpertRows(rows, None, weights, self.o.input)
+
+    def load(self, problem):
+        Norm.load(self, problem)
+        self.x.shared.mul_(0.5)
+        for rows, multiple in zip(self.x.rows, self.multiples.tolist(), strict=True):
+            rows.copy_(problem.input * multiple)
+
+
+PATTERNS = {"sum": Sum, "norm": Norm, "sandwich": Sandwich} | {
     name + "+out" * keeps: functools.partial(Quantising, name, codes[keeps], keeps)
     for name, codes in [("fp8_static", (2, 4)), ("fp8_group", (8, 9)), ("fp8_token", (10, 11))]
     for keeps in (False, True)
 }
+PATTERNS |= {"dense": Dense, "finalize": Finalize}  # Last, since FlashInfer's finalize can hang.

@@ -79,17 +79,30 @@ class FlashInfer:
     def pattern_variants(self, cell, o, code, narrow=(None, None, None), group=0):
         """`narrow` is a quantising pattern's codes, scales and factor."""
         launch = getattr(self.library, f"flashinfer_pattern_{code}")
-        tensors = [o.input, o.residual, o.weight, o.out, o.residual_out, *narrow]
-        addresses = (ctypes.c_void_p * 8)(*(t if t is None else t.data_ptr() for t in tensors))
+        algorithms = [True, False] if cell.tokens > cell.ranks else [True]
+        return self._variants(launch, cell, o, o.input, narrow, group, algorithms)
+
+    def expert_variants(self, cell, o, x, top_k):
+        """Its MoE fusions have only one-shot. Its finalize takes weights of the rows' type."""
+        weights = x.weights if x.row_map is None else x.weights.to(x.rows.dtype)
+        others = weights, x.shared, x.row_map
+        return self._variants(
+            self.library.flashinfer_experts, cell, o, x.rows, others, top_k, [True]
+        )
+
+    def _variants(self, launch, cell, o, source, others, count, algorithms):
+        tensors = [source, o.residual, o.weight, o.out, o.residual_out, *others]
         sms = torch.cuda.get_device_properties(0).multi_processor_count
         sm_counts = sorted({sms // cell.ranks, 2 * sms // cell.ranks, sms})
-        algorithms = [True, False] if cell.tokens > cell.ranks else [True]
         for one_shot, sm_count, pdl in itertools.product(algorithms, sm_counts, [False, True]):
 
             def step(one_shot=one_shot, sm_count=sm_count, pdl=pdl):
                 self.library.flashinfer_set_sms(sm_count)
+                addresses = (ctypes.c_void_p * 8)(
+                    *(t if t is None else t.data_ptr() for t in tensors)
+                )
                 shape = [dist.get_rank(), cell.ranks, cell.tokens, cell.hidden]
-                options = [ctypes.c_float(EPS), group, ctypes.c_bool(one_shot), ctypes.c_bool(pdl)]
+                options = [ctypes.c_float(EPS), count, ctypes.c_bool(one_shot), ctypes.c_bool(pdl)]
                 check(launch(*pointers(self.table), *shape, addresses, *options, stream()))
 
             name = f"{'one' if one_shot else 'two'}-shot, {sm_count} SMs{', PDL' * pdl}"

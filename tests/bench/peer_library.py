@@ -16,7 +16,7 @@ PARTS = {
     "all_reduce": (["flashinfer.cu", "support.cu"], []),
     "fused": (
         [f"flashinfer.cu -DPATTERN={code}" for code in (0, 2, 4, 8, 9, 10, 11)]
-        + ["vllm.cu", "finalize.cu", "support.cu"],
+        + ["flashinfer_experts.cu", "vllm.cu", "finalize.cu", "support.cu"],
         [],
     ),
     "moe": (

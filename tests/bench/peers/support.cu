@@ -48,6 +48,10 @@ namespace flashinfer::trtllm_allreduce_fusion {
 int get_sm_count() { return flashinfer_sms; }
 }  // namespace flashinfer::trtllm_allreduce_fusion
 
+namespace flashinfer::trtllm_moe_allreduce_fusion {
+int get_sm_count() { return flashinfer_sms; }
+}  // namespace flashinfer::trtllm_moe_allreduce_fusion
+
 extern "C" void flashinfer_set_sms(int sms) { flashinfer_sms = sms; }
 
 extern "C" int launch_floor(const uint4* input, const uint4* residual, uint4* out,
