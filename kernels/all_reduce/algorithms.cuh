@@ -62,7 +62,7 @@ __device__ __forceinline__ void sum_in_rank_order(Round& round, Packet (&own)[kP
 #pragma unroll
         for (const Packet& packet : got[b]) all &= has_arrived(packet);
       });
-      if (!all) return false;
+      if (!together(all)) return false;
       for_batch([&](int b, Packet* piece) {
 #pragma unroll
         for (int i = 0; i < kPackets; ++i) {
@@ -117,6 +117,14 @@ struct OneShot {
                                                         const Share& share, Row row, int tile,
                                                         Own own) {
     typename Share::Tile values = own();
+    if (Share::kPackets > 1 && !Share::kRagged && round.world_size() == 2) {
+      // One addition has no order, and needs no FP32.
+      const auto other = share.take(round, round.packets(round.rank()) + row.place, tile);
+#pragma unroll
+      for (int i = 0; i < Share::kPackets; ++i)
+        values.at[i] = added<typename Share::Format>(values.at[i], other.at[i]);
+      return values;
+    }
     int count = 0;
     share.for_packets(tile, [&](int, int) { ++count; });
     if (count == 0) return values;

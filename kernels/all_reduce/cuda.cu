@@ -13,7 +13,7 @@ namespace {
 template <class Format>
 constexpr std::array kPlainOf{kAligned<Format, ReadInput, StoreSum>,
                               kRagged<Format, Ragged, ReadInput, StoreSum>,
-                              kAligned<Format, ReadInput, ResidualRmsNorm>,
+                              with_narrow<Format, ReadInput, ResidualRmsNorm>(),
                               kRagged<Format, Ragged, ReadInput, ResidualRmsNorm>};
 /// Indexed by DType.
 constexpr std::array kPlain{kPlainOf<BFloat16>, kPlainOf<Float16>, kPlainOf<Float32>};

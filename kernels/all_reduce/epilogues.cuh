@@ -1,7 +1,8 @@
 // What becomes of a summed row. An epilogue is called by a whole team with `sum(tile)`, which
 // waits for that tile of the sum. After the last of those it calls Round::sync(), only once if the
 // block streams, and it returns whether all went well. For a kOneTile share, load_early() comes
-// first. Some `threads` threads of the grid call pad(), for the outputs that belong to no row.
+// first, and one that kIsBrief leaves the barrier to its caller. Some `threads` threads of the grid
+// call pad(), for the outputs that belong to no row.
 #pragma once
 
 #include "kernels/all_reduce/row_totals.cuh"
@@ -11,6 +12,8 @@ namespace commd::gpu {
 template <class Share>
 class StoreSum {
  public:
+  static constexpr bool kIsBrief = true;
+
   __device__ StoreSum(const AllReduceArgs& args, const Share& share)
       : op_(args.op), share_(share) {}
 
@@ -18,7 +21,7 @@ class StoreSum {
   __device__ __forceinline__ bool operator()(Round& round, int row, Summed sum) const {
     for (int tile = share_.first_tile();; tile += share_.tile_step()) {
       share_.store(op_.output, row, tile, sum(tile));
-      if (share_.is_last(tile)) return round.sync();
+      if (share_.is_last(tile)) return Share::kOneTile || round.sync();
     }
   }
 
@@ -39,6 +42,8 @@ class ResidualRmsNorm {
   using Floats = Values<Format>;
 
  public:
+  static constexpr bool kIsBrief = false;
+
   __device__ ResidualRmsNorm(const AllReduceArgs& args, const Share& share)
       : op_(args.op), share_(share), totals_(args.plan, share) {}
 
@@ -71,7 +76,7 @@ class ResidualRmsNorm {
     const float scale = totals_.inverse_rms(op_.norm.eps);
     while (true) {
       share_.store(op_.output, row, tile, normalised(hidden, scale, weights));
-      if (Share::kOneTile || tile == share_.first_tile()) return true;
+      if (Share::kNarrow || tile == share_.first_tile()) return true;
       tile -= share_.tile_step();
       hidden = share_.load(op_.residual_out, row, tile);
       weights = load_weights(tile);
@@ -95,7 +100,7 @@ class ResidualRmsNorm {
     return Format::kPerWord == 2 && op_.norm.weight_dtype == DType::kFloat32;
   }
   [[nodiscard]] __device__ bool has_early_weight() const {
-    return Share::kOneTile && Share::kPackets == 1 && !wide_weight();
+    return Share::kOneTile && !Share::kRagged && !wide_weight();
   }
 
   [[nodiscard]] __device__ Weights load_weights(int tile) const {

@@ -48,35 +48,22 @@ __device__ float weight_of(const Experts& experts, Choice choice) {
 template <class Format, int kBatch, class Load>
 __device__ __forceinline__ Packet sum_expert_rows(const Experts& experts, int token, Choice choice,
                                                   int& bad_row, Load load) {
-  const auto next_lane = [](unsigned& lanes) {
-    const int lane = __ffs(static_cast<int>(lanes)) - 1;
-    lanes &= lanes - 1;
-    return lane;
-  };
+  static_assert(kWarpSize % kBatch == 0);
   Values<Format> sum{};
 #pragma unroll 1
-  for (int first = 0; first < experts.top_k; first += kWarpSize) {
-    if (first > 0) choice = read_choice<Format>(experts, token, first);
-    if (choice.is_bad(experts)) bad_row = choice.row;
-    if (__any_sync(~0U, choice.is_bad(experts))) return Packet::filled(kNanWord);
-#pragma unroll 1
-    for (unsigned unread = __ballot_sync(~0U, choice.row >= 0); unread != 0;) {
-      unsigned unadded = unread;
-      Packet rows[kBatch];
-#pragma unroll
-      for (Packet& row : rows) {
-        const int lane = next_lane(unread);
-        const int named = __shfl_sync(~0U, choice.row, lane);
-        row = load(lane < 0 ? -1 : named);
-      }
-      const float weight = weight_of<Format>(experts, choice);
-#pragma unroll
-      for (const Packet& row : rows) {
-        const int lane = next_lane(unadded);
-        const float named = __shfl_sync(~0U, weight, lane);
-        sum.add(row, lane < 0 ? 0 : named);
-      }
+  for (int first = 0; first < experts.top_k; first += kBatch) {
+    if (first % kWarpSize == 0) {
+      if (first > 0) choice = read_choice<Format>(experts, token, first);
+      if (choice.is_bad(experts)) bad_row = choice.row;
+      if (__any_sync(~0U, choice.is_bad(experts))) return Packet::filled(kNanWord);
     }
+    Packet rows[kBatch];
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) rows[k] = load(__shfl_sync(~0U, choice.row, first + k));
+    __syncwarp();  // Or the compiler saves registers by adding each row before it loads the next.
+    const float weight = choice.row < 0 ? 0 : weight_of<Format>(experts, choice);
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) sum.add(rows[k], __shfl_sync(~0U, weight, first + k));
   }
   return scaled<Format>(sum.rounded(), experts.scale);
 }

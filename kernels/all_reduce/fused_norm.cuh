@@ -14,7 +14,7 @@ class HeldRow {
 
  public:
   /// A variable of its own, or `values_` would go to memory with it.
-  using Room = Tile[Share::kOneTile ? 1 : kMostPackets / Share::kPackets];
+  using Room = Tile[Share::kNarrow ? 1 : kMostPackets / Share::kPackets];
 
   __device__ HeldRow(const Share& share, Room& room) : share_(share), room_(room) {}
 
@@ -56,6 +56,8 @@ class FusedNorm {
   using Floats = Values<Format>;
 
  public:
+  static constexpr bool kIsBrief = false;
+
   __device__ FusedNorm(const AllReduceArgs& args, const Share& share)
       : args_(args),
         op_(args.op),
@@ -65,7 +67,9 @@ class FusedNorm {
         quantiser_(args, share) {}
 
   __device__ void load_early() {
-    residual_ = share_.load_addend(op_.residual, share_.first_row(), share_.first_tile());
+    residual_ = swaps_loads()
+                    ? load_weights(op_.post_norm, share_.first_tile())
+                    : share_.load_addend(op_.residual, share_.first_row(), share_.first_tile());
     if (kEarlyWeights) weights_ = load_weights(first_norm(), share_.first_tile());
   }
 
@@ -80,10 +84,14 @@ class FusedNorm {
       if (!has_post_norm()) add_residual(row, tile, values);
       totals_.publish_squares(round, tile, values);
     });
-    if (!kEarlyWeights) weights_ = load_weights(first_norm(), share_.first_tile());
+    if (swaps_loads()) {
+      weights_ = residual_;
+      residual_ = share_.load_addend(op_.residual, row, share_.first_tile());
+    } else if (!kEarlyWeights) {
+      weights_ = load_weights(first_norm(), share_.first_tile());
+    }
     Tile next_weights{};
-    if (kEarlyWeights && has_post_norm())
-      next_weights = load_weights(op_.norm, share_.first_tile());
+    if (kBothWeights && has_post_norm()) next_weights = load_weights(op_.norm, share_.first_tile());
     totals_.collect(round);
     if (!round.sync()) return false;
 
@@ -96,11 +104,11 @@ class FusedNorm {
           weights_ = load_weights(op_.post_norm, tile);
         }
         normalise(op_.post_norm, scale, tile, values);
-        weights_ = kEarlyWeights ? next_weights : load_weights(op_.norm, tile);
+        weights_ = kBothWeights ? next_weights : load_weights(op_.norm, tile);
         add_residual(row, tile, values);
         if (has_norm()) totals_.publish_squares(round, tile, values);
       });
-      if (has_norm() && !meet_for_total(round)) return false;
+      if (has_norm() && !meet_for_total(round, row)) return false;
     }
     return !has_norm() || finish(round, row, held);
   }
@@ -112,7 +120,14 @@ class FusedNorm {
   __device__ void poison(int row) const { poison_normed_row<Format, Share::kOneTile>(args_, row); }
 
  private:
-  static constexpr bool kEarlyWeights = Share::kOneTile && Share::kPackets == 1;
+  // What there are registers for: both norms' weights, and the first's while the sum is awaited.
+  static constexpr bool kBothWeights = Share::kOneTile && !Share::kRagged;
+  static constexpr bool kEarlyWeights = kBothWeights && (Share::kPackets == 1 || !kSandwich);
+
+  /// Whether the post norm's weights come early in place of the residual, which is needed later.
+  [[nodiscard]] __device__ bool swaps_loads() const {
+    return kBothWeights && !kEarlyWeights && has_post_norm();
+  }
 
   [[nodiscard]] __device__ bool has_post_norm() const { return kSandwich && op_.post_norm.applies; }
   [[nodiscard]] __device__ bool has_norm() const { return !kSandwich || op_.norm.applies; }
@@ -125,15 +140,15 @@ class FusedNorm {
   }
 
   /// A barrier after the row's first. A streaming block's helpers do not come to it.
-  __device__ bool meet(Round& round) const {
+  __device__ bool meet(Round& round, int row) const {
     if (Share::kOneTile) return round.sync();
-    Round::sync_some(plan_.threads);
+    share_.sync_holders(row);
     return true;
   }
 
-  __device__ bool meet_for_total(Round& round) const {
+  __device__ bool meet_for_total(Round& round, int row) const {
     totals_.collect(round);
-    return meet(round);
+    return meet(round, row);
   }
 
   /// The last norm, and the quantiser.
@@ -147,44 +162,44 @@ class FusedNorm {
       normalise(op_.norm, scale, tile, values);
       if (!kQuantises || op_.output != nullptr) share_.store(op_.output, row, tile, values);
       if constexpr (kQuantises) {
-#pragma unroll
-        for (int i = 0; i < Share::kPackets; ++i) {
-          const int at = share_.packet(tile, i);
-          if (by_row) {
-            totals_.template publish<Largest>(round, at, quantiser_.largest_in(values.at[i]));
-          } else if (quantises() && !by_values) {
-            quantiser_.by_lanes(row, at, values.at[i]);
-          }
+        if (by_row) {
+          totals_.template publish<Largest>(round, tile, values, RowQuantiser<Share>::largest_in);
+        } else if (quantises() && !by_values) {
+          quantiser_.by_lanes(row, tile, values);
         }
       }
     });
 
-    const auto for_packets = [&](auto visit) {
-      held.pass([&](int tile, const Tile& values) {
-        share_.for_packets(tile, [&](int i, int at) { visit(at, values.at[i]); });
-      });
-    };
     if constexpr (Share::kRagged) {
-      if (by_values) quantiser_.by_values(row, for_packets, [&] { meet(round); });
+      const auto for_packets = [&](auto visit) {
+        held.pass([&](int tile, const Tile& values) {
+          share_.for_packets(tile, [&](int i, int at) { visit(at, values.at[i]); });
+        });
+      };
+      if (by_values) quantiser_.by_values(row, for_packets, [&] { meet(round, row); });
     }
     if (!by_row) return true;
-    if (!meet_for_total(round)) return false;
+    if (!meet_for_total(round, row)) return false;
     const quant::Scale row_scale = quant::row_scale(totals_.template read<Largest>());
-    for_packets(
-        [&](int at, const Packet& packet) { quantiser_.by_row(row, at, packet, row_scale); });
+    held.pass(
+        [&](int tile, const Tile& values) { quantiser_.by_row(row, tile, values, row_scale); });
     return true;
   }
 
   __device__ void add_residual(int row, int tile, Tile& values) const {
+    Tile residual = residual_;
+    if (kSandwich && op_.scaled) {
+      // What stands for a missing residual must keep its sign.
+      const float residual_scale = op_.residual == nullptr ? 1 : op_.residual_scale;
 #pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i) {
-      Packet residual = residual_.at[i];
-      if (kSandwich && op_.scaled) {
+      for (int i = 0; i < Share::kPackets; ++i) {
         values.at[i] = scaled<Format>(values.at[i], op_.input_scale);
-        if (op_.residual != nullptr) residual = scaled<Format>(residual, op_.residual_scale);
+        residual.at[i] = scaled<Format>(residual.at[i], residual_scale);
       }
-      values.at[i] = added<Format>(values.at[i], residual);
     }
+#pragma unroll
+    for (int i = 0; i < Share::kPackets; ++i)
+      values.at[i] = added<Format>(values.at[i], residual.at[i]);
     share_.store(op_.residual_out, row, tile, values);
   }
 
@@ -197,29 +212,38 @@ class FusedNorm {
     return weights;
   }
 
+  /// Each case runs straight through the tile, since a taken branch costs as much as a packet.
   __device__ void normalise(const Norm& norm, float scale, int tile, Tile& values) const {
-    share_.for_packets(tile, [&](int i, int at) {
-      Floats row = Floats::of(values.at[i]);
+    const auto apply = [&](auto weight_of) {
 #pragma unroll
-      for (float& value : row.at) value = __fmul_rn(value, scale);
-      if (!kSandwich || norm.weight != nullptr) {
-        Floats weight = Floats::of(weights_.at[i]);
-        if (is_wide(norm)) {
+      for (int i = 0; i < Share::kPackets; ++i) {
+        Floats row = Floats::of(values.at[i]);
+        const Floats weight = weight_of(i);
 #pragma unroll
-          for (int half = 0; half < Format::kPerWord; ++half) {
-            const Packet wide = share_.template load_common<Float32>(norm.weight, 2 * at + half);
-#pragma unroll
-            for (int e = 0; e < 4; ++e) weight.at[4 * half + e] = __uint_as_float(wide.words[e]);
-          }
-        }
-        if (op_.weight_bias != 0) {
-#pragma unroll
-          for (float& value : weight.at) value = __fadd_rn(op_.weight_bias, value);
-        }
-#pragma unroll
-        for (int e = 0; e < Floats::kCount; ++e) row.at[e] = __fmul_rn(row.at[e], weight.at[e]);
+        for (int e = 0; e < Floats::kCount; ++e)
+          row.at[e] = __fmul_rn(__fmul_rn(row.at[e], scale), weight.at[e]);
+        values.at[i] = row.rounded();
       }
-      values.at[i] = row.rounded();
+    };
+    if (!Share::kRagged && op_.weight_bias == 0 && (!kSandwich || norm.weight != nullptr))
+      return apply([&](int i) { return Floats::of(weights_.at[i]); });
+    // Missing weights were loaded as zeros. Adding -0 changes nothing.
+    const float bias =
+        norm.weight == nullptr ? 1 : (op_.weight_bias == 0 ? -0.0F : op_.weight_bias);
+    apply([&](int i) {
+      Floats weight = Floats::of(weights_.at[i]);
+      const int at = share_.packet(tile, i);
+      if (is_wide(norm) && norm.weight != nullptr && share_.holds(at)) {
+#pragma unroll
+        for (int half = 0; half < Format::kPerWord; ++half) {
+          const Packet wide = share_.template load_common<Float32>(norm.weight, 2 * at + half);
+#pragma unroll
+          for (int e = 0; e < 4; ++e) weight.at[4 * half + e] = __uint_as_float(wide.words[e]);
+        }
+      }
+#pragma unroll
+      for (float& value : weight.at) value = __fadd_rn(bias, value);
+      return weight;
     });
   }
 

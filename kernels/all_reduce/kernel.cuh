@@ -17,6 +17,7 @@ COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArg
   const Plan& plan = args.plan;
   const Row row = share.row(0);
   const bool has_row = share.has_row(0);
+  fetch_parameters(args);
   take_turn(args.round);
   // At any other time, there would be no registers for the epilogue's loads.
   constexpr bool kLoadsAtOnce = Method::kTrips == 1 && Prologue<Share>::kIsLight;
@@ -36,9 +37,11 @@ COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArg
                                                       static_cast<int>(threadIdx.x), plan.threads);
     }
     if constexpr (!kLoadsAtOnce) epilogue.load_early();
+    if constexpr (Epilogue<Share>::kIsBrief) round.glance_while_waiting();
     epilogue(round, row.index, [&](int tile) {
       const auto sum = Method::receive(plan, round, share, row, tile, [&] { return input; });
       round.release_dependents();
+      if constexpr (!Epilogue<Share>::kIsBrief) round.glance_at_peers();
       return sum;
     });
   } else if (round.ok() && blockIdx.y == 0) {
@@ -61,7 +64,7 @@ __device__ __forceinline__ void stream_rows(const Plan& plan, Round& round, cons
                                : typename Prologue::Started{};
   };
   // One-shot has little else to do, and so starts each load a step early.
-  constexpr bool kLoadsAhead = Method::kTrips == 1 && Prologue::kIsLight;
+  constexpr bool kLoadsAhead = Method::kTrips == 1 || sizeof(input) < sizeof(Packet);
   for (int step = 0; step < steps; ++step) {
     if (!kLoadsAhead && step > 0) input = load_input(step);
     if (share.has_row(step)) Method::send_row(plan, round, share, prologue, share.row(step), input);

@@ -16,21 +16,25 @@ struct KernelSet {
   std::array<Kernel, 2> stream;
   std::array<Kernel, 2> one_packet;
   Kernel two_packets;
+  std::array<Kernel, 2> narrow_stream = stream;
 
   [[nodiscard]] Kernel for_plan(const Plan& plan) const {
     const int two_shot = plan.algorithm == Algorithm::kTwoShot ? 1 : 0;
-    if (plan.only_tile_packets == 0) return stream.at(two_shot);
+    const bool narrow = plan.row_packets <= kStreamTilePackets * plan.threads;
+    if (plan.only_tile_packets == 0) return (narrow ? narrow_stream : stream).at(two_shot);
     return plan.only_tile_packets == 1 ? one_packet.at(two_shot) : two_packets;
   }
 
   [[nodiscard]] bool load() const {
-    return load_kernels(
-        std::array{stream[0], stream[1], one_packet[0], one_packet[1], two_packets});
+    return load_kernels(std::array{stream[0], stream[1], one_packet[0], one_packet[1], two_packets,
+                                   narrow_stream[0], narrow_stream[1]});
   }
 };
 
 template <class Format>
 using AlignedStream = Share<Format, Streamed, kStreamTilePackets, false>;
+template <class Format>
+using NarrowStream = Share<Format, Streamed, kStreamTilePackets, false, true>;
 template <class Format, class Access = Outlined>
 using RaggedStream = Share<Format, Access, 1, false>;
 
@@ -43,6 +47,14 @@ constexpr KernelSet kAligned = {
     all_reduce_one_tile<OneShot, Share<Format, Aligned, 2, true>, Prologue, Epilogue>};
 static_assert(most_tile_packets(Algorithm::kOneShot) == 2 &&
               most_tile_packets(Algorithm::kTwoShot) == 1);
+
+/// The same, and faster for rows of one tile.
+template <class Format, template <class> class Prologue, template <class> class Epilogue>
+constexpr KernelSet with_narrow(KernelSet wide = kAligned<Format, Prologue, Epilogue>) {
+  wide.narrow_stream = {all_reduce_streaming<OneShot, NarrowStream<Format>, Prologue, Epilogue>,
+                        all_reduce_streaming<TwoShot, NarrowStream<Format>, Prologue, Epilogue>};
+  return wide;
+}
 
 template <class Format, class Access, template <class> class Prologue,
           template <class> class Epilogue>

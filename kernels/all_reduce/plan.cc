@@ -87,13 +87,20 @@ bool try_one_tile(Plan& plan, int packets, int parts, int sm_budget, const GpuSh
   return true;
 }
 
+/// Two packets a thread are a little faster, but then a thread polls one peer at a time, and
+/// finalizes one packet at a time.
+int preferred_packets(const AllReduceOp& op, int world_size) {
+  return world_size <= 2 && op.experts.form == Experts::kNone ? 2 : 1;
+}
+
 /// One SM is slow to move a row to and from many peers. Sharing the row between blocks divides that
 /// time, for one more trip to L2 if there is a norm. It pays while there are few rows.
 bool try_split(Plan& plan, const AllReduceOp& op, int world_size, const GpuShare& share) {
   constexpr int kFewBlocks = 16;
-  const bool too_wide = plan.row_packets > 2 * kMaxBlockThreads;
+  int most_unsplit = totals_per_row(op) > 0 && world_size <= 8 ? kMaxBlockThreads : 0;
+  if (world_size <= 2) most_unsplit = preferred_packets(op, world_size) * kMaxBlockThreads;
   const int partials = ceil_div(plan.row_packets, kWarp) * std::max(totals_per_row(op), 1);
-  if (plan.algorithm != Algorithm::kOneShot || (world_size <= 2 && !too_wide) ||
+  if (plan.algorithm != Algorithm::kOneShot || plan.row_packets <= most_unsplit ||
       partials > Slot::kMaxSplitPartials || plan.odd_groups) {
     return false;
   }
@@ -105,9 +112,7 @@ bool try_split(Plan& plan, const AllReduceOp& op, int world_size, const GpuShare
   return false;
 }
 
-/// Two packets a thread are a little faster, but then a thread polls one peer at a time.
-bool try_whole_rows(Plan& plan, int world_size, int sm_budget, const GpuShare& share) {
-  const int preferred = world_size <= 2 ? 2 : 1;
+bool try_whole_rows(Plan& plan, int preferred, int sm_budget, const GpuShare& share) {
   return try_one_tile(plan, preferred, 1, sm_budget, share) ||
          try_one_tile(plan, 3 - preferred, 1, sm_budget, share);
 }
@@ -128,10 +133,8 @@ void plan_stream(Plan& plan, const AllReduceOp& op, int tile_packets, const GpuS
   const int rings = plan.rows <= plan.slot_rows ? plan.rows : plan.slot_rows / kRingTurns;
 
   // A budget counts blocks, and a step costs a barrier and a fence, so short rows then share them.
-  // There is only one spare barrier, so a team that needs it must be alone.
   const int teams = std::min(kStepPackets / plan.row_packets, kThreadsPerSm / team_threads);
-  const bool alone = op.post_norm.applies || totals_per_row(op) > 1 || plan.odd_groups;
-  if (plan.algorithm == Algorithm::kTwoShot && sm_budget > 0 && teams > 1 && !alone &&
+  if (plan.algorithm == Algorithm::kTwoShot && sm_budget > 0 && teams > 1 && !plan.odd_groups &&
       rings >= teams && plan.rows > max_blocks(teams * team_threads, sm_budget, share)) {
     plan.teams = teams;
   }
@@ -147,7 +150,7 @@ void plan_sum(Plan& plan, const AllReduceOp& op, const Group& group, const GpuSh
   if (plan.slot_rows < std::clamp(plan.rows, 1, kRingTurns))
     lay_out_slot(plan, op, Algorithm::kTwoShot, group);
   if (!try_split(plan, op, group.world_size, share) &&
-      !try_whole_rows(plan, group.world_size, op.sm_budget, share)) {
+      !try_whole_rows(plan, preferred_packets(op, group.world_size), op.sm_budget, share)) {
     plan_stream(plan, op, kStreamTilePackets, share);
   }
 }

@@ -46,42 +46,41 @@ class FinalizeInput {
   using Tile = Share::Tile;
 
  public:
-  struct Started {
-    Tile tile;  ///< The shared expert's, or the input.
-    Choice choice;
-  };
+  using Started = Choice;
   static constexpr bool kIsLight = false;
 
   __device__ FinalizeInput(const AllReduceArgs& args, const Share& share)
       : experts_(args.op.experts), plan_(args.plan), share_(share), plain_(args, share) {}
 
-  [[nodiscard]] __device__ Started start(int row, int tile) const {
-    if (!experts_.replace_input()) return {plain_.start(row, tile), {}};
-    return {share_.load_addend(experts_.shared, row, tile), read_choice<Format>(experts_, row, 0)};
+  [[nodiscard]] __device__ Choice start(int row, int /*tile*/) const {
+    return experts_.replace_input() ? read_choice<Format>(experts_, row, 0) : Choice{};
   }
 
-  __device__ __forceinline__ Tile finish(Round& round, int row, int tile, Started started) const {
+  __device__ __forceinline__ Tile finish(Round& round, int row, int tile, Choice choice) const {
     constexpr int kBatch = Share::kRagged ? 1 : (Share::kOneTile ? 8 : 4);
-    if (!experts_.replace_input()) return started.tile;
+    if (!experts_.replace_input()) return plain_.start(row, tile);
     int bad_row = -1;
-    // Rolled up, for the size of the code. The packets take turns at the front.
+    Tile values{};
+    // Rolled up, for the size of the code. Each packet pushes the last to the front.
     static_assert(Share::kPackets <= 2);
 #pragma unroll 1
     for (int i = 0; i < Share::kPackets; ++i) {
       const int at = share_.packet(tile, i);
-      const Packet routed =
-          sum_expert_rows<Format, kBatch>(experts_, row, started.choice, bad_row, [&](int named) {
-            return named >= 0 && share_.holds(at)
-                       ? share_.load_packet(share_.row_of(experts_.data, named), at)
-                       : Packet{};
-          });
-      const Packet input = added<Format>(routed, started.tile.at[0]);
-      started.tile.at[0] = started.tile.at[Share::kPackets - 1];
-      started.tile.at[Share::kPackets - 1] = input;
+      const auto load = [&](const std::byte* tensor, int index, bool wanted, std::uint32_t absent) {
+        return wanted && share_.holds(at) ? share_.load_packet(share_.row_of(tensor, index), at)
+                                          : Packet::filled(absent);
+      };
+      values.at[0] = values.at[Share::kPackets - 1];
+      const Packet shared =
+          load(experts_.shared, row, experts_.shared != nullptr, Format::kNegativeZero);
+      const Packet routed = sum_expert_rows<Format, kBatch>(
+          experts_, row, choice, bad_row,
+          [&](int named) { return load(experts_.data, named, named >= 0, 0); });
+      values.at[Share::kPackets - 1] = added<Format>(routed, shared);
     }
     if (bad_row != -1)
       round.refuse(FaultKind::kBadRow, only(round.rank()), experts_.first_token + row, bad_row);
-    return started.tile;
+    return values;
   }
 
   __device__ void keep(Round& round, Row row, int place, const Packet& sent) const {

@@ -12,6 +12,7 @@ namespace commd::gpu {
 template <class Share>
 class RowQuantiser {
   using Format = Share::Format;
+  using Tile = Share::Tile;
   using Floats = Values<Format>;
 
  public:
@@ -38,39 +39,29 @@ class RowQuantiser {
   }
 
   /// For one scale, or groups that are runs of lanes. The whole warp calls it.
-  __device__ __forceinline__ void by_lanes(int row, int at, const Packet& packet) const {
-    const int lanes = static_cast<int>(static_cast<unsigned>(quantiser_.group) / Floats::kCount);
-    std::uint32_t largest = 0;
-    if (quantiser_.has_groups()) {
-      largest = bits_of(largest_in(packet));
-#pragma unroll 1
-      for (int step = 1; step < lanes; step *= 2)
-        largest = max(largest, __shfl_xor_sync(~0U, largest, step));
+  __device__ __forceinline__ void by_lanes(int row, int tile, const Tile& packets) const {
+    if (quantiser_.format == NormQuantisation::kFp8Static) {
+      const float multiplier =
+          quant::multiplied_scale(NormQuantisation::kFp8Static, 0, factor_).multiplier;
+      store_tile<false>(row, tile, packets,
+                        [&](int, float value) { return __fmul_rn(value, multiplier); });
+    } else if (!is_fp4()) {
+      by_groups<NormQuantisation::kFp8Group>(row, tile, packets);
+    } else {
+      by_groups<NormQuantisation::kNvFp4>(row, tile, packets);
     }
-    if (!share_.holds(at)) return;
-    const quant::Scale scale = quant::multiplied_scale(quantiser_.format, largest, factor_);
-    Floats values = Floats::of(packet);
-#pragma unroll
-    for (float& value : values.at) value = __fmul_rn(value, scale.multiplier);
-    store_codes(row, at, is_fp4() ? Packet{{e2m1_codes(values.at)}} : e4m3_codes(values.at));
-    if (quantiser_.has_groups() && (at & (lanes - 1)) == 0)
-      args_.scale_grid.store(scales_of(row), at >> (__ffs(lanes) - 1), scale.stored);
   }
 
   /// For kFp8Token. One correction turns a product with the rounded reciprocal into the rounded
   /// quotient (Markstein). The signs are arranged so that a zero keeps its own.
-  __device__ __forceinline__ void by_row(int row, int at, const Packet& packet,
+  __device__ __forceinline__ void by_row(int row, int tile, const Tile& packets,
                                          quant::Scale scale) const {
-    if (!share_.holds(at)) return;
     const float divisor = fminf(float_of(scale.stored), FLT_MAX);
-    Floats values = Floats::of(packet);
-#pragma unroll
-    for (float& value : values.at) {
+    store_tile<false>(row, tile, packets, [&](int, float value) {
       const float product = __fmul_rn(value, scale.multiplier);
-      value = __fmaf_rn(-__fmaf_rn(product, divisor, -value), scale.multiplier, product);
-    }
-    store_codes(row, at, e4m3_codes(values.at));
-    if (at == 0) reinterpret_cast<std::uint32_t*>(quantiser_.scales)[token(row)] = scale.stored;
+      return __fmaf_rn(-__fmaf_rn(product, divisor, -value), scale.multiplier, product);
+    });
+    if (tile == 0) reinterpret_cast<std::uint32_t*>(quantiser_.scales)[token(row)] = scale.stored;
   }
 
   /// For any groups, some at a time. `for_packets(visit)` calls `visit(at, packet)` across the
@@ -106,7 +97,7 @@ class RowQuantiser {
       });
       meet();
       for_values([&](int index, int slot, float value) {
-        codes_of(row)[index] =
+        quantiser_.codes[std::int64_t{row} * args_.plan.row_elements + index] =
             static_cast<std::byte>(quant::to_e4m3(__fmul_rn(value, scale_of(slot).multiplier)));
       });
       for (auto slot = static_cast<int>(threadIdx.x); slot < slots; slot += threads)
@@ -122,7 +113,8 @@ class RowQuantiser {
 
   __device__ void poison(int row) const {
     constexpr std::uint32_t kNanBytes = 0xFFFFFFFF;
-    share_.for_row_packets([&](int at) { store_codes(row, at, Packet::filled(kNanBytes)); });
+    share_.for_row_packets(
+        [&](int at) { store_codes(is_fp4(), row, at, Packet::filled(kNanBytes)); });
 #pragma unroll 1
     for (auto column = static_cast<int>(threadIdx.x); column < args_.scale_grid.columns;
          column += args_.plan.threads) {
@@ -134,24 +126,65 @@ class RowQuantiser {
   [[nodiscard]] __device__ bool is_fp4() const {
     return quantiser_.format == NormQuantisation::kNvFp4;
   }
-  [[nodiscard]] __device__ int code_bytes(int values) const { return values >> (is_fp4() ? 1 : 0); }
   [[nodiscard]] __device__ int token(int row) const { return quantiser_.first_row + row; }
-  [[nodiscard]] __device__ std::byte* codes_of(int row) const {
-    return quantiser_.codes + std::int64_t{row} * code_bytes(args_.plan.row_elements);
-  }
   [[nodiscard]] __device__ std::byte* scales_of(int row) const {
     return quantiser_.scales + args_.scale_grid.row_offset(token(row));
   }
 
-  __device__ void store_codes(int row, int at, const Packet& codes) const {
+  template <NormQuantisation kFormat>
+  __device__ __forceinline__ void by_groups(int row, int tile, const Tile& packets) const {
+    const int lanes = static_cast<int>(static_cast<unsigned>(quantiser_.group) / Floats::kCount);
+    std::uint32_t largest[Share::kPackets];
+#pragma unroll
+    for (int i = 0; i < Share::kPackets; ++i) largest[i] = bits_of(largest_in(packets.at[i]));
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      // Past the group, a lane asks itself.
+#pragma unroll
+      for (std::uint32_t& bits : largest)
+        bits = max(bits, __shfl_xor_sync(~0U, bits, step & (lanes - 1)));
+    }
+    quant::Scale scales[Share::kPackets];
+#pragma unroll
+    for (int i = 0; i < Share::kPackets; ++i)
+      scales[i] = quant::multiplied_scale(kFormat, largest[i], factor_);
+    store_tile<kFormat == NormQuantisation::kNvFp4>(row, tile, packets, [&](int i, float value) {
+      return __fmul_rn(value, scales[i].multiplier);
+    });
+    if ((tile & (lanes - 1)) != 0) return;
+    std::byte* first = scales_of(row);
+    share_.for_packets(tile, [&](int i, int at) {
+      args_.scale_grid.store(first, at >> (__ffs(lanes) - 1), scales[i].stored);
+    });
+  }
+
+  /// Casts `scaled(i, value)` for each value of packet i.
+  template <bool kFp4, class Scaled>
+  __device__ __forceinline__ void store_tile(int row, int tile, const Tile& packets,
+                                             Scaled scaled) const {
+#pragma unroll
+    for (int i = 0; i < Share::kPackets; ++i) {
+      Floats values = Floats::of(packets.at[i]);
+#pragma unroll
+      for (float& value : values.at) value = scaled(i, value);
+      const Packet codes = kFp4 ? Packet{{e2m1_codes(values.at)}} : e4m3_codes(values.at);
+      if (share_.holds(share_.packet(tile, i)))
+        store_codes(kFp4, row, share_.packet(tile, i), codes);
+    }
+  }
+
+  __device__ __forceinline__ void store_codes(bool fp4, int row, int at,
+                                              const Packet& codes) const {
     const int first = at * Floats::kCount;
-    std::byte* to = codes_of(row) + code_bytes(first);
+    const int halvings = fp4 ? 1 : 0;
+    std::byte* to = quantiser_.codes + std::int64_t{row} * (args_.plan.row_elements >> halvings) +
+                    (first >> halvings);
     if constexpr (Share::kRagged) {
-      store_odd_bytes(to, code_bytes(min(Floats::kCount, args_.plan.row_elements - first)), codes);
+      store_odd_bytes(to, min(Floats::kCount, args_.plan.row_elements - first) >> halvings, codes);
     } else {
       static_assert(Floats::kCount == kPacketValues);
-      is_fp4() ? Share::Access::store_part(to, codes.words[0])
-               : Share::Access::store_part(to, codes.words[0], codes.words[1]);
+      fp4 ? Share::Access::store_part(to, codes.words[0])
+          : Share::Access::store_part(to, codes.words[0], codes.words[1]);
     }
   }
 

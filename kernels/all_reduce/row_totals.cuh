@@ -9,19 +9,23 @@ namespace commd::gpu {
 
 struct Sum {
   static __device__ float of(float a, float b) { return __fadd_rn(a, b); }
-  static __device__ float of_warp(float value) {
+  template <int kCount>
+  static __device__ void of_warp(float (&values)[kCount]) {
 #pragma unroll
-    for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
-      value = of(value, __shfl_xor_sync(~0U, value, distance));
-    return value;
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+#pragma unroll
+      for (float& value : values) value = of(value, __shfl_xor_sync(~0U, value, distance));
+    }
   }
 };
 
 /// Of magnitudes, with NaN above all.
 struct Largest {
   static __device__ float of(float a, float b) { return float_of(max(bits_of(a), bits_of(b))); }
-  static __device__ float of_warp(float value) {
-    return float_of(__reduce_max_sync(~0U, bits_of(value)));
+  template <int kCount>
+  static __device__ void of_warp(float (&values)[kCount]) {
+#pragma unroll
+    for (float& value : values) value = float_of(__reduce_max_sync(~0U, bits_of(value)));
   }
 };
 
@@ -47,32 +51,40 @@ class RowTotals {
     first_word_ = nth * count();
   }
 
-  /// `value` stands for the packet `at`.
-  template <class Total>
-  __device__ void publish(Round& round, int at, float value) const {
+  /// `value_of(packet)` stands for a packet of the tile.
+  template <class Total, class ValueOf>
+  __device__ __forceinline__ void publish(Round& round, int tile, const Share::Tile& packets,
+                                          ValueOf value_of) const {
     const int lane = static_cast<int>(threadIdx.x) % kWarpSize;
-    if (!share_.holds(at)) value = 0;
-    // Other blocks may share the row, and must not scale it by a total that has a hole in it.
-    value = Total::of_warp(round.ok() ? value : __uint_as_float(kNanWord));
-    if (!share_.holds(at - lane)) return;
-    if (!is_split()) {
-      if (lane == 0) partials_[at / kWarpSize] = value;
-    } else if (lane < plan_.parts) {
-      // Neither total has a sign, so neither is kEmptyWord.
-      auto& inbox = round.slot(round.rank()).partials[lane * gridDim.x + blockIdx.x];
-      store_shared(inbox[first_word_ + at / kWarpSize], __float_as_uint(value));
+    float values[Share::kPackets];
+#pragma unroll
+    for (int i = 0; i < Share::kPackets; ++i) {
+      values[i] = share_.holds(share_.packet(tile, i)) ? value_of(packets.at[i]) : 0;
+      // Other blocks may share the row, and must not scale it by a total that has a hole in it.
+      if (!round.ok()) values[i] = __uint_as_float(kNanWord);
+    }
+    Total::of_warp(values);
+#pragma unroll
+    for (int i = 0; i < Share::kPackets; ++i) {
+      const auto at = static_cast<unsigned>(share_.packet(tile, i));
+      if (!share_.holds(static_cast<int>(at) - lane)) continue;
+      if (!is_split()) {
+        if (lane == 0) partials_[at / kWarpSize] = values[i];
+      } else if (lane < plan_.parts) {
+        // Neither total has a sign, so neither is kEmptyWord.
+        auto& inbox = round.slot(round.rank()).partials[lane * gridDim.x + blockIdx.x];
+        store_shared(inbox[first_word_ + at / kWarpSize], __float_as_uint(values[i]));
+      }
     }
   }
 
   __device__ void publish_squares(Round& round, int tile, const Share::Tile& values) const {
-#pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i) {
+    publish<Sum>(round, tile, values, [](const Packet& packet) {
       float squares = 0;
 #pragma unroll
-      for (const float value : Floats::of(values.at[i]).at)
-        squares = __fmaf_rn(value, value, squares);
-      publish<Sum>(round, share_.packet(tile, i), squares);
-    }
+      for (const float value : Floats::of(packet).at) squares = __fmaf_rn(value, value, squares);
+      return squares;
+    });
   }
 
   __device__ void collect(Round& round) const {
@@ -80,18 +92,20 @@ class RowTotals {
     std::uint32_t& inbox =
         round.slot(round.rank()).partials[Round::block()][first_word_ + threadIdx.x];
     std::uint32_t bits = kEmptyWord;
-    round.wait([&] { return (bits = load_shared(inbox)) != kEmptyWord; });
+    round.wait([&] { return together((bits = load_shared(inbox)) != kEmptyWord); });
     partials_[threadIdx.x] = __uint_as_float(bits);
     store_shared(inbox, kEmptyWord);
   }
 
   template <class Total>
   [[nodiscard]] __device__ float read() const {
-    float total = 0;
+    const int lane = static_cast<int>(threadIdx.x) % kWarpSize;
+    float total[1] = {lane < count() ? partials_[lane] : 0};
 #pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x) % kWarpSize; i < count(); i += kWarpSize)
-      total = Total::of(total, partials_[i]);
-    return Total::of_warp(total);
+    for (int i = lane + kWarpSize; i < count(); i += kWarpSize)
+      total[0] = Total::of(total[0], partials_[i]);
+    Total::of_warp(total);
+    return total[0];
   }
 
   [[nodiscard]] __device__ float inverse_rms(float eps) const {

@@ -29,7 +29,7 @@ __device__ __forceinline__ Packet take_packet(Round& round, Packet* inbox) {
   Packet packet;
   round.wait([&] {
     packet = peek(inbox);
-    return has_arrived(packet);
+    return together(has_arrived(packet));
   });
   erase(inbox);
   return packet;
@@ -38,14 +38,17 @@ __device__ __forceinline__ Packet take_packet(Round& round, Packet* inbox) {
 /// A team's share of the call. A thread walks a row in tiles of kPackets packets, a team's
 /// width apart; a tile is named by the index of its first packet.
 ///
-/// With kOneTile the whole share is one tile of one row, and every loop over it compiles away.
-template <class FormatType, class AccessType, int kTilePackets, bool kIsOneTile>
+/// With kNarrow a row is one tile, and every loop over it compiles away. With kOneTile, that row is
+/// also the whole share.
+template <class FormatType, class AccessType, int kTilePackets, bool kIsOneTile,
+          bool kIsNarrow = kIsOneTile>
 class Share {
  public:
   using Format = FormatType;
   using Access = AccessType;
   static constexpr int kPackets = kTilePackets;
   static constexpr bool kOneTile = kIsOneTile;
+  static constexpr bool kNarrow = kIsNarrow;
   static constexpr bool kRagged = !std::is_same_v<typename Access::Reused, Aligned>;
   /// A ragged kernel stands in for those of either tile size.
   static constexpr bool kMaySplit = kOneTile && (kPackets == 1 || kRagged);
@@ -81,7 +84,7 @@ class Share {
   [[nodiscard]] __device__ int tile_step() const { return kPackets * plan_.threads; }
   /// The same for all threads of the block, some of which may have no packet left in the tile.
   [[nodiscard]] __device__ bool is_last(int tile) const {
-    return kOneTile || tile - static_cast<int>(threadIdx.x) + tile_step() >= end();
+    return kNarrow || tile - static_cast<int>(threadIdx.x) + tile_step() >= end();
   }
   [[nodiscard]] __device__ bool holds(int packet) const { return packet < end(); }
   [[nodiscard]] __device__ int packet(int tile, int i) const { return tile + i * plan_.threads; }
@@ -141,10 +144,15 @@ class Share {
       values = {};
       for_packets(tile, [&](int i, int at) { values.at[i] = peek(inbox + at); });
       for_packets(tile, [&](int i, int) { all &= has_arrived(values.at[i]); });
-      return all;
+      return together(all);
     });
     for_packets(tile, [&](int, int at) { erase(inbox + at); });
     return values;
+  }
+
+  /// A barrier for those who hold tiles of this row, or of the block's others in the same turn.
+  __device__ void sync_holders(int row) const {
+    Round::sync_some(plan_.threads * min(plan_.teams, plan_.rows - (row - team_)));
   }
 
   /// Calls `visit(row)` for each of the team's rows.

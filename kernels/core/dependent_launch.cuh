@@ -12,6 +12,17 @@ __device__ inline void wait_for_earlier_kernels() {
 #endif
 }
 
+/// Brings a kernel's parameter into the constant cache, while the kernel ahead is still running.
+template <class Args>
+__device__ void fetch_parameters(const Args& args) {
+  constexpr unsigned kLineWords = 16;
+  unsigned any = 0;
+#pragma unroll
+  for (unsigned at = 0; at < sizeof(Args) / 4; at += kLineWords)
+    any |= reinterpret_cast<const unsigned*>(&args)[at];
+  if (any == 0) __nanosleep(0);  // A use, or the loads would be dropped.
+}
+
 /// The next kernel may start once every block has called this or exited.
 __device__ inline void release_later_kernels() {
 #if __CUDA_ARCH__ >= 900

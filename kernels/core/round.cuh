@@ -81,6 +81,15 @@ class Round {
     }
   }
 
+  /// Starts to read the peers' greetings. If they are there, meet_peers() makes no trip to L2.
+  __device__ void glance_at_peers() {
+    if (is_envoy()) glanced_ = slot(rank()).headers[threadIdx.x].copy();
+    has_glanced_ = true;
+  }
+
+  /// The same with every later poll of wait(), for a kernel that ends when its data has come.
+  __device__ void glance_while_waiting() { glances_ = true; }
+
   /// Waits for every peer's greeting, and checks that it makes the same call. Every block does this
   /// once, and the next sync() spreads the result; until then a mismatch only spoils outputs that
   /// will be poisoned. A late, lost or mistaken rank is found and named here, so at least one block
@@ -90,7 +99,8 @@ class Round {
     const Header& header = slot(rank()).headers[threadIdx.x];
     const Waiter self = waiter(args_);
     Signature other{};
-    const bool arrived = spin_until([&] { return header.read(self.operation, other); },
+    const bool arrived = (has_glanced_ && glanced_.is_of(self.operation, other)) ||
+                         spin_until([&] { return header.read(self.operation, other); },
                                     [this](unsigned) { return judge(args_); });
     if (arrived && other == self.signature) return;
     if (arrived) raise_mismatch(args_, other.shape, other.call);
@@ -112,7 +122,11 @@ class Round {
              waited_ns <
                  static_cast<std::int64_t>(load_shared(group.status->ranks[rank()].timeout_ns));
     };
-    if (!spin_until(ready, patient)) failed_ = true;
+    const auto poll = [&] {
+      if (glances_) glance_at_peers();
+      return ready();
+    };
+    if (!spin_until(poll, patient)) failed_ = true;
   }
 
   /// Fails the operation for what this thread has found. The next sync() tells the block.
@@ -300,6 +314,10 @@ class Round {
   const RoundArgs& args_;
   std::byte* slots_;  // Rank 0's slot for this operation.
   bool failed_;
+  // These cost nothing in a kernel that never glances.
+  bool glances_ = false;
+  bool has_glanced_ = false;
+  Header glanced_{};
 };
 
 }  // namespace commd::gpu

@@ -127,12 +127,19 @@ struct alignas(16) Header {
     store_shared(call, Tagged::make(operation, signature.call));
   }
 
+  [[nodiscard]] COMMD_HOST_DEVICE Header copy() const {
+    return {load_shared(shape), load_shared(call)};
+  }
+
+  /// Of a copy(): whether it is the whole header of `operation`.
+  COMMD_HOST_DEVICE bool is_of(std::uint64_t operation, Signature& signature) const {
+    signature = {Tagged::payload(shape), Tagged::payload(call)};
+    return Tagged::lead(shape, operation) == 0 && Tagged::lead(call, operation) == 0;
+  }
+
   /// False until the whole header of `operation` is there.
   COMMD_HOST_DEVICE bool read(std::uint64_t operation, Signature& signature) const {
-    const std::uint64_t first = load_shared(shape);
-    const std::uint64_t second = load_shared(call);
-    signature = {Tagged::payload(first), Tagged::payload(second)};
-    return Tagged::lead(first, operation) == 0 && Tagged::lead(second, operation) == 0;
+    return copy().is_of(operation, signature);
   }
 };
 

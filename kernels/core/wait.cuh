@@ -93,6 +93,10 @@ __device__ inline bool may_pass_guard(Gate& gate, StatusPage& status, const Wait
   return false;
 }
 
+/// For a poll: whether all the lanes that make it side by side are ready. Lanes that left a wait
+/// one by one would stay apart, and the warp would run all that follows several times.
+__device__ __forceinline__ bool together(bool ready) { return __all_sync(__activemask(), ready); }
+
 /// Polls until `ready()`. False if `patient(polls)`, which is asked now and then, says to stop.
 template <class Ready, class Patient>
 __device__ __forceinline__ bool spin_until(Ready ready, Patient patient) {

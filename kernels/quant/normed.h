@@ -34,6 +34,13 @@ struct ScaleGrid {
   ScaleLayout layout = ScaleLayout::kLinear;
   int columns = 0;
   int rows = 0;
+  // What follows from those, so that a kernel finds a scale's place with no branch.
+  int row_mask = layout == ScaleLayout::kPacked ? 0 : tile_rows() - 1;
+  int row_bytes =
+      layout == ScaleLayout::kLinear ? columns : 4 * (layout == ScaleLayout::kPacked ? 1 : words());
+  int inner_row_bytes = layout == ScaleLayout::kTiled128x4 ? 16 : 4;
+  int word_stride = layout == ScaleLayout::kPacked ? padded_rows() : tile_rows();
+  int padded_column = layout == ScaleLayout::kLinear || columns % 4 == 0 ? -1 : columns - 1;
 
   [[nodiscard]] COMMD_HOST_DEVICE int words() const { return ceil_div(columns, 4); }
 
@@ -48,19 +55,16 @@ struct ScaleGrid {
   }
 
   [[nodiscard]] COMMD_HOST_DEVICE std::int64_t row_offset(int row) const {
-    if (layout == ScaleLayout::kLinear) return std::int64_t{row} * columns;
-    if (layout == ScaleLayout::kPacked) return std::int64_t{row} * 4;
-    const int inner = row & (tile_rows() - 1);
-    const int word = layout == ScaleLayout::kTiled8x4 ? inner : (inner & 31) * 4 + (inner >> 5);
-    return 4 * (std::int64_t{row - inner} * words() + word);
+    const int inner = row & row_mask;
+    return std::int64_t{row - inner} * row_bytes +
+           ((inner & 31) * inner_row_bytes + (inner >> 5) * 4);
   }
 
   /// `row` is the scales' address plus a row_offset(). The last column also pads its word.
   COMMD_HOST_DEVICE void store(std::byte* row, int column, std::uint32_t scale) const {
-    const std::int64_t stride = layout == ScaleLayout::kPacked ? padded_rows() : tile_rows();
-    std::byte* word = row + (column & ~3) * stride;
+    std::byte* word = row + std::int64_t{column & ~3} * word_stride;
     word[column & 3] = static_cast<std::byte>(scale);
-    if (column + 1 < columns || layout == ScaleLayout::kLinear) return;
+    if (column != padded_column) return;
     COMMD_NO_UNROLL
     for (int spare = (column & 3) + 1; spare < 4; ++spare) word[spare] = std::byte{0};
   }

@@ -13,6 +13,7 @@ import torch.distributed._symmetric_memory as symmetric
 from cell import EPS, MAX_HIDDEN, MAX_TOKENS, Operands
 
 MAX_BYTES = MAX_TOKENS * MAX_HIDDEN * 2
+PDL_MODES = ("", ", PDL", ", PDL with an early release")
 
 
 @dataclasses.dataclass
@@ -22,6 +23,7 @@ class Variant:
     step: Callable[[], None]
     # Part of the name of a kernel that deadlocks unless every rank's blocks are resident.
     spinning_kernel: str | None = None
+    resident_grids: int = 1  # Of each rank.
     computes_result: bool = True
 
 
@@ -79,22 +81,24 @@ class FlashInfer:
     def pattern_variants(self, cell, o, code, narrow=(None, None, None), group=0):
         """`narrow` is a quantising pattern's codes, scales and factor."""
         launch = getattr(self.library, f"flashinfer_pattern_{code}")
-        algorithms = [True, False] if cell.tokens > cell.ranks else [True]
-        return self._variants(launch, cell, o, o.input, narrow, group, algorithms)
+        modes = [(True, 0), (True, 1)] + [(True, 2)] * (cell.tokens <= 16)
+        modes += [(False, 0), (False, 1)] * (cell.tokens > cell.ranks)
+        return self._variants(launch, cell, o, o.input, narrow, group, modes)
 
     def expert_variants(self, cell, o, x, top_k):
         """Its MoE fusions have only one-shot. Its finalize takes weights of the rows' type."""
         weights = x.weights if x.row_map is None else x.weights.to(x.rows.dtype)
         others = weights, x.shared, x.row_map
         return self._variants(
-            self.library.flashinfer_experts, cell, o, x.rows, others, top_k, [True]
+            self.library.flashinfer_experts, cell, o, x.rows, others, top_k, [(True, 0), (True, 1)]
         )
 
-    def _variants(self, launch, cell, o, source, others, count, algorithms):
+    def _variants(self, launch, cell, o, source, others, count, modes):
+        """A mode is whether it is one-shot, and one of PDL_MODES."""
         tensors = [source, o.residual, o.weight, o.out, o.residual_out, *others]
         sms = torch.cuda.get_device_properties(0).multi_processor_count
         sm_counts = sorted({sms // cell.ranks, 2 * sms // cell.ranks, sms})
-        for one_shot, sm_count, pdl in itertools.product(algorithms, sm_counts, [False, True]):
+        for (one_shot, pdl), sm_count in itertools.product(modes, sm_counts):
 
             def step(one_shot=one_shot, sm_count=sm_count, pdl=pdl):
                 self.library.flashinfer_set_sms(sm_count)
@@ -102,11 +106,11 @@ class FlashInfer:
                     *(t if t is None else t.data_ptr() for t in tensors)
                 )
                 shape = [dist.get_rank(), cell.ranks, cell.tokens, cell.hidden]
-                options = [ctypes.c_float(EPS), count, ctypes.c_bool(one_shot), ctypes.c_bool(pdl)]
+                options = [ctypes.c_float(EPS), count, ctypes.c_bool(one_shot), pdl]
                 check(launch(*pointers(self.table), *shape, addresses, *options, stream()))
 
-            name = f"{'one' if one_shot else 'two'}-shot, {sm_count} SMs{', PDL' * pdl}"
-            yield Variant(name, o, step, spinning_kernel="allreduce_fusion_kernel")
+            name = f"{'one' if one_shot else 'two'}-shot, {sm_count} SMs{PDL_MODES[pdl]}"
+            yield Variant(name, o, step, "allreduce_fusion_kernel", resident_grids=max(pdl, 1))
 
 
 class TorchSymmetric:

@@ -26,7 +26,8 @@ def capture(variant, steps, library):
     blocks = None
     if variant.spinning_kernel:
         handle = ctypes.c_void_p(graph.raw_cuda_graph())
-        blocks = library.fit_graph(handle, variant.spinning_kernel.encode(), dist.get_world_size())
+        grids = dist.get_world_size() * variant.resident_grids
+        blocks = library.fit_graph(handle, variant.spinning_kernel.encode(), grids)
         if blocks == 0:
             raise RuntimeError(f"{variant.name}: cannot fit every rank's grid on the GPU")
     graph.instantiate()

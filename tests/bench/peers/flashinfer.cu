@@ -28,9 +28,11 @@ struct Tensors {
   float* factor;
 };
 
+/// `pdl_mode` is 0 for none, 1 to release the next kernel at the end, or 2 at the start.
 extern "C" int NAME_OF(PATTERN)(void** workspace, int rank, int ranks, int tokens, int hidden,
                                 const Tensors* tensors, float eps, int group, bool one_shot,
-                                bool pdl, cudaStream_t stream) {
+                                int pdl_mode, cudaStream_t stream) {
+  const bool pdl = pdl_mode > 0;
   constexpr auto kPattern = static_cast<fusion::AllReduceFusionPattern>(PATTERN);
   fusion::AllReduceFusionParams<__nv_bfloat16> params{};
   params.nranks = ranks;
@@ -50,6 +52,7 @@ extern "C" int NAME_OF(PATTERN)(void** workspace, int rank, int ranks, int token
   params.rms_gamma = tensors->weight;
   params.rms_eps = eps;
   params.use_oneshot = one_shot;
+  params.trigger_completion_at_end = pdl_mode < 2;
   params.stream = stream;
   params.pattern = kPattern;
   // Without FP32 accumulation, which is its default and its faster setting.

@@ -11,20 +11,18 @@ using std::min;  // nvcc has a global one for host code.
 
 #include <flashinfer/comm/trtllm_moe_allreduce_fusion.cuh>
 
-namespace {
-
 namespace fusion = flashinfer::trtllm_moe_allreduce_fusion;
 using Value = __nv_bfloat16;
 
 /// As gpu_contenders.py lays them out. Without `row_map`, the rows are dense.
-struct Tensors {
+struct ExpertTensors {
   void *rows, *residual, *weight, *out, *residual_out, *weights, *shared;
   int* row_map;
 };
 
 template <int kRanks>
-int launch(const fusion::AllReduceFusionParams<Value>& common, const Tensors& tensors, int top_k,
-           bool pdl) {
+static int launch(const fusion::AllReduceFusionParams<Value>& common, const ExpertTensors& tensors,
+                  int top_k, bool pdl) {
   if (tensors.row_map == nullptr) {
     return fusion::moereduction_allreduce_fusion_kernel_launcher<Value, kRanks, false, true, true,
                                                                  false>(
@@ -34,12 +32,11 @@ int launch(const fusion::AllReduceFusionParams<Value>& common, const Tensors& te
       {common, top_k, tensors.weights, tensors.shared, tensors.row_map}, pdl);
 }
 
-}  // namespace
-
 extern "C" int flashinfer_experts(void** workspace, int rank, int ranks, int tokens, int hidden,
-                                  const Tensors* tensors, float eps, int top_k, bool /*one_shot*/,
-                                  bool pdl, cudaStream_t stream) {
+                                  const ExpertTensors* tensors, float eps, int top_k,
+                                  bool /*one_shot*/, int pdl, cudaStream_t stream) {
   fusion::AllReduceFusionParams<Value> params{};
+  spdlog::set_level(spdlog::level::err);  // It warns at every launch of over 128 tokens.
   params.nranks = ranks;
   params.rank = rank;
   params.size = tokens * hidden;
@@ -52,7 +49,7 @@ extern "C" int flashinfer_experts(void** workspace, int rank, int ranks, int tok
   params.rms_gamma = tensors->weight;
   params.rms_eps = eps;
   params.stream = stream;
-  if (ranks == 2) return launch<2>(params, *tensors, top_k, pdl);
-  if (ranks == 4) return launch<4>(params, *tensors, top_k, pdl);
-  return ranks == 8 ? launch<8>(params, *tensors, top_k, pdl) : cudaErrorInvalidValue;
+  if (ranks == 2) return launch<2>(params, *tensors, top_k, pdl != 0);
+  if (ranks == 4) return launch<4>(params, *tensors, top_k, pdl != 0);
+  return ranks == 8 ? launch<8>(params, *tensors, top_k, pdl != 0) : cudaErrorInvalidValue;
 }

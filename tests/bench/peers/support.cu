@@ -62,10 +62,10 @@ extern "C" int launch_floor(const uint4* input, const uint4* residual, uint4* ou
   return cudaGetLastError();
 }
 
-/// The peers' kernels wait for each other with no deadline, so all ranks' blocks must fit on the
+/// The peers' kernels wait for each other with no deadline, so `grids` of them must fit on the
 /// GPU together. This trims each kernel whose name contains `name` to the most that do; all of them
 /// stride by their grid. Returns the blocks that such a kernel is left with, or 0 on failure.
-extern "C" unsigned fit_graph(CUgraph graph, const char* name, unsigned ranks) {
+extern "C" unsigned fit_graph(CUgraph graph, const char* name, unsigned grids) {
   std::size_t count = 0;
   cuGraphGetNodes(graph, nullptr, &count);
   std::vector<CUgraphNode> nodes(count);
@@ -83,7 +83,7 @@ extern "C" unsigned fit_graph(CUgraph graph, const char* name, unsigned ranks) {
     CUkernelNodeAttrValue value{};
     cuGraphKernelNodeGetAttribute(node, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &value);
     const unsigned cluster = std::max(value.clusterDim.x, 1U);
-    const unsigned share = resident_blocks(params, function, cluster) / ranks / cluster * cluster;
+    const unsigned share = resident_blocks(params, function, cluster) / grids / cluster * cluster;
     blocks = std::min(params.gridDimX, share);
     if (blocks == params.gridDimX) continue;
     params.gridDimX = blocks;
