@@ -24,12 +24,14 @@ class OpBuilder {
             .hidden = 1} {}
 
   void take_input(const Tensor& input) {
+    take_dtype(input);
     set_sizes(input.tokens, input.hidden);
     op_.input = rows("input", input, op_.input_range().count);
   }
 
   /// A dense input without weights tells its token count only through `all_tokens`.
   void take_input(const ExpertRows& input, std::int64_t all_tokens) {
+    take_dtype(input.rows);
     Experts& experts = op_.experts;
     experts.scale = input.scale;
     experts.data =
@@ -102,6 +104,10 @@ class OpBuilder {
            op_.gathers() ? "this rank's count is" : "the counts add up to",
            op_.input_range().count);
     }
+  }
+
+  void take_dtype(const Tensor& input) {
+    if (site_.any_dtype && input.dtype <= DType::kFloat32) op_.dtype = input.dtype;
   }
 
   [[nodiscard]] std::int64_t equal_share(std::int64_t tokens) const {
@@ -181,8 +187,8 @@ class OpBuilder {
                   std::optional<std::int64_t> hidden = {}) const {
     require_device(name, tensor, site_.device);
     if (tensor.dtype != op_.dtype) {
-      fail(kBad, "{} is {}, but the buffer is for {}", name, name_of(tensor.dtype),
-           name_of(op_.dtype));
+      fail(kBad, "{} is {}, but the {} is for {}", name, name_of(tensor.dtype),
+           site_.any_dtype ? "call" : "buffer", name_of(op_.dtype));
     }
     return data_of(name, tensor, tokens, hidden.value_or(op_.hidden));
   }

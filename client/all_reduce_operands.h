@@ -16,6 +16,7 @@ struct AllReduceSite {
   int rank;
   int world_size;
   std::optional<std::int64_t> one_shot_max_bytes;
+  bool any_dtype = false;
 };
 
 /// What every call has. Only a gather or a scatter has counts.

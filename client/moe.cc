@@ -41,6 +41,9 @@ Tensor MoeHandle::rows_in_use() const { return part_of(*this, offsetof(HandleHea
 Tensor MoeHandle::rank_rows() const {
   return part_of(*this, offsetof(HandleHead, rank_rows) / 4, world_size);
 }
+Tensor MoeHandle::rank_tokens() const {
+  return part_of(*this, offsetof(HandleHead, rank_tokens) / 4, world_size);
+}
 Tensor MoeHandle::expert_rows() const {
   return part_of(*this, counts_layout(*this).expert_rows, local_experts(*this));
 }

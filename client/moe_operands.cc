@@ -51,9 +51,9 @@ class Builder {
     op.layout = arrangement.layout;
     op.max_tokens = checked_size(
         "max_tokens", arrangement.max_tokens.value_or(site_.shape.max_tokens), 1, kMaxMoeTokens);
-    require_capacity(op.max_tokens, site_.shape.max_tokens, "max_tokens");
     op.alignment = checked_size("alignment", arrangement.alignment, 1, kMaxAlignment);
     if (op.kind == OpKind::kCountRows) return;
+    require_capacity(op.max_tokens, site_.shape.max_tokens, "max_tokens");
     op.rows = checked_size("the number of rows", arrangement.rows.value_or(worst_case_rows(op)), 0,
                            HandleLayout::kRepeat - 1);
   }

@@ -11,6 +11,7 @@ Rank::Rank(const AttachParameters& parameters)
     : attachment_(parameters),
       device_(parameters.backend == Backend::kHost ? kHostDevice : memory().device),
       group_id_(attachment_.membership.group_id()),
+      any_dtype_(parameters.options.any_dtype),
       while_waiting_(parameters.options.while_waiting),
       turnstile_(Capacity::of(attachment_.membership)),
       watchdog_(
@@ -61,8 +62,12 @@ MoeSite Rank::site(const Capacity& capacity) const {
 }
 
 AllReduceSite Rank::all_reduce_site(const Capacity& capacity) const {
-  return {capacity.shape.dtype, device_, memory().group.rank, memory().group.world_size,
-          capacity.shape.one_shot_max_bytes};
+  return {capacity.shape.dtype,
+          device_,
+          memory().group.rank,
+          memory().group.world_size,
+          capacity.shape.one_shot_max_bytes,
+          any_dtype_};
 }
 
 /// This runs even if the buffer has failed, since it is what poisons the outputs. False if a reset

@@ -141,6 +141,7 @@ class Rank {
   Attachment attachment_;
   const int device_;
   const std::uint64_t group_id_;
+  const bool any_dtype_;
   const std::function<void()> while_waiting_;
   std::mutex launch_mutex_;
   std::optional<Hook> hook_;

@@ -17,7 +17,7 @@ endif()
 # With <build>/python on PYTHONPATH, the package imports from the build tree.
 set(package ${PROJECT_BINARY_DIR}/python/commd)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/commd commd/*.py)
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/commd commd/*.py)
 foreach(module ${modules})
   configure_file(commd/${module} ${package}/${module} COPYONLY)
 endforeach()

@@ -113,7 +113,8 @@ void count_tokens(MoeBuffer& buffer, const nb::list& routes, const nb::list& cou
 /// Where one of a handle's counts starts and ends among its words.
 std::tuple<std::int64_t, std::int64_t> find_counts(const MoeHandle& handle, int which) {
   constexpr std::array kParts{&MoeHandle::rows_in_use, &MoeHandle::rank_rows,
-                              &MoeHandle::expert_rows, &MoeHandle::expert_offsets};
+                              &MoeHandle::expert_rows, &MoeHandle::expert_offsets,
+                              &MoeHandle::rank_tokens};
   const Tensor part = (handle.*kParts.at(which))();
   const std::int64_t first =
       static_cast<std::int32_t*>(part.data) - static_cast<std::int32_t*>(handle.words.data);

@@ -45,10 +45,12 @@ struct Joining {
 
 AllReduceBuffer join_all_reduce(const Client& client, const std::string& name,
                                 const Joining& joining,
-                                std::optional<std::int64_t> one_shot_max_bytes) {
+                                std::optional<std::int64_t> one_shot_max_bytes, bool any_dtype) {
   AllReduceSpec spec = joining.spec;
   spec.one_shot_max_bytes = one_shot_max_bytes;
-  return client.all_reduce_buffer(name, spec, joining.options);
+  JoinOptions options = joining.options;
+  options.any_dtype = any_dtype;
+  return client.all_reduce_buffer(name, spec, options);
 }
 
 MoeBuffer join_moe(const Client& client, const std::string& name, const Joining& joining,
@@ -108,7 +110,8 @@ void bind(nb::module_& module) {
            })
       .def_prop_ro("backend", [](const Client& self) { return static_cast<int>(self.backend()); })
       .def("destroy", &Client::destroy, Unlocked())
-      .def("all_reduce_buffer", &join_all_reduce, nb::arg(), nb::arg(), maybe, Unlocked())
+      .def("all_reduce_buffer", &join_all_reduce, nb::arg(), nb::arg(), maybe, nb::arg(),
+           Unlocked())
       .def("moe_buffer", &join_moe, Unlocked());
 }
 

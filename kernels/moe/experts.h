@@ -36,7 +36,7 @@ struct ExpertIds {
 
   const std::byte* ids;
   bool wide;
-  const std::int32_t* placement;  ///< Optional: where each id's expert is.
+  const std::int32_t* placement;  ///< Optional: where each id's expert is, or kNone.
   int placement_size;
   int experts;
 
@@ -50,7 +50,7 @@ struct ExpertIds {
       if (seen < 0 || seen >= placement_size) return kBad;
       expert = load_shared(placement[seen]);
     }
-    return expert >= 0 && expert < experts ? static_cast<int>(expert) : kBad;
+    return expert >= kNone && expert < experts ? static_cast<int>(expert) : kBad;
   }
 };
 

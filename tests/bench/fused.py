@@ -57,6 +57,7 @@ def rank_main(rank, ranks, store, options):
     peers = types.SimpleNamespace(
         library=library, tp=tp, flashinfer=FlashInfer(library), vllm=Vllm(library)
     )
+    peers.runs_flashinfer_finalize = options.flashinfer_finalize
     rows = []
     cells = {cell: [Problem(cell, rank, "cuda", seed) for seed in (1, 2)] for cell in grid(ranks)}
     for name in options.patterns:
@@ -103,6 +104,11 @@ def main():
     parser.add_argument("--out", type=Path, default=BIN.parent / "bench")
     parser.add_argument("--peer-library", type=Path, help="one that peer_library.py built earlier")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each rank count")
+    parser.add_argument(
+        "--flashinfer-finalize",
+        action="store_true",
+        help="add FlashInfer's finalize, which hangs if a rank clears a slot that another still polls",
+    )
     options = parser.parse_args()
     if not Mps.available():
         sys.exit("This benchmark needs a GPU with MPS")

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import commd
-from cell import EPS, Operands, relative_error, rms_norm
+from cell import EPS, Cell, Operands, relative_error, rms_norm
 from gpu_contenders import MAX_BYTES, Variant, check, commd_variants, pointers, shared_bytes, stream
 
 GROUP = 128  # commd's default.
@@ -157,6 +157,12 @@ class Finalize(Norm):
         contenders = super().contenders()
         if self.x.row_map is not None:
             contenders["commd, unfused"] = commd_variants(self.o, self.unfused)
+            if not self.peers.runs_flashinfer_finalize:
+                return contenders
+            # The first call after a large one clears much of a slot, and so falls behind its peers.
+            next(
+                self.peers.flashinfer.pattern_variants(Cell(self.cell.ranks, 4096, 1), self.o, 0)
+            ).step()
         peer = self.peers.flashinfer.expert_variants(self.cell, self.o, self.x, TOP_K)
         return contenders | {"FlashInfer": peer}
 
@@ -199,4 +205,4 @@ PATTERNS = {"sum": Sum, "norm": Norm, "sandwich": Sandwich} | {
     for name, codes in [("fp8_static", (2, 4)), ("fp8_group", (8, 9)), ("fp8_token", (10, 11))]
     for keeps in (False, True)
 }
-PATTERNS |= {"dense": Dense, "finalize": Finalize}  # Last, since FlashInfer's finalize can hang.
+PATTERNS |= {"dense": Dense, "finalize": Finalize}

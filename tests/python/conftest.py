@@ -53,6 +53,13 @@ def plain_node(request):
         yield daemon
 
 
+@pytest.fixture(params=["host", "mps"])
+def fast_node(request):
+    """For tests whose many inline calls would crawl on a GPU without MPS."""
+    with start(request.param) as daemon:
+        yield daemon
+
+
 @pytest.fixture
 def host():
     with start("host") as daemon:

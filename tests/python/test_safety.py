@@ -112,7 +112,7 @@ def test_the_sockets_group_decides_who_may_connect(host, user):
     assert "PermissionDeniedError: uid 1002 may not connect" in user(1002).begin_join().result()
 
 
-def test_a_worker_in_other_namespaces_attaches(host, launch, spawn):
+def test_a_worker_in_other_namespaces_attaches(host, launch, spawn, monkeypatch):
     prefix = [
         "unshare",
         "--user",
@@ -124,6 +124,7 @@ def test_a_worker_in_other_namespaces_attaches(host, launch, spawn):
         "--mount-proc",
         "--kill-child",
     ]
+    monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")  # Its tracer cannot attach in there.
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], check=False).returncode:
         pytest.skip("no user namespaces")
     group = [spawn(prefix).begin_join(rank, 2, launch=launch) for rank in range(2)]

@@ -2,6 +2,8 @@
 
 import itertools
 import multiprocessing
+import os
+import tempfile
 
 import pytest
 
@@ -91,6 +93,25 @@ def assert_identical(actual, expected):
 def _main(rank, scenarios, world_size, launch, barrier, args):
     worker = Worker(rank, world_size, launch, barrier)
     return [scenario(worker, *args) for scenario in scenarios][-1]
+
+
+def _in_group(worker, store, env, scenarios, args):
+    os.environ.update(env)
+    place = {"rank": worker.rank, "world_size": worker.world_size}
+    torch.distributed.init_process_group("gloo", init_method=f"file://{store}", **place)
+    worker.group = torch.distributed.group.WORLD
+    result = [scenario(worker, *args) for scenario in scenarios][-1]
+    torch.distributed.destroy_process_group()
+    return result
+
+
+def run_group(node, world_size, scenarios, *args, launch="inline", **env):
+    """Like `run_workers`, with a gloo group in `worker.group`. Faults raise."""
+    usual = {"COMMD_ON_FAULT": "raise", "COMMD_TIMEOUT": "30", "COMMD_JOIN_TIMEOUT": "30"}
+    env = usual | {"COMMD_LAUNCH": launch, "GLOO_SOCKET_IFNAME": "lo"} | env
+    with tempfile.TemporaryDirectory() as folder:
+        shared = f"{folder}/store", env, scenarios, args
+        return run_workers(node, launch, world_size, [_in_group], *shared)
 
 
 def run_workers(node, launch, world_size, scenarios, *args, may_die=()):

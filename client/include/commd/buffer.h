@@ -58,6 +58,8 @@ struct JoinOptions {
   /// Called now and then while other ranks are awaited, in joining and in later changes. It may
   /// throw to give up.
   std::function<void()> while_waiting{};
+  /// Lets an all-reduce have any of the three dtypes. The buffer's then only sizes its memory.
+  bool any_dtype = false;
 };
 
 /// One rank's handle on a buffer. Every rank makes the same calls in the same order. On a GPU a

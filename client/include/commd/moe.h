@@ -67,6 +67,7 @@ struct COMMD_API MoeHandle {
   // Parts of `words`, in int32.
   [[nodiscard]] Tensor rows_in_use() const;     ///< One number, which counts padding.
   [[nodiscard]] Tensor rank_rows() const;       ///< Tokens received from each rank.
+  [[nodiscard]] Tensor rank_tokens() const;     ///< Tokens that each rank had, for anyone.
   [[nodiscard]] Tensor expert_rows() const;     ///< Tokens for each of this rank's experts.
   [[nodiscard]] Tensor expert_offsets() const;  ///< Each one's first row, then the end of the last.
 };

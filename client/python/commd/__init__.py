@@ -1,10 +1,10 @@
 """Fused communication for LLM inference, through the commd daemon."""
 
-from commd import _native
+from commd import _native, moe
 from commd.all_reduce import AllReduceBuffer
 from commd.buffer import Buffer
 from commd.client import Client, connect
-from commd.dispatched import Dispatched, Handle, RowCounts, TokenCounts
+from commd.dispatched import Dispatched, Handle, HostCounts, RowCounts, TokenCounts
 from commd.errors import (
     AbortedError,
     ConflictError,
@@ -18,7 +18,7 @@ from commd.errors import (
     PermissionDeniedError,
     UnavailableError,
 )
-from commd.moe import MoeBuffer
+from commd.moe_buffer import MoeBuffer
 from commd.routing import round_robin_placement, route_grouped, route_softmax
 from commd.stages import ExpertRows, Norm, Quantise, Quantised
 
@@ -35,6 +35,7 @@ __all__ = [
     "Error",
     "ExpertRows",
     "Handle",
+    "HostCounts",
     "InternalError",
     "InvalidArgumentError",
     "MismatchError",
@@ -49,6 +50,7 @@ __all__ = [
     "TokenCounts",
     "UnavailableError",
     "connect",
+    "moe",
     "round_robin_placement",
     "route_grouped",
     "route_softmax",

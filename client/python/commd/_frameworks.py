@@ -48,6 +48,28 @@ class Framework(ABC):
     def contiguous(self, tensor: Any) -> Any:
         return tensor.contiguous()
 
+    def tensor(self, values: Sequence[int], dtype: str, device: int | None) -> Any:
+        """Not during graph capture."""
+        place = "cpu" if device is None else f"cuda:{device}"
+        return self.module.tensor(list(values), dtype=self.dtype(dtype), device=place)
+
+    def current_device(self) -> int:
+        return int(self.module.cuda.current_device())
+
+    def is_capturing(self, device: int | None) -> bool:
+        return device is not None and bool(self.module.cuda.is_current_stream_capturing())
+
+    def to_list(self, tensor: Any) -> Any:
+        """Waits first, since a copy that waited would keep the buffer from growing meanwhile."""
+        device = self.device(tensor)
+        if device is not None:
+            self.current_stream(device).synchronize()
+        return tensor.tolist()
+
+    def current_stream(self, device: int) -> Any:
+        """The calling thread's, as the library's own object."""
+        return self.module.cuda.current_stream(device)
+
     def dtype(self, dtype: object) -> Any:
         """This library's, from a name or any library's."""
         name = dtype_name(dtype)
@@ -74,7 +96,7 @@ class _Torch(Framework):
         return self.module.utils.dlpack.from_dlpack(array.__dlpack__())
 
     def stream(self, device: int) -> int:
-        return int(self.module.cuda.current_stream(device).cuda_stream)
+        return int(self.current_stream(device).cuda_stream)
 
     def device(self, tensor: Any) -> int | None:
         return int(tensor.device.index) if tensor.is_cuda else None
@@ -84,8 +106,15 @@ class _Paddle(_Torch):
     def device(self, tensor: Any) -> int | None:
         return int(tensor.place.gpu_device_id()) if tensor.place.is_gpu_place() else None
 
+    def tensor(self, values: Sequence[int], dtype: str, device: int | None) -> Any:
+        place = "cpu" if device is None else f"gpu:{device}"
+        return self.module.to_tensor(list(values), self.dtype(dtype), place)
+
+    def current_stream(self, device: int) -> Any:
+        return self.module.device.current_stream(f"gpu:{device}")
+
     def stream(self, device: int) -> int:
-        return int(self.module.device.current_stream(f"gpu:{device}").stream_base.cuda_stream)
+        return int(self.current_stream(device).stream_base.cuda_stream)
 
 
 class _NumPy(Framework):

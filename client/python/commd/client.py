@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from commd import _arguments, _native
 from commd._arguments import Backend, Launch, OnFault, Role, choice, integer, optional_integer, real
 from commd.all_reduce import AllReduceBuffer
-from commd.moe import MoeBuffer
+from commd.moe_buffer import MoeBuffer
 
 
 def _sizes(
@@ -58,6 +58,7 @@ class Client:
         dtype: object = "bfloat16",
         arena_bytes: int | None = None,
         one_shot_max_bytes: int | None = None,
+        any_dtype: bool = False,
         allowed_uids: Iterable[int] = (),
         device: int | None = None,
         launch: Launch | None = None,
@@ -69,6 +70,7 @@ class Client:
 
         In place of a rank that a running group has lost, it waits for that group's reset.
         `max_tokens` and `hidden` size the memory; calls may exceed the one and differ in the other.
+        With `any_dtype`, they may differ in `dtype` too.
         Inputs of up to `one_shot_max_bytes` go one-shot; `commctl bench --cutoff` measures it.
         `device` is a CUDA ordinal, by default the current one. The last four default to
         COMMD_LAUNCH, COMMD_TIMEOUT, COMMD_JOIN_TIMEOUT and COMMD_ON_FAULT, or else to "auto",
@@ -79,7 +81,9 @@ class Client:
             *_options(allowed_uids, device, launch, timeout, join_timeout, on_fault),
         )
         cutoff = optional_integer("one_shot_max_bytes", one_shot_max_bytes)
-        native = self._native.all_reduce_buffer(_arguments.text("name", name), joining, cutoff)
+        native = self._native.all_reduce_buffer(
+            _arguments.text("name", name), joining, cutoff, bool(any_dtype)
+        )
         return AllReduceBuffer(native, name, rank, world_size)
 
     def moe_buffer(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from commd import _arguments, _native
+from commd import _arguments, _frameworks, _native
 from commd._arguments import Layout
 
 
@@ -15,6 +15,16 @@ class TokenCounts(NamedTuple):
     per_expert: Any
     in_rank: Any
     """[tokens, world_size], bool."""
+
+
+class HostCounts(NamedTuple):
+    """A `RowCounts` as numbers."""
+
+    rows: int
+    rank_rows: list[int]
+    expert_rows: list[int]
+    expert_offsets: list[int]
+    rank_tokens: list[int]
 
 
 class RowCounts:
@@ -35,6 +45,11 @@ class RowCounts:
         return self._counts(1)
 
     @property
+    def rank_tokens(self) -> Any:
+        """The tokens that each rank had, for anyone."""
+        return self._counts(4)
+
+    @property
     def expert_rows(self) -> Any:
         """The tokens for each of this rank's experts."""
         return self._counts(2)
@@ -43,6 +58,14 @@ class RowCounts:
     def expert_offsets(self) -> Any:
         """Where each of those experts' rows would start, aligned, and then where the last ends."""
         return self._counts(3)
+
+    def read(self) -> HostCounts:
+        """Waits for the current stream, and brings the counts to the host in one copy."""
+        spans = [self._native.find_counts(which) for which in range(len(HostCounts._fields))]
+        words = self._words[: max(end for _, end in spans)]
+        numbers = _frameworks.of("the handle", words).to_list(words)
+        rows, *others = (numbers[start:end] for start, end in spans)
+        return HostCounts(rows[0], *others)
 
     def _counts(self, which: int) -> Any:
         return self._words[slice(*self._native.find_counts(which))]

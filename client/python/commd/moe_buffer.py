@@ -100,7 +100,7 @@ class MoeBuffer(Buffer):
         if isinstance(asked["rows"], str) and asked["rows"] == "exact":
             del asked["rows"]
             counts = self.count_rows(topk_idx, placement=placement, sm_budget=sm_budget, **asked)
-            asked["rows"] = int(counts.rows[0]) if asked["layout"] in ("flat", "grouped") else None
+            asked["rows"] = counts.read().rows if asked["layout"] in ("flat", "grouped") else None
         try:
             if scales is not None:
                 scales = _frameworks.of("scales", scales).contiguous(scales)
@@ -208,7 +208,10 @@ class MoeBuffer(Buffer):
         placement: Any = None,
         sm_budget: int = 0,
     ) -> RowCounts:
-        """What a dispatch would bring this rank. All ranks call it."""
+        """What a dispatch would bring this rank. All ranks call it.
+
+        `max_tokens` may exceed the buffer's, to hear from ranks that have just grown it.
+        """
         try:
             routes = [export("topk_idx", topk_idx), export_optional("placement", placement)]
             options = self._options(topk_idx, sm_budget, False, False)

@@ -1,0 +1,117 @@
+"""From an engine's process group to buffers that all of its ranks join."""
+
+import functools
+import itertools
+import os
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from commd._frameworks import FrameworkName
+from commd.client import Client, connect
+from commd.errors import Error, InvalidArgumentError, UnavailableError
+
+_MAX_RANKS = 16
+
+
+class Members(NamedTuple):
+    rank: int
+    world_size: int
+    gather: Callable[[Any], list[Any]]
+    framework: FrameworkName | None
+
+
+ALONE = Members(0, 1, lambda value: [value], None)
+
+
+def members_of(group: Any) -> Members:
+    """Takes a PyTorch, Paddle or MPI group, or None for the default one. It sends nothing."""
+    if hasattr(group, "Get_rank"):
+        return Members(group.Get_rank(), group.Get_size(), group.allgather, None)
+    names: tuple[FrameworkName, ...] = ("torch", "paddle")
+    for name in names:
+        library = sys.modules.get(f"{name}.distributed")
+        if library is None:
+            continue
+        if group is None:
+            if not library.is_initialized():
+                continue
+        elif not any(kind.__module__.startswith(f"{name}.") for kind in type(group).__mro__):
+            continue
+        if name == "torch" and group is not None:
+            rank, size = group.rank(), group.size()  # It need not be registered.
+        else:
+            rank, size = library.get_rank(group), library.get_world_size(group)
+        if rank < 0:
+            raise InvalidArgumentError("this process is not in the group")
+        return Members(rank, size, functools.partial(_gather, library, group, size, name), name)
+    if group is None:
+        raise InvalidArgumentError("group is None, and there is no default process group")
+    raise InvalidArgumentError(
+        f"group is a {type(group).__name__}, not a PyTorch, Paddle or MPI group"
+    )
+
+
+def _gather(library: Any, group: Any, size: int, name: str, value: Any) -> list[Any]:
+    if size == 1:
+        return [value]
+    values = [None] * size if name == "torch" else []
+    library.all_gather_object(values, value, group=group)
+    return values
+
+
+class _Vote(NamedTuple):
+    token: str
+    node: str
+    daemon: object
+    problem: str | None
+
+
+class Peers:
+    """All ranks of a group make one together, and so agree on names that no other has."""
+
+    def __init__(self, members: Members) -> None:
+        self.rank, self.world_size, self.gather, self.framework = members
+        self._client: Client | None = None
+        daemon, problem = None, None
+        try:
+            self._client = connect()
+            socket = os.stat(os.environ.get("COMMD_SOCKET") or "/run/commd/commd.sock")
+            daemon = socket.st_dev, socket.st_ino, os.environ.get("COMMD_NAMESPACE") or "default"
+        except (Error, OSError) as error:
+            problem = f"rank {self.rank}: {error}"
+        node = Path("/proc/sys/kernel/random/boot_id").read_text()
+        mine = uuid.uuid4().hex[:12], node, daemon, problem
+        votes = [_Vote(*vote) for vote in self.gather(mine)]
+        self._token = votes[0].token
+        self._names = itertools.count()
+        self._problem = next((vote.problem for vote in votes if vote.problem), None)
+
+        self.too_wide: str | None = None
+        """Why no one daemon could serve the group."""
+        if len({vote.node for vote in votes}) > 1:
+            self.too_wide = "the group spans nodes"
+        elif self.world_size > _MAX_RANKS:
+            self.too_wide = f"the group has more than {_MAX_RANKS} ranks"
+        elif not self._problem and len({vote.daemon for vote in votes}) > 1:
+            self.too_wide = "the group's ranks differ in COMMD_SOCKET or COMMD_NAMESPACE"
+
+    def client(self) -> Client:
+        """Raises alike on every rank."""
+        if self.too_wide:
+            raise UnavailableError(f"{self.too_wide}, so one commd cannot serve it")
+        if self._problem or self._client is None:
+            raise UnavailableError(self._problem)
+        return self._client
+
+    def new_name(self, purpose: str) -> str:
+        """Ranks that ask in the same order get the same."""
+        return f"{purpose}-{self._token}-{next(self._names)}"
+
+    def options(self) -> dict[str, Any]:
+        """For a buffer whose tensors are the engine's own, which inline launch does not copy."""
+        launch = None if os.environ.get("COMMD_LAUNCH") else "inline"
+        place = {"rank": self.rank, "world_size": self.world_size}
+        return {**place, "launch": launch, "arena_bytes": 0}

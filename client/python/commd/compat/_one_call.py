@@ -1,0 +1,106 @@
+"""The fused all-reduce in one call, with a workspace that is made at first use."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from commd import _frameworks
+from commd._peers import members_of
+from commd.compat import _trtllm
+from commd.compat._custom_ops import constant, custom_op, register_if_torch_is_loaded
+from commd.errors import ConflictError
+
+
+@dataclass
+class _Group:
+    group: Any
+    rank: int
+    world_size: int
+    handles: Any = None
+    table: Any = None
+
+
+_groups: list[_Group] = []
+
+
+def allreduce_residual_rmsnorm(
+    group: Any,
+    input_tensor: Any,
+    residual: Any,
+    weight: Any,
+    eps: float = 1e-6,
+    max_token_num: int = 2048,
+    use_oneshot: bool | None = None,
+    trigger_completion_at_end: bool = False,
+    fp32_acc: bool = False,
+) -> tuple[Any, Any]:
+    """Returns the norm and the new residual, or two Nones if there is only one rank.
+
+    `group` is a process group, None for the default one, or FastDeploy's config.
+    """
+    number = _number_of(group)
+    if number < 0:
+        return None, None
+    shape = input_tensor.shape
+    outputs = input_tensor.new_empty(shape), input_tensor.new_empty(shape)
+    options = max_token_num, use_oneshot, trigger_completion_at_end
+    _run(number, input_tensor, residual, weight, eps, *outputs, *options)
+    return outputs
+
+
+def cleanup_workspaces() -> None:
+    """Frees those of `allreduce_residual_rmsnorm`. Its next call makes another.
+
+    Call it before a default group is replaced.
+    """
+    for known in _groups:
+        if known.handles is not None:
+            _trtllm.trtllm_destroy_ipc_workspace_for_all_reduce_fusion(known.handles, known.group)
+        known.handles = known.table = None
+
+
+@constant
+def _number_of(group: Any) -> int:
+    """-1 for a group of one."""
+    group = group.parallel_config.tp_group if hasattr(group, "parallel_config") else group
+    for number, known in enumerate(_groups):
+        if known.group is group:
+            return number if known.world_size > 1 else -1
+    _groups.append(_Group(group, *members_of(group)[:2]))
+    return _number_of(group)
+
+
+@custom_op(
+    "allreduce_residual_rmsnorm",
+    "int number, Tensor x, Tensor residual, Tensor weight, float eps, Tensor(a!) normed, "
+    "Tensor(b!) summed, int max_tokens, bool? one_shot, bool triggers_at_end",
+)
+def _run(
+    number: int,
+    x: Any,
+    residual: Any,
+    weight: Any,
+    eps: float,
+    normed: Any,
+    summed: Any,
+    max_tokens: int,
+    one_shot: bool | None,
+    triggers_at_end: bool,
+) -> None:
+    known = _groups[number]
+    *leading, hidden = x.shape
+    if known.table is None:
+        library = _frameworks.of("input_tensor", x)
+        if library.is_capturing(library.device(x)):
+            raise ConflictError("a workspace cannot be made during graph capture; call once before")
+        known.handles, known.table = _trtllm.trtllm_create_ipc_workspace_for_all_reduce_fusion(
+            known.rank, known.world_size, max_tokens, hidden, x.element_size() == 4, known.group
+        )
+    _trtllm.trtllm_allreduce_fusion(
+        *(x, known.world_size, known.rank, math.prod(leading), hidden, known.table),
+        *(True, triggers_at_end, True, 1, one_shot),
+        *(None, residual, summed, normed, None, None, weight, eps, None, None),
+    )
+
+
+register_if_torch_is_loaded()

@@ -1,0 +1,112 @@
+"""The all-reduce buffer behind a drop-in, and the plain sum on it."""
+
+import functools
+import itertools
+import math
+import weakref
+from typing import Any
+
+from commd import _frameworks
+from commd._peers import Peers
+from commd.all_reduce import AllReduceBuffer
+from commd.compat import _custom_ops
+from commd.compat._takeover import drop_in_options, log
+from commd.errors import AbortedError, InvalidArgumentError
+
+_MAX_HIDDEN = 32768
+_ROW_VALUES = 8192
+
+_keys = itertools.count(1)
+_buffers: "weakref.WeakValueDictionary[int, AllReduceBuffer]" = weakref.WeakValueDictionary()
+
+
+class Reducer:
+    """Takes any size and dtype. A custom op cannot take an object, and so takes its `key`."""
+
+    def __init__(
+        self, peers: Peers, owner: str, max_tokens: int, hidden: int, dtype: object = "bfloat16"
+    ) -> None:
+        self.buffer = peers.client().all_reduce_buffer(
+            peers.new_name("sum"),
+            max_tokens=max_tokens,
+            hidden=hidden,
+            dtype=dtype,
+            any_dtype=True,
+            **drop_in_options(peers),
+        )
+        self.key = next(_keys)
+        _buffers[self.key] = self.buffer
+        _custom_ops.register_if_torch_is_loaded()
+        log(f'rank {peers.rank} of {peers.world_size}: buffer "{self.buffer.name}" serves {owner}')
+
+    @classmethod
+    def for_bytes(cls, peers: Peers, owner: str, size: int) -> "Reducer":
+        return cls(peers, owner, max(-(-size // (2 * _ROW_VALUES)), 1), _ROW_VALUES)
+
+
+def buffer_of(key: int) -> AllReduceBuffer:
+    buffer = _buffers.get(key)
+    if buffer is None:
+        raise AbortedError("the workspace has been freed")
+    return buffer
+
+
+def was_key(key: int) -> bool:
+    """Another library's handles are addresses, and so never this small."""
+    return 0 <= key < 1 << 24
+
+
+@functools.lru_cache(256)
+def row_values(count: int) -> int:
+    """The longest rows, within reason, into which `count` values divide."""
+    return next(size for size in range(min(max(count, 1), _ROW_VALUES), 0, -1) if count % size == 0)
+
+
+def as_rows(name: str, tensor: Any, width: int) -> Any:
+    """A view, or an error. A copy would not receive the results."""
+    if tensor is None or (tensor.ndim == 2 and tensor.shape[1] == width):
+        return tensor
+    count = math.prod(tensor.shape)
+    if width < 1 or count % width:
+        raise InvalidArgumentError(f"{name} of shape {list(tensor.shape)} is not rows of {width}")
+    if count and not tensor.is_contiguous():
+        raise InvalidArgumentError(f"{name} must be contiguous")
+    return tensor.reshape([count // width, width])
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether it is contiguous, with its dimensions in some order."""
+    if tensor.is_contiguous():
+        return True
+    step = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != step:
+            return False
+        step *= size
+    return True
+
+
+def _in_memory_order(name: str, tensor: Any) -> Any:
+    if tensor.is_contiguous():
+        return tensor
+    if not is_dense(tensor):
+        raise InvalidArgumentError(f"{name} has gaps: its strides are {list(tensor.stride())}")
+    strides = tensor.stride()
+    return tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
+
+
+@_custom_ops.custom_op("all_reduce", "int key, Tensor x, Tensor(a!) out")
+def all_reduce(key: int, x: Any, out: Any) -> None:
+    """Sums the values in memory order, whatever the shapes."""
+    buffer = buffer_of(key)
+    try:
+        _frameworks.of("out", out)
+        shape = x.shape
+        plain = x.is_contiguous() and out.is_contiguous() and out.shape == shape
+        if not (plain and len(shape) > 1 and 256 <= shape[-1] <= _MAX_HIDDEN):
+            width = row_values(math.prod(shape))
+            x = as_rows("inp", _in_memory_order("inp", x), width)
+            out = as_rows("out", _in_memory_order("out", out), width)
+    except Exception as error:
+        buffer._reject(x, error)
+    buffer.all_reduce(x, out=out)

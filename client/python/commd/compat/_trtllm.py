@@ -1,0 +1,221 @@
+"""FlashInfer's `trtllm_` calls."""
+
+import math
+from typing import Any
+
+from commd import _frameworks
+from commd._peers import Peers, members_of
+from commd.compat._fusion import fuse, fuse_experts, split_factor
+from commd.compat._reducer import Reducer, buffer_of
+from commd.compat._takeover import FLASHINFER, fallback_for, owner_of_foreign
+from commd.errors import InvalidArgumentError
+
+
+class _Handles(list[list[int]]):
+    """In place of the peers' addresses, which no caller may use."""
+
+    reducer: Reducer
+
+
+def join(group: Any, comm_backend: Any, rank: int | None, world_size: int | None) -> Peers:
+    peers = Peers(members_of(comm_backend if group is None else group))
+    for wrong in peers.gather(
+        None
+        if rank in (None, peers.rank) and world_size in (None, peers.world_size)
+        else f"rank {peers.rank} of a group of {peers.world_size} "
+        f"gave its rank as {rank} and the size as {world_size}"
+    ):
+        if wrong:
+            raise InvalidArgumentError(wrong)
+    return peers
+
+
+def make_table(peers: Peers, reducer: Reducer) -> Any:
+    """What callers pass as `workspace_ptrs`."""
+    zeros = [0] * (3 * peers.world_size + 1)
+    table = _frameworks.named(peers.framework).tensor(zeros, "int64", reducer.buffer.device)
+    table.commd_reducer, table.commd_key = reducer, reducer.key
+    table.commd_rank, table.commd_world_size = peers.rank, peers.world_size
+    return table
+
+
+def trtllm_create_ipc_workspace_for_all_reduce_fusion(
+    tp_rank: int,
+    tp_size: int,
+    max_token_num: int,
+    hidden_dim: int,
+    use_fp32_lamport: bool = False,
+    group: Any = None,
+    create_metadata: bool = False,
+    comm_backend: Any = None,
+    use_symm_dev_mem: bool = False,
+) -> Any:
+    arguments = dict(locals())
+    name = "trtllm_create_ipc_workspace_for_all_reduce_fusion"
+    peers = join(group, comm_backend, tp_rank, tp_size)
+    if original := fallback_for(peers, FLASHINFER, name):
+        return original(**arguments)
+    dtype = "float32" if use_fp32_lamport else "bfloat16"
+    handles = _Handles([0] * tp_size for _ in range(3))
+    handles.reducer = Reducer(
+        peers, "FlashInfer's fused all-reduce", max_token_num, hidden_dim, dtype
+    )
+    results = [handles, make_table(peers, handles.reducer)]
+    if create_metadata:
+        known = ("tp_rank", "tp_size", "max_token_num", "hidden_dim", "use_fp32_lamport")
+        if use_symm_dev_mem:
+            results.append([])
+        results.append({key: arguments[key] for key in known})
+    return tuple(results)
+
+
+def trtllm_destroy_ipc_workspace_for_all_reduce_fusion(workspace: Any, group: Any = None) -> None:
+    _destroy("trtllm_destroy_ipc_workspace_for_all_reduce_fusion", workspace, group)
+
+
+def trtllm_destroy_ipc_workspace_for_all_reduce(workspace: Any, group: Any = None) -> None:
+    _destroy("trtllm_destroy_ipc_workspace_for_all_reduce", workspace, group)
+
+
+def _destroy(name: str, workspace: Any, group: Any) -> None:
+    if isinstance(workspace, _Handles):
+        workspace.reducer.buffer.close()
+    else:
+        owner_of_foreign(FLASHINFER, name, "workspace")(workspace, group)
+
+
+def trtllm_allreduce_fusion(
+    allreduce_in: Any,
+    world_size: int,
+    world_rank: int,
+    token_num: int,
+    hidden_dim: int,
+    workspace_ptrs: Any,
+    launch_with_pdl: bool,
+    trigger_completion_at_end: bool,
+    fp32_acc: bool,
+    pattern_code: int,
+    use_oneshot: bool | None,
+    allreduce_out: Any,
+    residual_in: Any,
+    residual_out: Any,
+    norm_out: Any,
+    quant_out: Any,
+    scale_out: Any,
+    rms_gamma: Any,
+    rms_eps: float | None,
+    scale_factor: Any,
+    layout_code: int | None,
+    metadata: dict[str, Any] | None = None,
+    block_quant_group_size: int | None = None,
+    weight_bias: float | None = None,
+) -> None:
+    if not hasattr(workspace_ptrs, "commd_key"):
+        return _pass_on("trtllm_allreduce_fusion", locals())
+    key = _key_of(workspace_ptrs, world_rank, world_size, allreduce_in)
+    _check_size(key, "allreduce_in", allreduce_in, token_num, hidden_dim)
+    fuse(
+        key,
+        pattern_code,
+        allreduce_in,
+        hidden_dim,
+        *(residual_in, rms_gamma, rms_eps, weight_bias),
+        *(*split_factor(scale_factor), layout_code, block_quant_group_size),
+        *(allreduce_out, residual_out, norm_out, quant_out, scale_out),
+        use_oneshot,
+        launch_with_pdl and not trigger_completion_at_end,
+    )
+
+
+def trtllm_moe_allreduce_fusion(
+    world_size: int,
+    world_rank: int,
+    token_num: int,
+    hidden_dim: int,
+    workspace_ptrs: Any,
+    launch_with_pdl: bool,
+    residual_in: Any,
+    rms_gamma: Any,
+    rms_eps: float,
+    scale_factor: Any,
+    moe_reduction_device_num_experts: int,
+    moe_reduction_scale_input: Any,
+    moe_reduction_active_experts_token_input: Any,
+    moe_reduction_token_input: Any,
+    layout_code: int | None,
+    moe_allreduce_out: Any,
+    residual_out: Any,
+    norm_out: Any,
+    quant_out: Any,
+    scale_out: Any,
+    weight_bias: float | None = None,
+) -> None:
+    if not hasattr(workspace_ptrs, "commd_key"):
+        return _pass_on("trtllm_moe_allreduce_fusion", locals())
+    key = _key_of(workspace_ptrs, world_rank, world_size, residual_in)
+    _check_size(key, "residual_in", residual_in, token_num, hidden_dim)
+    fuse_experts(
+        key,
+        *(moe_reduction_active_experts_token_input, None, moe_reduction_device_num_experts),
+        *(moe_reduction_scale_input, moe_reduction_token_input, None),
+        *(residual_in, rms_gamma, rms_eps, weight_bias),
+        *(*split_factor(scale_factor), layout_code),
+        *(moe_allreduce_out, residual_out, norm_out, quant_out, scale_out),
+    )
+
+
+def trtllm_moe_finalize_allreduce_fusion(
+    allreduce_in: Any,
+    residual_in: Any,
+    norm_weight: Any,
+    expanded_idx_to_permuted_idx: Any,
+    norm_out: Any,
+    residual_out: Any,
+    quant_out: Any,
+    scale_out: Any,
+    workspace_ptrs: Any,
+    launch_with_pdl: bool,
+    world_rank: int,
+    world_size: int,
+    eps: float,
+    shared_expert_output: Any,
+    expert_scale_factor: Any,
+    routed_scaling_factor: float | None,
+    weight_bias: float | None = None,
+) -> None:
+    if not hasattr(workspace_ptrs, "commd_key"):
+        return _pass_on("trtllm_moe_finalize_allreduce_fusion", locals())
+    key = _key_of(workspace_ptrs, world_rank, world_size, allreduce_in)
+    if expanded_idx_to_permuted_idx is None:
+        refuse(key, allreduce_in, "the MoE finalize needs expanded_idx_to_permuted_idx")
+    fuse_experts(
+        key,
+        *(allreduce_in, expanded_idx_to_permuted_idx, None),
+        *(expert_scale_factor, shared_expert_output, routed_scaling_factor),
+        *(residual_in, norm_weight, eps, weight_bias),
+        *(None, None, None),
+        *(None, residual_out, norm_out, quant_out, scale_out),
+    )
+
+
+def refuse(key: int, like: Any, problem: str) -> None:
+    buffer_of(key)._reject(like, InvalidArgumentError(problem))
+
+
+def _pass_on(name: str, arguments: dict[str, Any]) -> None:
+    owner_of_foreign(FLASHINFER, name, "workspace_ptrs")(**arguments)
+
+
+def _key_of(table: Any, rank: int, world_size: int, like: Any) -> int:
+    key: int = table.commd_key
+    if rank != table.commd_rank or world_size != table.commd_world_size:
+        made_for = f"rank {table.commd_rank} of {table.commd_world_size}"
+        given = f"world_rank is {rank} and world_size {world_size}"
+        refuse(key, like, f"{given}, but the workspace is that of {made_for}")
+    return key
+
+
+def _check_size(key: int, name: str, tensor: Any, tokens: int, hidden: int) -> None:
+    if tensor is None or math.prod(tensor.shape) != tokens * hidden:
+        has = "is None" if tensor is None else f"has shape {list(tensor.shape)}"
+        refuse(key, tensor, f"{name} {has}, but token_num is {tokens} and hidden_dim {hidden}")

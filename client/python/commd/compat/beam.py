@@ -1,0 +1,149 @@
+"""In place of `vllm.models.beam.nvidia.allreduce`."""
+
+from typing import Any
+
+from commd._peers import Peers, members_of
+from commd.compat._custom_ops import custom_op
+from commd.compat._reducer import Reducer, buffer_of
+from commd.compat._takeover import BEAM, fallback_for, owner_of_foreign
+from commd.stages import ExpertRows, Norm
+
+__all__ = [
+    "BeamAllReduceWorkspace",
+    "beam_allreduce_norm_residual_norm",
+    "beam_finalize_allreduce_norm_residual_norm",
+]
+
+_KIB = 1024
+
+
+class BeamAllReduceWorkspace:
+    """The cut-offs are Beam's, for the model's own choices. commd does not use them."""
+
+    all_gather = None
+    moe_gather_oneshot_max_tokens = 1
+    moe_gather_separate_norm_min_tokens = None
+
+    @classmethod
+    def create(
+        cls, group: Any, hidden_size: int, max_tokens: int, dtype: Any, *, device_group: Any = None
+    ) -> Any:
+        """None if there is only one rank."""
+        members = members_of(group)
+        if members.world_size == 1:
+            return None
+        peers = Peers(members)
+        if original := fallback_for(peers, BEAM, "BeamAllReduceWorkspace"):
+            options = {} if device_group is None else {"device_group": device_group}
+            return original.create(group, hidden_size, max_tokens, dtype, **options)
+        workspace = cls(peers, hidden_size, max_tokens, dtype)
+        workspace.device_group = device_group
+        return workspace
+
+    def __init__(self, peers: Peers, hidden_size: int, max_tokens: int, dtype: Any) -> None:
+        self._reducer = Reducer(peers, "Beam's all-reduce", max_tokens, hidden_size, dtype)
+        self._key = self._reducer.key
+        self.world_size, self.rank = peers.world_size, peers.rank
+        self.hidden_size, self.max_tokens = hidden_size, max_tokens
+        self.device_group = None
+        row_bytes = 2 * hidden_size
+        round_bytes = self.world_size * row_bytes
+        # Two slots, which stop growing at 30 MiB.
+        self.allocation_bytes = 2 * min(
+            max_tokens * row_bytes * min(self.world_size - 1, 2), 30 * _KIB**2
+        )
+        self.oneshot_max_tokens = 1024 * _KIB // round_bytes
+        self.small_batch_max_tokens = 3200 * _KIB // round_bytes
+        self.ep_finalize_oneshot_max_tokens = 2560 * _KIB // round_bytes
+        self.ep_finalize_max_tokens = 640 * _KIB**2 // row_bytes
+        self.separate_norm_min_tokens = -(-10 * _KIB**2 * self.world_size // row_bytes)
+
+
+def beam_allreduce_norm_residual_norm(
+    x: Any,
+    residual: Any,
+    post_weight: Any,
+    post_eps: float | None,
+    next_weight: Any,
+    next_eps: float | None,
+    scales: tuple[float, float] | None,
+    workspace: Any,
+) -> Any:
+    """Returns the new residual, and its norm or None. An eps, not a weight, turns a norm on."""
+    norms = post_weight, post_eps, next_weight, next_eps, scales
+    if not isinstance(workspace, BeamAllReduceWorkspace):
+        original = owner_of_foreign(BEAM, "beam_allreduce_norm_residual_norm", "workspace")
+        return original(x, residual, *norms, workspace)
+    return _run(workspace, (x, None, None, 1.0), residual, *norms)
+
+
+def beam_finalize_allreduce_norm_residual_norm(
+    x: Any,
+    residual: Any,
+    post_weight: Any,
+    post_eps: float | None,
+    next_weight: Any,
+    next_eps: float | None,
+    scales: tuple[float, float] | None,
+    workspace: Any,
+    routed_scale: float,
+    *,
+    oneshot_max_tokens: int = 0,
+) -> Any:
+    """The same for experts' rows that have not been finalized."""
+    norms = post_weight, post_eps, next_weight, next_eps, scales
+    if not isinstance(workspace, BeamAllReduceWorkspace):
+        original = owner_of_foreign(BEAM, "beam_finalize_allreduce_norm_residual_norm", "workspace")
+        options = {"oneshot_max_tokens": oneshot_max_tokens} if oneshot_max_tokens else {}
+        return original(x, residual, *norms, workspace, routed_scale, **options)
+    rows = x.gemm2_permuted, x.expanded_idx_to_permuted_idx, x.expert_weights, routed_scale
+    return _run(workspace, rows, residual, *norms)
+
+
+def _run(
+    workspace: BeamAllReduceWorkspace,
+    source: tuple[Any, Any, Any, float],
+    residual: Any,
+    post_weight: Any,
+    post_eps: float | None,
+    next_weight: Any,
+    next_eps: float | None,
+    scales: tuple[float, float] | None,
+) -> tuple[Any, Any]:
+    hidden = residual.new_empty(residual.shape)
+    normed = None if next_eps is None else residual.new_empty(residual.shape)
+    norms = post_weight, post_eps, next_weight, next_eps
+    _sandwich(workspace._key, *source, residual, *norms, scales, hidden, normed)
+    return hidden, normed
+
+
+@custom_op(
+    "all_reduce_sandwich",
+    "int key, Tensor x, Tensor? row_map, Tensor? weights, float routed_scale, Tensor residual, "
+    "Tensor? post_weight, float? post_eps, Tensor? next_weight, float? next_eps, float[]? scales, "
+    "Tensor(a!) hidden, Tensor(b!)? normed",
+)
+def _sandwich(
+    key: int,
+    x: Any,
+    row_map: Any,
+    weights: Any,
+    routed_scale: float,
+    residual: Any,
+    post_weight: Any,
+    post_eps: float | None,
+    next_weight: Any,
+    next_eps: float | None,
+    scales: Any,
+    hidden: Any,
+    normed: Any,
+) -> None:
+    buffer_of(key).all_reduce_sandwich(
+        x if row_map is None else ExpertRows(x, row_map, weights, None, routed_scale),
+        residual,
+        post_norm=None if post_eps is None else Norm(post_weight, post_eps),
+        scales=scales,
+        next_norm=None if next_eps is None else Norm(next_weight, next_eps),
+        out=normed,
+        residual_out=hidden,
+    )

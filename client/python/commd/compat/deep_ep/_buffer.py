@@ -1,0 +1,134 @@
+"""DeepEP's first `Buffer`."""
+
+import math
+from typing import Any, ClassVar
+
+from commd._frameworks import FrameworkName
+from commd._peers import Peers, members_of
+from commd.compat._takeover import DEEP_EP, fallback_for, replaced
+from commd.compat.deep_ep._channels import Channels
+from commd.compat.deep_ep._config import Config, low_latency_size_hint
+from commd.compat.deep_ep._events import EventHandle, EventOverlap, Overlap
+from commd.compat.deep_ep._high_throughput import HighThroughputCalls
+from commd.compat.deep_ep._low_latency import LowLatencyCalls
+from commd.compat.deep_ep._masks import Masks
+from commd.errors import InvalidArgumentError
+
+
+class Buffer(HighThroughputCalls, LowLatencyCalls):
+    """It takes no memory until its first call, and then only what the calls need.
+
+    Where the original library is installed, the static helpers are its own, since their results
+    may go to one of its buffers.
+    """
+
+    num_sms = 20
+    _module: ClassVar[str] = DEEP_EP
+    _framework: ClassVar[FrameworkName | None] = None
+    _peers: Peers
+
+    def __new__(cls, group: Any, *arguments: Any, **options: Any) -> Any:
+        comm = arguments[8] if len(arguments) > 8 else options.get("comm")
+        peers = Peers(members_of(comm if group is None else group))
+        if original := fallback_for(peers, cls._module, "Buffer"):
+            return original(group, *arguments, **options)
+        made = super().__new__(cls)
+        made._peers = peers
+        return made
+
+    def __init__(
+        self,
+        group: Any,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Any = None,
+    ) -> None:
+        if low_latency_mode and not allow_nvlink_for_low_latency_mode:
+            raise InvalidArgumentError(
+                "allow_nvlink_for_low_latency_mode=False is not supported: commd has no RDMA path"
+            )
+        peers = self._peers
+        self.rank, self.group_size = peers.rank, peers.world_size
+        self.group = comm if group is None else group
+        self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
+        self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
+        self.enable_shrink = enable_shrink
+        self._channels = Channels(peers, "DeepEP's Buffer")
+        self._overlap = Overlap(self._framework or peers.framework, self._channels.on_gpu)
+        library, device = self._overlap.library, self._overlap.device
+        self._masks = Masks(library, self.group_size, device) if enable_shrink else None
+        self._scratch: dict[bool, Any] = {}
+
+    def destroy(self) -> None:
+        self._channels.close()
+
+    def get_comm_stream(self) -> Any:
+        return self._overlap.stream()
+
+    def get_local_buffer_tensor(
+        self, dtype: Any, size: Any = None, offset: int = 0, use_rdma_buffer: bool = False
+    ) -> Any:
+        """Scratch memory, as large as has been asked for. No call reads or writes it."""
+        library, device = self._overlap.library, self._overlap.device
+        like = library.tensor([0] * 128, "uint8", device)
+        scratch = self._scratch.setdefault(bool(use_rdma_buffer), like)
+        count = 0 if size is None else math.prod(size)
+        needed = -(-(offset + count) * like.view(dtype).element_size() // 128) * 128
+        if needed > scratch.shape[0]:
+            grown = self._scratch[bool(use_rdma_buffer)] = like.new_zeros([needed])
+            grown[: scratch.shape[0]] = scratch
+            scratch = grown
+        values = scratch.view(dtype)[offset:]
+        return values if size is None else values[:count].reshape(list(size))
+
+    @classmethod
+    def is_sm90_compiled(cls) -> bool:
+        return True
+
+    @classmethod
+    def set_num_sms(cls, new_num_sms: int) -> None:
+        if new_num_sms < 2 or new_num_sms % 2:
+            raise InvalidArgumentError(f"new_num_sms {new_num_sms} is not even and positive")
+        cls.num_sms = new_num_sms
+        if original := cls._original():
+            original.set_num_sms(new_num_sms)
+
+    @classmethod
+    def capture(cls) -> Any:
+        original = cls._original()
+        return original.capture() if original else EventOverlap(EventHandle(cls._framework))
+
+    @classmethod
+    def get_low_latency_rdma_size_hint(
+        cls, num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        sizes = num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts
+        if original := cls._original():
+            return int(original.get_low_latency_rdma_size_hint(*sizes))
+        return low_latency_size_hint(num_max_dispatch_tokens_per_rank, hidden, num_experts)
+
+    @classmethod
+    def get_dispatch_config(cls, num_ranks: int) -> Any:
+        if (original := cls._original()) and _is_tuned(num_ranks):
+            return original.get_dispatch_config(num_ranks)
+        return Config(cls.num_sms, 6, 256, 6, 128)
+
+    @classmethod
+    def get_combine_config(cls, num_ranks: int) -> Any:
+        if (original := cls._original()) and _is_tuned(num_ranks):
+            return original.get_combine_config(num_ranks)
+        return Config(cls.num_sms, 4, 256, 6, 128)
+
+    @classmethod
+    def _original(cls) -> Any:
+        return replaced.get((cls._module, "Buffer"))
+
+
+def _is_tuned(num_ranks: int) -> bool:
+    return num_ranks in (2, 4) or num_ranks % 8 == 0

@@ -1,0 +1,133 @@
+"""The MoE buffers behind a DeepEP buffer, which take their shape from the calls."""
+
+import math
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from commd import _frameworks
+from commd._arguments import Role
+from commd._peers import Peers
+from commd.compat._takeover import drop_in_options, log
+from commd.dispatched import HostCounts
+from commd.errors import AbortedError, ConflictError, InvalidArgumentError
+from commd.moe_buffer import MoeBuffer
+
+_FIRST_TOKENS = 256
+
+
+def most_tokens(top_k: int) -> int:
+    return min(1 << 16, (1 << 20) // max(top_k, 1))
+
+
+@dataclass
+class _Channel:
+    buffer: MoeBuffer
+    # What this rank has asked for. A peer may have grown it further.
+    tokens: int
+    hidden: int
+    top_k: int
+
+    def holds(self, tokens: int, hidden: int, top_k: int) -> bool:
+        return tokens <= self.tokens and hidden <= self.hidden and top_k <= self.top_k
+
+
+def _close(channels: dict[Any, _Channel]) -> None:
+    while channels:
+        channels.popitem()[1].buffer.close()
+
+
+class Channels:
+    """One for each role and number of experts. Hold `lock` through each of DeepEP's calls."""
+
+    def __init__(self, peers: Peers, owner: str, timeout: float | None = None) -> None:
+        self.lock = threading.RLock()
+        self._peers, self._client, self._owner = peers, peers.client(), owner
+        self.on_gpu = self._client.backend == "cuda"
+        self._options: dict[str, Any] = drop_in_options(peers) | {"timeout": timeout}
+        self._open: dict[tuple[Role, int], _Channel] = {}
+        self.last: dict[Role, MoeBuffer] = {}
+        # Handles and hooks may outlive their buffer, and must not keep its memory.
+        self.close = weakref.finalize(self, _close, self._open)
+
+    def fit(self, role: Role, experts: int, tokens: int, x: Any, top_k: int) -> MoeBuffer:
+        """A buffer for `tokens` rows like those of `x`. Ranks may differ only in `tokens`."""
+        hidden = x.shape[-1] * ((x.element_size() + 1) // 2)
+        channel = self._open.get((role, experts))
+        if channel is None or not channel.holds(tokens, hidden, top_k):
+            library = _frameworks.of("x", x)
+            capturing = library.is_capturing(library.device(x))
+            channel = self.reserve(role, experts, tokens, hidden, top_k, capturing)
+        self.last[role] = channel.buffer
+        return channel.buffer
+
+    def reserve(
+        self, role: Role, experts: int, tokens: int, hidden: int, top_k: int, capturing: bool
+    ) -> _Channel:
+        if not self.close.alive:
+            raise AbortedError(f"{self._owner} has been destroyed")
+        channel = self._open.get((role, experts))
+        wanted = f"{tokens} tokens of {hidden} with top {top_k} of {experts} experts"
+        if channel and channel.holds(tokens, hidden, top_k):
+            return channel
+        if capturing:
+            has = "no memory yet" if channel is None else f"room for {channel.tokens} tokens"
+            has += "" if channel is None else f" of {channel.hidden} with top {channel.top_k}"
+            raise ConflictError(
+                f"{self._owner} cannot grow during graph capture: it has {has}, and the call needs "
+                f"{wanted}; make the largest call once before capturing"
+            )
+        if channel is None:
+            channel = self._open[role, experts] = self._create(role, experts)
+        if channel.holds(tokens, hidden, top_k):
+            return channel
+        buffer = channel.buffer
+        if tokens > most_tokens(top_k):
+            self.refuse(role, None, f"{wanted} are too many; the limit is {most_tokens(top_k)}")
+        # Asking for less than a peer has grown it to would be a shrink.
+        top_k, hidden = max(top_k, buffer.top_k), max(hidden, buffer.hidden)
+        roomy = min(1 << math.ceil(math.log2(max(tokens, 1))), most_tokens(top_k))
+        tokens = max(tokens if role == "decode" else roomy, tokens, buffer.max_tokens)
+        buffer.resize(max_tokens=tokens, hidden=hidden, top_k=top_k)
+        channel.tokens, channel.hidden, channel.top_k = tokens, hidden, top_k
+        return channel
+
+    def count(self, experts: int, x: Any, topk_idx: Any, sm_budget: int) -> HostCounts:
+        """What a dispatch would bring. Afterwards there is room for every rank's tokens."""
+        tokens, top_k = topk_idx.shape
+        library = _frameworks.of("topk_idx", topk_idx)
+        if library.is_capturing(library.device(topk_idx)):
+            raise ConflictError(
+                "a dispatch that gives exact sizes waits for the GPU, and so cannot be captured; "
+                "pass num_worst_tokens, or do_cpu_sync=False"
+            )
+        buffer = self.fit("prefill", experts, tokens, x, top_k)
+        counts = buffer.count_rows(
+            topk_idx, max_tokens=most_tokens(top_k), sm_budget=sm_budget
+        ).read()
+        buffer.check()
+        self.fit("prefill", experts, max(counts.rank_tokens), x, top_k)
+        return counts
+
+    def refuse(self, role: Role, like: Any, problem: str) -> NoReturn:
+        """Counts the call as refused, so that no peer waits for it."""
+        if role not in self.last or not self.close.alive:
+            raise InvalidArgumentError(problem)
+        self.last[role]._reject(like, InvalidArgumentError(problem))
+
+    def _create(self, role: Role, experts: int) -> _Channel:
+        """With sizes that no call affects, since ranks must agree on them."""
+        tokens = 1 if role == "decode" else _FIRST_TOKENS
+        buffer = self.last[role] = self._client.moe_buffer(
+            self._peers.new_name(role),
+            max_tokens=tokens,
+            hidden=1,
+            num_experts=experts,
+            top_k=1,
+            role=role,
+            **self._options,
+        )
+        place = f"rank {buffer.rank} of {buffer.world_size}"
+        log(f'{place}: buffer "{buffer.name}" serves {self._owner}')
+        return _Channel(buffer, tokens, 1, 1)

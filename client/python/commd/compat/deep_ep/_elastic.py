@@ -1,0 +1,279 @@
+"""DeepEP's second interface."""
+
+import os
+from typing import Any
+
+from commd import _frameworks
+from commd._peers import Peers, members_of
+from commd.compat._takeover import DEEP_EP, fallback_for, replaced
+from commd.compat.deep_ep._channels import Channels
+from commd.compat.deep_ep._config import round_up
+from commd.compat.deep_ep._events import EventHandle, EventOverlap, Overlap
+from commd.compat.deep_ep._high_throughput import combine_with_weights, split_pair
+from commd.dispatched import Dispatched
+from commd.errors import InvalidArgumentError
+
+
+class EPHandle:
+    """Its tensors are made on the current stream each time that they are read."""
+
+    def __init__(
+        self, got: Dispatched, topk_idx: Any, experts: int, alignment: int, counts: list[int]
+    ) -> None:
+        self.native, self.sources = got.handle, got.sources
+        self.topk_idx, self.top_k = topk_idx, topk_idx.shape[-1]
+        self.num_experts = self.experts = experts
+        self.expert_alignment = alignment
+        self.num_max_tokens_per_rank = got.handle.max_tokens
+        self.do_expand = got.handle.layout == "grouped"
+        self.num_recv_tokens_per_expert_list = counts
+        self.event = EventOverlap()
+
+    @property
+    def psum_num_recv_tokens_per_scaleup_rank(self) -> Any:
+        self.event.current_stream_wait()
+        rows = self.native.rank_rows
+        return rows.cumsum(0, dtype=rows.dtype)
+
+    @property
+    def num_unaligned_recv_tokens_per_expert(self) -> Any:
+        self.event.current_stream_wait()
+        return self.native.expert_rows
+
+    @property
+    def psum_num_recv_tokens_per_expert(self) -> Any:
+        rows, step = self.num_unaligned_recv_tokens_per_expert, self.expert_alignment
+        if self.do_expand:
+            return self.native.expert_offsets[:-1] + rows
+        return ((rows + (step - 1)) // step * step).cumsum(0, dtype=rows.dtype)
+
+    @property
+    def recv_src_metadata(self) -> Any:
+        """One column: each row's source rank * num_max_tokens_per_rank + its token, or -1."""
+        self.event.current_stream_wait()
+        return self.sources[:, None]
+
+    def record_stream(self, stream: Any) -> None:
+        for tensor in (self.native._words, self.sources, self.topk_idx):
+            tensor.record_stream(stream)
+
+
+class ElasticBuffer:
+    _peers: Peers
+
+    def __new__(cls, group: Any, *arguments: Any, **options: Any) -> Any:
+        peers = Peers(members_of(group))
+        if original := fallback_for(peers, DEEP_EP, "ElasticBuffer"):
+            return original(group, *arguments, **options)
+        made = super().__new__(cls)
+        made._peers = peers
+        return made
+
+    def __init__(
+        self,
+        group: Any,
+        num_bytes: int | None = None,
+        num_cpu_bytes: int = 0,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int = 3,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: int = 300,
+        num_gpu_timeout_secs: int = 100,
+        explicitly_destroy: bool = False,
+    ) -> None:
+        if num_cpu_bytes:
+            raise InvalidArgumentError("num_cpu_bytes is not supported: commd has no host storage")
+        peers = self._peers
+        self.group, self.rank_idx, self.num_ranks = group, peers.rank, peers.world_size
+        self.num_bytes, self.num_max_tokens_per_rank = num_bytes, num_max_tokens_per_rank
+        self.prefer_overlap_with_compute = prefer_overlap_with_compute
+        timeout = max(num_cpu_timeout_secs, num_gpu_timeout_secs)
+        self._channels = Channels(
+            peers, "DeepEP's ElasticBuffer", None if os.environ.get("COMMD_TIMEOUT") else timeout
+        )
+        self._overlap = Overlap(peers.framework, self._channels.on_gpu)
+
+    @staticmethod
+    def get_buffer_size_hint(
+        group: Any,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        arguments = dict(locals())
+        if original := replaced.get((DEEP_EP, "ElasticBuffer")):
+            return int(original.get_buffer_size_hint(**arguments))
+        rows = members_of(group).world_size * num_max_tokens_per_rank
+        return round_up(max(rows * (2 * hidden + 8 * num_topk), 1), 2 << 20)
+
+    @staticmethod
+    def capture() -> Any:
+        original = replaced.get((DEEP_EP, "ElasticBuffer"))
+        return original.capture() if original else EventHandle()
+
+    def get_theoretical_num_sms(
+        self, num_experts: int, num_topk: int, *bandwidths: float, **more_bandwidths: float
+    ) -> int:
+        """The most that a call takes with num_sms=0."""
+        return self._budget(0) or 32
+
+    def get_comm_stream(self) -> Any:
+        return self._overlap.stream()
+
+    def destroy(self) -> None:
+        self._channels.close()
+
+    def dispatch(
+        self,
+        x: Any,
+        topk_idx: Any = None,
+        topk_weights: Any = None,
+        cumulative_local_expert_recv_stats: Any = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: Any = None,
+        previous_event_before_epilogue: Any = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+    ) -> tuple[Any, ...]:
+        channels, budget = self._channels, self._budget(num_sms)
+        data, scales = split_pair(x)
+        tokens = num_max_tokens_per_rank or self.num_max_tokens_per_rank
+        alignment, experts = expert_alignment or 1, num_experts or 0
+        if handle is not None:
+            self._check_handle(handle, data)
+            if topk_idx is not None or do_cpu_sync:
+                channels.refuse(
+                    "prefill", data, "a dispatch with a handle takes no topk_idx or do_cpu_sync"
+                )
+            if do_expand and not handle.do_expand:
+                channels.refuse(
+                    "prefill", data, "do_expand needs the handle of an expanded dispatch"
+                )
+        elif topk_idx is None or not experts or not tokens:
+            needs = "topk_idx, num_experts and num_max_tokens_per_rank, or a handle"
+            channels.refuse("prefill", data, f"a dispatch needs {needs}")
+
+        def send() -> tuple[Dispatched, EPHandle]:
+            options = {"scales": scales, "sm_budget": budget}
+            if handle is not None:
+                most = handle.num_max_tokens_per_rank
+                buffer = channels.fit("prefill", handle.experts, most, data, handle.top_k)
+                return buffer.dispatch(
+                    data, None, topk_weights, handle=handle.native, **options
+                ), handle
+            rows, counts = None, []
+            if do_cpu_sync is None or do_cpu_sync:
+                counted = channels.count(experts, data, topk_idx, budget)
+                counts = [round_up(count, alignment) for count in counted.expert_rows]
+                rows = sum(counts) if do_expand else counted.rows
+            most = max(tokens, self.num_max_tokens_per_rank)
+            got = channels.fit("prefill", experts, most, data, topk_idx.shape[-1]).dispatch(
+                data,
+                topk_idx,
+                topk_weights,
+                layout="grouped" if do_expand else "flat",
+                max_tokens=tokens,
+                alignment=alignment,
+                rows=rows,
+                sources=True,
+                **options,
+            )
+            kept = topk_idx.clone() if do_handle_copy else topk_idx
+            return got, EPHandle(got, kept, experts, alignment, counts)
+
+        def call() -> tuple[Any, ...]:
+            _wait_for(previous_event_before_epilogue)
+            with channels.lock:
+                got, made = send()
+            if cumulative_local_expert_recv_stats is not None:
+                cumulative_local_expert_recv_stats.add_(got.handle.expert_rows)
+            if do_zero_padding:
+                _zero_unused(made.sources, got.x, got.scales)
+            if use_tma_aligned_col_major_sf and scales is not None:
+                got.scales = _column_major(got.scales)
+            received = got.x if scales is None else (got.x, got.scales)
+            return received, got.topk_idx, got.topk_weights, made
+
+        inputs = data, scales, topk_idx, topk_weights, cumulative_local_expert_recv_stats, handle
+        results, event = self._overlap.run(call, inputs, previous_event, async_with_compute_stream)
+        if handle is None:
+            results[-1].event = event
+        return (*results, event)
+
+    def combine(
+        self,
+        x: Any,
+        handle: EPHandle,
+        topk_weights: Any = None,
+        bias: Any = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: Any = None,
+        previous_event_before_epilogue: Any = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Any, Any, EventOverlap]:
+        channels, budget = self._channels, self._budget(num_sms)
+        self._check_handle(handle, x)
+        if topk_weights is not None and handle.do_expand:
+            channels.refuse(
+                "prefill", x, "topk_weights is not supported in the combine of an expanded dispatch"
+            )
+
+        def call() -> tuple[Any, Any]:
+            _wait_for(previous_event_before_epilogue)
+            with channels.lock:
+                return combine_with_weights(channels, handle, x, topk_weights, bias, budget)
+
+        inputs = x, handle, topk_weights, tuple(bias) if isinstance(bias, list) else bias
+        results, event = self._overlap.run(call, inputs, previous_event, async_with_compute_stream)
+        return (*results, event)
+
+    def _budget(self, num_sms: int) -> int:
+        return num_sms or (0 if self.prefer_overlap_with_compute else 64)
+
+    def _check_handle(self, handle: object, like: Any) -> None:
+        if not isinstance(handle, EPHandle):
+            self._channels.refuse(
+                "prefill", like, "handle is not one that commd's ElasticBuffer returned"
+            )
+
+
+def _wait_for(event: Any) -> None:
+    if getattr(event, "event", event) is not None:
+        event.current_stream_wait()
+
+
+def _zero_unused(sources: Any, *tensors: Any) -> None:
+    unused = (sources < 0)[:, None]
+    for tensor in tensors:
+        if tensor is not None and tensor.shape[0] > 0:
+            tensor.view(_frameworks.of("x", tensor).dtype("uint8")).masked_fill_(unused, 0)
+
+
+def _column_major(scales: Any) -> Any:
+    """Each column starts on a 16-byte boundary."""
+    rows, columns = scales.shape
+    padded = scales.new_empty([columns, round_up(rows, 16 // scales.element_size())])
+    padded[:, :rows] = scales.T
+    return padded[:, :rows].T

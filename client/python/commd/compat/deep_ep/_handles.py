@@ -1,0 +1,88 @@
+"""DeepEP's first handles are tuples of tensors. These make each tensor only if it is read."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from commd import _frameworks
+from commd.dispatched import Dispatched
+from commd.errors import InvalidArgumentError
+
+
+class LazyHandle(Sequence[Any]):
+    def __init__(self, got: Dispatched, experts: int, top_k: int, world_size: int) -> None:
+        self.native, self.sources, self.hook = got.handle, got.sources, got.hook
+        self.experts, self.top_k, self.world_size = experts, top_k, world_size
+        self.event: Any = None
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self[place] for place in range(len(self))[index])
+        place = range(len(self))[index]
+        if self.hook is not None:
+            self.hook()
+        if self.event is not None:
+            self.event.current_stream_wait()
+        item = self._item(place)
+        if place == 0:
+            item.commd_handle = self  # So that a tuple which is made of the items serves too.
+        return item
+
+    def record_stream(self, stream: Any) -> None:
+        self.native._words.record_stream(stream)
+        self.sources.record_stream(stream)
+
+    def _source_tokens(self) -> Any:
+        return self.sources % self.native.max_tokens
+
+    @abstractmethod
+    def _item(self, place: int) -> Any: ...
+
+
+class FlatHandle(LazyHandle):
+    rank: int
+    is_token_in_rank: Any
+
+    def __len__(self) -> int:
+        return 6
+
+    def _item(self, place: int) -> Any:
+        if place == 0:
+            rows = self.native.rank_rows
+            matrix = rows.new_zeros([self.world_size, self.world_size])
+            matrix[:, self.rank] = rows.cumsum(0, dtype=rows.dtype)
+            return matrix
+        if place == 3:
+            return self._source_tokens()
+        return self.is_token_in_rank if place == 4 else None
+
+
+class BatchedHandle(LazyHandle):
+    topk_idx: Any
+    hidden: int
+    dtype: Any
+    sizes: tuple[int, ...]
+    """The tuple's numbers."""
+
+    def __len__(self) -> int:
+        return 2 + len(self.sizes)
+
+    def _item(self, place: int) -> Any:
+        if place != 1:
+            return self._source_tokens() if place == 0 else self.sizes[place - 2]
+        library, most = _frameworks.of("the handle", self.sources), self.native.max_tokens
+        used = self.sources >= 0
+        edges = [
+            (used & (self.sources < rank * most)).sum(-1) for rank in range(self.world_size + 1)
+        ]
+        stacked = library.module.stack(edges, -1)
+        return stacked[:, :-1] * (1 << 32) + (stacked[:, 1:] - stacked[:, :-1])
+
+
+def find_handle(handle: Any, kind: type[LazyHandle]) -> Any:
+    if isinstance(handle, tuple | list) and handle:
+        handle = getattr(handle[0], "commd_handle", handle)
+    if not isinstance(handle, kind):
+        source = "dispatch" if kind is FlatHandle else "low_latency_dispatch"
+        raise InvalidArgumentError(f"handle is not one that commd's {source} returned")
+    return handle

@@ -1,0 +1,189 @@
+"""The high-throughput calls of DeepEP's first `Buffer`."""
+
+from typing import Any
+
+from commd import _frameworks
+from commd.compat.deep_ep._channels import Channels, most_tokens
+from commd.compat.deep_ep._config import round_up
+from commd.compat.deep_ep._events import EventOverlap, Overlap
+from commd.compat.deep_ep._handles import FlatHandle, find_handle
+from commd.errors import InvalidArgumentError
+
+
+def split_pair(x: Any) -> tuple[Any, Any]:
+    return (x[0], x[1]) if isinstance(x, tuple | list) else (x, None)
+
+
+class HighThroughputCalls:
+    num_sms: int
+    rank: int
+    group_size: int
+    _channels: Channels
+    _overlap: Overlap
+
+    def get_dispatch_layout(
+        self,
+        topk_idx: Any,
+        num_experts: int,
+        previous_event: Any = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Any, None, Any, Any, EventOverlap]:
+        def call() -> Any:
+            with self._channels.lock:
+                capturing = self._overlap.is_capturing()
+                channel = self._channels.reserve("prefill", num_experts, 0, 1, 1, capturing)
+                return channel.buffer.count_tokens(topk_idx)
+
+        counts, event = self._overlap.run(call, topk_idx, previous_event, async_finish)
+        return counts.per_rank, None, counts.per_expert, counts.in_rank, event
+
+    def dispatch(
+        self,
+        x: Any,
+        handle: Any = None,
+        num_tokens_per_rank: Any = None,
+        num_tokens_per_rdma_rank: Any = None,
+        is_token_in_rank: Any = None,
+        num_tokens_per_expert: Any = None,
+        topk_idx: Any = None,
+        topk_weights: Any = None,
+        expert_alignment: int = 1,
+        num_worst_tokens: int = 0,
+        config: Any = None,
+        previous_event: Any = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Any, ...]:
+        channels = self._channels
+        data, scales = split_pair(x)
+        budget = getattr(config, "num_sms", self.num_sms)
+        if handle is not None:
+            if topk_idx is not None or topk_weights is not None:
+                channels.refuse(
+                    "prefill", data, "a dispatch with a handle takes no topk_idx or topk_weights"
+                )
+            return self._dispatch_again(data, scales, handle, budget, previous_event, async_finish)
+        if num_tokens_per_expert is None:
+            channels.refuse("prefill", data, "a dispatch needs num_tokens_per_expert, or a handle")
+        if topk_idx is None and (is_token_in_rank is None or num_worst_tokens > 0):
+            channels.refuse("prefill", data, "this dispatch needs topk_idx")
+        if topk_idx is None and topk_weights is not None:
+            channels.refuse("prefill", data, "topk_weights needs topk_idx")
+        if expert_alignment < 1:
+            channels.refuse("prefill", data, f"expert_alignment {expert_alignment} is not positive")
+        experts = num_tokens_per_expert.shape[0]
+
+        def call() -> tuple[Any, ...]:
+            ids = topk_idx if topk_idx is not None else self._ids_for(is_token_in_rank, experts)
+            top_k = ids.shape[-1]
+            with channels.lock:
+                if num_worst_tokens > 0:
+                    rows, expert_rows = num_worst_tokens, []
+                    tokens = min(num_worst_tokens, most_tokens(top_k))
+                else:
+                    counts = channels.count(experts, data, ids, budget)
+                    rows, expert_rows = counts.rows, counts.expert_rows
+                    tokens = max(*counts.rank_tokens, 1)
+                if topk_idx is None:
+                    expert_rows = self._sum_counts(num_tokens_per_expert, budget)
+                got = channels.fit("prefill", experts, tokens, data, top_k).dispatch(
+                    data,
+                    ids,
+                    topk_weights,
+                    max_tokens=tokens,
+                    rows=rows,
+                    scales=scales,
+                    sources=True,
+                    sm_budget=budget,
+                )
+            made = FlatHandle(got, experts, top_k, self.group_size)
+            made.rank, made.is_token_in_rank = self.rank, is_token_in_rank
+            return (
+                got.x if scales is None else (got.x, got.scales),
+                None if topk_idx is None else got.topk_idx,
+                got.topk_weights,
+                [round_up(count, expert_alignment) for count in expert_rows],
+                made,
+            )
+
+        inputs = data, scales, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert
+        results, event = self._overlap.run(call, inputs, previous_event, async_finish)
+        results[-1].event = event
+        return (*results, event)
+
+    def combine(
+        self,
+        x: Any,
+        handle: Any,
+        topk_weights: Any = None,
+        bias: Any = None,
+        config: Any = None,
+        previous_event: Any = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Any, Any, EventOverlap]:
+        found = self._find(handle, x)
+        budget = getattr(config, "num_sms", self.num_sms)
+
+        def call() -> tuple[Any, Any]:
+            with self._channels.lock:
+                return combine_with_weights(self._channels, found, x, topk_weights, bias, budget)
+
+        inputs = x, found, topk_weights, tuple(bias) if isinstance(bias, list) else bias
+        (summed, weights), event = self._overlap.run(call, inputs, previous_event, async_finish)
+        return summed, weights, event
+
+    def _dispatch_again(
+        self, x: Any, scales: Any, handle: Any, budget: int, previous_event: Any, later: bool
+    ) -> tuple[Any, ...]:
+        found = self._find(handle, x)
+
+        def call() -> Any:
+            with self._channels.lock:
+                tokens = found.native.max_tokens
+                buffer = self._channels.fit("prefill", found.experts, tokens, x, found.top_k)
+                got = buffer.dispatch(x, handle=found.native, scales=scales, sm_budget=budget)
+            return got.x if scales is None else (got.x, got.scales)
+
+        received, event = self._overlap.run(call, (x, scales, found), previous_event, later)
+        return received, None, None, None, None, event
+
+    def _find(self, handle: Any, like: Any) -> Any:
+        try:
+            return find_handle(handle, FlatHandle)
+        except InvalidArgumentError as error:
+            self._channels.refuse("prefill", like, str(error))
+
+    def _first_experts(self, like: Any, experts: int) -> Any:
+        if experts % self.group_size:
+            self._channels.refuse(
+                "prefill", like, f"without topk_idx, {experts} experts must divide evenly"
+            )
+        library = _frameworks.of("is_token_in_rank", like)
+        firsts = range(0, experts, experts // self.group_size)
+        return library.tensor(firsts, "int32", library.device(like))
+
+    def _ids_for(self, is_token_in_rank: Any, experts: int) -> Any:
+        firsts = self._first_experts(is_token_in_rank, experts)
+        return is_token_in_rank.to(firsts.dtype) * (firsts + 1) - 1
+
+    def _sum_counts(self, per_expert: Any, budget: int) -> list[int]:
+        """Each rank sends each other the counts for that one's experts, as a token."""
+        experts, ranks = per_expert.shape[0], self.group_size
+        rows = per_expert.reshape([ranks, experts // ranks])
+        ids = self._first_experts(per_expert, experts)[:, None]
+        buffer = self._channels.fit("prefill", experts, ranks, rows, 1)
+        got = buffer.dispatch(rows, ids, max_tokens=ranks, rows=ranks, sm_budget=budget)
+        return list(_frameworks.of("x", rows).to_list(got.x.sum(0)))
+
+
+def combine_with_weights(
+    channels: Channels, handle: Any, x: Any, weights: Any, bias: Any, budget: int
+) -> tuple[Any, Any]:
+    """DeepEP does not apply the weights. It sums them as a payload of their own."""
+    buffer = channels.fit("prefill", handle.experts, handle.native.max_tokens, x, handle.top_k)
+    summed = buffer.combine(x, handle.native, bias=bias, sm_budget=budget)
+    if weights is None:
+        return summed, None
+    return summed, buffer.combine(weights, handle.native, sm_budget=budget)

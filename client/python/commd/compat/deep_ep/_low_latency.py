@@ -1,0 +1,199 @@
+"""The low-latency calls of DeepEP's first `Buffer`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from commd._arguments import Quantisation
+from commd.compat.deep_ep._channels import Channels
+from commd.compat.deep_ep._events import EventOverlap, Overlap
+from commd.compat.deep_ep._handles import BatchedHandle, find_handle
+from commd.compat.deep_ep._masks import Masks
+from commd.errors import InvalidArgumentError
+
+_USUAL_TOP_K = 8
+
+
+class LowLatencyCalls:
+    group_size: int
+    _channels: Channels
+    _overlap: Overlap
+    _masks: Masks | None
+    _combine_input: Any = None
+
+    def low_latency_dispatch(
+        self,
+        x: Any,
+        topk_idx: Any,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Any = None,
+        dispatch_wait_recv_cost_stats: Any = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Any, ...]:
+        if dispatch_wait_recv_cost_stats is not None:
+            self._refuse_wait_stats(x, "dispatch_wait_recv_cost_stats")
+        if use_ue8m0 and not (use_fp8 and round_scale):
+            self._channels.refuse("decode", x, "use_ue8m0 needs use_fp8 and round_scale")
+        quantise: Quantisation | None = None
+        if use_fp8:
+            quantise = "fp8_block_pow2" if round_scale else "fp8_block"
+            quantise = "fp8_block_ue8m0" if use_ue8m0 else quantise
+        return self._dispatch_batched(
+            x,
+            topk_idx,
+            (num_max_dispatch_tokens_per_rank, x.shape[-1], num_experts),
+            quantise,
+            None,
+            cumulative_local_expert_recv_stats,
+            async_finish,
+            return_recv_hook,
+        )
+
+    def low_latency_combine(
+        self,
+        x: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        handle: Any,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Any = None,
+        combine_wait_recv_cost_stats: Any = None,
+    ) -> tuple[Any, EventOverlap, Callable[[], None] | None]:
+        channels = self._channels
+        if combine_wait_recv_cost_stats is not None:
+            self._refuse_wait_stats(x, "combine_wait_recv_cost_stats")
+        if async_finish and return_recv_hook:
+            channels.refuse("decode", x, "return_recv_hook excludes async_finish")
+        try:
+            found = find_handle(handle, BatchedHandle)
+        except InvalidArgumentError as error:
+            channels.refuse("decode", x, str(error))
+        if topk_weights is None or topk_idx.shape != topk_weights.shape:
+            channels.refuse("decode", x, "topk_weights must have the shape of topk_idx")
+        if zero_copy:
+            if self._combine_input is None:
+                channels.refuse(
+                    "decode", x, "zero_copy needs get_next_low_latency_combine_buffer first"
+                )
+            x, self._combine_input = self._combine_input, None
+
+        def call() -> Any:
+            weights = topk_weights
+            if topk_idx is not found.topk_idx:  # It may leave out more than the dispatch's did.
+                weights = weights.masked_fill(topk_idx < 0, 0)
+            with channels.lock:
+                tokens = found.native.max_tokens
+                buffer = channels.fit("decode", found.experts, tokens, x, found.top_k)
+                return buffer.combine(x, found.native, weights, out=out, hook=return_recv_hook)
+
+        inputs = x, topk_idx, topk_weights, found
+        result, event = self._overlap.run(call, inputs, None, async_finish)
+        summed, hook = result if return_recv_hook else (result, None)
+        return summed, event, hook
+
+    def get_next_low_latency_combine_buffer(self, handle: Any) -> Any:
+        found = find_handle(handle, BatchedHandle)
+        self._combine_input = found.sources.new_empty(
+            [*found.sources.shape, found.hidden], dtype=found.dtype
+        )
+        return self._combine_input
+
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """There is nothing to clean, so this only makes room."""
+        with self._channels.lock:
+            self._channels.reserve(
+                "decode",
+                num_experts,
+                num_max_dispatch_tokens_per_rank,
+                hidden,
+                min(_USUAL_TOP_K, num_experts),
+                self._overlap.is_capturing(),
+            )
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        self._need_masks().update(range(rank_to_mask, rank_to_mask + 1), bool(mask))
+
+    def low_latency_query_mask_buffer(self, mask_status: Any) -> None:
+        mask_status[:] = self._need_masks().status
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        self._need_masks().update(range(self.group_size), False)
+
+    def _need_masks(self) -> Masks:
+        if self._masks is None:
+            raise InvalidArgumentError("masks need a buffer that was made with enable_shrink")
+        return self._masks
+
+    def _refuse_wait_stats(self, like: Any, name: str) -> None:
+        self._channels.refuse(
+            "decode", like, f"{name} is not supported; `commctl describe` shows who is late"
+        )
+
+    def _dispatch_batched(
+        self,
+        x: Any,
+        topk_idx: Any,
+        sizes: tuple[int, ...],
+        quantise: Quantisation | None,
+        factors: Any,
+        statistics: Any,
+        async_finish: bool,
+        hook: bool,
+    ) -> tuple[Any, ...]:
+        """`sizes` starts with the most tokens, ends with the experts, and goes in the handle."""
+        channels, tokens, experts, top_k = self._channels, sizes[0], sizes[-1], topk_idx.shape[-1]
+        if async_finish and hook:
+            channels.refuse("decode", x, "return_recv_hook excludes async_finish")
+        has_scales = quantise is not None and factors is None
+
+        def call() -> tuple[Any, ...]:
+            with channels.lock:
+                got = channels.fit("decode", experts, tokens, x, top_k).dispatch(
+                    x,
+                    topk_idx,
+                    layout="batched",
+                    max_tokens=tokens,
+                    placement=self._masks and self._masks.placement(experts),
+                    quantise=quantise,
+                    factors=factors,
+                    column_major_scales=has_scales,
+                    sources=True,
+                    hook=hook,
+                )
+            counts = got.handle.expert_rows
+            if statistics is not None:
+                got.hook = _add_once_received(got.hook, statistics, counts)
+            made = BatchedHandle(got, experts, top_k, self.group_size)
+            made.sizes, made.topk_idx = sizes, topk_idx
+            made.hidden, made.dtype = x.shape[-1], x.dtype
+            return (got.x, got.scales) if has_scales else got.x, counts, made
+
+        inputs = x, topk_idx, factors, statistics
+        (received, counts, made), event = self._overlap.run(call, inputs, None, async_finish)
+        made.event = event
+        return received, counts, made, event, made.hook
+
+
+def _add_once_received(
+    hook: Callable[[], None] | None, statistics: Any, counts: Any
+) -> Callable[[], None] | None:
+    due = [counts]
+
+    def receive() -> None:
+        if hook is not None:
+            hook()
+        if due:
+            statistics.add_(due.pop())
+
+    if hook is None:
+        receive()
+    return hook and receive

@@ -1,0 +1,38 @@
+"""Which ranks get no tokens from this one."""
+
+from typing import Any
+
+from commd._frameworks import Framework
+from commd.errors import InvalidArgumentError
+
+
+class Masks:
+    """They act through placement tables on the device, so captured graphs follow them."""
+
+    def __init__(self, library: Framework, world_size: int, device: int | None) -> None:
+        self._library, self._device = library, device
+        self._masked = [False] * world_size
+        self.status = library.tensor([0] * world_size, "int32", device)
+        self._placements: dict[int, Any] = {}
+
+    def placement(self, experts: int) -> Any:
+        if experts not in self._placements:
+            self._placements[experts] = self._make_placement(experts)
+        return self._placements[experts]
+
+    def update(self, ranks: range, masked: bool) -> None:
+        for rank in ranks:
+            if not 0 <= rank < len(self._masked):
+                raise InvalidArgumentError(f"rank_to_mask {rank} is not in the group")
+            self._masked[rank] = masked
+            self.status[rank] = int(masked)
+        for experts, table in self._placements.items():
+            table[:] = self._make_placement(experts)
+
+    def _make_placement(self, experts: int) -> Any:
+        each, extra = divmod(experts, len(self._masked))
+        masks = [
+            mask for rank, mask in enumerate(self._masked) for _ in range(each + (rank < extra))
+        ]
+        places = [-1 if masked else expert for expert, masked in enumerate(masks)]
+        return self._library.tensor(places, "int32", self._device)

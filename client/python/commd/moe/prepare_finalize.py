@@ -1,0 +1,218 @@
+"""One object that sends tokens to their experts and brings the results back, as a backend would."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from commd import _frameworks
+from commd._arguments import Quantisation, choice
+from commd._frameworks import FrameworkName
+from commd._peers import ALONE, Peers, members_of
+from commd.dispatched import Handle
+from commd.errors import InvalidArgumentError
+from commd.moe.backends import BACKENDS, backend_name, bytes_per_token, wire_format
+from commd.moe.configs import LayerConfig, ParallelConfig, QuantConfig
+from commd.routing import round_robin_placement
+
+
+@dataclass
+class Prepared:
+    """The experts' input. `handle` has its counts, on the device."""
+
+    x: Any
+    scales: Any
+    """None unless `x` was sent quantised."""
+    topk_idx: Any
+    """Global ids. None if the rows are by expert."""
+    topk_weights: Any
+    """For each of `topk_idx`, or for each grouped row. None if `finalize` applies them."""
+    extras: list[Any]
+    handle: Handle
+    expert_counts: list[int] | None
+    """The rows for each local expert, from a backend that waits for exact sizes."""
+    _weighted: bool = False
+
+
+class PrepareFinalize:
+    """Made by `make_prepare_finalize`."""
+
+    def __init__(
+        self,
+        parallel: ParallelConfig,
+        layer: LayerConfig,
+        quant: QuantConfig,
+        framework: FrameworkName | None,
+    ) -> None:
+        members = ALONE if parallel.group is None else members_of(parallel.group)
+        default = "local" if members.world_size == 1 else "allgather_reducescatter"
+        self.backend = backend_name(parallel.backend or default)
+        kind = self._kind = BACKENDS[self.backend]
+        members = ALONE if kind.alone else members
+        expands = parallel.eager and self.backend == "deepep_v2"
+        self.layout = "grouped" if expands else kind.layout
+        self.wire_format = wire_format(self.backend, quant)
+        self.payload_bytes, self.scale_bytes = bytes_per_token(
+            self.backend, layer.hidden, quant, layer.dtype
+        )
+        self.num_dispatchers, self._exact = members.world_size, kind.exact or expands
+        self._factors = quant.scale if self.wire_format in ("fp8_tensor", "nvfp4") else None
+        round_robin = choice("placement", parallel.placement, ("linear", "round_robin")) == 1
+        if round_robin and kind.layout == "rank_major":
+            raise InvalidArgumentError(f"{self.backend} takes no round_robin placement")
+
+        peers, ranks, experts = Peers(members), members.world_size, layer.num_experts
+        self.buffer = peers.client().moe_buffer(
+            peers.new_name("moe"),
+            max_tokens=layer.max_tokens,
+            hidden=layer.hidden,
+            dtype=layer.dtype,
+            num_experts=ranks if kind.gathers else experts,
+            top_k=ranks if kind.gathers else layer.top_k,
+            role="decode" if kind.layout == "batched" else "prefill",
+            **peers.options(),
+        )
+        self._library = library = _frameworks.named(framework or peers.framework)
+
+        def table(values: Sequence[int], dtype: str = "int32") -> Any:
+            return library.tensor(values, dtype, self.buffer.device)
+
+        places = round_robin_placement(experts, ranks) if round_robin else list(range(experts))
+        by_place = sorted(range(experts), key=places.__getitem__)
+        each, extra = divmod(experts, ranks)
+        first = peers.rank * each + min(peers.rank, extra)
+        self.local_experts = by_place[first : first + each + (peers.rank < extra)]
+        self.global_to_physical = table(places) if round_robin else None
+        self.physical_to_global = table(by_place) if round_robin else None
+        self.local_expert_global_ids = table(self.local_experts) if round_robin else None
+        foreign = by_place[-1] if peers.rank == 0 else by_place[0]
+        self.invalid_id = {"foreign": foreign if ranks > 1 else -1, "past_end": experts}.get(
+            kind.ids, -1
+        )
+        # A local id of -1 finds the last entry.
+        self._global_ids = table([*self.local_experts, self.invalid_id], kind.id_dtype or "int64")
+        self._all_ranks = (
+            table(list(range(ranks)) * layer.max_tokens).reshape([-1, ranks])
+            if kind.gathers
+            else None
+        )
+
+    def prepare(
+        self,
+        x: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        *,
+        extras: Sequence[Any] = (),
+        counts: Sequence[int] | None = None,
+        apply_router_weight_on_input: bool = False,
+        defer_input_quant: bool = False,
+    ) -> Prepared:
+        """`extras` have a row for each token, and go with it.
+
+        `counts` gives every rank's tokens to "allgather_reducescatter", which then does not wait
+        for the GPU and can be captured.
+        """
+        kind, buffer = self._kind, self.buffer
+        try:
+            self._check_options(topk_idx, counts, apply_router_weight_on_input, defer_input_quant)
+            if apply_router_weight_on_input:
+                x = x * topk_weights.to(x.dtype)
+            if kind.id_dtype is not None:
+                topk_idx = topk_idx.to(self._library.dtype(kind.id_dtype))
+        except Exception as error:
+            buffer._reject(x, error)
+        ids, weights, placement = topk_idx, topk_weights, self.global_to_physical
+        carries = kind.ids == "original" and self.layout == "flat"
+        if carries:
+            extras, weights = [topk_idx, topk_weights, *extras], None
+        if self._all_ranks is not None:
+            ids, placement = self._all_ranks[: x.shape[0]], None
+        rows, expert_counts = None, None
+        if kind.gathers and (counts is not None or kind.alone):
+            rows = x.shape[0] if counts is None else sum(counts)
+        elif self._exact:
+            counted = buffer.count_rows(ids, layout=self.layout, placement=placement).read()
+            buffer.check()
+            rows, expert_counts = counted.rows, None if kind.gathers else counted.expert_rows
+        sent: Quantisation = "none" if defer_input_quant else self.wire_format
+        batched = self.layout == "batched"
+        got = buffer.dispatch(
+            x,
+            ids,
+            None if batched and apply_router_weight_on_input else weights,
+            layout=self.layout,
+            rows=rows,
+            placement=placement,
+            quantise=sent,
+            factors=None if defer_input_quant else self._factors,
+            column_major_scales=self.backend == "deepep_low_latency" and sent != "none",
+            extras=extras,
+            sources=self.backend == "batched",
+        )
+        if self.backend == "batched":
+            unused = (got.sources < 0)[..., None]
+            got.x.view(self._library.dtype("uint8")).masked_fill_(unused, 0)
+        if carries:
+            got.topk_idx, got.topk_weights, *got.extras = got.extras
+        elif self.layout == "flat":
+            got.topk_idx = self._global_ids[got.topk_idx]
+        return Prepared(
+            got.x,
+            self._shape_scales(got.scales, sent),
+            got.topk_idx,
+            None if batched else got.topk_weights,
+            got.extras,
+            got.handle,
+            expert_counts,
+            apply_router_weight_on_input,
+        )
+
+    def finalize(self, expert_output: Any, prepared: Prepared, *, out: Any = None) -> Any:
+        """Sums each token's results on its own rank.
+
+        For "batched" rows it applies the weights. Otherwise the experts have, unless they give a
+        result for each of `topk_idx`, with zeros for other ranks' experts.
+        """
+        if self.layout == "batched":
+            weights = None if prepared._weighted else "dispatched"
+            return self.buffer.combine(expert_output, prepared.handle, weights, out=out)
+        if prepared.topk_idx is not None and expert_output.ndim > prepared.x.ndim:
+            terms = expert_output.float()
+            if not prepared._weighted:
+                terms = terms * prepared.topk_weights[..., None]
+            expert_output = terms.sum(-2).to(expert_output.dtype)
+        return self.buffer.combine(expert_output, prepared.handle, out=out)
+
+    def close(self) -> None:
+        self.buffer.close()
+
+    def _check_options(self, topk_idx: Any, counts: object, weighs: bool, defers: bool) -> None:
+        if weighs and (self.backend == "mori" or topk_idx.shape[-1] != 1):
+            needs = "is not for mori" if self.backend == "mori" else "needs a top-k of 1"
+            raise InvalidArgumentError(f"apply_router_weight_on_input {needs}")
+        if defers and self.layout == "batched":
+            raise InvalidArgumentError(f"{self.backend} takes no defer_input_quant")
+        if counts is not None and not self._kind.gathers:
+            raise InvalidArgumentError(f"{self.backend} takes no counts")
+
+    def _shape_scales(self, scales: Any, sent: Quantisation) -> Any:
+        if sent != "mxfp8":
+            return scales
+        packs = self.backend == "deepep_v2"
+        width = -(-self.scale_bytes // 4) * 4 if packs else self.scale_bytes
+        if width > scales.shape[-1]:
+            padded = scales.new_zeros([*scales.shape[:-1], width])
+            padded[..., : scales.shape[-1]] = scales
+            scales = padded
+        return scales.view(self._library.dtype("int32")) if packs else scales
+
+
+def make_prepare_finalize(
+    parallel: ParallelConfig,
+    layer: LayerConfig,
+    quant: QuantConfig | None = None,
+    *,
+    framework: FrameworkName | None = None,
+) -> PrepareFinalize:
+    """All ranks of the group call it together. `framework` is by default the group's."""
+    return PrepareFinalize(parallel, layer, quant or QuantConfig(), framework)

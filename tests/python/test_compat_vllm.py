@@ -1,0 +1,172 @@
+"""vLLM's own communicator classes, unmodified, on the drop-in modules."""
+
+import importlib
+import os
+import types
+
+import pytest
+
+import commd.compat
+import vllm_parts
+from exact_tokens import EXPERTS, Tokens
+from fused_reference import assert_is_norm
+from worker import EPS, assert_identical, run_group, torch
+
+pytestmark = pytest.mark.skipif(not vllm_parts.FOLDER.exists(), reason="tests/run fetches vLLM")
+load = importlib.import_module
+COMMUNICATORS = "vllm.distributed.device_communicators"
+UNQUANTISED = types.SimpleNamespace(
+    **dict.fromkeys(["quant_dtype", "block_shape", "a1_scale", "a2_scale"]),
+    **dict.fromkeys(["is_block_quantized", "per_act_token_quant", "is_scale_swizzled"], False),
+    act_scale_is_tensor_wide=lambda scale: False,
+)
+
+
+def set_up(w):
+    """Gives the mocks the answers of one CUDA node."""
+    os.environ |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+    commd.compat.install()
+    vllm_parts.install()
+    platform = load("vllm.platforms").current_platform
+    platform.is_rocm.return_value = False
+    platform.get_device_capability.return_value = None
+    load("vllm._aiter_ops").rocm_aiter_ops.is_custom_all_reduce_enabled.return_value = False
+    load(f"{COMMUNICATORS}.pynccl_allocator").is_symmetric_memory_enabled.return_value = False
+    load("vllm.config").get_current_vllm_config_or_none.return_value = None
+    load("vllm.config.compilation").PassConfig.default_fi_allreduce_fusion_max_size_mb = lambda: {
+        2: 4
+    }
+    load("vllm.forward_context").is_forward_context_available.return_value = False
+    state = load("vllm.distributed.parallel_state")
+    state._node_count.return_value = 1
+    state.in_the_same_node_as.return_value = [True]
+    triton = load("vllm.triton_utils")
+    if w.on_gpu:
+        triton.triton, triton.tl = load("triton"), load("triton.language")
+    kernel = load(f"{vllm_parts.MOE}.modular_kernel")
+    kernel.FusedMoEPrepareAndFinalizeModular = kernel.TopKWeightAndReduce = object
+    load(f"{vllm_parts.MOE}.utils").moe_kernel_quantize_input = lambda x, *_, **__: (x, None)
+
+
+def the_cuda_communicator_sums_gathers_and_scatters(w):
+    communicator = load(f"{COMMUNICATORS}.cuda_communicator").CudaCommunicator(
+        w.group, torch.device(w.device), unique_name="tp:0"
+    )
+    cases = [
+        w.case(7, 4096),
+        w.case(2, 3, 40, dtype=torch.float16),
+        w.case(64, dtype=torch.float32),
+    ]
+    totals = []
+
+    def step():
+        totals[:] = [communicator.all_reduce(case.x) for case in cases]
+
+    with communicator.ca_comm.capture():
+        replay = w.replayable(step)
+    replay()
+    for case, total in zip(cases, totals, strict=True):
+        case.check_sum(total)
+    part = communicator.custom_reduce_scatter(cases[1].x)
+    assert_identical(part, cases[1].total[w.rank : w.rank + 1])
+    cases[1].check_sum(communicator.custom_all_gather(part))
+    for left_to_nccl in (torch.empty(4 << 20, dtype=torch.bfloat16), torch.empty(8).int()):
+        assert communicator.ca_comm.custom_all_reduce(left_to_nccl.to(w.device)) is None
+    communicator.ca_comm.close()
+    assert communicator.ca_comm.custom_all_reduce(cases[0].x) is None
+
+
+def its_flashinfer_class_falls_back_to_trtllm(w):
+    if not hasattr(load("flashinfer"), "__version__"):  # A stand-in has only commd's names.
+        load("sys").modules["flashinfer.comm.mnnvl"] = load("vllm.a_mock")
+    module, case = load(f"{COMMUNICATORS}.flashinfer_all_reduce"), w.case(5, 1024)
+    reducer = module.FlashInferAllReduce(w.group, w.device)
+    assert reducer._ensure_workspace(1024, torch.bfloat16)
+    assert reducer.should_use_fi_ar(case.x) == w.on_gpu
+    module.checkpoint_prepare_fi_ar_workspaces(w.group)
+    module.checkpoint_restore_fi_ar_workspaces(w.group)
+    case.check_sum(reducer.all_reduce(case.x))
+    reducer.destroy()
+
+
+def its_beam_module_is_taken_over(w):
+    module, case = load("vllm.models.beam.nvidia.allreduce"), w.case(5, 1024)
+    workspace = module.BeamAllReduceWorkspace.create(w.group, 1024, 8, torch.bfloat16)
+    hidden, normed = module.beam_allreduce_norm_residual_norm(
+        case.x, case.residual, None, None, case.weight, EPS, (1.0, 1.0), workspace=workspace
+    )
+    assert_identical(hidden, case.hidden)
+    assert_is_norm(normed, case.hidden, case.weight.cpu(), 0)
+
+
+def run_layer(w, exchange, graph):
+    t = Tokens(w, [7, 5], 2048)
+    y = torch.empty_like(t.x)
+    delegate = load(f"{vllm_parts.MOE}.topk_weight_and_reduce").TopKWeightAndReduceDelegate()
+    reduced = load(f"{vllm_parts.MOE}.topk_weight_and_reduce").TopKWeightAndReduceNoOP()
+
+    def step():
+        x, _, _, ids, weights = exchange.prepare(
+            t.x, t.weights, t.ids, EXPERTS, None, False, UNQUANTISED
+        )
+        if ids is not None:
+            mine = (ids >= t.local.start) & (ids < t.local.stop)
+            x = (x * (weights * mine).sum(-1, keepdim=True)).bfloat16()
+        how = delegate if ids is None else reduced
+        done = exchange.finalize_async(y, x, t.weights, t.ids, False, how)
+        for wait in done if isinstance(done, tuple) else [done]:
+            wait()
+
+    step()
+    if graph:
+        replay = w.replayable(step)
+        y.zero_()
+        replay()
+    t.assert_summed(y, t.weight_sums())
+
+
+def its_deep_ep_managers_and_adapters_run_a_layer(w):
+    managers, adapters = load(f"{COMMUNICATORS}.all2all"), f"{vllm_parts.MOE}.prepare_finalize"
+    first = w.rank * EXPERTS // 2
+    manager = managers.DeepEPHTAll2AllManager(w.group)
+    manager.set_num_sms(16)
+    buffer = manager.get_handle({})
+    run_layer(
+        w, load(f"{adapters}.deepep_ht").DeepEPHTPrepareAndFinalize(buffer, 2, 2, first), False
+    )
+    manager.destroy()
+
+    manager = managers.DeepEPLLAll2AllManager(w.group)
+    sizes = {"max_num_tokens_per_dp_rank": 8, "token_hidden_size": 2048, "num_ep_ranks": 2}
+    manager.support_fault_tolerance = True
+    buffer = manager.get_handle(sizes | {"num_global_experts": EXPERTS, "num_local_experts": 6})
+    if w.on_gpu:
+        manager.clean_buffers()
+        assert not manager.query_fault()
+    run_layer(w, load(f"{adapters}.deepep_ll").DeepEPLLPrepareAndFinalize(buffer, 8, 2), True)
+    manager.destroy()
+
+    manager = managers.DeepEPV2All2AllManager(w.group)
+    manager._gin_checked = True  # That probe asks NCCL.
+    sizes = {
+        "num_max_tokens_per_rank": 64,
+        "hidden": 2048,
+        "num_topk": 3,
+        "use_fp8_dispatch": False,
+    }
+    buffer, module = manager.get_handle(sizes), load(f"{adapters}.deepep_v2")
+    if not w.on_gpu:  # It is a Triton kernel.
+        module._globalize_recv_topk_idx = lambda ids, _, first, __: ids + first * (ids >= 0)
+    run_layer(w, module.DeepEPV2PrepareAndFinalize(buffer, 2, 2, first, EXPERTS, 3), True)
+    manager.destroy()
+
+
+def test_its_classes(fast_node):
+    scenarios = [
+        set_up,
+        the_cuda_communicator_sums_gathers_and_scatters,
+        its_flashinfer_class_falls_back_to_trtllm,
+        its_beam_module_is_taken_over,
+        its_deep_ep_managers_and_adapters_run_a_layer,
+    ]
+    run_group(fast_node, 2, scenarios)
