@@ -1,6 +1,7 @@
 // Tensors come in lists, in the order of the C++ structs, with None for those that are left out.
 #include "client/python/binding.h"
 #include "client/python/tensors.h"
+#include "kernels/moe/handle.h"
 
 namespace nb = nanobind;
 
@@ -121,6 +122,14 @@ std::tuple<std::int64_t, std::int64_t> find_counts(const MoeHandle& handle, int 
   return {first, first + part.hidden};
 }
 
+/// Where the tables of a dispatch's handle start, and the flag that a row in them may have.
+std::tuple<int, int, int, int> find_tables(const MoeHandle& handle) {
+  const HandleLayout layout(handle.num_experts, handle.world_size,
+                            static_cast<int>(handle.arrangement.max_tokens.value_or(0)),
+                            handle.top_k);
+  return {layout.own_ids, layout.token_rows, layout.choice_rows, HandleLayout::kRepeat};
+}
+
 std::tuple<std::int64_t, std::int64_t, int, int, int, int> sizes(const MoeBuffer& buffer) {
   const MoeSpec spec = buffer.spec();
   return {spec.max_tokens,  spec.hidden, static_cast<int>(spec.dtype),
@@ -166,7 +175,11 @@ void bind_moe(nb::module_& module) {
   nb::class_<MoeHandle>(module, "MoeHandle")
       .def_ro("arrangement", &MoeHandle::arrangement)
       .def_ro("tokens", &MoeHandle::tokens)
-      .def("find_counts", &find_counts);
+      .def_ro("top_k", &MoeHandle::top_k)
+      .def_ro("world_size", &MoeHandle::world_size)
+      .def_ro("num_experts", &MoeHandle::num_experts)
+      .def("find_counts", &find_counts)
+      .def("find_tables", &find_tables);
   nb::class_<DispatchShape>(module, "DispatchShape")
       .def_ro("arrangement", &DispatchShape::arrangement)
       .def_ro("run_rows", &DispatchShape::run_rows)

@@ -92,13 +92,16 @@ def moe_pairs(client, x):
             lambda: ep.combine(rows, ours.handle, *native_weights),
         )
 
+    def batched():
+        got = ep.dispatch(x, ids, layout="batched", quantise="fp8_block", column_major_scales=True)
+        got.counts = got.handle.expert_rows
+        return got
+
     yield from both(
         "DeepEP low latency",
         lambda: buffer.low_latency_dispatch(x, ids, 4, EXPERTS),
         lambda rows, got: buffer.low_latency_combine(rows, ids, weights, got[2]),
-        lambda: ep.dispatch(
-            x, ids, layout="batched", quantise="fp8_block", column_major_scales=True
-        ),
+        batched,
         weights,
     )
     per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)

@@ -107,7 +107,7 @@ def main():
     parser.add_argument(
         "--flashinfer-finalize",
         action="store_true",
-        help="add FlashInfer's finalize, which hangs if a rank clears a slot that another still polls",
+        help="add FlashInfer's finalize, which can hang: ranks clear slots that others poll",
     )
     options = parser.parse_args()
     if not Mps.available():

@@ -240,6 +240,7 @@ def elastic(w):
         (flat,) = t.received()
         ends = [sum(source <= rank for source, _, _ in flat) for rank in range(3)]
         assert_same(handle.psum_num_recv_tokens_per_scaleup_rank, torch.tensor(ends).int())
+        assert_same(handle.topk_idx, t.ids.cpu())
         assert (got_scales.stride(0), got_scales.stride(1) % 4) == (1, 0)
         if expands:
             assert (ids, weights.ndim, len(x)) == (None, 1, starts[-1] if waits else 84)

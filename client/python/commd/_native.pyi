@@ -73,7 +73,11 @@ class Arrangement:
 class MoeHandle:
     arrangement: Arrangement
     tokens: int
+    top_k: int
+    world_size: int
+    num_experts: int
     def find_counts(self, which: int, /) -> tuple[int, int]: ...
+    def find_tables(self) -> tuple[int, int, int, int]: ...
 
 class DispatchShape:
     arrangement: Arrangement

@@ -1,5 +1,6 @@
 """What MoE calls give back. Every count is an int32 tensor on the buffer's device."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -83,6 +84,31 @@ class Handle(RowCounts):
         self._id_dtype = id_dtype
         self._row_shape = row_shape
         self._overwritten = False
+
+    def _own_ids(self) -> Any:
+        """A copy of the ids that this rank sent, after any placement."""
+        first, shape = self._native.find_tables()[0], [self._native.tokens, self._native.top_k]
+        return (
+            self._words[first : first + math.prod(shape)].reshape(shape).clone().to(self._id_dtype)
+        )
+
+    def _sources(self) -> Any:
+        """Works out what `sources=True` would have given, with several PyTorch or Paddle calls."""
+        _, by_token, by_choice, repeated = self._native.find_tables()
+        words, most, ranks = self._words, self.max_tokens, self._native.world_size
+        width = self._native.top_k if self.layout in ("batched", "grouped") else 1
+        entries = words.new_ones([ranks * most]).cumsum(0, dtype=words.dtype) - 1
+        was_sent = entries[:most][None] < self.rank_tokens[:, None]
+        rows = words[by_token : by_token + ranks * most][:, None]
+        in_use = was_sent.reshape([-1, 1]) & (rows >= 0)
+        if self.layout in ("batched", "grouped"):
+            rows = words[by_choice : by_choice + ranks * most * width].reshape([-1, width])
+        count = math.prod(self._row_shape)
+        # One more place takes what has no row.
+        rows = (rows % repeated).masked_fill(~(in_use & (rows >= 0)), count)
+        sources = words.new_full([count + 1], -1)
+        sources[rows] = entries[:, None].expand(rows.shape)
+        return sources[:count].reshape(self._row_shape)
 
     def _arrangement(self) -> dict[str, Any]:
         native = self._native.arrangement

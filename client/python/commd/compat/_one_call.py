@@ -42,10 +42,10 @@ def allreduce_residual_rmsnorm(
     if number < 0:
         return None, None
     shape = input_tensor.shape
-    outputs = input_tensor.new_empty(shape), input_tensor.new_empty(shape)
+    normed, summed = input_tensor.new_empty(shape), input_tensor.new_empty(shape)
     options = max_token_num, use_oneshot, trigger_completion_at_end
-    _run(number, input_tensor, residual, weight, eps, *outputs, *options)
-    return outputs
+    _run(number, input_tensor, residual, weight, eps, normed, summed, *options)
+    return normed, summed
 
 
 def cleanup_workspaces() -> None:

@@ -10,7 +10,7 @@ from commd import _frameworks
 from commd._arguments import Role
 from commd._peers import Peers
 from commd.compat._takeover import drop_in_options, log
-from commd.dispatched import HostCounts
+from commd.dispatched import Handle, HostCounts
 from commd.errors import AbortedError, ConflictError, InvalidArgumentError
 from commd.moe_buffer import MoeBuffer
 
@@ -62,6 +62,10 @@ class Channels:
         self.last[role] = channel.buffer
         return channel.buffer
 
+    def fit_handle(self, role: Role, handle: Handle, x: Any) -> MoeBuffer:
+        routing = handle._native
+        return self.fit(role, routing.num_experts, handle.max_tokens, x, routing.top_k)
+
     def reserve(
         self, role: Role, experts: int, tokens: int, hidden: int, top_k: int, capturing: bool
     ) -> _Channel:
@@ -94,7 +98,7 @@ class Channels:
         return channel
 
     def count(self, experts: int, x: Any, topk_idx: Any, sm_budget: int) -> HostCounts:
-        """What a dispatch would bring. Afterwards there is room for every rank's tokens."""
+        """What a dispatch would bring."""
         tokens, top_k = topk_idx.shape
         library = _frameworks.of("topk_idx", topk_idx)
         if library.is_capturing(library.device(topk_idx)):
@@ -107,7 +111,6 @@ class Channels:
             topk_idx, max_tokens=most_tokens(top_k), sm_budget=sm_budget
         ).read()
         buffer.check()
-        self.fit("prefill", experts, max(counts.rank_tokens), x, top_k)
         return counts
 
     def refuse(self, role: Role, like: Any, problem: str) -> NoReturn:

@@ -7,6 +7,10 @@ def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
+def aligned(counts: list[int], step: int) -> list[int]:
+    return counts if step == 1 else [round_up(count, step) for count in counts]
+
+
 @dataclass
 class Config:
     num_sms: int = 20

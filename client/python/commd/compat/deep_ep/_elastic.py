@@ -7,27 +7,28 @@ from commd import _frameworks
 from commd._peers import Peers, members_of
 from commd.compat._takeover import DEEP_EP, fallback_for, replaced
 from commd.compat.deep_ep._channels import Channels
-from commd.compat.deep_ep._config import round_up
+from commd.compat.deep_ep._config import aligned, round_up
 from commd.compat.deep_ep._events import EventHandle, EventOverlap, Overlap
 from commd.compat.deep_ep._high_throughput import combine_with_weights, split_pair
-from commd.dispatched import Dispatched
+from commd.dispatched import Dispatched, Handle
 from commd.errors import InvalidArgumentError
 
 
 class EPHandle:
     """Its tensors are made on the current stream each time that they are read."""
 
-    def __init__(
-        self, got: Dispatched, topk_idx: Any, experts: int, alignment: int, counts: list[int]
-    ) -> None:
-        self.native, self.sources = got.handle, got.sources
-        self.topk_idx, self.top_k = topk_idx, topk_idx.shape[-1]
-        self.num_experts = self.experts = experts
-        self.expert_alignment = alignment
-        self.num_max_tokens_per_rank = got.handle.max_tokens
-        self.do_expand = got.handle.layout == "grouped"
+    event = EventOverlap()
+
+    def __init__(self, native: Handle, experts: int, alignment: int, counts: list[int]) -> None:
+        self.native, self.num_experts, self.expert_alignment = native, experts, alignment
+        self.num_max_tokens_per_rank = native.max_tokens
+        self.do_expand = native.layout == "grouped"
         self.num_recv_tokens_per_expert_list = counts
-        self.event = EventOverlap()
+
+    @property
+    def topk_idx(self) -> Any:
+        self.event.current_stream_wait()
+        return self.native._own_ids()
 
     @property
     def psum_num_recv_tokens_per_scaleup_rank(self) -> Any:
@@ -51,11 +52,10 @@ class EPHandle:
     def recv_src_metadata(self) -> Any:
         """One column: each row's source rank * num_max_tokens_per_rank + its token, or -1."""
         self.event.current_stream_wait()
-        return self.sources[:, None]
+        return self.native._sources()[:, None]
 
     def record_stream(self, stream: Any) -> None:
-        for tensor in (self.native._words, self.sources, self.topk_idx):
-            tensor.record_stream(stream)
+        self.native._words.record_stream(stream)
 
 
 class ElasticBuffer:
@@ -174,17 +174,10 @@ class ElasticBuffer:
             channels.refuse("prefill", data, f"a dispatch needs {needs}")
 
         def send() -> tuple[Dispatched, EPHandle]:
-            options = {"scales": scales, "sm_budget": budget}
-            if handle is not None:
-                most = handle.num_max_tokens_per_rank
-                buffer = channels.fit("prefill", handle.experts, most, data, handle.top_k)
-                return buffer.dispatch(
-                    data, None, topk_weights, handle=handle.native, **options
-                ), handle
             rows, counts = None, []
             if do_cpu_sync is None or do_cpu_sync:
                 counted = channels.count(experts, data, topk_idx, budget)
-                counts = [round_up(count, alignment) for count in counted.expert_rows]
+                counts = aligned(counted.expert_rows, alignment)
                 rows = sum(counts) if do_expand else counted.rows
             most = max(tokens, self.num_max_tokens_per_rank)
             got = channels.fit("prefill", experts, most, data, topk_idx.shape[-1]).dispatch(
@@ -195,20 +188,27 @@ class ElasticBuffer:
                 max_tokens=tokens,
                 alignment=alignment,
                 rows=rows,
-                sources=True,
-                **options,
+                scales=scales,
+                sources=do_zero_padding,
+                sm_budget=budget,
             )
-            kept = topk_idx.clone() if do_handle_copy else topk_idx
-            return got, EPHandle(got, kept, experts, alignment, counts)
+            return got, EPHandle(got.handle, experts, alignment, counts)
+
+        def send_again(earlier: EPHandle) -> tuple[Dispatched, EPHandle]:
+            buffer = channels.fit_handle("prefill", earlier.native, data)
+            options = {"scales": scales, "sources": do_zero_padding, "sm_budget": budget}
+            return buffer.dispatch(
+                data, None, topk_weights, handle=earlier.native, **options
+            ), earlier
 
         def call() -> tuple[Any, ...]:
             _wait_for(previous_event_before_epilogue)
             with channels.lock:
-                got, made = send()
+                got, made = send() if handle is None else send_again(handle)
             if cumulative_local_expert_recv_stats is not None:
                 cumulative_local_expert_recv_stats.add_(got.handle.expert_rows)
             if do_zero_padding:
-                _zero_unused(made.sources, got.x, got.scales)
+                _zero_unused(got.sources, got.x, got.scales)
             if use_tma_aligned_col_major_sf and scales is not None:
                 got.scales = _column_major(got.scales)
             received = got.x if scales is None else (got.x, got.scales)

@@ -10,10 +10,10 @@ from commd.errors import InvalidArgumentError
 
 
 class LazyHandle(Sequence[Any]):
-    def __init__(self, got: Dispatched, experts: int, top_k: int, world_size: int) -> None:
-        self.native, self.sources, self.hook = got.handle, got.sources, got.hook
-        self.experts, self.top_k, self.world_size = experts, top_k, world_size
-        self.event: Any = None
+    event: Any = None
+
+    def __init__(self, got: Dispatched) -> None:
+        self.native, self.hook = got.handle, got.hook
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
@@ -30,10 +30,9 @@ class LazyHandle(Sequence[Any]):
 
     def record_stream(self, stream: Any) -> None:
         self.native._words.record_stream(stream)
-        self.sources.record_stream(stream)
 
     def _source_tokens(self) -> Any:
-        return self.sources % self.native.max_tokens
+        return self.native._sources() % self.native.max_tokens
 
     @abstractmethod
     def _item(self, place: int) -> Any: ...
@@ -49,7 +48,7 @@ class FlatHandle(LazyHandle):
     def _item(self, place: int) -> Any:
         if place == 0:
             rows = self.native.rank_rows
-            matrix = rows.new_zeros([self.world_size, self.world_size])
+            matrix = rows.new_zeros([rows.shape[0], rows.shape[0]])
             matrix[:, self.rank] = rows.cumsum(0, dtype=rows.dtype)
             return matrix
         if place == 3:
@@ -70,12 +69,10 @@ class BatchedHandle(LazyHandle):
     def _item(self, place: int) -> Any:
         if place != 1:
             return self._source_tokens() if place == 0 else self.sizes[place - 2]
-        library, most = _frameworks.of("the handle", self.sources), self.native.max_tokens
-        used = self.sources >= 0
-        edges = [
-            (used & (self.sources < rank * most)).sum(-1) for rank in range(self.world_size + 1)
-        ]
-        stacked = library.module.stack(edges, -1)
+        sources, most = self.native._sources(), self.native.max_tokens
+        ends = range(0, sources.shape[-1] + 1, most)
+        edges = [((sources >= 0) & (sources < end)).sum(-1) for end in ends]
+        stacked = _frameworks.of("the handle", sources).module.stack(edges, -1)
         return stacked[:, :-1] * (1 << 32) + (stacked[:, 1:] - stacked[:, :-1])
 
 

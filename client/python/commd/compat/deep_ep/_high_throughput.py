@@ -4,7 +4,7 @@ from typing import Any
 
 from commd import _frameworks
 from commd.compat.deep_ep._channels import Channels, most_tokens
-from commd.compat.deep_ep._config import round_up
+from commd.compat.deep_ep._config import aligned
 from commd.compat.deep_ep._events import EventOverlap, Overlap
 from commd.compat.deep_ep._handles import FlatHandle, find_handle
 from commd.errors import InvalidArgumentError
@@ -94,16 +94,15 @@ class HighThroughputCalls:
                     max_tokens=tokens,
                     rows=rows,
                     scales=scales,
-                    sources=True,
                     sm_budget=budget,
                 )
-            made = FlatHandle(got, experts, top_k, self.group_size)
+            made = FlatHandle(got)
             made.rank, made.is_token_in_rank = self.rank, is_token_in_rank
             return (
                 got.x if scales is None else (got.x, got.scales),
                 None if topk_idx is None else got.topk_idx,
                 got.topk_weights,
-                [round_up(count, expert_alignment) for count in expert_rows],
+                aligned(expert_rows, expert_alignment),
                 made,
             )
 
@@ -141,8 +140,7 @@ class HighThroughputCalls:
 
         def call() -> Any:
             with self._channels.lock:
-                tokens = found.native.max_tokens
-                buffer = self._channels.fit("prefill", found.experts, tokens, x, found.top_k)
+                buffer = self._channels.fit_handle("prefill", found.native, x)
                 got = buffer.dispatch(x, handle=found.native, scales=scales, sm_budget=budget)
             return got.x if scales is None else (got.x, got.scales)
 
@@ -182,7 +180,7 @@ def combine_with_weights(
     channels: Channels, handle: Any, x: Any, weights: Any, bias: Any, budget: int
 ) -> tuple[Any, Any]:
     """DeepEP does not apply the weights. It sums them as a payload of their own."""
-    buffer = channels.fit("prefill", handle.experts, handle.native.max_tokens, x, handle.top_k)
+    buffer = channels.fit_handle("prefill", handle.native, x)
     summed = buffer.combine(x, handle.native, bias=bias, sm_budget=budget)
     if weights is None:
         return summed, None

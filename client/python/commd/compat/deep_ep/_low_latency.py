@@ -89,8 +89,7 @@ class LowLatencyCalls:
             if topk_idx is not found.topk_idx:  # It may leave out more than the dispatch's did.
                 weights = weights.masked_fill(topk_idx < 0, 0)
             with channels.lock:
-                tokens = found.native.max_tokens
-                buffer = channels.fit("decode", found.experts, tokens, x, found.top_k)
+                buffer = channels.fit_handle("decode", found.native, x)
                 return buffer.combine(x, found.native, weights, out=out, hook=return_recv_hook)
 
         inputs = x, topk_idx, topk_weights, found
@@ -100,8 +99,8 @@ class LowLatencyCalls:
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Any:
         found = find_handle(handle, BatchedHandle)
-        self._combine_input = found.sources.new_empty(
-            [*found.sources.shape, found.hidden], dtype=found.dtype
+        self._combine_input = found.topk_idx.new_empty(
+            [*found.native._row_shape, found.hidden], dtype=found.dtype
         )
         return self._combine_input
 
@@ -166,13 +165,12 @@ class LowLatencyCalls:
                     quantise=quantise,
                     factors=factors,
                     column_major_scales=has_scales,
-                    sources=True,
                     hook=hook,
                 )
             counts = got.handle.expert_rows
             if statistics is not None:
                 got.hook = _add_once_received(got.hook, statistics, counts)
-            made = BatchedHandle(got, experts, top_k, self.group_size)
+            made = BatchedHandle(got)
             made.sizes, made.topk_idx = sizes, topk_idx
             made.hidden, made.dtype = x.shape[-1], x.dtype
             return (got.x, got.scales) if has_scales else got.x, counts, made
