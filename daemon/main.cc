@@ -26,7 +26,8 @@ namespace {
 /// stop.
 UniqueFd prepare_process() {
   // Streams that share a hardware queue would block each other's ranks. The driver reads this once.
-  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);  // NOLINT(concurrency-mt-unsafe)
+  // There is one for each of 16 lanes and a few spare, since each adds 15 ms to making a context.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "20", 1);  // NOLINT(concurrency-mt-unsafe)
   rlimit files{};
   if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;

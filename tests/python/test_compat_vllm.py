@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 import types
 
 import pytest
@@ -27,6 +28,8 @@ def set_up(w):
     os.environ |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
     commd.compat.install()
     vllm_parts.install()
+    if not hasattr(load("flashinfer"), "__version__"):  # A stand-in has only commd's names.
+        sys.modules["flashinfer.comm.mnnvl"] = load("vllm.a_mock")
     platform = load("vllm.platforms").current_platform
     platform.is_rocm.return_value = False
     platform.get_device_capability.return_value = None
@@ -77,8 +80,6 @@ def the_cuda_communicator_sums_gathers_and_scatters(w):
 
 
 def its_flashinfer_class_falls_back_to_trtllm(w):
-    if not hasattr(load("flashinfer"), "__version__"):  # A stand-in has only commd's names.
-        load("sys").modules["flashinfer.comm.mnnvl"] = load("vllm.a_mock")
     module, case = load(f"{COMMUNICATORS}.flashinfer_all_reduce"), w.case(5, 1024)
     reducer = module.FlashInferAllReduce(w.group, w.device)
     assert reducer._ensure_workspace(1024, torch.bfloat16)
