@@ -181,6 +181,11 @@ MoeOp make_combine(const MoeSite& site, const CombineOperands& operands,
   call.take_bytes(MoeOp::kOldHandle, "the handle", operands.handle.words);
   call.take(MoeOp::kWeights, "topk_weights", operands.topk_weights, {DType::kFloat32}, op.tokens,
             op.top_k);
+  if (operands.topk_idx) {
+    if (!operands.topk_weights) fail(kBad, "a combine takes topk_idx only with topk_weights");
+    op.wide_ids = operands.topk_idx->dtype == DType::kInt64;
+    call.take(MoeOp::kIds, "topk_idx", operands.topk_idx, kIdTypes, op.tokens, op.top_k);
+  }
   require_range("the number of biases", std::ssize(operands.biases), 0, 2);
   for (int operand = MoeOp::kInput + 1; const Tensor& bias : operands.biases)
     call.take(operand++, "bias", bias, {op.dtype}, op.tokens, op.hidden);

@@ -82,6 +82,7 @@ void combine(MoeBuffer& buffer, const MoeHandle& handle, const nb::list& tensors
     CombineOperands read{required(held.read_any("x", tensors[0])), handle,
                          required(held.write_any("out", tensors[1])),
                          held.read_any("topk_weights", tensors[2]), use_dispatched_weights};
+    read.topk_idx = held.read_any("topk_idx", tensors[3]);
     for (const nb::handle bias : biases)
       read.biases.push_back(required(held.read_any("bias", bias)));
     return read;

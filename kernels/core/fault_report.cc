@@ -98,6 +98,10 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
           fmt::format("token {} of {} has expert id {}, which is out of range for {} experts, or "
                       "which a placement table does not map to one",
                       first, culprits, second, fault.own.routing().experts));
+    case FaultKind::kOtherChoice:
+      return refused(fmt::format(
+          "topk_idx of {} has expert id {} for token {}, where its dispatch had another", culprits,
+          second, first));
     case FaultKind::kTooManyTokens:
       return refused(fmt::format("{} sent {} tokens to a rank that called with max_tokens {}",
                                  culprits, first, second));
@@ -157,7 +161,7 @@ std::string_view name_of(FaultKind kind) {
                               "daemon_lost",   "bad_post",     "launch_failed", "suspended",
                               "outgrown",      "reset",        "bad_expert",    "too_many_tokens",
                               "too_many_rows", "stale_handle", "other_payload", "unpaired_hook",
-                              "bad_offer",     "bad_row",      "other_counts"};
+                              "bad_offer",     "bad_row",      "other_counts",  "other_choice"};
   static_assert(kNames.size() == static_cast<std::size_t>(kLastFaultKind) + 1);
   return kNames.at(static_cast<std::size_t>(kind));
 }

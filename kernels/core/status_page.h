@@ -43,9 +43,10 @@ enum class FaultKind : std::uint32_t {  // NOLINT(performance-enum-size): a shar
   kBadOffer,      ///< A peer named memory that is not there.
   kBadRow,        ///< A token, and the expert row that its map names.
   kOtherCounts,   ///< A peer's TokenClaim is not what this rank expects.
+  kOtherChoice,   ///< A token, and an id that a combine has for it but its dispatch did not.
 };
 
-inline constexpr FaultKind kLastFaultKind = FaultKind::kOtherCounts;
+inline constexpr FaultKind kLastFaultKind = FaultKind::kOtherChoice;
 
 struct Fault {
   FaultKind kind = FaultKind::kNone;

@@ -70,8 +70,9 @@ class Combine {
       if (share.row >= op_.rows) refuse(op_.rank);
       const unsigned present = __ballot_sync(kAllLanes, share.row >= 0);
       if (share.row >= 0) planned.shares[entry * op_.top_k + place_among(present)] = share;
+      const bool only_left_out = __any_sync(kAllLanes, share.row == kLeftOut) && present == 0;
       if (lane() != 0) continue;
-      planned.counts[entry] = __popc(present);
+      planned.counts[entry] = only_left_out ? -1 : __popc(present);
       planned.records[entry] =
           static_cast<int>(plan_.offer.rows_offset + peer * plan_.rows_stride +
                            std::int64_t{chunk.place(index)} * plan_.record_bytes);
@@ -90,7 +91,8 @@ class Combine {
     const int start = plan_.stage_pieces.remainder(piece) * kPieceBytes + lane() * kPacketBytes;
     Values<Format> sums[kPieceSweeps];
 #pragma unroll
-    for (Values<Format>& sum : sums) sum = Values<Format>::negative_zero();
+    for (Values<Format>& sum : sums)
+      sum = count > 0 ? Values<Format>::negative_zero() : Values<Format>{};
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
       const Share share = planned.shares[entry * op_.top_k + i];
@@ -170,7 +172,7 @@ class Combine {
 
   struct Staged {
     Share shares[kMaxWaveChoices];
-    int counts[kMaxWaveTokens];
+    int counts[kMaxWaveTokens];   // -1 for a part of zeros.
     int records[kMaxWaveTokens];  // Offsets in the slot.
   };
 
@@ -220,8 +222,13 @@ class Combine {
     const Chunk own(op_.tokens, block(), plan_.blocks, 0);
 #pragma unroll 1
     for (int i = own.first * op_.top_k + static_cast<int>(threadIdx.x);
-         i < (own.first + own.count) * op_.top_k; i += kMoeThreads)
-      link_.in_slot<float>(op_.rank, kMoeTablesOffset)[i] = op_.as<float>(MoeOp::kWeights)[i];
+         i < (own.first + own.count) * op_.top_k; i += kMoeThreads) {
+      const GivenChoice given = read_given(op_, plan_, i);
+      link_.in_slot<std::int32_t>(op_.rank, kMoeTablesOffset)[i] = given.weight_bits;
+      if (given.other_id != ExpertIds::kNone)
+        link_.round().refuse(FaultKind::kOtherChoice, only(op_.rank), i / op_.top_k,
+                             given.other_id);
+    }
   }
 
   [[nodiscard]] __device__ int most_tokens() const {

@@ -72,8 +72,13 @@ class Combine {
       for (int token = 0; token < tokens; ++token)
         table[token] = handle(plan_.handle.token_rows + peer * op_.max_tokens + token);
     }
-    if (const std::int64_t bytes = op_.bytes(MoeOp::kWeights); bytes > 0)
-      std::memcpy(link_.in_slot<float>(op_.rank, kMoeTablesOffset), op_.at[MoeOp::kWeights], bytes);
+    for (int i = 0; op_.weighting == Weighting::kGiven && i < op_.tokens * op_.top_k; ++i) {
+      const GivenChoice given = read_given(op_, plan_, i);
+      link_.in_slot<std::int32_t>(op_.rank, kMoeTablesOffset)[i] = given.weight_bits;
+      if (given.other_id != ExpertIds::kNone)
+        return link_.round.refuse(FaultKind::kOtherChoice, only(op_.rank), i / op_.top_k,
+                                  given.other_id);
+    }
     return true;
   }
 
@@ -89,14 +94,17 @@ class Combine {
   void stage_token(int peer, int token, std::byte* record) const {
     std::array<Term, kMaxTopK> terms;
     std::size_t count = 0;
+    bool has_part = false;
     for (int k = 0; k < op_.top_k; ++k) {
       const Share share = read_share(op_, plan_, link_.round.slot(peer), peer, token, k);
       if (share.row >= op_.rows) return refuse(op_.rank);
+      has_part = has_part || share.row == kLeftOut;
       if (share.row >= 0)
         terms[count++] = {op_.at[MoeOp::kInput] + std::int64_t{share.row} * plan_.input_bytes,
                           share.weight};
     }
-    if (count > 0) sum_terms(op_.dtype, std::span(terms).first(count), op_.hidden, record);
+    if (has_part || count > 0)
+      sum_terms(op_.dtype, std::span(terms).first(count), op_.hidden, record);
   }
 
   void pull(int first) const {

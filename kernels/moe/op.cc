@@ -130,6 +130,7 @@ std::int64_t MoeOp::bytes(int operand) const {
   const int id_bytes = wide_ids ? 8 : 4;
   if (kind == OpKind::kCombine) {
     if (operand == kWeights) return weighting == Weighting::kGiven ? sent * top_k * 4 : 0;
+    if (operand == kIds) return weighting == Weighting::kGiven ? sent * top_k * id_bytes : 0;
     if (operand == kOldHandle) return handle_bytes;
     if (operand == kInput) return received * input_bytes(0);
     const bool is_bias = operand == kInput + 1 || operand == kInput + 2;

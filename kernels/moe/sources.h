@@ -98,6 +98,26 @@ struct Share {
   float weight;
 };
 
+/// As a given weight's bits, which are a NaN's, or as a Share's row: the combine leaves it out.
+inline constexpr std::int32_t kLeftOut = -2;
+
+/// What a combine shows its peers for one of its own choices.
+struct GivenChoice {
+  std::int32_t weight_bits;
+  std::int64_t other_id = ExpertIds::kNone;  ///< An id that is not the one which was dispatched.
+};
+
+COMMD_HOST_DEVICE inline GivenChoice read_given(const MoeOp& op, const MoePlan& plan, int index) {
+  std::int32_t bits = op.as<std::int32_t>(MoeOp::kWeights)[index];
+  if (bits == kLeftOut) bits = 0x7FFFFFFF;
+  if (op.at[MoeOp::kIds] == nullptr) return {bits};
+  const std::int64_t id = op.wide_ids ? op.as<std::int64_t>(MoeOp::kIds)[index]
+                                      : op.as<std::int32_t>(MoeOp::kIds)[index];
+  const std::int32_t sent = op.as<std::int32_t>(MoeOp::kOldHandle)[plan.handle.own_ids + index];
+  if (id == ExpertIds::kNone || sent == ExpertIds::kNone) return {kLeftOut};
+  return {bits, id == sent ? ExpertIds::kNone : id};
+}
+
 /// What choice `k` of a token of `peer`, whose slot is `slot`, adds to this rank's part.
 COMMD_HOST_DEVICE inline Share read_share(const MoeOp& op, const MoePlan& plan, const Slot& slot,
                                           int peer, int token, int k) {
@@ -109,6 +129,7 @@ COMMD_HOST_DEVICE inline Share read_share(const MoeOp& op, const MoePlan& plan, 
   const std::int32_t weight =
       load_shared(op.weighting == Weighting::kGiven ? given[token * op.top_k + k]
                                                     : handle[plan.handle.choice_weights + choice]);
+  if (op.weighting == Weighting::kGiven && weight == kLeftOut) return {row < 0 ? -1 : kLeftOut, 0};
   return {row & ~HandleLayout::kRepeat, float_of(weight)};
 }
 

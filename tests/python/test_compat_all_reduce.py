@@ -186,6 +186,7 @@ def the_moe_fusions(w):
         given |= {"moe_reduction_active_experts_token_input": rows.view(-1)}
         given |= {"moe_reduction_token_input": shared, "norm_out": normed, "residual_out": summed}
         if unified:
+            total = given["moe_reduction_token_input"] = shared.clone()
             assert comm.allreduce_fusion(rows, workspace, 6, output=total, **given) is normed
         else:
             given |= dict.fromkeys(["layout_code", "quant_out", "scale_out"]) | place

@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import weakref
 
 import pytest
 
@@ -39,6 +40,7 @@ def high_throughput(w):
         assert_same(layout[3], t.in_rank())
         assert layout[0].tolist() == t.in_rank().sum(0).tolist()
         assert layout[1] is None
+        assert_same(layout[2], t.ids.cpu().flatten().add(1).bincount(minlength=13)[1:].int())
 
         options = {"async_finish": later, "previous_event": buffer.capture()}
         config = deep_ep.Buffer.get_dispatch_config(3)
@@ -145,8 +147,12 @@ def low_latency(w):
             ]
             assert ranges[expert].tolist() == wanted
 
-        ids, out = t.ids.clone(), torch.empty_like(t.x)
+        ids, out = t.ids, torch.empty_like(t.x)
         ids[:, 1] = -1
+        for expert, run in enumerate(runs):
+            x[expert, [row for row, (_, _, choices) in enumerate(run) if choices == [1]]] = (
+                torch.nan
+            )
         if packed:
             buffer.get_next_low_latency_combine_buffer(handle).copy_(x)
             x = torch.zeros_like(x)
@@ -156,6 +162,20 @@ def low_latency(w):
         hook() if "return_recv_hook" in mode else event.current_stream_wait()
         assert y is out
         t.assert_summed(y, t.weight_sums(ids))
+
+
+def a_handle_or_hook_does_not_keep_the_rows(w):
+    buffer, t = deep_ep.Buffer(w.group), Tokens(w, 6)
+    if w.rank == 1:
+        assert_same(buffer.get_dispatch_layout(t.ids, EXPERTS)[3], t.in_rank())
+    x, _, _handle, _, hook = buffer.low_latency_dispatch(
+        t.x, t.ids, 8, EXPERTS, use_fp8=False, return_recv_hook=True
+    )
+    hook()
+    rows = weakref.ref(x)
+    del x
+    assert rows() is None
+    w.sync()
 
 
 def masks_reach_captured_graphs(w):
@@ -257,7 +277,11 @@ def elastic(w):
             assert_same(got_scales[rows], t.rows_of(run, scales))
             assert handle.recv_src_metadata[rows, 0].tolist() == [8 * s + n for s, n, _ in run]
         assert_same(x, wanted)
-        assert torch.equal(buffer.dispatch(-t.x, handle=handle, do_zero_padding=True)[0], -x)
+        assert torch.equal(
+            buffer.dispatch(-t.x, handle=handle, do_zero_padding=True, do_expand=expands)[0], -x
+        )
+        with pytest.raises(commd.InvalidArgumentError, match=r"do_expand is .*, but the handle"):
+            buffer.dispatch(t.x, handle=handle, do_expand=not expands)
 
         y, summed, event = buffer.combine(
             x, handle, None if expands else weights, async_with_compute_stream=later
@@ -290,10 +314,18 @@ def what_cannot_be_honoured_is_named(w):
     for options in ({"combine_wait_recv_cost_stats": t.ids}, {"zero_copy": True}):
         with refused(next(iter(options))):
             buffer.low_latency_combine(x, t.ids, t.weights, handle, **options)
-    with refused("6 tokens are too many .* max_tokens of 4"):
+    with refused("6 tokens, but num_max_dispatch_tokens_per_rank is 4"):
         buffer.low_latency_dispatch(t.x, t.ids, 4, EXPERTS)
     with refused("not one that commd's dispatch returned"):
         buffer.combine(x, handle)
+    for name, call in [
+        ("x is a NoneType", lambda: buffer.low_latency_dispatch(None, t.ids, 8, EXPERTS)),
+        ("topk_idx has shape", lambda: buffer.low_latency_dispatch(t.x, t.ids[0], 8, EXPERTS)),
+        ("x is a NoneType", lambda: buffer.low_latency_combine(None, t.ids, t.weights, handle)),
+        ("x is a str", lambda: dispatch(buffer, t, "x")),
+    ]:
+        with refused(name):
+            call()
     with refused("needs num_tokens_per_expert"):
         buffer.dispatch(t.x)
     with refused("enable_shrink"):
@@ -313,6 +345,7 @@ SCENARIOS = [
     high_throughput,
     scales_worst_case_rows_and_routing_by_rank,
     low_latency,
+    a_handle_or_hook_does_not_keep_the_rows,
     masks_reach_captured_graphs,
     two_threads_take_turns_on_their_own_streams,
     elastic,

@@ -98,8 +98,18 @@ def test_libraries_can_be_left_alone(value, found):
     assert output_of(program, prefix=LAUNCHER, COMMD_DISABLE=value) == [found]
 
 
+def test_vllm_is_not_shown_a_flashinfer_that_is_not_there(tmp_path):
+    (tmp_path / "vllm.py").touch()
+    (tmp_path / "flashinfer.py").write_text("import its_kernels")
+    assert (
+        "No module named 'its_kernels'"
+        in run("import flashinfer", prefix=LAUNCHER, path=[tmp_path]).stderr
+    )
+
+
 def test_a_mistyped_library_is_an_error():
-    done = run("import commd.compat; commd.compat.install()", COMMD_DISABLE="deepep")
+    done = run("print('ran')", prefix=LAUNCHER, COMMD_DISABLE="deepep")
+    assert (done.returncode, done.stdout) == (2, "")
     assert "COMMD_DISABLE has 'deepep', not 1 or any of beam, deep_ep" in done.stderr
 
 

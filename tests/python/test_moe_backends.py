@@ -159,6 +159,26 @@ def options_and_graphs(w):
             exchange.prepare(t.x, t.ids, t.weights, **{option: True})
 
 
+def mistakes_are_named(w):
+    t = Tokens(w, 6, 256)
+    placement = "round_robin" if w.rank else "linear"
+    with pytest.raises(commd.MismatchError, match="placement"):
+        make_prepare_finalize(ParallelConfig("deepep_low_latency", w.group, placement), LAYER)
+    for name in ("deepep_high_throughput", "allgather_reducescatter"):
+        exchange = make_prepare_finalize(ParallelConfig(name, w.group), LAYER)
+        for arguments, message in [
+            ((t.x, t.weights, t.ids), "topk_idx is torch.float32"),
+            ((None, t.ids, t.weights), "x is a NoneType"),
+            ([torch.cat([v, v]) for v in (t.x, t.ids, t.weights)], "12 tokens"),
+        ]:
+            with pytest.raises(commd.InvalidArgumentError, match=message):
+                exchange.prepare(*arguments)
+        got = exchange.prepare(t.x, t.ids, t.weights)
+        with pytest.raises(commd.InvalidArgumentError, match="not a Tensor and a Handle"):
+            exchange.finalize(got.x, got.handle)
+        exchange.finalize(got.x, got)
+
+
 def runners_share_a_buffer_that_can_be_cleared(w):
     engine = ExpertParallel(w.group, LAYER, "mixed", decode_max_tokens=4)
     prefill, decode = engine.runner("prefill"), engine.runner("decode")
@@ -191,6 +211,7 @@ def test_backends_and_runners(fast_node):
         every_backend_gives_the_whole_layer,
         layouts_and_ids_are_each_backends,
         options_and_graphs,
+        mistakes_are_named,
         runners_share_a_buffer_that_can_be_cleared,
     ]
     run_group(fast_node, 3, scenarios)

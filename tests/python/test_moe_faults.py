@@ -52,6 +52,14 @@ def bad_ids(worker, ep):
     with fails(worker, ep, commd.InvalidArgumentError, "stale: its dispatch failed"):
         ep.combine(got.x, got.handle)
 
+    ids = torch.tensor([[0, 1, 2], [3, 9, 4]], device=worker.device)
+    got = ep.dispatch(traffic.x[:2], ids, layout="grouped")
+    with fails(
+        worker, ep, commd.InvalidArgumentError, "expert id 8 for token 1, where its dispatch"
+    ):
+        other = ids.masked_fill((ids == 9) & (worker.rank == 1), 8)
+        ep.combine(got.x, got.handle, ids.float(), topk_idx=other)
+
     ids = torch.tensor([[0, 1, 2], [3, 10, 4]], device=worker.device)
     with fails(worker, ep, commd.InvalidArgumentError, "count_tokens failed: token 1 .* id 10,"):
         ep.count_tokens(ids)

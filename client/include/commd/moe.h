@@ -121,6 +121,8 @@ struct CombineOperands {
   std::optional<Tensor> topk_weights{};
   bool use_dispatched_weights = false;
   std::vector<Tensor> biases{};  ///< At most two, like `out`.
+  /// With `topk_weights`: the dispatch's ids after any placement, or -1 to leave a choice out.
+  std::optional<Tensor> topk_idx{};
 };
 
 /// In int32 vectors. A token counts once for a rank or an expert, however often it names it.

@@ -1,5 +1,6 @@
 """One rank's handle on an MoE buffer."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -23,7 +24,13 @@ class MoeBuffer(Buffer):
     """
 
     _native: _native.MoeBuffer
-    _unreceived: object = None  # The tensors of a call whose hook is due.
+
+    def __init__(self, native: Any, name: str, rank: int, world_size: int) -> None:
+        super().__init__(native, name, rank, world_size)
+        # Keeps these in step with the native buffer's own record of which hook is due.
+        self._lock = threading.RLock()
+        self._calls = 0
+        self._unreceived: object = None
 
     @property
     def num_experts(self) -> int:
@@ -141,7 +148,9 @@ class MoeBuffer(Buffer):
         except Exception as error:
             self._reject(x, error)
 
-        native = call.run(self._native, targets, extra_targets, options)
+        with self._lock:
+            native = call.run(self._native, targets, extra_targets, options)
+            receive = self._hook(x, (call, handle, outputs) if hook else None)
         made = Handle(native, outputs.words, id_dtype, list(outputs.x.shape[:-1]))
         if out is None:
             shown = outputs.scales.mT if column_major_scales else outputs.scales
@@ -150,7 +159,7 @@ class MoeBuffer(Buffer):
         else:
             out.handle._overwritten = handle is not out.handle
             out.handle = made
-        out.hook = self._hook(x, (call, handle, outputs) if hook else None)
+        out.hook = receive
         return out
 
     @operation
@@ -160,6 +169,7 @@ class MoeBuffer(Buffer):
         handle: Handle,
         topk_weights: Any = None,
         *,
+        topk_idx: Any = None,
         bias: Any = None,
         out: Any = None,
         hook: bool = False,
@@ -169,8 +179,9 @@ class MoeBuffer(Buffer):
         """Sums each token's rows of `x`, which is laid out as the dispatch's, on the token's rank.
 
         The sum is plain unless `topk_weights` is this rank's [tokens, top_k], or "dispatched" for
-        those that its dispatch had. `bias` is a tensor like the result, or two. Peers read a plain
-        "flat" or "rank_major" `x` in place if it is in the arena.
+        those that its dispatch had. With the former, `topk_idx` repeats the dispatch's ids, with -1
+        to leave a choice out. `bias` is a tensor like the result, or two. Peers read a plain "flat"
+        or "rank_major" `x` in place if it is in the arena.
 
         Returns the sum, or with `hook` the sum and the hook.
         """
@@ -186,15 +197,18 @@ class MoeBuffer(Buffer):
                 out = self._maker(x, False)([native.tokens, *x.shape[-1:]], x.dtype)
             dispatched = isinstance(topk_weights, str) and topk_weights == "dispatched"
             weights = None if dispatched else export_optional("topk_weights", topk_weights)
-            tensors = [source, export("out", out), weights]
+            tensors = [source, export("out", out), weights, export_optional("topk_idx", topk_idx)]
             given = [
                 b for b in (bias if isinstance(bias, tuple | list) else [bias]) if b is not None
             ]
             biases = [export("bias", tensor) for tensor in given]
         except Exception as error:
             self._reject(x, error)
-        self._native.combine(native, tensors, dispatched, biases, options)
-        receive = self._hook(x, (x, handle, topk_weights, given, out) if hook else None)
+        with self._lock:
+            self._native.combine(native, tensors, dispatched, biases, options)
+            receive = self._hook(
+                x, (x, handle, topk_weights, topk_idx, given, out) if hook else None
+            )
         return (out, receive) if hook else out
 
     @operation
@@ -220,8 +234,9 @@ class MoeBuffer(Buffer):
             words = self._maker(topk_idx, False)([_native.count_words], int32)
         except Exception as error:
             self._reject(topk_idx, error)
-        native = self._native.count_rows(routes, arrangement, export("words", words), options)
-        self._unreceived = None
+        with self._lock:
+            native = self._native.count_rows(routes, arrangement, export("words", words), options)
+            self._hook(topk_idx, None)
         return RowCounts(native, words)
 
     def count_tokens(self, topk_idx: Any, *, placement: Any = None) -> TokenCounts:
@@ -270,15 +285,21 @@ class MoeBuffer(Buffer):
     def _hook(self, x: object, tensors: object) -> Callable[[], None] | None:
         """Keeps `tensors` alive until their call has been received. Any earlier one has been."""
         self._unreceived = tensors
+        call = self._calls = self._calls + 1
+        if tensors is None:
+            return None
+        library = _frameworks.of("x", x)
 
         def receive() -> None:
-            if self._unreceived is tensors:
-                self._native.receive(self._stream("x", x))
-                self._unreceived = None
-            else:
-                self._native.follow(self._stream("x", x))
+            stream = 0 if self.device is None else library.stream(self.device)
+            with self._lock:
+                if call == self._calls and self._unreceived is not None:
+                    self._native.receive(stream)
+                    self._unreceived = None
+                else:
+                    self._native.follow(stream)
 
-        return None if tensors is None else receive
+        return receive
 
 
 def _settle(

@@ -4,7 +4,8 @@ import argparse
 import os
 import sys
 
-from commd.compat._takeover import pass_to_children
+from commd.compat._takeover import disabled_libraries, pass_to_children
+from commd.errors import Error
 
 
 def main() -> None:
@@ -21,6 +22,10 @@ def main() -> None:
     parser.add_argument("command")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
+    try:
+        disabled_libraries()
+    except Error as error:
+        parser.error(str(error))
     pass_to_children(fallback=not options.no_fallback)
     try:
         os.execvp(options.command, [options.command, *options.arguments])

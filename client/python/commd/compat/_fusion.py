@@ -1,5 +1,6 @@
 """FlashInfer's fusion patterns, as calls of an all-reduce buffer."""
 
+import functools
 import math
 from typing import Any
 
@@ -171,6 +172,11 @@ def fuse_experts(
         scale = 1.0 if routed_scale is None else routed_scale
         x = ExpertRows(rows, row_map, weights, as_rows("the shared input", shared, hidden), scale)
         sum_out = as_rows("moe_allreduce_out", sum_out, hidden)
+        if sum_out is not None and (sum_out.shape, sum_out.dtype) != (
+            residual.shape,
+            residual.dtype,
+        ):
+            raise InvalidArgumentError("moe_allreduce_out must be like residual_in")
         residual_out = as_rows("residual_out", residual_out, hidden)
         out, quantise = as_rows("norm_out", norm_out, hidden), None
         if quant_out is not None:
@@ -178,8 +184,7 @@ def fuse_experts(
             out = _quantised(quantise, tokens, hidden, quant_out, scale_out, out)
     except Exception as error:
         buffer._reject(residual, error)
-    if sum_out is not None:
-        buffer.all_reduce_sandwich(x, None, residual_out=sum_out)
+    total = None if sum_out is None else buffer.all_reduce_sandwich(x, None)[1]
     buffer.all_reduce_rmsnorm(
         x,
         residual,
@@ -190,6 +195,8 @@ def fuse_experts(
         out=out,
         residual_out=residual_out,
     )
+    if total is not None:
+        sum_out[:] = total  # Last, since it may be one of the inputs.
 
 
 def _required(name: str, value: Any, pattern: int) -> Any:
@@ -228,6 +235,8 @@ def _quantised(
 ) -> Quantised:
     """FlashInfer takes only the addresses, so callers give it any dtype and room to spare."""
     width = hidden // 2 if how.format == "nvfp4" else hidden
+    if _is_e5m2(codes.dtype):
+        raise InvalidArgumentError("quant_out is float8_e5m2, but the codes are not")
     if codes.element_size() != 1 or tuple(codes.shape) != (tokens, width):
         codes = _first("quant_out", _as_bytes("quant_out", codes), [tokens, width])
     if how.format == "fp8_static":
@@ -241,6 +250,11 @@ def _quantised(
         if math.prod(scales.shape) * scales.element_size() != size:
             scales = _first("scale_out", _as_bytes("scale_out", scales), [size])
     return Quantised(codes, scales, normed)
+
+
+@functools.cache
+def _is_e5m2(dtype: Any) -> bool:
+    return _arguments.dtype_name(dtype) == "float8_e5m2"
 
 
 def _as_bytes(name: str, tensor: Any) -> Any:

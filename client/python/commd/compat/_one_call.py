@@ -8,7 +8,7 @@ from commd import _frameworks
 from commd._peers import members_of
 from commd.compat import _trtllm
 from commd.compat._custom_ops import constant, custom_op, register_if_torch_is_loaded
-from commd.errors import ConflictError
+from commd.errors import ConflictError, InvalidArgumentError
 
 
 @dataclass
@@ -41,6 +41,8 @@ def allreduce_residual_rmsnorm(
     number = _number_of(group)
     if number < 0:
         return None, None
+    if input_tensor is None:
+        raise InvalidArgumentError("input_tensor is None")
     shape = input_tensor.shape
     normed, summed = input_tensor.new_empty(shape), input_tensor.new_empty(shape)
     options = max_token_num, use_oneshot, trigger_completion_at_end

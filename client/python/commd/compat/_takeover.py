@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.abc
+import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -50,11 +51,13 @@ def install(*, fallback: bool | None = None) -> None:
     Call it before the engine is imported. A group that one daemon cannot serve goes to the original
     library, unless `fallback` is False. COMMD_DISABLE lists libraries to leave alone, or is "1".
     """
-    disabled = _disabled()
+    disabled = disabled_libraries()
     pass_to_children(fallback)
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     targets = {name: target for name, target in _TARGETS.items() if target.library not in disabled}
+    if "flashinfer" in targets and importlib.util.find_spec("vllm") is not None:
+        del targets["flashinfer"]  # It would take a stand-in for all of FlashInfer.
     sys.meta_path.insert(0, _Finder(targets))
     for name, target in targets.items():
         if name in sys.modules and target.patches:
@@ -106,7 +109,7 @@ def log(message: str) -> None:
     sys.stderr.write(f"commd: {message}\n")
 
 
-def _disabled() -> set[str]:
+def disabled_libraries() -> set[str]:
     libraries = {target.library for target in _TARGETS.values()}
     listed = {word.strip() for word in os.environ.get("COMMD_DISABLE", "").split(",")} - {"", "0"}
     if "1" in listed:

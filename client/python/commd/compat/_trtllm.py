@@ -203,6 +203,8 @@ def refuse(key: int, like: Any, problem: str) -> None:
 
 
 def _pass_on(name: str, arguments: dict[str, Any]) -> None:
+    if arguments["workspace_ptrs"] is None:
+        raise InvalidArgumentError(f"{name}: workspace_ptrs is None")
     owner_of_foreign(FLASHINFER, name, "workspace_ptrs")(**arguments)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from commd import _frameworks
+from commd._arguments import choice
 from commd._peers import Peers
 from commd.compat._fusion import AllReduceFusionPattern, fuse, fuse_experts, split_factor
 from commd.compat._reducer import Reducer
@@ -53,7 +54,8 @@ def create_allreduce_fusion_workspace(
     peers = join(group, comm_backend, rank, world_size)
     if original := fallback_for(peers, FLASHINFER, "create_allreduce_fusion_workspace"):
         return original(**arguments)
-    if backend not in ("auto", "trtllm"):
+    choice("backend", backend, ("auto", "trtllm", "mnnvl"))
+    if backend == "mnnvl":
         raise InvalidArgumentError(
             f"backend {backend!r} is not supported: commd gives no multicast address; "
             "ask for 'auto' or 'trtllm'"
@@ -92,9 +94,16 @@ def allreduce_fusion(
     weight_bias: float = 0.0,
 ) -> Any:
     if not isinstance(workspace, Workspace):
+        if workspace is None:
+            raise InvalidArgumentError("allreduce_fusion: workspace is None")
         arguments = dict(locals())
         return owner_of_foreign(FLASHINFER, "allreduce_fusion", "workspace")(**arguments)
     key = workspace._key
+    if (
+        not hasattr(input, "shape")
+        and pattern != AllReduceFusionPattern.kMoEReductionARResidualRMSNorm
+    ):
+        refuse(key, None, f"input is a {type(input).__name__}, not a tensor")
     norm = residual_in, rms_gamma, rms_eps, weight_bias
     scale = *split_factor(scale_factor), layout_code
     if pattern == AllReduceFusionPattern.kMoEReductionARResidualRMSNorm:

@@ -49,6 +49,7 @@ class Buffer(_buffer.Buffer):
             self._channels.refuse(
                 "decode", x, f"num_per_channel {num_per_channel} is not supported; use 128"
             )
+        self._channels.need_rows("decode", "x", x)
         hidden = () if self._has_short_handles else (x.shape[-1],)
         sizes = num_max_dispatch_tokens_per_rank, *hidden, num_experts
         return self._dispatch_batched(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from commd._arguments import Layout, Quantisation, choice, dtype_name
+from commd._arguments import Layout, Quantisation, choice, dtype_name, integers
 from commd.errors import InvalidArgumentError
 from commd.moe.configs import QuantConfig
 
@@ -73,6 +73,12 @@ def wire_format(backend: str, quant: QuantConfig | None) -> Quantisation:
     name = backend_name(backend)
     if quant is None:
         return "none"
+    if not isinstance(quant, QuantConfig):
+        raise InvalidArgumentError(f"quant is a {type(quant).__name__}, not a QuantConfig")
+    if quant.scale is not None and not hasattr(quant.scale, "shape"):
+        raise InvalidArgumentError(f"scale is a {type(quant.scale).__name__}, not a tensor")
+    if quant.dtype != "fp8" and (quant.block_shape is not None or quant.per_token):
+        raise InvalidArgumentError("block_shape and per_token are only for the dtype 'fp8'")
     if quant.input_dtype is not None:
         choice("input_dtype", dtype_name(quant.input_dtype), ("bfloat16", "float16"))
         return "none"
@@ -83,7 +89,10 @@ def wire_format(backend: str, quant: QuantConfig | None) -> Quantisation:
     if quant.dtype != "fp8":
         wanted = quant.dtype
     elif quant.block_shape is not None:
-        rows, columns = quant.block_shape
+        sizes = integers("block_shape", quant.block_shape)
+        if len(sizes) != 2:
+            raise InvalidArgumentError(f"block_shape {quant.block_shape} is not a pair")
+        rows, columns = sizes
         if name == "deepep_low_latency" and (rows, columns) != (128, 128):
             return "none"
         if columns != 128:

@@ -17,9 +17,9 @@ class LayerConfig:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    backend: str | None = None
+    backend: str | None
     """One of `BACKENDS`. None means all-gather and reduce-scatter, or "local" for one rank."""
-    group: Any = None
+    group: Any
     """A PyTorch, Paddle or MPI group. None is this process alone."""
     placement: Literal["linear", "round_robin"] = "linear"
     eager: bool = False
@@ -34,7 +34,7 @@ class QuantConfig:
     block_shape: tuple[int, int] | None = None
     per_token: bool = False
     scale: Any = None
-    """A float32 tensor: the static scale of per-tensor FP8, or NVFP4's global factor."""
+    """A float32 tensor: the static scale of per-tensor FP8, or NVFP4's, alike on all ranks."""
     mx_alignment: int = 0
     input_dtype: Any = None
     """float16 or bfloat16 if the experts quantise for themselves."""

@@ -9,7 +9,7 @@ from commd._arguments import Quantisation, choice
 from commd._frameworks import FrameworkName
 from commd._peers import ALONE, Peers, members_of
 from commd.dispatched import Handle
-from commd.errors import InvalidArgumentError
+from commd.errors import InvalidArgumentError, MismatchError
 from commd.moe.backends import BACKENDS, backend_name, bytes_per_token, wire_format
 from commd.moe.configs import LayerConfig, ParallelConfig, QuantConfig
 from commd.routing import round_robin_placement
@@ -61,6 +61,9 @@ class PrepareFinalize:
             raise InvalidArgumentError(f"{self.backend} takes no round_robin placement")
 
         peers, ranks, experts = Peers(members), members.world_size, layer.num_experts
+        asked = peers.gather((self.backend, self.layout, parallel.placement, self.wire_format))
+        if len(set(asked)) > 1:
+            raise MismatchError(f"ranks differ in (backend, layout, placement, format): {asked}")
         self.buffer = peers.client().moe_buffer(
             peers.new_name("moe"),
             max_tokens=layer.max_tokens,
@@ -72,6 +75,9 @@ class PrepareFinalize:
             **peers.options(),
         )
         self._library = library = _frameworks.named(framework or peers.framework)
+
+        self._id_dtypes = library.dtype("int32"), library.dtype("int64")
+        self._max_tokens = layer.max_tokens
 
         def table(values: Sequence[int], dtype: str = "int32") -> Any:
             return library.tensor(values, dtype, self.buffer.device)
@@ -114,6 +120,7 @@ class PrepareFinalize:
         """
         kind, buffer = self._kind, self.buffer
         try:
+            self._check_tensors(x, topk_idx, topk_weights, extras)
             self._check_options(topk_idx, counts, apply_router_weight_on_input, defer_input_quant)
             if apply_router_weight_on_input:
                 x = x * topk_weights.to(x.dtype)
@@ -173,6 +180,10 @@ class PrepareFinalize:
         For "batched" rows it applies the weights. Otherwise the experts have, unless they give a
         result for each of `topk_idx`, with zeros for other ranks' experts.
         """
+        if not isinstance(prepared, Prepared) or not hasattr(expert_output, "ndim"):
+            kinds = f"{type(expert_output).__name__} and a {type(prepared).__name__}"
+            problem = f"finalize takes a tensor and what prepare returned, not a {kinds}"
+            self.buffer._reject(expert_output, InvalidArgumentError(problem))
         if self.layout == "batched":
             weights = None if prepared._weighted else "dispatched"
             return self.buffer.combine(expert_output, prepared.handle, weights, out=out)
@@ -185,6 +196,23 @@ class PrepareFinalize:
 
     def close(self) -> None:
         self.buffer.close()
+
+    def _check_tensors(self, x: Any, topk_idx: Any, topk_weights: Any, extras: object) -> None:
+        for name, tensor in (("x", x), ("topk_idx", topk_idx), ("topk_weights", topk_weights)):
+            _frameworks.of(name, tensor)
+        if topk_idx.dtype not in self._id_dtypes:
+            raise InvalidArgumentError(f"topk_idx is {topk_idx.dtype}, not int32 or int64")
+        if not isinstance(extras, (list, tuple)):
+            raise InvalidArgumentError("extras is not a list of tensors")
+        # The buffer checks the rest, but sees these ids and weights only as extras.
+        if self._kind.ids == "original":
+            shapes = [list(tensor.shape) for tensor in (x, topk_idx, topk_weights)]
+            if shapes[1] != shapes[2] or shapes[0][:-1] != shapes[1][:-1]:
+                raise InvalidArgumentError(f"x, topk_idx and topk_weights have the shapes {shapes}")
+            if shapes[0][0] > self._max_tokens:
+                raise InvalidArgumentError(
+                    f"x has {shapes[0][0]} tokens, above max_tokens {self._max_tokens}"
+                )
 
     def _check_options(self, topk_idx: Any, counts: object, weighs: bool, defers: bool) -> None:
         if weighs and (self.backend == "mori" or topk_idx.shape[-1] != 1):

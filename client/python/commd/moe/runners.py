@@ -91,7 +91,16 @@ class _Runner:
 
     def select(self, logits: Any, router: Router | None = None) -> tuple[Any, ...]:
         """Returns `(topk_idx, topk_weights)`."""
+        if not isinstance(router, Router | None):
+            raise InvalidArgumentError(f"router is a {type(router).__name__}, not a Router")
         options = dict(vars(router or Router()))
+        experts = self._owner.layer.num_experts
+        if options["replicas"] is None and list(getattr(logits, "shape", [experts]))[-1:] != [
+            experts
+        ]:
+            raise InvalidArgumentError(
+                f"logits has shape {list(logits.shape)}, for {experts} experts"
+            )
         method = options.pop("method")
         if choice("method", method, ("softmax", "noaux_tc")) == 1:
             return route_grouped(logits, self._owner.layer.top_k, **options)

@@ -6,8 +6,8 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from commd import _frameworks
 from commd._arguments import Role
+from commd._frameworks import Framework
 from commd._peers import Peers
 from commd.compat._takeover import drop_in_options, log
 from commd.dispatched import Handle, HostCounts
@@ -41,10 +41,13 @@ def _close(channels: dict[Any, _Channel]) -> None:
 class Channels:
     """One for each role and number of experts. Hold `lock` through each of DeepEP's calls."""
 
-    def __init__(self, peers: Peers, owner: str, timeout: float | None = None) -> None:
+    def __init__(
+        self, peers: Peers, owner: str, library: Framework, timeout: float | None = None
+    ) -> None:
         self.lock = threading.RLock()
         self._peers, self._client, self._owner = peers, peers.client(), owner
-        self.on_gpu = self._client.backend == "cuda"
+        on_gpu = self._client.backend == "cuda"
+        self.is_capturing = library.module.cuda.is_current_stream_capturing if on_gpu else bool
         self._options: dict[str, Any] = drop_in_options(peers) | {"timeout": timeout}
         self._open: dict[tuple[Role, int], _Channel] = {}
         self.last: dict[Role, MoeBuffer] = {}
@@ -56,26 +59,27 @@ class Channels:
         hidden = x.shape[-1] * ((x.element_size() + 1) // 2)
         channel = self._open.get((role, experts))
         if channel is None or not channel.holds(tokens, hidden, top_k):
-            library = _frameworks.of("x", x)
-            capturing = library.is_capturing(library.device(x))
-            channel = self.reserve(role, experts, tokens, hidden, top_k, capturing)
+            channel = self.reserve(role, experts, tokens, hidden, top_k)
         self.last[role] = channel.buffer
         return channel.buffer
 
+    def find(self, role: Role, experts: int) -> MoeBuffer | None:
+        channel = self._open.get((role, experts))
+        return None if channel is None else channel.buffer
+
     def fit_handle(self, role: Role, handle: Handle, x: Any) -> MoeBuffer:
+        self.need_rows(role, "x", x)
         routing = handle._native
         return self.fit(role, routing.num_experts, handle.max_tokens, x, routing.top_k)
 
-    def reserve(
-        self, role: Role, experts: int, tokens: int, hidden: int, top_k: int, capturing: bool
-    ) -> _Channel:
+    def reserve(self, role: Role, experts: int, tokens: int, hidden: int, top_k: int) -> _Channel:
         if not self.close.alive:
             raise AbortedError(f"{self._owner} has been destroyed")
         channel = self._open.get((role, experts))
         wanted = f"{tokens} tokens of {hidden} with top {top_k} of {experts} experts"
         if channel and channel.holds(tokens, hidden, top_k):
             return channel
-        if capturing:
+        if self.is_capturing():
             has = "no memory yet" if channel is None else f"room for {channel.tokens} tokens"
             has += "" if channel is None else f" of {channel.hidden} with top {channel.top_k}"
             raise ConflictError(
@@ -100,8 +104,7 @@ class Channels:
     def count(self, experts: int, x: Any, topk_idx: Any, sm_budget: int) -> HostCounts:
         """What a dispatch would bring."""
         tokens, top_k = topk_idx.shape
-        library = _frameworks.of("topk_idx", topk_idx)
-        if library.is_capturing(library.device(topk_idx)):
+        if self.is_capturing():
             raise ConflictError(
                 "a dispatch that gives exact sizes waits for the GPU, and so cannot be captured; "
                 "pass num_worst_tokens, or do_cpu_sync=False"
@@ -112,6 +115,15 @@ class Channels:
         ).read()
         buffer.check()
         return counts
+
+    def need_rows(self, role: Role, name: str, tensor: Any) -> None:
+        if getattr(tensor, "ndim", 0) < 2:
+            found = (
+                f"has shape {list(tensor.shape)}"
+                if hasattr(tensor, "shape")
+                else f"is a {type(tensor).__name__}"
+            )
+            self.refuse(role, tensor, f"{name} {found}, but must be a tensor of rows")
 
     def refuse(self, role: Role, like: Any, problem: str) -> NoReturn:
         """Counts the call as refused, so that no peer waits for it."""

@@ -95,10 +95,9 @@ class ElasticBuffer:
         self.num_bytes, self.num_max_tokens_per_rank = num_bytes, num_max_tokens_per_rank
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         timeout = max(num_cpu_timeout_secs, num_gpu_timeout_secs)
-        self._channels = Channels(
-            peers, "DeepEP's ElasticBuffer", None if os.environ.get("COMMD_TIMEOUT") else timeout
-        )
-        self._overlap = Overlap(peers.framework, self._channels.on_gpu)
+        self._overlap = Overlap(peers.framework, peers.client().backend == "cuda")
+        deadline = None if os.environ.get("COMMD_TIMEOUT") else timeout
+        self._channels = Channels(peers, "DeepEP's ElasticBuffer", self._overlap.library, deadline)
 
     @staticmethod
     def get_buffer_size_hint(
@@ -157,6 +156,7 @@ class ElasticBuffer:
     ) -> tuple[Any, ...]:
         channels, budget = self._channels, self._budget(num_sms)
         data, scales = split_pair(x)
+        statistics = cumulative_local_expert_recv_stats
         tokens = num_max_tokens_per_rank or self.num_max_tokens_per_rank
         alignment, experts = expert_alignment or 1, num_experts or 0
         if handle is not None:
@@ -165,13 +165,21 @@ class ElasticBuffer:
                 channels.refuse(
                     "prefill", data, "a dispatch with a handle takes no topk_idx or do_cpu_sync"
                 )
-            if do_expand and not handle.do_expand:
-                channels.refuse(
-                    "prefill", data, "do_expand needs the handle of an expanded dispatch"
-                )
+            for name, value in [
+                ("do_expand", do_expand),
+                ("num_experts", num_experts),
+                ("num_max_tokens_per_rank", num_max_tokens_per_rank),
+                ("expert_alignment", expert_alignment),
+            ]:
+                if value is not None and value != getattr(handle, name):
+                    problem = f"{name} is {value}, but the handle has {getattr(handle, name)}"
+                    channels.refuse("prefill", data, problem)
         elif topk_idx is None or not experts or not tokens:
             needs = "topk_idx, num_experts and num_max_tokens_per_rank, or a handle"
             channels.refuse("prefill", data, f"a dispatch needs {needs}")
+        else:
+            channels.need_rows("prefill", "x", data)
+            channels.need_rows("prefill", "topk_idx", topk_idx)
 
         def send() -> tuple[Dispatched, EPHandle]:
             rows, counts = None, []
@@ -202,11 +210,12 @@ class ElasticBuffer:
             ), earlier
 
         def call() -> tuple[Any, ...]:
-            _wait_for(previous_event_before_epilogue)
+            if previous_event_before_epilogue is not None:
+                _wait_for(previous_event_before_epilogue)
             with channels.lock:
                 got, made = send() if handle is None else send_again(handle)
-            if cumulative_local_expert_recv_stats is not None:
-                cumulative_local_expert_recv_stats.add_(got.handle.expert_rows)
+            if statistics is not None:
+                statistics.add_(got.handle.expert_rows)
             if do_zero_padding:
                 _zero_unused(got.sources, got.x, got.scales)
             if use_tma_aligned_col_major_sf and scales is not None:
@@ -214,7 +223,7 @@ class ElasticBuffer:
             received = got.x if scales is None else (got.x, got.scales)
             return received, got.topk_idx, got.topk_weights, made
 
-        inputs = data, scales, topk_idx, topk_weights, cumulative_local_expert_recv_stats, handle
+        inputs = data, scales, topk_idx, topk_weights, statistics, handle
         results, event = self._overlap.run(call, inputs, previous_event, async_with_compute_stream)
         if handle is None:
             results[-1].event = event

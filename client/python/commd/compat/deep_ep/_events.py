@@ -56,9 +56,6 @@ class Overlap:
             return self.library.current_stream(self.device)
         return self._stream
 
-    def is_capturing(self) -> bool:
-        return self.library.is_capturing(self.device)
-
     def run(
         self, call: Callable[[], Result], inputs: Any, previous_event: Any, asynchronous: bool
     ) -> tuple[Result, EventOverlap]:

@@ -57,7 +57,6 @@ class FlatHandle(LazyHandle):
 
 
 class BatchedHandle(LazyHandle):
-    topk_idx: Any
     hidden: int
     dtype: Any
     sizes: tuple[int, ...]

@@ -1,5 +1,6 @@
 """The high-throughput calls of DeepEP's first `Buffer`."""
 
+import itertools
 from typing import Any
 
 from commd import _frameworks
@@ -7,11 +8,14 @@ from commd.compat.deep_ep._channels import Channels, most_tokens
 from commd.compat.deep_ep._config import aligned
 from commd.compat.deep_ep._events import EventOverlap, Overlap
 from commd.compat.deep_ep._handles import FlatHandle, find_handle
+from commd.dispatched import TokenCounts
 from commd.errors import InvalidArgumentError
+
+_PAIRS = (tuple, list)
 
 
 def split_pair(x: Any) -> tuple[Any, Any]:
-    return (x[0], x[1]) if isinstance(x, tuple | list) else (x, None)
+    return (x[0], x[1]) if isinstance(x, _PAIRS) else (x, None)
 
 
 class HighThroughputCalls:
@@ -30,10 +34,10 @@ class HighThroughputCalls:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, None, Any, Any, EventOverlap]:
         def call() -> Any:
-            with self._channels.lock:
-                capturing = self._overlap.is_capturing()
-                channel = self._channels.reserve("prefill", num_experts, 0, 1, 1, capturing)
-                return channel.buffer.count_tokens(topk_idx)
+            buffer = self._channels.find("prefill", num_experts)
+            if buffer is None:  # Making one would wait for the other ranks.
+                return _count_tokens(topk_idx, num_experts, self.group_size)
+            return buffer.count_tokens(topk_idx)
 
         counts, event = self._overlap.run(call, topk_idx, previous_event, async_finish)
         return counts.per_rank, None, counts.per_expert, counts.in_rank, event
@@ -72,6 +76,9 @@ class HighThroughputCalls:
             channels.refuse("prefill", data, "topk_weights needs topk_idx")
         if expert_alignment < 1:
             channels.refuse("prefill", data, f"expert_alignment {expert_alignment} is not positive")
+        channels.need_rows("prefill", "x", data)
+        if topk_idx is not None:
+            channels.need_rows("prefill", "topk_idx", topk_idx)
         experts = num_tokens_per_expert.shape[0]
 
         def call() -> tuple[Any, ...]:
@@ -185,3 +192,16 @@ def combine_with_weights(
     if weights is None:
         return summed, None
     return summed, buffer.combine(weights, handle.native, sm_budget=budget)
+
+
+def _count_tokens(topk_idx: Any, experts: int, ranks: int) -> TokenCounts:
+    library = _frameworks.of("topk_idx", topk_idx)
+    each, extra = divmod(experts, ranks)
+    firsts = [rank * each + min(rank, extra) for rank in range(ranks + 1)]
+    every = topk_idx.new_ones([experts]).cumsum(0, dtype=topk_idx.dtype) - 1
+    chosen = (topk_idx[..., None] == every).any(-2)
+    in_rank = library.module.stack(
+        [chosen[:, a:b].any(-1) for a, b in itertools.pairwise(firsts)], -1
+    )
+    int32 = library.dtype("int32")
+    return TokenCounts(in_rank.sum(0).to(int32), chosen.sum(0).to(int32), in_rank)

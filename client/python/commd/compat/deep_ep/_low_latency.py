@@ -38,6 +38,7 @@ class LowLatencyCalls:
             self._refuse_wait_stats(x, "dispatch_wait_recv_cost_stats")
         if use_ue8m0 and not (use_fp8 and round_scale):
             self._channels.refuse("decode", x, "use_ue8m0 needs use_fp8 and round_scale")
+        self._channels.need_rows("decode", "x", x)
         quantise: Quantisation | None = None
         if use_fp8:
             quantise = "fp8_block_pow2" if round_scale else "fp8_block"
@@ -75,8 +76,8 @@ class LowLatencyCalls:
             found = find_handle(handle, BatchedHandle)
         except InvalidArgumentError as error:
             channels.refuse("decode", x, str(error))
-        if topk_weights is None or topk_idx.shape != topk_weights.shape:
-            channels.refuse("decode", x, "topk_weights must have the shape of topk_idx")
+        if topk_weights is None or topk_idx is None:
+            channels.refuse("decode", x, "low_latency_combine needs topk_idx and topk_weights")
         if zero_copy:
             if self._combine_input is None:
                 channels.refuse(
@@ -85,12 +86,11 @@ class LowLatencyCalls:
             x, self._combine_input = self._combine_input, None
 
         def call() -> Any:
-            weights = topk_weights
-            if topk_idx is not found.topk_idx:  # It may leave out more than the dispatch's did.
-                weights = weights.masked_fill(topk_idx < 0, 0)
             with channels.lock:
                 buffer = channels.fit_handle("decode", found.native, x)
-                return buffer.combine(x, found.native, weights, out=out, hook=return_recv_hook)
+                return buffer.combine(
+                    x, found.native, topk_weights, topk_idx=topk_idx, out=out, hook=return_recv_hook
+                )
 
         inputs = x, topk_idx, topk_weights, found
         result, event = self._overlap.run(call, inputs, None, async_finish)
@@ -99,7 +99,7 @@ class LowLatencyCalls:
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Any:
         found = find_handle(handle, BatchedHandle)
-        self._combine_input = found.topk_idx.new_empty(
+        self._combine_input = found.native._words.new_empty(
             [*found.native._row_shape, found.hidden], dtype=found.dtype
         )
         return self._combine_input
@@ -115,13 +115,16 @@ class LowLatencyCalls:
                 num_max_dispatch_tokens_per_rank,
                 hidden,
                 min(_USUAL_TOP_K, num_experts),
-                self._overlap.is_capturing(),
             )
+            if self._masks is not None:
+                self._masks.placement(num_experts)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         self._need_masks().update(range(rank_to_mask, rank_to_mask + 1), bool(mask))
 
     def low_latency_query_mask_buffer(self, mask_status: Any) -> None:
+        if tuple(getattr(mask_status, "shape", ())) != (self.group_size,):
+            raise InvalidArgumentError(f"mask_status must be a tensor of {self.group_size} values")
         mask_status[:] = self._need_masks().status
 
     def low_latency_clean_mask_buffer(self) -> None:
@@ -149,7 +152,14 @@ class LowLatencyCalls:
         hook: bool,
     ) -> tuple[Any, ...]:
         """`sizes` starts with the most tokens, ends with the experts, and goes in the handle."""
-        channels, tokens, experts, top_k = self._channels, sizes[0], sizes[-1], topk_idx.shape[-1]
+        channels, tokens, experts = self._channels, sizes[0], sizes[-1]
+        channels.need_rows("decode", "topk_idx", topk_idx)
+        own_tokens, top_k = topk_idx.shape[-2:]
+        if tokens is None or own_tokens > tokens:
+            problem = (
+                f"there are {own_tokens} tokens, but num_max_dispatch_tokens_per_rank is {tokens}"
+            )
+            channels.refuse("decode", x, problem)
         if async_finish and hook:
             channels.refuse("decode", x, "return_recv_hook excludes async_finish")
         has_scales = quantise is not None and factors is None
@@ -171,7 +181,7 @@ class LowLatencyCalls:
             if statistics is not None:
                 got.hook = _add_once_received(got.hook, statistics, counts)
             made = BatchedHandle(got)
-            made.sizes, made.topk_idx = sizes, topk_idx
+            made.sizes = sizes
             made.hidden, made.dtype = x.shape[-1], x.dtype
             return (got.x, got.scales) if has_scales else got.x, counts, made
 
