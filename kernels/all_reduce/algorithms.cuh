@@ -117,7 +117,7 @@ struct OneShot {
                                                         const Share& share, Row row, int tile,
                                                         Own own) {
     typename Share::Tile values = own();
-    if (Share::kOneTile && Share::kPackets > 1 && !Share::kRagged && round.world_size() == 2) {
+    if (Share::kPackets > 1 && !Share::kRagged && round.world_size() == 2) {
       // One addition has no order, and needs no FP32.
       const auto other = share.take(round, round.packets(round.rank()) + row.place, tile);
 #pragma unroll

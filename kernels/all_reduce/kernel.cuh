@@ -33,8 +33,11 @@ COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArg
   if (round.ok() && has_row) {
     const auto input = Method::send_row(plan, round, share, prologue, row, started);
     if constexpr (Method::kTrips == 2) {
+      // Each wait is for what other lanes do before it, so no lane may start one ahead of them.
+      __syncwarp();
       Method::template reduce<typename Share::Format>(plan, round, prologue, row,
                                                       static_cast<int>(threadIdx.x), plan.threads);
+      __syncwarp();
     }
     if constexpr (!kLoadsAtOnce) epilogue.load_early();
     if constexpr (Epilogue<Share>::kIsBrief) round.glance_while_waiting();

@@ -57,6 +57,19 @@ TEST_P(AllReduce, WorksForAnyHiddenSizeAndDtype) {
   }
 }
 
+TEST_P(AllReduce, LanesOfOneWarpMayWaitForEachOthersSumsWhileARankIsLate) {
+  Rig rig(GetParam(), 3);
+  for (int late = 0; late < 3; ++late) {
+    for (const bool norm : {false, true}) {
+      rig.pause(late, 20);
+      CallSpec spec{.tokens = 3, .hidden = 64, .dtype = DType::kFloat32};
+      spec.algorithm = Algorithm::kTwoShot;
+      spec.norm = norm;
+      expect_right(rig, spec);
+    }
+  }
+}
+
 TEST_P(AllReduce, TheWidestRowFitsTheSmallestSlotAtSixteenRanks) {
   Rig rig(GetParam(), kMaxRanks);
   expect_right_every_way(rig, {.tokens = 2, .hidden = kMaxHidden, .dtype = DType::kFloat32});

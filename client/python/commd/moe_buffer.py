@@ -94,8 +94,7 @@ class MoeBuffer(Buffer):
         the defaults of `layout`, `max_tokens`, `alignment`, `rows` and `sources`.
         """
         try:
-            library = _frameworks.of("x", x)
-            options = self._options(x, sm_budget, pdl, hook)
+            _frameworks.of("x", x)
             sizes = {"max_tokens": max_tokens, "alignment": alignment, "rows": rows}
             asked = _settle({"layout": layout, **sizes}, handle, placement, out)
             if not isinstance(extras, list | tuple):
@@ -108,13 +107,56 @@ class MoeBuffer(Buffer):
             del asked["rows"]
             counts = self.count_rows(topk_idx, placement=placement, sm_budget=sm_budget, **asked)
             asked["rows"] = counts.read().rows if asked["layout"] in ("flat", "grouped") else None
+        return self._dispatch(
+            x,
+            topk_idx,
+            topk_weights,
+            (asked["layout"], asked["max_tokens"], asked["alignment"], asked["rows"]),
+            sm_budget,
+            scales,
+            sources,
+            placement,
+            quantise,
+            factors,
+            column_major_scales,
+            hook,
+            handle,
+            extras,
+            arena,
+            out,
+            pdl,
+        )
+
+    def _dispatch(
+        self,
+        x: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        arrangement: tuple[str, object, object, object],
+        sm_budget: int = 0,
+        scales: Any = None,
+        sources: bool = False,
+        placement: Any = None,
+        quantise: Quantisation | None = None,
+        factors: Any = None,
+        column_major_scales: bool = False,
+        hook: bool = False,
+        handle: Handle | None = None,
+        extras: Sequence[Any] = (),
+        arena: bool = False,
+        out: Dispatched | None = None,
+        pdl: bool = False,
+    ) -> Dispatched:
+        """With the layout, max_tokens, alignment and rows settled. The drop-ins start here."""
         try:
+            library = _frameworks.of("x", x)
+            options = self._options(x, sm_budget, pdl, hook)
             if scales is not None:
                 scales = _frameworks.of("scales", scales).contiguous(scales)
             call = _native.DispatchCall(
                 _routes(topk_idx, placement),
                 None if handle is None else _native_handle(handle),
-                _arrangement(**asked),
+                _arrangement(*arrangement),
                 choice("quantise", quantise or "none", _arguments.QUANTISATIONS),
                 bool(column_major_scales),
                 [

@@ -188,17 +188,9 @@ class ElasticBuffer:
                 counts = aligned(counted.expert_rows, alignment)
                 rows = sum(counts) if do_expand else counted.rows
             most = max(tokens, self.num_max_tokens_per_rank)
-            got = channels.fit("prefill", experts, most, data, topk_idx.shape[-1]).dispatch(
-                data,
-                topk_idx,
-                topk_weights,
-                layout="grouped" if do_expand else "flat",
-                max_tokens=tokens,
-                alignment=alignment,
-                rows=rows,
-                scales=scales,
-                sources=do_zero_padding,
-                sm_budget=budget,
+            arrangement = "grouped" if do_expand else "flat", tokens, alignment, rows
+            got = channels.fit("prefill", experts, most, data, topk_idx.shape[-1])._dispatch(
+                data, topk_idx, topk_weights, arrangement, budget, scales, do_zero_padding
             )
             return got, EPHandle(got.handle, experts, alignment, counts)
 

@@ -94,14 +94,8 @@ class HighThroughputCalls:
                     tokens = max(*counts.rank_tokens, 1)
                 if topk_idx is None:
                     expert_rows = self._sum_counts(num_tokens_per_expert, budget)
-                got = channels.fit("prefill", experts, tokens, data, top_k).dispatch(
-                    data,
-                    ids,
-                    topk_weights,
-                    max_tokens=tokens,
-                    rows=rows,
-                    scales=scales,
-                    sm_budget=budget,
+                got = channels.fit("prefill", experts, tokens, data, top_k)._dispatch(
+                    data, ids, topk_weights, ("flat", tokens, 1, rows), budget, scales
                 )
             made = FlatHandle(got)
             made.rank, made.is_token_in_rank = self.rank, is_token_in_rank

@@ -166,11 +166,11 @@ class LowLatencyCalls:
 
         def call() -> tuple[Any, ...]:
             with channels.lock:
-                got = channels.fit("decode", experts, tokens, x, top_k).dispatch(
+                got = channels.fit("decode", experts, tokens, x, top_k)._dispatch(
                     x,
                     topk_idx,
-                    layout="batched",
-                    max_tokens=tokens,
+                    None,
+                    ("batched", tokens, 1, None),
                     placement=self._masks and self._masks.placement(experts),
                     quantise=quantise,
                     factors=factors,
