@@ -162,7 +162,8 @@ def its_deep_ep_managers_and_adapters_run_a_layer(w):
     manager.destroy()
 
 
-def test_its_classes(fast_node):
+def test_its_classes(fast_node, monkeypatch):
+    monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")  # Mocks keep their arguments for good.
     scenarios = [
         set_up,
         the_cuda_communicator_sums_gathers_and_scatters,

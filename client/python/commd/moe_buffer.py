@@ -12,6 +12,7 @@ from commd._outputs import Inputs, make_outputs, reuse_outputs
 from commd.buffer import Buffer, operation
 from commd.dispatched import Dispatched, Handle, RowCounts, TokenCounts
 from commd.errors import InvalidArgumentError
+from commd.routing import experts_by_rank
 
 
 class MoeBuffer(Buffer):
@@ -47,9 +48,7 @@ class MoeBuffer(Buffer):
     @property
     def local_experts(self) -> range:
         """This rank's. The first ranks have one more if the experts do not divide evenly."""
-        each, extra = divmod(self.num_experts, self.world_size)
-        first = self.rank * each + min(self.rank, extra)
-        return range(first, first + each + (self.rank < extra))
+        return experts_by_rank(self.num_experts, self.world_size)[self.rank]
 
     @operation
     def dispatch(

@@ -10,6 +10,7 @@ one of its replicas, by a draw that depends only on the token's place in the bat
 rises by 1 each time that an expert is chosen. All three are int32.
 """
 
+import itertools
 from typing import Any
 
 from commd import _frameworks, _native
@@ -62,13 +63,19 @@ def route_grouped(
     )
 
 
+def experts_by_rank(num_experts: int, world_size: int) -> list[range]:
+    """The first ranks have one more if the experts do not divide evenly."""
+    each, extra = divmod(num_experts, world_size)
+    firsts = [rank * each + min(rank, extra) for rank in range(world_size + 1)]
+    return [range(first, end) for first, end in itertools.pairwise(firsts)]
+
+
 def round_robin_placement(num_experts: int, world_size: int) -> list[int]:
     """A `placement` for dispatch that gives rank r the experts r, r + world_size, and so on."""
     if integer("world_size", world_size) < 1:
         raise InvalidArgumentError(f"world_size {world_size} is not positive")
-    each, extra = divmod(integer("num_experts", num_experts), world_size)
-    places = (divmod(expert, world_size) for expert in range(num_experts))
-    return [rank * each + min(rank, extra) + local for local, rank in places]
+    owned = experts_by_rank(integer("num_experts", num_experts), world_size)
+    return [owned[expert % world_size][expert // world_size] for expert in range(num_experts)]
 
 
 def _route(

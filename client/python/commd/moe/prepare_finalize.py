@@ -12,7 +12,7 @@ from commd.dispatched import Handle
 from commd.errors import InvalidArgumentError, MismatchError
 from commd.moe.backends import BACKENDS, backend_name, bytes_per_token, wire_format
 from commd.moe.configs import LayerConfig, ParallelConfig, QuantConfig
-from commd.routing import round_robin_placement
+from commd.routing import experts_by_rank, round_robin_placement
 
 
 @dataclass
@@ -84,9 +84,7 @@ class PrepareFinalize:
 
         places = round_robin_placement(experts, ranks) if round_robin else list(range(experts))
         by_place = sorted(range(experts), key=places.__getitem__)
-        each, extra = divmod(experts, ranks)
-        first = peers.rank * each + min(peers.rank, extra)
-        self.local_experts = by_place[first : first + each + (peers.rank < extra)]
+        self.local_experts = [by_place[at] for at in experts_by_rank(experts, ranks)[peers.rank]]
         self.global_to_physical = table(places) if round_robin else None
         self.physical_to_global = table(by_place) if round_robin else None
         self.local_expert_global_ids = table(self.local_experts) if round_robin else None

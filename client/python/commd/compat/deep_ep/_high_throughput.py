@@ -1,6 +1,5 @@
 """The high-throughput calls of DeepEP's first `Buffer`."""
 
-import itertools
 from typing import Any
 
 from commd import _frameworks
@@ -10,6 +9,7 @@ from commd.compat.deep_ep._events import EventOverlap, Overlap
 from commd.compat.deep_ep._handles import FlatHandle, find_handle
 from commd.dispatched import TokenCounts
 from commd.errors import InvalidArgumentError
+from commd.routing import experts_by_rank
 
 _PAIRS = (tuple, list)
 
@@ -190,12 +190,9 @@ def combine_with_weights(
 
 def _count_tokens(topk_idx: Any, experts: int, ranks: int) -> TokenCounts:
     library = _frameworks.of("topk_idx", topk_idx)
-    each, extra = divmod(experts, ranks)
-    firsts = [rank * each + min(rank, extra) for rank in range(ranks + 1)]
     every = topk_idx.new_ones([experts]).cumsum(0, dtype=topk_idx.dtype) - 1
     chosen = (topk_idx[..., None] == every).any(-2)
-    in_rank = library.module.stack(
-        [chosen[:, a:b].any(-1) for a, b in itertools.pairwise(firsts)], -1
-    )
+    by_rank = [chosen[:, own.start : own.stop].any(-1) for own in experts_by_rank(experts, ranks)]
+    in_rank = library.module.stack(by_rank, -1)
     int32 = library.dtype("int32")
     return TokenCounts(in_rank.sum(0).to(int32), chosen.sum(0).to(int32), in_rank)

@@ -4,6 +4,7 @@ from typing import Any
 
 from commd._frameworks import Framework
 from commd.errors import InvalidArgumentError
+from commd.routing import experts_by_rank
 
 
 class Masks:
@@ -30,9 +31,6 @@ class Masks:
             table[:] = self._make_placement(experts)
 
     def _make_placement(self, experts: int) -> Any:
-        each, extra = divmod(experts, len(self._masked))
-        masks = [
-            mask for rank, mask in enumerate(self._masked) for _ in range(each + (rank < extra))
-        ]
-        places = [-1 if masked else expert for expert, masked in enumerate(masks)]
+        owned = zip(self._masked, experts_by_rank(experts, len(self._masked)), strict=True)
+        places = [-1 if masked else expert for masked, own in owned for expert in own]
         return self._library.tensor(places, "int32", self._device)
