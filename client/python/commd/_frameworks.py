@@ -165,8 +165,17 @@ def _named(name: str) -> Framework:
         raise InvalidArgumentError(f"framework {name!r} cannot be imported: {error}") from None
 
 
+@functools.cache
+def _earlier_of_torch_and_paddle() -> str:
+    """Paddle may import PyTorch on its way, but only after some of its own modules."""
+    packages = (name.partition(".")[0] for name in list(sys.modules))
+    return next(package for package in packages if package in ("torch", "paddle"))
+
+
 def named(name: FrameworkName | None) -> Framework:
     """By default, the first that the program has imported."""
+    if name is None and "torch" in sys.modules and "paddle" in sys.modules:
+        return _named(_earlier_of_torch_and_paddle())
     return _named(name or next((known for known in _KNOWN if known in sys.modules), "numpy"))
 
 
