@@ -14,12 +14,14 @@ add_library(commd_daemon STATIC
   executor.cc
   feed.cc
   host_runner.cc
+  housekeeper.cc
   launch_choice.cc
   ledger.cc
   listener.cc
   logging.cc
   metrics.cc
   negotiation.cc
+  notify.cc
   progress.cc
   records.cc
   registry.cc
@@ -46,4 +48,13 @@ commd_batch(commd_daemon)
 add_executable(commd_main main.cc)
 set_target_properties(commd_main PROPERTIES OUTPUT_NAME commd)
 target_link_libraries(commd_main PRIVATE commd_daemon ${GRPC_REFLECTION} CLI11::CLI11)
-install(TARGETS commd_main COMPONENT native)
+
+# gRPC serves health checks without their descriptors, which clients that use reflection need.
+set(health grpc/health/v1/health)
+find_path(GRPC_PROTOS ${health}.proto PATHS /usr/share/grpc-proto)
+if(GRPC_PROTOS)
+  add_custom_command(OUTPUT ${health}.pb.cc ${health}.pb.h
+    COMMAND ${PROTOC} -I${GRPC_PROTOS} --cpp_out=. ${health}.proto)
+  target_sources(commd_main PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${health}.pb.cc)
+  target_include_directories(commd_main SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+endif()

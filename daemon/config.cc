@@ -42,6 +42,12 @@ gid_t group_of(Value value) {
   return found->gr_gid;
 }
 
+std::chrono::milliseconds seconds_of(Value value) {
+  constexpr double kDaySeconds = 86400;
+  const std::chrono::duration<double> seconds(value.number(0, kDaySeconds));
+  return std::chrono::round<std::chrono::milliseconds>(seconds);
+}
+
 std::vector<std::string> texts_of(Value value) {
   std::vector<std::string> texts;
   for (Value item : value.list()) texts.push_back(item.text());
@@ -135,12 +141,7 @@ toml::table parse(const std::string& path) {
 }  // namespace
 
 Config read_config(const std::string& path) {
-  constexpr double kDaySeconds = 86400;
   Config config;
-  const auto read_grace = [&](Value v) {
-    const std::chrono::duration<double> seconds(v.number(0, kDaySeconds));
-    config.grace = std::chrono::round<std::chrono::milliseconds>(seconds);
-  };
   const auto read_admins = [&](Value v) {
     config.admin_uids.clear();
     for (Value item : v.list()) config.admin_uids.insert(id_of(item));
@@ -161,7 +162,8 @@ Config read_config(const std::string& path) {
         [&](Value v) { check_metrics_address(config.metrics_address = v.text()); }},
        {"log_format", [&](Value v) { config.log_format = v.one_of({"text", "json"}); }},
        {"log_level", [&](Value v) { config.log_level = v.one_of({"info", "warning", "error"}); }},
-       {"grace_seconds", read_grace},
+       {"grace_seconds", [&](Value v) { config.grace = seconds_of(v); }},
+       {"drain_seconds", [&](Value v) { config.drain = seconds_of(v); }},
        {"admin_uids", read_admins},
        {"limits", [&](Value v) { read_limits(v, config.limits); }},
        {"user", each(read_user)},

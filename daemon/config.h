@@ -43,6 +43,8 @@ struct Config {
   std::string log_level = "info";
   /// How long a buffer that workers made outlives the loss of the last one.
   std::chrono::milliseconds grace = std::chrono::seconds(30);
+  /// How long workers are served after SIGTERM. Kubernetes kills after 30 s by default.
+  std::chrono::milliseconds drain = std::chrono::seconds(25);
   std::set<uid_t> admin_uids{0, geteuid()};
   Limits limits;
   std::map<uid_t, UserRule> users;

@@ -27,7 +27,7 @@ struct Entry {
   /// With no session: when to stop waiting for workers that were lost, or that an earlier daemon
   /// had.
   std::optional<Clock::time_point> expires{};
-  /// What watchers were told last, less the operation numbers.
+  /// What watchers were told last, less the counts of traffic.
   std::string published{};
 
   [[nodiscard]] bool awaits_return() const { return !session && record.group_id() != 0; }

@@ -30,12 +30,25 @@ void Ledger::require_room(uid_t uid, std::span<const int> devices, std::int64_t 
                    rank_bytes * std::ranges::count(devices, device),
                    "device " + platform_.devices().at(device).uuid(), "limits.bytes_per_device");
   }
-  const auto user = config_.users.find(uid);
-  const bool own_limit = user != config_.users.end() && user->second.max_bytes;
+  const std::optional<std::int64_t> own = own_limit(uid);
   const auto used = user_bytes_.find(uid);
-  require_within(own_limit ? user->second.max_bytes : config_.limits.bytes_per_uid,
+  require_within(own ? own : config_.limits.bytes_per_uid,
                  used == user_bytes_.end() ? 0 : used->second, rank_bytes * std::ssize(devices),
-                 fmt::format("uid {}", uid), own_limit ? "user.max_bytes" : "limits.bytes_per_uid");
+                 fmt::format("uid {}", uid), own ? "user.max_bytes" : "limits.bytes_per_uid");
+}
+
+std::optional<std::int64_t> Ledger::own_limit(uid_t uid) const {
+  const auto user = config_.users.find(uid);
+  return user == config_.users.end() ? std::nullopt : user->second.max_bytes;
+}
+
+std::vector<Ledger::UserUse> Ledger::user_uses() const {
+  std::vector<UserUse> uses;
+  for (const auto& [uid, bytes] : user_bytes_) {
+    const std::optional<std::int64_t> own = own_limit(uid);
+    uses.push_back({uid, bytes, own ? own : config_.limits.bytes_per_uid});
+  }
+  return uses;
 }
 
 Ledger::Charge Ledger::charge(uid_t uid, std::span<const int> devices, std::int64_t rank_bytes,

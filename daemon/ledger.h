@@ -17,6 +17,12 @@ class Ledger {
   /// Counts for as long as it is held.
   using Charge = std::shared_ptr<void>;
 
+  struct UserUse {
+    uid_t uid;
+    std::int64_t used_bytes;
+    std::optional<std::int64_t> limit_bytes;
+  };
+
   Ledger(const Platform& platform, const Config& config);
 
   /// Throws kOutOfMemory if `rank_bytes` more on each of `devices` would pass a limit.
@@ -26,8 +32,12 @@ class Ledger {
                 bool pinned = false);
 
   [[nodiscard]] const std::vector<v1::DeviceUse>& uses() const { return uses_; }
+  /// Of those who have any memory.
+  [[nodiscard]] std::vector<UserUse> user_uses() const;
 
  private:
+  [[nodiscard]] std::optional<std::int64_t> own_limit(uid_t uid) const;
+
   const Platform& platform_;
   const Config& config_;
   std::vector<v1::DeviceUse> uses_;

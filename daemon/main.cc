@@ -4,27 +4,27 @@
 #include <grpcpp/server_posix.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
-#include <sys/signalfd.h>
 
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <cstdlib>
-#include <thread>
 
+#include "daemon/housekeeper.h"
 #include "daemon/listener.h"
 #include "daemon/logging.h"
 #include "daemon/metrics.h"
+#include "daemon/notify.h"
 #include "daemon/service.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
+#include "proto/convert.h"
 #include "proto/ipc/sockets.h"
 
 namespace commd::daemon {
 namespace {
 
-/// Must run before any thread starts. Returns a descriptor that is readable when it is time to
-/// stop.
-UniqueFd prepare_process() {
+/// Must run before any thread starts.
+void prepare_process() {
   // Streams that share a hardware queue would block each other's ranks. The driver reads this once.
   // There is one for each of 16 lanes and a few spare, since each adds 15 ms to making a context.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "20", 1);  // NOLINT(concurrency-mt-unsafe)
@@ -34,14 +34,6 @@ UniqueFd prepare_process() {
     setrlimit(RLIMIT_NOFILE, &files);
   }
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  UniqueFd stop(signalfd(-1, &signals, SFD_CLOEXEC));
-  if (!stop) fail_errno("watch for signals");
-  return stop;
 }
 
 Platform& choose_platform(const std::string& backend) {
@@ -52,23 +44,6 @@ Platform& choose_platform(const std::string& backend) {
     if (backend == "cuda") throw;
     spdlog::info("using the host backend: {}", error.what());
     return host_platform();
-  }
-}
-
-void keep_house(const std::stop_token& stop, Registry& registry) {
-  constexpr std::chrono::milliseconds kInterval{100};
-  std::mutex mutex;
-  std::condition_variable_any stopped;
-  std::unique_lock lock(mutex);
-  while (!stopped.wait_for(lock, stop, kInterval, [&] { return stop.stop_requested(); })) {
-    try {
-      registry.tick();
-    } catch (const std::exception& error) {
-      // Cleaning up could wait on the broken context for ever. Workers take this as they take a
-      // kill.
-      spdlog::critical("{}; exiting, so that a new daemon can take over", error.what());
-      std::_Exit(EXIT_FAILURE);
-    }
   }
 }
 
@@ -90,7 +65,8 @@ std::unique_ptr<grpc::Server> start_server(Service& service) {
 }
 
 void run(const Config& config) {
-  const UniqueFd stop = prepare_process();
+  prepare_process();
+  const UniqueFd signals = catch_stop_signals();
   Listener listener(config);
   Platform& platform = choose_platform(config.backend);
   Tokens tokens;
@@ -101,16 +77,21 @@ void run(const Config& config) {
       config.metrics_address.empty() ? nullptr
                                      : serve_metrics(config.metrics_address, platform, registry);
   const std::unique_ptr<grpc::Server> server = start_server(service);
-  const std::jthread housekeeper(keep_house, std::ref(registry));
 
   spdlog::info("commd {} is serving {} on the {} backend", COMMD_VERSION, config.socket,
-               platform.backend() == v1::BACKEND_CUDA ? "cuda" : "host");
+               backend_name(platform.backend()));
+  notify_supervisor("READY=1");
+  const Housekeeper housekeeper(registry, signals, config.drain, [&] {
+    service.mark_draining();
+    server->GetHealthCheckService()->SetServingStatus(false);
+    notify_supervisor("STOPPING=1");
+  });
   listener.serve(
       [&](UniqueFd connection) {
         if (connections.add(connection.get()))
           grpc::AddInsecureChannelFromFd(server.get(), connection.release());
       },
-      tokens, stop);
+      tokens, housekeeper.stop());
 
   spdlog::info("stopping");
   registry.shut_down();

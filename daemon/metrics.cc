@@ -52,6 +52,8 @@ struct Families {
   MetricFamily pinned{"commd_device_pinned_bytes",
                       "Memory of destroyed buffers that workers still map.", MetricType::Gauge};
   MetricFamily limit{"commd_device_limit_bytes", "limits.bytes_per_device.", MetricType::Gauge};
+  MetricFamily user_used{"commd_user_used_bytes", "Memory of a uid's buffers.", MetricType::Gauge};
+  MetricFamily user_limit{"commd_user_limit_bytes", "A uid's quota.", MetricType::Gauge};
   MetricFamily faults{"commd_faults_total", "Buffers that failed, by cause.", MetricType::Counter};
   MetricFamily state{"commd_buffer_state", "1 for the state that a buffer is in.",
                      MetricType::Gauge};
@@ -73,19 +75,27 @@ struct Families {
     if (use.has_limit_bytes()) add(limit, labels, use.limit_bytes());
   }
 
+  void add_user(const Ledger::UserUse& use) {
+    const Labels labels = with({}, "uid", std::to_string(use.uid));
+    add(user_used, labels, use.used_bytes);
+    if (use.limit_bytes) add(user_limit, labels, *use.limit_bytes);
+  }
+
   void add_buffer(const Census::Buffer& counted) {
     const v1::Buffer& buffer = counted.description;
-    const Labels labels{{"namespace", buffer.key().namespace_()}, {"buffer", buffer.key().name()}};
+    // On Kubernetes, the scraper has its own label "namespace".
+    const Labels labels{{"buffer_namespace", buffer.key().namespace_()},
+                        {"buffer", buffer.key().name()}};
     add(state, with(labels, "state", state_name(buffer.state())), 1);
     add(bytes, labels, total_bytes(buffer.memory()) * buffer.ranks_size());
-    if (counted.input_bytes.empty()) return;
-    add(latency, labels, counted.latencies);
+    if (!counted.latencies) return;
+    add(latency, labels, *counted.latencies);
     const std::uint64_t foremost =
         std::ranges::max(buffer.ranks(), {}, &v1::Rank::operation).operation();
     for (const v1::Rank& rank : buffer.ranks()) {
       const Labels of_rank = with(labels, "rank", std::to_string(rank.rank()));
       add(operations, of_rank, rank.operation());
-      add(input, of_rank, counted.input_bytes.at(rank.rank()));
+      add(input, of_rank, rank.input_bytes());
       add(lag, of_rank, foremost - rank.operation());
       add(late, of_rank, rank.late());
     }
@@ -107,9 +117,11 @@ class Collector final : public prometheus::Collectable {
     for (std::uint32_t kind = 0; kind <= static_cast<std::uint32_t>(kLastFaultKind); ++kind) {
       add(all.faults, with({}, "cause", name_of(FaultKind{kind})), census.faults[FaultKind{kind}]);
     }
+    for (const Ledger::UserUse& use : census.users) all.add_user(use);
     for (const Census::Buffer& buffer : census.buffers) all.add_buffer(buffer);
-    return {all.used,    all.pinned,     all.limit, all.faults, all.state, all.bytes,
-            all.latency, all.operations, all.input, all.lag,    all.late};
+    return {all.used,   all.pinned, all.limit, all.user_used, all.user_limit,
+            all.faults, all.state,  all.bytes, all.latency,   all.operations,
+            all.input,  all.lag,    all.late};
   }
 
  private:

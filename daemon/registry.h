@@ -19,12 +19,12 @@ namespace commd::daemon {
 struct Census {
   struct Buffer {
     v1::Buffer description;
-    std::vector<std::uint64_t> input_bytes;  ///< Of each rank; empty without a group.
-    Latencies latencies;
+    std::optional<Latencies> latencies;  ///< Empty without a group.
   };
 
   std::vector<Buffer> buffers;
   std::map<FaultKind, std::uint64_t> faults;
+  std::vector<Ledger::UserUse> users;
 };
 
 /// Every buffer of the daemon. Thread-safe. A caller finds only the buffers that it may use.
@@ -44,6 +44,8 @@ class Registry {
   std::vector<v1::Dump> dump(Caller caller, const Key& key);
   std::vector<v1::DeviceUse> device_uses();
   Census census();
+  /// The buffers that have workers, or may get them back from an earlier daemon.
+  std::int64_t count_in_use();
 
   // The steps of a lease. After join() has been called, depart() must be, whatever was thrown.
 

@@ -63,27 +63,32 @@ std::vector<v1::DeviceUse> Registry::device_uses() {
 
 Census Registry::census() {
   const Lock lock(mutex_);
-  Census census{{}, faults_};
+  Census census{{}, faults_, ledger_.user_uses()};
   for (const auto& [key, entry] : entries_) {
     Census::Buffer& buffer = census.buffers.emplace_back();
     buffer.description = entry->describe();
-    if (!entry->has_group()) continue;
-    const Progress& progress = entry->session->progress();
-    buffer.latencies = progress.latencies();
-    for (int rank = 0; rank < entry->session->world_size(); ++rank) {
-      buffer.input_bytes.push_back(progress.rank(rank).input_bytes);
-    }
+    if (entry->has_group()) buffer.latencies = entry->session->progress().latencies();
   }
   return census;
 }
 
-/// Tells watchers, unless nothing but operation numbers has changed.
+std::int64_t Registry::count_in_use() {
+  const Lock lock(mutex_);
+  return std::ranges::count_if(entries_, [](const auto& item) {
+    return item.second->session || item.second->awaits_return();
+  });
+}
+
+/// Tells watchers, unless nothing but the counts of traffic has changed.
 void Registry::publish(Entry& entry) {
   if (entry.removed) return;
   note_fault(entry);
   const v1::Buffer buffer = entry.describe();
   v1::Buffer steady = buffer;
-  for (v1::Rank& rank : *steady.mutable_ranks()) rank.clear_operation();
+  for (v1::Rank& rank : *steady.mutable_ranks()) {
+    rank.clear_operation();
+    rank.clear_input_bytes();
+  }
   std::string bytes = steady.SerializeAsString();
   if (bytes == entry.published) return;
   entry.published = std::move(bytes);

@@ -59,6 +59,7 @@ grpc::Status Service::ListDevices(Context* context, const v1::ListDevicesRequest
     response->set_backend(platform_.backend());
     response->mutable_devices()->Add(platform_.devices().begin(), platform_.devices().end());
     response->set_daemon_version(COMMD_VERSION);
+    response->set_draining(draining_);
     for (v1::DeviceUse& use : registry_.device_uses()) *response->add_uses() = std::move(use);
   });
 }

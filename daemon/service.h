@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "commd/v1/buffer_service.grpc.pb.h"
 #include "daemon/connections.h"
 #include "daemon/registry.h"
@@ -10,6 +12,8 @@ class Service final : public v1::BufferService::Service {
  public:
   Service(const Platform& platform, Registry& registry, Connections& connections)
       : platform_(platform), registry_(registry), connections_(connections) {}
+
+  void mark_draining() { draining_ = true; }
 
  private:
   using Context = grpc::ServerContext;
@@ -45,6 +49,7 @@ class Service final : public v1::BufferService::Service {
   const Platform& platform_;
   Registry& registry_;
   Connections& connections_;
+  std::atomic<bool> draining_ = false;
 };
 
 }  // namespace commd::daemon

@@ -145,6 +145,7 @@ void Session::describe(v1::Buffer& buffer) {
     if (!has_started()) continue;
     if (join.pid() == 0) rank.set_pid(load_shared(page().status.ranks[index].pid));
     rank.set_operation(progress_->rank(index).operation);
+    rank.set_input_bytes(progress_->rank(index).input_bytes);
     rank.set_late(includes(late, index));
   }
   if (!has_started()) return;

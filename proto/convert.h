@@ -52,6 +52,9 @@ v1::BufferSpec to_proto(int world_size, const Shape& shape,
 std::string_view name_of(v1::Launch launch);
 v1::Launch parse_launch(std::string_view text);
 
+inline std::string backend_name(v1::Backend backend) {
+  return backend == v1::BACKEND_CUDA ? "cuda" : "host";
+}
 /// "ready"
 std::string state_name(v1::BufferState state);
 

@@ -62,7 +62,7 @@ class Chaos:
         self.request("suspend", "--force")
 
     def restart(self):
-        self.node.restart(self.random.choice([signal.SIGTERM, signal.SIGKILL]))
+        self.node.restart(self.random.choice([signal.SIGINT, signal.SIGKILL]))
 
     def require_progress(self):
         for name, process in self.requests:

@@ -25,7 +25,7 @@ def test_a_second_daemon_leaves_the_first_alone(host):
     assert host.buffers() == []
 
 
-def test_sigterm_tells_joining_ranks_and_removes_the_sockets(host):
+def test_stopping_tells_joining_ranks_and_removes_the_sockets(host):
     waiting = in_background(join, host, 0, 2)
     wait_until(lambda: host.buffers() == ["tp"])
     assert host.stop() == 0

@@ -31,13 +31,14 @@ def test_metrics_count_what_happened(host, launch):
     group = join_all(host, 2, launch=launch)
     for _ in range(5):
         assert_works(group, tokens=3)
-    assert value("commd_operations_total", buffer="tp", namespace="default", rank="1") == 5
+    assert value("commd_operations_total", buffer="tp", buffer_namespace="default", rank="1") == 5
     assert value("commd_input_bytes_total", rank="0") == 5 * 3 * 16 * 4
     assert value("commd_operation_seconds_count") == 10
     assert value("commd_operation_seconds_bucket", le="+Inf") == 10
     assert value("commd_operation_seconds_sum") > 0
     total = 2 * sum(map(int, host.describe()["memory"].values()))
     assert value("commd_buffer_bytes") == value("commd_device_used_bytes", device="host") == total
+    assert value("commd_user_used_bytes", uid=str(os.getuid())) == total
 
     waiting = in_background(group[0].all_reduce, np.ones((1, 16), np.float32))
     wait_until(lambda: value("commd_rank_late", rank="1") == 1)
@@ -103,5 +104,5 @@ def test_watch_streams_each_change(host):
             ("CLOSING", "99"),
         ]
         host.stop()
-        assert re.search(r"default +tp +suspended +daemon +2/2", table.stdout.read())
+        assert re.search(r"  tp +suspended +daemon +2/2", table.stdout.read())
         assert (events.wait(), table.wait()) == (5, 5)

@@ -18,9 +18,7 @@ TRAFFIC = """next(step for step in range(10**9) if
     (got := total(step % 1000 + 0.125 * os.path.exists({flag!r}))) != 2 * (step % 1000)
     and (0 < got - 2 * (step % 1000) <= 0.25 or 1 / 0))""".replace("\n", " ")
 
-either_signal = pytest.mark.parametrize(
-    "how", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"]
-)
+either_signal = pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["int", "kill"])
 
 
 def record_of(host):

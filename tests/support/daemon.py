@@ -67,12 +67,12 @@ class Daemon:
         assert self.process.poll() is None, self.log()
 
     def stop(self):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         return self.process.wait(30)
 
-    def restart(self, how=signal.SIGTERM, config=None):
+    def restart(self, how=signal.SIGINT, config=None):
         self.process.send_signal(how)
-        assert self.process.wait(30) == (0 if how == signal.SIGTERM else -how), self.log()
+        assert self.process.wait(30) == (-how if how == signal.SIGKILL else 0), self.log()
         self.config = self.config if config is None else config
         self.start()
 
