@@ -19,6 +19,7 @@ add_library(commd_client OBJECT
   operands.cc
   rank.cc
   rank_memory.cc
+  reach.cc
   remodel.cc
   router.cc
   settings.cc
@@ -36,20 +37,15 @@ add_library(commd SHARED)
 add_library(commd::commd ALIAS commd)
 target_link_libraries(commd PRIVATE commd_client)
 target_link_options(commd PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
-set(public_folders include ${PROJECT_SOURCE_DIR}/kernels/core/public)
-target_include_directories(commd INTERFACE ${public_folders})
+target_compile_features(commd INTERFACE cxx_std_20)
+target_include_directories(commd INTERFACE
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/core/public>)
 
+add_subdirectory(cli)
 if(COMMD_PYTHON)
   add_subdirectory(python)
 endif()
-if(SKBUILD)
-  return()
+if(NOT SKBUILD)
+  add_subdirectory(examples)
 endif()
-
-list(TRANSFORM public_folders APPEND /)
-install(TARGETS commd LIBRARY DESTINATION lib COMPONENT native)
-install(DIRECTORY ${public_folders} DESTINATION include COMPONENT native)
-add_subdirectory(cli)
-
-add_executable(all_reduce_example examples/all_reduce.cc)
-target_link_libraries(all_reduce_example PRIVATE commd::commd)

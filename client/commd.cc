@@ -1,6 +1,7 @@
 #include "commd/commd.h"
 
 #include "client/buffer_impl.h"
+#include "client/reach.h"
 
 namespace commd {
 namespace {
@@ -11,6 +12,7 @@ std::unique_ptr<Buffer::Impl> join(const ClientOptions& client, Backend backend,
                                    const JoinOptions& options) {
   v1::BufferSpec message = to_proto(spec.world_size, shape, spec.arena_bytes);
   message.mutable_allowed_uids()->Add(spec.allowed_uids.begin(), spec.allowed_uids.end());
+  client::reach_daemon(client);
   return std::make_unique<Buffer::Impl>(
       client::AttachParameters{client, backend, name, message, options});
 }
@@ -46,9 +48,7 @@ MoeSpec MoeBuffer::spec() const {
 }
 
 Client::Client(ClientOptions options) : options_(client::with_defaults(std::move(options))) {
-  const client::Connection connection(options_.socket);
-  if (connection.call(&client::Connection::Stub::ListDevices).backend() == v1::BACKEND_CUDA)
-    backend_ = Backend::kCuda;
+  if (client::reach_daemon(options_).backend() == v1::BACKEND_CUDA) backend_ = Backend::kCuda;
 }
 
 AllReduceBuffer Client::all_reduce_buffer(const std::string& name, const AllReduceSpec& spec,
@@ -70,6 +70,7 @@ bool Client::destroy(const std::string& name, bool force) const {
   request.mutable_key()->set_namespace_(options_.name_space);
   request.mutable_key()->set_name(name);
   request.set_force(force);
+  client::reach_daemon(options_);
   return client::Connection(options_.socket)
       .call(&client::Connection::Stub::DestroyBuffer, request)
       .existed();

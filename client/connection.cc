@@ -6,29 +6,38 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <atomic>
+#include <mutex>
+
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 #include "proto/convert.h"
 #include "proto/ipc/sockets.h"
 
 namespace commd::client {
+
 namespace {
 
-/// gRPC's threads do not survive a fork, so a child would hang in it.
+/// One more than the fork generation that started gRPC; 0 until one has.
+std::atomic<unsigned> grpc_generation{0};
+
 void require_usable_grpc() {
-  static const unsigned first_generation = [] {
+  static std::once_flag once;
+  std::call_once(once, [] {
     grpc_init();  // Never undone: restarting gRPC for each connection is slow.
-    return fork_generation();
-  }();
-  if (fork_generation() != first_generation) {
-    fail(
-        ErrorCode::kUnavailable,
-        "this process was forked from one that had connected to commd; connect only after forking, "
-        "or start workers with spawn");
-  }
+    grpc_generation = fork_generation() + 1;
+  });
+  if (!was_forked_after_connecting()) return;
+  fail(ErrorCode::kUnavailable,
+       "this process was forked from one that had connected to commd; connect only after forking, "
+       "or start workers with spawn");
 }
 
 }  // namespace
+
+bool was_forked_after_connecting() {
+  return grpc_generation != 0 && grpc_generation != fork_generation() + 1;
+}
 
 Connection::Connection(std::string socket_path) : socket_path_(std::move(socket_path)) {
   UniqueFd socket = connect_to(socket_path_, SOCK_STREAM);

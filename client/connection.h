@@ -12,6 +12,9 @@
 
 namespace commd::client {
 
+/// gRPC's threads do not survive a fork, so such a process cannot connect.
+bool was_forked_after_connecting();
+
 /// One connection to the daemon. It does not reconnect.
 class Connection {
  public:
@@ -30,9 +33,10 @@ class Connection {
 
   template <class Request, class Response>
   Response call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
-                const Request& request = {}) const {
+                const Request& request = {},
+                std::chrono::milliseconds patience = kPatience<Request>) const {
     grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + kPatience<Request>);
+    context.set_deadline(std::chrono::system_clock::now() + patience);
     Response response;
     check((stub().*method)(&context, request, &response));
     return response;

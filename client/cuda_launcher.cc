@@ -1,7 +1,6 @@
 #include <cuda_runtime_api.h>
 
 #include <chrono>
-#include <condition_variable>
 #include <optional>
 #include <thread>
 
@@ -9,6 +8,7 @@
 #include "client/staging.h"
 #include "commd/error.h"
 #include "kernels/all_reduce/cuda.h"
+#include "kernels/core/sleep.h"
 #include "kernels/moe/cuda.h"
 #include "kernels/router/cuda.h"
 #include "proto/ipc/cuda_driver.h"
@@ -98,12 +98,9 @@ class CaptureNotes {
 /// itself, since a call into the driver can wait on a stream that only the watchdog can release.
 void keep_showing_gate(const std::stop_token& stop, const RankMemory& memory) {
   constexpr std::chrono::milliseconds kInterval{20};
-  std::mutex mutex;
-  std::condition_variable_any stopped;
-  std::unique_lock lock(mutex);
   try {
     for (bool last = false; !last;) {
-      last = stopped.wait_for(lock, stop, kInterval, [&] { return stop.stop_requested(); });
+      last = !sleep_unless_stopped(stop, kInterval);
       memory.platform.copy(memory.device, &memory.page.host().gates[memory.group.rank],
                            memory.group.gate, sizeof(Gate));
     }

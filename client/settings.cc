@@ -17,9 +17,10 @@ std::string_view environment(const char* variable, std::string_view fallback) {
   return value != nullptr && *value != '\0' ? value : fallback;
 }
 
-std::uint64_t duration(const char* name, std::optional<double> given, const char* variable) {
+std::uint64_t duration(const char* name, std::optional<double> given, const char* variable,
+                       std::string_view fallback = "600") {
   if (given) return to_nanoseconds(name, *given);
-  const std::string_view text = environment(variable, "600");
+  const std::string_view text = environment(variable, fallback);
   double seconds = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), seconds);
   if (error != std::errc() || end != text.end())
@@ -57,6 +58,9 @@ ClientOptions with_defaults(ClientOptions options) {
   if (options.socket.empty()) options.socket = default_socket_path();
   if (options.name_space.empty())
     options.name_space = environment("COMMD_NAMESPACE", kDefaultNamespace);
+  if (options.wait_s != 0.0)
+    options.wait_s =
+        static_cast<double>(duration("wait", options.wait_s, "COMMD_JOIN_TIMEOUT", "30")) / 1e9;
   return options;
 }
 

@@ -26,22 +26,20 @@ std::size_t best_cut(const std::vector<double>& one_shot, const std::vector<doub
 }
 
 void print_times(const Globals& globals, const std::vector<Trial>& trials) {
-  std::vector<Row> rows;
+  std::vector<Record> rows;
   for (const Trial& trial : trials) {
     const std::vector<double> times = run_trial(trial);
     for (std::size_t i = 0; i < times.size(); ++i) {
-      rows.push_back({trial.launch, std::to_string(trial.world_size),
-                      std::to_string(trial.tokens[i]), std::to_string(trial.hidden), trial.dtype,
-                      fmt::format("{:.1f}", times[i]), "correct"});
+      rows.push_back({trial.launch, number(trial.world_size), number(trial.tokens[i]),
+                      number(trial.hidden), trial.dtype, times[i], "correct"});
     }
   }
   print_records(globals.json, "results",
-                {"launch", "ranks", "tokens", "hidden", "dtype", "latency_us", "result"},
-                std::move(rows));
+                {"launch", "ranks", "tokens", "hidden", "dtype", "latency_us", "result"}, rows);
 }
 
 void print_cutoffs(const Globals& globals, const std::vector<Trial>& trials) {
-  std::vector<Row> rows;
+  std::vector<Record> rows;
   std::string settings;
   for (Trial trial : trials) {
     std::ranges::sort(trial.tokens);
@@ -53,10 +51,9 @@ void print_cutoffs(const Globals& globals, const std::vector<Trial>& trials) {
     const std::int64_t row_bytes = trial.hidden * element_bytes(parse_dtype(trial.dtype));
     const std::int64_t cutoff_bytes = cut == 0 ? 0 : trial.tokens[cut - 1] * row_bytes;
     for (std::size_t i = 0; i < trial.tokens.size(); ++i) {
-      rows.push_back({trial.launch, std::to_string(trial.world_size),
-                      std::to_string(trial.tokens[i]), std::to_string(trial.tokens[i] * row_bytes),
-                      fmt::format("{:.1f}", one_shot[i]), fmt::format("{:.1f}", two_shot[i]),
-                      std::to_string(cutoff_bytes)});
+      rows.push_back({trial.launch, number(trial.world_size), number(trial.tokens[i]),
+                      number(trial.tokens[i] * row_bytes), one_shot[i], two_shot[i],
+                      number(cutoff_bytes)});
     }
     const bool all_one_shot = cutoff_bytes == trial.tokens.back() * row_bytes;
     settings +=
@@ -66,7 +63,7 @@ void print_cutoffs(const Globals& globals, const std::vector<Trial>& trials) {
   print_records(
       globals.json, "results",
       {"launch", "ranks", "tokens", "bytes", "one_shot_us", "two_shot_us", "one_shot_max_bytes"},
-      std::move(rows));
+      rows);
   if (!globals.json) fmt::print("\n{}", settings);
 }
 

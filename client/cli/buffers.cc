@@ -30,11 +30,6 @@ v1::BufferSpec spec_of(const SpecFlags& flags) {
   return spec;
 }
 
-std::string describe_use(const v1::DeviceUse& use) {
-  return human_bytes(use.used_bytes()) +
-         (use.has_limit_bytes() ? " of " + human_bytes(use.limit_bytes()) : "");
-}
-
 }  // namespace
 
 void show_devices(const Globals& globals) {
@@ -59,9 +54,14 @@ void show_devices(const Globals& globals) {
 void list_buffers(const Globals& globals, bool all_namespaces) {
   v1::ListBuffersRequest request;
   if (!all_namespaces) request.set_namespace_(globals.client.name_space);
-  call_and_print(globals, &Stub::ListBuffers, request, [](const v1::ListBuffersResponse& reply) {
-    std::vector<Row> rows{buffer_header()};
-    for (const v1::Buffer& buffer : reply.buffers()) rows.push_back(buffer_row(buffer));
+  call_and_print(globals, &Stub::ListBuffers, request, [&](const v1::ListBuffersResponse& reply) {
+    if (reply.buffers().empty() && !all_namespaces) {
+      return fmt::print(stderr, "No buffers in namespace {}; -A shows all.\n",
+                        quote(request.namespace_()));
+    }
+    std::vector<Row> rows{buffer_header(all_namespaces)};
+    for (const v1::Buffer& buffer : reply.buffers())
+      rows.push_back(buffer_row(buffer, all_namespaces));
     print_table(rows);
   });
 }

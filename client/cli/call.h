@@ -1,6 +1,7 @@
 // What commctl's commands share in talking to the daemon.
 #pragma once
 
+#include "client/cli/activity.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/connection.h"
@@ -14,8 +15,12 @@ template <class Request, class Response, class Print>
 Response call_and_print(const Globals& globals,
                         grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                      Response*),
-                        const Request& request, Print print) {
-  Response response = Connection(globals.client.socket).call(method, request);
+                        const Request& request, Print print,
+                        const std::string& doing = "Waiting for the daemon") {
+  Response response = [&] {
+    const Activity activity(doing);
+    return Connection(globals.client.socket).call(method, request);
+  }();
   globals.json ? print_json(response) : print(response);
   return response;
 }

@@ -28,9 +28,12 @@ void change(const Globals& globals,
             Request request, const ChangeFlags& flags, const char* done) {
   request.mutable_options()->set_force(flags.force);
   request.mutable_options()->set_dry_run(flags.dry_run);
-  const Response response = call_and_print(globals, method, request, [&](const Response& reply) {
-    print_report(reply.buffer(), reply.report(), flags.dry_run, done);
-  });
+  const Response response = call_and_print(
+      globals, method, request,
+      [&](const Response& reply) {
+        print_report(reply.buffer(), reply.report(), flags.dry_run, done);
+      },
+      fmt::format("Waiting for buffer {} to be {}", quote(request.key().name()), done));
   if (!response.report().objections().empty()) fail(ErrorCode::kConflict, "it would be refused");
 }
 

@@ -1,6 +1,7 @@
 // commctl's commands. Each throws an Error if it cannot do its job.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -58,6 +59,20 @@ struct BenchFlags {
   bool cutoff = false;
 };
 
+struct HealthFlags {
+  double wait_s = 0;
+  double timeout_s = 5;
+};
+
+struct TopFlags {
+  double interval_s = 1;
+  std::int64_t count = 0;  ///< 0 means no end.
+};
+
+inline std::chrono::milliseconds to_millis(double seconds) {
+  return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+}
+
 void show_devices(const Globals& globals);
 void list_buffers(const Globals& globals, bool all_namespaces);
 void describe_buffer(const Globals& globals, const std::string& name);
@@ -73,6 +88,9 @@ void reset_buffer(const Globals& globals, const std::string& name, const ChangeF
 void dump_buffer(const Globals& globals, const std::string& name);
 /// An empty `name` means all. Returns only by throwing, or when the daemon ends the stream.
 void watch_buffers(const Globals& globals, const std::string& name, bool all_namespaces);
+void top(const Globals& globals, const TopFlags& flags, bool all_namespaces);
+/// False if the daemon is draining.
+bool health(const Globals& globals, const HealthFlags& flags);
 void bench(const Globals& globals, const BenchFlags& flags);
 /// False if a check failed.
 bool doctor(const Globals& globals);

@@ -15,11 +15,6 @@ std::string launch_of(const v1::Buffer& buffer) {
                                                                        : buffer.launch()));
 }
 
-std::string state_of(const v1::Buffer& buffer) {
-  const bool hidden = buffer.suspended() && buffer.state() != v1::BUFFER_STATE_SUSPENDED;
-  return state_name(buffer.state()) + (hidden ? ",suspended" : "");
-}
-
 std::string standing_of(const v1::Rank& rank) {
   if (rank.awaiting_reset()) return "awaiting reset";
   if (rank.attached()) return rank.late() ? "late" : "attached";
@@ -36,19 +31,36 @@ std::string describe_memory(const v1::MemoryUse& memory) {
                      human_bytes(memory.arena_bytes()));
 }
 
-Row buffer_header() {
-  return {"NAMESPACE", "NAME", "STATE", "LAUNCH", "ATTACHED", "MEMORY/RANK", "SPEC"};
+std::string describe_use(const v1::DeviceUse& use) {
+  return human_bytes(use.used_bytes()) +
+         (use.has_limit_bytes() ? " of " + human_bytes(use.limit_bytes()) : "");
 }
 
-Row buffer_row(const v1::Buffer& buffer) {
-  const auto attached = std::ranges::count_if(buffer.ranks(), &v1::Rank::attached);
-  return {buffer.key().namespace_(),
-          buffer.key().name(),
-          state_of(buffer),
-          launch_of(buffer),
-          fmt::format("{}/{}", attached, buffer.ranks_size()),
-          human_bytes(total_bytes(buffer.memory())),
-          summarise(buffer.spec())};
+std::string state_of(const v1::Buffer& buffer) {
+  const bool hidden = buffer.suspended() && buffer.state() != v1::BUFFER_STATE_SUSPENDED;
+  return state_name(buffer.state()) + (hidden ? ",suspended" : "");
+}
+
+std::string attached_of(const v1::Buffer& buffer) {
+  return fmt::format("{}/{}", std::ranges::count_if(buffer.ranks(), &v1::Rank::attached),
+                     buffer.ranks_size());
+}
+
+Row with_namespace(bool wanted, const std::string& name_space, Row row) {
+  if (wanted) row.insert(row.begin(), name_space);
+  return row;
+}
+
+Row buffer_header(bool all_namespaces) {
+  return with_namespace(all_namespaces, "NAMESPACE",
+                        {"NAME", "STATE", "LAUNCH", "ATTACHED", "MEMORY/RANK", "SPEC"});
+}
+
+Row buffer_row(const v1::Buffer& buffer, bool all_namespaces, bool removed) {
+  return with_namespace(
+      all_namespaces, buffer.key().namespace_(),
+      {buffer.key().name(), removed ? "removed" : state_of(buffer), launch_of(buffer),
+       attached_of(buffer), human_bytes(total_bytes(buffer.memory())), summarise(buffer.spec())});
 }
 
 void print_ranks(const google::protobuf::RepeatedPtrField<v1::Rank>& ranks) {

@@ -9,9 +9,15 @@
 namespace commd::cli {
 
 std::string describe_memory(const v1::MemoryUse& memory);
+std::string describe_use(const v1::DeviceUse& use);
+std::string state_of(const v1::Buffer& buffer);
+/// "7/8"
+std::string attached_of(const v1::Buffer& buffer);
 
-Row buffer_header();
-Row buffer_row(const v1::Buffer& buffer);
+/// `row`, after the namespace if that is wanted.
+Row with_namespace(bool wanted, const std::string& name_space, Row row);
+Row buffer_header(bool all_namespaces);
+Row buffer_row(const v1::Buffer& buffer, bool all_namespaces, bool removed = false);
 
 void print_ranks(const google::protobuf::RepeatedPtrField<v1::Rank>& ranks);
 void print_buffer(const v1::Buffer& buffer);

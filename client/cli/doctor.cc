@@ -6,6 +6,7 @@
 #include "client/cli/output.h"
 #include "client/cli/trial.h"
 #include "client/connection.h"
+#include "proto/convert.h"
 #include "proto/ipc/platform.h"
 
 namespace commd::cli {
@@ -28,7 +29,7 @@ class Checkup {
       check_transfers("daemon");
     }
     print_records(globals_.json, "checks", {"check", "result", "detail"}, rows_);
-    return std::ranges::none_of(rows_, [](const Row& row) { return row[1] == "fail"; });
+    return std::ranges::none_of(rows_, [](const Record& row) { return row[1] == Cell("fail"); });
   }
 
  private:
@@ -49,7 +50,7 @@ class Checkup {
       return false;
     }
     note("daemon", "ok", "commd {} at {}, {} backend", daemon_.daemon_version(),
-         globals_.client.socket, uses_cuda() ? "cuda" : "host");
+         globals_.client.socket, backend_name(daemon_.backend()));
     return true;
   }
 
@@ -145,7 +146,7 @@ class Checkup {
   const Globals& globals_;
   v1::ListDevicesResponse daemon_;
   std::vector<v1::Device> own_gpus_;
-  std::vector<Row> rows_;
+  std::vector<Record> rows_;
 };
 
 }  // namespace

@@ -1,10 +1,13 @@
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
 #include <cstdio>
 #include <functional>
 #include <map>
 
+#include "client/cli/output.h"
 #include "client/cli/trial.h"
 #include "client/settings.h"
 #include "kernels/core/text.h"
@@ -12,9 +15,43 @@
 namespace commd::cli {
 namespace {
 
-/// 1 is a failed `doctor` check or an unexpected error. The rest follow the order of ErrorCode.
+constexpr int kCheckFailed = 11;
+constexpr const char* kExitCodes = R"(Exit codes:
+  1 internal error      2 invalid argument    3 not found    4 conflict
+  5 no daemon or GPU    6 out of memory       7 timeout      8 mismatch
+  9 aborted            10 permission denied
+ 11 a doctor's check failed, or the daemon is draining
+
+Example: commctl resize tp0 --max-tokens 8192)";
+
 int exit_code(ErrorCode code) {
   return code == ErrorCode::kInternal ? 1 : static_cast<int>(code) + 2;
+}
+
+/// The one place where an error is shown. Returns the exit code.
+int report(const Globals& globals, ErrorCode code, const std::string& message) {
+  if (globals.json) {
+    print_json(to_object({"error", "exit_code"}, {plain(message), number(exit_code(code))}), false,
+               stderr);
+  } else {
+    fmt::print(stderr, "commctl: {}\n", message);
+  }
+  return exit_code(code);
+}
+
+/// CLI11's own range lets NaN through.
+CLI::Validator seconds_from(double least) {
+  return {[least](const std::string& text) -> std::string {
+            constexpr double kDay = 86400;
+            double value = 0;
+            const char* end = text.data() + text.size();
+            const auto parsed = std::from_chars(text.data(), end, value);
+            if (parsed.ec == std::errc() && parsed.ptr == end && value >= least && value <= kDay)
+              return "";
+            return fmt::format("{} is not a number of seconds from {:g} to {:g}", quote(text),
+                               least, kDay);
+          },
+          ""};
 }
 
 /// CLI11 would take 010 for octal, and clamp a number that overflows.
@@ -97,12 +134,13 @@ void add_bench_flags(CLI::App& command, BenchFlags& flags) {
       ->capture_default_str();
 }
 
-int run(int argc, char** argv) {
-  Globals globals;
+int run(int argc, char** argv, Globals& globals) {
   SpecFlags spec;
   SizeFlags sizes;
   ChangeFlags change;
   BenchFlags bench_flags;
+  HealthFlags health_flags;
+  TopFlags top_flags;
   std::string name;
   std::vector<std::string> devices;
   bool force = false;
@@ -115,7 +153,7 @@ int run(int argc, char** argv) {
   app.add_option("--socket", globals.client.socket,
                  "The daemon's socket; by default, COMMD_SOCKET");
   app.add_option("--namespace", globals.client.name_space, "By default, COMMD_NAMESPACE");
-  app.require_subcommand(1)->fallthrough();
+  app.require_subcommand(1)->fallthrough()->footer(kExitCodes);
 
   std::map<const CLI::App*, std::function<void()>> actions;
   const auto command = [&](const char* word, const char* help, const char* example,
@@ -171,11 +209,27 @@ int run(int argc, char** argv) {
                             [&] { watch_buffers(globals, name, all_namespaces); });
   watch.add_option("name", name, "Only this buffer");
   watch.add_flag("-A,--all-namespaces", all_namespaces, "Of every namespace");
+  CLI::App& live = command("top", "Show memory, operation rates and rank lag, live; q quits",
+                           " -A --interval 2", [&] { top(globals, top_flags, all_namespaces); });
+  live.add_flag("-A,--all-namespaces", all_namespaces, "Of every namespace");
+  live.add_option("-d,--interval", top_flags.interval_s, "Seconds between looks")
+      ->check(seconds_from(0.1))
+      ->capture_default_str();
+  live.add_option("-n,--count", top_flags.count, "Print this many looks, and end")
+      ->transform(decimal());
   named(command("dump", "Show each rank's last operations, also after the buffer has gone", " tp0",
                 [&] { dump_buffer(globals, name); }));
   named(command("destroy", "Destroy a buffer", " tp0", [&] {
     destroy_buffer(globals, name, force);
   })).add_flag("--force", force, "Fail its workers instead of refusing");
+  CLI::App& probe = command("health", "Succeed if the daemon is serving; for probes", " --wait 60",
+                            [&] { healthy = health(globals, health_flags); });
+  probe.add_option("--wait", health_flags.wait_s, "Seconds to wait for a daemon that is starting")
+      ->check(seconds_from(0))
+      ->capture_default_str();
+  probe.add_option("--timeout", health_flags.timeout_s, "Seconds to wait for each answer")
+      ->check(seconds_from(0.1))
+      ->capture_default_str();
   command("doctor", "Check this node, with real transfers", "", [&] { healthy = doctor(globals); });
   add_bench_flags(command("bench", "Check and time all-reduce + residual + RMSNorm",
                           " --world-size 4 --tokens 1,128", [&] { bench(globals, bench_flags); }),
@@ -184,11 +238,30 @@ int run(int argc, char** argv) {
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? EXIT_SUCCESS : exit_code(ErrorCode::kInvalidArgument);
+    if (error.get_exit_code() == 0) return app.exit(error);
+    // The flag may come after the word that could not be parsed.
+    globals.json = std::count(argv, argv + argc, std::string_view("--json")) > 0;
+    const bool chosen = !app.get_subcommands().empty();
+    const bool unknown = !chosen && !app.remaining().empty();
+    return report(globals, ErrorCode::kInvalidArgument,
+                  fmt::format("{}; see `commctl {}--help`",
+                              unknown ? quote(app.remaining().front()) + " is not a subcommand"
+                                      : plain(error.what()),
+                              chosen ? app.get_subcommands().front()->get_name() + " " : ""));
   }
+  globals.client.wait_s = 0;
   globals.client = client::with_defaults(globals.client);
   actions.at(app.get_subcommands().front())();
-  return healthy ? EXIT_SUCCESS : EXIT_FAILURE;
+  return healthy ? EXIT_SUCCESS : kCheckFailed;
+}
+
+int run_and_report(int argc, char** argv) {
+  Globals globals;
+  try {
+    return run(argc, argv, globals);
+  } catch (const Error& error) {
+    return report(globals, error.code(), error.what());
+  }
 }
 
 }  // namespace
@@ -198,9 +271,8 @@ int main(int argc, char** argv) try {
   if (argc > 1 && std::string_view(argv[1]) == commd::cli::kRankCommand) {
     return commd::cli::trial_rank_main({argv + 2, argv + argc});
   }
-  return commd::cli::run(argc, argv);
+  return commd::cli::run_and_report(argc, argv);
 } catch (const std::exception& error) {
   static_cast<void>(std::fprintf(stderr, "commctl: %s\n", error.what()));
-  const auto* known = dynamic_cast<const commd::Error*>(&error);
-  return known == nullptr ? EXIT_FAILURE : commd::cli::exit_code(known->code());
+  return EXIT_FAILURE;
 }

@@ -11,6 +11,7 @@
 #include <random>
 #include <sstream>
 
+#include "client/cli/activity.h"
 #include "client/connection.h"
 #include "kernels/core/fail.h"
 #include "proto/ipc/platform.h"
@@ -70,6 +71,8 @@ int default_world_size(const std::string& socket) {
 
 std::vector<double> run_trial(const Trial& trial) {
   const std::string buffer = fmt::format("commctl-{:08x}", std::random_device()());
+  const Activity activity(
+      fmt::format("Checking and timing {} launch on {} ranks", trial.launch, trial.world_size));
   std::vector<Child> children;
   for (int rank = 0; rank < trial.world_size; ++rank) {
     std::vector<std::string> arguments{"commctl",
@@ -114,7 +117,7 @@ std::vector<double> run_trial(const Trial& trial) {
 int trial_rank_main(const std::vector<std::string>& arguments) {
   try {
     auto next = [&, index = std::size_t{0}]() mutable { return arguments.at(index++); };
-    Trial trial{{next(), next()}, next(), next(), std::stoll(next()), {}, std::stoi(next())};
+    Trial trial{{next(), next(), 0.0}, next(), next(), std::stoll(next()), {}, std::stoi(next())};
     trial.algorithm = static_cast<Algorithm>(std::stoi(next()));
     const std::string buffer = next();
     const int rank = std::stoi(next());

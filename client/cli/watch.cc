@@ -1,4 +1,4 @@
-#include <fmt/chrono.h>
+#include <fmt/core.h>
 
 #include <cstdio>
 
@@ -6,14 +6,27 @@
 #include "client/cli/descriptions.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
+#include "proto/convert.h"
 
 namespace commd::cli {
 namespace {
 
-/// Rows are printed as they come, so the columns cannot fit themselves to them.
-void print_event(const std::string& time, const Row& row, const std::string& note) {
-  fmt::print("{:8}  {:10}  {:12}  {:10}  {:6}  {:8}  {:11}  {}{}\n", time, row.at(0), row.at(1),
-             row.at(2), row.at(3), row.at(4), row.at(5), row.at(6), note);
+/// Rows are printed as they come, so the columns fit the buffers that there are now, and any state.
+std::vector<std::size_t> first_widths(const Connection& connection,
+                                      const v1::WatchBuffersRequest& filter, bool all_namespaces) {
+  v1::ListBuffersRequest request;
+  request.set_namespace_(filter.namespace_());
+  v1::ListBuffersResponse listing = connection.call(&Stub::ListBuffers, request);
+  v1::Buffer& next = *listing.add_buffers();
+  next.mutable_key()->set_name(filter.name().empty() ? "a typical name" : filter.name());
+  *next.mutable_spec() = to_proto(1, Shape{}, std::nullopt);
+  next.set_state(v1::BUFFER_STATE_RECOVERING);
+  std::vector<std::size_t> widths;
+  for (const v1::Buffer& buffer : listing.buffers()) {
+    if (filter.name().empty() || buffer.key().name() == filter.name())
+      format_row(buffer_row(buffer, all_namespaces), widths);
+  }
+  return widths;
 }
 
 std::string note_on(const v1::Buffer& buffer) {
@@ -35,19 +48,22 @@ void watch_buffers(const Globals& globals, const std::string& name, bool all_nam
   request.set_name(name);
   if (!all_namespaces) request.set_namespace_(globals.client.name_space);
   const Connection connection(globals.client.socket);
+  std::vector<std::size_t> widths = first_widths(connection, request, all_namespaces);
+  const auto print_event = [&](const std::string& time, const Row& row) {
+    fmt::print("{:8}  {}", time, format_row(row, widths));
+  };
   grpc::ClientContext context;
   const auto stream = connection.stub().WatchBuffers(&context, request);
   stream->WaitForInitialMetadata();
-  if (!globals.json) print_event("TIME", buffer_header(), "");
+  if (!globals.json) print_event("TIME", buffer_header(all_namespaces));
   for (v1::WatchBuffersResponse event; std::fflush(stdout) == 0 && stream->Read(&event);) {
     if (globals.json) {
       print_json(event, false);
       continue;
     }
-    Row row = buffer_row(event.buffer());
-    if (event.removed()) row.at(2) = "removed";
-    print_event(fmt::format("{:%H:%M:%S}", fmt::localtime(std::time(nullptr))), row,
-                note_on(event.buffer()));
+    Row row = buffer_row(event.buffer(), all_namespaces, event.removed());
+    row.back() += note_on(event.buffer());
+    print_event(time_of_day(), row);
   }
   if (std::ferror(stdout) != 0) fail_errno("write the output");
   connection.check(stream->Finish());

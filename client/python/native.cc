@@ -23,6 +23,11 @@ std::optional<Enum> as_enum(std::optional<int> value) {
   return value ? std::optional(static_cast<Enum>(*value)) : std::nullopt;
 }
 
+void allow_interrupt() {
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 /// The arguments that every kind of buffer is joined with.
 struct Joining {
   Joining(int rank, int world_size, std::int64_t max_tokens, std::int64_t hidden, int dtype,
@@ -33,11 +38,6 @@ struct Joining {
         options{rank,           device,         as_enum<Launch>(launch),
                 timeout_s,      join_timeout_s, as_enum<OnFault>(on_fault),
                 allow_interrupt} {}
-
-  static void allow_interrupt() {
-    const nb::gil_scoped_acquire locked;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  }
 
   AllReduceSpec spec;
   JoinOptions options;
@@ -103,12 +103,17 @@ void bind(nb::module_& module) {
            maybe, maybe, maybe);
 
   nb::class_<Client>(module, "Client")
-      .def("__init__",
-           [](Client* self, const std::string& socket, const std::string& name_space) {
-             const nb::gil_scoped_release unlocked;
-             new (self) Client({socket, name_space});
-           })
+      .def(
+          "__init__",
+          [](Client* self, const std::string& socket, const std::string& name_space,
+             std::optional<double> wait_s) {
+            const nb::gil_scoped_release unlocked;
+            new (self) Client({socket, name_space, wait_s, allow_interrupt});
+          },
+          nb::arg(), nb::arg(), maybe)
       .def_prop_ro("backend", [](const Client& self) { return static_cast<int>(self.backend()); })
+      .def_prop_ro("socket", [](const Client& self) { return self.options().socket; })
+      .def_prop_ro("namespace", [](const Client& self) { return self.options().name_space; })
       .def("destroy", &Client::destroy, Unlocked())
       .def("all_reduce_buffer", &join_all_reduce, nb::arg(), nb::arg(), maybe, nb::arg(),
            Unlocked())

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import socket
@@ -28,7 +29,8 @@ def test_the_estimate_is_what_the_daemon_holds(host):
 def test_tables_show_the_buffer_and_its_workers(host):
     with join(host):
         assert re.search(
-            r"default +tp +ready +daemon +1/1 .* 1 rank, 8 x 16 float32", host.ctl("list").stdout
+            r"default +tp +ready +daemon +1/1 .* 1 rank, 8 x 16 float32",
+            host.ctl("list", "-A").stdout,
         )
         description = host.ctl("describe", "tp").stdout
     assert "daemon, because the hand-off is cheap on the host backend" in description
@@ -48,6 +50,9 @@ def test_each_kind_of_failure_has_its_exit_code(host):
         (["resize", "tp0"], 2, "give --max-tokens"),
         (["resize", "tp0", "--hidden", 0], 2, "hidden 0 is outside"),
         (["resize", "tp0", "--arena-bytes", "lots"], 2, '"lots" is not a size'),
+        (["top", "--interval", "nan"], 2, "not a number of seconds"),
+        (["health", "--wait", "-1"], 2, "not a number of seconds"),
+        (["health", "--socket", host.socket.with_name("none")], 5, "start commd"),
         (["suspend", "nope"], 3, '"nope" does not exist'),
         (["dump", "tp0"], 3, "has had no workers"),
         (["describe", "nope"], 3, '"nope" does not exist'),
@@ -62,6 +67,20 @@ def test_each_kind_of_failure_has_its_exit_code(host):
     for args, code, words in cases:
         result = host.ctl(*args)
         assert (result.returncode, words in result.stderr) == (code, True), (args, result.stderr)
+        reply = json.loads(host.ctl(*args, "--json").stderr)
+        assert (reply["exit_code"], words in reply["error"]) == (code, True), args
+
+
+def test_each_command_has_an_example_that_parses(tmp_path):
+    overview = commctl("--help").stdout
+    commands = re.findall(r"^  ([a-z]+)  ", overview.partition("Subcommands:")[2], re.MULTILINE)
+    assert len(commands) == 16
+    for command in commands:
+        example = re.search(r"Example: commctl (.*)", commctl(command, "--help").stdout)[1].split()
+        assert example[0] == command
+        # A path that is too long is refused after parsing, and with no wait.
+        result = commctl(*example, "--socket", tmp_path / ("x" * 200))
+        assert "socket path" in result.stdout + result.stderr, example
 
 
 def test_doctor_passes_a_healthy_node_with_real_transfers(node):
@@ -76,7 +95,7 @@ def test_doctor_passes_a_healthy_node_with_real_transfers(node):
 
 def test_doctor_says_what_to_do_without_a_daemon(tmp_path):
     result = commctl("doctor", "--socket", tmp_path / "none")
-    assert result.returncode == 1
+    assert result.returncode == 11
     assert re.search(r"daemon +fail .*start commd", result.stdout)
 
 
@@ -85,9 +104,9 @@ def test_bench_checks_and_times_both_modes(host):
         "results"
     ]
     assert [(row["launch"], row["tokens"]) for row in results] == [
-        ("inline", "0"),
-        ("inline", "5"),
-        ("daemon", "0"),
-        ("daemon", "5"),
+        ("inline", 0),
+        ("inline", 5),
+        ("daemon", 0),
+        ("daemon", 5),
     ]
-    assert all(float(row["latency_us"]) > 0 for row in results)
+    assert all(row["latency_us"] > 0 for row in results)

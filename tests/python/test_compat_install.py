@@ -154,6 +154,7 @@ def ranks_with_two_daemons(w, folder, other_socket):
 
     if w.rank == 1:
         os.environ["COMMD_SOCKET"] = f"{folder}/nothing"
+        os.environ["COMMD_JOIN_TIMEOUT"] = "0.2"
     with pytest.raises(commd.UnavailableError, match=r"rank 1: .*nothing.* start"):
         deep_ep.Buffer(w.group)
 

@@ -137,8 +137,8 @@ def test_workers_take_an_operators_cutoff_and_may_not_contradict_it(host):
 def test_bench_prints_the_cutoff_that_its_times_support(host):
     arguments = ["bench", "--cutoff", "--tokens=64,1", "--hidden=512", "--launch=inline"]
     rows = host.json(*arguments)["results"]
-    assert [row["bytes"] for row in rows] == ["1024", "65536"]
-    assert rows[0]["one_shot_max_bytes"] in ("0", "1024", "65536")
+    assert [row["bytes"] for row in rows] == [1024, 65536]
+    assert rows[0]["one_shot_max_bytes"] in (0, 1024, 65536)
     assert re.search(r"^one_shot_max_bytes = \d+ ", host.ctl(*arguments).stdout, re.MULTILINE)
 
 

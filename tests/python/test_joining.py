@@ -24,7 +24,7 @@ def first_rank_waiting(host, world_size=2, **options):
 
 def test_no_daemon_is_a_clear_error(tmp_path):
     with pytest.raises(commd.UnavailableError, match=r"none\.sock.*start commd"):
-        commd.connect(tmp_path / "none.sock")
+        commd.connect(tmp_path / "none.sock", wait=0)
     with pytest.raises(commd.InvalidArgumentError, match="has 201 bytes"):
         commd.connect("/" + "x" * 200)
 

@@ -1,6 +1,8 @@
 // The C++ client. Every failure is a commd::Error.
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <string>
 
 #include "commd/all_reduce.h"
@@ -13,15 +15,22 @@ namespace commd {
 struct ClientOptions {
   std::string socket{};      ///< COMMD_SOCKET: /run/commd/commd.sock.
   std::string name_space{};  ///< COMMD_NAMESPACE: default.
+  /// How long to wait for a daemon that is starting, here and at each join. 0 tries once. The
+  /// default is COMMD_JOIN_TIMEOUT if that is set, or else 30.
+  std::optional<double> wait_s{};
+  /// Called now and then during that wait. It may throw to end it.
+  std::function<void()> while_waiting{};
 };
 
 /// A daemon's address. Buffers do not depend on the Client that made them.
 class COMMD_API Client {
  public:
-  /// Throws kUnavailable if no daemon answers.
+  /// Throws kUnavailable if no daemon answers in time.
   explicit Client(ClientOptions options = {});
 
   [[nodiscard]] Backend backend() const { return backend_; }
+  /// With the defaults filled in.
+  [[nodiscard]] const ClientOptions& options() const { return options_; }
 
   // These create or join a buffer, and wait for all of its ranks. They all succeed or all throw.
   // In place of a rank that a running group has lost, they wait for that group's reset.

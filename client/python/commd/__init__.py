@@ -19,6 +19,7 @@ from commd.errors import (
     UnavailableError,
 )
 from commd.moe_buffer import MoeBuffer
+from commd.private_daemon import PrivateDaemon, start_daemon
 from commd.routing import round_robin_placement, route_grouped, route_softmax
 from commd.stages import ExpertRows, Norm, Quantise, Quantised
 
@@ -44,6 +45,7 @@ __all__ = [
     "NotFoundError",
     "OutOfMemoryError",
     "PermissionDeniedError",
+    "PrivateDaemon",
     "Quantise",
     "Quantised",
     "RowCounts",
@@ -54,4 +56,5 @@ __all__ = [
     "round_robin_placement",
     "route_grouped",
     "route_softmax",
+    "start_daemon",
 ]

@@ -62,40 +62,40 @@ def _gather(library: Any, group: Any, size: int, name: str, value: Any) -> list[
     return values
 
 
-class _Vote(NamedTuple):
-    token: str
-    node: str
-    daemon: object
-    problem: str | None
-
-
 class Peers:
     """All ranks of a group make one together, and so agree on names that no other has."""
 
     def __init__(self, members: Members) -> None:
         self.rank, self.world_size, self.gather, self.framework = members
-        self._client: Client | None = None
-        daemon, problem = None, None
-        try:
-            self._client = connect()
-            socket = os.stat(os.environ.get("COMMD_SOCKET") or "/run/commd/commd.sock")
-            daemon = socket.st_dev, socket.st_ino, os.environ.get("COMMD_NAMESPACE") or "default"
-        except (Error, OSError) as error:
-            problem = f"rank {self.rank}: {error}"
         node = Path("/proc/sys/kernel/random/boot_id").read_text()
-        mine = uuid.uuid4().hex[:12], node, daemon, problem
-        votes = [_Vote(*vote) for vote in self.gather(mine)]
-        self._token = votes[0].token
+        tokens, nodes = zip(*self.gather((uuid.uuid4().hex[:12], node)), strict=True)
+        self._token = tokens[0]
         self._names = itertools.count()
-        self._problem = next((vote.problem for vote in votes if vote.problem), None)
+        self._client: Client | None = None
+        self._problem: str | None = None
 
         self.too_wide: str | None = None
         """Why no one daemon could serve the group."""
-        if len({vote.node for vote in votes}) > 1:
+        if len(set(nodes)) > 1:
             self.too_wide = "the group spans nodes"
         elif self.world_size > _MAX_RANKS:
             self.too_wide = f"the group has more than {_MAX_RANKS} ranks"
-        elif not self._problem and len({vote.daemon for vote in votes}) > 1:
+        else:
+            self._connect()
+
+    def _connect(self) -> None:
+        daemon, problem = None, None
+        try:
+            self._client = connect()
+            # The folder, since a daemon that restarts makes a new socket.
+            socket = Path(self._client.socket).resolve()
+            folder = socket.parent.stat()
+            daemon = folder.st_dev, folder.st_ino, socket.name, self._client.namespace
+        except (Error, OSError) as error:
+            problem = f"rank {self.rank}: {error}"
+        daemons, problems = zip(*self.gather((daemon, problem)), strict=True)
+        self._problem = next(filter(None, problems), None)
+        if not self._problem and len(set(daemons)) > 1:
             self.too_wide = "the group's ranks differ in COMMD_SOCKET or COMMD_NAMESPACE"
 
     def client(self) -> Client:

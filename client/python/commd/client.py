@@ -45,6 +45,8 @@ class Client:
 
     def __init__(self, native: _native.Client) -> None:
         self.backend: Backend = _arguments.BACKENDS[native.backend]
+        self.socket: str = native.socket
+        self.namespace: str = native.namespace
         self._native = native
 
     def all_reduce_buffer(
@@ -130,12 +132,21 @@ class Client:
 
 
 def connect(
-    socket: str | os.PathLike[str] | None = None, *, namespace: str | None = None
+    socket: str | os.PathLike[str] | None = None,
+    *,
+    namespace: str | None = None,
+    wait: float | None = None,
 ) -> Client:
-    """Raises UnavailableError if no daemon answers. Defaults: COMMD_SOCKET and COMMD_NAMESPACE."""
+    """The defaults are COMMD_SOCKET and COMMD_NAMESPACE.
+
+    This and each join wait for a daemon that is starting, and raise UnavailableError after `wait`
+    seconds: by default COMMD_JOIN_TIMEOUT if that is set, or else 30. With 0 they try once.
+    """
     path = os.fspath(socket) if isinstance(socket, os.PathLike) else socket
     return Client(
         _native.Client(
-            _arguments.text("socket", path or ""), _arguments.text("namespace", namespace or "")
+            _arguments.text("socket", path or ""),
+            _arguments.text("namespace", namespace or ""),
+            None if wait is None else real("wait", wait),
         )
     )
