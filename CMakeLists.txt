@@ -21,7 +21,6 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
-set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${COMMD_WERROR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 add_compile_definitions(COMMD_VERSION="${PROJECT_VERSION}")
@@ -29,8 +28,10 @@ add_link_options(LINKER:--as-needed)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+  # With relative paths, checkouts and the wheel's build share results.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+    env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
 # Parsing the gRPC and test headers takes most of a file's time, so files compile in batches.
@@ -41,14 +42,13 @@ endfunction()
 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
+find_package(CLI11 REQUIRED)
 
 add_subdirectory(kernels)
 add_subdirectory(proto)
-if(NOT SKBUILD)
-  find_package(CLI11 REQUIRED)
-  add_subdirectory(daemon)
-endif()
+add_subdirectory(daemon)
 add_subdirectory(client)
+include(cmake/install.cmake)
 if(COMMD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,19 +1,14 @@
 import os
 import re
-import shutil
 import subprocess
 import tarfile
 
-import pytest
+from daemon import ROOT
+from programs import need
 
-from daemon import BIN, ROOT
 
-
-@pytest.mark.skipif(
-    BIN != ROOT / "build/bin" or not shutil.which("patchelf"),
-    reason="needs the build folder and patchelf",
-)
 def test_a_bundle_runs_the_quickstart_from_anywhere_with_its_own_libraries(tmp_path):
+    need("patchelf")
     subprocess.run([ROOT / "deploy/bundle", tmp_path / "bundle.tar.gz"], check=True)
     with tarfile.open(tmp_path / "bundle.tar.gz") as bundle:
         assert "commd/include/commd/commd.h" in bundle.getnames()
