@@ -1,10 +1,12 @@
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from daemon import BIN, ROOT
+from programs import run
 
 
 def test_the_cpp_example_runs_on_libcommd(host, launch):
@@ -17,6 +19,14 @@ def test_the_cpp_example_runs_on_libcommd(host, launch):
     ]
     for rank, process in enumerate(ranks):
         assert process.communicate(timeout=60)[0] == f"rank {rank}: residual 16, normed 2\n"
+
+
+def test_the_readmes_example_runs(tmp_path):
+    pytest.importorskip("torch")
+    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (tmp_path / "example.py").write_text(script)
+    output = run(sys.executable, tmp_path / "example.py")
+    assert sorted(re.findall(r"\d 3\.0", output)) == ["0 3.0", "1 3.0"]
 
 
 def test_a_sharded_moe_block_matches_the_whole_one(node, launch):
