@@ -16,11 +16,14 @@ add_library(commd_client OBJECT
   moe.cc
   moe_call.cc
   moe_operands.cc
+  moe_tables.cc
   operands.cc
   rank.cc
+  rank_members.cc
   rank_memory.cc
   reach.cc
   remodel.cc
+  roster_watch.cc
   router.cc
   settings.cc
   staging.cc

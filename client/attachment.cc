@@ -3,6 +3,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <bit>
 #include <climits>
 #include <filesystem>
 
@@ -97,6 +98,10 @@ Attachment::Attachment(const AttachParameters& parameters)
   int device = 0;
   try {
     settings = Settings::from(options);
+    for (const int rank : options.first_ranks) {
+      require_range("a rank in first_ranks", rank, 0, kMaxRanks - 1);
+      join.set_first_ranks(join.first_ranks() | only(rank));
+    }
     platform =
         &platform_for(parameters.backend == Backend::kCuda ? v1::BACKEND_CUDA : v1::BACKEND_HOST);
     device = choose_device(*platform, options.device);
@@ -132,7 +137,9 @@ Attachment::Attachment(const AttachParameters& parameters)
     *request.mutable_mapped()->mutable_problem() = to_problem(error);
   }
   lease->exchange(request, deadline, options.while_waiting);
-  if (options.rank == 0 && !grant.warning().empty()) log(name(), grant.warning());
+  if (options.rank == std::countr_one(membership.layout().absent_ranks()) &&
+      !grant.warning().empty())
+    log(name(), grant.warning());
 }
 
 void Attachment::reattach(const std::function<void()>& while_waiting) {

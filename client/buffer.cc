@@ -25,7 +25,7 @@ std::shared_ptr<std::byte> Buffer::allocate(std::int64_t bytes) {
   return impl_->with_rank([&](Rank& open) { return open.allocate(bytes); });
 }
 
-void Buffer::check() const { impl_->with_rank(&Rank::check); }
+void Buffer::check() const { impl_->with_rank(&Rank::check_steps); }
 
 void Buffer::set_timeout(double timeout_s) {
   impl_->with_rank([&](const Rank& open) { open.set_timeout(timeout_s); });

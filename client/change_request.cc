@@ -20,7 +20,7 @@ void ask(const Requester& requester,
          Request request = {}) {
   const Clock::time_point deadline = Clock::now() + requester.timeout;
   *request.mutable_key() = requester.key;
-  v1::ChangeOptions::Participant& participant = *request.mutable_options()->mutable_participant();
+  v1::ChangeOptions::Participant participant;
   participant.set_group_id(requester.group_id);
   participant.set_rank(requester.rank);
   while (true) {
@@ -28,6 +28,8 @@ void ask(const Requester& requester,
     const auto left =
         std::max(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()), 1ms);
     participant.set_timeout_ms(left.count());
+    if constexpr (requires { request.options(); })
+      *request.mutable_options()->mutable_participant() = participant;
     std::optional<Error> problem;
     grpc::ClientContext context;
     context.set_deadline(std::chrono::system_clock::now() + left + Connection::kPatience<Request>);
@@ -73,5 +75,19 @@ void request_resize(const Requester& requester, const NewSizes& sizes, bool grow
 void request_suspend(const Requester& requester) { ask(requester, &Stub::SuspendBuffer); }
 void request_resume(const Requester& requester) { ask(requester, &Stub::ResumeBuffer); }
 void request_reset(const Requester& requester) { ask(requester, &Stub::ResetBuffer); }
+
+void request_members(const Requester& requester, std::span<const int> add,
+                     std::span<const int> remove) {
+  v1::ChangeMembersRequest request;
+  request.mutable_add()->Add(add.begin(), add.end());
+  request.mutable_remove()->Add(remove.begin(), remove.end());
+  ask(requester, &Stub::ChangeMembers, request);
+}
+
+void request_mask(const Requester& requester, std::span<const int> ranks) {
+  v1::MaskRanksRequest request;
+  request.mutable_ranks()->Add(ranks.begin(), ranks.end());
+  ask(requester, &Stub::MaskRanks, request);
+}
 
 }  // namespace commd::client

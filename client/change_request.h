@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <functional>
+#include <span>
 #include <string>
 
 #include "commd/commd.h"
@@ -24,5 +25,9 @@ void request_resize(const Requester& requester, const NewSizes& sizes, bool grow
 void request_suspend(const Requester& requester);
 void request_resume(const Requester& requester);
 void request_reset(const Requester& requester);
+void request_members(const Requester& requester, std::span<const int> add,
+                     std::span<const int> remove);
+/// This one needs no other rank.
+void request_mask(const Requester& requester, std::span<const int> ranks);
 
 }  // namespace commd::client

@@ -44,6 +44,9 @@ MoeSpec MoeBuffer::spec() const {
   spec.num_experts = shape.num_experts;
   spec.top_k = shape.top_k;
   spec.role = shape.role;
+  spec.elastic = shape.elastic;
+  spec.mask_lost = shape.mask_lost;
+  spec.shared_arenas = shape.shared_arenas;
   return spec;
 }
 
@@ -60,8 +63,9 @@ AllReduceBuffer Client::all_reduce_buffer(const std::string& name, const AllRedu
 
 MoeBuffer Client::moe_buffer(const std::string& name, const MoeSpec& spec,
                              const JoinOptions& options) const {
-  const Shape shape{spec.max_tokens,  spec.hidden, spec.dtype, true,
-                    spec.num_experts, spec.top_k,  spec.role};
+  const Shape shape{spec.max_tokens,  spec.hidden,    spec.dtype,        true,
+                    spec.num_experts, spec.top_k,     spec.role,         std::nullopt,
+                    spec.elastic,     spec.mask_lost, spec.shared_arenas};
   return MoeBuffer(join(options_, backend_, name, spec, shape, options));
 }
 

@@ -23,7 +23,10 @@ class Connection {
   /// Longer than the daemon waits for the workers in answering `Request`.
   template <class Request>
   static constexpr std::chrono::seconds kPatience{
-      std::is_same_v<Request, v1::ResetBufferRequest> ? 90 : 20};
+      std::is_same_v<Request, v1::ResetBufferRequest> ||
+              std::is_same_v<Request, v1::ChangeMembersRequest>
+          ? 90
+          : 20};
 
   /// Throws kUnavailable if nothing listens at the path.
   explicit Connection(std::string socket_path);

@@ -94,8 +94,9 @@ class CaptureNotes {
   Captures::Reach last_;
 };
 
-/// Keeps SharedPage::gates up to date until told to stop, and once more then. It has a thread to
-/// itself, since a call into the driver can wait on a stream that only the watchdog can release.
+/// Keeps SharedPage::gates and loads up to date until told to stop, and once more then. It has a
+/// thread to itself, since a call into the driver can wait on a stream that only the watchdog can
+/// release.
 void keep_showing_gate(const std::stop_token& stop, const RankMemory& memory) {
   constexpr std::chrono::milliseconds kInterval{20};
   try {
@@ -103,6 +104,10 @@ void keep_showing_gate(const std::stop_token& stop, const RankMemory& memory) {
       last = !sleep_unless_stopped(stop, kInterval);
       memory.platform.copy(memory.device, &memory.page.host().gates[memory.group.rank],
                            memory.group.gate, sizeof(Gate));
+      if (!memory.is_moe()) continue;
+      const auto [first, count] = memory.own_loads(memory.num_experts);
+      memory.platform.copy(memory.device, memory.page.host().loads.words + first,
+                           memory.group.loads + first, count * sizeof *memory.group.loads);
     }
   } catch (const Error&) {
     return;  // The GPU has failed, as every call will say.
@@ -150,6 +155,7 @@ class CudaLauncher final : public Launcher {
     op.programmatic_launch = op.programmatic_launch && can_launch_early_;
     order_.run(stream, [&](bool capturing) {
       if (!call.handoff) {
+        if (!capturing && half != Half::kReceive) catch_up_with_roster(stream);
         if (capturing)
           notes_.note(stream, memory_.captures, {call.plan.reach_bytes, op.signature(0)});
         return gpu::launch_moe(op, call.plan, half, call.group, memory_.share, call.arenas, stream);
@@ -174,11 +180,23 @@ class CudaLauncher final : public Launcher {
     order_.run(stream, [&](bool) {
       for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand) {
         if (op.at[operand] == nullptr) continue;
-        check_runtime(cudaMemsetAsync(op.at[operand], MoeOp::poison(operand),
-                                      op.poisoned_bytes(operand), stream),
-                      "poison the outputs");
+        check_runtime(
+            cudaMemsetAsync(op.at[operand], op.poison(operand), op.poisoned_bytes(operand), stream),
+            "poison the outputs");
       }
     });
+  }
+
+  void write(void* to, std::span<const std::int32_t> from, void* stream) override {
+    const gpu::DeviceScope scope(memory_.device);
+    check_runtime(cudaMemcpyAsync(to, from.data(), from.size_bytes(), cudaMemcpyHostToDevice,
+                                  static_cast<Stream>(stream)),
+                  "write a table");
+  }
+
+  void read_mask(std::int32_t* masked, void* stream) override {
+    const gpu::DeviceScope scope(memory_.device);
+    gpu::launch_mask_query(memory_.group, masked, static_cast<Stream>(stream));
   }
 
   void follow(void* stream) override {
@@ -221,7 +239,7 @@ class CudaLauncher final : public Launcher {
     std::uint32_t* wake = &memory_.page.device()->mailboxes[memory_.group.rank].wake;
     gpu::launch_gate_order(memory_.group, order, side_stream_.get(),
                            order.action == GateOrder::kRestart ? wake : nullptr);
-    if (order.action == GateOrder::kUnguard) return 0;
+    if (order.action == GateOrder::kUnguard || order.action == GateOrder::kFollowRoster) return 0;
     const auto deadline = std::chrono::steady_clock::now() + kPatience;
     while (!is_done(cudaStreamQuery(side_stream_.get()))) {
       if (std::chrono::steady_clock::now() > deadline) return GateOrder::kBusy;
@@ -240,6 +258,14 @@ class CudaLauncher final : public Launcher {
   }
 
  private:
+  /// So that a call made after a mask is never spoiled by it.
+  void catch_up_with_roster(Stream stream) {
+    if (!memory_.group.elastic) return;
+    const std::uint64_t roster = memory_.status().roster().bits;
+    if (std::exchange(followed_roster_, roster) != roster)
+      gpu::launch_gate_order(memory_.group, {GateOrder::kFollowRoster}, stream);
+  }
+
   [[nodiscard]] std::int64_t slot_reach(const AllReduceOp& op, std::int64_t slot_bytes) const {
     return gpu::reach_bytes(
         gpu::make_plan(op, memory_.group_for({.slot_bytes = slot_bytes}), memory_.share));
@@ -247,6 +273,7 @@ class CudaLauncher final : public Launcher {
 
   RankMemory& memory_;
   bool can_launch_early_ = false;
+  std::uint64_t followed_roster_ = 0;
   StreamOrder order_;
   CaptureNotes notes_;
   std::mutex side_mutex_;

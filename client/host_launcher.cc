@@ -54,6 +54,14 @@ class HostLauncher final : public Launcher {
   }
 
   void poison_outputs(const MoeOp& op, void* /*stream*/) override { host::poison_outputs(op); }
+  void write(void* to, std::span<const std::int32_t> from, void* /*stream*/) override {
+    std::memcpy(to, from.data(), from.size_bytes());
+  }
+  void read_mask(std::int32_t* masked, void* /*stream*/) override {
+    const RankSet outsiders = memory_.status().roster().outsiders();
+    for (int rank = 0; rank < memory_.group.world_size; ++rank)
+      masked[rank] = includes(outsiders, rank) ? 1 : 0;
+  }
   void follow(void* /*stream*/) override {}
   void reject(void* /*stream*/) override { host::count_rejection(memory_.group); }
 

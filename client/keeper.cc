@@ -14,12 +14,14 @@ constexpr auto kRetryInterval = 50ms;
 
 }  // namespace
 
-Keeper::Keeper(Attachment& attachment, Turnstile& turnstile, Watchdog& watchdog)
+Keeper::Keeper(Attachment& attachment, Turnstile& turnstile, Watchdog& watchdog,
+               RosterWatch& roster)
     : attachment_(attachment),
       memory_(*attachment.memory),
       launcher_(*attachment.launcher),
       turnstile_(turnstile),
       watchdog_(watchdog),
+      roster_(roster),
       spec_(attachment.membership.spec()),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -77,6 +79,7 @@ void Keeper::follow(const v1::AttachResponse& step) {
     settle();
     answer.mutable_finished();
   } else {
+    if (step.has_masked()) follow_roster();
     if (!step.has_destroyed()) return;
     settle();
     cut_off({ErrorCode::kAborted, "it was destroyed while in use"});
@@ -86,13 +89,29 @@ void Keeper::follow(const v1::AttachResponse& step) {
   attachment_.lease->send(answer);
 }
 
+/// The daemon tells of a mask only between changes. A GPU would find out for itself in a long wait,
+/// but that spoils the operation.
+void Keeper::follow_roster() {
+  if (!memory_.status().has_masked(memory_.group.rank)) {
+    if (memory_.group.elastic) launcher_.order_gate({GateOrder::kFollowRoster});
+    return;
+  }
+  cut_off({ErrorCode::kAborted, fmt::format("rank {} is no longer a member", memory_.group.rank)});
+  must_release_ = must_release_ || !destroyed_;
+  destroyed_ = true;
+}
+
 /// All of a change's GPU work comes here. The driver starts none while another thread is in a copy
 /// to or from pageable memory, and that copy may be waiting for an operation. So no rank holds
 /// graph replays yet, nor calls unless the change needs all ranks idle.
 void Keeper::prepare(Pending& change, v1::AttachRequest::Prepared& answer) {
   const TraceRange range("prepare");
   const Prepare& step = change.step;
+  // A reset forgets who was masked.
+  roster_.look();
   if (step.drains() && !drain(change)) return answer.set_busy(true);
+  const int experts = step.next().spec().moe().num_experts();
+  if (experts != memory_.num_experts) memory_.clear_loads(experts);
   std::vector<UniqueFd> fds;
   if (!step.token().empty()) fds = redeem_token(attachment_.socket, step.token());
   change.remodel = std::make_unique<Remodel>(memory_, step.next(), fds, step.readies_slots_of(),
@@ -110,9 +129,10 @@ bool Keeper::drain(Pending& change) {
   if (turnstile_.hold(true).busy || launcher_.has_queued_calls()) return false;
   store_shared(memory_.own_status().knocked, 0U);
   guarded_ = true;
-  change.failed_gate = change.resets;
+  // An elastic group that is sound must go on if a newcomer fails.
+  change.failed_gate = change.resets && (!memory_.shape.elastic || memory_.status().aborted());
   change.ticket = {
-      launcher_.order_gate({change.resets ? GateOrder::kGuardAndFail : GateOrder::kGuard})};
+      launcher_.order_gate({change.failed_gate ? GateOrder::kGuardAndFail : GateOrder::kGuard})};
   if (change.ticket.bits == GateOrder::kBusy) return false;
   drained_operation_ = change.resets ? 0 : change.ticket.begun();
   return true;
@@ -157,6 +177,7 @@ void Keeper::apply(Pending& change) {
   change.remodel->apply();
   attachment_.membership = step.next();
   const Capacity capacity = Capacity::of(step.next());
+  memory_.num_experts = capacity.shape.num_experts;
   store_shared(memory_.own_status().usable_bytes, memory_.usable_bytes(capacity));
   if (change.resets) {
     watchdog_.forget_fault();
@@ -183,15 +204,17 @@ void Keeper::open_gate() {
 }
 
 /// Gives back a destroyed buffer's slots and staging. The gate stays, for graphs that are still
-/// replayed, and so does the arena, whose tensors may be anywhere.
+/// replayed, and so do arenas whose tensors may be anywhere.
 bool Keeper::release_destroyed() {
   if (launcher_.order_gate({GateOrder::kGuardAndFail}) == GateOrder::kBusy) return false;
+  store_shared(memory_.own_status().mapped_ranks, RankSet{0});
   if (memory_.slots) memory_.slots->unmap(0, memory_.slots->bytes());
   for (const auto& arena : memory_.peer_arenas) {
-    if (arena) arena->unmap(0, arena->bytes());
+    if (arena.use_count() == 1) arena->unmap(0, arena->bytes());
   }
   memory_.staging.unmap(0, memory_.staging.bytes());
   memory_.chunk_fds = {};
+  if (memory_.status().has_masked(memory_.group.rank)) return true;
   v1::AttachRequest answer;
   answer.mutable_released();
   attachment_.lease->send(answer);
@@ -200,6 +223,7 @@ bool Keeper::release_destroyed() {
 
 /// False if there will be no next daemon for this rank.
 bool Keeper::reattach(const std::stop_token& stop) {
+  if (memory_.status().has_masked(memory_.group.rank)) follow_roster();
   if (destroyed_ || fault_kind(memory_.status()) == FaultKind::kDestroyed) return false;
   watchdog_.set_daemon_away(true);
   log(attachment_.name(), "the daemon has gone; waiting for the next");

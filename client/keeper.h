@@ -17,7 +17,7 @@ namespace commd::client {
 /// runs, the attachment's lease, membership and mappings are its alone.
 class Keeper {
  public:
-  Keeper(Attachment& attachment, Turnstile& turnstile, Watchdog& watchdog);
+  Keeper(Attachment& attachment, Turnstile& turnstile, Watchdog& watchdog, RosterWatch& roster);
 
   [[nodiscard]] v1::BufferSpec spec();
   /// Why no daemon will ever change the buffer again, if that is so.
@@ -42,6 +42,7 @@ class Keeper {
   void prepare(Pending& change, v1::AttachRequest::Prepared& answer);
   bool drain(Pending& change);
   v1::AttachRequest::Held hold();
+  void follow_roster();
   void settle();
   void apply(Pending& change);
   void open_gate();
@@ -55,10 +56,11 @@ class Keeper {
   Launcher& launcher_;
   Turnstile& turnstile_;
   Watchdog& watchdog_;
+  RosterWatch& roster_;
   std::optional<Pending> pending_;
   std::uint64_t drained_operation_ = 0;
   bool guarded_ = false;
-  bool destroyed_ = false;
+  bool destroyed_ = false;  // Or masked, which is the same to this rank.
   bool must_release_ = false;
 
   std::mutex mutex_;

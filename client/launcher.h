@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "client/moe_call.h"
 #include "client/rank_memory.h"
@@ -22,6 +23,9 @@ class Launcher {
   virtual void run(const MoeCall& call, Half half, void* stream) = 0;
   virtual void run(const TokenCountsOp& op, void* stream) = 0;
   virtual void poison_outputs(const MoeOp& op, void* stream) = 0;
+  /// These two take `stream`'s turn, but are no calls. `from` is on the host, and is read at once.
+  virtual void write(void* to, std::span<const std::int32_t> from, void* stream) = 0;
+  virtual void read_mask(std::int32_t* masked, void* stream) = 0;
   /// Makes `stream` wait for the last call.
   virtual void follow(void* stream) = 0;
   virtual void reject(void* stream) = 0;
@@ -33,7 +37,7 @@ class Launcher {
   [[nodiscard]] virtual bool fits(const AllReduceOp& op, const Capacity& capacity) const = 0;
   /// Whether a call that has returned has yet to finish. Graph replays do not count.
   [[nodiscard]] virtual bool has_queued_calls() const = 0;
-  /// Returns the gate's answer, which for kUnguard means nothing.
+  /// Returns the gate's answer, which for kUnguard and kFollowRoster means nothing.
   virtual std::uint64_t order_gate(GateOrder order) = 0;
   /// Waits for every operation that this process has started. False if it cannot, because a
   /// graph is being captured. If it throws, the GPU has stopped running them.

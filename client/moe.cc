@@ -17,17 +17,22 @@ MoeHandle handle_of(const MoeOp& op, const Tensor& words, bool has_weights) {
           op.experts, op.top_k,           op.tokens, has_weights};
 }
 
+DispatchShape shape_for(const MoeOp& op) {
+  return {arrangement_of(op),       op.run_rows(), op.output_bytes(0), op.output_bytes(1),
+          op.handle_layout().words, op.top_k};
+}
+
 Tensor part_of(const MoeHandle& handle, std::size_t first_word, int count) {
   return {static_cast<std::int32_t*>(handle.words.data) + first_word, DType::kInt32, 1, count,
           handle.words.device};
 }
 
 HandleLayout counts_layout(const MoeHandle& handle) {
-  return {handle.num_experts, handle.world_size, 0, 0};
+  return {handle.groups(), handle.world_size, 0, 0};
 }
 
 int local_experts(const MoeHandle& handle) {
-  return ExpertRanges(handle.num_experts, handle.world_size).count(handle.rank);
+  return ExpertRanges(handle.groups(), handle.world_size).count(handle.rank);
 }
 
 template <class MakeOp>
@@ -37,7 +42,13 @@ MoeOp call(const Buffer::Impl& buffer, const MoeOptions& options, MakeOp make_op
 
 }  // namespace
 
+int MoeHandle::groups() const {
+  if (!slots) return num_experts;
+  return world_size * BalancedGroups{ExpertRanges(num_experts, world_size).most(), *slots}.each();
+}
+
 Tensor MoeHandle::rows_in_use() const { return part_of(*this, offsetof(HandleHead, rows) / 4, 1); }
+Tensor MoeHandle::members() const { return part_of(*this, offsetof(HandleHead, members) / 4, 1); }
 Tensor MoeHandle::rank_rows() const {
   return part_of(*this, offsetof(HandleHead, rank_rows) / 4, world_size);
 }
@@ -52,11 +63,15 @@ Tensor MoeHandle::expert_offsets() const {
 }
 
 DispatchShape MoeBuffer::shape_of(const DispatchInputs& inputs) const {
-  const MoeOp op = impl().with_rank([&](Rank& open) {
+  return shape_for(impl().with_rank([&](Rank& open) {
     return open.inspect([&](const MoeSite& site) { return describe_dispatch(site, inputs); });
-  });
-  return {arrangement_of(op),       op.run_rows(), op.output_bytes(0), op.output_bytes(1),
-          op.handle_layout().words, op.top_k};
+  }));
+}
+
+DispatchShape MoeBuffer::shape_of(const BalanceInputs& inputs) const {
+  return shape_for(impl().with_rank([&](Rank& open) {
+    return open.inspect([&](const MoeSite& site) { return describe_balance(site, inputs); });
+  }));
 }
 
 MoeHandle MoeBuffer::dispatch(const DispatchInputs& inputs, const DispatchOutputs& outputs,
@@ -64,7 +79,51 @@ MoeHandle MoeBuffer::dispatch(const DispatchInputs& inputs, const DispatchOutput
   const MoeOp op = call(impl(), options, [&](const MoeSite& site) {
     return make_dispatch(site, inputs, outputs, options);
   });
-  return handle_of(op, outputs.handle, inputs.topk_weights.has_value());
+  MoeHandle handle = handle_of(op, outputs.handle, inputs.topk_weights.has_value());
+  if (inputs.handle) {
+    handle.num_experts = inputs.handle->num_experts;
+    handle.slots = inputs.handle->slots;
+  }
+  return handle;
+}
+
+MoeHandle MoeBuffer::balance(const BalanceInputs& inputs, const BalanceOutputs& outputs,
+                             const MoeOptions& options) {
+  const MoeOp op = call(impl(), options, [&](const MoeSite& site) {
+    return make_balance(site, inputs, outputs, options);
+  });
+  MoeHandle handle = handle_of(op, outputs.handle, false);
+  handle.slots = op.slots;
+  return handle;
+}
+
+void MoeBuffer::prefetch(const PrefetchOperands& operands, const MoeOptions& options) {
+  call(impl(), options,
+       [&](const MoeSite& site) { return make_prefetch(site, operands, options); });
+}
+
+std::shared_ptr<std::byte> MoeBuffer::view_peer(int rank, const void* own, std::int64_t bytes) {
+  return impl().with_rank([&](Rank& open) { return open.view_peer(rank, own, bytes); });
+}
+
+Members MoeBuffer::members() const { return impl().with_rank(&Rank::members); }
+
+void MoeBuffer::change_members(const std::vector<int>& add, const std::vector<int>& remove,
+                               std::optional<double> timeout_s) {
+  impl().with_rank([&](Rank& open) { open.change_members(add, remove, timeout_s); });
+}
+
+void MoeBuffer::mask(const std::vector<int>& ranks) {
+  impl().with_rank([&](Rank& open) { open.mask(ranks); });
+}
+
+void MoeBuffer::read_mask(const Tensor& masked, void* stream) {
+  impl().with_rank([&](Rank& open) { open.read_mask(masked, stream); });
+}
+
+void MoeBuffer::replace_tables(const ExpertTables& tables, const ReplicaLists& replicas,
+                               void* stream) {
+  impl().with_rank([&](Rank& open) { open.replace_tables(tables, replicas, stream); });
 }
 
 void MoeBuffer::combine(const CombineOperands& operands, const MoeOptions& options) {

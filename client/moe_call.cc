@@ -8,6 +8,7 @@ namespace commd::client {
 namespace {
 
 RowsInUse rows_in_use(const MoeOp& op, const std::byte* handle) {
+  if (!op.moves_tokens()) return {};
   const auto* head = reinterpret_cast<const HandleHead*>(handle);
   if (op.layout == Layout::kRankMajor) return {head->rank_rows, op.world_size, op.run_rows()};
   if (op.layout != Layout::kBatched) return {&head->rows, 1, op.rows};
@@ -33,7 +34,7 @@ Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const M
     posted.at[operand] = operand < MoeOp::kOutput
                              ? stager.stage_in(op.at[operand], op.bytes(operand), offset, row_bytes)
                              : stager.stage_out(op.at[operand], op.bytes(operand), offset,
-                                                row_bytes, MoeOp::poison(operand));
+                                                row_bytes, op.poison(operand));
   }
   if (handoff.reach_bytes > capacity.staging_bytes) {
     fail(ErrorCode::kInvalidArgument,

@@ -66,7 +66,9 @@ class Builder {
     if (handle.num_experts != site_.shape.num_experts)
       fail(kBad, "the handle is stale: it is for {} experts, and the buffer has {}",
            handle.num_experts, site_.shape.num_experts);
-    op.experts = handle.num_experts;
+    require_range("the handle's slots", handle.slots.value_or(0), 0, kMaxExpertSlots);
+    op.experts = handle.groups();
+    op.balanced = handle.slots.has_value();
     op.tokens = handle.tokens;
     op.top_k = checked_size("the handle's top_k", handle.top_k, 1, kMaxTopK);
     take_arrangement(handle.arrangement);
@@ -85,6 +87,8 @@ class Builder {
   }
 
   MoeOp finish(const MoeOptions& options) {
+    if (options.hook && op.kind >= OpKind::kBalance)
+      fail(kBad, "{} takes no hook", name_of(op.kind));
     op.sm_budget = options.sm_budget;
     op.programmatic_launch = options.pdl;
     validate(op);
@@ -183,6 +187,7 @@ MoeOp make_combine(const MoeSite& site, const CombineOperands& operands,
             op.top_k);
   if (operands.topk_idx) {
     if (!operands.topk_weights) fail(kBad, "a combine takes topk_idx only with topk_weights");
+    if (op.balanced) fail(kBad, "the combine of a balanced dispatch takes no topk_idx");
     op.wide_ids = operands.topk_idx->dtype == DType::kInt64;
     call.take(MoeOp::kIds, "topk_idx", operands.topk_idx, kIdTypes, op.tokens, op.top_k);
   }
@@ -199,6 +204,49 @@ MoeOp make_count_rows(const MoeSite& site, const Routes& routes, const Arrangeme
   call.take_routes(routes, site.shape.max_tokens);
   call.take_arrangement(arrangement);
   call.take(MoeOp::kHandle, "words", words, {DType::kInt32}, 1, MoeBuffer::kCountWords);
+  return call.finish(options);
+}
+
+MoeOp describe_balance(const MoeSite& site, const BalanceInputs& inputs) {
+  Builder call(site, {.kind = OpKind::kBalance});
+  call.op.slots = checked_size("the number of slots", inputs.slots, 0, kMaxExpertSlots);
+  call.take_routes(inputs.routes, site.shape.max_tokens);
+  call.take_arrangement(inputs.arrangement);
+  validate_sizes(call.op);
+  return call.op;
+}
+
+MoeOp make_balance(const MoeSite& site, const BalanceInputs& inputs, const BalanceOutputs& outputs,
+                   const MoeOptions& options) {
+  Builder call(site, describe_balance(site, inputs));
+  const MoeOp& op = call.op;
+  call.take_bytes(MoeOp::kHandle, "out.handle", outputs.handle);
+  call.take(MoeOp::kGroups, "groups", outputs.groups, {DType::kInt32}, 2, op.experts + op.slots);
+  if (op.slots > 0)
+    call.take(MoeOp::kSlotExperts, "slot_experts", outputs.slot_experts, {DType::kInt32}, 1,
+              op.slots);
+  return call.finish(options);
+}
+
+MoeOp make_prefetch(const MoeSite& site, const PrefetchOperands& operands,
+                    const MoeOptions& options) {
+  Builder call(
+      site,
+      {.kind = OpKind::kPrefetch, .experts = site.shape.num_experts, .top_k = 1, .max_tokens = 1});
+  MoeOp& op = call.op;
+  const Tensor& weights = operands.weights;
+  const std::int64_t packet_values = kPacketBytes / element_bytes(weights.dtype);
+  if (weights.hidden % packet_values != 0) {
+    fail(kBad, "an expert's weights are {} {}, which is not a multiple of {} bytes", weights.hidden,
+         name_of(weights.dtype), kPacketBytes);
+  }
+  op.rows = checked_size("an expert's weights, in units of 16 bytes,",
+                         weights.hidden / packet_values, 1, HandleLayout::kRepeat - 1);
+  op.slots = checked_size("the number of slots", operands.slots.tokens, 0, kMaxExpertSlots);
+  call.take(MoeOp::kInput, "weights", weights, {}, op.ranges().most(), weights.hidden);
+  call.take(MoeOp::kOutput, "slots", operands.slots, {weights.dtype}, op.slots, weights.hidden);
+  if (op.slots > 0)
+    call.take(MoeOp::kIds, "slot_experts", operands.slot_experts, {DType::kInt32}, 1, op.slots);
   return call.finish(options);
 }
 

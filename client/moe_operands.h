@@ -27,6 +27,11 @@ MoeOp make_dispatch(const MoeSite& site, const DispatchInputs& inputs,
 MoeOp make_combine(const MoeSite& site, const CombineOperands& operands, const MoeOptions& options);
 MoeOp make_count_rows(const MoeSite& site, const Routes& routes, const Arrangement& arrangement,
                       const Tensor& words, const MoeOptions& options);
+MoeOp describe_balance(const MoeSite& site, const BalanceInputs& inputs);
+MoeOp make_balance(const MoeSite& site, const BalanceInputs& inputs, const BalanceOutputs& outputs,
+                   const MoeOptions& options);
+MoeOp make_prefetch(const MoeSite& site, const PrefetchOperands& operands,
+                    const MoeOptions& options);
 TokenCountsOp make_token_counts(const MoeSite& site, const Routes& routes,
                                 const TokenCounts& counts);
 

@@ -14,20 +14,27 @@ Rank::Rank(const AttachParameters& parameters)
       any_dtype_(parameters.options.any_dtype),
       while_waiting_(parameters.options.while_waiting),
       turnstile_(Capacity::of(attachment_.membership)),
-      watchdog_(
-          std::make_unique<Watchdog>(attachment_.name(), memory(), attachment_.settings.on_fault)),
-      keeper_(std::make_unique<Keeper>(attachment_, turnstile_, *watchdog_)) {}
+      roster_(attachment_.name(), memory(), attachment_.membership.layout().absent_ranks()),
+      watchdog_(std::make_unique<Watchdog>(attachment_.name(), memory(), roster_,
+                                           attachment_.settings.on_fault)),
+      keeper_(std::make_unique<Keeper>(attachment_, turnstile_, *watchdog_, roster_)) {}
 
 Error Rank::blame(const Error& error) const {
   return {error.code(), fmt::format("buffer {}: {}", quote(attachment_.name()), error.what())};
 }
 
 void Rank::check() const {
-  const auto fault = read_fault(memory().status(), attachment_.name());
+  const auto fault = read_stop(memory().status(), memory().group.rank, attachment_.name());
   if (!fault) return;
   if (fault->code() != ErrorCode::kTimeout || memory().is_inline() || !watchdog_->is_daemon_away())
     throw Error(*fault);
   fail(ErrorCode::kTimeout, "{}; there is no daemon: start commd, then reset", fault->what());
+}
+
+void Rank::check_steps() {
+  check();
+  if (!memory().shape.elastic) return;
+  if (const auto report = roster_.take_report()) throw Error(*report);
 }
 
 void Rank::require_awake(const Capacity& capacity) {
@@ -146,6 +153,27 @@ std::shared_ptr<std::byte> Rank::allocate(std::int64_t bytes) {
     std::shared_ptr<std::byte> block = memory().arena->allocate(bytes, pass.capacity.arena_bytes);
     memory().publish_stakes();
     return block;
+  } catch (const Error& error) {
+    throw blame(error);
+  }
+}
+
+std::shared_ptr<std::byte> Rank::view_peer(int peer, const void* own, std::int64_t bytes) {
+  check();
+  const Turnstile::Pass pass = turnstile_.admit_other();
+  require_awake(pass.capacity);
+  try {
+    require_range("the rank", peer, 0, memory().group.world_size - 1);
+    Mapping& arena = memory().arena->mapping();
+    const auto offset = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(own) -
+                                                  reinterpret_cast<std::uintptr_t>(arena.base()));
+    if (offset < 0 || bytes < 0 || offset > pass.capacity.arena_bytes - bytes)
+      fail(kBad, "the expert weights are not in the buffer's arena");
+    if (peer == memory().group.rank) return {memory().arena, arena.base() + offset};
+    const std::shared_ptr<Mapping>& theirs = memory().peer_arenas.at(peer);
+    if (!theirs)
+      fail(kBad, "under daemon launch, reading another rank's weights needs shared_arenas");
+    return {theirs, theirs->base() + offset};
   } catch (const Error& error) {
     throw blame(error);
   }

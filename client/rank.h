@@ -8,6 +8,7 @@
 #include "client/change_request.h"
 #include "client/keeper.h"
 #include "client/moe_operands.h"
+#include "client/moe_tables.h"
 #include "kernels/core/trace_range.h"
 
 namespace commd::client {
@@ -84,13 +85,28 @@ class Rank {
 
   void reject_call(void* stream);
   std::shared_ptr<std::byte> allocate(std::int64_t bytes);
+  /// Throws if no operation can succeed.
   void check() const;
+  /// Also throws, once, if a mask may have spoiled a step. A call must not, since then this rank
+  /// would be a call behind the others.
+  void check_steps();
   void set_timeout(double timeout_s) const;
 
   void resize(const NewSizes& sizes);
   void suspend();
   void resume();
   void reset();
+
+  // rank_members.cc: for an elastic buffer.
+  [[nodiscard]] Members members() const;
+  void change_members(std::span<const int> add, std::span<const int> remove,
+                      std::optional<double> timeout_s);
+  void mask(std::span<const int> ranks);
+  void read_mask(const Tensor& masked, void* stream);
+  void replace_tables(const ExpertTables& tables, const ReplicaLists& replicas, void* stream);
+
+  /// `peer`'s memory that lies in its arena as `own` does in this rank's.
+  std::shared_ptr<std::byte> view_peer(int peer, const void* own, std::int64_t bytes);
 
   /// Runs any hook, and waits for the process's GPU work. False if it cannot, because a graph is
   /// being captured. No other thread may be in a call.
@@ -134,6 +150,8 @@ class Rank {
     if (device_ == kHostDevice) check();
   }
 
+  template <class Request>
+  void let_go(std::span<const int> ranks, Request request);
   void finish_own_work(const char* request);
   Requester requester(std::uint64_t timeout_ns);
   Requester requester();
@@ -146,6 +164,7 @@ class Rank {
   std::mutex launch_mutex_;
   std::optional<Hook> hook_;
   Turnstile turnstile_;
+  RosterWatch roster_;
   std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<Keeper> keeper_;
 };

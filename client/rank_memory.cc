@@ -23,6 +23,7 @@ RankMemory::RankMemory(Platform& platform, int device, int rank, const v1::Membe
                        std::span<UniqueFd> fds)
     : platform(platform),
       device(device),
+      shape(shape_of(membership.spec())),
       page_fd(take(fds, kPageFd)),
       doorbell(take(fds, kDoorbellFd)),
       control_fd(take(fds, kControlFd)),
@@ -37,17 +38,18 @@ RankMemory::RankMemory(Platform& platform, int device, int rank, const v1::Membe
       waits_on_stream(platform.backend() == v1::BACKEND_CUDA &&
                       membership.launch() == v1::LAUNCH_DAEMON &&
                       !membership.concurrent_with_daemon()),
-      moe_(membership.spec().has_moe()) {
+      num_experts(shape.num_experts) {
   if (membership.launch() == v1::LAUNCH_INLINE) {
     slots = std::make_unique<Mapping>(platform, std::vector{device},
                                       Group::slot_offset(group.world_size, 0));
     group.slots = slots->base();
+    group.elastic = shape.elastic;
   }
   const RankSet peers = ChunkOwners::mapped_by(rank, membership).of_arenas & ~only(rank);
   for (int peer = 0; peer < group.world_size; ++peer) {
     if (includes(peers, peer))
       peer_arenas.at(peer) =
-          std::make_unique<Mapping>(platform, std::vector{device}, arena->mapping().bytes());
+          std::make_shared<Mapping>(platform, std::vector{device}, arena->mapping().bytes());
   }
   wipe_chunk(platform, device, control.base(), control.bytes());
   // The page may hold the gate of a worker that this one replaces.
@@ -56,7 +58,27 @@ RankMemory::RankMemory(Platform& platform, int device, int rank, const v1::Membe
     store_shared(*word, std::uint64_t{0});
   shown.trail.clear();
   if (platform.backend() == v1::BACKEND_HOST) group.gate = &shown;
+  const std::uint64_t outsiders = membership.layout().absent_ranks();
+  if (group.elastic) platform.copy(device, &group.gate->outsiders, &outsiders, sizeof outsiders);
+  group.spoiled = &group.status->ranks[rank].spoiled;
+  store_shared(own_status().spoiled, std::uint64_t{0});
+  group.loads = find_loads(platform, control.base(), page.host());
+  if (is_moe()) clear_loads(shape.num_experts);
   publish_stakes();
+}
+
+std::pair<int, int> RankMemory::own_loads(int experts) const {
+  const ExpertRanges ranges(experts, group.world_size);
+  return {ExpertLoads::start(group.rank, ranges.first(group.rank)), 1 + ranges.count(group.rank)};
+}
+
+void RankMemory::clear_loads(int experts) const {
+  const auto [first, count] = own_loads(experts);
+  if (platform.backend() != v1::BACKEND_HOST)
+    platform.fill(device, reinterpret_cast<std::byte*>(group.loads + first), 0,
+                  count * sizeof *group.loads);
+  for (int word = first; word < first + count; ++word)
+    store_shared(page.host().loads.words[word], std::uint64_t{0});
 }
 
 Group RankMemory::group_for(const Capacity& capacity) const {

@@ -20,7 +20,7 @@ struct RankMemory {
              std::span<UniqueFd> fds);
 
   [[nodiscard]] bool is_inline() const { return slots != nullptr; }
-  [[nodiscard]] bool is_moe() const { return moe_; }
+  [[nodiscard]] bool is_moe() const { return shape.moe; }
   [[nodiscard]] StatusPage& status() const { return page.host().status; }
   [[nodiscard]] RankStatus& own_status() const { return status().ranks[group.rank]; }
   [[nodiscard]] Mailbox& mailbox() const { return page.host().mailboxes[group.rank]; }
@@ -36,11 +36,15 @@ struct RankMemory {
   void report(FaultKind kind, RankSet culprits = 0) const {
     status().report(Reporter::client(group.rank), {kind, culprits});
   }
+  /// This rank's part of ExpertLoads, in words.
+  [[nodiscard]] std::pair<int, int> own_loads(int experts) const;
+  void clear_loads(int experts) const;
   /// In the order of a Grant.
   [[nodiscard]] std::vector<int> fds_to_hand_back() const;
 
   Platform& platform;
   int device;
+  const Shape shape;  ///< As it was at joining. Its kind and its options do not change.
   PrivateFd page_fd;
   PrivateFd doorbell;
   PrivateFd control_fd;
@@ -49,8 +53,9 @@ struct RankMemory {
   Mapping control;
   Mapping staging;
   std::shared_ptr<Arena> arena;
-  std::unique_ptr<Mapping> slots;                               ///< Only for inline launch.
-  std::array<std::unique_ptr<Mapping>, kMaxRanks> peer_arenas;  ///< Only for inline MoE.
+  std::unique_ptr<Mapping> slots;  ///< Only for inline launch.
+  /// Only for MoE, if it is inline or shares them. Views of peers' weights keep them mapped.
+  std::array<std::shared_ptr<Mapping>, kMaxRanks> peer_arenas;
   /// The chunks of staging and of the arena that the next daemon will need.
   std::array<std::vector<PrivateFd>, 2> chunk_fds;
   Captures captures;
@@ -58,9 +63,9 @@ struct RankMemory {
   GpuShare share;
   /// Whether operations wait with a stream memory operation, which has no deadline of its own.
   bool waits_on_stream;
+  std::atomic<int> num_experts;
 
  private:
-  bool moe_;
   std::mutex stakes_mutex_;
 };
 

@@ -98,13 +98,15 @@ void Remodel::apply() {
     const v1::Layout::Region& chunks = region_of(layout_, region);
     for (int rank = 0; rank < kMaxRanks; ++rank) {
       if (!includes(owners_.of(region), rank)) continue;
-      // A piece that found its place vacant follows the kept chunks, with no old one after it.
-      const bool appended = std::ranges::any_of(pieces, [&](const Piece& piece) {
-        return piece.mapped && piece.place.region == region && piece.place.rank == rank;
-      });
       const Range range = range_of(region, rank);
       const std::int64_t kept = owners_.keeps_any(region, rank) ? kept_bytes(chunks) : 0;
-      if (!appended) range.mapping.unmap(range.begin + kept, range.begin + range.bytes);
+      // A piece that found its place vacant has no old chunk after it.
+      std::int64_t end = range.bytes;
+      for (const Piece& piece : pieces) {
+        if (piece.mapped && piece.place.region == region && piece.place.rank == rank)
+          end = std::min(end, piece.place.offset);
+      }
+      range.mapping.unmap(range.begin + kept, range.begin + end);
     }
     if (handed_back_.of(region) != 0)
       memory_.chunk_fds.at(static_cast<int>(region)).resize(chunks.kept());
@@ -117,6 +119,10 @@ void Remodel::apply() {
       memory_.chunk_fds.at(static_cast<int>(place.region)).push_back(std::move(piece.fd));
   }
   slot_bytes_ = size_bytes(layout_.slot());
+  if (layout_.slot().kept() == 0) {
+    store_shared(memory_.own_status().mapped_ranks,
+                 slot_bytes_ == 0 ? 0 : owners_.of_slots & ~layout_.absent_ranks());
+  }
   arena_bytes_ = size_bytes(layout_.arena());
   show_mapped(slot_bytes_, arena_bytes_);
 }

@@ -20,9 +20,10 @@ void log(std::string_view buffer, std::string_view message) {
   log(fmt::format("buffer {}: {}", quote(buffer), message));
 }
 
-Watchdog::Watchdog(std::string name, RankMemory& memory, OnFault on_fault)
+Watchdog::Watchdog(std::string name, RankMemory& memory, RosterWatch& roster, OnFault on_fault)
     : name_(std::move(name)),
       memory_(memory),
+      roster_(roster),
       on_fault_(on_fault),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -50,13 +51,18 @@ void Watchdog::run(const std::stop_token& stop) {
 
 void Watchdog::look() {
   StatusPage& status = memory_.status();
-  if (daemon_away_ && !status.aborted()) {
-    const RankSet dead = find_dead(memory_.page_fd.fd().get(), memory_.page.host(),
-                                   first_ranks(memory_.group.world_size));
-    if (dead != 0) memory_.report(FaultKind::kRankLost, dead);
+  const Group& group = memory_.group;
+  if (daemon_away_ && !status.stops(group.rank)) {
+    const RankSet dead =
+        find_dead(memory_.page_fd.fd().get(), memory_.page.host(), first_ranks(group.world_size));
+    status.lose(Reporter::client(group.rank), dead, group.world_size, memory_.shape.mask_lost);
   }
   if (memory_.waits_on_stream) judge_stream_wait();
-  if (status.aborted()) handle_fault();
+  if (memory_.shape.elastic) {
+    status.grant_wish(group.rank);
+    roster_.look();
+  }
+  if (status.stops(group.rank)) handle_fault();
   const std::uint64_t late = load_shared(memory_.own_status().late);
   if (std::exchange(late_logged_, late) != late && late != 0 && !status.aborted()) {
     log(describe_lateness(status, name_, late));
@@ -90,7 +96,8 @@ void Watchdog::handle_fault() {
   const StatusPage& status = memory_.status();
   if (memory_.waits_on_stream) release_stream();
   if (!std::exchange(fault_logged_, true)) {
-    if (const auto fault = read_fault(status, name_)) log(fault->what());
+    if (status.has_masked(memory_.group.rank) && roster_.has_asked_to_leave()) return;
+    if (const auto fault = read_stop(status, memory_.group.rank, name_)) log(fault->what());
     // Not exit(): its handlers would wait for the GPU and for other threads.
     if (on_fault_ == OnFault::kExit) std::_Exit(kSoftwareFailure);
   }

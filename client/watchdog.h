@@ -7,7 +7,7 @@
 #include <string_view>
 #include <thread>
 
-#include "client/rank_memory.h"
+#include "client/roster_watch.h"
 #include "commd/commd.h"
 
 namespace commd::client {
@@ -20,7 +20,7 @@ void log(std::string_view buffer, std::string_view message);
 /// block it.
 class Watchdog {
  public:
-  Watchdog(std::string name, RankMemory& memory, OnFault on_fault);
+  Watchdog(std::string name, RankMemory& memory, RosterWatch& roster, OnFault on_fault);
 
   /// Meanwhile no lease tells of a peer's death, so this looks for itself.
   void set_daemon_away(bool away) { daemon_away_ = away; }
@@ -37,6 +37,7 @@ class Watchdog {
 
   std::string name_;
   RankMemory& memory_;
+  RosterWatch& roster_;
   OnFault on_fault_;
   std::atomic<bool> daemon_away_ = false;
   std::mutex mutex_;

@@ -27,6 +27,7 @@ add_library(commd_daemon STATIC
   registry.cc
   registry_change.cc
   registry_join.cc
+  registry_members.cc
   registry_recover.cc
   registry_report.cc
   requests.cc

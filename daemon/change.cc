@@ -41,6 +41,21 @@ void apply(const v1::ResizeBufferRequest& sizes, v1::BufferSpec& spec) {
   spec = std::move(asked);
 }
 
+/// Only those that will be members keep memory, and an incoming worker brings its own device.
+void plan_members(const Session& session, const Change& change, ChangePlan& plan) {
+  v1::Record& record = plan.record;
+  const RankSet members = (session.enrolled() | change.add) & ~change.remove;
+  if (members == 0) fail(kBad, "that would leave it with no rank; destroy it instead");
+  if (change.kind == Change::kReset) plan.incoming = session.vacant(members);
+  if (!session.is_elastic()) return;
+  record.set_absent_ranks(first_ranks(session.world_size()) & ~members);
+  for (int rank = 0; !record.persistent() && rank < session.world_size(); ++rank) {
+    if (!includes(members, rank)) record.set_device_uuids(rank, "");
+    if (includes(plan.incoming & session.waiting(), rank))
+      record.set_device_uuids(rank, session.replacements.at(rank)->join.device().uuid());
+  }
+}
+
 void add_traffic(Objections& objections, Session& session, bool forced) {
   // Longer than the gap between two steps of an engine.
   constexpr std::chrono::milliseconds kLull{200};
@@ -60,6 +75,10 @@ void add_traffic(Objections& objections, Session& session, bool forced) {
 
 std::string Change::label() const {
   if (kind == kSuspend) return "suspend";
+  if ((add | remove) != 0) {
+    return (add != 0 ? "add " + name_ranks(add) : "") + (add != 0 && remove != 0 ? " and " : "") +
+           (remove != 0 ? "remove " + name_ranks(remove) : "");
+  }
   if (kind != kResize) return kind == kResume ? "resume" : "reset";
   std::vector<std::string> parts;
   if (sizes.has_max_tokens()) parts.push_back(fmt::format("max_tokens {}", sizes.max_tokens()));
@@ -81,17 +100,28 @@ ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t gr
   if (change.kind == Change::kSuspend || change.kind == Change::kResume) {
     plan.record.set_suspended(change.kind == Change::kSuspend);
   }
+  const Session* session = entry.session.get();
+  const bool running = session != nullptr && session->is_running();
+  if (const RankSet named = change.add | change.remove; named != 0) {
+    require_elastic(spec, named);
+    if ((change.add & change.remove) != 0)
+      fail(kBad, "{} cannot be both added and removed", name_ranks(change.add & change.remove));
+    if (!running && !entry.awaits_return()) fail(ErrorCode::kConflict, "no group is running on it");
+  }
+  plan.needed = plan.record.SerializeAsString() != entry.record.SerializeAsString();
+  if (running) plan_members(*session, change, plan);
+
   v1::Layout current = entry.storage ? entry.storage->layout() : v1::Layout();
   if (change.kind == Change::kReset) {
-    const Session* session = entry.session.get();
-    plan.needed = plan.drains = session != nullptr && session->is_running() &&
-                                (session->has_failed() || session->vacant() != 0);
+    const RankSet absent = plan.record.absent_ranks();
+    plan.needed = plan.drains = running && (session->has_failed() || plan.incoming != 0 ||
+                                            absent != current.absent_ranks());
     current.clear_slot();  // A lost rank may still be writing to the old ones.
   }
   plan.layout = plan_layout(spec, plan.record.suspended(), granularity, current);
+  plan.layout.set_absent_ranks(plan.record.absent_ranks());
   if (change.kind == Change::kReset) return plan;
 
-  plan.needed = plan.record.SerializeAsString() != entry.record.SerializeAsString();
   plan.drains =
       takes_memory(current, plan.layout) || !shape_of(spec).is_like(shape_of(entry.record.spec()));
   return plan;
@@ -108,11 +138,22 @@ Objections find_objections(const Entry& entry, const Change& change, const Chang
     if (ranks != 0)
       objections.push_back({kind, fmt::format(fmt::runtime(words), session.name(ranks))});
   };
-  object(session.absent(), Objection::kPassing, "{} did not come back after the daemon restarted");
-  object(session.attached_where([](const Member& member) { return member.unanswered > 0; }),
-         Objection::kPassing, "{} did not answer the last change, and may be stopped");
+  const RankSet staying = ~plan.layout.absent_ranks();
+  object(session.absent() & staying, Objection::kPassing,
+         "{} did not come back after the daemon restarted");
+  object(
+      session.attached_where([](const Member& member) { return member.unanswered > 0; }) & staying,
+      Objection::kPassing, "{} did not answer the last change, and may be stopped");
   if (change.kind == Change::kReset) {
-    object(session.unreplaced(), Objection::kPassing, "no worker has joined in place of {}");
+    const RankSet missing = session.unreplaced(plan.incoming);
+    object(missing & session.enrolled(), Objection::kPassing,
+           "no worker has joined in place of {}");
+    if ((missing & ~session.enrolled()) != 0) {
+      objections.push_back({Objection::kPassing, "no worker is waiting to join as " +
+                                                     name_ranks(missing & ~session.enrolled())});
+    }
+    if ((session.attached() & staying) == 0)
+      objections.push_back({Objection::kLasting, "none of its workers would stay"});
   } else {
     object(session.vacant(), Objection::kLasting, "it is without {}, so replace and reset first");
   }

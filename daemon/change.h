@@ -15,6 +15,9 @@ struct Change {
   Kind kind = kResize;
   v1::ChangeOptions options{};
   v1::ResizeBufferRequest sizes{};  ///< Its key and options do not count.
+  /// For a reset that changes an elastic buffer's members.
+  RankSet add = 0;
+  RankSet remove = 0;
 
   [[nodiscard]] bool is_collective() const {
     return options.has_participant() && !sizes.grow_only();
@@ -32,6 +35,7 @@ struct Outcome {
 struct Gathering {
   Change change;
   RankSet arrived = 0;
+  RankSet newcomers = 0;  ///< That have been seen waiting.
   bool underway = false;
   std::optional<Outcome> outcome{};
   std::optional<Error> error{};
@@ -43,6 +47,8 @@ struct ChangePlan {
   bool drains = false;
   v1::Record record;
   v1::Layout layout;
+  /// The ranks that get a new worker.
+  RankSet incoming = 0;
 };
 
 /// Throws kInvalidArgument if the resulting spec is not valid.

@@ -52,6 +52,11 @@ std::string ConfigValue::one_of(std::initializer_list<std::string_view> choices)
   return text();
 }
 
+bool ConfigValue::flag() const {
+  if (!node_.is_boolean()) refuse("true or false");
+  return node_.value_or(false);
+}
+
 std::int64_t ConfigValue::integer(std::int64_t low, std::int64_t high) const {
   const auto* value = node_.as_integer();
   if (value == nullptr || value->get() < low || value->get() > high) {

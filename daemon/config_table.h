@@ -19,6 +19,7 @@ class ConfigValue {
   [[nodiscard]] const toml::node& node() const { return node_; }
   [[nodiscard]] std::string text() const;
   [[nodiscard]] std::string one_of(std::initializer_list<std::string_view> choices) const;
+  [[nodiscard]] bool flag() const;
   [[nodiscard]] std::int64_t integer(std::int64_t low, std::int64_t high) const;
   [[nodiscard]] double number(double low, double high) const;
   /// A count of bytes, or text that parse_bytes() takes.

@@ -11,7 +11,10 @@ v1::Buffer Entry::describe() const {
   buffer.set_suspended(record.suspended());
   buffer.set_state(record.suspended() ? v1::BUFFER_STATE_SUSPENDED : v1::BUFFER_STATE_IDLE);
   if (awaits_return()) buffer.set_state(v1::BUFFER_STATE_RECOVERING);
-  if (storage) *buffer.mutable_memory() = memory_use(storage->layout());
+  if (storage) {
+    *buffer.mutable_memory() = memory_use(storage->layout());
+    buffer.set_total_bytes(storage->all_bytes());
+  }
   for (int index = 0; index < record.spec().world_size(); ++index) {
     v1::Rank* rank = buffer.add_ranks();
     rank->set_rank(index);

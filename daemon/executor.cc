@@ -41,9 +41,10 @@ Executor::~Executor() {
 }
 
 std::shared_ptr<ServedBuffer> Executor::load(std::shared_ptr<const Storage> storage,
-                                             std::string label, GpuShare share, bool moe) {
+                                             std::string label, GpuShare share,
+                                             const Shape& shape) {
   const auto paused = pause();
-  return {new ServedBuffer(platform_, *runner_, std::move(storage), std::move(label), share, moe),
+  return {new ServedBuffer(platform_, *runner_, std::move(storage), std::move(label), share, shape),
           [this](ServedBuffer* buffer) {
             const auto paused_again = pause();
             stop_serving(buffer);

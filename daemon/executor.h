@@ -26,10 +26,12 @@ class Executor {
 
   /// Maps a buffer, ready for hand_over(). The result must not outlast the executor.
   std::shared_ptr<ServedBuffer> load(std::shared_ptr<const Storage> storage, std::string label,
-                                     GpuShare share, bool moe);
+                                     GpuShare share, const Shape& shape);
   /// Between two operations, asks `decide`; if it agrees, `to` goes on where `from` stops. Either
   /// may be null. Posts only wait meanwhile.
   bool hand_over(ServedBuffer* from, ServedBuffer* to, const std::function<bool()>& decide);
+  /// Makes it look at its buffers. Any thread may call this at any time.
+  void wake() const;
   /// Throws if the daemon must exit.
   void check_health();
 
@@ -37,7 +39,6 @@ class Executor {
   std::unique_lock<std::mutex> pause();
   void dispatch(const std::stop_token& stop);
   void stop_serving(ServedBuffer* buffer);
-  void wake() const;
 
   Platform& platform_;
   std::unique_ptr<Runner> runner_;

@@ -11,10 +11,10 @@ namespace {
 
 /// Says which rank's device cannot reach another's; empty if all can.
 template <class DeviceOf>
-std::string first_gap(int world_size, DeviceOf device_of) {
-  for (int rank = 0; rank < world_size; ++rank) {
+std::string first_gap(std::span<const int> ranks, DeviceOf device_of) {
+  for (const int rank : ranks) {
     const v1::Device& own = device_of(rank);
-    for (int peer = 0; peer < world_size; ++peer) {
+    for (const int peer : ranks) {
       const std::string& uuid = device_of(peer).uuid();
       if (uuid == own.uuid() || std::ranges::count(own.peer_uuids(), uuid) > 0) continue;
       return fmt::format("rank {} cannot reach the GPU of rank {} ({})", rank, peer, uuid);
@@ -23,9 +23,10 @@ std::string first_gap(int world_size, DeviceOf device_of) {
   return "";
 }
 
-GpuShare common_share(std::span<const Join> joins, std::span<const v1::Device> devices) {
-  GpuShare share{.sm_count = devices.front().sm_count()};
-  for (std::size_t rank = 0; rank < joins.size(); ++rank) {
+GpuShare common_share(std::span<const int> ranks, std::span<const Join> joins,
+                      std::span<const v1::Device> devices) {
+  GpuShare share{.sm_count = devices[ranks.front()].sm_count()};
+  for (const int rank : ranks) {
     const v1::Device& device = devices[rank];
     if (device.compute_capability() < kOldestArchitecture) {
       fail(ErrorCode::kUnavailable, "{} is sm_{}, and commd needs sm_{} or later", device.uuid(),
@@ -43,7 +44,7 @@ GpuShare common_share(std::span<const Join> joins, std::span<const v1::Device> d
 }  // namespace
 
 LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<const Join> joins,
-                           std::span<const v1::Device> devices) {
+                           std::span<const v1::Device> devices, LaunchNeeds needs) {
   LaunchChoice choice{.launch = requested, .reason = "it was asked for"};
   const auto settle = [&](bool condition, v1::Launch launch, const std::string& reason) {
     if (choice.launch != v1::LAUNCH_UNSPECIFIED || !condition) return;
@@ -55,11 +56,13 @@ LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<
     return choice;
   }
 
-  const auto world_size = static_cast<int>(joins.size());
-  const std::string daemon_gap =
-      first_gap(world_size, [&](int rank) -> auto& { return devices[rank]; });
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(devices); ++rank) {
+    if (!devices[rank].uuid().empty()) ranks.push_back(rank);
+  }
+  const std::string daemon_gap = first_gap(ranks, [&](int rank) -> auto& { return devices[rank]; });
   const std::string worker_gap =
-      first_gap(world_size, [&](int rank) -> auto& { return joins[rank].device(); });
+      first_gap(ranks, [&](int rank) -> auto& { return joins[rank].device(); });
   if (!daemon_gap.empty()) {
     fail(ErrorCode::kUnavailable, "{}: they have no peer access; run `commctl doctor`", daemon_gap);
   }
@@ -69,11 +72,20 @@ LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<
          worker_gap);
   }
 
-  choice.share = common_share(joins, devices);
+  if (needs.shared_arenas && !worker_gap.empty()) {
+    fail(ErrorCode::kUnavailable, "{}; shared arenas need every worker to see all GPUs",
+         worker_gap);
+  }
+
+  choice.share = common_share(ranks, joins, devices);
+  // Captured grids must leave room for the ranks that may come.
+  if (needs.few_gpus || choice.share.ranks_per_gpu > 1)
+    choice.share.ranks_per_gpu += static_cast<int>(devices.size() - ranks.size());
   const bool workers_mps =
-      std::ranges::all_of(joins, [](const Join& join) { return join.device().mps(); });
+      std::ranges::all_of(ranks, [&](int rank) { return joins[rank].device().mps(); });
   const bool taking_turns = choice.share.ranks_per_gpu > 1 && !workers_mps;
-  choice.concurrent = workers_mps && std::ranges::all_of(devices, &v1::Device::mps);
+  choice.concurrent =
+      workers_mps && std::ranges::all_of(ranks, [&](int rank) { return devices[rank].mps(); });
   settle(choice.concurrent, v1::LAUNCH_DAEMON, "the daemon and every worker use MPS");
   settle(!worker_gap.empty(), v1::LAUNCH_DAEMON, worker_gap);
   settle(taking_turns, v1::LAUNCH_DAEMON, "ranks share a GPU without MPS");

@@ -17,9 +17,16 @@ struct LaunchChoice {
   GpuShare share;
 };
 
+struct LaunchNeeds {
+  /// Whether ranks that join later may have to share a GPU, even if those that are there do not.
+  bool few_gpus = false;
+  bool shared_arenas = false;
+};
+
 /// Decides who launches for a full group. `devices[r]` is rank r's device as the daemon sees it,
-/// and `joins[r].device()` as that worker does. Throws if the group cannot work.
+/// and `joins[r].device()` as that worker does. The former has no UUID for a rank that is no
+/// member. Throws if the group cannot work.
 LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<const Join> joins,
-                           std::span<const v1::Device> devices);
+                           std::span<const v1::Device> devices, LaunchNeeds needs = {});
 
 }  // namespace commd::daemon

@@ -16,6 +16,12 @@ void require_within(std::optional<std::int64_t> limit, std::int64_t used, std::i
        human_bytes(wanted), holder, human_bytes(used), human_bytes(*limit), key);
 }
 
+std::vector<int> without_gaps(std::span<const int> devices) {
+  std::vector<int> kept(devices.begin(), devices.end());
+  std::erase(kept, kNoDevice);
+  return kept;
+}
+
 }  // namespace
 
 Ledger::Ledger(const Platform& platform, const Config& config)
@@ -24,7 +30,8 @@ Ledger::Ledger(const Platform& platform, const Config& config)
   for (v1::DeviceUse& use : uses_) use.set_limit_bytes(*config.limits.bytes_per_device);
 }
 
-void Ledger::require_room(uid_t uid, std::span<const int> devices, std::int64_t rank_bytes) const {
+void Ledger::require_room(uid_t uid, std::span<const int> of_ranks, std::int64_t rank_bytes) const {
+  const std::vector<int> devices = without_gaps(of_ranks);
   for (const int device : devices) {
     require_within(config_.limits.bytes_per_device, uses_.at(device).used_bytes(),
                    rank_bytes * std::ranges::count(devices, device),
@@ -53,8 +60,7 @@ std::vector<Ledger::UserUse> Ledger::user_uses() const {
 
 Ledger::Charge Ledger::charge(uid_t uid, std::span<const int> devices, std::int64_t rank_bytes,
                               bool pinned) {
-  const auto add = [this, uid, pinned,
-                    devices = std::vector(devices.begin(), devices.end())](std::int64_t bytes) {
+  const auto add = [this, uid, pinned, devices = without_gaps(devices)](std::int64_t bytes) {
     for (const int device : devices) {
       v1::DeviceUse& use = uses_.at(device);
       use.set_used_bytes(use.used_bytes() + bytes);

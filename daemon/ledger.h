@@ -11,6 +11,9 @@
 
 namespace commd::daemon {
 
+/// The device of a rank that has no memory.
+inline constexpr int kNoDevice = -1;
+
 /// The bytes in use on each device and by each uid. The registry's mutex guards it and its charges.
 class Ledger {
  public:
@@ -26,7 +29,7 @@ class Ledger {
   Ledger(const Platform& platform, const Config& config);
 
   /// Throws kOutOfMemory if `rank_bytes` more on each of `devices` would pass a limit.
-  void require_room(uid_t uid, std::span<const int> devices, std::int64_t rank_bytes) const;
+  void require_room(uid_t uid, std::span<const int> of_ranks, std::int64_t rank_bytes) const;
   /// `pinned` is for memory that has outlived its buffer.
   Charge charge(uid_t uid, std::span<const int> devices, std::int64_t rank_bytes,
                 bool pinned = false);

@@ -67,6 +67,14 @@ struct Families {
                    MetricType::Gauge};
   MetricFamily late{"commd_rank_late", "1 if another rank has waited a second for this one.",
                     MetricType::Gauge};
+  MetricFamily member{"commd_rank_member", "1 if an elastic buffer's operations include the rank.",
+                      MetricType::Gauge};
+  MetricFamily version{"commd_members_version", "Rises with each change of members.",
+                       MetricType::Gauge};
+  MetricFamily tokens{"commd_expert_tokens_total", "Tokens that chose an expert.",
+                      MetricType::Counter};
+  MetricFamily dropped{"commd_dropped_choices_total",
+                       "A rank's choices of experts that were on no member.", MetricType::Counter};
 
   void add_device(const std::string& uuid, const v1::DeviceUse& use) {
     const Labels labels = with({}, "device", uuid);
@@ -87,13 +95,20 @@ struct Families {
     const Labels labels{{"buffer_namespace", buffer.key().namespace_()},
                         {"buffer", buffer.key().name()}};
     add(state, with(labels, "state", state_name(buffer.state())), 1);
-    add(bytes, labels, total_bytes(buffer.memory()) * buffer.ranks_size());
+    add(bytes, labels, buffer.total_bytes());
     if (!counted.latencies) return;
     add(latency, labels, *counted.latencies);
+    const bool elastic = buffer.spec().moe().elastic();
+    if (elastic) add(version, labels, buffer.members_version());
     const std::uint64_t foremost =
         std::ranges::max(buffer.ranks(), {}, &v1::Rank::operation).operation();
     for (const v1::Rank& rank : buffer.ranks()) {
       const Labels of_rank = with(labels, "rank", std::to_string(rank.rank()));
+      if (elastic) add(member, of_rank, rank.member());
+      if (!rank.member()) continue;
+      if (elastic) add(dropped, of_rank, rank.dropped_choices());
+      for (int expert = rank.first_expert(); const std::uint64_t count : rank.expert_tokens())
+        add(tokens, with(of_rank, "expert", std::to_string(expert++)), count);
       add(operations, of_rank, rank.operation());
       add(input, of_rank, rank.input_bytes());
       add(lag, of_rank, foremost - rank.operation());
@@ -119,9 +134,9 @@ class Collector final : public prometheus::Collectable {
     }
     for (const Ledger::UserUse& use : census.users) all.add_user(use);
     for (const Census::Buffer& buffer : census.buffers) all.add_buffer(buffer);
-    return {all.used,   all.pinned, all.limit, all.user_used, all.user_limit,
-            all.faults, all.state,  all.bytes, all.latency,   all.operations,
-            all.input,  all.lag,    all.late};
+    return {all.used,  all.pinned, all.limit,   all.user_used,  all.user_limit, all.faults,
+            all.state, all.bytes,  all.latency, all.operations, all.input,      all.lag,
+            all.late,  all.member, all.version, all.tokens,     all.dropped};
   }
 
  private:

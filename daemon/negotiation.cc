@@ -86,22 +86,26 @@ Objections Negotiation::collect(std::optional<Answer> Member::* answer) {
 }
 
 Objections Negotiation::prepare(v1::Membership next, const std::shared_ptr<const Storage>& storage,
-                                bool drains, const Change& change) {
+                                const ChangePlan& plan, const Change& change) {
+  const bool drains = plan.drains;
+  const RankSet absent = plan.layout.absent_ranks();
+  const RankSet renewed = change.kind == Change::kReset ? plan.incoming | absent : 0;
+  incoming_ = plan.incoming;
   next_ = std::move(next);
   next_.set_revision(session_->page().change.open());
-  const auto patience = 3 * kAnswerPatience + (session_->vacant() == 0 ? 0s : kNewcomerPatience);
+  const auto patience = 3 * kAnswerPatience + (incoming_ == 0 ? 0s : kNewcomerPatience);
   for (const auto& member : session_->members()) {
-    if (!member) continue;
+    if (!member || includes(absent, member->rank())) continue;
     v1::AttachResponse step;
     v1::AttachResponse::Prepare& prepare = *step.mutable_prepare();
     *prepare.mutable_next() = next_;
     prepare.set_drains(drains);
     prepare.set_in_step(change.is_collective());
     prepare.set_readies_slots_of(slots_to_ready(*session_, change, drains, member->rank()));
-    prepare.set_renewed_ranks(session_->vacant());
+    prepare.set_renewed_ranks(renewed);
     prepare.set_patience_ms(patience.count());
-    std::vector<int> fds = storage->chunk_fds(
-        next_.layout(), ChunkOwners::mapped_by(member->rank(), next_, session_->vacant()));
+    std::vector<int> fds =
+        storage->chunk_fds(next_.layout(), ChunkOwners::mapped_by(member->rank(), next_, renewed));
     if (!fds.empty()) {
       member->token = tokens_.issue({member->caller.uid, std::move(fds), storage});
       prepare.set_token(*member->token);
@@ -144,12 +148,14 @@ Objections Negotiation::compare_operations() const {
 }
 
 void Negotiation::bring_in_replacements(const std::shared_ptr<const Storage>& storage) {
-  if (session_->unreplaced() != 0) {
-    fail(ErrorCode::kAborted, "the worker in place of {} went away",
-         name_ranks(session_->unreplaced()));
+  for (int rank = 0; rank < session_->world_size(); ++rank) {
+    const auto& member = session_->replacements.at(rank);
+    if (includes(incoming_, rank) &&
+        (!member || member->join.device().uuid() != next_.device_uuids(rank)))
+      fail(ErrorCode::kAborted, "the worker that was to be rank {} went away", rank);
   }
   for (const auto& member : session_->replacements) {
-    if (!member) continue;
+    if (!member || !includes(incoming_, member->rank())) continue;
     newcomers_.push_back(member);
     member->session = session_;
     offer_grant(*member, tokens_, next_, storage, "");
@@ -178,11 +184,10 @@ bool Negotiation::take() {
   taken_ = verdict.settle(next_.revision(), ChangeVerdict::kTaken);
   if (!taken_) return false;
 
-  const RankSet replaced = session_->vacant();
   const bool resets = next_.generation() != session_->membership.generation();
   session_->membership = next_;
   for (const auto& member : newcomers_) session_->seat(member);
-  if (resets) session_->clear_page(replaced);
+  if (resets) session_->clear_page(incoming_);
   // Now, since kernels that wait at a gate may hold SMs that the daemon needs next.
   announce();
   return true;
@@ -197,7 +202,7 @@ void Negotiation::announce() {
     member->ask(step);
   }
   for (const auto& member : newcomers_) {
-    session_->replacements.at(member->rank()).reset();
+    session_->forget(*member);
     member->token.reset();
     member->ready = taken_;
     if (taken_) continue;

@@ -19,12 +19,12 @@ class Negotiation {
   Negotiation(const Negotiation&) = delete;
   Negotiation& operator=(const Negotiation&) = delete;
 
-  /// Asks the attached ranks to get ready for `next`. Throws if one cannot.
+  /// Asks the ranks that stay to get ready for `next`. Throws if one cannot.
   Objections prepare(v1::Membership next, const std::shared_ptr<const Storage>& storage,
-                     bool drains, const Change& change);
+                     const ChangePlan& plan, const Change& change);
   /// Once all are prepared, has them hold whatever the change would affect.
   Objections hold();
-  /// Has the workers that replace the vacant ranks map the buffer. Throws if one cannot.
+  /// Has the workers of the incoming ranks map the buffer. Throws if one cannot.
   void bring_in_replacements(const std::shared_ptr<const Storage>& storage);
   /// Gives the verdict, seats the replacements and tells the workers. False if a worker has called
   /// the change off.
@@ -46,6 +46,7 @@ class Negotiation {
   std::unique_lock<std::mutex>& lock_;
   std::condition_variable& changed_;
   v1::Membership next_;
+  RankSet incoming_ = 0;
   std::vector<std::shared_ptr<Member>> asked_;
   std::vector<std::shared_ptr<Member>> newcomers_;
   bool taken_ = false;

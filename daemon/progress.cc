@@ -61,18 +61,18 @@ void Progress::time_operations(int index) {
   if (!rank.inside) rank.timed = rank.operation;
 }
 
-RankSet Progress::late() const {
+RankSet Progress::late(RankSet members) const {
   constexpr std::chrono::seconds kLongWait{1};
   std::uint64_t awaited = 0;
-  for (const Rank& rank : ranks_) {
-    if (rank.inside && Clock::now() - rank.moved >= kLongWait)
+  for (int index = 0; const Rank& rank : ranks_) {
+    if (includes(members, index++) && rank.inside && Clock::now() - rank.moved >= kLongWait)
       awaited = std::max(awaited, rank.operation);
   }
   RankSet late = 0;
   for (int index = 0; index < std::ssize(ranks_); ++index) {
     if (ranks_[index].operation < awaited) late |= only(index);
   }
-  return late;
+  return late & members;
 }
 
 void Progress::add_trails(v1::Dump& dump) const {

@@ -38,8 +38,8 @@ class Progress {
 
   [[nodiscard]] const Rank& rank(int index) const { return ranks_.at(index); }
   [[nodiscard]] const Latencies& latencies() const { return latencies_; }
-  /// Those for which another has waited a second or more.
-  [[nodiscard]] RankSet late() const;
+  /// Those of `members` for which another has waited a second or more.
+  [[nodiscard]] RankSet late(RankSet members) const;
   void add_trails(v1::Dump& dump) const;
 
  private:

@@ -140,8 +140,9 @@ Registry::EntryPtr Registry::draft(const Key& key, uid_t owner, const v1::Buffer
 
 std::vector<int> Registry::devices_of(const v1::Record& record) const {
   std::vector<int> devices;
-  for (const std::string& uuid : record.device_uuids())
-    devices.push_back(platform_.find_device(uuid));
+  for (int rank = 0; const std::string& uuid : record.device_uuids())
+    devices.push_back(includes(record.absent_ranks(), rank++) ? kNoDevice
+                                                              : platform_.find_device(uuid));
   return devices;
 }
 
@@ -169,7 +170,8 @@ void Registry::place_ranks(Entry& entry, const v1::CreateBufferRequest& request)
 /// Gives an entry with no storage new memory, as its record says.
 void Registry::allocate(Entry& entry) {
   const v1::Record& record = entry.record;
-  const v1::Layout layout = plan_layout(record.spec(), record.suspended(), platform_.granularity());
+  v1::Layout layout = plan_layout(record.spec(), record.suspended(), platform_.granularity());
+  layout.set_absent_ranks(record.absent_ranks());
   std::vector<int> devices = devices_of(record);
   ledger_.require_room(record.owner_uid(), devices, total_bytes(memory_use(layout)));
   set_storage(entry, Storage::create(platform_, std::move(devices), layout));
@@ -203,12 +205,14 @@ void Registry::remove(Entry& entry) {
   changed_.notify_all();
 }
 
-LaunchChoice Registry::choose_for(const Entry& entry, v1::Launch launch,
+LaunchChoice Registry::choose_for(const v1::Record& record, v1::Launch launch,
                                   std::span<const Join> joins) const {
   std::vector<v1::Device> devices;
-  for (const int device : devices_of(entry.record))
-    devices.push_back(platform_.devices().at(device));
-  return choose_launch(platform_.backend(), launch, joins, devices);
+  for (const int device : devices_of(record))
+    devices.push_back(device == kNoDevice ? v1::Device() : platform_.devices().at(device));
+  return choose_launch(
+      platform_.backend(), launch, joins, devices,
+      {platform_.devices().size() < devices.size(), record.spec().moe().shared_arenas()});
 }
 
 }  // namespace commd::daemon

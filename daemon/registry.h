@@ -40,6 +40,7 @@ class Registry {
   bool destroy(Caller caller, const Key& key, bool force);
   Outcome change(Caller caller, const Key& key, const Change& change,
                  const std::function<bool()>& cancelled);
+  v1::Buffer mask(Caller caller, const Key& key, RankSet ranks);
   std::shared_ptr<Watcher> watch(Caller caller, const v1::WatchBuffersRequest& filter);
   std::vector<v1::Dump> dump(Caller caller, const Key& key);
   std::vector<v1::DeviceUse> device_uses();
@@ -105,15 +106,19 @@ class Registry {
 
   // registry_join.cc: how workers come and go.
   void drop_stale_refusals(const Member& member);
-  void await_place(Lock& lock, const std::shared_ptr<Member>& member);
-  std::string try_queue(Entry& entry, const std::shared_ptr<Member>& member);
-  void require_replaceable(const Entry& entry, const Member& member) const;
   void refuse(const Member& member, const Error& error);
   void admit(const std::shared_ptr<Member>& member);
   void start_group(Entry& entry);
   void await_others(Lock& lock, const Member& member, const std::function<bool()>& done);
   void end_session(Entry& entry, const Error& verdict, const std::string& ending, bool lost);
   void become_idle(Entry& entry, bool lost);
+
+  // registry_members.cc: workers that enter a running group, and ranks that drop out of one.
+  void await_place(Lock& lock, const std::shared_ptr<Member>& member);
+  std::optional<std::string> find_obstacle(Entry& entry, const std::shared_ptr<Member>& member);
+  void queue(Entry& entry, const std::shared_ptr<Member>& member);
+  void require_replaceable(const Entry& entry, const Member& member) const;
+  void follow_roster(Entry& entry);
 
   // registry_recover.cc: taking over from an earlier daemon.
   void restore();
@@ -131,7 +136,7 @@ class Registry {
   void change_idle(Entry& entry, const ChangePlan& plan);
   Objections change_group(Lock& lock, Entry& entry, const Change& change, const ChangePlan& plan);
 
-  [[nodiscard]] LaunchChoice choose_for(const Entry& entry, v1::Launch launch,
+  [[nodiscard]] LaunchChoice choose_for(const v1::Record& record, v1::Launch launch,
                                         std::span<const Join> joins) const;
 
   Platform& platform_;

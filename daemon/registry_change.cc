@@ -36,8 +36,8 @@ v1::ChangeReport report_on(const Entry& entry, const ChangePlan& plan) {
   const int world_size = entry.record.spec().world_size();
   v1::ChangeReport report;
   report.set_needed(plan.needed);
-  report.set_bytes_before(entry.storage ? entry.storage->rank_bytes() * world_size : 0);
-  report.set_bytes_after(plan.needed ? total_bytes(memory_use(plan.layout)) * world_size
+  report.set_bytes_before(entry.storage ? entry.storage->all_bytes() : 0);
+  report.set_bytes_after(plan.needed ? total_bytes(plan.layout, world_size)
                                      : report.bytes_before());
   const v1::Buffer buffer = entry.describe();
   for (const v1::Rank& rank : buffer.ranks()) {
@@ -51,6 +51,14 @@ std::int64_t growth_bytes(const Entry& entry, const ChangePlan& plan) {
   return std::max<std::int64_t>(total_bytes(memory_use(plan.layout)) - bytes, 0);
 }
 
+/// The devices of the ranks that have no memory yet.
+std::vector<int> of_new_ranks(const Entry& entry, std::vector<int> devices) {
+  for (int rank = 0; int& device : devices) {
+    if (!includes(entry.record.absent_ranks(), rank++)) device = kNoDevice;
+  }
+  return devices;
+}
+
 }  // namespace
 
 Outcome Registry::change(Caller caller, const Key& key, const Change& change,
@@ -62,6 +70,7 @@ Outcome Registry::change(Caller caller, const Key& key, const Change& change,
     const auto patience = change.options.has_participant()
                               ? timeout_of("timeout_ms", change.options.participant().timeout_ms())
                               : kPatience;
+    follow_roster(*entry);
     const Request request{caller, change, cancelled, Clock::now() + patience};
     return change.is_collective() ? gather(lock, *entry, request)
                                   : carry_out(lock, *entry, request);
@@ -118,17 +127,25 @@ void Registry::advance(Lock& lock, Entry& entry, const Session& session, const R
   const Clock::time_point deadline = request.deadline;
   try {
     if (session.has_ended()) fail(ErrorCode::kAborted, "it was destroyed while in use");
+    follow_roster(entry);
+    const ChangePlan plan = plan_change(entry, change, platform_.granularity());
     const RankSet silent = (session.attached() | session.absent()) & ~gathering.arrived;
-    const RankSet unreplaced = change.kind == Change::kReset ? session.unreplaced() : 0;
+    const RankSet unreplaced = session.unreplaced(plan.incoming);
+    gathering.newcomers |= change.add & session.waiting();
+    if ((unreplaced & gathering.newcomers) != 0 && silent == 0) {
+      fail(ErrorCode::kAborted, "the worker that was to be {} went away",
+           name_ranks(unreplaced & gathering.newcomers));
+    }
     const bool hopeless = change.kind != Change::kReset && session.vacant() != 0;
     // An operator may have done it meanwhile.
-    const bool needed = plan_change(entry, change, platform_.granularity()).needed;
-    if ((silent | unreplaced) == 0 || hopeless || !needed) {
+    if ((silent | unreplaced) == 0 || hopeless || !plan.needed) {
       gathering.underway = true;
       gathering.outcome = carry_out(lock, entry, request);
     } else if (Clock::now() >= deadline && silent != 0) {
       fail(ErrorCode::kTimeout, "{} did not ask to {} in time; every rank must",
            session.name(silent), change.label());
+    } else if (Clock::now() >= deadline && (unreplaced & session.enrolled()) == 0) {
+      fail(ErrorCode::kTimeout, "no worker joined in time as {}", name_ranks(unreplaced));
     } else if (Clock::now() >= deadline) {
       fail(ErrorCode::kTimeout, "no worker joined in time in place of {}",
            session.name(unreplaced));
@@ -146,6 +163,7 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
   for (auto pause = 1ms;; pause = std::min(2 * pause, kCancelCheck)) {
     require_serving();
     if (entry.removed) fail(ErrorCode::kNotFound, "it has been destroyed");
+    follow_roster(entry);
     const ChangePlan plan = plan_change(entry, change, platform_.granularity());
     v1::ChangeReport report = report_on(entry, plan);
     const Objections objections = attempt(lock, entry, change, plan);
@@ -155,6 +173,7 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
                      request.caller.label(), change.label(), force ? ", by force" : "",
                      human_bytes(report.bytes_before()), human_bytes(report.bytes_after()));
       }
+      follow_roster(entry);
       publish(entry);
       return {entry.describe(), report};
     }
@@ -195,7 +214,10 @@ Objections Registry::attempt(Lock& lock, Entry& entry, const Change& change,
   if (!objections.empty()) return objections;
 
   const std::int64_t rank_bytes = growth_bytes(entry, plan);
-  ledger_.require_room(entry.record.owner_uid(), devices_of(entry.record), rank_bytes);
+  const std::vector<int> devices = devices_of(plan.record);
+  ledger_.require_room(entry.record.owner_uid(), devices, rank_bytes);
+  ledger_.require_room(entry.record.owner_uid(), of_new_ranks(entry, devices),
+                       total_bytes(memory_use(plan.layout)));
   if (dry_run) {
     platform_.check_room(rank_bytes * entry.record.spec().world_size());
     return {};
@@ -207,7 +229,7 @@ Objections Registry::attempt(Lock& lock, Entry& entry, const Change& change,
 
 void Registry::change_idle(Entry& entry, const ChangePlan& plan) {
   std::shared_ptr<Storage> storage =
-      entry.storage ? entry.storage->changed(plan.layout, 0)
+      entry.storage ? entry.storage->changed(devices_of(entry.record), plan.layout, 0)
                     : Storage::create(platform_, devices_of(entry.record), plan.layout);
   records_.save(plan.record);
   entry.record = plan.record;
@@ -224,30 +246,35 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change
   });
   const std::shared_ptr<Session> session = entry.session;
   const bool resets = change.kind == Change::kReset;
-  Ledger::Charge reserved =
-      ledger_.charge(entry.record.owner_uid(), entry.storage->devices(), growth_bytes(entry, plan));
-  const std::shared_ptr<Storage> storage = entry.storage->changed(plan.layout, session->vacant());
+  const std::vector<int> devices = devices_of(plan.record);
+  const uid_t owner = entry.record.owner_uid();
+  std::array reserved{
+      ledger_.charge(owner, devices, growth_bytes(entry, plan)),
+      ledger_.charge(owner, of_new_ranks(entry, devices), total_bytes(memory_use(plan.layout)))};
+  const std::shared_ptr<Storage> storage =
+      entry.storage->changed(devices, plan.layout, plan.incoming);
 
   v1::Membership next = session->membership;
   *next.mutable_spec() = plan.record.spec();
   *next.mutable_layout() = plan.layout;
+  *next.mutable_device_uuids() = plan.record.device_uuids();
   next.set_suspended(plan.record.suspended());
   next.set_generation(next.generation() + (resets ? 1 : 0));
   Past past{resets ? entry.dump("it was reset") : v1::Dump(), 0};
 
-  std::shared_ptr<ServedBuffer> served;
-  if (next.launch() == v1::LAUNCH_DAEMON && !next.suspended() &&
-      (resets || !session->has_failed())) {
-    std::vector<Join> joins = session->joins();
-    for (const auto& member : session->replacements) {
-      if (member) joins.at(member->rank()) = member->join;
-    }
-    served = executor_.load(storage, entry.key.label(),
-                            choose_for(entry, next.launch(), joins).share, next.spec().has_moe());
+  std::vector<Join> joins = session->joins();
+  for (const auto& member : session->replacements) {
+    if (member && includes(plan.incoming, member->rank())) joins.at(member->rank()) = member->join;
   }
+  const bool serves =
+      next.launch() == v1::LAUNCH_DAEMON && !next.suspended() && (resets || !session->has_failed());
+  const GpuShare share =
+      serves || change.add != 0 ? choose_for(plan.record, next.launch(), joins).share : GpuShare();
+  std::shared_ptr<ServedBuffer> served =
+      serves ? executor_.load(storage, entry.key.label(), share, shape_of(next.spec())) : nullptr;
 
   Negotiation negotiation(session, tokens_, lock, changed_);
-  Objections objections = negotiation.prepare(next, storage, plan.drains, change);
+  Objections objections = negotiation.prepare(next, storage, plan, change);
   if (objections.empty()) objections = negotiation.hold();
   if (objections.empty()) objections = find_stakes(entry, change, plan);
   if (!objections.empty()) return objections;
@@ -259,7 +286,7 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change
 
   entry.served = std::move(served);
   entry.record = plan.record;
-  reserved.reset();
+  reserved = {};
   set_storage(entry, storage);
   if (resets) remember(std::move(past));
   try_save(entry);

@@ -36,7 +36,11 @@ v1::Membership first_membership(const Entry& entry, const LaunchChoice& choice) 
   std::random_device random;
   membership.set_group_id(std::uniform_int_distribution<std::uint64_t>(1)(random));
   membership.set_generation(1);
-  membership.set_layout_version(common_layout_version(entry.session->joins()));
+  std::vector<Join> joins;
+  for (const auto& member : entry.session->members()) {
+    if (member) joins.push_back(member->join);
+  }
+  membership.set_layout_version(common_layout_version(joins));
   *membership.mutable_spec() = entry.record.spec();
   membership.set_suspended(entry.record.suspended());
   *membership.mutable_layout() = entry.storage->layout();
@@ -47,12 +51,6 @@ v1::Membership first_membership(const Entry& entry, const LaunchChoice& choice) 
   membership.set_ranks_per_gpu(choice.share.ranks_per_gpu);
   membership.set_concurrent_with_daemon(choice.concurrent);
   return membership;
-}
-
-void require_same_device(const v1::Record& record, const Join& join) {
-  if (record.device_uuids(join.rank()) == join.device().uuid()) return;
-  fail(ErrorCode::kMismatch, "rank {} has its memory on {}, but its worker uses {}", join.rank(),
-       record.device_uuids(join.rank()), join.device().uuid());
 }
 
 /// The spec with the launch mode that any of the ranks so far has asked for.
@@ -99,89 +97,13 @@ void Registry::drop_stale_refusals(const Member& member) {
   });
 }
 
-/// While an earlier group holds the buffer, a worker waits for it to leave, or for a reset to let
-/// the worker into it. Which will come is not known yet.
-void Registry::await_place(Lock& lock, const std::shared_ptr<Member>& member) {
-  std::string obstacle = "none is back yet";
-  while (!member->session) {
-    require_serving();
-    const EntryPtr entry = find(member->key);
-    if (!entry) return;
-    require_use(config_, member->caller, entry->record);
-    const std::shared_ptr<Session> session = entry->session;
-    if (session ? !session->is_running() : !entry->awaits_return()) return;
-
-    const std::optional<Error> difference = find_difference(entry->record, member->join.spec());
-    const bool whole =
-        session && session->vacant() == 0 && session->absent() == 0 && !session->has_failed();
-    if (whole) return;
-    if (difference) {
-      obstacle = difference->what();
-    } else if (session && session->replacements.at(member->rank()) != member) {
-      obstacle = try_queue(*entry, member);
-    }
-    if (member->is_overdue() || member->cancelled()) {
-      fail(ErrorCode::kTimeout,
-           "after {:g} s it is still held by {} of an earlier group; this worker cannot replace "
-           "one, since {}",
-           member->timeout_s(),
-           session ? name_ranks(session->attached() | session->absent()) : "workers", obstacle);
-    }
-    changed_.wait_for(lock, kCancelCheck);
-  }
-}
-
-/// Lines a worker up for the next reset if it fits. Returns what keeps it waiting.
-std::string Registry::try_queue(Entry& entry, const std::shared_ptr<Member>& member) {
-  Session& session = *entry.session;
-  if (includes(session.absent(), member->rank())) return "its rank's worker may still come back";
-  try {
-    session.require_free(*member);
-    require_replaceable(entry, *member);
-  } catch (const Error& error) {
-    return error.what();
-  }
-  session.replacements.at(member->rank()) = member;
-  spdlog::info("{}: {} waits to replace rank {}", member->key.label(), member->caller.label(),
-               member->rank());
-  publish(entry);
-  changed_.notify_all();
-  return "the survivors have not called reset(), nor has anyone run `commctl reset`";
-}
-
-/// The survivors' graphs are fixed, so a replacement must fit what they were captured for.
-void Registry::require_replaceable(const Entry& entry, const Member& member) const {
-  const v1::Membership& group = entry.session->membership;
-  const Join& join = member.join;
-  require_same_device(entry.record, join);
-  if (join.spec().launch() != v1::LAUNCH_UNSPECIFIED && join.spec().launch() != group.launch()) {
-    fail(ErrorCode::kMismatch, "its group has launch {}, but {} was asked for",
-         name_of(group.launch()), name_of(join.spec().launch()));
-  }
-  const bool too_old = join.newest_layout_version() < group.layout_version();
-  if (too_old || join.oldest_layout_version() > group.layout_version()) {
-    fail(ErrorCode::kMismatch, "its group has layout version {}; upgrade {}",
-         group.layout_version(), too_old ? "this client" : "the other ranks' clients");
-  }
-  if (platform_.backend() == v1::BACKEND_HOST) return;
-  const bool reaches_peers =
-      std::ranges::all_of(group.device_uuids(), [&](const std::string& uuid) {
-        return uuid == join.device().uuid() ||
-               std::ranges::count(join.device().peer_uuids(), uuid) > 0;
-      });
-  if ((group.launch() == v1::LAUNCH_INLINE && !reaches_peers) ||
-      (group.concurrent_with_daemon() && !join.device().mps()) ||
-      join.device().sm_count() < group.sm_count()) {
-    fail(ErrorCode::kMismatch,
-         "a replacement needs the same GPUs, SMs and MPS as the worker before it");
-  }
-}
-
 /// One bad join fails the ranks that are waiting for the group to fill, but never a full group, nor
 /// another user's.
 void Registry::refuse(const Member& member, const Error& error) {
   const EntryPtr entry = find(member.key);
-  if (stopping_ ||
+  const bool comes_later =
+      member.join.first_ranks() != 0 && (as_set(member.rank()) & founders(member.join)) == 0;
+  if (stopping_ || comes_later ||
       (entry && (entry->has_group() || !may_use(config_, member.caller, entry->record))))
     return;
   const bool forming = entry && entry->session;
@@ -202,7 +124,9 @@ void Registry::admit(const std::shared_ptr<Member>& member) {
   }
   if (!entry) entry = entries_[member->key] = draft(member->key, member->caller.uid, wanted);
   if (auto difference = find_difference(entry->record, wanted)) throw Error(*difference);
-  if (!entry->session) entry->session = std::make_shared<Session>(member->key, wanted.world_size());
+  if (!entry->session)
+    entry->session =
+        std::make_shared<Session>(member->key, wanted.world_size(), founders(member->join));
   Session& session = *entry->session;
   v1::BufferSpec launch_only = entry->record.spec();
   launch_only.set_launch(wanted.launch());
@@ -211,6 +135,10 @@ void Registry::admit(const std::shared_ptr<Member>& member) {
     throw Error(*difference);
   }
   session.require_free(*member);
+  if (session.enrolled() != founders(member->join)) {
+    fail(ErrorCode::kMismatch, "it is starting with {}, but {} was asked for",
+         name_ranks(session.enrolled()), name_ranks(founders(member->join)));
+  }
   session.seat(member);
   member->session = entry->session;
   if (session.vacant() == 0) start_group(*entry);
@@ -228,15 +156,21 @@ void Registry::start_group(Entry& entry) {
     record.clear_device_uuids();
     for (const Join& join : session.joins()) record.add_device_uuids(join.device().uuid());
   }
-  for (const Join& join : session.joins()) require_same_device(record, join);
-  const LaunchChoice choice = choose_for(entry, asked.launch(), session.joins());
+  for (const auto& member : session.members()) {
+    if (member) require_same_device(record, member->join);
+  }
+  v1::Record placed = record;
+  placed.set_absent_ranks(first_ranks(session.world_size()) & ~session.enrolled());
+  const LaunchChoice choice = choose_for(placed, asked.launch(), session.joins());
+  if (record.absent_ranks() != placed.absent_ranks()) set_storage(entry, nullptr);
+  record.set_absent_ranks(placed.absent_ranks());
   // An MoE buffer's staging is large, and inline launch has no use for it.
   if (!record.persistent() && asked.has_moe() && choice.launch == v1::LAUNCH_INLINE)
     record.mutable_spec()->set_launch(v1::LAUNCH_INLINE);
   if (!entry.storage) allocate(entry);
   v1::Membership membership = first_membership(entry, choice);
   if (choice.launch == v1::LAUNCH_DAEMON && !record.suspended()) {
-    entry.served = executor_.load(entry.storage, entry.key.label(), choice.share, asked.has_moe());
+    entry.served = executor_.load(entry.storage, entry.key.label(), choice.share, shape_of(asked));
     executor_.hand_over(nullptr, entry.served.get(), [] { return true; });
   }
 
@@ -245,6 +179,7 @@ void Registry::start_group(Entry& entry) {
   entry.expires.reset();
   try_save(entry);
   for (const auto& member : session.members()) {
+    if (!member) continue;
     refusals_.erase({member->caller.uid, entry.key});
     offer_grant(*member, tokens_, session.membership, entry.storage, choice.warning);
   }
@@ -298,7 +233,9 @@ void Registry::await_ready(const std::shared_ptr<Member>& member,
       throw_any_problem(*member, mapped.problem(), "map it");
       if (session.attached_where([](const Member& peer) { return !peer.mapped; }) == 0) {
         session.mark_running();
-        for (const auto& peer : session.members()) peer->ready = true;
+        for (const auto& peer : session.members()) {
+          if (peer) peer->ready = true;
+        }
         publish(*find(member->key));
       }
     }
@@ -333,7 +270,10 @@ void Registry::receive(Member& member, const v1::AttachRequest& answer) {
 void Registry::depart(Member& member, bool cleanly) {
   // Before the lock, which a slow allocation may hold.
   if (const auto page = member.page.lock(); page && !cleanly && !stopping_) {
-    page->shared().status.report(Reporter::kDaemon, {FaultKind::kRankLost, only(member.rank())});
+    const v1::BufferSpec& spec = member.join.spec();
+    page->shared().status.lose(Reporter::kDaemon, only(member.rank()), spec.world_size(),
+                               spec.moe().mask_lost());
+    executor_.wake();
   }
   const Lock lock(mutex_);
   member.gone = true;
@@ -344,9 +284,10 @@ void Registry::depart(Member& member, bool cleanly) {
   const EntryPtr entry = find(member.key);
   if (stopping_ || !entry || !entry->session) return;
   Session& session = *entry->session;
-  const auto is_this = [&](const std::shared_ptr<Member>& other) { return other.get() == &member; };
-  std::ranges::replace_if(session.replacements, is_this, nullptr);
-  if (std::ranges::none_of(session.members(), is_this)) return publish(*entry);
+  session.forget(member);
+  if (std::ranges::none_of(session.members(),
+                           [&](const auto& other) { return other.get() == &member; }))
+    return publish(*entry);
 
   if (!session.is_running()) {
     const std::string message =
@@ -379,6 +320,7 @@ void Registry::become_idle(Entry& entry, bool lost) {
     return remove(entry);
   }
   record.set_group_id(0);
+  if (record.persistent()) record.clear_absent_ranks();
   entry.expires.reset();
   if (!record.persistent()) {
     entry.expires = Clock::now() + config_.grace;

@@ -39,7 +39,11 @@ void validate_returning(const Join& join, std::int64_t granularity) {
   const bool can_launch =
       group.launch() == v1::LAUNCH_INLINE ||
       (group.launch() == v1::LAUNCH_DAEMON && group.spec().launch() != v1::LAUNCH_INLINE);
-  if (group.group_id() == 0 || group.spec().world_size() != join.spec().world_size() ||
+  const RankSet may_be_absent = group.spec().moe().elastic()
+                                    ? first_ranks(group.spec().world_size()) & ~only(join.rank())
+                                    : 0;
+  if (group.group_id() == 0 || (group.layout().absent_ranks() & ~may_be_absent) != 0 ||
+      group.spec().world_size() != join.spec().world_size() ||
       group.device_uuids_size() != group.spec().world_size() ||
       group.device_uuids(join.rank()) != join.device().uuid() || !can_launch) {
     fail(ErrorCode::kInvalidArgument, "the worker's account of its group contradicts itself");
@@ -99,7 +103,10 @@ Registry::EntryPtr Registry::find_adoptable(const Member& member) const {
   require_use(config_, member.caller, entry->record);
   const v1::Record& record = entry->record;
   const bool idle = !entry->session && !entry->awaits_return();
-  if (!std::ranges::equal(record.device_uuids(), group.device_uuids()) ||
+  // The last change of members may not have been recorded.
+  const bool may_move = record.spec().moe().elastic() && !record.persistent() &&
+                        record.spec().world_size() == group.spec().world_size();
+  if ((!may_move && !std::ranges::equal(record.device_uuids(), group.device_uuids())) ||
       (!idle && record.group_id() != group.group_id())) {
     fail(ErrorCode::kConflict, "another group took its name while this worker was away");
   }
@@ -145,6 +152,7 @@ void Registry::adopt(const std::shared_ptr<Member>& member) {
     if (group.spec().has_arena_bytes())
       record.mutable_spec()->set_arena_bytes(group.spec().arena_bytes());
     *record.mutable_device_uuids() = group.device_uuids();
+    record.set_absent_ranks(layout.absent_ranks());
     record.set_suspended(group.suspended());
     record.set_group_id(group.group_id());
     storage = std::make_shared<Storage>(
@@ -156,8 +164,9 @@ void Registry::adopt(const std::shared_ptr<Member>& member) {
     const bool recorded = entry->awaits_return() || entry->storage;
     ledger_.require_room(record.owner_uid(), storage->devices(),
                          storage->rank_bytes() - (recorded ? total_bytes(memory_use(allowed)) : 0));
-    if (!recorded) {
-      for (const std::string& uuid : record.device_uuids())
+    for (const std::string& uuid : record.device_uuids()) {
+      if (!uuid.empty() &&
+          (!recorded || std::ranges::count(entry->record.device_uuids(), uuid) == 0))
         require_device(config_, member->caller.uid, uuid);
     }
   }
@@ -183,6 +192,7 @@ void Registry::adopt(const std::shared_ptr<Member>& member) {
 void Registry::follow_recovery(Entry& entry, bool lost) {
   Session& session = *entry.session;
   session.look_for_absent();
+  follow_roster(entry);
   if (session.attached() == 0 && session.absent() == 0) {
     return end_session(entry, entry.key.blame({ErrorCode::kAborted, "its last rank has gone"}),
                        lost ? "its last worker was lost" : "its last worker closed it", lost);
@@ -195,10 +205,14 @@ void Registry::follow_recovery(Entry& entry, bool lost) {
       for (const Region region : {Region::kStaging, Region::kArena}) {
         region_of(layout, region).set_kept(region_of(layout, region).chunk_bytes_size());
       }
-      set_storage(entry, entry.storage->changed(layout, 0));
-      entry.served = executor_.load(entry.storage, entry.key.label(),
-                                    choose_for(entry, v1::LAUNCH_DAEMON, session.joins()).share,
-                                    entry.record.spec().has_moe());
+      // Nobody has handed back the memory of ranks that were masked.
+      layout.set_absent_ranks(first_ranks(session.world_size()) & ~session.enrolled());
+      entry.record.set_absent_ranks(layout.absent_ranks());
+      set_storage(entry, entry.storage->changed(devices_of(entry.record), layout, 0));
+      entry.served =
+          executor_.load(entry.storage, entry.key.label(),
+                         choose_for(entry.record, v1::LAUNCH_DAEMON, session.joins()).share,
+                         shape_of(entry.record.spec()));
       executor_.hand_over(nullptr, entry.served.get(), [] { return true; });
     } catch (const Error& error) {
       spdlog::error("{}: {}", entry.key.label(), error.what());

@@ -83,11 +83,14 @@ std::int64_t Registry::count_in_use() {
 void Registry::publish(Entry& entry) {
   if (entry.removed) return;
   note_fault(entry);
+  if (entry.has_group()) store_shared(entry.session->page().waiting, entry.session->waiting());
   const v1::Buffer buffer = entry.describe();
   v1::Buffer steady = buffer;
   for (v1::Rank& rank : *steady.mutable_ranks()) {
     rank.clear_operation();
     rank.clear_input_bytes();
+    rank.clear_expert_tokens();
+    rank.clear_dropped_choices();
   }
   std::string bytes = steady.SerializeAsString();
   if (bytes == entry.published) return;

@@ -71,6 +71,7 @@ void validate(const v1::BufferSpec& spec) {
   if (shape.moe) {
     require_range("num_experts", shape.num_experts, 1, kMaxExperts);
     require_range("top_k", shape.top_k, 1, kMaxTopK);
+    if (shape.mask_lost && !shape.elastic) fail(kBad, "mask_lost needs an elastic buffer");
     most_tokens = std::min<std::int64_t>(kMaxMoeTokens, kMaxChoices / shape.top_k);
   }
   require_range("max_tokens", shape.max_tokens, 1, most_tokens);
@@ -97,6 +98,36 @@ void validate(const Join& join) {
   validate(join.spec());
   require_range("rank", join.rank(), 0, join.spec().world_size() - 1);
   timeout_of("join_timeout_ms", join.join_timeout_ms());
+  if (join.first_ranks() != 0 && !join.spec().moe().elastic())
+    fail(kBad, "only an elastic buffer can start with some of its ranks");
+  if ((join.first_ranks() & ~first_ranks(join.spec().world_size())) != 0)
+    fail(kBad, "first_ranks names a rank past the most, which is {}", join.spec().world_size() - 1);
+}
+
+void require_same_device(const v1::Record& record, const Join& join) {
+  if (record.device_uuids(join.rank()) == join.device().uuid()) return;
+  fail(ErrorCode::kMismatch, "rank {} has its memory on {}, but its worker uses {}", join.rank(),
+       record.device_uuids(join.rank()), join.device().uuid());
+}
+
+RankSet founders(const Join& join) {
+  return join.first_ranks() != 0 ? join.first_ranks()
+                                 : first_ranks(std::clamp(join.spec().world_size(), 0, kMaxRanks));
+}
+
+RankSet to_rank_set(const google::protobuf::RepeatedField<std::int32_t>& ranks) {
+  RankSet set = 0;
+  for (const int rank : ranks) {
+    require_range("a rank", rank, 0, kMaxRanks - 1);
+    set |= only(rank);
+  }
+  return set;
+}
+
+void require_elastic(const v1::BufferSpec& spec, RankSet named) {
+  if (!spec.moe().elastic()) fail(kBad, "it is not elastic, so its ranks are fixed");
+  if (const RankSet past = named & ~first_ranks(spec.world_size()); past != 0)
+    fail(kBad, "it has at most {} ranks, and so no {}", spec.world_size(), name_ranks(past));
 }
 
 std::chrono::milliseconds timeout_of(std::string_view name, std::int64_t milliseconds) {

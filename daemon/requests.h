@@ -9,6 +9,7 @@
 #include "commd/error.h"
 #include "commd/v1/buffer_service.pb.h"
 #include "commd/v1/record.pb.h"
+#include "kernels/core/status_page.h"
 
 namespace commd::daemon {
 
@@ -31,6 +32,14 @@ struct Key {
 
 /// Returns `name` if it is safe in a log, a label, a terminal and a file name.
 std::string plain_name(std::string_view what, const std::string& name);
+void require_same_device(const v1::Record& record, const Join& join);
+
+/// The ranks with which the worker would start a group.
+RankSet founders(const Join& join);
+RankSet to_rank_set(const google::protobuf::RepeatedField<std::int32_t>& ranks);
+/// For a request to add, remove or mask the `named` ranks.
+void require_elastic(const v1::BufferSpec& spec, RankSet named);
+
 std::chrono::milliseconds timeout_of(std::string_view name, std::int64_t milliseconds);
 
 /// Once this passes, no size derived from the spec overflows.

@@ -5,23 +5,26 @@
 #include <algorithm>
 #include <set>
 
+#include "daemon/ledger.h"
 #include "kernels/core/verdict.h"
 
 namespace commd::daemon {
 
 ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
                            std::shared_ptr<const Storage> storage, std::string label,
-                           GpuShare share, bool moe)
+                           GpuShare share, const Shape& shape)
     : platform_(platform),
       runner_(runner),
       storage_(std::move(storage)),
       page_(storage_->page()->shared()),
       label_(std::move(label)),
-      moe_(moe),
+      moe_(shape.moe),
+      elastic_(shape.elastic),
       own_status_fd_(host_platform().allocate(0, SharedPage::kBytes)) {
   const std::vector<int>& devices = storage_->devices();
   const auto world_size = static_cast<int>(devices.size());
-  const std::set distinct(devices.begin(), devices.end());
+  std::set distinct(devices.begin(), devices.end());
+  distinct.erase(kNoDevice);
   const std::vector all(distinct.begin(), distinct.end());
   slots_ = std::make_unique<Mapping>(platform, all, Group::slot_offset(world_size, 0));
   for_each_chunk(
@@ -29,8 +32,12 @@ ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
         slots_->map(Group::slot_offset(place.rank, parity_of(place.region)) + place.offset,
                     storage_->chunk(place), place.bytes);
       });
-  for (int index = 0; index < world_size; ++index)
-    add_rank(index, share, moe ? all : std::vector{devices[index]});
+  for (int index = 0; index < world_size; ++index) {
+    if (devices[index] != kNoDevice)
+      add_rank(index, share, moe_ ? all : std::vector{devices[index]});
+  }
+  store_shared(ranks_.front().task.status->roster_bits,
+               Roster::of(0, storage_->layout().absent_ranks()).bits);
 }
 
 void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
@@ -68,6 +75,9 @@ void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
                 index,
                 static_cast<int>(devices.size())};
   task.group.gate = &task.group.slot(index, 0).daemon_gate;
+  task.group.outsiders = layout.absent_ranks();
+  task.group.spoiled = &pages.shared.device()->status.ranks[index].spoiled;
+  task.group.loads = find_loads(platform_, rank.memory->base(), page_);
   task.share = share;
   task.seat = {device,
                static_cast<int>(std::count(devices.begin(), devices.begin() + index, device)),
@@ -81,21 +91,20 @@ void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
 void ServedBuffer::start() {
   const std::uint32_t started = load_shared(page_.started);
   operation_ = std::uint64_t{started} + 1;
-  for (int index = 0; index < std::ssize(ranks_); ++index) {
-    const Task& task = ranks_[index].task;
+  for (const Rank& rank : ranks_) {
+    const Task& task = rank.task;
     for (const int parity : {0, 1}) {
       initialise_slot_chunk(platform_, task.seat.device,
-                            slots_->base() + Group::slot_offset(index, parity), 0,
+                            slots_->base() + Group::slot_offset(task.group.rank, parity), 0,
                             task.group.slot_bytes, 0);
     }
-    if (!has_finished(index, started))
+    if (!page_.status.has_masked(task.group.rank) && !has_finished(rank, started))
       page_.status.report(Reporter::kDaemon, {FaultKind::kDaemonLost});
   }
 }
 
-bool ServedBuffer::has_finished(int index, std::uint32_t operation) const {
-  if (operation == 0 || load_shared(page_.mailboxes[index].completed) == operation) return true;
-  const Rank& rank = ranks_[index];
+bool ServedBuffer::has_finished(const Rank& rank, std::uint32_t operation) const {
+  if (operation == 0 || load_shared(rank.task.mailbox->completed) == operation) return true;
   Ticket completed{};
   platform_.copy(rank.task.seat.device, &completed,
                  &reinterpret_cast<const Gate*>(rank.memory->base())->completed, sizeof completed);
@@ -114,6 +123,21 @@ void ServedBuffer::drain() {
   share_failure();
 }
 
+/// Every operation runs whole, on those that were members when it started. A masked rank's last
+/// kernel must end before the others go on to overwrite what it reads.
+void ServedBuffer::follow_roster() {
+  const RankSet outsiders = ranks_.front().task.group.outsiders | page_.status.roster().outsiders();
+  const auto is_out = [&](const Rank& rank) { return includes(outsiders, rank.task.group.rank); };
+  if (std::ranges::none_of(ranks_, is_out) || std::ranges::all_of(ranks_, is_out)) return;
+  drain();
+  // Their memory stays mapped, since unmapping could wait for another buffer's kernels.
+  for (Rank& rank : std::exchange(ranks_, {}))
+    (is_out(rank) ? masked_ : ranks_).push_back(std::move(rank));
+  for (Rank& rank : ranks_) rank.task.group.outsiders = outsiders;
+  store_shared(ranks_.front().task.status->roster_bits, Roster::of(0, outsiders).bits);
+  posted_ = 0;
+}
+
 /// Tells the workers if the daemon's kernels have failed, and the kernels if the buffer has, so
 /// that none of them holds up the shared streams. Only once, since a reset reuses the workers'
 /// page.
@@ -125,6 +149,8 @@ bool ServedBuffer::share_failure() {
     copy_fault(fault, own.faults[abort - 1]);
     fault.operation = operation_ - 1;
     page_.status.report(abort - 1, fault);
+    // The page takes no report from a rank that it has masked since.
+    page_.status.report(Reporter::kDaemon, fault);
   } else if (page_.status.aborted()) {
     own.report(Reporter::kDaemon, {FaultKind::kLaunchFailed});
   } else {
@@ -134,8 +160,10 @@ bool ServedBuffer::share_failure() {
 }
 
 bool ServedBuffer::poll() {
-  if (is_launching() || share_failure() || !read_posts()) return false;
-  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+  if (is_launching() || share_failure()) return false;
+  if (elastic_) follow_roster();
+  if (!read_posts()) return false;
+  for (Rank& rank : ranks_) {
     if (!accept_post(rank)) return false;
   }
   if (!page_.try_start(static_cast<std::uint32_t>(operation_))) return false;
@@ -166,12 +194,13 @@ void ServedBuffer::decode_post(Rank& rank) const {
   task.work = MoeWork{op, make_plan(op, task.group, task.share, arenas_, false), arenas_};
 }
 
-bool ServedBuffer::accept_post(int index) {
-  Rank& rank = ranks_[index];
+bool ServedBuffer::accept_post(Rank& rank) {
   Task& task = rank.task;
-  const Waiter first{0, task.group.world_size, operation_, ranks_.front().post.signature};
+  const int index = task.group.rank;
+  const Waiter first{ranks_.front().task.group.rank, task.group.world_size, operation_,
+                     ranks_.front().post.signature};
   if (!(rank.post.signature == first.signature)) {
-    page_.status.report(Reporter::kDaemon, first.mismatch(index, rank.post.signature));
+    page_.status.report(Reporter::kernel(first.rank), first.mismatch(index, rank.post.signature));
     return false;
   }
   try {

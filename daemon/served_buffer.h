@@ -9,6 +9,7 @@
 #include "commd/error.h"
 #include "daemon/runner.h"
 #include "daemon/storage.h"
+#include "proto/convert.h"
 
 namespace commd::daemon {
 
@@ -17,7 +18,7 @@ class ServedBuffer {
  public:
   /// Touches none of the memory, which another may still be serving.
   ServedBuffer(Platform& platform, Runner& runner, std::shared_ptr<const Storage> storage,
-               std::string label, GpuShare share, bool moe);
+               std::string label, GpuShare share, const Shape& shape);
   ServedBuffer(const ServedBuffer&) = delete;
   ServedBuffer& operator=(const ServedBuffer&) = delete;
 
@@ -52,10 +53,11 @@ class ServedBuffer {
   };
 
   void add_rank(int index, GpuShare share, std::vector<int> users);
-  [[nodiscard]] bool has_finished(int index, std::uint32_t operation) const;
+  [[nodiscard]] bool has_finished(const Rank& rank, std::uint32_t operation) const;
+  void follow_roster();
   bool share_failure();
   bool read_posts();
-  bool accept_post(int index);
+  bool accept_post(Rank& rank);
   void decode_post(Rank& rank) const;
 
   Platform& platform_;
@@ -64,11 +66,13 @@ class ServedBuffer {
   SharedPage& page_;
   std::string label_;
   bool moe_;
+  bool elastic_;
   /// The status page of the daemon's kernels. A worker could make them wait for ever with its own.
   UniqueFd own_status_fd_;
   std::map<int, Pages> pages_;
   std::unique_ptr<Mapping> slots_;
-  std::vector<Rank> ranks_;
+  std::vector<Rank> ranks_;  // The members, of which there is always one.
+  std::vector<Rank> masked_;
   PeerArenas arenas_;  // Staging counts too, so a combine reads its staged input in place.
   std::uint64_t operation_ = 1;
   std::size_t posted_ = 0;

@@ -46,6 +46,11 @@ grpc::Status Service::answer_change(Context& context, Change change, const Reque
                                     Response& response) {
   return answer(context, [&](Caller caller) {
     change.options = request.options();
+    if constexpr (std::is_same_v<Request, v1::ChangeMembersRequest>) {
+      change.add = to_rank_set(request.add());
+      change.remove = to_rank_set(request.remove());
+      if ((change.add | change.remove) == 0) fail(kBad, "no rank was named");
+    }
     Outcome outcome = registry_.change(caller, Key::from(request.key()), change,
                                        [&] { return context.IsCancelled(); });
     *response.mutable_buffer() = std::move(outcome.buffer);
@@ -126,6 +131,19 @@ grpc::Status Service::ResumeBuffer(Context* context, const v1::ResumeBufferReque
 grpc::Status Service::ResetBuffer(Context* context, const v1::ResetBufferRequest* request,
                                   v1::ResetBufferResponse* response) {
   return answer_change(*context, {Change::kReset}, *request, *response);
+}
+
+grpc::Status Service::ChangeMembers(Context* context, const v1::ChangeMembersRequest* request,
+                                    v1::ChangeMembersResponse* response) {
+  return answer_change(*context, {Change::kReset}, *request, *response);
+}
+
+grpc::Status Service::MaskRanks(Context* context, const v1::MaskRanksRequest* request,
+                                v1::MaskRanksResponse* response) {
+  return answer(*context, [&](Caller caller) {
+    *response->mutable_buffer() =
+        registry_.mask(caller, Key::from(request->key()), to_rank_set(request->ranks()));
+  });
 }
 
 grpc::Status Service::DumpBuffer(Context* context, const v1::DumpBufferRequest* request,

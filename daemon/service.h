@@ -32,6 +32,8 @@ class Service final : public v1::BufferService::Service {
   COMMD_UNARY(SuspendBuffer);
   COMMD_UNARY(ResumeBuffer);
   COMMD_UNARY(ResetBuffer);
+  COMMD_UNARY(ChangeMembers);
+  COMMD_UNARY(MaskRanks);
   COMMD_UNARY(DumpBuffer);
 #undef COMMD_UNARY
   grpc::Status WatchBuffers(Context* context, const v1::WatchBuffersRequest* request,

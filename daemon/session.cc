@@ -9,19 +9,30 @@
 
 namespace commd::daemon {
 
-Session::Session(Key key, int world_size)
-    : replacements(world_size), key_(std::move(key)), members_(world_size), joins_(world_size) {}
+Session::Session(Key key, int world_size, RankSet founders)
+    : replacements(world_size),
+      key_(std::move(key)),
+      enrolled_(founders),
+      members_(world_size),
+      masked_(world_size),
+      joins_(world_size) {}
 
 Session::Session(Key key, v1::Membership membership, std::shared_ptr<const Page> page)
-    : Session(std::move(key), membership.spec().world_size()) {
-  start(std::move(membership), std::move(page));
-  absent_ = first_ranks(world_size());
+    : Session(std::move(key), membership.spec().world_size(),
+              first_ranks(membership.spec().world_size()) & ~membership.layout().absent_ranks()) {
   running_ = true;
+  start(std::move(membership), std::move(page));
+  absent_ = enrolled_;
 }
 
 void Session::require_free(const Member& member) const {
   const int rank = member.rank();
-  const Member* holder = members_.at(rank) ? members_[rank].get() : replacements[rank].get();
+  if (const auto& masked = masked_.at(rank)) {
+    fail(ErrorCode::kConflict,
+         "pid {} asked for rank {}, which pid {} has until it closes the buffer, though masked",
+         member.join.pid(), rank, masked->join.pid());
+  }
+  const Member* holder = members_[rank] ? members_[rank].get() : replacements[rank].get();
   if (holder == nullptr) return;
   fail(ErrorCode::kConflict, "pid {} asked for rank {}, which pid {} already has",
        member.join.pid(), rank, holder->join.pid());
@@ -38,6 +49,10 @@ void Session::start(v1::Membership first_membership, std::shared_ptr<const Page>
   membership = std::move(first_membership);
   page_ = std::move(group_page);
   progress_ = std::make_unique<Progress>(page(), world_size());
+  if (is_elastic() && !running_) {
+    store_shared(page().status.roster_bits, Roster::of(1, membership.layout().absent_ranks()).bits);
+    store_shared(page().status.masks_lost, membership.spec().moe().mask_lost() ? 1U : 0U);
+  }
   for (const auto& member : members_) {
     if (member) seat(member);
   }
@@ -51,7 +66,28 @@ void Session::depart(int rank, bool cleanly) {
     return;
   }
   spdlog::warn("{}: lost {}", key_.label(), name(only(rank)));
-  abort(FaultKind::kRankLost, only(rank));
+  page().status.lose(Reporter::kDaemon, only(rank), world_size(),
+                     membership.spec().moe().mask_lost());
+}
+
+RankSet Session::follow_roster() {
+  const RankSet gone = is_elastic() ? enrolled_ & page().status.roster().outsiders() : 0;
+  if (gone == 0) return 0;
+  v1::AttachResponse step;
+  step.mutable_masked();
+  for (int rank = 0; rank < world_size(); ++rank) {
+    if (members_[rank]) members_[rank]->outbox.push(step);
+    if (includes(gone, rank)) masked_[rank] = std::exchange(members_[rank], nullptr);
+  }
+  enrolled_ &= ~gone;
+  absent_ &= ~gone;
+  return gone;
+}
+
+void Session::forget(const Member& member) {
+  const auto is_this = [&](const std::shared_ptr<Member>& other) { return other.get() == &member; };
+  std::ranges::replace_if(replacements, is_this, nullptr);
+  std::ranges::replace_if(masked_, is_this, nullptr);
 }
 
 void Session::look_for_absent() {
@@ -75,6 +111,13 @@ void Session::clear_page(RankSet replaced) {
     store_shared(shared.status.ranks[rank].late, std::uint64_t{0});
     if (includes(replaced, rank)) store_shared(shared.mailboxes[rank].wake, 0U);
   }
+  if (is_elastic()) {
+    // Those that leave stay enrolled until follow_roster() lets them go.
+    const RankSet outsiders = membership.layout().absent_ranks();
+    enrolled_ |= replaced;
+    store_shared(shared.status.roster_bits,
+                 Roster::of(shared.status.roster().version() + 1, outsiders).bits);
+  }
   store_shared(shared.started, 0U);
   store_shared(shared.status.departed, RankSet{0});
   store_shared(shared.status.abort, 0U);
@@ -84,7 +127,7 @@ void Session::clear_page(RankSet replaced) {
 
 void Session::end(const Error& verdict) {
   ended_ = true;
-  for (auto* group : {&members_, &replacements}) {
+  for (auto* group : {&members_, &replacements, &masked_}) {
     for (std::shared_ptr<Member>& member : *group) {
       if (!member) continue;
       if (member->session && !member->ready) member->refusal = verdict;
@@ -109,17 +152,19 @@ Progress& Session::progress() {
 }
 
 bool Session::has_news() {
-  const RankSet late = progress().late();
-  return std::exchange(late_, late) != late || absent_ != 0 || (has_failed() && !fault_noted);
+  const RankSet late = progress().late(enrolled_);
+  const bool masked = is_elastic() && (page().status.roster().outsiders() & enrolled_) != 0;
+  return std::exchange(late_, late) != late || absent_ != 0 || masked ||
+         (has_failed() && !fault_noted);
 }
 
 RankSet Session::attached() const {
   return attached_where([](const Member&) { return true; });
 }
 
-RankSet Session::unreplaced() const {
-  RankSet ranks = vacant();
-  for (const auto& member : replacements) ranks &= member ? ~only(member->rank()) : ~0U;
+RankSet Session::waiting() const {
+  RankSet ranks = 0;
+  for (const auto& member : replacements) ranks |= member ? only(member->rank()) : 0;
   return ranks;
 }
 
@@ -133,16 +178,20 @@ void Session::describe(v1::Buffer& buffer) {
   buffer.set_launch(membership.launch());
   buffer.set_launch_reason(plain(membership.launch_reason()));
   buffer.set_generation(membership.generation());
-  const RankSet late = has_started() ? progress().late() : 0;
+  const RankSet late = has_started() ? progress().late(enrolled_) : 0;
+  if (is_elastic()) buffer.set_members_version(page().status.roster().version());
   for (v1::Rank& rank : *buffer.mutable_ranks()) {
     const int index = rank.rank();
     const Join& join = replacements.at(index) ? replacements[index]->join : joins_[index];
+    rank.set_member(includes(enrolled_, index));
+    rank.set_masked(masked_[index] != nullptr);
     rank.set_attached(members_[index] != nullptr);
     rank.set_awaiting_reset(replacements[index] != nullptr);
     rank.set_pid(join.pid());
     rank.set_pod(plain(join.pod().substr(0, kMaxPodLength)));
     if (rank.device_uuid().empty()) rank.set_device_uuid(join.device().uuid());
-    if (!has_started()) continue;
+    if (!has_started() || !rank.member()) continue;
+    if (membership.spec().has_moe()) describe_loads(rank);
     if (join.pid() == 0) rank.set_pid(load_shared(page().status.ranks[index].pid));
     rank.set_operation(progress_->rank(index).operation);
     rank.set_input_bytes(progress_->rank(index).input_bytes);
@@ -150,6 +199,16 @@ void Session::describe(v1::Buffer& buffer) {
   }
   if (!has_started()) return;
   if (const auto fault = read_fault(page().status, key_.name)) buffer.set_fault(fault->what());
+}
+
+void Session::describe_loads(v1::Rank& rank) const {
+  const ExpertRanges ranges(membership.spec().moe().num_experts(), world_size());
+  rank.set_first_expert(ranges.first(rank.rank()));
+  const std::uint64_t* words =
+      page().loads.words + ExpertLoads::start(rank.rank(), rank.first_expert());
+  rank.set_dropped_choices(load_shared(words[0]));
+  for (int local = 0; local < ranges.count(rank.rank()); ++local)
+    rank.add_expert_tokens(load_shared(words[1 + local]));
 }
 
 }  // namespace commd::daemon

@@ -16,8 +16,8 @@ struct Gathering;
 /// group may outlive daemons, and its ranks may be replaced. The registry's mutex guards it.
 class Session {
  public:
-  /// A group that is forming.
-  Session(Key key, int world_size);
+  /// A group of `founders` that is forming.
+  Session(Key key, int world_size, RankSet founders);
   /// A group that an earlier daemon knew, none of whose ranks is back yet.
   Session(Key key, v1::Membership membership, std::shared_ptr<const Page> page);
 
@@ -26,13 +26,18 @@ class Session {
   void seat(const std::shared_ptr<Member>& member);
   /// Once all have joined.
   void start(v1::Membership membership, std::shared_ptr<const Page> page);
-  /// A rank of a running group goes. Unless it does so `cleanly`, the buffer fails.
+  /// A rank of a running group goes. Unless it does so `cleanly`, it is masked or the buffer fails.
   void depart(int rank, bool cleanly);
   /// Looks for ranks that have closed or died without coming back to this daemon.
   void look_for_absent();
+  /// Lets go of the ranks that have been masked in the page, and returns them.
+  RankSet follow_roster();
+  /// For a worker that was waiting to be let in, or had been masked.
+  void forget(const Member& member);
   /// Fails running and future operations.
   void abort(FaultKind kind, RankSet culprits = 0) const;
-  /// Readies the page for a new generation, in which `replaced` have new workers.
+  /// Readies the page for a new generation, in which `replaced` have new workers. Its members are
+  /// those that have memory.
   void clear_page(RankSet replaced);
   /// Members that are not ready get `verdict`.
   void end(const Error& verdict);
@@ -66,11 +71,17 @@ class Session {
   [[nodiscard]] RankSet attached() const;
   /// Ranks that are not back after a restart, though they may be alive.
   [[nodiscard]] RankSet absent() const { return absent_; }
-  [[nodiscard]] RankSet vacant() const {
-    return first_ranks(world_size()) & ~attached() & ~absent_;
-  }
-  /// Vacant ranks for which no worker is waiting.
-  [[nodiscard]] RankSet unreplaced() const;
+  /// The ranks that operations include. Only an elastic buffer has others.
+  [[nodiscard]] RankSet enrolled() const { return enrolled_; }
+  /// Those of `ranks` that need a worker.
+  [[nodiscard]] RankSet vacant(RankSet ranks) const { return ranks & ~attached() & ~absent_; }
+  [[nodiscard]] RankSet vacant() const { return vacant(enrolled_); }
+  /// Those for which a worker waits to be let in.
+  [[nodiscard]] RankSet waiting() const;
+  [[nodiscard]] RankSet unreplaced(RankSet ranks) const { return vacant(ranks) & ~waiting(); }
+  [[nodiscard]] bool is_elastic() const { return membership.spec().moe().elastic(); }
+  /// Null unless the rank's worker has been masked and is still there.
+  [[nodiscard]] const std::shared_ptr<Member>& masked(int rank) const { return masked_.at(rank); }
   /// "ranks 1 (pid 12), 3 (pid 14)"
   [[nodiscard]] std::string name(RankSet ranks) const;
 
@@ -86,8 +97,12 @@ class Session {
   bool fault_noted = false;
 
  private:
+  void describe_loads(v1::Rank& rank) const;
+
   Key key_;
+  RankSet enrolled_;
   std::vector<std::shared_ptr<Member>> members_;
+  std::vector<std::shared_ptr<Member>> masked_;
   std::vector<Join> joins_;
   RankSet absent_ = 0;
   RankSet late_ = 0;

@@ -3,6 +3,7 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
@@ -54,9 +55,11 @@ std::shared_ptr<Storage> Storage::create(Platform& platform, std::vector<int> de
   return storage;
 }
 
-std::shared_ptr<Storage> Storage::changed(const v1::Layout& next, RankSet renewed) const {
-  auto storage = std::make_shared<Storage>(platform_, devices_, next, page_);
-  for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
+std::shared_ptr<Storage> Storage::changed(std::vector<int> devices, const v1::Layout& next,
+                                          RankSet renewed) const {
+  auto storage = std::make_shared<Storage>(platform_, std::move(devices), next, page_);
+  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+    if (includes(next.absent_ranks(), rank)) continue;
     storage->ranks_[rank].control = ranks_[rank].control;
     for (const Region region : kRegions) {
       const auto index = static_cast<int>(region);
@@ -79,7 +82,7 @@ void Storage::allocate(const v1::Layout& next, RankSet renewed) {
   for_each_chunk(layout_, ChunkOwners::all_of(renewed), add);
   for_each_chunk(next, ChunkOwners::all_of(others), add);
 
-  int device = devices_.front();
+  int device = std::ranges::max(devices_);
   const auto make = [&](int rank, std::int64_t chunk_bytes) {
     device = devices_.at(rank);
     return std::make_shared<const UniqueFd>(platform_.allocate(device, chunk_bytes));
@@ -88,12 +91,13 @@ void Storage::allocate(const v1::Layout& next, RankSet renewed) {
     platform_.check_room(bytes);
     for (const ChunkPlace& place : places) chunk_at(place) = make(place.rank, place.bytes);
     for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-      if (includes(renewed, rank)) ranks_[rank].control = make(rank, layout_.control_bytes());
+      if (includes(renewed & ~next.absent_ranks(), rank))
+        ranks_[rank].control = make(rank, layout_.control_bytes());
     }
   } catch (const Error& error) {
     fail(error.code(), "no room for {} x {} on {}: {}; lower max_tokens or arena_bytes",
-         ranks_.size(), human_bytes(rank_bytes()), platform_.devices().at(device).uuid(),
-         error.what());
+         std::ssize(ranks_) - std::popcount(next.absent_ranks()), human_bytes(rank_bytes()),
+         platform_.devices().at(device).uuid(), error.what());
   }
 }
 

@@ -24,7 +24,7 @@ struct Page {
 };
 
 /// A buffer's memory, held by descriptors alone. A change makes a new one, which shares the chunks
-/// that are kept. Rank r's memory is on devices[r].
+/// that are kept. Rank r's memory is on devices[r], which is kNoDevice if the layout has it absent.
 class Storage {
  public:
   /// Has no chunk yet.
@@ -35,7 +35,8 @@ class Storage {
   static std::shared_ptr<Storage> create(Platform& platform, std::vector<int> devices,
                                          const v1::Layout& layout);
   /// Nothing is kept for the `renewed` ranks.
-  [[nodiscard]] std::shared_ptr<Storage> changed(const v1::Layout& next, RankSet renewed) const;
+  [[nodiscard]] std::shared_ptr<Storage> changed(std::vector<int> devices, const v1::Layout& next,
+                                                 RankSet renewed) const;
 
   /// Takes the control words and the chunks of `owners` from a returning worker. Throws unless they
   /// are safe to map.
@@ -43,6 +44,7 @@ class Storage {
 
   [[nodiscard]] const v1::Layout& layout() const { return layout_; }
   [[nodiscard]] std::int64_t rank_bytes() const;
+  [[nodiscard]] std::int64_t all_bytes() const { return total_bytes(layout_, std::ssize(ranks_)); }
   [[nodiscard]] const std::vector<int>& devices() const { return devices_; }
   [[nodiscard]] const std::shared_ptr<const Page>& page() const { return page_; }
   [[nodiscard]] const UniqueFd& control(int rank) const { return *ranks_.at(rank).control; }

@@ -11,6 +11,7 @@ add_library(commd_kernels STATIC
   moe/host.cc
   moe/host_combine.cc
   moe/host_dispatch.cc
+  moe/host_lending.cc
   moe/op.cc
   moe/plan.cc
   quant/host.cc

@@ -68,8 +68,9 @@ Shape shape_of(const v1::BufferSpec& spec) {
     return shape;
   }
   const v1::MoeSpec& moe = spec.moe();
-  return {moe.max_tokens(),  moe.hidden(), from_proto(moe.dtype()), true,
-          moe.num_experts(), moe.top_k(),  from_proto(moe.role())};
+  return {moe.max_tokens(),  moe.hidden(),    from_proto(moe.dtype()), true,
+          moe.num_experts(), moe.top_k(),     from_proto(moe.role()),  std::nullopt,
+          moe.elastic(),     moe.mask_lost(), moe.shared_arenas()};
 }
 
 void set_shape(v1::BufferSpec& spec, const Shape& shape) {
@@ -79,6 +80,8 @@ void set_shape(v1::BufferSpec& spec, const Shape& shape) {
     kind.set_dtype(to_proto(shape.dtype));
   };
   if (!shape.moe) {
+    if (shape.elastic || shape.mask_lost || shape.shared_arenas)
+      fail(kBad, "only an MoE buffer can be elastic, mask lost ranks or share its arenas");
     v1::AllReduceSpec& sum = *spec.mutable_all_reduce();
     sum.clear_one_shot_max_bytes();
     if (shape.one_shot_max_bytes) sum.set_one_shot_max_bytes(*shape.one_shot_max_bytes);
@@ -90,6 +93,9 @@ void set_shape(v1::BufferSpec& spec, const Shape& shape) {
   set_common(moe);
   moe.set_num_experts(shape.num_experts);
   moe.set_top_k(shape.top_k);
+  moe.set_elastic(shape.elastic || shape.mask_lost);
+  moe.set_mask_lost(shape.mask_lost);
+  moe.set_shared_arenas(shape.shared_arenas);
   // An unspecified role stays so, or a resize to the same sizes would count as a change.
   if (from_proto(moe.role()) != shape.role) moe.set_role(to_proto(shape.role));
 }
@@ -131,6 +137,8 @@ std::string summarise(const v1::BufferSpec& spec) {
   if (shape.moe)
     text += fmt::format(", top {} of {} experts, {}", shape.top_k, shape.num_experts,
                         name_of(shape.role));
+  if (shape.elastic) text += shape.mask_lost ? ", elastic, masks lost ranks" : ", elastic";
+  if (shape.shared_arenas) text += ", shared arenas";
   return text;
 }
 

@@ -33,6 +33,9 @@ struct Shape {
   int top_k = 0;
   Role role = Role::kMixed;
   std::optional<std::int64_t> one_shot_max_bytes{};  ///< Only for all-reduce.
+  bool elastic = false;
+  bool mask_lost = false;
+  bool shared_arenas = false;
 
   [[nodiscard]] std::int64_t row_bytes() const { return hidden * element_bytes(dtype); }
   /// Whether a call means the same under both, however much room there is for it.

@@ -22,6 +22,9 @@ v1::BufferSpec spec_of(const SpecFlags& flags) {
               moe.top_k.value_or(0),
               parse_role(moe.role.value_or("mixed"))};
   if (flags.one_shot_max_bytes) shape.one_shot_max_bytes = parse_bytes(*flags.one_shot_max_bytes);
+  shape.elastic = flags.elastic;
+  shape.mask_lost = flags.mask_lost;
+  shape.shared_arenas = flags.shared_arenas;
   v1::BufferSpec spec =
       to_proto(flags.world_size, shape,
                flags.arena_bytes ? std::optional(parse_bytes(*flags.arena_bytes)) : std::nullopt);

@@ -68,6 +68,21 @@ void resume_buffer(const Globals& globals, const std::string& name, const Change
          "resumed");
 }
 
+void admit_ranks(const Globals& globals, const std::string& name, const std::vector<int>& ranks,
+                 const ChangeFlags& flags) {
+  auto request = request_for<v1::ChangeMembersRequest>(globals, name);
+  request.mutable_add()->Add(ranks.begin(), ranks.end());
+  change(globals, &Stub::ChangeMembers, request, flags, "widened");
+}
+
+void mask_ranks(const Globals& globals, const std::string& name, const std::vector<int>& ranks) {
+  auto request = request_for<v1::MaskRanksRequest>(globals, name);
+  request.mutable_ranks()->Add(ranks.begin(), ranks.end());
+  call_and_print(globals, &Stub::MaskRanks, request, [&](const v1::MaskRanksResponse& reply) {
+    fmt::print("buffer {} goes on with {}\n", quote(name), members_of(reply.buffer()));
+  });
+}
+
 void reset_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags) {
   change(globals, &Stub::ResetBuffer, request_for<v1::ResetBufferRequest>(globals, name), flags,
          "reset");

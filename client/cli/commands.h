@@ -34,6 +34,9 @@ struct SpecFlags {
   std::optional<std::string> arena_bytes;
   std::optional<std::string> one_shot_max_bytes;
   std::vector<std::uint32_t> allowed_uids;
+  bool elastic = false;
+  bool mask_lost = false;
+  bool shared_arenas = false;
   MoeFlags moe;
 };
 
@@ -84,6 +87,9 @@ void resize_buffer(const Globals& globals, const std::string& name, const SizeFl
                    const ChangeFlags& flags);
 void suspend_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags);
 void resume_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags);
+void admit_ranks(const Globals& globals, const std::string& name, const std::vector<int>& ranks,
+                 const ChangeFlags& flags);
+void mask_ranks(const Globals& globals, const std::string& name, const std::vector<int>& ranks);
 void reset_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags);
 void dump_buffer(const Globals& globals, const std::string& name);
 /// An empty `name` means all. Returns only by throwing, or when the daemon ends the stream.

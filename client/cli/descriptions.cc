@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
+#include <span>
 
 #include "kernels/core/text.h"
 #include "proto/convert.h"
@@ -16,14 +18,49 @@ std::string launch_of(const v1::Buffer& buffer) {
 }
 
 std::string standing_of(const v1::Rank& rank) {
-  if (rank.awaiting_reset()) return "awaiting reset";
+  if (rank.awaiting_reset()) return rank.member() ? "awaiting reset" : "waiting to join";
+  if (rank.masked()) return "masked";
   if (rank.attached()) return rank.late() ? "late" : "attached";
   return rank.pid() == 0 ? "-" : "gone";
 }
 
 std::string or_dash(const std::string& text) { return text.empty() ? "-" : text; }
 
+/// `--json` has every expert.
+void print_loads(const v1::Buffer& buffer) {
+  constexpr int kMostListed = 4;
+  std::vector<Row> rows{{"RANK", "EXPERTS", "TOKENS", "DROPPED", "BUSIEST EXPERTS"}};
+  for (const v1::Rank& rank : buffer.ranks()) {
+    const auto& tokens = rank.expert_tokens();
+    if (tokens.empty()) continue;
+    std::vector<int> order(tokens.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, std::greater(),
+                      [&](int local) { return std::pair(tokens[local], -local); });
+    std::string busiest;
+    for (const int local : std::span(order).first(std::min(kMostListed, tokens.size()))) {
+      if (tokens[local] > 0)
+        busiest += fmt::format("{}{}: {}", busiest.empty() ? "" : ", ", rank.first_expert() + local,
+                               tokens[local]);
+    }
+    rows.push_back(
+        {std::to_string(rank.rank()),
+         fmt::format("{}-{}", rank.first_expert(), rank.first_expert() + tokens.size() - 1),
+         std::to_string(std::reduce(tokens.begin(), tokens.end())),
+         std::to_string(rank.dropped_choices()), or_dash(busiest)});
+  }
+  if (rows.size() == 1) return;
+  fmt::print("\n");
+  print_table(rows);
+}
+
 }  // namespace
+
+std::string members_of(const v1::Buffer& buffer) {
+  RankSet members = 0;
+  for (const v1::Rank& rank : buffer.ranks()) members |= rank.member() ? only(rank.rank()) : 0;
+  return fmt::format("{} (version {})", name_ranks(members), buffer.members_version());
+}
 
 std::string describe_memory(const v1::MemoryUse& memory) {
   return fmt::format("{} ({} protocol, {} staging, {} arena)", human_bytes(total_bytes(memory)),
@@ -69,7 +106,8 @@ void print_ranks(const google::protobuf::RepeatedPtrField<v1::Rank>& ranks) {
     const bool known = rank.pid() != 0;
     rows.push_back({std::to_string(rank.rank()), or_dash(rank.device_uuid()), or_dash(rank.pod()),
                     known ? std::to_string(rank.pid()) : "-",
-                    known ? fmt::format("#{}", rank.operation()) : "-", standing_of(rank)});
+                    known && rank.member() ? fmt::format("#{}", rank.operation()) : "-",
+                    standing_of(rank)});
   }
   fmt::print("\n");
   print_table(rows);
@@ -93,9 +131,11 @@ void print_buffer(const v1::Buffer& buffer) {
     facts.push_back({"One-shot:", "up to " + human_bytes(*bytes)});
   if (buffer.generation() > 0)
     facts.push_back({"Generation:", std::to_string(buffer.generation())});
+  if (buffer.members_version() > 0) facts.push_back({"Members:", members_of(buffer)});
   if (!buffer.fault().empty()) facts.push_back({"Fault:", buffer.fault()});
   print_table(facts);
   print_ranks(buffer.ranks());
+  print_loads(buffer);
 }
 
 void print_dump(const v1::Dump& dump) {

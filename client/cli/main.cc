@@ -143,6 +143,7 @@ int run(int argc, char** argv, Globals& globals) {
   TopFlags top_flags;
   std::string name;
   std::vector<std::string> devices;
+  std::vector<int> ranks;
   bool force = false;
   bool all_namespaces = false;
   bool healthy = true;
@@ -183,6 +184,11 @@ int run(int argc, char** argv, Globals& globals) {
   add_spec_flags(create, spec);
   create.add_option("--devices", devices, "Each rank's device UUID; by default, in order")
       ->delimiter(',');
+  create.add_flag("--elastic", spec.elastic,
+                  "For MoE: ranks may come and go, up to the world size");
+  create.add_flag("--mask-lost", spec.mask_lost, "Elastic, and a rank that dies is masked");
+  create.add_flag("--shared-arenas", spec.shared_arenas,
+                  "For MoE: workers map each other's arenas under daemon launch too");
   add_optional(create, "--one-shot-max-bytes", spec.one_shot_max_bytes,
                "The largest input that goes one-shot; `bench --cutoff` measures it");
   create
@@ -205,6 +211,20 @@ int run(int argc, char** argv, Globals& globals) {
   add_change_flags(named(command("reset", "Clear a buffer's fault, and let replacement workers in",
                                  " tp0", [&] { reset_buffer(globals, name, change); })),
                    change, "Do not wait for a pause in its workers' calls");
+  const auto with_ranks = [&](CLI::App& added) -> CLI::App& {
+    named(added)
+        .add_option("ranks", ranks, "The ranks")
+        ->delimiter(',')
+        ->transform(decimal())
+        ->required();
+    return added;
+  };
+  add_change_flags(
+      with_ranks(command("admit", "Let waiting workers into an elastic buffer", " ep0 4 5",
+                         [&] { admit_ranks(globals, name, ranks, change); })),
+      change, nullptr);
+  with_ranks(command("mask", "Drop ranks from an elastic buffer at once; the rest go on", " ep0 3",
+                     [&] { mask_ranks(globals, name, ranks); }));
   CLI::App& watch = command("watch", "Show buffers, then each change to them", " tp0",
                             [&] { watch_buffers(globals, name, all_namespaces); });
   watch.add_option("name", name, "Only this buffer");

@@ -71,9 +71,7 @@ struct Traffic {
     bytes_per_s = static_cast<double>(totals.input_bytes - before.input_bytes) / seconds;
   }
 
-  [[nodiscard]] std::int64_t memory_bytes() const {
-    return total_bytes(buffer->memory()) * buffer->ranks_size();
-  }
+  [[nodiscard]] std::int64_t memory_bytes() const { return buffer->total_bytes(); }
 };
 
 /// The busiest first.
@@ -82,8 +80,10 @@ std::vector<Traffic> traffic_between(const Sample& earlier, const Sample& now) {
   std::vector<Traffic> all;
   for (const v1::Buffer& buffer : now.listing.buffers())
     all.emplace_back(buffer, earlier, elapsed.count());
-  std::ranges::stable_sort(all, std::greater(), [](const Traffic& traffic) {
-    return std::pair(traffic.late != 0, traffic.operations_per_s > 0);
+  std::ranges::sort(all, {}, [](const Traffic& traffic) {
+    const v1::BufferKey& key = traffic.buffer->key();
+    return std::tuple(traffic.late == 0, traffic.operations_per_s <= 0, key.namespace_(),
+                      key.name());
   });
   return all;
 }

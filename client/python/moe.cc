@@ -112,11 +112,85 @@ void count_tokens(MoeBuffer& buffer, const nb::list& routes, const nb::list& cou
   buffer.count_tokens(from, to, as_stream(stream));
 }
 
+BalanceInputs balance_inputs(Operands& held, const nb::list& routes, int slots,
+                             const Arrangement& arrangement) {
+  return {routes_of(held, routes), slots, arrangement};
+}
+
+DispatchShape balance_shape(const MoeBuffer& buffer, const nb::list& routes, int slots,
+                            const Arrangement& arrangement) {
+  Operands held;
+  const BalanceInputs inputs = balance_inputs(held, routes, slots, arrangement);
+  const nb::gil_scoped_release unlocked;
+  return buffer.shape_of(inputs);
+}
+
+MoeHandle balance(MoeBuffer& buffer, const nb::list& routes, int slots,
+                  const Arrangement& arrangement, const nb::list& tensors,
+                  const MoeOptions& options) {
+  Operands held;
+  const auto [inputs, outputs] = or_reject(buffer, options.stream, [&] {
+    return std::pair{balance_inputs(held, routes, slots, arrangement),
+                     BalanceOutputs{required(held.write_any("handle", tensors[0])),
+                                    required(held.write_any("groups", tensors[1])),
+                                    required(held.write_any("slot_experts", tensors[2]))}};
+  });
+  const nb::gil_scoped_release unlocked;
+  return buffer.balance(inputs, outputs, options);
+}
+
+void prefetch(MoeBuffer& buffer, const nb::list& tensors, const MoeOptions& options) {
+  Operands held;
+  const PrefetchOperands operands = or_reject(buffer, options.stream, [&] {
+    return PrefetchOperands{required(held.read_any("slot_experts", tensors[0])),
+                            required(held.read_any("weights", tensors[1])),
+                            required(held.write_any("slots", tensors[2]))};
+  });
+  const nb::gil_scoped_release unlocked;
+  buffer.prefetch(operands, options);
+}
+
+/// `rank`'s counterpart of `own`, with the given shape.
+auto view_peer(MoeBuffer& buffer, int rank, nb::handle own, const std::vector<std::int64_t>& shape,
+               int dtype) {
+  Operands held;
+  const void* data = required(held.read_any("weights", own)).data;
+  return wrap(buffer, shape, dtype,
+              [&](std::int64_t bytes) { return buffer.view_peer(rank, data, bytes); });
+}
+
+std::uintptr_t address_of(nb::handle tensor) {
+  Operands held;
+  return reinterpret_cast<std::uintptr_t>(required(held.read_any("the tensor", tensor)).data);
+}
+
+void read_mask(MoeBuffer& buffer, nb::handle out, std::uintptr_t stream) {
+  Operands held;
+  const Tensor masked = required(held.write_any("out", out));
+  const nb::gil_scoped_release unlocked;
+  buffer.read_mask(masked, as_stream(stream));
+}
+
+void replace_tables(MoeBuffer& buffer, const nb::list& tensors, const ReplicaLists& replicas,
+                    std::uintptr_t stream) {
+  Operands held;
+  const ExpertTables tables{held.write_any("placement", tensors[0]),
+                            held.write_any("replicas", tensors[1]),
+                            held.write_any("replica_counts", tensors[2])};
+  const nb::gil_scoped_release unlocked;
+  buffer.replace_tables(tables, replicas, as_stream(stream));
+}
+
+std::tuple<std::uint32_t, std::vector<int>, std::vector<int>> members(const MoeBuffer& buffer) {
+  Members now = buffer.members();
+  return {now.version, std::move(now.ranks), std::move(now.waiting)};
+}
+
 /// Where one of a handle's counts starts and ends among its words.
 std::tuple<std::int64_t, std::int64_t> find_counts(const MoeHandle& handle, int which) {
   constexpr std::array kParts{&MoeHandle::rows_in_use, &MoeHandle::rank_rows,
                               &MoeHandle::expert_rows, &MoeHandle::expert_offsets,
-                              &MoeHandle::rank_tokens};
+                              &MoeHandle::rank_tokens, &MoeHandle::members};
   const Tensor part = (handle.*kParts.at(which))();
   const std::int64_t first =
       static_cast<std::int32_t*>(part.data) - static_cast<std::int32_t*>(handle.words.data);
@@ -125,7 +199,7 @@ std::tuple<std::int64_t, std::int64_t> find_counts(const MoeHandle& handle, int 
 
 /// Where the tables of a dispatch's handle start, and the flag that a row in them may have.
 std::tuple<int, int, int, int> find_tables(const MoeHandle& handle) {
-  const HandleLayout layout(handle.num_experts, handle.world_size,
+  const HandleLayout layout(handle.groups(), handle.world_size,
                             static_cast<int>(handle.arrangement.max_tokens.value_or(0)),
                             handle.top_k);
   return {layout.own_ids, layout.token_rows, layout.choice_rows, HandleLayout::kRepeat};
@@ -164,6 +238,7 @@ void bind_moe(nb::module_& module) {
   const auto given = nb::arg();
   const auto maybe = nb::arg().none();
   module.attr("count_words") = MoeBuffer::kCountWords;
+  module.def("address_of", &address_of);
   module.def("route", &route, given, given, maybe, given, given);
 
   nb::class_<MoeOptions>(module, "MoeOptions").def("__init__", &init_options);
@@ -205,6 +280,15 @@ void bind_moe(nb::module_& module) {
           Unlocked())
       .def("count_rows", &count_rows)
       .def("count_tokens", &count_tokens)
+      .def("balance_shape", &balance_shape)
+      .def("balance", &balance)
+      .def("prefetch", &prefetch)
+      .def("view_peer", &view_peer)
+      .def("members", &members, Unlocked())
+      .def("change_members", &MoeBuffer::change_members, given, given, maybe, Unlocked())
+      .def("mask", &MoeBuffer::mask, Unlocked())
+      .def("read_mask", &read_mask)
+      .def("replace_tables", &replace_tables)
       .def("sizes", &sizes, Unlocked());
 }
 

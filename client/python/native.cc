@@ -54,12 +54,16 @@ AllReduceBuffer join_all_reduce(const Client& client, const std::string& name,
 }
 
 MoeBuffer join_moe(const Client& client, const std::string& name, const Joining& joining,
-                   int num_experts, int top_k, int role) {
+                   int num_experts, int top_k, int role, bool elastic, bool mask_lost,
+                   bool shared_arenas, const std::vector<int>& first_ranks) {
   const AllReduceSpec& spec = joining.spec;
+  JoinOptions options = joining.options;
+  options.first_ranks = first_ranks;
   return client.moe_buffer(name,
                            {spec.world_size, spec.max_tokens, spec.hidden, spec.dtype, num_experts,
-                            top_k, static_cast<Role>(role), spec.arena_bytes, spec.allowed_uids},
-                           joining.options);
+                            top_k, static_cast<Role>(role), spec.arena_bytes, spec.allowed_uids,
+                            elastic, mask_lost, shared_arenas},
+                           options);
 }
 
 void resize(Buffer& buffer, std::optional<std::int64_t> max_tokens,

@@ -145,8 +145,9 @@ Tensor Operands::read_vector(const char* name, nb::handle object) {
   return view_floats(name, hold(name, object));
 }
 
-nb::ndarray<nb::array_api> empty(Buffer& buffer, const std::vector<std::int64_t>& shape,
-                                 int dtype) {
+nb::ndarray<nb::array_api> wrap(
+    const Buffer& buffer, const std::vector<std::int64_t>& shape, int dtype,
+    const std::function<std::shared_ptr<std::byte>(std::int64_t)>& find) {
   std::int64_t bytes = element_bytes(static_cast<DType>(dtype));
   for (const std::int64_t size : shape) {
     if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes))
@@ -156,7 +157,7 @@ nb::ndarray<nb::array_api> empty(Buffer& buffer, const std::vector<std::int64_t>
   auto block = std::make_unique<Block>();
   {
     const nb::gil_scoped_release unlocked;
-    *block = buffer.allocate(bytes);
+    *block = find(bytes);
   }
   void* data = block->get();
   const nb::capsule owner(block.release(),

@@ -5,6 +5,7 @@
 #include <nanobind/ndarray.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -41,8 +42,14 @@ class Operands {
   std::vector<Array> held_;
 };
 
-/// An object with __dlpack__, over new memory in the arena.
-nanobind::ndarray<nanobind::array_api> empty(Buffer& buffer, const std::vector<std::int64_t>& shape,
-                                             int dtype);
+/// An object with __dlpack__, over the memory that `find(bytes)` gives without the GIL.
+nanobind::ndarray<nanobind::array_api> wrap(
+    const Buffer& buffer, const std::vector<std::int64_t>& shape, int dtype,
+    const std::function<std::shared_ptr<std::byte>(std::int64_t)>& find);
+
+/// The same over new memory in the arena.
+inline auto empty(Buffer& buffer, const std::vector<std::int64_t>& shape, int dtype) {
+  return wrap(buffer, shape, dtype, [&](std::int64_t bytes) { return buffer.allocate(bytes); });
+}
 
 }  // namespace commd::python

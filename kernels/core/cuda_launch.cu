@@ -16,10 +16,19 @@ __global__ void count_rejection(Gate* gate, RankStatus* status) {
   store_shared(status->rejections, ticket.rejections() + 1U);
 }
 
-__global__ void order_gate(Gate* gate, GateOrder order, RankStatus* status,
+__global__ void order_gate(const __grid_constant__ Group group, GateOrder order,
                            std::uint32_t* to_clear) {
   if (to_clear != nullptr) store_before_loads(*to_clear, 0U);
-  store_shared(status->gate_answer, gate->obey(order));
+  if (group.elastic) follow_roster(group);
+  if (order.action == GateOrder::kFollowRoster) return;
+  const std::uint64_t answer = group.gate->obey(order);
+  if (group.elastic && order.action == GateOrder::kRestart && answer != GateOrder::kBusy)
+    fetch_and(group.gate->outsiders, group.status->roster().outsiders());
+  store_shared(group.status->ranks[group.rank].gate_answer, answer);
+}
+
+__global__ void show_mask(const StatusPage* status, std::int32_t* masked) {
+  masked[threadIdx.x] = status->has_masked(static_cast<int>(threadIdx.x)) ? 1 : 0;
 }
 
 }  // namespace
@@ -47,6 +56,7 @@ bool load_kernel(const void* kernel) {
 void load_gate_kernels() {
   load_kernel(reinterpret_cast<const void*>(count_rejection));
   load_kernel(reinterpret_cast<const void*>(order_gate));
+  load_kernel(reinterpret_cast<const void*>(show_mask));
 }
 
 void launch_rejection(const Group& group, Stream stream) {
@@ -56,8 +66,13 @@ void launch_rejection(const Group& group, Stream stream) {
 
 void launch_gate_order(const Group& group, GateOrder order, Stream stream,
                        std::uint32_t* to_clear) {
-  order_gate<<<1, 1, 0, stream>>>(group.gate, order, &group.status->ranks[group.rank], to_clear);
+  order_gate<<<1, 1, 0, stream>>>(group, order, to_clear);
   check_runtime(cudaGetLastError(), "guard the gate");
+}
+
+void launch_mask_query(const Group& group, std::int32_t* masked, Stream stream) {
+  show_mask<<<1, group.world_size, 0, stream>>>(group.status, masked);
+  check_runtime(cudaGetLastError(), "read the mask");
 }
 
 }  // namespace commd::gpu

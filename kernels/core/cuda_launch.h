@@ -38,4 +38,7 @@ void launch_rejection(const Group& group, Stream stream);
 void launch_gate_order(const Group& group, GateOrder order, Stream stream,
                        std::uint32_t* to_clear = nullptr);
 
+/// Writes 1 for each rank that is no member when `stream` comes to it, and 0 for the others.
+void launch_mask_query(const Group& group, std::int32_t* masked, Stream stream);
+
 }  // namespace commd::gpu

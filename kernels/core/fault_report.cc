@@ -50,7 +50,6 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
                           static_cast<double>(fault.timeout_ns) / 1e9,
                           describe_missing(fault.culprits, fault.operation, status))};
     case FaultKind::kMismatch: {
-      // The daemon compares every rank with rank 0, and its index maps to 0.
       const std::string own = name_ranks(only(reporter % kMaxRanks), &status);
       return {ErrorCode::kMismatch, fmt::format("ranks disagree at #{}: {}", fault.operation,
                                                 describe_mismatch(fault, own, culprits))};
@@ -137,7 +136,14 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
               fmt::format("ranks disagree at #{}: {} and {} called {} with different counts",
                           fault.operation, name_ranks(only(reporter % kMaxRanks), &status),
                           culprits, describe_call(fault.own))};
+    case FaultKind::kOtherWeights:
+      return {
+          ErrorCode::kMismatch,
+          fmt::format("ranks disagree at #{}: the expert weights of {} and {} differ in size or "
+                      "in their place in the arena; allocate them first, in one order",
+                      fault.operation, name_ranks(only(reporter % kMaxRanks), &status), culprits)};
     case FaultKind::kNone:
+    case FaultKind::kMasked:
       break;
   }
   return {ErrorCode::kInternal, "its status page was overwritten"};
@@ -156,12 +162,12 @@ FaultKind fault_kind(const StatusPage& status) {
 }
 
 std::string_view name_of(FaultKind kind) {
-  constexpr std::array kNames{"overwritten",   "timeout",      "mismatch",      "rejected",
-                              "rank_left",     "rank_lost",    "overlap",       "destroyed",
-                              "daemon_lost",   "bad_post",     "launch_failed", "suspended",
-                              "outgrown",      "reset",        "bad_expert",    "too_many_tokens",
-                              "too_many_rows", "stale_handle", "other_payload", "unpaired_hook",
-                              "bad_offer",     "bad_row",      "other_counts",  "other_choice"};
+  constexpr std::array kNames{
+      "overwritten",     "timeout",       "mismatch",     "rejected",      "rank_left",
+      "rank_lost",       "overlap",       "destroyed",    "daemon_lost",   "bad_post",
+      "launch_failed",   "suspended",     "outgrown",     "reset",         "bad_expert",
+      "too_many_tokens", "too_many_rows", "stale_handle", "other_payload", "unpaired_hook",
+      "bad_offer",       "bad_row",       "other_counts", "other_choice",  "other_weights"};
   static_assert(kNames.size() == static_cast<std::size_t>(kLastFaultKind) + 1);
   return kNames.at(static_cast<std::size_t>(kind));
 }
@@ -169,6 +175,11 @@ std::string_view name_of(FaultKind kind) {
 std::string describe_call(Signature call) {
   if (is_moe(call.kind())) {
     const Routing routing = call.routing();
+    if (call.kind() == OpKind::kPrefetch)
+      return fmt::format("prefetch of {} of {} experts", call.hidden(), routing.experts);
+    if (call.kind() == OpKind::kBalance)
+      return fmt::format("balance of top {} of {} experts, with {} slots", routing.top_k,
+                         routing.experts, call.hidden());
     std::string text = fmt::format("{} {} of top {} of {} experts", name_of(routing.layout),
                                    name_of(call.kind()), routing.top_k, routing.experts);
     if (call.kind() != OpKind::kCountRows)

@@ -50,6 +50,7 @@ struct GateOrder {
     kUnguard,
     /// Back to operation 1, not failed and still guarded, if no launch has come since `ticket`.
     kRestart,
+    kFollowRoster,  ///< Only that, which every order does first.
   };
   /// The answer if a launch is in the way.
   static constexpr std::uint64_t kBusy = ~std::uint64_t{0};
@@ -66,10 +67,14 @@ struct Gate {
   alignas(128) std::uint64_t looked_ns;   ///< When a waiting thread last read the status page.
   alignas(128) std::uint64_t completed;   ///< Shares of the daemon's blocks that have succeeded.
   alignas(128) std::uint32_t unreceived;  ///< 1 from a Half::kSend until its Half::kReceive.
+  alignas(128) std::uint64_t outsiders;   ///< The roster's, as far as a GPU has followed it.
+  std::uint64_t spoiled;                  ///< The last operation that a mask spoiled.
+  std::uint64_t followed_ns;              ///< When a waiting thread last read the roster.
   alignas(128) Trail trail;
 
   /// Never waits. Returns the ticket, or GateOrder::kBusy.
   COMMD_HOST_DEVICE std::uint64_t obey(GateOrder order) {
+    if (order.action == GateOrder::kFollowRoster) return 0;
     if (order.action == GateOrder::kUnguard) return fetch_and(ticket, ~Ticket::kGuarded);
     if (order.action == GateOrder::kRestart) return restart(order.ticket);
     fetch_or(ticket, Ticket::kGuarded | (order.action == GateOrder::kGuard ? 0 : Ticket::kFailed));
@@ -92,6 +97,7 @@ struct Gate {
     fetch_add(exits, 0 - expected.entries());
     store_shared(completed, std::uint64_t{0});
     store_shared(unreceived, 0U);
+    store_shared(spoiled, std::uint64_t{0});
     trail.clear();
     // A hand-off occupies the gate before it takes a ticket, and may have seen the failure.
     fence_system();

@@ -8,11 +8,14 @@
 
 namespace commd {
 
-/// The host backend's barrier, zero at first. Waiters sleep on `phase`.
+/// How ranks meet on the host backend, zero at first.
 struct alignas(64) HostBarrier {
-  std::uint32_t arrivals;
-  std::uint32_t phase;
+  // A group uses those in the slot of its first member.
+  std::uint64_t reached[kMaxRanks];  ///< operation << 32 | barriers so far
+  std::uint32_t bell;                ///< Waiters sleep on this.
   std::uint32_t sleepers;
+  /// Whom each peer took for the members, written before its header.
+  RankSet views[kMaxRanks];
 };
 
 /// Which tokens a peer takes to pass between it and this rank, in a gather or a scatter. Most
@@ -60,7 +63,9 @@ struct Slot {
 
   /// The daemon's kernels keep their gate here, out of the workers' reach. Zero at first.
   Gate daemon_gate;
-  HostBarrier barrier;  ///< The group uses the one in the first slot of rank 0.
+  HostBarrier barrier;
+  /// In the first slot, zero at first: a peer no longer waits for this rank. See follow_roster().
+  std::uint32_t shut_out;
   alignas(256) Header headers[kMaxRanks];
   /// Steps so far of the blocks of one index; entry [block][rank] is that rank's count. See Ring.
   alignas(256) std::uint32_t steps[kMaxBlocks][kMaxRanks];
@@ -74,6 +79,16 @@ struct Slot {
 };
 static_assert(sizeof(Slot) <= Slot::kPayloadOffset);
 
+/// Counts for the metrics. Each rank has a word for the choices that it dropped because their
+/// expert was on no member, and then one for the tokens of each of its experts.
+struct ExpertLoads {
+  std::uint64_t words[kMaxRanks + kMaxExperts];
+
+  static COMMD_HOST_DEVICE constexpr int start(int rank, int first_expert) {
+    return rank + first_expert;
+  }
+};
+
 /// One rank's view of a buffer, as addresses in the launching process.
 struct Group {
   std::byte* slots = nullptr;  ///< Every rank's two slots, Slot::kStrideBytes apart.
@@ -82,6 +97,11 @@ struct Group {
   std::int64_t slot_bytes = 0;
   int rank = 0;
   int world_size = 1;
+  /// Whether the kernels follow the roster. The daemon does so for its own, in `outsiders`.
+  bool elastic = false;
+  RankSet outsiders = 0;
+  std::uint64_t* spoiled = nullptr;  ///< The worker's RankStatus::spoiled.
+  std::uint64_t* loads = nullptr;    ///< Optional; see ExpertLoads.
 
   static COMMD_HOST_DEVICE constexpr std::int64_t slot_offset(int rank, int parity) {
     return (2 * rank + parity) * Slot::kStrideBytes;

@@ -1,5 +1,6 @@
 #include "kernels/core/host_round.h"
 
+#include <bit>
 #include <chrono>
 #include <thread>
 
@@ -31,7 +32,7 @@ Visit::Visit(const Group& group, Signature signature, std::int64_t input_bytes,
   const Ticket ticket{fetch_add(gate_.ticket, Ticket::kOperation)};
   waiter_ = {group.rank, group.world_size, ticket.operation(),
              signature.after_rejections(ticket.rejections())};
-  admitted_ = !ticket.failed() && !group.status->aborted() &&
+  admitted_ = !ticket.failed() && !group.status->stops(group.rank) &&
               (!ticket.guarded() || may_pass_guard(*group.status, waiter_, reach_bytes));
   if (admitted_) gate_.trail.begin(waiter_.operation, waiter_.signature, input_bytes, now_ns());
 }
@@ -49,10 +50,11 @@ void count_rejection(const Group& group) {
 Round::Round(const Group& group, Signature signature, std::int64_t input_bytes,
              std::int64_t reach_bytes)
     : group_(group), visit_(group, signature, input_bytes, reach_bytes) {
+  ok_ = ok_ && has(group.rank);
   for (int peer = 0; ok_ && peer < group.world_size; ++peer) {
-    group.slot(peer, waiter_.operation)
-        .headers[group.rank]
-        .write(waiter_.operation, waiter_.signature);
+    if (!has(peer)) continue;
+    store_shared(slot(peer).barrier.views[group.rank], members_);
+    slot(peer).headers[group.rank].write(waiter_.operation, waiter_.signature);
   }
 }
 
@@ -66,27 +68,86 @@ bool Round::refuse(FaultKind kind, RankSet culprits, std::int64_t first, std::in
   return ok_ = false;
 }
 
+bool Round::spoil() {
+  spoiled_ = true;
+  return ok_ = false;
+}
+
+bool Round::pass_over() {
+  // Peers that gave up on the operation, or on this rank, may have overwritten what it has read.
+  if (ok_ && current_members() != members_) spoil();
+  if (!spoiled_) return false;
+  store_shared(*group_.spoiled, waiter_.operation);
+  // The next operation overwrites the slot that those who are left read in the last.
+  const std::uint64_t start_ns = now_ns();
+  Signature other{};
+  for (int peer = 0; peer < group_.world_size; ++peer) {
+    while (includes(current_members(), peer) && !Greetings{group_, operation()}(peer, other)) {
+      if (!may_wait(now_ns() - start_ns)) return false;
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+  }
+  return !group_.status->stops(group_.rank);
+}
+
+RankSet Round::current_members() const {
+  return first_ranks(group_.world_size) &
+         ~(group_.elastic ? group_.status->roster().outsiders() : group_.outsiders);
+}
+
+/// False if the roster has changed, or a peer began under another.
+bool Round::keeps_members() const {
+  Signature other{};
+  for (int peer = 0; group_.elastic && peer < group_.world_size; ++peer) {
+    if (has(peer) && Greetings{group_, operation()}(peer, other) &&
+        load_shared(slot(group_.rank).barrier.views[peer]) != members_)
+      return false;
+  }
+  return current_members() == members_;
+}
+
+bool Round::may_wait(std::uint64_t waited_ns) {
+  return may_keep_waiting(*group_.status, Reporter::kernel(group_.rank), waiter_, waited_ns,
+                          Greetings{group_, waiter_.operation});
+}
+
 bool Round::barrier() {
   if (!ok_) return false;
-  HostBarrier& barrier = group_.slot(0, 0).barrier;
-  const std::uint32_t phase = load_shared(barrier.phase);
-  if (++std::atomic_ref(barrier.arrivals) == static_cast<std::uint32_t>(group_.world_size)) {
-    store_shared(barrier.arrivals, 0U);
-    publish_change(barrier.phase, phase + 1, barrier.sleepers);
-  } else {
-    ok_ = wait_for_change(barrier.phase, phase, barrier.sleepers, [&](std::uint64_t waited_ns) {
-      return may_keep_waiting(*group_.status, Reporter::kernel(group_.rank), waiter_, waited_ns,
-                              Greetings{group_, waiter_.operation});
-    });
+  HostBarrier& barrier = slot(std::countr_zero(members_)).barrier;
+  const std::uint64_t wanted = waiter_.operation << 32 | ++barriers_;
+  const auto is_open = [&] {
+    for (int peer = 0; peer < group_.world_size; ++peer) {
+      // No rank is more than one barrier ahead.
+      if (has(peer) && std::atomic_ref(barrier.reached[peer]).load() - wanted > 1) return false;
+    }
+    return true;
+  };
+
+  store_before_loads(barrier.reached[group_.rank], wanted);
+  if (is_open()) ring(barrier.bell, barrier.sleepers);
+  // The bell may ring for ever for others, if this rank has been masked; or never, if one that died
+  // was the last to arrive.
+  constexpr std::uint64_t kLookIntervalNs = 5'000'000;
+  const std::uint64_t start_ns = now_ns();
+  for (std::uint64_t looked_ns = start_ns; ok_;) {
+    const std::uint32_t bell = load_shared(barrier.bell);
+    if (is_open()) break;
+    if (const std::uint64_t now = now_ns(); now - looked_ns >= kLookIntervalNs) {
+      looked_ns = now;
+      ok_ = keeps_members() ? may_wait(now - start_ns) : spoil();
+    } else {
+      wait_for_change(barrier.bell, bell, barrier.sleepers, [](std::uint64_t) { return false; });
+    }
   }
-  if (ok_ && !compared_) ok_ = compared_ = peers_agree();
+  if (ok_ && barriers_ == 1) ok_ = keeps_members() ? peers_agree() : spoil();
   return ok_;
 }
 
 bool Round::peers_agree() {
   for (int peer = 0; peer < group_.world_size; ++peer) {
     Signature other{};
-    if (Greetings{group_, waiter_.operation}(peer, other) && other == waiter_.signature) continue;
+    if (!has(peer) || (Greetings{group_, operation()}(peer, other) && other == waiter_.signature))
+      continue;
     group_.status->report(Reporter::kernel(group_.rank), waiter_.mismatch(peer, other));
     return false;
   }

@@ -41,6 +41,7 @@ bool may_keep_waiting(StatusPage& status, int reporter, const Waiter& waiter,
   if (status.aborted()) return false;
   const Fault fault = judge_wait(status, waiter, waited_ns, arrived);
   if (fault.kind != FaultKind::kNone) status.report(reporter, fault);
+  status.grant_wish(waiter.rank);
   return fault.kind == FaultKind::kNone;
 }
 
@@ -55,12 +56,21 @@ class Round {
   Round& operator=(const Round&) = delete;
 
   [[nodiscard]] bool ok() const { return ok_; }
+  [[nodiscard]] RankSet members() const { return members_; }
+  [[nodiscard]] bool has(int peer) const { return includes(members_, peer); }
   [[nodiscard]] std::byte* payload(int owner) const { return slot(owner).payload(); }
   [[nodiscard]] Slot& slot(int owner) const { return group_.slot(owner, waiter_.operation); }
   [[nodiscard]] std::uint64_t operation() const { return waiter_.operation; }
 
   /// Fails the operation for what this rank has found. Returns false.
   bool refuse(FaultKind kind, RankSet culprits, std::int64_t first = 0, std::int64_t second = 0);
+
+  /// Likewise, for a peer or a handle that has other members. The buffer does not fail.
+  bool spoil();
+
+  /// Ends an operation that may be spoiled: one in which a member dropped out. True if it was, and
+  /// the buffer goes on.
+  bool pass_over();
 
   /// Fails the operation if any rank has given up. One that has may have taken back what it showed.
   bool heed_others() { return ok_ = ok_ && !group_.status->aborted(); }
@@ -70,12 +80,17 @@ class Round {
 
  private:
   bool peers_agree();
+  [[nodiscard]] RankSet current_members() const;
+  [[nodiscard]] bool keeps_members() const;
+  bool may_wait(std::uint64_t waited_ns);
 
   Group group_;
   Visit visit_;
   const Waiter& waiter_ = visit_.waiter();
   bool ok_ = visit_.admitted();
-  bool compared_ = false;
+  RankSet members_ = current_members();
+  std::uint32_t barriers_ = 0;
+  bool spoiled_ = false;
 };
 
 }  // namespace commd::host

@@ -24,12 +24,25 @@ bool spin_on(const std::uint32_t& word, std::uint32_t seen) {
   return false;
 }
 
-void publish_change(std::uint32_t& word, std::uint32_t value, std::uint32_t& sleepers) {
-  // Both are sequentially consistent: either this sees the sleeper, or its futex sees the value.
-  std::atomic_ref(word).store(value);
-  if (std::atomic_ref(sleepers).load() != 0) {
+namespace {
+
+/// The change and this load are sequentially consistent: either this sees the sleeper, or its futex
+/// sees the value.
+void wake(std::uint32_t& word, std::uint32_t& sleepers) {
+  if (std::atomic_ref(sleepers).load() != 0)
     syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
-  }
+}
+
+}  // namespace
+
+void publish_change(std::uint32_t& word, std::uint32_t value, std::uint32_t& sleepers) {
+  std::atomic_ref(word).store(value);
+  wake(word, sleepers);
+}
+
+void ring(std::uint32_t& word, std::uint32_t& sleepers) {
+  ++std::atomic_ref(word);
+  wake(word, sleepers);
 }
 
 }  // namespace commd::host

@@ -15,7 +15,7 @@ void sleep_on(const std::uint32_t& word, std::uint32_t seen, std::chrono::nanose
 bool spin_on(const std::uint32_t& word, std::uint32_t seen);
 
 /// Waits until `word` differs from `seen`. False if `patient(waited_ns)` says to stop first.
-/// The word must change through publish_change().
+/// The word must change through publish_change() or ring().
 template <class Patient>
 bool wait_for_change(const std::uint32_t& word, std::uint32_t seen, std::uint32_t& sleepers,
                      Patient patient) {
@@ -34,5 +34,7 @@ bool wait_for_change(const std::uint32_t& word, std::uint32_t seen, std::uint32_
 }
 
 void publish_change(std::uint32_t& word, std::uint32_t value, std::uint32_t& sleepers);
+/// The same for a word that several may change at once, and whose value means nothing.
+void ring(std::uint32_t& word, std::uint32_t& sleepers);
 
 }  // namespace commd::host

@@ -7,7 +7,7 @@
 #include "kernels/core/dependent_launch.cuh"
 #include "kernels/core/group.h"
 #include "kernels/core/packet.cuh"
-#include "kernels/core/wait.cuh"
+#include "kernels/core/roster.cuh"
 
 namespace commd::gpu {
 
@@ -39,13 +39,15 @@ __device__ inline void take_turn(const RoundArgs& args) {
   if (args.release == Release::kAtStart) release_later_kernels();
 }
 
-class Round {
+/// With `kRoster`, some ranks may be no members; see roster.cuh.
+template <bool kRoster>
+class BasicRound {
  public:
   /// A badge counts 1 in its low bits and names its launch in the rest.
   static constexpr std::uint64_t kBadgeCountMask = 0xFFFF;
 
   /// The whole block enters together.
-  __device__ explicit Round(const RoundArgs& args, Half half = Half::kWhole) : args_(args) {
+  __device__ explicit BasicRound(const RoundArgs& args, Half half = Half::kWhole) : args_(args) {
     if (thread() == 0) half == Half::kReceive ? resume(args) : announce(args);
     __syncthreads();
     const Ticket ticket = state().ticket;
@@ -57,6 +59,11 @@ class Round {
   static __device__ unsigned block() { return blockIdx.y * gridDim.x + blockIdx.x; }
   [[nodiscard]] __device__ int rank() const { return args_.group.rank; }
   [[nodiscard]] __device__ int world_size() const { return args_.group.world_size; }
+  [[nodiscard]] static __device__ RankSet members() { return state().members; }
+  /// `peer` is below 32.
+  [[nodiscard]] __device__ bool has(int peer) const {
+    return kRoster ? includes(members(), peer) : peer < world_size();
+  }
   /// This thread's view. It is the block's only after the constructor and sync().
   [[nodiscard]] __device__ bool ok() const { return !failed_; }
 
@@ -75,7 +82,7 @@ class Round {
     const Waiter self = waiter(args_);
     if (is_envoy()) {
       slot(static_cast<int>(threadIdx.x)).headers[rank()].write(self.operation, self.signature);
-    } else {
+    } else if (!kRoster || thread() == rank()) {
       args_.group.gate->trail.begin(self.operation, self.signature, args_.input_bytes, now_ns());
       state().greeted = true;
     }
@@ -101,7 +108,7 @@ class Round {
     Signature other{};
     const bool arrived = (has_glanced_ && glanced_.is_of(self.operation, other)) ||
                          spin_until([&] { return header.read(self.operation, other); },
-                                    [this](unsigned) { return judge(args_); });
+                                    [this](unsigned) { return keeps_members() && judge(args_); });
     if (arrived && other == self.signature) return;
     if (arrived) raise_mismatch(args_, other.shape, other.call);
     failed_ = true;
@@ -114,13 +121,14 @@ class Round {
     const auto patient = [this](unsigned polls) {
       constexpr unsigned kPollsPerLook = 1 << 15;
       const Group& group = args_.group;
-      if (failed_ || has_failed(*group.gate)) return false;
+      if (failed_ || has_failed(*group.gate) || !keeps_members()) return false;
       if (polls % kPollsPerLook != 0) return true;
       const std::uint64_t since_ns = start_ns();
       const auto waited_ns = static_cast<std::int64_t>(now_ns() - since_ns);
-      return !group.status->aborted() &&
-             waited_ns <
-                 static_cast<std::int64_t>(load_shared(group.status->ranks[rank()].timeout_ns));
+      const std::uint64_t patience_ns = kRoster
+                                            ? group.status->patience_ns(rank())
+                                            : load_shared(group.status->ranks[rank()].timeout_ns);
+      return !group.status->aborted() && waited_ns < static_cast<std::int64_t>(patience_ns);
     };
     const auto poll = [&] {
       if (glances_) glance_at_peers();
@@ -136,19 +144,49 @@ class Round {
     failed_ = true;
   }
 
+  /// Likewise, for a peer or a handle that has other members. The buffer does not fail.
+  __device__ void spoil() {
+    mark_spoiled(args_.group, operation());
+    failed_ = true;
+  }
+
   /// Takes on the failure of any block of this rank. If there is none, every block that fails later
   /// sees what this block wrote before its last sync().
   __device__ void heed_others() {
+    const Group& group = args_.group;
+    if (kRoster && group.elastic) {
+      fence_system();
+      const bool spoiled = load_shared(group.gate->spoiled) == operation();
+      const bool shut_out = load_shared(group.slot(rank(), 0).shut_out) != 0;
+      failed_ = has_failed(*group.gate) || failed_ || spoiled || shut_out;
+      return;
+    }
     __threadfence();
-    failed_ = failed_ || has_failed(*args_.group.gate);
+    failed_ = failed_ || has_failed(*group.gate);
   }
 
   /// The other side of heed_others(), for a block that has failed and will poison shared outputs.
-  __device__ void tell_others() {
+  /// True if the operation is only spoiled, and then pass_over() must follow.
+  __device__ bool tell_others() {
     if (thread() == 0) {
-      raise_stall(args_);
+      state().spoiled = !state().ticket.failed() && !has_failed(*args_.group.gate) &&
+                        is_spoiled(args_.group, operation(), members());
+      if (!state().spoiled) raise_stall(args_);
       __threadfence();
     }
+    sync();
+    return state().spoiled;
+  }
+
+  /// Ends a spoiled operation. It must still hear from those who are left, since the next one
+  /// overwrites the slot that they read in the last.
+  __device__ void pass_over(Half half) {
+    failed_ = false;
+    if (thread() == 0) {
+      store_shared(*args_.group.spoiled, operation());
+      state().greeted = false;
+    }
+    if (half != Half::kSend && is_envoy()) failed_ = !outwait(args_);
     sync();
   }
 
@@ -204,6 +242,8 @@ class Round {
     Ticket ticket;
     std::uint64_t start_ns;
     bool greeted;
+    bool spoiled;
+    RankSet members;
   };
 
   static __device__ State& state() {
@@ -221,7 +261,14 @@ class Round {
 
   /// Thread p speaks to rank p.
   [[nodiscard]] __device__ bool is_envoy() const {
-    return thread() < world_size() && thread() != rank();
+    return thread() < world_size() && thread() != rank() && has(static_cast<int>(thread()));
+  }
+
+  /// For a wait that lasts.
+  [[nodiscard]] __device__ bool keeps_members() const {
+    if (!kRoster || !args_.group.elastic) return true;
+    look_at_roster(args_);
+    return !is_spoiled(args_.group, operation(), members());
   }
 
   static __device__ Waiter waiter(const RoundArgs& args) {
@@ -234,8 +281,7 @@ class Round {
     Gate& gate = *args.group.gate;
     const Ticket ticket{fetch_add(gate.ticket, share())};
     const std::uint64_t inside = fetch_add(gate.occupants, args.badge);
-    state() = {ticket, 0, false};
-    admit(args, ticket, inside);
+    admit(args, ticket, inside, false);
   }
 
   /// This takes no ticket, so it shows itself and then reads the gate. Gate::obey() does the
@@ -245,13 +291,20 @@ class Round {
     const std::uint64_t inside = fetch_add(gate.occupants, args.badge);
     __threadfence();
     const Ticket ticket{load_shared(gate.ticket) - Ticket::kOperation};
-    state() = {ticket, 0, block() == 0};
-    admit(args, ticket, inside);
+    admit(args, ticket, inside, block() == 0);
   }
 
-  static __device__ void admit(const RoundArgs& args, Ticket ticket, std::uint64_t inside) {
+  static __device__ void admit(const RoundArgs& args, Ticket ticket, std::uint64_t inside,
+                               bool greeted) {
+    const RankSet members = kRoster ? read_members(args.group) : 0;
+    state().ticket = ticket;
+    state().start_ns = 0;
+    state().greeted = greeted;
     const bool overlaps = inside != (inside & kBadgeCountMask) * args.badge;
+    if constexpr (kRoster) state().members = members;
     if (overlaps || ticket.guarded()) examine(args, overlaps);
+    if (kRoster && !includes(state().members, args.group.rank))
+      state().ticket.bits |= Ticket::kFailed;
   }
 
   // The rare paths stay out of line, so that they cost the hot loops no registers.
@@ -261,11 +314,35 @@ class Round {
     if (overlaps) {
       raise_fault(*group.gate, *group.status, group.rank,
                   waiter(args).fault(FaultKind::kConcurrentUse, only(group.rank)));
-    } else if (state().ticket.failed() ||
-               may_pass_guard(*group.gate, *group.status, waiter(args), args.reach_bytes)) {
+    } else if (state().ticket.failed()) {
+      return;
+    } else if (may_pass_guard(*group.gate, *group.status, waiter(args), args.reach_bytes)) {
+      if (!kRoster || !group.elastic) return;
+      // The memory of a rank that has gone may have been unmapped meanwhile.
+      follow_roster(group);
+      state().members = read_members(group);
       return;
     }
     state().ticket.bits |= Ticket::kFailed;
+  }
+
+  static __device__ __noinline__ void look_at_roster(const RoundArgs& args) {
+    if (takes_look(args.group.gate->followed_ns, start_ns())) follow_roster(args.group);
+  }
+
+  /// Waits until this thread's peer has begun the operation, or is no member.
+  static __device__ __noinline__ bool outwait(const RoundArgs& args) {
+    const Group& group = args.group;
+    const auto peer = static_cast<int>(thread());
+    Signature other{};
+    return spin_until(
+        [&] {
+          return Greetings{group, operation()}(peer, other) || !includes(read_members(group), peer);
+        },
+        [&](unsigned) {
+          if (group.elastic) look_at_roster(args);
+          return judge(args);
+        });
   }
 
   static __device__ __noinline__ void raise_mismatch(const RoundArgs& args, std::uint64_t shape,
@@ -319,5 +396,7 @@ class Round {
   bool has_glanced_ = false;
   Header glanced_{};
 };
+
+using Round = BasicRound<false>;
 
 }  // namespace commd::gpu

@@ -18,6 +18,8 @@ enum class OpKind : std::uint8_t {
   kDispatch,
   kCombine,
   kCountRows,    ///< A dispatch that stops once the counts are known.
+  kBalance,      ///< Plans a dispatch that gives every rank as many rows.
+  kPrefetch,     ///< Copies the weights of experts that such a plan lends to the rank.
   kCountTokens,  ///< Local, and so never numbered or posted.
 };
 

@@ -16,8 +16,27 @@ namespace commd {
 using RankSet = std::uint32_t;
 
 COMMD_HOST_DEVICE constexpr RankSet only(int rank) { return RankSet{1} << rank; }
-constexpr RankSet first_ranks(int count) { return only(count) - 1; }
-constexpr bool includes(RankSet ranks, int rank) { return (ranks & only(rank)) != 0; }
+COMMD_HOST_DEVICE constexpr RankSet first_ranks(int count) { return only(count) - 1; }
+COMMD_HOST_DEVICE constexpr bool includes(RankSet ranks, int rank) {
+  return (ranks & only(rank)) != 0;
+}
+
+/// Who takes part in an elastic buffer's operations. Until the next reset, ranks only drop out.
+struct Roster {
+  std::uint64_t bits = 0;
+
+  static Roster of(std::uint32_t version, RankSet outsiders) {
+    return {std::uint64_t{version} << 32 | outsiders};
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE std::uint32_t version() const { return bits >> 32; }
+  [[nodiscard]] COMMD_HOST_DEVICE RankSet outsiders() const {
+    return bits & first_ranks(kMaxRanks);
+  }
+  /// Stands for the wish to mask `ranks`, which lapses when the roster changes.
+  [[nodiscard]] COMMD_HOST_DEVICE std::uint32_t wish(RankSet ranks) const {
+    return version() << kMaxRanks | ranks;
+  }
+};
 
 enum class FaultKind : std::uint32_t {  // NOLINT(performance-enum-size): a shared layout
   kNone,
@@ -44,9 +63,11 @@ enum class FaultKind : std::uint32_t {  // NOLINT(performance-enum-size): a shar
   kBadRow,        ///< A token, and the expert row that its map names.
   kOtherCounts,   ///< A peer's TokenClaim is not what this rank expects.
   kOtherChoice,   ///< A token, and an id that a combine has for it but its dispatch did not.
+  kOtherWeights,  ///< A peer has its expert weights elsewhere in its arena.
+  kMasked,        ///< The rank itself is no longer a member. This fails no other.
 };
 
-inline constexpr FaultKind kLastFaultKind = FaultKind::kOtherChoice;
+inline constexpr FaultKind kLastFaultKind = FaultKind::kOtherWeights;
 
 struct Fault {
   FaultKind kind = FaultKind::kNone;
@@ -84,10 +105,13 @@ struct alignas(64) RankStatus {
   /// launch, is there. 0 if the buffer is suspended.
   std::int64_t usable_bytes;
   std::uint32_t knocked;      ///< Such a launch sets this before it reads `usable_bytes`.
+  std::uint32_t forsaken;     ///< A Roster::wish(), for a CPU to carry out.
   std::uint64_t gate_answer;  ///< From Gate::obey().
   /// How much this rank has mapped of each slot and arena. A graph knows only its day's sizes.
   std::int64_t mapped_slot_bytes;
   std::int64_t mapped_arena_bytes;
+  RankSet mapped_ranks;   ///< Whose slots those are.
+  std::uint64_t spoiled;  ///< The last operation that a mask spoiled, until that is reported.
 };
 
 inline constexpr std::uint64_t kLateAfterNs = 10'000'000'000;
@@ -101,16 +125,62 @@ struct Reporter {
 };
 
 struct StatusPage {
+  /// What masking a rank at the deadline may add to a wait.
+  static constexpr std::uint64_t kMaskingNs = 2'000'000'000;
+
   std::uint32_t abort;  ///< 0, or 1 + the Reporter whose fault failed the buffer.
   RankSet departed;     ///< Ranks that finished their operations and closed.
+  std::uint64_t roster_bits;
+  std::uint32_t masks_lost;  ///< Not 0 if a rank that dies, closes or meets the deadline is masked.
   RankStatus ranks[kMaxRanks];
   Fault faults[Reporter::kCount];
 
   [[nodiscard]] COMMD_HOST_DEVICE bool aborted() const { return load_shared(abort) != 0; }
+  [[nodiscard]] COMMD_HOST_DEVICE Roster roster() const { return {load_shared(roster_bits)}; }
+  [[nodiscard]] COMMD_HOST_DEVICE bool has_masked(int rank) const {
+    return includes(roster().outsiders(), rank);
+  }
+  /// Whether no operation of `rank` can succeed.
+  [[nodiscard]] COMMD_HOST_DEVICE bool stops(int rank) const {
+    return aborted() || has_masked(rank);
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE std::uint64_t patience_ns(int rank) const {
+    return load_shared(ranks[rank].timeout_ns) + (load_shared(masks_lost) != 0 ? kMaskingNs : 0);
+  }
+
+  /// False, with no change, if no member would be left. Only CPUs change the roster.
+  bool mask(RankSet masked, int world_size) {
+    for (Roster seen = roster();; seen = roster()) {
+      if ((masked & ~seen.outsiders()) == 0) return true;
+      if ((first_ranks(world_size) & ~seen.outsiders() & ~masked) == 0) return false;
+      if (mask_from(seen, masked)) return true;
+    }
+  }
+  bool mask_from(Roster seen, RankSet masked) {
+    return compare_and_swap(roster_bits, seen.bits,
+                            Roster::of(seen.version() + 1, seen.outsiders() | masked).bits);
+  }
+
+  /// Masks the ranks that `rank` has given up waiting for, if it is still a member.
+  void grant_wish(int rank) {
+    const Roster seen = roster();
+    const std::uint32_t wish = load_shared(ranks[rank].forsaken);
+    const RankSet masked = wish & first_ranks(kMaxRanks) & ~seen.outsiders() & ~only(rank);
+    if (masked != 0 && wish == seen.wish(masked) && !includes(seen.outsiders(), rank))
+      mask_from(seen, masked);
+  }
+
+  /// For ranks that have died: masks them if `may_mask`, or else fails the buffer.
+  void lose(int reporter, RankSet lost, int world_size, bool may_mask) {
+    lost &= ~roster().outsiders();
+    if (lost != 0 && !(may_mask && mask(lost, world_size)))
+      report(reporter, {FaultKind::kRankLost, lost});
+  }
 
   /// The first fault is the cause, so later ones are dropped. Two that race are both first-hand.
+  /// A rank that has been masked can no longer fail the others.
   COMMD_HOST_DEVICE void report(int reporter, const Fault& fault) {
-    if (aborted()) return;
+    if (aborted() || (reporter != Reporter::kDaemon && has_masked(reporter % kMaxRanks))) return;
     copy_fault(faults[reporter], fault);
     fence_system();
     store_shared(abort, static_cast<std::uint32_t>(reporter + 1));

@@ -36,7 +36,7 @@ std::string_view name_of(OpKind kind) {
   return pick(kind,
               {"all_reduce", "all_reduce_rmsnorm", "barrier", "all_reduce_sandwich", "all_gather",
                "all_gather_sandwich", "reduce_scatter", "dispatch", "combine", "count_rows",
-               "count_tokens"},
+               "balance", "prefetch", "count_tokens"},
               "an unknown operation");
 }
 

@@ -35,6 +35,9 @@ COMMD_HOST_DEVICE Fault judge_wait(StatusPage& status, const Waiter& waiter,
   // A peer leaves or rejects a call only after its earlier operations are complete. So read those
   // first: if it then still has not arrived, it never will.
   const RankSet departed = load_shared(status.departed);
+  const Roster roster = status.roster();
+  if (includes(roster.outsiders(), waiter.rank))
+    return waiter.fault(FaultKind::kMasked, only(waiter.rank));
   RankSet rejected = 0;
   COMMD_NO_UNROLL
   for (int peer = 0; peer < waiter.world_size; ++peer) {
@@ -48,7 +51,7 @@ COMMD_HOST_DEVICE Fault judge_wait(StatusPage& status, const Waiter& waiter,
   RankSet missing = 0;
   COMMD_NO_UNROLL
   for (int peer = 0; peer < waiter.world_size; ++peer) {
-    if (peer == waiter.rank) continue;
+    if (peer == waiter.rank || includes(roster.outsiders(), peer)) continue;
     Signature other = waiter.signature;
     if (!arrived(peer, other)) {
       missing |= only(peer);
@@ -57,12 +60,16 @@ COMMD_HOST_DEVICE Fault judge_wait(StatusPage& status, const Waiter& waiter,
     }
   }
   if ((missing & rejected) != 0) return waiter.fault(FaultKind::kRejected, missing & rejected);
-  if ((missing & departed) != 0) return waiter.fault(FaultKind::kRankLeft, missing & departed);
+  const bool masks = load_shared(status.masks_lost) != 0;
+  if ((missing & departed) != 0 && !masks)
+    return waiter.fault(FaultKind::kRankLeft, missing & departed);
 
   RankStatus& own = status.ranks[waiter.rank];
   if (waited_ns >= kLateAfterNs) store_shared(own.late, (waiter.operation << 16) | missing);
   const std::uint64_t timeout_ns = load_shared(own.timeout_ns);
-  if (waited_ns < timeout_ns) return {};
+  const RankSet forsaken = waited_ns < timeout_ns ? missing & departed : missing;
+  if (masks && forsaken != 0) store_shared(own.forsaken, roster.wish(forsaken));
+  if (waited_ns < status.patience_ns(waiter.rank)) return {};
   Fault timeout = waiter.fault(FaultKind::kTimeout, missing);
   timeout.timeout_ns = timeout_ns;
   return timeout;

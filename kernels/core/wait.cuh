@@ -53,24 +53,27 @@ __device__ inline bool alternate_halves(Gate& gate, Half half) {
          (half == Half::kReceive);
 }
 
-/// Whether a wait that began at `start_ns` may go on. Of all the threads that ask, one in each
-/// interval reads the status page; the others learn its verdict from the gate.
+/// Whether it is this thread's turn to read the status page, in a wait that began at `start_ns`. Of
+/// all the threads that ask, one in each interval does.
+__device__ inline bool takes_look(std::uint64_t& looked_ns, std::uint64_t start_ns) {
+  constexpr std::int64_t kLookIntervalNs = 500'000;
+  const std::uint64_t last_ns = load_shared(looked_ns);
+  const std::uint64_t now = now_ns();
+  return static_cast<std::int64_t>(now - start_ns) >= kLookIntervalNs &&
+         now - last_ns >= kLookIntervalNs && compare_and_swap(looked_ns, last_ns, now);
+}
+
+/// Whether that wait may go on. Threads that take no look learn the verdict from the gate.
 template <class Arrived>
 __device__ bool may_keep_waiting(Gate& gate, StatusPage& status, const Waiter& waiter,
                                  std::uint64_t start_ns, Arrived arrived) {
-  constexpr std::int64_t kLookIntervalNs = 500'000;
   if (has_failed(gate)) return false;
-  const std::uint64_t looked_ns = load_shared(gate.looked_ns);
-  const std::uint64_t now = now_ns();
-  const auto waited_ns = static_cast<std::int64_t>(now - start_ns);
-  if (waited_ns < kLookIntervalNs || now - looked_ns < kLookIntervalNs) return true;
-  if (!compare_and_swap(gate.looked_ns, looked_ns, now)) return true;
-
+  if (!takes_look(gate.looked_ns, start_ns)) return true;
   if (status.aborted()) {
     mark_failed(gate);
     return false;
   }
-  const Fault fault = judge_wait(status, waiter, waited_ns, arrived);
+  const Fault fault = judge_wait(status, waiter, now_ns() - start_ns, arrived);
   if (fault.kind == FaultKind::kNone) return true;
   raise_fault(gate, status, waiter.rank, fault);
   return false;

@@ -24,7 +24,7 @@ class Combine {
         own_waves_(plan_.wave_tokens.ceiling(most_tokens_)) {}
 
   __device__ __forceinline__ bool send() {
-    Round& round = link_.round();
+    MoeRound& round = link_.round();
     write_tables();
     const bool given = op_.weighting == Weighting::kGiven;
     const int waves = min(own_waves_, plan_.first_waves);
@@ -42,11 +42,11 @@ class Combine {
   }
 
   __device__ __forceinline__ void receive() {
-    Round& round = link_.round();
+    MoeRound& round = link_.round();
     if (!hear_peers()) return;
     const unsigned in_place =
-        __ballot_sync(kAllLanes, lane() < op_.world_size && Link::source(lane()).is_in_place());
-    const bool paced = __popc(in_place) < op_.world_size;
+        __ballot_sync(kAllLanes, round.has(lane()) && Link::source(lane()).is_in_place());
+    const bool paced = in_place != MoeRound::members();
     const Divisor wave_tokens = paced ? plan_.wave_tokens : plan_.in_place_wave_tokens;
     wave_tokens_ = wave_tokens.value;
     link_.stream(*this, wave_tokens.ceiling(most_tokens()), own_waves_, paced);
@@ -65,7 +65,7 @@ class Combine {
       const int index = wave * plan_.wave_tokens.value + plan_.ranks.quotient(entry);
       const Chunk chunk = chunk_of(peer);
       Share share{-1};
-      if (index < chunk.count && lane() < op_.top_k)
+      if (index < chunk.count && lane() < op_.top_k && link_.round().has(peer))
         share = read_share(op_, plan_, link_.round().slot(peer), peer, chunk.first + index, lane());
       if (share.row >= op_.rows) refuse(op_.rank);
       const unsigned present = __ballot_sync(kAllLanes, share.row >= 0);
@@ -118,7 +118,7 @@ class Combine {
 #pragma unroll 1
     for (int entry = kEnvoy - 1 - warp(); entry >= 0 && entry < tokens_in(wave); entry += kEnvoy) {
       const std::byte* part = nullptr;
-      if (lane() < op_.world_size &&
+      if (link_.round().has(lane()) &&
           !Link::source(lane()).find_part(wave * wave_tokens_ + entry, plan_.record_bytes, part))
         refuse(lane());
       const unsigned present = __ballot_sync(kAllLanes, part != nullptr);
@@ -139,7 +139,7 @@ class Combine {
     if (left <= 0) return;
     const int count = planned.counts[entry];
     const std::int64_t offset =
-        std::int64_t{Link::source(0).chunk.first + wave * wave_tokens_ + entry} *
+        std::int64_t{Link::source(op_.rank).chunk.first + wave * wave_tokens_ + entry} *
             plan_.input_bytes +
         at;
     const bool has_bias =
@@ -199,7 +199,7 @@ class Combine {
 
   /// Of this rank's own.
   [[nodiscard]] __device__ int tokens_in(int wave) const {
-    return min(max(Link::source(0).chunk.count - wave * wave_tokens_, 0), wave_tokens_);
+    return min(max(Link::source(op_.rank).chunk.count - wave * wave_tokens_, 0), wave_tokens_);
   }
 
   __device__ void refuse(int peer) const {

@@ -2,9 +2,11 @@
 
 #include <array>
 
+#include "kernels/moe/balance.cuh"
 #include "kernels/moe/combine.cuh"
 #include "kernels/moe/cuda.h"
 #include "kernels/moe/dispatch.cuh"
+#include "kernels/moe/prefetch.cuh"
 
 namespace commd::gpu {
 namespace {
@@ -14,7 +16,7 @@ __device__ void poison_outputs(const MoeArgs& args) {
 #pragma unroll 1
   for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand) {
     fill_bytes(args.op.at[operand], args.plan.poisoned_bytes[operand - MoeOp::kOutput],
-               MoeOp::poison(operand), threadIdx.x, kMoeThreads);
+               args.op.poison(operand), threadIdx.x, kMoeThreads);
   }
 }
 
@@ -23,19 +25,24 @@ __global__ void __launch_bounds__(kMoeThreads, 1) exchange(const __grid_constant
   take_turn(args.round);
   Link::prepare(args);
   Operation::prepare(args);
-  Round round(args.round, args.half);
+  MoeRound round(args.round, args.half);
   if (round.ok()) {
     Link link(args, round);
     Operation operation(args, link);
-    link.begin();
-    if ((args.half == Half::kReceive || operation.send()) && args.half != Half::kSend)
+    if (link.begin() && (args.half == Half::kReceive || operation.send()) &&
+        args.half != Half::kSend)
       operation.receive();
     if (round.sync() && threadIdx.x == 0) round.heed_others();
     if (!round.sync() && args.plan.is_in_place()) link.withdraw();
   }
   if (!round.ok()) {
-    round.tell_others();
+    const bool spoiled = round.tell_others();
     poison_outputs(args);
+    if (spoiled) {
+      round.sync();
+      if (threadIdx.x == 0) mark_handle_spoiled(args.op);
+      round.pass_over(args.half);
+    }
   }
   round.leave(args.half);
 }
@@ -73,6 +80,8 @@ constexpr std::array kDispatches{
     exchange<Dispatch<WholePackets, FixedWire<Quantisation::kFp8Block>>>,
     exchange<Dispatch<AnyBytes, AnyWire>>};
 
+constexpr std::array kLending{exchange<Balance>, exchange<Prefetch>};
+
 /// This may differ between ranks, so it picks the kernel but never changes the plan.
 bool has_whole_packets(const MoeOp& op) {
   auto bits = static_cast<std::uintptr_t>(op.input_bytes(0) | op.output_bytes(0));
@@ -83,6 +92,7 @@ bool has_whole_packets(const MoeOp& op) {
 }
 
 auto kernel_for(const MoeOp& op) {
+  if (op.kind >= OpKind::kBalance) return kLending[op.kind == OpKind::kBalance ? 0 : 1];
   const bool whole = has_whole_packets(op);
   if (op.kind == OpKind::kCombine)
     return (whole ? kCombines<WholePackets> : kCombines<AnyBytes>).at(static_cast<int>(op.dtype));
@@ -96,6 +106,7 @@ auto kernel_for(const MoeOp& op) {
 
 bool load_moe_kernels() {
   load_kernel(reinterpret_cast<const void*>(count_tokens));
+  load_kernels(kLending);
   load_kernels(kCombines<AnyBytes>);
   load_kernels(kCombines<WholePackets>);
   return load_kernels(kDispatches);

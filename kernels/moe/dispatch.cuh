@@ -23,7 +23,7 @@ class Dispatch {
         own_(op_.tokens, block(), plan_.blocks, plan_.offer.ring_tokens) {}
 
   __device__ __forceinline__ bool send() {
-    Round& round = link_.round();
+    MoeRound& round = link_.round();
     placing_.count(own_);
     const bool scans = needs_largest();
     if (scans) {
@@ -101,8 +101,10 @@ class Dispatch {
           i < count ? placing_.place_token(peer, source.chunk.first + first + i, targets) : 0;
       if (lane() != 0) continue;
       planned.tokens[i * op_.world_size + turn] = {
-          static_cast<int>(source.rows - args_.round.group.slots +
-                           std::int64_t{source.chunk.place(first + i)} * plan_.record_bytes),
+          rows == 0
+              ? 0
+              : static_cast<int>(source.rows - args_.round.group.slots +
+                                 std::int64_t{source.chunk.place(first + i)} * plan_.record_bytes),
           static_cast<std::int16_t>(targets - planned.targets), static_cast<std::int16_t>(rows)};
     }
   }

@@ -21,7 +21,8 @@ inline constexpr int kMaxCounts = kMaxExperts + 2 * kMaxRanks;
 struct Offer {
   std::uint32_t planes;      ///< Stands for the widths of the planes.
   std::uint32_t stamp;       ///< Of the handle that the call was given.
-  std::uint32_t new_stamp;   ///< All ranks give a new handle that of rank 0's first block.
+  std::uint32_t new_stamp;   ///< All ranks give a new handle that of the first member's.
+  RankSet members;           ///< Whom the block takes to be in the operation.
   std::int32_t tokens;       ///< The rank's own.
   std::int32_t ring_tokens;  ///< How many a block goes round. 0 if the rows are in the arena.
   std::int32_t arena_rows;
@@ -38,15 +39,11 @@ struct alignas(64) Signal {
   std::uint64_t pulled;
 
   [[nodiscard]] COMMD_HOST_DEVICE Offer read_offer() const {
-    return {load_shared(offer.planes),
-            load_shared(offer.stamp),
-            load_shared(offer.new_stamp),
-            load_shared(offer.tokens),
-            load_shared(offer.ring_tokens),
-            load_shared(offer.arena_rows),
-            0,
-            load_shared(offer.table_offset),
-            load_shared(offer.rows_offset)};
+    return {load_shared(offer.planes),       load_shared(offer.stamp),
+            load_shared(offer.new_stamp),    load_shared(offer.members),
+            load_shared(offer.tokens),       load_shared(offer.ring_tokens),
+            load_shared(offer.arena_rows),   0,
+            load_shared(offer.table_offset), load_shared(offer.rows_offset)};
   }
 };
 
@@ -72,9 +69,11 @@ struct alignas(8) Choice {
 struct MoeSlot {
   Slot common;
   alignas(256) Signal signals[kMaxMoeBlocks][kMaxRanks];
-  /// [source][block][column]: tokens for this rank, and then for each of its experts.
+  /// [source][block][column]: tokens for this rank, and then for each of its experts. A source has
+  /// the same part in every operation, since one that has been masked may write late.
   std::int32_t counts[kMaxMoeBlocks * kMaxCounts];
 };
+static_assert(sizeof(Signal) == 64);
 inline constexpr std::int64_t kMoeTablesOffset = 3 * kMiB / 2;
 static_assert(sizeof(MoeSlot) <= kMoeTablesOffset);
 

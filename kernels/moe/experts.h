@@ -29,6 +29,17 @@ struct ExpertRanges {
   }
 };
 
+/// A balanced dispatch is a grouped one, to groups that stand in for experts. A rank borrows from
+/// only one other. So it has groups for the experts of two ranks, in rank order, and then for its
+/// slots.
+struct BalancedGroups {
+  int most;  ///< ExpertRanges::most()
+  int slots;
+
+  [[nodiscard]] COMMD_HOST_DEVICE int first_slot() const { return 2 * most; }
+  [[nodiscard]] COMMD_HOST_DEVICE int each() const { return first_slot() + slots; }
+};
+
 /// A caller's expert ids, which may be anything and may change while they are read.
 struct ExpertIds {
   static constexpr int kNone = -1;
@@ -42,8 +53,15 @@ struct ExpertIds {
 
   /// Gives an expert, kNone or kBad. `seen` is the id as the caller gave it.
   COMMD_HOST_DEVICE int read(int index, std::int64_t& seen) const {
-    seen = wide ? load_shared(reinterpret_cast<const std::int64_t*>(ids)[index])
+    return place(seen = load(index));
+  }
+
+  // Its two steps.
+  [[nodiscard]] COMMD_HOST_DEVICE std::int64_t load(int index) const {
+    return wide ? load_shared(reinterpret_cast<const std::int64_t*>(ids)[index])
                 : load_shared(reinterpret_cast<const std::int32_t*>(ids)[index]);
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE int place(std::int64_t seen) const {
     if (seen == kNone) return kNone;
     std::int64_t expert = seen;
     if (placement != nullptr) {

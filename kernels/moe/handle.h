@@ -11,9 +11,13 @@
 namespace commd {
 
 struct HandleHead {
-  std::uint32_t stamp;  ///< Names the dispatch, alike on all ranks. 0 unless it succeeded.
-  std::uint32_t seal;   ///< Stands for the shape that the tables have.
-  std::int32_t rows;    ///< In use. With Layout::kGrouped, padding included.
+  /// As `members`: the dispatch was spoiled, and so is whatever uses its handle.
+  static constexpr std::uint32_t kSpoiled = 0xA5A5FFFF;
+
+  std::uint32_t stamp;    ///< Names the dispatch, alike on all ranks. 0 unless it succeeded.
+  std::uint32_t seal;     ///< Stands for the shape that the tables have.
+  std::int32_t rows;      ///< In use. With Layout::kGrouped, padding included.
+  std::uint32_t members;  ///< The ranks that took part, a bit each.
   std::int32_t rank_rows[kMaxRanks];    ///< Tokens received from each rank.
   std::int32_t rank_tokens[kMaxRanks];  ///< Tokens that each rank had.
 

@@ -4,46 +4,62 @@
 
 #include "kernels/core/host_formats.h"
 #include "kernels/moe/host_link.h"
+#include "kernels/moe/outputs.h"
 
 namespace commd::host {
 
+bool Link::read_expert(int index, int& expert) const {
+  std::int64_t seen = 0;
+  expert = if_present(op, plan, group, round.members(), plan.ids.read(index, seen));
+  return expert != ExpertIds::kBad ||
+         round.refuse(FaultKind::kBadExpert, only(op.rank), index / op.top_k, seen);
+}
+
 bool Link::trade_offers() {
-  const std::uint32_t new_stamp = HandleHead::make_stamp(round.operation(), now_ns());
+  const std::uint32_t own_stamp = HandleHead::make_stamp(round.operation(), now_ns());
   for (int peer = 0; round.ok() && peer < op.world_size; ++peer) {
+    if (!round.has(peer)) continue;
     Offer offer = plan.offer_to(peer);
-    offer.stamp = stamp;
-    offer.new_stamp = new_stamp;
+    offer.stamp = handle.stamp;
+    offer.new_stamp = own_stamp;
+    offer.members = round.members();
     in_slot<MoeSlot>(peer, 0)->signals[0][op.rank].offer = offer;
   }
   round.barrier();
   for (int peer = 0; round.ok() && peer < op.world_size; ++peer) {
+    sources.at(peer) = Source::none();
+    if (!round.has(peer)) continue;
     const Offer offer = in_slot<MoeSlot>(op.rank, 0)->signals[0][peer].read_offer();
-    const FaultKind kind = follow_offer(op, plan, group, arenas, round.slot(peer), peer, 0, stamp,
-                                        offer, sources.at(peer));
+    const FaultKind kind = follow_offer(op, plan, group, arenas, round.slot(peer), peer, 0,
+                                        handle.stamp, round.members(), offer, sources.at(peer));
     if (kind != FaultKind::kNone) refuse_offer(round, op, kind, peer, offer);
   }
   return round.ok();
 }
 
 bool run_moe(const MoeOp& op, const MoePlan& plan, const Group& group, const PeerArenas& arenas) {
+  // In the order of OpKind.
+  constexpr std::array kRuns{dispatch, combine, dispatch, balance, prefetch};
   [[maybe_unused]] const DefaultArithmetic arithmetic;
   Round round(group, op.signature(0), op.bytes(MoeOp::kInput), plan.reach_bytes);
   if (round.ok()) {
     Link link{op, plan, group, arenas, round};
-    if (op.at[MoeOp::kOldHandle] != nullptr && link.stamp == 0) {
-      round.refuse(FaultKind::kStaleHandle, only(op.rank));
+    if (const FaultKind kind = link.handle.judge(op, round.members()); kind != FaultKind::kNone) {
+      refuse_offer(round, op, kind, op.rank, {});
     } else {
-      (op.kind == OpKind::kCombine ? combine : dispatch)(link);
+      kRuns.at(static_cast<int>(op.kind) - static_cast<int>(OpKind::kDispatch))(link);
     }
   }
+  const bool spoiled = round.pass_over();
   if (!round.ok()) poison_outputs(op);
-  return round.ok();
+  if (spoiled) mark_handle_spoiled(op);
+  return round.ok() || spoiled;
 }
 
 void poison_outputs(const MoeOp& op) {
   for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand) {
     if (op.at[operand] != nullptr)
-      std::memset(op.at[operand], MoeOp::poison(operand), op.poisoned_bytes(operand));
+      std::memset(op.at[operand], op.poison(operand), op.poisoned_bytes(operand));
   }
 }
 

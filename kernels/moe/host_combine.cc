@@ -84,6 +84,7 @@ class Combine {
 
   void stage(int first) const {
     for (int peer = 0; !plan_.is_in_place() && peer < op_.world_size; ++peer) {
+      if (!link_.round.has(peer)) continue;
       const Chunk chunk(tokens_.at(peer), 0, {}, plan_.offer.ring_tokens);
       auto* ring = link_.in_slot<std::byte>(op_.rank, plan_.offer_to(peer).rows_offset);
       for (int token = first; token < link_.wave_end(first, chunk.count); ++token)
@@ -116,6 +117,7 @@ class Combine {
         if (bias != nullptr) terms[count++] = {bias + offset, 1};
       }
       for (int peer = 0; peer < op_.world_size; ++peer) {
+        if (!link_.round.has(peer)) continue;
         const std::byte* part = nullptr;
         if (!link_.sources.at(peer).find_part(token, plan_.record_bytes, part)) return refuse(peer);
         if (part != nullptr) terms[count++] = {part, 1};

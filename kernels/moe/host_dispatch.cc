@@ -39,10 +39,8 @@ class Dispatch {
   bool write_table() {
     auto* table = link_.in_slot<Choice>(op_.rank, plan_.offer.table_offset);
     for (int index = 0; index < op_.tokens * op_.top_k; ++index) {
-      std::int64_t seen = 0;
-      const int expert = plan_.ids.read(index, seen);
-      if (expert == ExpertIds::kBad)
-        return link_.round.refuse(FaultKind::kBadExpert, only(op_.rank), index / op_.top_k, seen);
+      int expert = 0;
+      if (!link_.read_expert(index, expert)) return false;
       table[index] = {expert, weight_of(op_, index)};
       if (op_.kind == OpKind::kDispatch) handle()[plan_.handle.own_ids + index] = expert;
     }
@@ -103,7 +101,7 @@ class Dispatch {
   }
 
   bool place_runs() {
-    HandleHead head{link_.sources.front().new_stamp, plan_.seal};
+    HandleHead head{link_.new_stamp(), plan_.seal, 0, link_.round.members()};
     for (int peer = 0; peer < op_.world_size; ++peer) {
       count(peer);
       head.rank_rows[peer] = cursor(peer, 0);
@@ -119,6 +117,7 @@ class Dispatch {
     for (int local = 0; local < plan_.local_experts; ++local) {
       const int rows = accumulate(1 + local, start);
       handle()[plan_.handle.expert_rows + local] = rows;
+      note_tokens(op_, plan_, link_.group, local, rows);
       handle()[plan_.handle.expert_offsets + local] = static_cast<int>(start);
       const int run_rows = batched ? plan_.run_rows : round_up(rows, op_.alignment);
       if (op_.is_expanded()) leave_unused(start + rows, start + run_rows);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 
 #include "kernels/core/host_round.h"
 #include "kernels/moe/sources.h"
@@ -14,13 +15,21 @@ struct Link {
   const Group& group;
   const PeerArenas& arenas;
   Round& round;
-  std::uint32_t stamp = read_stamp(op, plan);
+  GivenHandle handle = GivenHandle::read(op, plan);
   std::array<Source, kMaxRanks> sources{};
 
   template <class T>
   [[nodiscard]] T* in_slot(int owner, std::int64_t offset) const {
     return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(&round.slot(owner)) + offset);
   }
+
+  /// Names a new handle, once the offers have been traded.
+  [[nodiscard]] std::uint32_t new_stamp() const {
+    return sources.at(std::countr_zero(round.members())).new_stamp;
+  }
+
+  /// Sets `expert` to that of choice `index`, or to kNone. False if it has refused the id.
+  bool read_expert(int index, int& expert) const;
 
   /// Meets the peers, and fills in `sources`. They may then read what this rank has written.
   bool trade_offers();
@@ -47,5 +56,7 @@ struct Link {
 
 void dispatch(Link& link);
 void combine(Link& link);
+void balance(Link& link);
+void prefetch(Link& link);
 
 }  // namespace commd::host

@@ -18,6 +18,8 @@ inline constexpr int kMoeThreads = 768;
 inline constexpr int kEnvoy = kMoeThreads / kWarpSize - 1;
 inline constexpr unsigned kAllLanes = ~0U;
 
+using MoeRound = BasicRound<true>;
+
 struct MoeArgs {
   RoundArgs round;
   MoeOp op;
@@ -32,6 +34,15 @@ __device__ inline int block() { return static_cast<int>(blockIdx.x); }
 
 /// How many of `lanes` are below this one.
 __device__ inline int place_among(unsigned lanes) { return __popc(lanes & ((1U << lane()) - 1)); }
+
+/// The sum of `value` over this lane and those below it.
+__device__ inline int sum_up_to_lane(int value) {
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, step);
+    if (lane() >= step) value += below;
+  }
+  return value;
+}
 
 /// Whether this is the first lane with its `key`. All lanes ask together.
 __device__ inline bool is_first_with(int key) {
@@ -50,15 +61,22 @@ class Link {
   static __device__ void prepare(const MoeArgs& args) {
     if (threadIdx.x != kMoeThreads - 1) return;
     state().next_piece = 0;
-    state().stamp = read_stamp(args.op, args.plan);
+    const GivenHandle handle = GivenHandle::read(args.op, args.plan);
+    state().stamp = handle.stamp;
+    state().handle_members = handle.members;
   }
 
-  __device__ Link(const MoeArgs& args, Round& round) : args_(args), round_(round) {}
+  __device__ Link(const MoeArgs& args, MoeRound& round) : args_(args), round_(round) {}
 
   static __device__ bool is_envoy() { return warp() == kEnvoy; }
   static __device__ const Source& source(int peer) { return state().sources[peer]; }
 
-  [[nodiscard]] __device__ Round& round() const { return round_; }
+  [[nodiscard]] __device__ MoeRound& round() const { return round_; }
+  [[nodiscard]] __device__ const Group& group() const { return args_.round.group; }
+  /// Names a new handle, once the offers have been heard.
+  static __device__ std::uint32_t new_stamp() {
+    return source(__ffs(static_cast<int>(MoeRound::members())) - 1).new_stamp;
+  }
 
   template <class T>
   [[nodiscard]] __device__ T* in_slot(int owner, std::int64_t offset) const {
@@ -68,23 +86,28 @@ class Link {
     return in_slot<MoeSlot>(round_.rank(), 0)->signals[of_block][peer];
   }
 
-  /// Checks what needs no peer. The next barrier tells the block.
-  __device__ void begin() {
+  /// Checks what needs no peer. False for the whole block if its handle is of no use; the next
+  /// barrier tells of anything else.
+  __device__ bool begin() {
     if (block() == 0 && args_.half != Half::kReceive) round_.greet_peers();
-    if (threadIdx.x != kMoeThreads - 1) return;
-    if (block() == 0 && !alternate_halves(*args_.round.group.gate, args_.half))
-      round_.refuse(FaultKind::kUnpairedHook, only(round_.rank()));
-    if (args_.op.at[MoeOp::kOldHandle] != nullptr && state().stamp == 0)
-      round_.refuse(FaultKind::kStaleHandle, only(round_.rank()));
+    const FaultKind kind =
+        GivenHandle{state().stamp, state().handle_members}.judge(args_.op, MoeRound::members());
+    if (threadIdx.x == kMoeThreads - 1) {
+      if (block() == 0 && !alternate_halves(*group().gate, args_.half))
+        round_.refuse(FaultKind::kUnpairedHook, only(round_.rank()));
+      if (kind != FaultKind::kNone) refuse_offer(round_, args_.op, kind, round_.rank(), {});
+    }
+    return kind == FaultKind::kNone;
   }
 
   /// For the envoy: makes the offers, before anything has been staged.
   __device__ void announce(int own_waves, std::uint32_t largest = 0) const {
     const std::uint32_t new_stamp =
-        __shfl_sync(kAllLanes, HandleHead::make_stamp(Round::operation(), now_ns()), 0);
-    if (lane() < round_.world_size()) {
+        __shfl_sync(kAllLanes, HandleHead::make_stamp(MoeRound::operation(), now_ns()), 0);
+    if (round_.has(lane())) {
       Offer made = args_.plan.offer_to(lane());
       made.stamp = state().stamp;
+      made.members = MoeRound::members();
       made.largest = largest;
       made.new_stamp = new_stamp;
       to(lane()).offer = made;
@@ -97,7 +120,7 @@ class Link {
   __device__ void publish(int staged, int waves, int pulled = 0) const {
     __syncwarp();
     fence_release();
-    if (lane() >= round_.world_size()) return;
+    if (!round_.has(lane())) return;
     store_shared(to(lane()).staged, progress(staged >= waves ? Progress::kAll : staged));
     store_shared(to(lane()).pulled, progress(pulled));
   }
@@ -122,17 +145,18 @@ class Link {
   template <class Meanwhile>
   __device__ __forceinline__ bool hear_offers(Meanwhile meanwhile) {
     round_.meet_peers();
-    const bool is_peer = lane() < round_.world_size();
     FaultKind kind = FaultKind::kNone;
     Offer offer{};
     if (!is_envoy()) {
       meanwhile();
-    } else if (is_peer) {
+    } else if (round_.has(lane())) {
       staged_ = await(from(lane()).staged, 0);
       offer = from(lane()).read_offer();
-      kind =
-          follow_offer(args_.op, args_.plan, args_.round.group, args_.arenas, round_.slot(lane()),
-                       lane(), block(), state().stamp, offer, state().sources[lane()]);
+      kind = follow_offer(args_.op, args_.plan, args_.round.group, args_.arenas,
+                          round_.slot(lane()), lane(), block(), state().stamp, MoeRound::members(),
+                          offer, state().sources[lane()]);
+    } else if (lane() < round_.world_size()) {
+      state().sources[lane()] = Source::none();
     }
     // Ranks that make different calls make odd offers too, so that is reported first.
     if (!round_.sync()) return false;
@@ -182,7 +206,7 @@ class Link {
       share_pieces(staged_pieces + (wave < 0 ? 0 : steps.pull_pieces(wave)), [&](int piece) {
         piece < staged_pieces ? steps.stage(ahead, piece) : steps.pull(wave, piece - staged_pieces);
       });
-      if (is_envoy() && has_next && lane() < round_.world_size()) {
+      if (is_envoy() && has_next && round_.has(lane())) {
         if (staged_ < wave + 2) staged_ = await(from(lane()).staged, wave + 2);
         const int replaced = ahead + 1 - plan.ring_waves;
         if (stages(ahead + 1) && replaced >= 0) await(from(lane()).pulled, replaced + 1);
@@ -196,7 +220,7 @@ class Link {
   __device__ void part() {
     if (!is_envoy()) return;
     publish(0, 0, Progress::kAll);
-    if (lane() >= round_.world_size()) return;
+    if (!round_.has(lane())) return;
     await(from(lane()).staged, 0);
     if (args_.plan.is_in_place() || source(lane()).is_in_place())
       await(from(lane()).pulled, Progress::kAll);
@@ -204,8 +228,7 @@ class Link {
 
   /// For a block that has failed, and so will not stay.
   __device__ void withdraw() const {
-    if (is_envoy() && lane() < round_.world_size())
-      store_before_loads(to(lane()).staged, std::uint64_t{0});
+    if (is_envoy() && round_.has(lane())) store_before_loads(to(lane()).staged, std::uint64_t{0});
   }
 
  private:
@@ -213,6 +236,7 @@ class Link {
     Source sources[kMaxRanks];
     int next_piece;
     std::uint32_t stamp;
+    RankSet handle_members;
   };
 
   static __device__ State& state() {
@@ -221,7 +245,7 @@ class Link {
   }
 
   static __device__ std::uint64_t progress(int waves) {
-    return Progress::make(Round::operation(), waves);
+    return Progress::make(MoeRound::operation(), waves);
   }
 
   [[nodiscard]] __device__ Signal& to(int peer) const {
@@ -229,7 +253,7 @@ class Link {
   }
 
   const MoeArgs& args_;
-  Round& round_;
+  MoeRound& round_;
   int first_piece_ = 0;
   int staged_ = 0;  // In the envoy's lane r: what rank r has staged at least.
 };

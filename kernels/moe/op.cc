@@ -21,6 +21,10 @@ std::string_view name_of_operand(const MoeOp& op, int operand) {
   static_assert(kNames.size() == MoeOp::kOperands);
   if (op.kind == OpKind::kCombine && operand > MoeOp::kInput)
     return operand == MoeOp::kOutput ? "out" : "bias";
+  if (op.kind == OpKind::kPrefetch)
+    return operand == MoeOp::kIds ? "slot_experts" : operand == MoeOp::kInput ? "weights" : "slots";
+  if (op.kind == OpKind::kBalance && (operand == MoeOp::kSlotExperts || operand == MoeOp::kGroups))
+    return operand == MoeOp::kGroups ? "groups" : "slot_experts";
   return kNames.at(operand);
 }
 
@@ -45,7 +49,8 @@ bool is_required(const MoeOp& op, int operand) {
 
 std::int64_t alignment_of(const MoeOp& op, int operand) {
   if (operand == MoeOp::kIds || operand == MoeOp::kOutIds) return op.wide_ids ? 8 : 4;
-  if (operand < MoeOp::kInput || operand > MoeOp::kOutIds) return 4;
+  if (operand < MoeOp::kInput || operand > MoeOp::kOutIds || op.kind == OpKind::kBalance) return 4;
+  if (op.kind == OpKind::kPrefetch) return kPacketBytes;
   if (op.kind == OpKind::kCombine || operand == MoeOp::kInput) return element_bytes(op.dtype);
   return operand == MoeOp::kOutput + 1 && op.column_major_scales ? 4 : 1;
 }
@@ -68,6 +73,8 @@ void validate_format(const MoeOp& op) {
     }
     if (quant::is_by_expert(op.quantisation) && !op.is_expanded())
       fail(kBad, "{} needs the batched or grouped layout", name_of(op.quantisation));
+    if (quant::is_by_expert(op.quantisation) && op.balanced)
+      fail(kBad, "{} is not for a balanced dispatch", name_of(op.quantisation));
   }
   if (op.column_major_scales && (op.wire_bytes(1) == 0 || op.wire_bytes(1) % 4 != 0)) {
     fail(kBad, "column-major scales must be 32-bit words, but a row has {} bytes of scales",
@@ -75,10 +82,19 @@ void validate_format(const MoeOp& op) {
   }
 }
 
+void validate_balance(const MoeOp& op) {
+  if (op.layout != Layout::kGrouped) fail(kBad, "a balanced dispatch has the grouped layout");
+  if (op.handle_experts() <= kMaxExperts) return;
+  fail(kBad,
+       "{} experts and {} slots on {} ranks are too many to balance: twice the experts and all "
+       "ranks' slots come to {}, and the limit is {}",
+       op.experts, op.slots, op.world_size, op.handle_experts(), kMaxExperts);
+}
+
 }  // namespace
 
 int MoeOp::input_bytes(int plane) const {
-  if (kind == OpKind::kCountRows) return 0;
+  if (!moves_tokens()) return 0;
   return plane == 0 ? hidden * static_cast<int>(element_bytes(dtype)) : side_bytes[plane - 1];
 }
 
@@ -98,14 +114,14 @@ int MoeOp::run_rows() const {
 }
 
 HandleLayout MoeOp::handle_layout() const {
-  return {experts, world_size, kind == OpKind::kCountRows ? 0 : max_tokens, top_k};
+  return {handle_experts(), world_size, kind == OpKind::kCountRows ? 0 : max_tokens, top_k};
 }
 
 std::uint32_t MoeOp::seal() const {
   constexpr std::uint32_t kPrime = 16777619;
   std::uint32_t seal = kind == OpKind::kCountRows ? 1 : 2;
-  for (const int size :
-       {rank, world_size, experts, top_k, tokens, max_tokens, static_cast<int>(layout), rows})
+  for (const int size : {rank, world_size, handle_experts(), top_k, tokens, max_tokens,
+                         static_cast<int>(layout), rows})
     seal = (seal ^ size) * kPrime;
   return seal;
 }
@@ -120,7 +136,7 @@ ExpertIds MoeOp::expert_ids() const {
 
 Signature MoeOp::signature(std::uint32_t grid) const {
   return Signature::make(kind, dtype, Routing{experts, top_k, layout, quantisation, weighting},
-                         hidden, grid);
+                         kind >= OpKind::kBalance ? slots : hidden, grid);
 }
 
 std::int64_t MoeOp::bytes(int operand) const {
@@ -136,10 +152,16 @@ std::int64_t MoeOp::bytes(int operand) const {
     const bool is_bias = operand == kInput + 1 || operand == kInput + 2;
     return is_bias || operand == kOutput ? sent * input_bytes(0) : 0;
   }
+  if (kind == OpKind::kPrefetch) {
+    if (operand == kIds) return std::int64_t{slots} * 4;
+    return (operand == kInput ? ranges().most() : operand == kOutput ? slots : 0) * expert_bytes();
+  }
   if (operand == kIds) return sent * top_k * id_bytes;
   if (operand == kPlacement) return std::int64_t{placement_size} * 4;
   if (operand == kHandle) return handle_bytes;
-  if (kind == OpKind::kCountRows) return 0;
+  if (kind == OpKind::kBalance && operand == kSlotExperts) return std::int64_t{slots} * 4;
+  if (kind == OpKind::kBalance && operand == kGroups) return std::int64_t{experts + slots} * 8;
+  if (!moves_tokens()) return 0;
   switch (operand) {
     case kWeights:
       return sent * top_k * 4;
@@ -169,13 +191,18 @@ std::int64_t MoeOp::poisoned_bytes(int operand) const {
 std::int64_t worst_case_rows(const MoeOp& op) {
   const std::int64_t tokens = std::int64_t{op.world_size} * op.max_tokens;
   const std::int64_t local = op.ranges().count(op.rank);
+  if (op.kind == OpKind::kBalance) {
+    return round_up<std::int64_t>(std::int64_t{op.max_tokens} * std::min(op.top_k, op.experts) +
+                                      std::int64_t{op.alignment - 1} * op.groups().first_slot(),
+                                  op.alignment);
+  }
   if (op.layout != Layout::kGrouped) return op.layout == Layout::kBatched ? local * tokens : tokens;
   return round_up<std::int64_t>(
       tokens * std::min<std::int64_t>(op.top_k, local) + (op.alignment - 1) * local, op.alignment);
 }
 
 void validate_sizes(const MoeOp& op) {
-  if (op.kind < OpKind::kDispatch || op.kind > OpKind::kCountRows || op.dtype > DType::kByte ||
+  if (op.kind < OpKind::kDispatch || op.kind > OpKind::kPrefetch || op.dtype > DType::kByte ||
       op.layout > Layout::kRankMajor || op.quantisation > Quantisation::kInt8ByExpert ||
       op.weighting > (op.kind == OpKind::kCombine ? Weighting::kDispatched : Weighting::kGiven)) {
     fail(kBad, "the operation, dtype, layout, quantisation or weighting is unknown");
@@ -186,10 +213,14 @@ void validate_sizes(const MoeOp& op) {
                 std::min<std::int64_t>(kMaxMoeTokens, kMaxChoices / op.top_k));
   if (op.tokens < 0 || op.tokens > op.max_tokens)
     fail(kBad, "{} tokens are too many for the call's max_tokens of {}", op.tokens, op.max_tokens);
-  if (op.kind != OpKind::kCountRows) require_range("hidden size", op.hidden, 1, kMaxHidden);
+  if (op.moves_tokens()) require_range("hidden size", op.hidden, 1, kMaxHidden);
   require_range("the number of rows", op.rows, 0, HandleLayout::kRepeat - 1);
   require_range("alignment", op.alignment, 1, kMaxAlignment);
   require_range("the length of placement", op.placement_size, 0, kMaxExperts);
+  require_range("the number of slots", op.slots, 0, kMaxExpertSlots);
+  if (op.kind == OpKind::kBalance) validate_balance(op);
+  if (op.kind == OpKind::kPrefetch && (op.wide_ids || op.weighting != Weighting::kNone))
+    fail(kBad, "a prefetch takes int32 ids, and no weighting");
   require_range("sm_budget", op.sm_budget, 0, kMaxSmBudget);
   for (const int bytes : op.side_bytes)
     require_range("the bytes in a row of scales or extras", bytes, 0, kMaxPlaneBytes);

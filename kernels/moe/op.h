@@ -15,12 +15,16 @@ inline constexpr int kMaxPlanes = 2 + kMaxExtras;
 inline constexpr int kMaxPlaneBytes = kMaxHidden * 4;
 inline constexpr int kMaxAlignment = 4096;
 
-/// One rank's part of a dispatch, a combine or a count of rows. Ranks may differ in `tokens`,
-/// `max_tokens`, `rows` and `alignment`.
+/// One rank's part of an MoE call. Ranks may differ in `tokens`, `max_tokens`, `rows` and
+/// `alignment`.
 ///
 ///   kDispatch:  every plane of each token goes to the rows that `layout` gives it
 ///   kCombine:   output = round(biases + each rank's part, in FP32 and rank order), where a part is
 ///               round(sum of the token's rows there, times their weights, in top-k order)
+///   kBalance:   makes a handle, by which a dispatch of `rows` gives all ranks as many; see
+///   balance.h kPrefetch:  slot i of the output gets expert ids[i], from its owner's input. `rows`
+///   counts the
+///               packets of an expert.
 struct MoeOp {
   enum Operand : std::uint8_t {
     kIds,
@@ -34,7 +38,10 @@ struct MoeOp {
     kOutWeights,
     kSources,
     kHandle,
-    kOperands
+    kOperands,
+    // Of kBalance: each slot's expert or -1, and each group's end and then each one's rows.
+    kSlotExperts = kOutput,
+    kGroups,
   };
 
   OpKind kind = OpKind::kDispatch;
@@ -45,6 +52,7 @@ struct MoeOp {
   bool wide_ids = false;
   bool column_major_scales = false;
   bool programmatic_launch = false;
+  bool balanced = false;  ///< For a dispatch or a combine: `experts` counts BalancedGroups.
   int sm_budget = 0;
   int rank = 0;
   int world_size = 1;
@@ -56,6 +64,7 @@ struct MoeOp {
   int rows = 0;  ///< Of a dispatch's outputs, or a combine's input.
   int alignment = 1;
   int placement_size = 0;
+  int slots = 0;
   int side_bytes[kMaxPlanes - 1] = {};  ///< A row of each input plane after the first, or 0.
   std::byte* at[kOperands] = {};
 
@@ -76,6 +85,15 @@ struct MoeOp {
     return kind == OpKind::kDispatch && !has_fixed_runs() && needed_rows > rows;
   }
   [[nodiscard]] COMMD_HOST_DEVICE ExpertRanges ranges() const { return {experts, world_size}; }
+  [[nodiscard]] COMMD_HOST_DEVICE BalancedGroups groups() const { return {ranges().most(), slots}; }
+  [[nodiscard]] COMMD_HOST_DEVICE bool moves_tokens() const { return kind <= OpKind::kCombine; }
+  [[nodiscard]] COMMD_HOST_DEVICE std::int64_t expert_bytes() const {
+    return std::int64_t{rows} * kPacketBytes;
+  }
+  /// What the handle is for.
+  [[nodiscard]] int handle_experts() const {
+    return kind == OpKind::kBalance ? world_size * groups().each() : experts;
+  }
   [[nodiscard]] COMMD_HOST_DEVICE bool needs_tensor_largest() const {
     return quantisation == Quantisation::kFp8Tensor && at[kFactors] == nullptr;
   }
@@ -98,8 +116,8 @@ struct MoeOp {
 
   /// A failure fills this much of an output with poison(): NaN, ids of -1, and counts of 0.
   [[nodiscard]] std::int64_t poisoned_bytes(int operand) const;
-  static COMMD_HOST_DEVICE std::uint8_t poison(int operand) {
-    return operand == kHandle ? 0 : 0xFF;
+  [[nodiscard]] COMMD_HOST_DEVICE std::uint8_t poison(int operand) const {
+    return operand == kHandle || (kind == OpKind::kBalance && operand == kGroups) ? 0 : 0xFF;
   }
 };
 

@@ -14,6 +14,35 @@ COMMD_HOST_DEVICE inline float weight_of(const MoeOp& op, int choice) {
   return weights == nullptr ? float_of(quant::kNan) : weights[choice];
 }
 
+/// Adds to word `index` of the rank's part of ExpertLoads.
+COMMD_HOST_DEVICE inline void add_load(const Group& group, const MoePlan& plan, int index,
+                                       int count) {
+  if (group.loads != nullptr && count > 0)
+    fetch_add(group.loads[ExpertLoads::start(group.rank, plan.first_expert) + index], count);
+}
+
+/// `expert`, or kNone if its rank is no member.
+COMMD_HOST_DEVICE inline int if_present(const MoeOp& op, const MoePlan& plan, const Group& group,
+                                        RankSet members, int expert) {
+  if (members == first_ranks(op.world_size) || expert < 0 ||
+      includes(members, plan.ranges.owner(expert)))
+    return expert;
+  if (op.kind != OpKind::kCountRows && !op.balanced) add_load(group, plan, 0, 1);
+  return ExpertIds::kNone;
+}
+
+/// A balanced dispatch's tokens have been counted by its plan.
+COMMD_HOST_DEVICE inline void note_tokens(const MoeOp& op, const MoePlan& plan, const Group& group,
+                                          int local, int tokens) {
+  if (op.kind != OpKind::kCountRows && !op.balanced) add_load(group, plan, 1 + local, tokens);
+}
+
+/// Follows the poisoning of a spoiled operation's outputs.
+COMMD_HOST_DEVICE inline void mark_handle_spoiled(const MoeOp& op) {
+  if (op.at[MoeOp::kHandle] != nullptr)
+    op.as<HandleHead>(MoeOp::kHandle)->members = HandleHead::kSpoiled;
+}
+
 COMMD_HOST_DEVICE inline void store_id(const MoeOp& op, std::int64_t index, int id) {
   if (op.at[MoeOp::kOutIds] == nullptr) return;
   if (op.wide_ids) {

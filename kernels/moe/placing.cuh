@@ -34,6 +34,7 @@ class Placing {
         expert = plan_.ids.read(index, seen);
         if (expert == ExpertIds::kBad)
           link_.round().refuse(FaultKind::kBadExpert, only(op_.rank), token, seen);
+        expert = if_present(op_, plan_, link_.group(), MoeRound::members(), expert);
         table[index] = {expert, weight};
         if (op_.kind == OpKind::kDispatch) handle()[plan_.handle.own_ids + index] = expert;
       }
@@ -49,7 +50,7 @@ class Placing {
   __device__ void send_counts() const {
     const int lanes = kWarpSize >> (32 - __clz(op_.world_size - 1));
     const int peer = lane() >> (__ffs(lanes) - 1);
-    if (peer >= op_.world_size) return;
+    if (!link_.round().has(peer)) return;
     std::int32_t* counts = counts_in(peer, op_.rank, block());
     const int* sent = state().sent + peer * plan_.columns;
 #pragma unroll 4
@@ -63,17 +64,27 @@ class Placing {
     const int stride = plan_.ranks.quotient(kEnvoy) * kWarpSize;
     const int first = plan_.ranks.quotient(warp()) * kWarpSize;
     if (first >= min(stride, plan_.columns)) return;
+    const int blocks = link_.round().has(peer) ? plan_.blocks.value : 0;
 #pragma unroll 1
-    for (int other = lane(); other < plan_.blocks.value; other += kWarpSize)
+    for (int other = lane(); other < blocks; other += kWarpSize)
       link_.await(link_.from(peer, other).staged, 0);
     __syncwarp();
+    // Read beside the counts, and looked at after them.
+    RankSet differing = 0;
+    if (link_.group().elastic) {
+#pragma unroll
+      for (int other = lane(); other < kMaxMoeBlocks; other += kWarpSize) {
+        if (other < blocks)
+          differing |= load_shared(link_.from(peer, other).offer.members) ^ MoeRound::members();
+      }
+    }
 #pragma unroll 1
     for (int column = first + lane(); column < plan_.columns; column += stride) {
       const std::int32_t* counts = counts_in(op_.rank, peer, 0) + column;
       unsigned total = 0;
       unsigned before = 0;
 #pragma unroll 16
-      for (int other = 0; other < plan_.blocks.value; ++other) {
+      for (int other = 0; other < blocks; ++other) {
         const unsigned count = load_shared(counts[other * plan_.columns]);
         total += count;
         before += other < block() ? count : 0;
@@ -82,6 +93,7 @@ class Placing {
       state().totals[peer * plan_.columns + column] = static_cast<int>(min(total, most));
       state().cursors[peer * plan_.columns + column] = static_cast<int>(min(before, most));
     }
+    if (differing != 0 && link_.round().ok()) link_.round().spoil();
   }
 
   /// For warp `peer`, a barrier after gather_counts(). Readies its cursors. False if the outputs
@@ -123,6 +135,7 @@ class Placing {
             if (reports) handle()[plan_.handle.expert_offsets + local] = offset;
             if (local == plan_.local_experts) return;
             if (reports) handle()[plan_.handle.expert_rows + local] = used;
+            if (reports) note_tokens(op_, plan_, link_.group(), local, used);
             const int run_rows = op_.has_fixed_runs() ? plan_.run_rows : padded;
             if (op_.is_expanded())
               mark(std::int64_t{offset} + used, std::int64_t{offset} + run_rows, thread / kWarpSize,
@@ -208,8 +221,8 @@ class Placing {
     return state().cursors[peer * plan_.columns + column];
   }
   [[nodiscard]] __device__ std::int32_t* counts_in(int owner, int source, int of_block) const {
-    return link_.in_slot<MoeSlot>(owner, 0)->counts +
-           (source * plan_.blocks.value + of_block) * plan_.columns;
+    return link_.in_slot<MoeSlot>(owner, 0)->counts + source * plan_.counts_stride +
+           of_block * plan_.columns;
   }
 
   /// Over all ranks. `earlier` gets the sum over those before `peer`.
@@ -235,11 +248,7 @@ class Placing {
       int earlier = 0;
       const int rows = exists ? sum_column(1 + local, peer, earlier) : 0;
       const int padded = op_.alignment == 1 ? rows : round_up(rows, op_.alignment);
-      int end = padded;
-      for (int step = 1; step < kWarpSize; step *= 2) {
-        const int below = __shfl_up_sync(kAllLanes, end, step);
-        if (lane() >= step) end += below;
-      }
+      const int end = sum_up_to_lane(padded);
       const std::int64_t offset = op_.layout == Layout::kBatched
                                       ? std::int64_t{local} * plan_.run_rows
                                       : start + end - padded;
@@ -257,7 +266,8 @@ class Placing {
       head.rank_tokens[lane()] = Link::source(lane()).tokens;
     }
     if (lane() != 0) return;
-    head.stamp = Link::source(0).new_stamp;
+    head.stamp = Link::new_stamp();
+    head.members = MoeRound::members();
     head.seal = plan_.seal;
     head.rows = rows;
   }

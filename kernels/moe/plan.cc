@@ -35,16 +35,29 @@ void lay_out_record(const MoeOp& op, MoePlan& plan) {
   plan.record_bytes = plan.plane_starts[kMaxPlanes];
 }
 
+/// -1 unless the input lies in the rank's arena, on a packet.
+std::int64_t offset_of_input(const MoeOp& op, const PeerArenas& arenas) {
+  const auto offset =
+      static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(op.at[MoeOp::kInput]) -
+                                reinterpret_cast<std::uintptr_t>(arenas.bases[op.rank]));
+  const bool inside = offset >= 0 && offset <= arenas.bytes - op.bytes(MoeOp::kInput);
+  return inside && offset % kPacketBytes == 0 ? offset : -1;
+}
+
 /// The offset of a combine's input if peers can read it where it is, or else -1.
 std::int64_t arena_offset(const MoeOp& op, const PeerArenas& arenas) {
   if (op.kind != OpKind::kCombine || op.is_expanded() || op.weighting != Weighting::kNone)
     return -1;
   if (op.rows == 0) return 0;
-  const auto offset =
-      static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(op.at[MoeOp::kInput]) -
-                                reinterpret_cast<std::uintptr_t>(arenas.bases[op.rank]));
-  const bool inside = offset >= 0 && offset <= arenas.bytes - op.bytes(MoeOp::kInput);
-  return inside && (offset | op.input_bytes(0)) % kPacketBytes == 0 ? offset : -1;
+  return op.input_bytes(0) % kPacketBytes == 0 ? offset_of_input(op, arenas) : -1;
+}
+
+/// Ranks compare the weights' size and place as they would the widths of planes.
+void find_weights(const MoeOp& op, const PeerArenas& arenas, MoePlan& plan) {
+  plan.weights_offset = offset_of_input(op, arenas);
+  if (plan.weights_offset < 0) fail(kBad, "the expert weights are not in the buffer's arena");
+  constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15;
+  plan.offer.planes = static_cast<std::uint32_t>(plan.weights_offset * kOdd >> 32) + op.rows;
 }
 
 }  // namespace
@@ -53,6 +66,7 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
                   const PeerArenas& arenas, bool split) {
   const ExpertRanges ranges = op.ranges();
   MoePlan plan{.columns = 1 + ranges.most(),
+               .counts_stride = kMaxMoeBlocks * (kMaxCounts / op.world_size),
                .input_bytes = op.input_bytes(0),
                .ranges = ranges,
                .first_expert = ranges.first(op.rank),
@@ -62,6 +76,7 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
                .handle = op.handle_layout(),
                .ids = op.expert_ids()};
   lay_out_record(op, plan);
+  if (op.kind == OpKind::kPrefetch) find_weights(op, arenas, plan);
   for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand)
     plan.poisoned_bytes[operand - MoeOp::kOutput] = op.poisoned_bytes(operand);
 
@@ -75,7 +90,8 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
                                   : std::clamp(kWaveBytes / token_bytes, 1, most_wave_tokens);
   const std::int64_t wave_bytes = std::int64_t{wave_tokens} * token_bytes;
   const auto blocks = static_cast<int>(std::clamp<std::int64_t>(
-      kRingBytes / (kRingTurns * wave_bytes), 1, wanted_blocks(op.sm_budget, share)));
+      kRingBytes / (kRingTurns * wave_bytes), 1,
+      op.kind == OpKind::kBalance ? 1 : wanted_blocks(op.sm_budget, share)));
   plan.blocks = Divisor::of(blocks);
   plan.wave_tokens = Divisor::of(wave_tokens);
   plan.in_place_wave_tokens = Divisor::of(most_wave_tokens);

@@ -31,7 +31,8 @@ struct MoePlan {
   Divisor ranks;
   Divisor stage_pieces;  ///< Of a row, on a GPU.
   Divisor pull_pieces;
-  int columns;  ///< Of MoeSlot::counts.
+  int columns;        ///< Of MoeSlot::counts.
+  int counts_stride;  ///< From one source's to the next.
 
   // These are the rank's own.
   int input_bytes;  ///< A row of the first plane.
@@ -48,6 +49,7 @@ struct MoePlan {
   std::uint32_t seal;
   HandleLayout handle;
   ExpertIds ids;
+  std::int64_t weights_offset;  ///< For a prefetch: of the input, in every rank's arena.
   std::int64_t poisoned_bytes[MoeOp::kOperands - MoeOp::kOutput];
 
   [[nodiscard]] COMMD_HOST_DEVICE bool is_in_place() const { return offer.ring_tokens == 0; }

@@ -17,6 +17,9 @@ struct Source {
   int arena_rows;
   std::uint32_t new_stamp;
 
+  /// Of a rank that is no member.
+  static COMMD_HOST_DEVICE Source none() { return {nullptr, nullptr, Chunk(0, 0, {}, 1), 0, 0, 0}; }
+
   [[nodiscard]] COMMD_HOST_DEVICE bool is_in_place() const { return chunk.ring_tokens == 0; }
 
   /// For a dispatch.
@@ -37,13 +40,15 @@ struct Source {
 };
 
 /// Checks an offer from `peer` that has been copied out of the slot, and fills in `source`.
-/// Returns the fault's kind if it cannot be followed.
+/// Returns the fault's kind if it cannot be followed; kMasked if the peer has other members.
 COMMD_HOST_DEVICE inline FaultKind follow_offer(const MoeOp& op, const MoePlan& plan,
                                                 const Group& group, const PeerArenas& arenas,
                                                 const Slot& slot, int peer, int block,
-                                                std::uint32_t stamp, const Offer& offer,
-                                                Source& source) {
-  if (offer.planes != plan.offer.planes) return FaultKind::kOtherPayload;
+                                                std::uint32_t stamp, RankSet members,
+                                                const Offer& offer, Source& source) {
+  if (offer.members != members) return group.elastic ? FaultKind::kMasked : FaultKind::kBadOffer;
+  if (offer.planes != plan.offer.planes)
+    return op.kind == OpKind::kPrefetch ? FaultKind::kOtherWeights : FaultKind::kOtherPayload;
   if (offer.stamp != stamp) return FaultKind::kStaleHandle;
   const bool combines = op.kind == OpKind::kCombine;
   if (offer.tokens > op.max_tokens)
@@ -80,16 +85,42 @@ COMMD_HOST_DEVICE inline FaultKind follow_offer(const MoeOp& op, const MoePlan& 
 template <class Round>
 COMMD_HOST_DEVICE void refuse_offer(Round& round, const MoeOp& op, FaultKind kind, int peer,
                                     const Offer& offer) {
+  if (kind == FaultKind::kMasked) return void(round.spoil());
   round.refuse(kind, only(peer) | (kind == FaultKind::kStaleHandle ? only(op.rank) : 0),
                offer.tokens, op.max_tokens);
 }
 
-/// HandleHead::stamp of the handle that a call was given, or 0 if that is not fit for the call.
-COMMD_HOST_DEVICE inline std::uint32_t read_stamp(const MoeOp& op, const MoePlan& plan) {
-  const HandleHead* head = op.as<HandleHead>(MoeOp::kOldHandle);
-  if (head == nullptr) return 0;
-  const std::uint32_t stamp = load_shared(head->stamp);
-  return load_shared(head->seal) == plan.seal ? stamp : 0;
+/// What a call has read of the handle that it was given.
+struct GivenHandle {
+  std::uint32_t stamp = 0;  ///< 0 unless it is fit for the call.
+  RankSet members = 0;
+
+  static COMMD_HOST_DEVICE GivenHandle read(const MoeOp& op, const MoePlan& plan) {
+    const HandleHead* head = op.as<HandleHead>(MoeOp::kOldHandle);
+    if (head == nullptr) return {};
+    const std::uint32_t stamp = load_shared(head->stamp);
+    const RankSet members = load_shared(head->members);
+    return {load_shared(head->seal) == plan.seal ? stamp : 0, members};
+  }
+
+  /// kNone, kStaleHandle, or kMasked if a rank has dropped out since the dispatch began.
+  [[nodiscard]] COMMD_HOST_DEVICE FaultKind judge(const MoeOp& op, RankSet now) const {
+    if (op.at[MoeOp::kOldHandle] == nullptr || (stamp != 0 && members == now))
+      return FaultKind::kNone;
+    const bool had_more = (stamp != 0 || members == HandleHead::kSpoiled) && (now & ~members) == 0;
+    return had_more && now != first_ranks(op.world_size) ? FaultKind::kMasked
+                                                         : FaultKind::kStaleHandle;
+  }
+};
+
+/// For a prefetch: the weights of `expert` in its owner's arena, or null if that is no member.
+COMMD_HOST_DEVICE inline const std::byte* find_expert(const MoeOp& op, const MoePlan& plan,
+                                                      const PeerArenas& arenas, RankSet members,
+                                                      int expert) {
+  const int owner = plan.ranges.owner(expert);
+  if (!includes(members, owner)) return nullptr;
+  return arenas.bases[owner] + plan.weights_offset +
+         (expert - plan.ranges.first(owner)) * op.expert_bytes();
 }
 
 /// A row of a combine's input, and what it is multiplied by.

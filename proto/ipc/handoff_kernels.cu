@@ -261,7 +261,7 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
   if (!completed && blockIdx.x == 0) {
     // If the daemon's kernel failed, the daemon is about to pass on why.
     const std::uint64_t start_ns = now_ns();
-    while (!has_failed(gate) && !args.group.status->aborted() &&
+    while (!has_failed(gate) && !args.group.status->stops(args.group.rank) &&
            now_ns() - start_ns < SharedPage::kGraceNs)
       __nanosleep(50'000);
     raise_fault(gate, *args.group.status, args.group.rank, {FaultKind::kLaunchFailed});

@@ -1,6 +1,9 @@
 #include "proto/ipc/layout.h"
 
+#include <bit>
 #include <numeric>
+
+#include "proto/convert.h"
 
 namespace commd {
 
@@ -30,15 +33,21 @@ v1::MemoryUse memory_use(const v1::Layout& layout) {
   return memory;
 }
 
+std::int64_t total_bytes(const v1::Layout& layout, std::int64_t world_size) {
+  return total_bytes(memory_use(layout)) * (world_size - std::popcount(layout.absent_ranks()));
+}
+
 v1::Layout with_nothing_kept(v1::Layout layout) {
   for (const Region region : kRegions) region_of(layout, region).set_kept(0);
   return layout;
 }
 
 ChunkOwners ChunkOwners::mapped_by(int rank, const v1::Membership& membership, RankSet renewed) {
-  const RankSet reached =
-      membership.launch() == v1::LAUNCH_INLINE ? first_ranks(membership.spec().world_size()) : 0;
-  return {only(rank), only(rank) | (membership.spec().has_moe() ? reached : 0), reached, renewed};
+  const v1::BufferSpec& spec = membership.spec();
+  const RankSet all = first_ranks(spec.world_size());
+  const bool is_inline = membership.launch() == v1::LAUNCH_INLINE;
+  const bool reads_arenas = spec.has_moe() && (is_inline || spec.moe().shared_arenas());
+  return {only(rank), reads_arenas ? all : only(rank), is_inline ? all : 0, renewed};
 }
 
 ChunkOwners ChunkOwners::handed_back_by(int rank, const v1::Membership& membership) {
@@ -51,7 +60,7 @@ void for_each_chunk(const v1::Layout& layout, ChunkOwners owners,
   for (const Region region : kRegions) {
     const v1::Layout::Region& chunks = region_of(layout, region);
     for (int rank = 0; rank < kMaxRanks; ++rank) {
-      if (!includes(owners.of(region), rank)) continue;
+      if (!includes(owners.of(region) & ~layout.absent_ranks(), rank)) continue;
       const bool keeps = owners.keeps_any(region, rank);
       std::int64_t offset = keeps ? kept_bytes(chunks) : 0;
       for (int index = keeps ? chunks.kept() : 0; index < chunks.chunk_bytes_size(); ++index) {

@@ -25,6 +25,9 @@ std::int64_t kept_bytes(const v1::Layout::Region& region);
 /// Bytes on each rank's device.
 v1::MemoryUse memory_use(const v1::Layout& layout);
 
+/// Over the ranks that have memory.
+std::int64_t total_bytes(const v1::Layout& layout, std::int64_t world_size);
+
 /// `layout` for a process that has none of it yet.
 v1::Layout with_nothing_kept(v1::Layout layout);
 
@@ -61,7 +64,8 @@ struct ChunkOwners {
   static ChunkOwners handed_back_by(int rank, const v1::Membership& membership);
 };
 
-/// Visits the chunks that are not kept, in the order in which their descriptors travel.
+/// Visits the chunks that are not kept, of the ranks that have memory, in the order in which their
+/// descriptors travel.
 void for_each_chunk(const v1::Layout& layout, ChunkOwners owners,
                     const std::function<void(const ChunkPlace&)>& visit);
 std::size_t count_chunks(const v1::Layout& layout, ChunkOwners owners);

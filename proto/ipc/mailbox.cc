@@ -63,7 +63,7 @@ void for_each_size(Op& op, Visit visit) {
   int at = 0;
   for (auto* size :
        {&op.tokens, &op.max_tokens, &op.alignment, &op.placement_size, &op.side_bytes[0],
-        &op.side_bytes[1], &op.side_bytes[2], &op.side_bytes[3], &op.side_bytes[4]}) {
+        &op.side_bytes[1], &op.side_bytes[2], &op.side_bytes[3], &op.side_bytes[4], &op.slots}) {
     visit(*size, at / 2, at % 2 * kHalf, kHalf);
     ++at;
   }
@@ -71,6 +71,7 @@ void for_each_size(Op& op, Visit visit) {
   visit(op.rows, kRowsWord, 0, 31);
   visit(op.wide_ids, kRowsWord, 32, 1);
   visit(op.column_major_scales, kRowsWord, 33, 1);
+  visit(op.balanced, kRowsWord, 34, 1);
 }
 
 /// Calls `visit(field, first_bit, bits)` for each field of an all-reduce that the signature lacks.

@@ -28,6 +28,11 @@ UniqueFd announce_presence(const UniqueFd& page_fd, SharedPage& page, int rank) 
   return own;
 }
 
+bool is_present(int page_fd, int rank) {
+  flock lock = lock_of(rank);
+  return fcntl(page_fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+}
+
 RankSet find_dead(int page_fd, const SharedPage& page, RankSet ranks) {
   RankSet dead = 0;
   ranks &= load_shared(page.announced);

@@ -12,6 +12,9 @@ namespace commd {
 /// missing, and the rank is then never taken for dead.
 UniqueFd announce_presence(const UniqueFd& page_fd, SharedPage& page, int rank);
 
+/// Whether a worker is known to have `rank` open still.
+bool is_present(int page_fd, int rank);
+
 /// Those of `ranks` that died without closing the buffer.
 RankSet find_dead(int page_fd, const SharedPage& page, RankSet ranks);
 

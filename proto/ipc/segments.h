@@ -13,8 +13,8 @@ namespace commd {
 
 /// The versions that this build speaks of SharedPage, Gate, Slot, MoeSlot, Staging and the order of
 /// descriptors. A group uses the newest that the daemon and all of its workers speak.
-inline constexpr std::uint32_t kOldestLayoutVersion = 2;
-inline constexpr std::uint32_t kNewestLayoutVersion = 2;
+inline constexpr std::uint32_t kOldestLayoutVersion = 3;
+inline constexpr std::uint32_t kNewestLayoutVersion = 3;
 
 /// The first descriptors of a Grant. Its chunks follow, in the order of for_each_chunk().
 enum GrantedFd : std::uint8_t { kPageFd, kDoorbellFd, kControlFd, kFirstChunkFd };
@@ -61,6 +61,13 @@ class ExposedPage {
   std::shared_ptr<void> exposed_;
 };
 using PageView = ExposedPage<SharedPage>;
+
+/// A GPU counts in its control memory, and the worker copies that to the page now and then.
+inline std::uint64_t* find_loads(const Platform& platform, std::byte* control, SharedPage& page) {
+  return platform.backend() == v1::BACKEND_HOST
+             ? page.loads.words
+             : reinterpret_cast<std::uint64_t*>(control + sizeof(Gate));
+}
 
 /// Readies a chunk on `device` that will lie `offset` bytes into a slot. If that is 0, the rank
 /// must have finished `operation` operations, give or take some thousands that followed.

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "kernels/core/gate.h"
+#include "kernels/core/group.h"
 #include "kernels/core/verdict.h"
 #include "proto/ipc/mailbox.h"
 
@@ -55,10 +55,12 @@ struct SharedPage {
   alignas(64) std::uint32_t started;
   alignas(64) ChangeVerdict change;
   RankSet announced;  ///< Ranks whose presence can be looked up; see presence.h.
+  RankSet waiting;    ///< Ranks for which a worker waits to be let in.
   Stakes stakes[kMaxRanks];
   Mailbox mailboxes[kMaxRanks];
   /// The host backend's gates. For a GPU, a copy that the worker refreshes now and then.
   Gate gates[kMaxRanks];
+  ExpertLoads loads;  ///< Likewise.
 
   /// The daemon announces an operation and then reads the abort word; a worker does the reverse.
   /// So either the operation never starts, or the worker knows not to reuse its operands yet.

@@ -39,8 +39,9 @@ struct Worker {
 
   Attachment attachment;
   Turnstile turnstile{Capacity::of(attachment.membership)};
-  Watchdog watchdog{"tp", *attachment.memory, OnFault::kRaise};
-  Keeper keeper{attachment, turnstile, watchdog};
+  RosterWatch roster{"tp", *attachment.memory, 0};
+  Watchdog watchdog{"tp", *attachment.memory, roster, OnFault::kRaise};
+  Keeper keeper{attachment, turnstile, watchdog, roster};
 };
 
 class Graph {

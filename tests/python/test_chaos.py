@@ -17,6 +17,8 @@ WORLD_SIZE = 3
 
 
 class Chaos:
+    script = "chaos_worker.py"
+
     def __init__(self, node, kind, launch, folder, seed):
         self.node, self.kind, self.launch = node, kind, launch
         self.random = random.Random(seed)
@@ -27,7 +29,7 @@ class Chaos:
 
     def start(self, rank):
         arguments = [rank, WORLD_SIZE, self.kind, self.launch, self.counts.filename]
-        command = [sys.executable, ROOT / "tests/support/chaos_worker.py", *map(str, arguments)]
+        command = [sys.executable, ROOT / "tests/support" / self.script, *map(str, arguments)]
         return subprocess.Popen(command, env=os.environ | self.node.env)
 
     def request(self, verb, *flags):
@@ -38,8 +40,28 @@ class Chaos:
         )
         self.requests.append((" ".join([verb, *flags[1:]]), process))
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for worker in self.workers:
+            worker.kill()
+            worker.wait()
+        print(f"checked calls {self.counts}, granted requests {dict(self.granted)}")
+
+    def run(self, events, count):
+        for _ in range(count):
+            self.random.choice(events)()
+            time.sleep(self.random.random() * 0.03)
+            if self.random.random() < 0.5:
+                self.require_progress()
+        self.require_progress()
+
+    def victim(self):
+        return self.random.randrange(WORLD_SIZE)
+
     def kill(self):
-        rank = self.random.randrange(WORLD_SIZE)
+        rank = self.victim()
         assert self.workers[rank].poll() is None
         self.workers[rank].kill()
         self.workers[rank].wait()
@@ -81,26 +103,61 @@ class Chaos:
             pytest.fail(f"the traffic hangs:\n{self.node.ctl('dump', 'tp').stdout}")
 
 
+class ElasticChaos(Chaos):
+    """Its `kind` is the first ranks. One rank, a different one each time, keeps the group alive."""
+
+    script = "elastic_chaos_worker.py"
+
+    def __init__(self, node, launch, folder, seed):
+        super().__init__(node, [0, 1], launch, folder, seed)
+        self.spared = 0
+
+    def victim(self):
+        return self.random.choice([rank for rank in range(WORLD_SIZE) if rank != self.spared])
+
+    def kill(self):
+        self.kind = [self.spared]
+        super().kill()
+
+    def mask(self):
+        self.request("mask", str(self.victim()))
+
+    def mask_stopped(self):
+        rank = self.victim()
+        self.workers[rank].send_signal(signal.SIGSTOP)
+        self.granted["mask"] += self.node.ctl("mask", "tp", rank).returncode == 0
+        time.sleep(self.random.random() * 0.1)
+        self.workers[rank].send_signal(signal.SIGCONT)
+
+    def resize(self):
+        self.request("resize", f"--max-tokens={self.random.randrange(8, 4000)}")
+
+    def require_progress(self):
+        super().require_progress()
+        self.spared = self.random.randrange(WORLD_SIZE)
+
+
+@pytest.mark.timeout(0)
+def test_elastic_chaos(plain_node, launch, tmp_path, request):
+    chaos = ElasticChaos(plain_node, launch, tmp_path, request.config.getoption("--chaos-seed"))
+    events = [chaos.kill, chaos.mask, chaos.mask_stopped, chaos.stop, chaos.resize, chaos.restart]
+    with chaos:
+        chaos.require_progress()
+        chaos.mask_stopped()
+        chaos.run(events, request.config.getoption("--chaos-events"))
+    assert chaos.granted["mask"] > 0
+
+
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("kind", ["all_reduce", "moe"])
 def test_chaos(plain_node, kind, launch, tmp_path, request):
     chaos = Chaos(plain_node, kind, launch, tmp_path, request.config.getoption("--chaos-seed"))
     events = [chaos.kill, chaos.stop, chaos.resize, chaos.resize, chaos.suspend, chaos.restart]
-    try:
+    with chaos:
         chaos.require_progress()
         for undisturbed in (["suspend", "--force"], ["resize", "--max-tokens=8", "--force"]):
             chaos.request(*undisturbed)
             chaos.require_progress()
-        for _ in range(request.config.getoption("--chaos-events")):
-            chaos.random.choice(events)()
-            time.sleep(chaos.random.random() * 0.03)
-            if chaos.random.random() < 0.5:
-                chaos.require_progress()
-        chaos.require_progress()
-    finally:
-        for worker in chaos.workers:
-            worker.kill()
-            worker.wait()
-    print(f"checked calls {chaos.counts}, granted requests {dict(chaos.granted)}")
+        chaos.run(events, request.config.getoption("--chaos-events"))
     assert chaos.granted["suspend"] > 0
     assert chaos.granted["resize --force"] > 0

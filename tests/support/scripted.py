@@ -8,6 +8,7 @@ import sys
 
 PROGRAM = """
 import json, os, sys, time, numpy as np, commd
+sys.path.append(sys.argv[2])
 if sys.argv[1] == "cuda":
     import torch
 def total(value=1.0):
@@ -25,6 +26,9 @@ def round_trip(value=1.0, tokens=2):
     last = float(tp.combine(got.x, got.handle)[-1, -1])
     tp.check()
     return last
+def make_steps():
+    from elastic_steps import Steps
+    return Steps(tp)
 def replay_for_ever():
     x, out = torch.ones(2, 16, device="cuda"), torch.empty(2, 16, device="cuda")
     graph = torch.cuda.CUDAGraph()
@@ -52,7 +56,7 @@ class Scripted:
 
     def __init__(self, daemon, prefix=()):
         self.process = subprocess.Popen(
-            [*prefix, sys.executable, "-c", PROGRAM, daemon.backend],
+            [*prefix, sys.executable, "-c", PROGRAM, daemon.backend, os.path.dirname(__file__)],
             env=os.environ | daemon.env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -13,20 +13,20 @@ namespace {
 using ::testing::ElementsAre;
 
 /// Clients and daemons of different ages share these. A change needs a new layout version.
-TEST(LayoutVersion2, StaysAsItIs) {
+TEST(LayoutVersion3, StaysAsItIs) {
   EXPECT_THAT((std::array{sizeof(RankStatus), sizeof(Fault), sizeof(StatusPage), sizeof(Mailbox),
                           sizeof(Gate), sizeof(Stakes)}),
-              ElementsAre(64, 56, 2944, 384, 1536, 40));
+              ElementsAre(128, 56, 3968, 384, 1664, 40));
   EXPECT_THAT((std::array{offsetof(SharedPage, started), offsetof(SharedPage, change),
                           offsetof(SharedPage, announced), offsetof(SharedPage, stakes),
                           offsetof(SharedPage, mailboxes), offsetof(SharedPage, gates)}),
-              ElementsAre(2944, 3008, 3024, 3032, 3712, 9856));
+              ElementsAre(3968, 4032, 4048, 4056, 4736, 10880));
   EXPECT_THAT((std::array{offsetof(Slot, barrier), offsetof(Slot, headers), offsetof(Slot, steps),
                           offsetof(Slot, partials), offsetof(Slot, claims)}),
-              ElementsAre(1536, 1792, 2048, 34816, 165888));
+              ElementsAre(1664, 2048, 2304, 35072, 166144));
   EXPECT_THAT((std::array{sizeof(Offer), sizeof(Signal), offsetof(MoeSlot, signals),
                           offsetof(MoeSlot, counts)}),
-              ElementsAre(48, 64, 166144, 297216));
+              ElementsAre(48, 64, 166400, 297472));
 }
 
 v1::BufferSpec with_arena(std::int64_t mebibytes) {

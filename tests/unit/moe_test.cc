@@ -148,7 +148,7 @@ TEST(Offers, AreFollowedOnlyIntoMemoryThatIsThere) {
     change(offer);
     Source source{};
     const FaultKind kind =
-        follow_offer(trip.dispatch, plan, rig.group(0), {}, slot, 1, 0, 0, offer, source);
+        follow_offer(trip.dispatch, plan, rig.group(0), {}, slot, 1, 0, 0, 0, offer, source);
     EXPECT_EQ(source.rows, kind == FaultKind::kNone ? base + offer.rows_offset : nullptr);
     return kind;
   };

@@ -47,7 +47,8 @@ Rig::Rig(Place place, int world_size, std::int64_t slot_bytes)
     streams_.push_back(make_stream(place));
     status->ranks[rank].pid = 100 + rank;
   }
-  fill(place, &group(0).slot(0, 0).barrier, 0, sizeof(HostBarrier));
+  for (const int parity : {0, 1})
+    fill(place, &group(0).slot(0, parity).barrier, 0, sizeof(HostBarrier));
   side_stream_ = make_stream(place);
   set_timeout_ms(10'000);
 }

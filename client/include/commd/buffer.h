@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "commd/error.h"
 #include "commd/types.h"
@@ -60,6 +61,9 @@ struct JoinOptions {
   std::function<void()> while_waiting{};
   /// Lets an all-reduce have any of the three dtypes. The buffer's then only sizes its memory.
   bool any_dtype = false;
+  /// For an elastic buffer: the ranks with which it starts, if no group has it yet; by default all.
+  /// Any other waits for MoeBuffer::change_members().
+  std::vector<int> first_ranks{};
 };
 
 /// One rank's handle on a buffer. Every rank makes the same calls in the same order. On a GPU a
@@ -83,7 +87,9 @@ class COMMD_API Buffer {
   /// Memory in the arena, which daemon launch uses in place. It stays valid while it is held.
   std::shared_ptr<std::byte> allocate(std::int64_t bytes);
 
-  /// Throws if the buffer has failed or is closed. Never blocks.
+  /// Throws if the buffer has failed or is closed. Never blocks. An elastic buffer also throws
+  /// kSpoiled, once, if a rank has dropped out or an operation has been spoiled since the last
+  /// check.
   void check() const;
 
   /// Applies to running and captured operations too.

@@ -24,6 +24,29 @@ struct MoeSpec {
   std::optional<std::int64_t> arena_bytes{};
   /// Users other than its creator who may see, join and change the buffer.
   std::vector<std::uint32_t> allowed_uids{};
+  /// `world_size` is only the most ranks that it can have, and they may come and go.
+  bool elastic = false;
+  /// Elastic, and a rank that dies, closes or misses the deadline is masked. The rest go on.
+  bool mask_lost = false;
+  /// Lets view_peer() work under daemon launch. Workers must then see each other's GPUs.
+  bool shared_arenas = false;
+};
+
+/// Ranks may see a change at different moments, though their operations all take it up at one.
+struct Members {
+  std::uint32_t version = 0;  ///< Rises with each change. 0 unless the buffer is elastic.
+  std::vector<int> ranks;
+  std::vector<int> waiting;  ///< Those for which a worker waits to be let in.
+};
+
+/// For each expert of the model, the buffer's experts that have its weights; or only -1.
+using ReplicaLists = std::vector<std::vector<int>>;
+
+/// int32 tables that calls and routers read on the device, and so can change under a graph.
+struct ExpertTables {
+  std::optional<Tensor> placement{};  ///< For Routes. Ranks get different replicas.
+  std::optional<Tensor> replicas{};   ///< These two are for Replicas.
+  std::optional<Tensor> replica_counts{};
 };
 
 struct MoeOptions {
@@ -63,12 +86,19 @@ struct COMMD_API MoeHandle {
   int top_k = 0;
   int tokens = 0;
   bool has_weights = false;
+  /// Set for a balanced dispatch and its plan, whose expert_rows() and expert_offsets() are of
+  /// groups that only commd knows; see BalanceOutputs.
+  std::optional<int> slots{};
+
+  /// `num_experts`, or for a balanced dispatch the groups of all ranks.
+  [[nodiscard]] int groups() const;
 
   // Parts of `words`, in int32.
-  [[nodiscard]] Tensor rows_in_use() const;     ///< One number, which counts padding.
-  [[nodiscard]] Tensor rank_rows() const;       ///< Tokens received from each rank.
-  [[nodiscard]] Tensor rank_tokens() const;     ///< Tokens that each rank had, for anyone.
-  [[nodiscard]] Tensor expert_rows() const;     ///< Tokens for each of this rank's experts.
+  [[nodiscard]] Tensor rows_in_use() const;  ///< One number, which counts padding.
+  [[nodiscard]] Tensor members() const;      ///< One number: the ranks that took part, a bit each.
+  [[nodiscard]] Tensor rank_rows() const;    ///< Tokens received from each rank.
+  [[nodiscard]] Tensor rank_tokens() const;  ///< Tokens that each rank had, for anyone.
+  [[nodiscard]] Tensor expert_rows() const;  ///< Tokens for each of this rank's experts.
   [[nodiscard]] Tensor expert_offsets() const;  ///< Each one's first row, then the end of the last.
 };
 
@@ -125,6 +155,30 @@ struct CombineOperands {
   std::optional<Tensor> topk_idx{};
 };
 
+/// A balanced dispatch has a group of rows for each of the buffer's experts, in order, and then for
+/// each slot. Most are empty. A borrowed expert that has a slot has its rows there.
+struct BalanceInputs {
+  Routes routes;
+  int slots = 0;  ///< The same on all ranks.
+  /// Its layout is kGrouped. By default its rows are an even share of the most that ranks can send.
+  Arrangement arrangement{Layout::kGrouped};
+};
+
+/// All are int32.
+struct BalanceOutputs {
+  Tensor handle;  ///< DispatchShape::handle_words long.
+  Tensor groups;  ///< [2, experts + slots]: each group's end, with padding, and then its rows.
+  Tensor slot_experts;  ///< The expert in each slot, or -1.
+};
+
+/// One tensor of every expert. Each expert's bytes are a multiple of 16.
+struct PrefetchOperands {
+  Tensor slot_experts;
+  /// A row for each expert of the rank that has most. It has the same place in every rank's arena.
+  Tensor weights;
+  Tensor slots;  ///< A row for each slot. That of an unused one is undefined.
+};
+
 /// In int32 vectors. A token counts once for a rank or an expert, however often it names it.
 struct TokenCounts {
   Tensor per_rank;
@@ -162,6 +216,42 @@ class COMMD_API MoeBuffer : public Buffer {
 
   /// Counts what this rank would send. Other ranks need not call it.
   void count_tokens(const Routes& routes, const TokenCounts& counts, void* stream = nullptr);
+
+  /// The sizes of a plan's handle, and of the rows that its dispatch has.
+  [[nodiscard]] DispatchShape shape_of(const BalanceInputs& inputs) const;
+
+  /// Plans for every rank to get the same number of rows, give or take one. A dispatch that is
+  /// given the result as its handle carries the plan out. All ranks call it, with no hook.
+  MoeHandle balance(const BalanceInputs& inputs, const BalanceOutputs& outputs,
+                    const MoeOptions& options = {});
+
+  /// Copies the experts that a plan has put in slots from their owners. All ranks call it, with no
+  /// hook. An owner may change its weights again after its next combine.
+  void prefetch(const PrefetchOperands& operands, const MoeOptions& options = {});
+
+  /// The memory of `rank` that lies in its arena as the `bytes` at `own` do in this rank's. Its
+  /// address lasts, but nothing may read it while that rank is no member or the buffer is
+  /// suspended.
+  std::shared_ptr<std::byte> view_peer(int rank, const void* own, std::int64_t bytes);
+
+  /// Never blocks.
+  [[nodiscard]] Members members() const;
+
+  /// Every member calls it, between the same two steps. It waits for a worker to join as each of
+  /// `add`, by default for the join timeout, and clears any fault. If it throws, nothing has
+  /// changed. Graphs stay valid; handles do not. A rank that is removed can only close the buffer.
+  void change_members(const std::vector<int>& add, const std::vector<int>& remove = {},
+                      std::optional<double> timeout_s = {});
+
+  /// Any one rank drops `ranks` at once, itself too if it likes. That may spoil a running step.
+  void mask(const std::vector<int>& ranks);
+
+  /// Writes 1 in an int32 vector for each rank that is no member when `stream` gets there, else 0.
+  void read_mask(const Tensor& masked, void* stream = nullptr);
+
+  /// Fills the tables in `stream`'s order. If a replica is on no member, it throws and fills none.
+  void replace_tables(const ExpertTables& tables, const ReplicaLists& replicas,
+                      void* stream = nullptr);
 
   /// As of the latest resize.
   [[nodiscard]] MoeSpec spec() const;

@@ -2,9 +2,11 @@
 
 from commd import _native, moe
 from commd.all_reduce import AllReduceBuffer
+from commd.balanced import ExpertWeights
 from commd.buffer import Buffer
 from commd.client import Client, connect
-from commd.dispatched import Dispatched, Handle, HostCounts, RowCounts, TokenCounts
+from commd.dispatched import Dispatched, Handle, HostCounts, Plan, RowCounts, TokenCounts
+from commd.elastic import ExpertTables, Members
 from commd.errors import (
     AbortedError,
     ConflictError,
@@ -16,6 +18,7 @@ from commd.errors import (
     NotFoundError,
     OutOfMemoryError,
     PermissionDeniedError,
+    SpoiledError,
     UnavailableError,
 )
 from commd.moe_buffer import MoeBuffer
@@ -35,20 +38,25 @@ __all__ = [
     "Dispatched",
     "Error",
     "ExpertRows",
+    "ExpertTables",
+    "ExpertWeights",
     "Handle",
     "HostCounts",
     "InternalError",
     "InvalidArgumentError",
+    "Members",
     "MismatchError",
     "MoeBuffer",
     "Norm",
     "NotFoundError",
     "OutOfMemoryError",
     "PermissionDeniedError",
+    "Plan",
     "PrivateDaemon",
     "Quantise",
     "Quantised",
     "RowCounts",
+    "SpoiledError",
     "TokenCounts",
     "UnavailableError",
     "connect",

@@ -72,12 +72,12 @@ def optional_integer(name: str, value: Any, bits: int = 64) -> int | None:
     return None if value is None else integer(name, value, bits)
 
 
-def integers(name: str, values: Any) -> list[int]:
+def integers(name: str, values: Any, bits: int = 64) -> list[int]:
     if hasattr(values, "tolist"):
         values = values.tolist()
     if not isinstance(values, Iterable):
         raise InvalidArgumentError(f"{name} {values!r} is not a list of integers")
-    return [integer(name, value) for value in values]
+    return [integer(name, value, bits) for value in values]
 
 
 def uids(name: str, values: Any) -> list[int]:

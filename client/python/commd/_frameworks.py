@@ -4,7 +4,7 @@ import functools
 import importlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from commd import _native
@@ -77,14 +77,18 @@ class Framework(ABC):
         return getattr(self.module, name)
 
     def in_arena(self, buffer: _native.Buffer, shape: Sequence[int], dtype: Any) -> Any:
+        return self.wrap(lambda carrier: buffer.empty(shape, carrier), dtype)
+
+    def wrap(self, make: Callable[[int], object], dtype: Any) -> Any:
+        """`make` takes the index of one of commd's dtypes, which is as wide as `dtype`."""
         name = dtype_name(dtype)
         if name in ALL_DTYPES:
-            return self.adopt(buffer.empty(shape, ALL_DTYPES.index(name)))
+            return self.adopt(make(ALL_DTYPES.index(name)))
         choice("dtype", name, tuple(_ITEM_BYTES))
         carrier = next(
             known for known in reversed(ALL_DTYPES) if _ITEM_BYTES[known] == _ITEM_BYTES[name]
         )
-        return self.adopt(buffer.empty(shape, ALL_DTYPES.index(carrier))).view(dtype)
+        return self.adopt(make(ALL_DTYPES.index(carrier))).view(dtype)
 
 
 class _Torch(Framework):
@@ -137,6 +141,9 @@ class _NumPy(Framework):
 
     def empty(self, shape: Sequence[int], dtype: Any, like: Any) -> Any:
         return self.module.empty(shape, dtype)
+
+    def tensor(self, values: Sequence[int], dtype: str, device: int | None) -> Any:
+        return self.module.array(values, dtype)
 
     def contiguous(self, tensor: Any) -> Any:
         return self.module.ascontiguousarray(tensor)

@@ -120,7 +120,31 @@ class MoeBuffer(Buffer):
         self, routes: list[Any], arrangement: Arrangement, words: object, options: MoeOptions, /
     ) -> MoeHandle: ...
     def count_tokens(self, routes: list[Any], counts: list[Any], stream: int, /) -> None: ...
+    def balance_shape(
+        self, routes: list[Any], slots: int, arrangement: Arrangement, /
+    ) -> DispatchShape: ...
+    def balance(
+        self,
+        routes: list[Any],
+        slots: int,
+        arrangement: Arrangement,
+        tensors: list[Any],
+        options: MoeOptions,
+        /,
+    ) -> MoeHandle: ...
+    def prefetch(self, tensors: list[Any], options: MoeOptions, /) -> None: ...
+    def view_peer(self, rank: int, own: object, shape: Sequence[int], dtype: int, /) -> object: ...
+    def members(self) -> tuple[int, list[int], list[int]]: ...
+    def change_members(
+        self, add: list[int], remove: list[int], timeout: float | None, /
+    ) -> None: ...
+    def mask(self, ranks: list[int], /) -> None: ...
+    def read_mask(self, out: object, stream: int, /) -> None: ...
+    def replace_tables(
+        self, tensors: list[Any], replicas: list[list[int]], stream: int, /
+    ) -> None: ...
 
+def address_of(tensor: object, /) -> int: ...
 def route(
     tensors: list[Any],
     normalise: bool,
@@ -161,5 +185,15 @@ class Client:
         self, name: str, joining: Joining, one_shot_max_bytes: int | None, any_dtype: bool, /
     ) -> AllReduceBuffer: ...
     def moe_buffer(
-        self, name: str, joining: Joining, num_experts: int, top_k: int, role: int, /
+        self,
+        name: str,
+        joining: Joining,
+        num_experts: int,
+        top_k: int,
+        role: int,
+        elastic: bool,
+        mask_lost: bool,
+        shared_arenas: bool,
+        first_ranks: list[int],
+        /,
     ) -> MoeBuffer: ...

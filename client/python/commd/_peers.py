@@ -111,7 +111,10 @@ class Peers:
         return f"{purpose}-{self._token}-{next(self._names)}"
 
     def options(self) -> dict[str, Any]:
-        """For a buffer whose tensors are the engine's own, which inline launch does not copy."""
-        launch = None if os.environ.get("COMMD_LAUNCH") else "inline"
-        place = {"rank": self.rank, "world_size": self.world_size}
-        return {**place, "launch": launch, "arena_bytes": 0}
+        return engine_options(self.rank, self.world_size)
+
+
+def engine_options(rank: int, world_size: int) -> dict[str, Any]:
+    """For a buffer whose tensors are the engine's own, which inline launch does not copy."""
+    launch = None if os.environ.get("COMMD_LAUNCH") else "inline"
+    return {"rank": rank, "world_size": world_size, "launch": launch, "arena_bytes": 0}

@@ -82,7 +82,11 @@ class Buffer:
         )
 
     def check(self) -> None:
-        """Raises if a finished operation failed. Never blocks."""
+        """Raises if a finished operation failed. Never blocks.
+
+        An elastic buffer also raises SpoiledError, once, if a rank has dropped out or an operation
+        has been spoiled since the last check.
+        """
         self._native.check()
 
     def set_timeout(self, seconds: float) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from commd import _arguments, _native
 from commd._arguments import Backend, Launch, OnFault, Role, choice, integer, optional_integer, real
 from commd.all_reduce import AllReduceBuffer
+from commd.errors import InvalidArgumentError
 from commd.moe_buffer import MoeBuffer
 
 
@@ -100,6 +101,10 @@ class Client:
         top_k: int,
         dtype: object = "bfloat16",
         role: Role = "mixed",
+        elastic: bool = False,
+        first_ranks: Iterable[int] | None = None,
+        mask_lost: bool = False,
+        shared_arenas: bool = False,
         arena_bytes: int | None = None,
         allowed_uids: Iterable[int] = (),
         device: int | None = None,
@@ -112,7 +117,17 @@ class Client:
 
         `max_tokens` is the most that one rank dispatches in a call. `hidden`, `top_k`, `dtype` and
         `role` size the memory; a call may differ in them if it fits.
+
+        If it is `elastic`, `world_size` is the most ranks that it can have. It starts with
+        `first_ranks`, and any other rank waits here for `change_members`. With `mask_lost`, one
+        that dies, closes or misses the deadline is masked. Each of those two implies `elastic`.
+        `shared_arenas` lets `ExpertWeights.of_rank` work under daemon launch.
         """
+        founders = (
+            [] if first_ranks is None else _arguments.integers("first_ranks", first_ranks, 32)
+        )
+        if first_ranks is not None and not founders:
+            raise InvalidArgumentError("first_ranks is empty")
         joining = _native.Joining(
             *_sizes(rank, world_size, max_tokens, hidden, dtype, arena_bytes),
             *_options(allowed_uids, device, launch, timeout, join_timeout, on_fault),
@@ -123,6 +138,10 @@ class Client:
             integer("num_experts", num_experts, 32),
             integer("top_k", top_k, 32),
             choice("role", role, _arguments.ROLES),
+            bool(elastic or founders),
+            bool(mask_lost),
+            bool(shared_arenas),
+            founders,
         )
         return MoeBuffer(native, name, rank, world_size)
 

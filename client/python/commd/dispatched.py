@@ -84,6 +84,12 @@ class Handle(RowCounts):
         self._id_dtype = id_dtype
         self._row_shape = row_shape
         self._overwritten = False
+        self._plan: Plan | None = None
+
+    @property
+    def members(self) -> Any:
+        """One number: the ranks that took part, a bit each. It is negative if it was spoiled."""
+        return self._counts(5)
 
     def _own_ids(self) -> Any:
         """A copy of the ids that this rank sent, after any placement."""
@@ -116,9 +122,28 @@ class Handle(RowCounts):
         return {"layout": self.layout, **sizes}
 
 
+class Plan(Handle):
+    """Made by `MoeBuffer.balance`. A dispatch that has it as `handle` carries it out.
+
+    There is a group of rows for each of the buffer's experts, and then for each slot. Most are
+    empty. A borrowed expert that has a slot has its rows there.
+    """
+
+    def __init__(
+        self, native: _native.MoeHandle, words: Any, id_dtype: Any, groups: Any, slot_experts: Any
+    ) -> None:
+        super().__init__(native, words, id_dtype, [native.arrangement.rows])
+        self.cu_seqlens = groups[0]
+        """Where each group ends, with its padding, and so where the next begins."""
+        self.group_rows = groups[1]
+        """Without the padding."""
+        self.slot_experts = slot_experts
+        """The expert in each slot, or -1."""
+
+
 @dataclass
 class Dispatched:
-    """Each tensor starts with the layout's dimensions: [rows] for "flat" and "grouped",
+    """Each tensor starts with the layout's dimensions: [rows] for "flat", "grouped" and "balanced",
     [local experts, world_size * max_tokens] for "batched", and [world_size, max_tokens] for
     "rank_major".
 
@@ -139,3 +164,8 @@ class Dispatched:
     hook: Callable[[], None] | None = None
     _column_major_scales: bool = False
     _in_arena: bool = False
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of a balanced dispatch, which says whose the rows are."""
+        return self.handle._plan

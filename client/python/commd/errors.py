@@ -45,6 +45,10 @@ class InternalError(Error):
     """The operating system or the driver failed."""
 
 
+class SpoiledError(Error):
+    """A rank dropped out, so the last steps may not be whole. The buffer goes on without it."""
+
+
 # In the order of commd::ErrorCode.
 BY_CODE: tuple[type[Error], ...] = (
     InvalidArgumentError,
@@ -57,4 +61,5 @@ BY_CODE: tuple[type[Error], ...] = (
     AbortedError,
     PermissionDeniedError,
     InternalError,
+    SpoiledError,
 )

@@ -5,17 +5,27 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from commd import _arguments, _frameworks, _native
-from commd._arguments import Layout, Quantisation, Role, choice, integer, optional_integer
-from commd._frameworks import export, export_optional
+from commd._arguments import Layout, Quantisation, Role, choice, integer
+from commd._frameworks import FrameworkName, export, export_optional
+from commd._moe_arguments import (
+    arrangement_of,
+    as_rows,
+    count_slots,
+    native_handle,
+    routes_of,
+    settle,
+)
 from commd._native import MoeOptions
 from commd._outputs import Inputs, make_outputs, reuse_outputs
-from commd.buffer import Buffer, operation
-from commd.dispatched import Dispatched, Handle, RowCounts, TokenCounts
+from commd.balanced import ExpertWeights
+from commd.buffer import operation
+from commd.dispatched import Dispatched, Handle, Plan, RowCounts, TokenCounts
+from commd.elastic import ElasticBuffer
 from commd.errors import InvalidArgumentError
 from commd.routing import experts_by_rank
 
 
-class MoeBuffer(Buffer):
+class MoeBuffer(ElasticBuffer):
     """Made by `Client.moe_buffer`.
 
     Operations take these options. `sm_budget` caps the SMs used, and must be the same on all ranks;
@@ -24,18 +34,12 @@ class MoeBuffer(Buffer):
     The buffer's next operation calls a hook that is still due.
     """
 
-    _native: _native.MoeBuffer
-
     def __init__(self, native: Any, name: str, rank: int, world_size: int) -> None:
         super().__init__(native, name, rank, world_size)
         # Keeps these in step with the native buffer's own record of which hook is due.
         self._lock = threading.RLock()
         self._calls = 0
         self._unreceived: object = None
-
-    @property
-    def num_experts(self) -> int:
-        return self._native.sizes()[3]
 
     @property
     def top_k(self) -> int:
@@ -57,12 +61,13 @@ class MoeBuffer(Buffer):
         topk_idx: Any = None,
         topk_weights: Any = None,
         *,
-        layout: Layout | None = None,
+        layout: Layout | Literal["balanced"] | None = None,
         max_tokens: int | None = None,
         alignment: int | None = None,
         rows: int | Literal["exact"] | None = None,
         placement: Any = None,
         handle: Handle | None = None,
+        prefetch: Sequence[ExpertWeights] = (),
         quantise: Quantisation | None = None,
         factors: Any = None,
         scales: Any = None,
@@ -86,6 +91,8 @@ class MoeBuffer(Buffer):
         first, which waits for the GPU, and all ranks must ask for it. `alignment` is that of each
         expert's offset.
 
+        "balanced" is `balance`, a dispatch by that plan, and a `prefetch` of each of those weights.
+
         `quantise` converts bfloat16 or float16 on the way, with `factors` for some formats.
         Otherwise `x` may have any dtype, and `scales` go with it. So do up to four `extras`.
 
@@ -95,13 +102,29 @@ class MoeBuffer(Buffer):
         try:
             _frameworks.of("x", x)
             sizes = {"max_tokens": max_tokens, "alignment": alignment, "rows": rows}
-            asked = _settle({"layout": layout, **sizes}, handle, placement, out)
+            refills_plan = layout is None and isinstance(out, Dispatched) and out.plan is not None
+            balances = handle is None and (layout == "balanced" or refills_plan)
+            has_plan = (
+                balances or getattr(handle, "_plan", None) is not None or isinstance(handle, Plan)
+            )
+            layout = "grouped" if has_plan and layout in (None, "balanced") else layout
+            asked = settle({"layout": layout, **sizes}, handle, placement, out)
+            slots = count_slots(prefetch, has_plan)
+            if not prefetch and out is not None and out.plan is not None:
+                slots = out.plan.slot_experts.shape[0]
             if not isinstance(extras, list | tuple):
                 raise InvalidArgumentError("extras is not a list of tensors")
             if arena and out is not None and not out._in_arena:
                 raise InvalidArgumentError("arena was asked for, but out is not in it")
         except Exception as error:
             self._reject(x, error)
+        if balances:
+            del asked["layout"]
+            handle = self.balance(topk_idx, slots=slots, placement=placement, **asked)
+            asked, topk_idx, placement = handle._arrangement(), None, None
+        if has_plan and handle is not None:
+            for weights in prefetch:
+                self.prefetch(handle._plan or handle, weights, sm_budget=sm_budget)
         if isinstance(asked["rows"], str) and asked["rows"] == "exact":
             del asked["rows"]
             counts = self.count_rows(topk_idx, placement=placement, sm_budget=sm_budget, **asked)
@@ -153,18 +176,18 @@ class MoeBuffer(Buffer):
             if scales is not None:
                 scales = _frameworks.of("scales", scales).contiguous(scales)
             call = _native.DispatchCall(
-                _routes(topk_idx, placement),
-                None if handle is None else _native_handle(handle),
-                _arrangement(*arrangement),
+                routes_of(topk_idx, placement),
+                None if handle is None else native_handle(handle),
+                arrangement_of(*arrangement),
                 choice("quantise", quantise or "none", _arguments.QUANTISATIONS),
                 bool(column_major_scales),
                 [
                     export("x", x),
                     export_optional("topk_weights", topk_weights),
                     export_optional("factors", factors),
-                    _rows("scales", scales),
+                    as_rows("scales", scales),
                 ],
-                [_rows("an extra", extra) for extra in extras],
+                [as_rows("an extra", extra) for extra in extras],
             )
             shape = call.shape(self._native)
             id_dtype = library.dtype(topk_idx.dtype if handle is None else handle._id_dtype)
@@ -193,6 +216,8 @@ class MoeBuffer(Buffer):
             native = call.run(self._native, targets, extra_targets, options)
             receive = self._hook(x, (call, handle, outputs) if hook else None)
         made = Handle(native, outputs.words, id_dtype, list(outputs.x.shape[:-1]))
+        if handle is not None:
+            made._plan = handle if isinstance(handle, Plan) else handle._plan
         if out is None:
             shown = outputs.scales.mT if column_major_scales else outputs.scales
             out = Dispatched(outputs.x, shown, outputs.extras, *outputs[3:6], handle=made)
@@ -228,7 +253,7 @@ class MoeBuffer(Buffer):
         """
         try:
             options = self._options(x, sm_budget, pdl, hook)
-            native = _native_handle(handle)
+            native = native_handle(handle)
             source = export("x", x)
             if x.ndim > 2 and list(x.shape[:-1]) != handle._row_shape:
                 raise InvalidArgumentError(
@@ -270,7 +295,7 @@ class MoeBuffer(Buffer):
         try:
             routes = [export("topk_idx", topk_idx), export_optional("placement", placement)]
             options = self._options(topk_idx, sm_budget, False, False)
-            arrangement = _arrangement(layout, max_tokens, alignment, None)
+            arrangement = arrangement_of(layout, max_tokens, alignment, None)
             int32 = _frameworks.of("topk_idx", topk_idx).dtype("int32")
             words = self._maker(topk_idx, False)([_native.count_words], int32)
         except Exception as error:
@@ -279,6 +304,68 @@ class MoeBuffer(Buffer):
             native = self._native.count_rows(routes, arrangement, export("words", words), options)
             self._hook(topk_idx, None)
         return RowCounts(native, words)
+
+    @operation
+    def balance(
+        self,
+        topk_idx: Any,
+        *,
+        slots: int = 0,
+        max_tokens: int | None = None,
+        alignment: int = 1,
+        rows: int | None = None,
+        placement: Any = None,
+    ) -> Plan:
+        """Plans for every rank to get the same number of rows, give or take one. All ranks call it.
+
+        The experts of which a rank borrows most get its `slots`. `alignment` pads each group.
+        """
+        try:
+            options = self._options(topk_idx, 0, False, False)
+            routes = routes_of(topk_idx, placement)
+            arrangement = arrangement_of("grouped", max_tokens, alignment, rows)
+            shape = self._native.balance_shape(routes, integer("slots", slots, 32), arrangement)
+            library, empty = _frameworks.of("topk_idx", topk_idx), self._maker(topk_idx, False)
+            routes = routes_of(topk_idx, placement)  # An export is read only once.
+            sizes = [shape.handle_words], [2, self.num_experts + slots], [slots]
+            words, groups, lent = (empty(size, library.dtype("int32")) for size in sizes)
+            outputs = [export("the plan", tensor) for tensor in (words, groups, lent)]
+        except Exception as error:
+            self._reject(topk_idx, error)
+        with self._lock:
+            native = self._native.balance(routes, slots, shape.arrangement, outputs, options)
+            self._hook(topk_idx, None)
+        return Plan(native, words, topk_idx.dtype, groups, lent)
+
+    @operation
+    def prefetch(self, plan: Handle, weights: ExpertWeights, *, sm_budget: int = 0) -> None:
+        """Fills `weights.slots` with the experts that `plan` has put there. All ranks call it."""
+        like = getattr(weights, "slots", None)
+        try:
+            if not isinstance(plan, Plan) or not isinstance(weights, ExpertWeights):
+                raise InvalidArgumentError("prefetch takes a Plan and ExpertWeights")
+            tensors = [export("the plan", plan.slot_experts), *weights._operands()]
+            options = self._options(like, sm_budget, False, False)
+        except Exception as error:
+            self._reject(like, error)
+        with self._lock:
+            self._native.prefetch(tensors, options)
+            self._hook(like, None)
+
+    def expert_weights(
+        self,
+        shape: Sequence[int],
+        dtype: object = None,
+        *,
+        slots: int | ExpertWeights = 4,
+        framework: FrameworkName | None = None,
+    ) -> ExpertWeights:
+        """Room in the arena for a tensor of `shape` for each local expert, and for borrowed ones.
+
+        It must have the same place on every rank, so make all weights first and in one order.
+        `slots` may be another layer's weights, whose slots these then share.
+        """
+        return ExpertWeights(self, shape, dtype, slots, framework)
 
     def count_tokens(self, topk_idx: Any, *, placement: Any = None) -> TokenCounts:
         """What this rank would send. Other ranks need not call it."""
@@ -290,7 +377,7 @@ class MoeBuffer(Buffer):
         )
         targets = [export("counts", tensor) for tensor in counts]
         self._native.count_tokens(
-            _routes(topk_idx, placement), targets, self._stream("topk_idx", topk_idx)
+            routes_of(topk_idx, placement), targets, self._stream("topk_idx", topk_idx)
         )
         return counts
 
@@ -341,51 +428,3 @@ class MoeBuffer(Buffer):
                     self._native.follow(stream)
 
         return receive
-
-
-def _settle(
-    asked: dict[str, Any], handle: Handle | None, placement: object, out: Dispatched | None
-) -> dict[str, Any]:
-    """Fills in the arrangement from the handle, or else from `out`, or else with the defaults."""
-    given = {name: value for name, value in asked.items() if value is not None}
-    if out is not None and not isinstance(out, Dispatched):
-        raise InvalidArgumentError("out is not the result of a dispatch")
-    if handle is None:
-        defaults = {"layout": "flat", "alignment": 1} if out is None else out.handle._arrangement()
-        return asked | defaults | given
-    _native_handle(handle)
-    if placement is not None:
-        raise InvalidArgumentError("a handle has had its placement, and takes no other")
-    fixed = handle._arrangement()
-    for name, value in given.items():
-        if value != fixed[name]:
-            raise InvalidArgumentError(f"the handle has {name}={fixed[name]!r}, not {value!r}")
-    return fixed
-
-
-def _routes(topk_idx: object, placement: object) -> list[object]:
-    return [export_optional("topk_idx", topk_idx), export_optional("placement", placement)]
-
-
-def _arrangement(
-    layout: str, max_tokens: object, alignment: object, rows: object
-) -> _native.Arrangement:
-    return _native.Arrangement(
-        choice("layout", layout, _arguments.LAYOUTS),
-        optional_integer("max_tokens", max_tokens),
-        integer("alignment", alignment, 32),
-        optional_integer("rows", rows),
-    )
-
-
-def _rows(name: str, tensor: Any) -> object:
-    """A vector has a number for each token."""
-    return export_optional(name, tensor[:, None] if getattr(tensor, "ndim", 0) == 1 else tensor)
-
-
-def _native_handle(handle: object) -> _native.MoeHandle:
-    if not isinstance(handle, Handle):
-        raise InvalidArgumentError(f"handle is a {type(handle).__name__}, not that of a dispatch")
-    if handle._overwritten:
-        raise InvalidArgumentError("the handle is stale: a later dispatch had its result as `out`")
-    return handle._native

@@ -25,12 +25,16 @@ class Backend:
     gathers: bool = False
     """Every token goes to every rank."""
     alone: bool = False
+    elastic: bool = False
+    balanced: bool = False
 
 
 BACKENDS = {
     "deepep_high_throughput": Backend("flat", _BLOCK, "foreign", "int64", exact=True),
     "deepep_low_latency": Backend("batched", _BLOCK),
     "deepep_v2": Backend("flat", (*_BLOCK, "mxfp8"), id_dtype="int64"),
+    "nixl_ep": Backend("batched", _BLOCK, elastic=True),
+    "moonep": Backend("grouped", (), balanced=True),
     "mori": Backend("flat", _FP8, "original", "int32"),
     "flashinfer_nvlink_two_sided": Backend("flat", _ANY, "past_end", "int32"),
     "flashinfer_nvlink_one_sided": Backend(
@@ -49,8 +53,6 @@ _ALIASES = {
 
 
 def backend_name(name: str) -> str:
-    if name in ("nixl_ep", "moonep"):
-        raise InvalidArgumentError(f"backend {name!r} is not supported")
     name = _ALIASES.get(name, name)
     choice("backend", name, tuple(BACKENDS))
     return name
@@ -59,7 +61,7 @@ def backend_name(name: str) -> str:
 def round_up_hidden(backend: str, hidden: int, dtype: object = "bfloat16") -> int:
     """The hidden size to which vLLM pads a layer for the backend. commd itself takes any."""
     name = backend_name(backend)
-    if name == "deepep_low_latency":
+    if name in ("deepep_low_latency", "nixl_ep"):
         if hidden > _LOW_LATENCY_SIZES[-1]:
             raise InvalidArgumentError(
                 f"hidden {hidden} is above {name}'s {_LOW_LATENCY_SIZES[-1]}"

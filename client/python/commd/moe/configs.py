@@ -24,6 +24,14 @@ class ParallelConfig:
     placement: Literal["linear", "round_robin"] = "linear"
     eager: bool = False
     """No call will be captured, so "deepep_v2" may group its rows and give exact sizes."""
+    max_ranks: int | None = None
+    """The most that "nixl_ep" can grow to. By default, the group's size."""
+    name: str | None = None
+    """For "nixl_ep": the buffer's, by which a later rank finds it. The group then sends nothing."""
+    weight_bytes: int = 0
+    """For "moonep": room on each rank for `expert_weights`, their slots included."""
+    token_padding: int = 128
+    """For "moonep": each group's rows are a multiple of this."""
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from commd import _frameworks
-from commd._arguments import Quantisation, choice
+from commd._arguments import Quantisation, choice, integer
 from commd._frameworks import FrameworkName
-from commd._peers import ALONE, Peers, members_of
-from commd.dispatched import Handle
+from commd._peers import ALONE, Members, Peers, engine_options, members_of
+from commd.balanced import ExpertWeights
+from commd.client import connect
+from commd.dispatched import Handle, Plan
 from commd.errors import InvalidArgumentError, MismatchError
 from commd.moe.backends import BACKENDS, backend_name, bytes_per_token, wire_format
 from commd.moe.configs import LayerConfig, ParallelConfig, QuantConfig
+from commd.moe_buffer import MoeBuffer
 from commd.routing import experts_by_rank, round_robin_placement
+
+_NO_EXPERT = -2  # Unlike -1, a dispatch refuses it.
 
 
 @dataclass
@@ -31,6 +36,11 @@ class Prepared:
     expert_counts: list[int] | None
     """The rows for each local expert, from a backend that waits for exact sizes."""
     _weighted: bool = False
+
+    @property
+    def plan(self) -> Plan | None:
+        """From "moonep": its `cu_seqlens` say which rows are for which expert or slot."""
+        return self.handle._plan
 
 
 class PrepareFinalize:
@@ -54,27 +64,17 @@ class PrepareFinalize:
         self.payload_bytes, self.scale_bytes = bytes_per_token(
             self.backend, layer.hidden, quant, layer.dtype
         )
-        self.num_dispatchers, self._exact = members.world_size, kind.exact or expands
+        self._exact = kind.exact or expands
         self._factors = quant.scale if self.wire_format in ("fp8_tensor", "nvfp4") else None
         round_robin = choice("placement", parallel.placement, ("linear", "round_robin")) == 1
         if round_robin and kind.layout == "rank_major":
             raise InvalidArgumentError(f"{self.backend} takes no round_robin placement")
 
-        peers, ranks, experts = Peers(members), members.world_size, layer.num_experts
-        asked = peers.gather((self.backend, self.layout, parallel.placement, self.wire_format))
-        if len(set(asked)) > 1:
-            raise MismatchError(f"ranks differ in (backend, layout, placement, format): {asked}")
-        self.buffer = peers.client().moe_buffer(
-            peers.new_name("moe"),
-            max_tokens=layer.max_tokens,
-            hidden=layer.hidden,
-            dtype=layer.dtype,
-            num_experts=ranks if kind.gathers else experts,
-            top_k=ranks if kind.gathers else layer.top_k,
-            role="decode" if kind.layout == "batched" else "prefill",
-            **peers.options(),
-        )
-        self._library = library = _frameworks.named(framework or peers.framework)
+        ranks, experts = members.world_size, layer.num_experts
+        self.buffer = self._join(members, parallel, layer)
+        self.num_dispatchers = self.buffer.world_size
+        self._library = library = _frameworks.named(framework or members.framework)
+        self._alignment = parallel.token_padding if kind.balanced else None
 
         self._id_dtypes = library.dtype("int32"), library.dtype("int64")
         self._max_tokens = layer.max_tokens
@@ -84,11 +84,12 @@ class PrepareFinalize:
 
         places = round_robin_placement(experts, ranks) if round_robin else list(range(experts))
         by_place = sorted(range(experts), key=places.__getitem__)
-        self.local_experts = [by_place[at] for at in experts_by_rank(experts, ranks)[peers.rank]]
-        self.global_to_physical = table(places) if round_robin else None
-        self.physical_to_global = table(by_place) if round_robin else None
+        self.local_experts = [by_place[at] for at in experts_by_rank(experts, ranks)[members.rank]]
+        spare = [_NO_EXPERT] * (self.buffer.num_experts - experts if kind.elastic else 0)
+        self.global_to_physical = table(places + spare) if round_robin else None
+        self.physical_to_global = table(by_place + spare) if round_robin else None
         self.local_expert_global_ids = table(self.local_experts) if round_robin else None
-        foreign = by_place[-1] if peers.rank == 0 else by_place[0]
+        foreign = by_place[-1] if members.rank == 0 else by_place[0]
         self.invalid_id = {"foreign": foreign if ranks > 1 else -1, "past_end": experts}.get(
             kind.ids, -1
         )
@@ -100,6 +101,30 @@ class PrepareFinalize:
             else None
         )
 
+    def _join(self, members: Members, parallel: ParallelConfig, layer: LayerConfig) -> MoeBuffer:
+        kind, ranks = self._kind, members.world_size
+        options = engine_options(members.rank, ranks) | {
+            "max_tokens": layer.max_tokens,
+            "hidden": layer.hidden,
+            "dtype": layer.dtype,
+            "num_experts": ranks if kind.gathers else layer.num_experts,
+            "top_k": ranks if kind.gathers else layer.top_k,
+            "role": "decode" if kind.layout == "batched" else "prefill",
+        }
+        if kind.balanced:
+            options |= {"arena_bytes": parallel.weight_bytes, "shared_arenas": True}
+        if kind.elastic:
+            options |= _elastic_options(ranks, parallel.max_ranks, layer.num_experts)
+        elif parallel.max_ranks is not None or parallel.name is not None:
+            raise InvalidArgumentError(f"{self.backend} takes no max_ranks or name")
+        if parallel.name is not None:
+            return connect().moe_buffer(parallel.name, **options)
+        peers = Peers(members)
+        asked = peers.gather((self.backend, self.layout, parallel.placement, self.wire_format))
+        if len(set(asked)) > 1:
+            raise MismatchError(f"ranks differ in (backend, layout, placement, format): {asked}")
+        return peers.client().moe_buffer(peers.new_name("moe"), **options)
+
     def prepare(
         self,
         x: Any,
@@ -110,11 +135,12 @@ class PrepareFinalize:
         counts: Sequence[int] | None = None,
         apply_router_weight_on_input: bool = False,
         defer_input_quant: bool = False,
+        prefetch: Sequence[ExpertWeights] = (),
     ) -> Prepared:
         """`extras` have a row for each token, and go with it.
 
         `counts` gives every rank's tokens to "allgather_reducescatter", which then does not wait
-        for the GPU and can be captured.
+        for the GPU and can be captured. "moonep" fills the slots of the weights in `prefetch`.
         """
         kind, buffer = self._kind, self.buffer
         try:
@@ -141,20 +167,23 @@ class PrepareFinalize:
             rows, expert_counts = counted.rows, None if kind.gathers else counted.expert_rows
         sent: Quantisation = "none" if defer_input_quant else self.wire_format
         batched = self.layout == "batched"
+        zero_fills = kind.balanced or self.backend == "batched"
         got = buffer.dispatch(
             x,
             ids,
             None if batched and apply_router_weight_on_input else weights,
-            layout=self.layout,
+            layout="balanced" if kind.balanced else self.layout,
+            alignment=self._alignment,
+            prefetch=prefetch,
             rows=rows,
             placement=placement,
             quantise=sent,
             factors=None if defer_input_quant else self._factors,
-            column_major_scales=self.backend == "deepep_low_latency" and sent != "none",
+            column_major_scales=batched and not kind.alone and sent != "none",
             extras=extras,
-            sources=self.backend == "batched",
+            sources=zero_fills,
         )
-        if self.backend == "batched":
+        if zero_fills:
             unused = (got.sources < 0)[..., None]
             got.x.view(self._library.dtype("uint8")).masked_fill_(unused, 0)
         if carries:
@@ -191,6 +220,35 @@ class PrepareFinalize:
                 terms = terms * prepared.topk_weights[..., None]
             expert_output = terms.sum(-2).to(expert_output.dtype)
         return self.buffer.combine(expert_output, prepared.handle, out=out)
+
+    def connect_ranks(self, ranks: Sequence[int]) -> None:
+        """For "nixl_ep": all ranks call it between two steps, while `ranks` make their own."""
+        self.buffer.change_members(add=ranks)
+        self._follow_members()
+
+    def disconnect_ranks(self, ranks: Sequence[int]) -> None:
+        """Likewise, those that go too. They can then only close."""
+        self.buffer.change_members(remove=ranks)
+        self._follow_members()
+
+    def _follow_members(self) -> None:
+        """Deals the experts round the ranks up to the last member, in place, for graphs' sake."""
+        if self.global_to_physical is None:
+            return
+        ranks, local = self.buffer.members.ranks[-1] + 1, self.buffer.local_experts
+        if self.buffer.rank >= ranks:
+            return
+        places = round_robin_placement(len(local) * ranks, ranks)
+        by_place = sorted(range(len(places)), key=places.__getitem__)
+        self.local_experts = [by_place[at] for at in local]
+        spare = [_NO_EXPERT] * (self.buffer.num_experts - len(places))
+        tables: list[tuple[Any, list[int]]] = [
+            (self.global_to_physical, places + spare),
+            (self.physical_to_global, by_place + spare),
+            (self.local_expert_global_ids, self.local_experts),
+        ]
+        for table, values in tables:
+            table[:] = self._library.tensor(values, "int32", self.buffer.device)
 
     def close(self) -> None:
         self.buffer.close()
@@ -231,6 +289,18 @@ class PrepareFinalize:
             padded[..., : scales.shape[-1]] = scales
             scales = padded
         return scales.view(self._library.dtype("int32")) if packs else scales
+
+
+def _elastic_options(ranks: int, max_ranks: int | None, experts: int) -> dict[str, Any]:
+    """Every rank that comes has as many experts as those that are there."""
+    most = ranks if max_ranks is None else integer("max_ranks", max_ranks)
+    if most < ranks or experts % ranks != 0:
+        raise InvalidArgumentError(
+            f"nixl_ep needs the group's {ranks} ranks to divide its {experts} experts, and to be "
+            f"no more than max_ranks, {most}"
+        )
+    sizes = {"world_size": most, "num_experts": experts // ranks * most}
+    return sizes | {"first_ranks": range(ranks), "mask_lost": True}
 
 
 def make_prepare_finalize(

@@ -19,6 +19,7 @@ enum class ErrorCode : std::uint8_t {
   kAborted,           ///< A rank or the daemon went away, or the buffer was destroyed or closed.
   kPermissionDenied,  ///< The buffer or the GPU is another user's.
   kInternal,          ///< The operating system or the driver failed.
+  kSpoiled,           ///< A rank was masked, so a step is not whole. The buffer goes on.
 };
 
 /// The one exception type that commd throws.

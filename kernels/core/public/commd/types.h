@@ -16,6 +16,7 @@ inline constexpr int kMaxTopK = 32;
 inline constexpr int kMaxMoeTokens = 65536;           ///< On each rank.
 inline constexpr std::int64_t kMaxChoices = 1 << 20;  ///< Tokens times top-k, on each rank.
 inline constexpr int kMaxExtras = 4;
+inline constexpr int kMaxExpertSlots = 256;  ///< For the weights of borrowed experts.
 
 /// Sums take the first three. kByte stands for anything that is only carried, FP8 for one.
 enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kByte };

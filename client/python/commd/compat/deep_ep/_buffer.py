@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from commd._frameworks import FrameworkName
 from commd._peers import Peers, members_of
-from commd.compat._takeover import DEEP_EP, fallback_for, log, replaced
+from commd.compat._takeover import DEEP_EP, fallback_for, replaced
 from commd.compat.deep_ep._channels import Channels
 from commd.compat.deep_ep._config import Config, low_latency_size_hint
 from commd.compat.deep_ep._events import EventHandle, EventOverlap, Overlap
@@ -63,10 +63,8 @@ class Buffer(HighThroughputCalls, LowLatencyCalls):
             self._framework or peers.framework, peers.client().backend == "cuda"
         )
         library, device = self._overlap.library, self._overlap.device
-        self._channels = Channels(peers, "DeepEP's Buffer", library)
+        self._channels = Channels(peers, "DeepEP's Buffer", library, mask_lost=bool(enable_shrink))
         self._masks = Masks(library, self.group_size, device) if enable_shrink else None
-        if enable_shrink:
-            log("with enable_shrink, ranks can be masked, but one that dies is still a fault")
         self._scratch: dict[bool, Any] = {}
 
     def destroy(self) -> None:

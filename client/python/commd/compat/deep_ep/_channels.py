@@ -42,13 +42,19 @@ class Channels:
     """One for each role and number of experts. Hold `lock` through each of DeepEP's calls."""
 
     def __init__(
-        self, peers: Peers, owner: str, library: Framework, timeout: float | None = None
+        self,
+        peers: Peers,
+        owner: str,
+        library: Framework,
+        timeout: float | None = None,
+        mask_lost: bool = False,
     ) -> None:
         self.lock = threading.RLock()
         self._peers, self._client, self._owner = peers, peers.client(), owner
         on_gpu = self._client.backend == "cuda"
         self.is_capturing = library.module.cuda.is_current_stream_capturing if on_gpu else bool
         self._options: dict[str, Any] = drop_in_options(peers) | {"timeout": timeout}
+        self._mask_lost = mask_lost
         self._open: dict[tuple[Role, int], _Channel] = {}
         self.last: dict[Role, MoeBuffer] = {}
         # Handles and hooks may outlive their buffer, and must not keep its memory.
@@ -66,6 +72,9 @@ class Channels:
     def find(self, role: Role, experts: int) -> MoeBuffer | None:
         channel = self._open.get((role, experts))
         return None if channel is None else channel.buffer
+
+    def all_of(self, role: Role) -> list[MoeBuffer]:
+        return [channel.buffer for (own, _), channel in self._open.items() if own == role]
 
     def fit_handle(self, role: Role, handle: Handle, x: Any) -> MoeBuffer:
         self.need_rows(role, "x", x)
@@ -141,6 +150,7 @@ class Channels:
             num_experts=experts,
             top_k=1,
             role=role,
+            mask_lost=self._mask_lost and role == "decode",
             **self._options,
         )
         place = f"rank {buffer.rank} of {buffer.world_size}"

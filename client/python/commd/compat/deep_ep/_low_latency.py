@@ -125,7 +125,7 @@ class LowLatencyCalls:
     def low_latency_query_mask_buffer(self, mask_status: Any) -> None:
         if tuple(getattr(mask_status, "shape", ())) != (self.group_size,):
             raise InvalidArgumentError(f"mask_status must be a tensor of {self.group_size} values")
-        mask_status[:] = self._need_masks().status
+        mask_status[:] = self._need_masks().read(self._channels.all_of("decode"))
 
     def low_latency_clean_mask_buffer(self) -> None:
         self._need_masks().update(range(self.group_size), False)

@@ -4,6 +4,7 @@ from typing import Any
 
 from commd._frameworks import Framework
 from commd.errors import InvalidArgumentError
+from commd.moe_buffer import MoeBuffer
 from commd.routing import experts_by_rank
 
 
@@ -13,7 +14,7 @@ class Masks:
     def __init__(self, library: Framework, world_size: int, device: int | None) -> None:
         self._library, self._device = library, device
         self._masked = [False] * world_size
-        self.status = library.tensor([0] * world_size, "int32", device)
+        self._status = library.tensor([0] * world_size, "int32", device)
         self._placements: dict[int, Any] = {}
 
     def placement(self, experts: int) -> Any:
@@ -21,12 +22,19 @@ class Masks:
             self._placements[experts] = self._make_placement(experts)
         return self._placements[experts]
 
+    def read(self, buffers: list[MoeBuffer]) -> Any:
+        """1 for a rank that the caller has masked, or that one of `buffers` has lost."""
+        status = self._status
+        for buffer in buffers:
+            status = status | buffer.read_mask(status.clone())
+        return status
+
     def update(self, ranks: range, masked: bool) -> None:
         for rank in ranks:
             if not 0 <= rank < len(self._masked):
                 raise InvalidArgumentError(f"rank_to_mask {rank} is not in the group")
             self._masked[rank] = masked
-            self.status[rank] = int(masked)
+            self._status[rank] = int(masked)
         for experts, table in self._placements.items():
             table[:] = self._make_placement(experts)
 
