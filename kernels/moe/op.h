@@ -21,10 +21,8 @@ inline constexpr int kMaxAlignment = 4096;
 ///   kDispatch:  every plane of each token goes to the rows that `layout` gives it
 ///   kCombine:   output = round(biases + each rank's part, in FP32 and rank order), where a part is
 ///               round(sum of the token's rows there, times their weights, in top-k order)
-///   kBalance:   makes a handle, by which a dispatch of `rows` gives all ranks as many; see
-///   balance.h kPrefetch:  slot i of the output gets expert ids[i], from its owner's input. `rows`
-///   counts the
-///               packets of an expert.
+///   kBalance:   makes a handle, by which a dispatch gives all ranks as many rows; see balance.h
+///   kPrefetch:  slot i of the output gets expert ids[i], of `rows` packets, from its owner's input
 struct MoeOp {
   enum Operand : std::uint8_t {
     kIds,

@@ -207,6 +207,28 @@ def masks_reach_captured_graphs(w):
     t.assert_summed(results[2], t.weight_sums())
 
 
+def the_rest_go_on_without_a_lost_rank(w):
+    buffer, t = deep_ep.Buffer(w.group, low_latency_mode=True, enable_shrink=True), Tokens(w, 6)
+    status = torch.empty(3, dtype=torch.int32, device=w.device)
+
+    def step():
+        x, _, handle, _, _ = buffer.low_latency_dispatch(t.x, t.ids, 8, EXPERTS, use_fp8=False)
+        return buffer.low_latency_combine(x, t.ids, t.weights, handle)[0]
+
+    t.assert_summed(step(), t.weight_sums())
+    w.meet()
+    if w.rank == 2:
+        buffer.destroy()
+    else:
+        without = t.weight_sums(t.ids.masked_fill(t.ids >= 8, -1))
+        if not (first := step()).isnan().all():
+            t.assert_summed(first, without)
+        t.assert_summed(step(), without)
+        buffer.low_latency_query_mask_buffer(status)
+        assert status.tolist() == [0, 0, 1]
+    w.meet()
+
+
 def two_threads_take_turns_on_their_own_streams(w):
     buffer, batches = deep_ep.Buffer(w.group), [Tokens(w, [40, 7, 300]) for _ in range(2)]
     turns, results = [threading.Semaphore(1), threading.Semaphore(0)], {}
@@ -347,6 +369,7 @@ SCENARIOS = [
     low_latency,
     a_handle_or_hook_does_not_keep_the_rows,
     masks_reach_captured_graphs,
+    the_rest_go_on_without_a_lost_rank,
     two_threads_take_turns_on_their_own_streams,
     elastic,
     what_cannot_be_honoured_is_named,

@@ -48,6 +48,8 @@ def test_the_example_is_valid_with_everything_turned_on(tmp_path):
         (BUFFER + 'dtype = "int8"', ':6: buffer.dtype: dtype "int8" is not'),
         (BUFFER.replace('"tp"', '"a b"'), ':2: buffer.name: buffer name "a b" must be'),
         (BUFFER + 'devices = ["host"]', ":1: buffer: 1 devices were named for 2 ranks"),
+        (BUFFER + "elastic = 1", ":6: buffer.elastic: it must be true or false"),
+        (BUFFER + "mask_lost = true", "only an MoE buffer"),
         (BUFFER * 2, ':6: buffer: buffer "tp" comes twice'),
         ("backend = 1".encode("utf-16"), "UTF-8"),
     ],

@@ -29,6 +29,7 @@ QUANTS = [
 SENDS = {
     "deepep_high_throughput": [1],
     "deepep_low_latency": [1],
+    "nixl_ep": [1],
     "deepep_v2": [1, 4],
     "mori": [1, 2, 3],
     "flashinfer_nvlink_one_sided": [1, 4],
@@ -64,7 +65,8 @@ def check_layer(t, y):
 
 
 def every_backend_gives_the_whole_layer(w):
-    configs = [ParallelConfig(name, w.group) for name in BACKENDS]
+    """MoonEP needs weights, and is in test_balanced.py."""
+    configs = [ParallelConfig(name, w.group) for name in BACKENDS if name != "moonep"]
     configs += [ParallelConfig("deepep_v2", w.group, eager=True)]
     for name in ("deepep_low_latency", "deepep_high_throughput", "mori_low_latency", None):
         configs.append(ParallelConfig(name, w.group, "round_robin"))
@@ -218,7 +220,7 @@ def test_backends_and_runners(fast_node):
 
 
 def test_sizes():
-    assert [round_up_hidden(name, 2880) for name in BACKENDS] == [3072] * 3 + [2880] * 6
+    assert [round_up_hidden(name, 2880) for name in BACKENDS] == [3072] * 4 + [2880] * 7
     assert round_up_hidden("deepep_v2", 2880, "float32") == 2944
     assert round_up_hidden("deepep_low_latency", 3100) == 4096
     for quant, sizes in [
@@ -232,7 +234,7 @@ def test_sizes():
     assert bytes_per_token("deepep_low_latency", 7168, QuantConfig("fp8", (1, 128))) == (14336, 0)
     for arguments, message in [
         (("deepep_low_latency", 8200), "above"),
-        (("nixl_ep", 1), "nixl_ep"),
+        (("nixl_ep", 8200), "above"),
         (("pplx", 1), "not one of"),
     ]:
         with pytest.raises(commd.InvalidArgumentError, match=message):

@@ -11,10 +11,12 @@ import pytest
 
 import commd
 from daemon import BIN, wait_until
+from scripted import together
 from threads import assert_works, in_background, join, join_all, on_all
 
 
-def test_metrics_count_what_happened(host, launch):
+def serve_metrics(host):
+    """Returns a function that scrapes the one sample with a name and labels."""
     parser = pytest.importorskip("prometheus_client.parser")
     assert "metrics" not in host.log()
     host.restart(config='metrics_address = "127.0.0.1:0"')
@@ -28,6 +30,11 @@ def test_metrics_count_what_happened(host, launch):
         (found,) = [s for s in samples if s.name == name and labels.items() <= s.labels.items()]
         return found.value
 
+    return value
+
+
+def test_metrics_count_what_happened(host, launch):
+    value = serve_metrics(host)
     group = join_all(host, 2, launch=launch)
     for _ in range(5):
         assert_works(group, tokens=3)
@@ -48,6 +55,24 @@ def test_metrics_count_what_happened(host, launch):
     assert isinstance(waiting.exception(), commd.DeadlineError)
     wait_until(lambda: value("commd_faults_total", cause="timeout") == 1)
     assert value("commd_buffer_state", state="failed") == 1
+
+
+def test_members_and_the_tokens_of_each_expert_show(plain_node, spawn_group, launch):
+    node, value = plain_node, serve_metrics(plain_node)
+    group = spawn_group(3, num_experts=3, top_k=3, elastic=True, launch=launch)
+    assert together(group, "round_trip(tokens=2)") == [3] * 3
+    assert node.ctl("mask", "tp", 1).returncode == 0
+    rest = [group[0], group[2]]
+    assert all("SpoiledError" in told for told in together(rest, "tp.check()"))
+    wait_until(lambda: together(rest, "round_trip(tokens=5)") == [2] * 2)
+
+    wait_until(lambda: [value("commd_expert_tokens_total", expert=e) for e in "02"] == [16, 16])
+    assert [value("commd_rank_member", rank=rank) for rank in "012"] == [1, 0, 1]
+    assert value("commd_members_version") == 2
+    assert value("commd_dropped_choices_total", rank="2") == 5
+    shown = node.ctl("describe", "tp").stdout
+    assert re.search(r"Members: +ranks 0, 2 \(version 2\)", shown)
+    assert re.search(r"(?m)^2 +2-2 +16 +5 +2: 16$", shown)
 
 
 def test_json_logs_say_who_changed_what_and_stay_plain(host):

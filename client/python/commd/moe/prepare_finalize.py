@@ -103,7 +103,7 @@ class PrepareFinalize:
 
     def _join(self, members: Members, parallel: ParallelConfig, layer: LayerConfig) -> MoeBuffer:
         kind, ranks = self._kind, members.world_size
-        options = engine_options(members.rank, ranks) | {
+        options: dict[str, Any] = engine_options(members.rank, ranks) | {
             "max_tokens": layer.max_tokens,
             "hidden": layer.hidden,
             "dtype": layer.dtype,
