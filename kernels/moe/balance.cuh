@@ -104,6 +104,17 @@ class Balance {
     return link_.in_slot<MoeSlot>(owner, 0)->counts + source * plan_.counts_stride;
   }
 
+  /// Like __match_any_sync(), whose time grows with the number of different values.
+  static __device__ unsigned lanes_with(int expert) {
+    unsigned same = __ballot_sync(kAllLanes, expert >= 0);
+#pragma unroll
+    for (int bit = 1; bit < kMaxBalancedExperts; bit *= 2) {
+      const unsigned set = __ballot_sync(kAllLanes, (expert & bit) != 0);
+      same &= (expert & bit) != 0 ? set : ~set;
+    }
+    return same;
+  }
+
   /// The warp takes as many whole tokens at a time as it has lanes for.
   __device__ __forceinline__ void number_choices() const {
     const int width = kWarpSize / op_.top_k * op_.top_k;
@@ -128,7 +139,7 @@ class Balance {
                                seen[i]);
         expert = if_present(op_, plan_, link_.group(), MoeRound::members(), expert);
         // A token that names an expert twice has one row there.
-        const unsigned sharers = __match_any_sync(kAllLanes, expert);
+        const unsigned sharers = lanes_with(expert);
         const unsigned leaders =
             sharers & __ballot_sync(kAllLanes, place_among(sharers & token_lanes) == 0);
         const int earlier = expert < 0 ? 0 : counts[expert];

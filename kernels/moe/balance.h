@@ -30,10 +30,12 @@ class BalancePlan {
     const int places = op.world_size * plan.ranges.most();
     for (int expert = thread; expert < op.experts; expert += threads) {
       int total = 0;
-      for (int source = 0; source < op.world_size; ++source) {
+      int counts[kMaxRanks];  // All loaded before any is needed.
+      for (int source = 0; source < kMaxRanks; ++source)
+        counts[source] = includes(members, source) ? count(source, expert) : 0;
+      for (int source = 0; source < kMaxRanks; ++source) {
         if (source == op.rank) earlier_[expert] = total;
-        if (includes(members, source))
-          total += greater(lesser<int>(count(source, expert), kMaxMoeTokens), 0);
+        total += greater(lesser<int>(counts[source], kMaxMoeTokens), 0);
       }
       totals_[expert] = kept_[expert] = total;
     }
@@ -54,6 +56,7 @@ class BalancePlan {
       lend(team, op.world_size, plan.ranges, donor);
     team.sync();
     for (int i = thread; i < places; i += threads) choose_group(op, i);
+    for (int expert = thread; expert < op.experts; expert += threads) find_home(op, plan, expert);
     team.sync();
   }
 
@@ -63,15 +66,13 @@ class BalancePlan {
   [[nodiscard]] COMMD_HOST_DEVICE int group_of(const MoeOp& op, const MoePlan& plan, int expert,
                                                int index) const {
     const BalancedGroups groups{plan.ranges.most(), op.slots};
-    const int owner = plan.ranges.owner(expert);
-    const int local = expert - plan.ranges.first(owner);
-    const bool borrows_below = donors_[owner] >= 0 && donors_[owner] < owner;
-    const int home = owner * groups.each() + (borrows_below ? groups.most : 0) + local;
+    const auto [home, owner] = homes_[expert];
     if (kept_[expert] == totals_[expert]) return home;
+    const int local = expert - plan.ranges.first(owner);
     int row = earlier_[expert] + index;
     COMMD_NO_UNROLL
-    for (int rank = 0; rank < op.world_size; ++rank) {
-      if (rank != owner && donors_[rank] != owner) continue;
+    for (RankSet left = takers_[owner]; left != 0; left &= left - 1) {
+      const int rank = lowest_of(left);
       row -= rank == owner ? kept_[expert] : taken_[rank * groups.most + local];
       if (row < 0)
         return rank == owner ? home : rank * groups.each() + groups_[rank * groups.most + local];
@@ -105,6 +106,29 @@ class BalancePlan {
  private:
   static constexpr unsigned kIndexMask = kMaxBalancedExperts - 1;
 
+  /// An expert's group on its owner.
+  struct alignas(4) Home {
+    std::int16_t group;
+    std::int16_t owner;
+  };
+
+  static COMMD_HOST_DEVICE int lowest_of(RankSet ranks) {
+#ifdef __CUDA_ARCH__
+    return __ffs(static_cast<int>(ranks)) - 1;
+#else
+    return __builtin_ctz(ranks);
+#endif
+  }
+
+  COMMD_HOST_DEVICE void find_home(const MoeOp& op, const MoePlan& plan, int expert) {
+    const BalancedGroups groups{plan.ranges.most(), op.slots};
+    const int owner = plan.ranges.owner(expert);
+    const bool borrows_below = donors_[owner] >= 0 && donors_[owner] < owner;
+    const int group = owner * groups.each() + (borrows_below ? groups.most : 0) + expert -
+                      plan.ranges.first(owner);
+    homes_[expert] = {static_cast<std::int16_t>(group), static_cast<std::int16_t>(owner)};
+  }
+
   /// The index below `count` of the greatest `value(index)`.
   template <class Team, class Value>
   static COMMD_HOST_DEVICE int find_largest(Team team, int count, Value value) {
@@ -123,6 +147,7 @@ class BalancePlan {
       rows += surpluses_[rank];
       count += includes(members, rank) ? 1 : 0;
       donors_[rank] = -1;
+      takers_[rank] = only(rank);
     }
     // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): this rank is a member
     const ExpertRanges shares(rows, count);
@@ -138,6 +163,7 @@ class BalancePlan {
       }
       if (surpluses_[donor] <= 0) return;
       donors_[borrower] = donor;
+      takers_[donor] |= only(borrower);
       quotas_[borrower] = -surpluses_[borrower];
       surpluses_[donor] += surpluses_[borrower];
       surpluses_[borrower] = 0;
@@ -197,6 +223,7 @@ class BalancePlan {
   int totals_[kMaxBalancedExperts];
   int earlier_[kMaxBalancedExperts];  // Rows from the ranks before this one.
   int kept_[kMaxBalancedExperts];     // By its owner.
+  Home homes_[kMaxBalancedExperts];
   // By borrower, and then by its donor's expert.
   int taken_[kMaxBalancedExperts];
   std::int16_t groups_[kMaxBalancedExperts];
@@ -204,6 +231,7 @@ class BalancePlan {
   int surpluses_[kMaxRanks];
   int donors_[kMaxRanks];  // Or -1.
   int quotas_[kMaxRanks];
+  RankSet takers_[kMaxRanks];               // The rank, and those that borrow from it.
   std::int16_t in_slots_[kMaxExpertSlots];  // This rank's donor's expert in each, or -1.
 };
 

@@ -124,7 +124,9 @@ TEST(CudaMoeKernels, StayInBoundsWhateverIsInTheCountsAndTables) {
     std::vector<std::uint32_t> noise(256);
     for (std::uint32_t& word : noise) word = trial < 4 ? random() : random() % kExperts;
     auto* slot = reinterpret_cast<std::byte*>(&rig.group(0).slot(0, 1));
-    for (const std::int64_t offset : {std::int64_t{offsetof(MoeSlot, counts)}, kMoeTablesOffset})
+    constexpr std::int64_t kCounts = offsetof(MoeSlot, counts);
+    constexpr std::int64_t kPeersCounts = kCounts + sizeof(MoeSlot::counts) / 2;
+    for (const std::int64_t offset : {kCounts, kPeersCounts, kMoeTablesOffset})
       copy(Place::kCuda, slot + offset, noise.data(), noise.size() * 4);
     for (const Trip& trip : trips) {
       rig.enqueue(trip.dispatch.rank, trip.dispatch, Half::kReceive);
