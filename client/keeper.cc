@@ -174,6 +174,9 @@ void Keeper::settle() {
 
 void Keeper::apply(Pending& change) {
   const Prepare& step = change.step;
+  // The daemon may have died before it wrote the roster.
+  if (memory_.shape.elastic && change.resets)
+    memory_.status().mask(step.next().layout().absent_ranks(), memory_.group.world_size);
   change.remodel->apply();
   attachment_.membership = step.next();
   const Capacity capacity = Capacity::of(step.next());

@@ -10,10 +10,11 @@ namespace {
 RowsInUse rows_in_use(const MoeOp& op, const std::byte* handle) {
   if (!op.moves_tokens()) return {};
   const auto* head = reinterpret_cast<const HandleHead*>(handle);
-  if (op.layout == Layout::kRankMajor) return {head->rank_rows, op.world_size, op.run_rows()};
-  if (op.layout != Layout::kBatched) return {&head->rows, 1, op.rows};
+  if (op.layout == Layout::kRankMajor)
+    return {head->rank_rows, op.world_size, op.run_rows(), &head->members};
+  if (op.layout != Layout::kBatched) return {&head->rows, 1, op.rows, &head->members};
   return {reinterpret_cast<const std::int32_t*>(handle) + op.handle_layout().expert_rows,
-          op.ranges().count(op.rank), op.run_rows()};
+          op.ranges().count(op.rank), op.run_rows(), &head->members};
 }
 
 /// 0 unless the operand has received rows, of which only those in use matter.

@@ -152,6 +152,13 @@ Objections find_objections(const Entry& entry, const Change& change, const Chang
       objections.push_back({Objection::kPassing, "no worker is waiting to join as " +
                                                      name_ranks(missing & ~session.enrolled())});
     }
+    if (missing == 0 && (plan.incoming & ~session.enrolled()) != 0 && !change.is_collective() &&
+        !change.options.force() && !session.has_failed()) {
+      objections.push_back({Objection::kLasting,
+                            "only its workers know where a step ends, and a newcomer's first call "
+                            "would pair with their next; have them change the members, or force it "
+                            "while they are between steps"});
+    }
     if ((session.attached() & staying) == 0)
       objections.push_back({Objection::kLasting, "none of its workers would stay"});
   } else {
@@ -159,7 +166,7 @@ Objections find_objections(const Entry& entry, const Change& change, const Chang
   }
   // Workers that ask together have finished their own operations.
   if (plan.drains && !change.is_collective())
-    add_traffic(objections, session, change.options.force());
+    add_traffic(objections, session, change.may_fail_traffic());
   return objections;
 }
 

@@ -22,6 +22,8 @@ struct Change {
   [[nodiscard]] bool is_collective() const {
     return options.has_participant() && !sizes.grow_only();
   }
+  /// For adding ranks, force only vouches that the workers are between steps.
+  [[nodiscard]] bool may_fail_traffic() const { return options.force() && add == 0; }
   /// "suspend", or "resize to max_tokens 8192"
   [[nodiscard]] std::string label() const;
 };

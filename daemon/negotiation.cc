@@ -179,6 +179,7 @@ bool Negotiation::take() {
   for (const auto& member : asked_) {
     if (member->held) calls = std::max(calls, member->held->calls());
   }
+  await(newcomers_, 0s, [](const Member&) { return true; });
   ChangeVerdict& verdict = session_->page().change;
   store_shared(verdict.first_call, calls + 1);
   taken_ = verdict.settle(next_.revision(), ChangeVerdict::kTaken);

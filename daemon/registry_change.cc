@@ -27,7 +27,7 @@ bool all_are(const Objections& objections, Objection::Kind kind) {
   std::vector<std::string> texts;
   for (const Objection& objection : objections) texts.push_back(objection.text);
   const bool can_force = all_are(objections, Objection::kTraffic) && !change.options.force() &&
-                         !change.is_collective();
+                         !change.is_collective() && change.add == 0;
   fail(ErrorCode::kConflict, "cannot {}: {}{}", change.label(), fmt::join(texts, "; "),
        can_force ? "; pause the traffic, or force it" : "");
 }
@@ -157,7 +157,7 @@ void Registry::advance(Lock& lock, Entry& entry, const Session& session, const R
 
 Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
   const Change& change = request.change;
-  const bool force = change.options.force();
+  const bool force = change.may_fail_traffic();
   changed_.wait(lock, [&] { return !entry.changing; });
   const Clock::time_point start = Clock::now();
   for (auto pause = 1ms;; pause = std::min(2 * pause, kCancelCheck)) {
@@ -207,7 +207,7 @@ Objections Registry::attempt(Lock& lock, Entry& entry, const Change& change,
   if (!plan.needed) return {};
   Objections objections = entry.session ? find_objections(entry, change, plan) : Objections();
   const bool dry_run = change.options.dry_run();
-  if (dry_run && change.options.force()) {
+  if (dry_run && change.may_fail_traffic()) {
     std::erase_if(objections,
                   [](const Objection& objection) { return objection.kind == Objection::kTraffic; });
   }
@@ -275,10 +275,11 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change
 
   Negotiation negotiation(session, tokens_, lock, changed_);
   Objections objections = negotiation.prepare(next, storage, plan, change);
+  // Before the hold, which no slow newcomer may prolong.
+  if (objections.empty() && resets) negotiation.bring_in_replacements(storage);
   if (objections.empty()) objections = negotiation.hold();
   if (objections.empty()) objections = find_stakes(entry, change, plan);
   if (!objections.empty()) return objections;
-  if (resets) negotiation.bring_in_replacements(storage);
   note_fault(entry);
   if (!executor_.hand_over(entry.served.get(), served.get(), [&] { return negotiation.take(); })) {
     fail(ErrorCode::kTimeout, "a worker gave up waiting for the daemon, so nothing was changed");

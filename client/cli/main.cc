@@ -220,9 +220,9 @@ int run(int argc, char** argv, Globals& globals) {
     return added;
   };
   add_change_flags(
-      with_ranks(command("admit", "Let waiting workers into an elastic buffer", " ep0 4 5",
+      with_ranks(command("admit", "Let waiting workers into an elastic buffer", " ep0 4 5 --force",
                          [&] { admit_ranks(globals, name, ranks, change); })),
-      change, nullptr);
+      change, "Vouch that its workers are between two steps");
   with_ranks(command("mask", "Drop ranks from an elastic buffer at once; the rest go on", " ep0 3",
                      [&] { mask_ranks(globals, name, ranks); }));
   CLI::App& watch = command("watch", "Show buffers, then each change to them", " tp0",

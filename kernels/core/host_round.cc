@@ -106,35 +106,41 @@ bool Round::keeps_members() const {
   return current_members() == members_;
 }
 
-bool Round::may_wait(std::uint64_t waited_ns) {
+bool Round::may_wait(std::uint64_t waited_ns, RankSet stalled) {
   return may_keep_waiting(*group_.status, Reporter::kernel(group_.rank), waiter_, waited_ns,
-                          Greetings{group_, waiter_.operation});
+                          [&](int peer, Signature& other) {
+                            return !includes(stalled, peer) &&
+                                   Greetings{group_, waiter_.operation}(peer, other);
+                          });
 }
 
 bool Round::barrier() {
   if (!ok_) return false;
   HostBarrier& barrier = slot(std::countr_zero(members_)).barrier;
   const std::uint64_t wanted = waiter_.operation << 32 | ++barriers_;
-  const auto is_open = [&] {
+  const auto behind = [&] {
+    RankSet ranks = 0;
     for (int peer = 0; peer < group_.world_size; ++peer) {
       // No rank is more than one barrier ahead.
-      if (has(peer) && std::atomic_ref(barrier.reached[peer]).load() - wanted > 1) return false;
+      if (has(peer) && std::atomic_ref(barrier.reached[peer]).load() - wanted > 1)
+        ranks |= only(peer);
     }
-    return true;
+    return ranks;
   };
 
   store_before_loads(barrier.reached[group_.rank], wanted);
-  if (is_open()) ring(barrier.bell, barrier.sleepers);
+  if (behind() == 0) ring(barrier.bell, barrier.sleepers);
   // The bell may ring for ever for others, if this rank has been masked; or never, if one that died
   // was the last to arrive.
   constexpr std::uint64_t kLookIntervalNs = 5'000'000;
   const std::uint64_t start_ns = now_ns();
   for (std::uint64_t looked_ns = start_ns; ok_;) {
     const std::uint32_t bell = load_shared(barrier.bell);
-    if (is_open()) break;
+    if (behind() == 0) break;
     if (const std::uint64_t now = now_ns(); now - looked_ns >= kLookIntervalNs) {
       looked_ns = now;
-      ok_ = keeps_members() ? may_wait(now - start_ns) : spoil();
+      const bool masks = load_shared(group_.status->masks_lost) != 0;
+      ok_ = keeps_members() ? may_wait(now - start_ns, masks ? behind() : 0) : spoil();
     } else {
       wait_for_change(barrier.bell, bell, barrier.sleepers, [](std::uint64_t) { return false; });
     }

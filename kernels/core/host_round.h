@@ -82,7 +82,8 @@ class Round {
   bool peers_agree();
   [[nodiscard]] RankSet current_members() const;
   [[nodiscard]] bool keeps_members() const;
-  bool may_wait(std::uint64_t waited_ns);
+  /// `stalled` count as missing, even if they have begun the operation.
+  bool may_wait(std::uint64_t waited_ns, RankSet stalled = 0);
 
   Group group_;
   Visit visit_;

@@ -169,6 +169,8 @@ class Balance {
     for (int local = lane(); local < plan_.local_experts; local += kWarpSize)
       note_tokens(op_, plan_, link_.group(), local, balance.total(plan_.first_expert + local));
     if (lane() != 0) return;
+    if (rows > op_.rows)
+      return link_.round().refuse(FaultKind::kTooManyRows, only(op_.rank), rows, op_.rows);
     *op_.as<HandleHead>(MoeOp::kHandle) = {Link::new_stamp(), plan_.seal, rows,
                                            MoeRound::members()};
   }

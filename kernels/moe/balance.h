@@ -84,6 +84,10 @@ class BalancePlan {
   /// padding.
   template <class Team>
   COMMD_HOST_DEVICE int describe(Team team, const MoeOp& op, const MoePlan& plan) const {
+    // A plan has no counts by expert.
+    for (int word = plan.handle.expert_rows + team.lane(); word < plan.handle.own_ids;
+         word += team.lanes())
+      op.as<std::int32_t>(MoeOp::kHandle)[word] = 0;
     const int count = op.experts + op.slots;
     int end = 0;
     for (int first = 0; first < count; first += team.lanes()) {

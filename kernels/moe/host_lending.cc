@@ -59,8 +59,10 @@ void balance(Link& link) {
     ids[i] = experts[i] < 0 ? ExpertIds::kNone : made->group_of(op, plan, experts[i], numbers[i]);
   for (int local = 0; local < plan.local_experts; ++local)
     note_tokens(op, plan, link.group, local, made->total(plan.first_expert + local));
-  *op.as<HandleHead>(MoeOp::kHandle) = {link.new_stamp(), plan.seal,
-                                        made->describe(Alone(), op, plan), link.round.members()};
+  const int rows = made->describe(Alone(), op, plan);
+  if (rows > op.rows)
+    return void(link.round.refuse(FaultKind::kTooManyRows, only(op.rank), rows, op.rows));
+  *op.as<HandleHead>(MoeOp::kHandle) = {link.new_stamp(), plan.seal, rows, link.round.members()};
 }
 
 void prefetch(Link& link) {

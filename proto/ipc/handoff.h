@@ -25,6 +25,8 @@ struct RowsInUse {
   const std::int32_t* counts = nullptr;
   int runs = 0;
   int rows = 0;
+  /// The handle's. A spoiled call has poison in every row.
+  const std::uint32_t* members = nullptr;
 
   [[nodiscard]] COMMD_HOST_DEVICE int parts_of(const Transfer& transfer) const {
     if (!transfer.needed()) return 0;
@@ -33,7 +35,9 @@ struct RowsInUse {
   [[nodiscard]] COMMD_HOST_DEVICE Transfer part_of(const Transfer& transfer, int part) const {
     if (transfer.row_bytes == 0) return transfer;
     const std::int64_t offset = std::int64_t{part} * rows * transfer.row_bytes;
-    const std::int64_t count = greater(lesser(load_shared(counts[part]), rows), 0);
+    const int used = load_shared(counts[part]);
+    const bool spoiled = load_shared(*members) == HandleHead::kSpoiled;
+    const std::int64_t count = spoiled ? rows : greater(lesser(used, rows), 0);
     return {transfer.from + offset, transfer.to + offset, count * transfer.row_bytes};
   }
 };

@@ -200,6 +200,12 @@ def bad_calls_are_refused(w):
         (ep.prefetch(plan, moved), w.sync(), wait_until(ep.check))
     del spacer
 
+    assert plan.expert_offsets.count_nonzero() == 0
+    ep, plans = w.join_moe("small", num_experts=8), []
+    with pytest.raises(commd.InvalidArgumentError, match="2 rows, but its outputs have 1"):
+        (plans.append(ep.balance(ids, rows=1)), w.sync(), wait_until(ep.check))
+    assert all(plan.cu_seqlens.count_nonzero() == 0 for plan in plans)
+
 
 def test_balanced_dispatch(fast_node, launch):
     scenarios = [plans_follow_the_rule, bad_calls_are_refused, a_layer_matches_the_unsharded_one]

@@ -191,6 +191,34 @@ def test_a_rank_that_stays_away_is_masked(plain_node, spawn, launch, how):
     group.require_serving()
 
 
+def test_a_count_that_is_spoiled_leaves_room_for_its_dispatch(host, spawn, launch):
+    group = Group(host, spawn, [0, 1], launch=launch, mask_lost=True)
+    exact = "tp.dispatch(np.ones((3, 64), 'float32'), np.zeros((3, 1), 'int32'), rows='exact')"
+    group[0].begin(f"{exact}.handle.read().rows")
+    time.sleep(0.3)
+    group.pop(1).kill()
+    assert group[0].result() == 3
+    assert group[0].do("tp.check()").startswith("SpoiledError")
+    group.require_serving()
+
+
+def test_a_rank_that_stops_in_mid_operation_is_masked(host, spawn):
+    group = Group(host, spawn, [0, 1, 2], launch="inline", mask_lost=True)
+    stopped = group.pop(1)
+    # With given weights, a combine has a second barrier.
+    sent = "tp.dispatch(np.ones((1, 64), 'float32'), np.zeros((1, 1), 'int32'))"
+    together([stopped, *group.values()], f"got = {sent}")
+    combine = "tp.combine(got.x, got.handle, np.ones((1, 1), 'float32'))"
+    stopped.begin(combine)
+    time.sleep(0.3)
+    stopped.process.send_signal(signal.SIGSTOP)
+    group.all("tp.set_timeout(0.5)")
+    assert group.all(f"bool(np.isnan({combine}).all())") == [True] * 2
+    assert all("rank 1" in told for told in group.all("tp.check()"))
+    group.all("tp.set_timeout(30)")
+    group.require_serving()
+
+
 def test_an_operator_admits_a_rank_and_a_new_daemon_knows_the_members(host, spawn, launch):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in spec(MOST).items()]
     assert host.ctl("create", "tp", f"--world-size={MOST}", "--mask-lost", *flags).returncode == 0
@@ -199,7 +227,8 @@ def test_an_operator_admits_a_rank_and_a_new_daemon_knows_the_members(host, spaw
     group.await_knock(0)
     assert group.all("tp.members.waiting") == [[0]] * 2
     assert "waiting to join" in host.ctl("describe", "tp").stdout
-    assert host.ctl("admit", "tp", 0).returncode == 0
+    assert "only its workers know where a step ends" in host.refusal("admit", "tp", 0)
+    assert host.ctl("admit", "tp", 0, "--force").returncode == 0
     group.enter({0: newcomer})
     group.require_serving()
 

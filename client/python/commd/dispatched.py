@@ -68,6 +68,12 @@ class RowCounts:
         rows, *others = (numbers[start:end] for start, end in spans)
         return HostCounts(rows[0], *others)
 
+    def _exact_rows(self) -> int | None:
+        """None if a mask spoiled the count. Its dispatch may then be whole, and needs room."""
+        (start, _), (members, end) = (self._native.find_counts(which) for which in (0, 5))
+        head = _frameworks.of("the handle", self._words).to_list(self._words[:end])
+        return head[start] if head[members] >= 0 else None
+
     def _counts(self, which: int) -> Any:
         return self._words[slice(*self._native.find_counts(which))]
 

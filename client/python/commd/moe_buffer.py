@@ -128,7 +128,7 @@ class MoeBuffer(ElasticBuffer):
         if isinstance(asked["rows"], str) and asked["rows"] == "exact":
             del asked["rows"]
             counts = self.count_rows(topk_idx, placement=placement, sm_budget=sm_budget, **asked)
-            asked["rows"] = counts.read().rows if asked["layout"] in ("flat", "grouped") else None
+            asked["rows"] = counts._exact_rows() if asked["layout"] in ("flat", "grouped") else None
         return self._dispatch(
             x,
             topk_idx,
