@@ -6,8 +6,8 @@
 
 namespace commd::gpu {
 
-/// The one block that plans a balanced dispatch. Each warp numbers the choices in a run of tokens
-/// by expert. The ranks then trade their counts, and each choice becomes a group.
+/// A block's part of planning a balanced dispatch. Each warp numbers the choices in a run of tokens
+/// by expert. All blocks of all ranks then trade their counts, and each choice becomes a group.
 class Balance {
  public:
   static __device__ void prepare(const MoeArgs& /*args*/) {
@@ -19,8 +19,8 @@ class Balance {
       : op_(args.op),
         plan_(args.plan),
         link_(link),
-        runs_(min(kEnvoy + 1, kCounters / op_.experts)),
-        run_choices_(ceil_div(op_.tokens, runs_) * op_.top_k) {}
+        own_(op_.tokens, block(), plan_.blocks, 0),
+        runs_(min(kEnvoy + 1, kCounters / op_.experts)) {}
 
   __device__ __forceinline__ bool send() {
     if (warp() < runs_) number_choices();
@@ -34,7 +34,7 @@ class Balance {
         total += own;
       }
       for (int peer = 0; peer < op_.world_size; ++peer) {
-        if (link_.round().has(peer)) counts_in(peer, op_.rank)[expert] = total;
+        if (link_.round().has(peer)) counts_in(peer, op_.rank, block())[expert] = total;
       }
     }
     if (!link_.round().sync()) return false;
@@ -43,17 +43,27 @@ class Balance {
   }
 
   __device__ __forceinline__ void receive() {
-    if (!link_.hear_offers([] {})) return;
-    BalancePlan& balance = state().balance;
-    balance.make(
+    const auto await_counts = [&] {
+      if (link_.round().has(warp()) && link_.await_blocks(warp(), plan_.blocks.value) != 0)
+        link_.round().spoil();
+    };
+    if (!link_.hear_offers(await_counts)) return;
+    // The plan starts on the first warps.
+    for (int expert = kMoeThreads - 1 - static_cast<int>(threadIdx.x); expert < op_.experts;
+         expert += kMoeThreads) {
+      const int before = sum_blocks(op_.rank, expert, block());
+      for (int run = 0; run < runs_; ++run) state().counts[run * op_.experts + expert] += before;
+    }
+    state().balance.make(
         Warps{link_.round()}, op_, plan_, MoeRound::members(),
-        [&](int source, int expert) { return load_shared(counts_in(op_.rank, source)[expert]); });
-    if (Link::is_envoy()) return report();
+        [&](int source, int expert) { return sum_blocks(source, expert, plan_.blocks.value); });
+    if (Link::is_envoy()) return block() == 0 ? report() : void();
     std::int32_t* ids = op_.as<std::int32_t>(MoeOp::kHandle) + plan_.handle.own_ids;
-    const int choices = op_.tokens * op_.top_k;
+    const int choices = (own_.first + own_.count) * op_.top_k;
     constexpr int kThreads = kEnvoy * kWarpSize;
 #pragma unroll 1
-    for (int first = static_cast<int>(threadIdx.x); first < choices; first += kBatch * kThreads) {
+    for (int first = own_.first * op_.top_k + static_cast<int>(threadIdx.x); first < choices;
+         first += kBatch * kThreads) {
       std::int32_t words[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
@@ -100,8 +110,17 @@ class Balance {
   [[nodiscard]] __device__ std::int32_t* table() const {
     return link_.in_slot<std::int32_t>(op_.rank, plan_.offer.table_offset);
   }
-  [[nodiscard]] __device__ std::int32_t* counts_in(int owner, int source) const {
-    return link_.in_slot<MoeSlot>(owner, 0)->counts + source * plan_.counts_stride;
+  [[nodiscard]] __device__ std::int32_t* counts_in(int owner, int source, int of_block) const {
+    return link_.in_slot<MoeSlot>(owner, 0)->counts + source * plan_.counts_stride +
+           of_block * op_.experts;
+  }
+  /// The tokens for `expert` in the first `blocks` of `source`.
+  [[nodiscard]] __device__ int sum_blocks(int source, int expert, int blocks) const {
+    unsigned total = 0;
+#pragma unroll
+    for (int other = 0; other < kBalanceBlocks; ++other)
+      total += other < blocks ? load_shared(counts_in(op_.rank, source, other)[expert]) : 0;
+    return static_cast<int>(total);
   }
 
   /// Like __match_any_sync(), whose time grows with the number of different values.
@@ -120,10 +139,12 @@ class Balance {
     const int width = kWarpSize / op_.top_k * op_.top_k;
     const unsigned token_lanes = (~0U >> (kWarpSize - op_.top_k))
                                  << min(lane() / op_.top_k * op_.top_k, kWarpSize - 1);
-    const int end = min((warp() + 1) * run_choices_, op_.tokens * op_.top_k);
+    const int run_tokens = ceil_div(own_.count, runs_);
+    const int begin = (own_.first + warp() * run_tokens) * op_.top_k;
+    const int end = (own_.first + min((warp() + 1) * run_tokens, own_.count)) * op_.top_k;
     std::uint16_t* counts = state().counts + warp() * op_.experts;
 #pragma unroll 1
-    for (int first = warp() * run_choices_; first < end; first += kBatch * width) {
+    for (int first = begin; first < end; first += kBatch * width) {
       const auto index_of = [&](int i) {
         return lane() < width ? first + i * width + lane() : end;
       };
@@ -178,8 +199,8 @@ class Balance {
   const MoeOp& op_;
   const MoePlan& plan_;
   Link& link_;
+  Chunk own_;
   int runs_;
-  int run_choices_;
 };
 
 }  // namespace commd::gpu

@@ -140,6 +140,23 @@ class Link {
     return static_cast<int>(seen & Progress::kAll);
   }
 
+  /// For a warp. Waits for the offers of `peer`'s `blocks`. Returns the ranks that some of them, in
+  /// this lane, take to be members and this block does not, or the reverse.
+  __device__ __forceinline__ RankSet await_blocks(int peer, int blocks) {
+#pragma unroll 1
+    for (int other = lane(); other < blocks; other += kWarpSize) await(from(peer, other).staged, 0);
+    __syncwarp();
+    RankSet differing = 0;
+    if (group().elastic) {
+#pragma unroll
+      for (int other = lane(); other < kMaxMoeBlocks; other += kWarpSize) {
+        if (other < blocks)
+          differing |= load_shared(from(peer, other).offer.members) ^ MoeRound::members();
+      }
+    }
+    return differing;
+  }
+
   /// Waits for every rank, and fills in source(). False for the whole block if it has failed.
   /// `meanwhile()` is for the warps other than the envoy.
   template <class Meanwhile>

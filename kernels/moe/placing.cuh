@@ -65,19 +65,8 @@ class Placing {
     const int first = plan_.ranks.quotient(warp()) * kWarpSize;
     if (first >= min(stride, plan_.columns)) return;
     const int blocks = link_.round().has(peer) ? plan_.blocks.value : 0;
-#pragma unroll 1
-    for (int other = lane(); other < blocks; other += kWarpSize)
-      link_.await(link_.from(peer, other).staged, 0);
-    __syncwarp();
     // Read beside the counts, and looked at after them.
-    RankSet differing = 0;
-    if (link_.group().elastic) {
-#pragma unroll
-      for (int other = lane(); other < kMaxMoeBlocks; other += kWarpSize) {
-        if (other < blocks)
-          differing |= load_shared(link_.from(peer, other).offer.members) ^ MoeRound::members();
-      }
-    }
+    const RankSet differing = link_.await_blocks(peer, blocks);
 #pragma unroll 1
     for (int column = first + lane(); column < plan_.columns; column += stride) {
       const std::int32_t* counts = counts_in(op_.rank, peer, 0) + column;

@@ -91,7 +91,8 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
   const std::int64_t wave_bytes = std::int64_t{wave_tokens} * token_bytes;
   const auto blocks = static_cast<int>(std::clamp<std::int64_t>(
       kRingBytes / (kRingTurns * wave_bytes), 1,
-      op.kind == OpKind::kBalance ? 1 : wanted_blocks(op.sm_budget, share)));
+      std::min(wanted_blocks(op.sm_budget, share),
+               op.kind == OpKind::kBalance ? kBalanceBlocks : kMaxMoeBlocks)));
   plan.blocks = Divisor::of(blocks);
   plan.wave_tokens = Divisor::of(wave_tokens);
   plan.in_place_wave_tokens = Divisor::of(most_wave_tokens);

@@ -13,6 +13,9 @@ inline constexpr int kMaxWaveChoices = 1024;
 /// A block stages a wave this many steps before it pulls it.
 inline constexpr int kLeadWaves = 2;
 
+/// Each block that plans a balanced dispatch reads the counts of all the others.
+inline constexpr int kBalanceBlocks = 4;
+
 /// How many packets of a row each lane of a warp moves in one piece of work.
 inline constexpr int kPieceSweeps = 4;
 inline constexpr int kSweepBytes = 32 * kPacketBytes;

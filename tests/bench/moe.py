@@ -36,7 +36,9 @@ def graph_of(calls, pdl, steps, library, spinning_kernel=None):
         for call in calls:
             call(pdl)
 
-    variant = types.SimpleNamespace(name="MoE", step=step, spinning_kernel=spinning_kernel)
+    variant = types.SimpleNamespace(
+        name="MoE", step=step, spinning_kernel=spinning_kernel, resident_grids=1
+    )
     return capture(variant, steps, library)
 
 
