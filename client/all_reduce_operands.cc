@@ -1,5 +1,6 @@
 #include "client/all_reduce_operands.h"
 
+#include <algorithm>
 #include <array>
 
 #include "client/operands.h"
@@ -92,13 +93,19 @@ class OpBuilder {
     if (!counts_.empty() && std::ssize(counts_) != ranks)
       fail(kBad, "there are {} counts for {} ranks", counts_.size(), ranks);
     const std::int64_t equal = op_.gathers() ? tokens : equal_share(tokens);
+    const int parts = site_.relayed ? Split::kRelayedParts : ranks;
     std::array<int, kMaxRanks> counts{};
     for (int owner = 0; owner < ranks; ++owner) {
-      counts.at(owner) = checked_size("a rank's token count",
-                                      counts_.empty() ? equal : counts_[owner], 0, kMaxRankTokens);
+      const int beside = Split::kRelayedRank + std::clamp(owner - site_.rank, -1, 1);
+      int& count = counts.at(site_.relayed ? beside : owner);
+      count += checked_size("a rank's token count", counts_.empty() ? equal : counts_[owner], 0,
+                            kMaxRankTokens);
+      require_range("the token count of the ranks before or after this one", count, 0,
+                    kMaxRankTokens);
     }
-    op_.split = Split::of(site_.rank, std::span(counts).first(ranks));
-    op_.tokens = op_.split.ends[ranks - 1];
+    op_.split =
+        Split::of(site_.relayed ? Split::kRelayedRank : site_.rank, std::span(counts).first(parts));
+    op_.tokens = op_.split.ends[parts - 1];
     if (op_.input_range().count != tokens) {
       fail(kBad, "the input has {} tokens, but {} {}", tokens,
            op_.gathers() ? "this rank's count is" : "the counts add up to",

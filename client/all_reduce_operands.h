@@ -17,6 +17,7 @@ struct AllReduceSite {
   int world_size;
   std::optional<std::int64_t> one_shot_max_bytes;
   bool any_dtype = false;
+  bool relayed = false;
 };
 
 /// What every call has. Only a gather or a scatter has counts.

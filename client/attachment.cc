@@ -29,7 +29,10 @@ v1::AttachRequest::Join describe_worker(const AttachParameters& parameters) {
   v1::AttachRequest::Join join;
   join.mutable_key()->set_namespace_(parameters.client.name_space);
   join.mutable_key()->set_name(parameters.name);
-  join.set_rank(parameters.options.rank);
+  const int rank = parameters.options.rank;
+  join.set_node(parameters.spec.nodes() > 1 ? rank / parameters.spec.world_size() : 0);
+  join.set_rank(rank - join.node() * parameters.spec.world_size());
+  join.set_join_token(parameters.options.join_token);
   join.set_pid(getpid());
   std::array<char, HOST_NAME_MAX + 1> host{};
   gethostname(host.data(), host.size() - 1);
@@ -127,8 +130,8 @@ Attachment::Attachment(const AttachParameters& parameters)
   request.mutable_mapped();
   try {
     std::vector<UniqueFd> fds = redeem_token(socket, grant.token());
-    memory = std::make_unique<RankMemory>(*platform, device, options.rank, membership, fds);
-    Remodel(*memory, membership, std::span(fds).subspan(kFirstChunkFd), only(options.rank), 0)
+    memory = std::make_unique<RankMemory>(*platform, device, join.rank(), membership, fds);
+    Remodel(*memory, membership, std::span(fds).subspan(kFirstChunkFd), only(join.rank()), 0)
         .apply();
     store_shared(memory->own_status().timeout_ns, settings.timeout_ns);
     store_shared(memory->own_status().usable_bytes, memory->usable_bytes(Capacity::of(membership)));

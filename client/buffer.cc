@@ -37,7 +37,10 @@ void Buffer::resize(const NewSizes& sizes) {
 
 void Buffer::suspend() { impl_->with_rank(&Rank::suspend); }
 void Buffer::resume() { impl_->with_rank(&Rank::resume); }
-void Buffer::reset() { impl_->with_rank(&Rank::reset); }
+
+void Buffer::reset(const std::string& join_token) {
+  impl_->with_rank([&](Rank& open) { open.reset(join_token); });
+}
 
 void Buffer::close() noexcept {
   if (impl_) impl_->close();

@@ -74,7 +74,12 @@ void request_resize(const Requester& requester, const NewSizes& sizes, bool grow
 
 void request_suspend(const Requester& requester) { ask(requester, &Stub::SuspendBuffer); }
 void request_resume(const Requester& requester) { ask(requester, &Stub::ResumeBuffer); }
-void request_reset(const Requester& requester) { ask(requester, &Stub::ResetBuffer); }
+
+void request_reset(const Requester& requester, const std::string& join_token) {
+  v1::ResetBufferRequest request;
+  request.set_join_token(join_token);
+  ask(requester, &Stub::ResetBuffer, request);
+}
 
 void request_members(const Requester& requester, std::span<const int> add,
                      std::span<const int> remove) {

@@ -24,7 +24,7 @@ struct Requester {
 void request_resize(const Requester& requester, const NewSizes& sizes, bool grow_only);
 void request_suspend(const Requester& requester);
 void request_resume(const Requester& requester);
-void request_reset(const Requester& requester);
+void request_reset(const Requester& requester, const std::string& join_token);
 void request_members(const Requester& requester, std::span<const int> add,
                      std::span<const int> remove);
 /// This one needs no other rank.

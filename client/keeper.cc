@@ -228,6 +228,7 @@ bool Keeper::release_destroyed() {
 bool Keeper::reattach(const std::stop_token& stop) {
   if (memory_.status().has_masked(memory_.group.rank)) follow_roster();
   if (destroyed_ || fault_kind(memory_.status()) == FaultKind::kDestroyed) return false;
+  if (memory_.relay) memory_.report(FaultKind::kDaemonLost);
   watchdog_.set_daemon_away(true);
   log(attachment_.name(), "the daemon has gone; waiting for the next");
   const auto give_up_on_stop = [&] {

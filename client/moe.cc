@@ -50,10 +50,10 @@ int MoeHandle::groups() const {
 Tensor MoeHandle::rows_in_use() const { return part_of(*this, offsetof(HandleHead, rows) / 4, 1); }
 Tensor MoeHandle::members() const { return part_of(*this, offsetof(HandleHead, members) / 4, 1); }
 Tensor MoeHandle::rank_rows() const {
-  return part_of(*this, offsetof(HandleHead, rank_rows) / 4, world_size);
+  return part_of(*this, counts_layout(*this).rank_rows, world_size);
 }
 Tensor MoeHandle::rank_tokens() const {
-  return part_of(*this, offsetof(HandleHead, rank_tokens) / 4, world_size);
+  return part_of(*this, counts_layout(*this).rank_tokens, world_size);
 }
 Tensor MoeHandle::expert_rows() const {
   return part_of(*this, counts_layout(*this).expert_rows, local_experts(*this));

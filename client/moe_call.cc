@@ -10,11 +10,12 @@ namespace {
 RowsInUse rows_in_use(const MoeOp& op, const std::byte* handle) {
   if (!op.moves_tokens()) return {};
   const auto* head = reinterpret_cast<const HandleHead*>(handle);
+  const auto* words = reinterpret_cast<const std::int32_t*>(handle);
   if (op.layout == Layout::kRankMajor)
-    return {head->rank_rows, op.world_size, op.run_rows(), &head->members};
+    return {words + op.handle_layout().rank_rows, op.world_size, op.run_rows(), &head->members};
   if (op.layout != Layout::kBatched) return {&head->rows, 1, op.rows, &head->members};
-  return {reinterpret_cast<const std::int32_t*>(handle) + op.handle_layout().expert_rows,
-          op.ranges().count(op.rank), op.run_rows(), &head->members};
+  return {words + op.handle_layout().expert_rows, op.ranges().count(op.rank), op.run_rows(),
+          &head->members};
 }
 
 /// 0 unless the operand has received rows, of which only those in use matter.
@@ -58,6 +59,10 @@ Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const M
 MoeCall plan_call(const RankMemory& memory, const Capacity& capacity, const MoeOp& op, bool split) {
   const Group group = memory.group_for(capacity);
   const PeerArenas arenas = memory.arenas_for(capacity);
+  if (memory.relay) {
+    room_of(*memory.relay, capacity.shape).require_fit(op);
+    return {op, group, arenas, plan_records(op), plan_handoff(memory, capacity, op)};
+  }
   // The daemon makes its own plan, which needs no more of a slot than this one.
   MoeCall call{op, group, arenas,
                make_plan(op, group, memory.share, arenas, split && memory.is_inline())};

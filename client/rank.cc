@@ -64,17 +64,17 @@ Turnstile::Pass Rank::admit_any_size(bool capturing) {
 }
 
 MoeSite Rank::site(const Capacity& capacity) const {
-  return {capacity.shape, memory().group.rank, memory().group.world_size, device_,
-          attachment_.name()};
+  return {capacity.shape, memory().rank, memory().world_size, device_, attachment_.name()};
 }
 
 AllReduceSite Rank::all_reduce_site(const Capacity& capacity) const {
   return {capacity.shape.dtype,
           device_,
-          memory().group.rank,
-          memory().group.world_size,
+          memory().rank,
+          memory().world_size,
           capacity.shape.one_shot_max_bytes,
-          any_dtype_};
+          any_dtype_,
+          memory().relay.has_value()};
 }
 
 /// This runs even if the buffer has failed, since it is what poisons the outputs. False if a reset
@@ -163,6 +163,7 @@ std::shared_ptr<std::byte> Rank::view_peer(int peer, const void* own, std::int64
   const Turnstile::Pass pass = turnstile_.admit_other();
   require_awake(pass.capacity);
   try {
+    if (memory().relay) fail(kBad, "a buffer that NCCL relays shares no weights");
     require_range("the rank", peer, 0, memory().group.world_size - 1);
     Mapping& arena = memory().arena->mapping();
     const auto offset = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(own) -
@@ -218,12 +219,12 @@ void Rank::resize(const NewSizes& sizes) {
   shape.top_k = sizes.top_k.value_or(shape.top_k);
   shape.role = sizes.role.value_or(shape.role);
   wanted.arena_bytes = sizes.arena_bytes.value_or(wanted.arena_bytes);
-  if (wanted.covers(turnstile_.agreed())) {
+  if (wanted.covers(turnstile_.agreed()) && !memory().relay) {
     request_resize(requester(), sizes, true);
     return turnstile_.agree_on(wanted);
   }
   const std::lock_guard lock(launch_mutex_);
-  finish_own_work("shrink");
+  finish_own_work(memory().relay ? "resize" : "shrink");
   request_resize(requester(), sizes, false);
   turnstile_.agree_on(wanted);
 }
@@ -239,10 +240,10 @@ void Rank::resume() {
   request_resume(requester());
 }
 
-void Rank::reset() {
+void Rank::reset(const std::string& join_token) {
   const std::lock_guard lock(launch_mutex_);
   finish_own_work("reset");
-  request_reset(requester(attachment_.settings.join_timeout_ns));
+  request_reset(requester(attachment_.settings.join_timeout_ns), join_token);
 }
 
 void Rank::leave() {

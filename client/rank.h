@@ -95,7 +95,7 @@ class Rank {
   void resize(const NewSizes& sizes);
   void suspend();
   void resume();
-  void reset();
+  void reset(const std::string& join_token);
 
   // rank_members.cc: for an elastic buffer.
   [[nodiscard]] Members members() const;

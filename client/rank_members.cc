@@ -1,4 +1,6 @@
 // A rank's part in the coming and going of an elastic buffer's members.
+#include <numeric>
+
 #include "client/operands.h"
 #include "client/rank.h"
 #include "kernels/core/fail.h"
@@ -17,6 +19,11 @@ std::vector<int> list_of(RankSet ranks, int world_size) {
 }  // namespace
 
 Members Rank::members() const {
+  if (memory().relay) {
+    Members all{0, std::vector<int>(memory().world_size), {}};
+    std::iota(all.ranks.begin(), all.ranks.end(), 0);
+    return all;
+  }
   const Roster roster = memory().status().roster();
   const int world_size = memory().group.world_size;
   return {roster.version(), list_of(~roster.outsiders(), world_size),

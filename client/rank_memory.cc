@@ -19,21 +19,25 @@ UniqueFd take(std::span<UniqueFd> fds, GrantedFd which) {
 
 }  // namespace
 
-RankMemory::RankMemory(Platform& platform, int device, int rank, const v1::Membership& membership,
-                       std::span<UniqueFd> fds)
+RankMemory::RankMemory(Platform& platform, int device, int local_rank,
+                       const v1::Membership& membership, std::span<UniqueFd> fds)
     : platform(platform),
       device(device),
       shape(shape_of(membership.spec())),
+      rank(first_rank_of(membership) + local_rank),
+      world_size(count_ranks(membership.spec())),
+      relay(is_relayed(membership.spec()) ? std::optional(topology_of(membership.spec()))
+                                          : std::nullopt),
       page_fd(take(fds, kPageFd)),
       doorbell(take(fds, kDoorbellFd)),
       control_fd(take(fds, kControlFd)),
       page(platform, device, page_fd.fd()),
-      presence(announce_presence(page_fd.fd(), page.host(), rank)),
+      presence(announce_presence(page_fd.fd(), page.host(), local_rank)),
       control(platform, device, membership.layout().control_bytes(), control_fd.fd()),
       staging(platform, {device}, room_to_grow(membership.layout().staging())),
       arena(std::make_shared<Arena>(platform, device, room_to_grow(membership.layout().arena()))),
-      group{nullptr, reinterpret_cast<Gate*>(control.base()), &page.device()->status, 0,
-            rank,    membership.spec().world_size()},
+      group{nullptr,    reinterpret_cast<Gate*>(control.base()), &page.device()->status, 0,
+            local_rank, membership.spec().world_size()},
       share{membership.sm_count(), membership.ranks_per_gpu()},
       waits_on_stream(platform.backend() == v1::BACKEND_CUDA &&
                       membership.launch() == v1::LAUNCH_DAEMON &&
@@ -45,7 +49,8 @@ RankMemory::RankMemory(Platform& platform, int device, int rank, const v1::Membe
     group.slots = slots->base();
     group.elastic = shape.elastic;
   }
-  const RankSet peers = ChunkOwners::mapped_by(rank, membership).of_arenas & ~only(rank);
+  const RankSet peers =
+      ChunkOwners::mapped_by(local_rank, membership).of_arenas & ~only(local_rank);
   for (int peer = 0; peer < group.world_size; ++peer) {
     if (includes(peers, peer))
       peer_arenas.at(peer) =
@@ -53,14 +58,14 @@ RankMemory::RankMemory(Platform& platform, int device, int rank, const v1::Membe
   }
   wipe_chunk(platform, device, control.base(), control.bytes());
   // The page may hold the gate of a worker that this one replaces.
-  Gate& shown = page.host().gates[rank];
+  Gate& shown = page.host().gates[local_rank];
   for (std::uint64_t* word : {&shown.ticket, &shown.exits, &shown.occupants})
     store_shared(*word, std::uint64_t{0});
   shown.trail.clear();
   if (platform.backend() == v1::BACKEND_HOST) group.gate = &shown;
   const std::uint64_t outsiders = membership.layout().absent_ranks();
   if (group.elastic) platform.copy(device, &group.gate->outsiders, &outsiders, sizeof outsiders);
-  group.spoiled = &group.status->ranks[rank].spoiled;
+  group.spoiled = &group.status->ranks[local_rank].spoiled;
   store_shared(own_status().spoiled, std::uint64_t{0});
   group.loads = find_loads(platform, control.base(), page.host());
   if (is_moe()) clear_loads(shape.num_experts);
@@ -68,8 +73,8 @@ RankMemory::RankMemory(Platform& platform, int device, int rank, const v1::Membe
 }
 
 std::pair<int, int> RankMemory::own_loads(int experts) const {
-  const ExpertRanges ranges(experts, group.world_size);
-  return {ExpertLoads::start(group.rank, ranges.first(group.rank)), 1 + ranges.count(group.rank)};
+  const ExpertRanges ranges(experts, world_size);
+  return {ExpertLoads::start(group.rank, ranges.first(rank)), 1 + ranges.count(rank)};
 }
 
 void RankMemory::clear_loads(int experts) const {

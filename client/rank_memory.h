@@ -10,13 +10,14 @@
 #include "client/fork_safety.h"
 #include "kernels/moe/exchange.h"
 #include "proto/ipc/layout.h"
+#include "proto/relay.h"
 
 namespace commd::client {
 
 /// One rank's ranges of addresses for a buffer, which never move. A Remodel fills and empties them.
 struct RankMemory {
   /// Takes the first descriptors of a Grant.
-  RankMemory(Platform& platform, int device, int rank, const v1::Membership& membership,
+  RankMemory(Platform& platform, int device, int local_rank, const v1::Membership& membership,
              std::span<UniqueFd> fds);
 
   [[nodiscard]] bool is_inline() const { return slots != nullptr; }
@@ -45,6 +46,10 @@ struct RankMemory {
   Platform& platform;
   int device;
   const Shape shape;  ///< As it was at joining. Its kind and its options do not change.
+  /// Over all nodes. Those of `group` are on this one.
+  const int rank;
+  const int world_size;
+  const std::optional<relay::Topology> relay;  ///< If NCCL relays the buffer.
   PrivateFd page_fd;
   PrivateFd doorbell;
   PrivateFd control_fd;

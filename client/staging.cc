@@ -75,7 +75,7 @@ Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const A
   const std::int64_t code_bytes = part.tokens * part.quantiser.code_bytes(part.hidden);
 
   AllReduceOp posted = part;
-  bool stages_experts = false;
+  bool stages_experts = memory.relay && part.experts.replace_input();
   for_each_operand(posted, [&](auto*& data, const Operand& operand) {
     const auto is = [&](const auto& field) {
       return static_cast<const void*>(&data) == static_cast<const void*>(&field);

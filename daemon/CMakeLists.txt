@@ -20,6 +20,7 @@ add_library(commd_daemon STATIC
   listener.cc
   logging.cc
   metrics.cc
+  multicast.cc
   negotiation.cc
   notify.cc
   progress.cc
@@ -29,12 +30,23 @@ add_library(commd_daemon STATIC
   registry_join.cc
   registry_members.cc
   registry_recover.cc
+  registry_relay.cc
   registry_report.cc
   requests.cc
   served_buffer.cc
   service.cc
   session.cc
   sizing.cc
+  span/fabric.cc
+  span/join_token.cc
+  span/lanes.cc
+  span/network.cc
+  span/queue.cc
+  span/relay_all_reduce.cc
+  span/relay_moe.cc
+  span/round.cc
+  span/span.cc
+  span/witness.cc
   storage.cc
   task_queue.cc
   tokens.cc)

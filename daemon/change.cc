@@ -114,16 +114,18 @@ ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t gr
   v1::Layout current = entry.storage ? entry.storage->layout() : v1::Layout();
   if (change.kind == Change::kReset) {
     const RankSet absent = plan.record.absent_ranks();
-    plan.needed = plan.drains = running && (session->has_failed() || plan.incoming != 0 ||
-                                            absent != current.absent_ranks());
+    plan.needed = plan.drains =
+        running && (session->has_failed() || plan.incoming != 0 || !change.join_token.empty() ||
+                    absent != current.absent_ranks());
     current.clear_slot();  // A lost rank may still be writing to the old ones.
   }
   plan.layout = plan_layout(spec, plan.record.suspended(), granularity, current);
   plan.layout.set_absent_ranks(plan.record.absent_ranks());
   if (change.kind == Change::kReset) return plan;
 
-  plan.drains =
-      takes_memory(current, plan.layout) || !shape_of(spec).is_like(shape_of(entry.record.spec()));
+  // Nodes have no common count of calls at which to take up a growth.
+  plan.drains = is_relayed(spec) || takes_memory(current, plan.layout) ||
+                !shape_of(spec).is_like(shape_of(entry.record.spec()));
   return plan;
 }
 

@@ -18,6 +18,7 @@ struct Change {
   /// For a reset that changes an elastic buffer's members.
   RankSet add = 0;
   RankSet remove = 0;
+  std::string join_token{};  ///< For a reset.
 
   [[nodiscard]] bool is_collective() const {
     return options.has_participant() && !sizes.grow_only();

@@ -42,9 +42,9 @@ gid_t group_of(Value value) {
   return found->gr_gid;
 }
 
-std::chrono::milliseconds seconds_of(Value value) {
+std::chrono::milliseconds seconds_of(Value value, double least = 0) {
   constexpr double kDaySeconds = 86400;
-  const std::chrono::duration<double> seconds(value.number(0, kDaySeconds));
+  const std::chrono::duration<double> seconds(value.number(least, kDaySeconds));
   return std::chrono::round<std::chrono::milliseconds>(seconds);
 }
 
@@ -80,6 +80,7 @@ void read_buffer(Value table, Config& config) {
   v1::BufferKey& key = *buffer.request.mutable_key();
   v1::BufferSpec& spec = *buffer.request.mutable_spec();
   Shape shape;
+  int nodes = 1;
   const auto for_moe = [&]() -> Shape& {
     shape.moe = true;
     return shape;
@@ -94,6 +95,7 @@ void read_buffer(Value table, Config& config) {
     if (shape.moe && (shape.num_experts == 0 || shape.top_k == 0))
       fail(kBad, "an MoE buffer needs both num_experts and top_k");
     set_shape(spec, shape);
+    spread_over(spec, nodes);
     validate(buffer.request);
     if (std::ranges::any_of(config.buffers, [&](const StartupBuffer& other) {
           return Key::from(other.request.key()) == Key::from(key);
@@ -107,7 +109,9 @@ void read_buffer(Value table, Config& config) {
       {{"name", [&](Value v) { key.set_name(plain_name("buffer name", v.text())); }, true},
        {"namespace", [&](Value v) { key.set_namespace_(plain_name("namespace", v.text())); }},
        {"world_size",
-        [&](Value v) { spec.set_world_size(static_cast<int>(v.integer(1, kMaxRanks))); }, true},
+        [&](Value v) { spec.set_world_size(static_cast<int>(v.integer(1, kMaxWorld))); }, true},
+       {"nodes", [&](Value v) { nodes = static_cast<int>(v.integer(1, kMaxIslands)); }},
+       {"peer_access", [&](Value v) { spec.set_no_peer_access(!v.flag()); }},
        {"max_tokens", [&](Value v) { shape.max_tokens = v.integer(1, kMaxTokens); }, true},
        {"hidden", [&](Value v) { shape.hidden = v.integer(1, kMaxHidden); }, true},
        {"dtype", [&](Value v) { shape.dtype = parse_dtype(v.text()); }},
@@ -118,6 +122,7 @@ void read_buffer(Value table, Config& config) {
        {"elastic", [&](Value v) { shape.elastic = v.flag(); }},
        {"mask_lost", [&](Value v) { shape.mask_lost = v.flag(); }},
        {"shared_arenas", [&](Value v) { shape.shared_arenas = v.flag(); }},
+       {"multicast", [&](Value v) { shape.multicast = v.flag(); }},
        {"launch", [&](Value v) { spec.set_launch(parse_launch(v.text())); }},
        {"arena_bytes", [&](Value v) { spec.set_arena_bytes(v.bytes()); }},
        {"one_shot_max_bytes", [&](Value v) { shape.one_shot_max_bytes = v.bytes(); }},
@@ -167,6 +172,8 @@ Config read_config(const std::string& path) {
        {"log_level", [&](Value v) { config.log_level = v.one_of({"info", "warning", "error"}); }},
        {"grace_seconds", [&](Value v) { config.grace = seconds_of(v); }},
        {"drain_seconds", [&](Value v) { config.drain = seconds_of(v); }},
+       {"nccl_library", [&](Value v) { config.nccl_library = v.text(); }},
+       {"node_timeout_seconds", [&](Value v) { config.node_timeout = seconds_of(v, 1); }},
        {"admin_uids", read_admins},
        {"limits", [&](Value v) { read_limits(v, config.limits); }},
        {"user", each(read_user)},

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "commd/v1/buffer_service.pb.h"
+#include "proto/ipc/nccl.h"
 
 namespace commd::daemon {
 
@@ -45,6 +46,9 @@ struct Config {
   std::chrono::milliseconds grace = std::chrono::seconds(30);
   /// How long workers are served after SIGTERM. Kubernetes kills after 30 s by default.
   std::chrono::milliseconds drain = std::chrono::seconds(25);
+  std::string nccl_library = nccl::kDefaultLibrary;
+  /// How long another node's daemon may be silent.
+  std::chrono::milliseconds node_timeout = std::chrono::seconds(10);
   std::set<uid_t> admin_uids{0, geteuid()};
   Limits limits;
   std::map<uid_t, UserRule> users;

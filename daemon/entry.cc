@@ -1,5 +1,7 @@
 #include "daemon/entry.h"
 
+#include "daemon/span/span.h"
+
 namespace commd::daemon {
 
 v1::Buffer Entry::describe() const {
@@ -21,13 +23,25 @@ v1::Buffer Entry::describe() const {
     if (index < record.device_uuids_size()) rank->set_device_uuid(record.device_uuids(index));
   }
   if (session) session->describe(buffer);
+  if (span) buffer.mutable_relay()->set_sent_bytes(span->sent_bytes());
+  if (has_group()) buffer.set_multicast_obstacle(multicast_obstacle());
   return buffer;
+}
+
+std::string Entry::multicast_obstacle() const {
+  if (!record.spec().all_reduce().multicast()) return "";
+  if (served) return served->multicast().obstacle;
+  if (is_relayed(record.spec())) return "its traffic goes over NCCL";
+  return session->membership.launch() == v1::LAUNCH_INLINE ? "it needs daemon launch"
+                                                           : "no operation can run";
 }
 
 v1::Dump Entry::dump(const std::string& ending) const {
   v1::Dump dump;
   *dump.mutable_buffer() = describe();
   session->progress().add_trails(dump);
+  for (v1::Dump::Trail& trail : *dump.mutable_trails())
+    trail.set_rank(session->first_rank() + trail.rank());
   dump.set_ending(ending);
   return dump;
 }

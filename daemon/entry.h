@@ -10,6 +10,8 @@
 
 namespace commd::daemon {
 
+class Span;
+
 /// A buffer, as the registry holds it.
 struct Entry {
   Key key;
@@ -20,6 +22,8 @@ struct Entry {
   std::shared_ptr<Session> session{};
   /// Under daemon launch, while operations can run.
   std::shared_ptr<ServedBuffer> served{};
+  /// In its place, if NCCL relays the buffer.
+  std::shared_ptr<Span> span{};
 
   /// A change is waiting for workers.
   bool changing = false;
@@ -30,9 +34,15 @@ struct Entry {
   /// What watchers were told last, less the counts of traffic.
   std::string published{};
 
+  void stop_serving() {
+    served.reset();
+    span.reset();
+  }
   [[nodiscard]] bool awaits_return() const { return !session && record.group_id() != 0; }
   [[nodiscard]] bool has_group() const { return session && session->has_started(); }
   [[nodiscard]] v1::Buffer describe() const;
+  /// Needs has_group(). Empty if multicast is in use, or was not asked for.
+  [[nodiscard]] std::string multicast_obstacle() const;
   /// Needs has_group().
   [[nodiscard]] v1::Dump dump(const std::string& ending) const;
 };

@@ -41,10 +41,11 @@ Executor::~Executor() {
 }
 
 std::shared_ptr<ServedBuffer> Executor::load(std::shared_ptr<const Storage> storage,
-                                             std::string label, GpuShare share,
-                                             const Shape& shape) {
+                                             std::string label, GpuShare share, const Shape& shape,
+                                             const ServedBuffer* earlier) {
   const auto paused = pause();
-  return {new ServedBuffer(platform_, *runner_, std::move(storage), std::move(label), share, shape),
+  return {new ServedBuffer(platform_, *runner_, std::move(storage), std::move(label), share, shape,
+                           earlier),
           [this](ServedBuffer* buffer) {
             const auto paused_again = pause();
             stop_serving(buffer);
@@ -93,7 +94,6 @@ std::unique_lock<std::mutex> Executor::pause() {
 }
 
 void Executor::dispatch(const std::stop_token& stop) {
-  using Clock = std::chrono::steady_clock;
   Clock::time_point spin_until;
   const Polling polling = runner_->polling();
   for (unsigned polls = 1; !stop.stop_requested(); ++polls) {

@@ -26,7 +26,8 @@ class Executor {
 
   /// Maps a buffer, ready for hand_over(). The result must not outlast the executor.
   std::shared_ptr<ServedBuffer> load(std::shared_ptr<const Storage> storage, std::string label,
-                                     GpuShare share, const Shape& shape);
+                                     GpuShare share, const Shape& shape,
+                                     const ServedBuffer* earlier = nullptr);
   /// Between two operations, asks `decide`; if it agrees, `to` goes on where `from` stops. Either
   /// may be null. Posts only wait meanwhile.
   bool hand_over(ServedBuffer* from, ServedBuffer* to, const std::function<bool()>& decide);
@@ -34,9 +35,10 @@ class Executor {
   void wake() const;
   /// Throws if the daemon must exit.
   void check_health();
+  /// While this is held, no operation is half launched. Any thread may ask for it.
+  std::unique_lock<std::mutex> pause();
 
  private:
-  std::unique_lock<std::mutex> pause();
   void dispatch(const std::stop_token& stop);
   void stop_serving(ServedBuffer* buffer);
 

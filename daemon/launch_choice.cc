@@ -23,6 +23,14 @@ std::string first_gap(std::span<const int> ranks, DeviceOf device_of) {
   return "";
 }
 
+std::vector<int> members_among(std::span<const v1::Device> devices) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(devices); ++rank) {
+    if (!devices[rank].uuid().empty()) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 GpuShare common_share(std::span<const int> ranks, std::span<const Join> joins,
                       std::span<const v1::Device> devices) {
   GpuShare share{.sm_count = devices[ranks.front()].sm_count()};
@@ -43,6 +51,10 @@ GpuShare common_share(std::span<const int> ranks, std::span<const Join> joins,
 
 }  // namespace
 
+std::string find_peer_gap(std::span<const v1::Device> devices) {
+  return first_gap(members_among(devices), [&](int rank) -> auto& { return devices[rank]; });
+}
+
 LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<const Join> joins,
                            std::span<const v1::Device> devices, LaunchNeeds needs) {
   LaunchChoice choice{.launch = requested, .reason = "it was asked for"};
@@ -51,16 +63,14 @@ LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<
     choice.launch = launch;
     choice.reason = reason;
   };
+  settle(needs.relayed, v1::LAUNCH_DAEMON, "the daemons run NCCL");
   if (backend == v1::BACKEND_HOST) {
     settle(true, v1::LAUNCH_DAEMON, "the hand-off is cheap on the host backend");
     return choice;
   }
 
-  std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(devices); ++rank) {
-    if (!devices[rank].uuid().empty()) ranks.push_back(rank);
-  }
-  const std::string daemon_gap = first_gap(ranks, [&](int rank) -> auto& { return devices[rank]; });
+  const std::vector<int> ranks = members_among(devices);
+  const std::string daemon_gap = needs.relayed ? "" : find_peer_gap(devices);
   const std::string worker_gap =
       first_gap(ranks, [&](int rank) -> auto& { return joins[rank].device(); });
   if (!daemon_gap.empty()) {
@@ -99,6 +109,8 @@ LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<
     choice.warning =
         "daemon launch without MPS switches GPU contexts, which adds 0.3 ms or more to each "
         "operation";
+  } else if (needs.relayed) {
+    choice.concurrent = false;  // A CPU completes its operations, and no kernel need spin for that.
   } else if (choice.launch == v1::LAUNCH_DAEMON) {
     choice.share.reserved_sms = choice.share.ranks_per_gpu;
   }

@@ -21,7 +21,11 @@ struct LaunchNeeds {
   /// Whether ranks that join later may have to share a GPU, even if those that are there do not.
   bool few_gpus = false;
   bool shared_arenas = false;
+  bool relayed = false;
 };
+
+/// Says which rank's GPU cannot reach another's; empty if all can.
+std::string find_peer_gap(std::span<const v1::Device> devices);
 
 /// Decides who launches for a full group. `devices[r]` is rank r's device as the daemon sees it,
 /// and `joins[r].device()` as that worker does. The former has no UUID for a rank that is no

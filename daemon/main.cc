@@ -28,10 +28,13 @@ void prepare_process() {
   // Streams that share a hardware queue would block each other's ranks. The driver reads this once.
   // There is one for each of 16 lanes and a few spare, since each adds 15 ms to making a context.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "20", 1);  // NOLINT(concurrency-mt-unsafe)
-  rlimit files{};
-  if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
+  // NCCL's own monitor would keep a port open for good.
+  setenv("NCCL_RAS_ENABLE", "0", 0);  // NOLINT(concurrency-mt-unsafe)
+  for (const auto resource : {RLIMIT_NOFILE, RLIMIT_MEMLOCK}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0) continue;
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(resource, &limit);
   }
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
 }

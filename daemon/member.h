@@ -9,13 +9,12 @@
 #include "daemon/caller.h"
 #include "daemon/ledger.h"
 #include "daemon/outbox.h"
+#include "daemon/polling.h"
 #include "daemon/requests.h"
 #include "daemon/storage.h"
 #include "daemon/tokens.h"
 
 namespace commd::daemon {
-
-using Clock = std::chrono::steady_clock;
 
 /// gRPC does not signal a cancelled call, so waits look for it this often.
 inline constexpr std::chrono::milliseconds kCancelCheck{20};
@@ -31,9 +30,10 @@ struct Member {
         cancelled(std::move(cancelled)) {}
 
   [[nodiscard]] int rank() const { return join.rank(); }
-  [[nodiscard]] bool is_overdue() const {
-    return Clock::now() - since >= std::chrono::milliseconds(join.join_timeout_ms());
+  [[nodiscard]] Clock::time_point deadline() const {
+    return since + std::chrono::milliseconds(join.join_timeout_ms());
   }
+  [[nodiscard]] bool is_overdue() const { return Clock::now() >= deadline(); }
   [[nodiscard]] double timeout_s() const {
     return static_cast<double>(join.join_timeout_ms()) / 1e3;
   }

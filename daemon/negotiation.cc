@@ -42,7 +42,7 @@ void offer_grant(Member& member, Tokens& tokens, const v1::Membership& membershi
 
 void throw_any_problem(const Member& member, const v1::Problem& problem, std::string_view step) {
   if (problem.message().empty()) return;
-  fail(error_code(problem.code()), "rank {} could not {}: {}", member.rank(), step,
+  fail(error_code(problem.code()), "rank {} could not {}: {}", number_of(member.join), step,
        quote(problem.message()));
 }
 
@@ -61,7 +61,7 @@ RankSet Negotiation::await(const std::vector<std::shared_ptr<Member>>& members,
     RankSet missing = 0;
     for (const auto& member : members) {
       if (member->gone)
-        fail(ErrorCode::kAborted, "rank {} went away during the change", member->rank());
+        fail(ErrorCode::kAborted, "rank {} went away during the change", number_of(member->join));
       if (!done(*member)) missing |= only(member->rank());
     }
     if (missing == 0 || Clock::now() >= deadline) return missing;

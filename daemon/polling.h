@@ -5,6 +5,8 @@
 
 namespace commd::daemon {
 
+using Clock = std::chrono::steady_clock;
+
 /// How a thread keeps looking for work after it has had some, to save the next a wake-up.
 struct Polling {
   std::chrono::microseconds duration;

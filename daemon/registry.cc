@@ -16,6 +16,7 @@ Registry::Registry(Platform& platform, const Config& config, Tokens& tokens, Rec
       tokens_(tokens),
       records_(std::move(records)),
       executor_(platform),
+      fabric_(platform, config, executor_),
       ledger_(platform, config),
       feed_(config) {
   restore();
@@ -42,6 +43,7 @@ v1::Buffer Registry::create(Caller caller, const v1::CreateBufferRequest& reques
     const EntryPtr entry = draft(key, caller.uid, request.spec());
     entry->record.set_persistent(true);
     place_ranks(*entry, request);
+    static_cast<void>(choose_path(entry->record));
     allocate(*entry);
     records_.save(entry->record);
     entries_.emplace(key, entry);
@@ -64,7 +66,7 @@ bool Registry::destroy(Caller caller, const Key& key, bool force) {
   if (!force && (session || entry->awaits_return())) {
     fail(ErrorCode::kConflict, "{} is in use by {}; stop them, or force it to fail them",
          key.label(),
-         session ? name_ranks(session->attached() | session->absent())
+         session ? name_ranks(session->attached() | session->absent(), session->first_rank())
                  : "workers of the last daemon");
   }
   const std::string ending = "destroyed by " + caller.label();
@@ -96,7 +98,7 @@ void Registry::shut_down() {
   const Lock lock(mutex_);
   stopping_ = true;
   for (const auto& [key, entry] : entries_) {
-    entry->served.reset();
+    entry->stop_serving();
     if (!entry->session) continue;
     // A group that is still forming will not come back.
     if (!entry->session->is_running() && !entry->record.persistent()) records_.remove(key);
@@ -197,7 +199,7 @@ void Registry::remove(Entry& entry) {
   const EntryPtr held = find(entry.key);
   feed_.publish(entry.describe(), true);
   entry.removed = true;
-  entry.served.reset();
+  entry.stop_serving();
   entry.session.reset();
   set_storage(entry, nullptr);
   records_.remove(entry.key);
@@ -205,14 +207,19 @@ void Registry::remove(Entry& entry) {
   changed_.notify_all();
 }
 
-LaunchChoice Registry::choose_for(const v1::Record& record, v1::Launch launch,
-                                  std::span<const Join> joins) const {
+std::vector<v1::Device> Registry::describe_devices(const v1::Record& record) const {
   std::vector<v1::Device> devices;
   for (const int device : devices_of(record))
     devices.push_back(device == kNoDevice ? v1::Device() : platform_.devices().at(device));
-  return choose_launch(
-      platform_.backend(), launch, joins, devices,
-      {platform_.devices().size() < devices.size(), record.spec().moe().shared_arenas()});
+  return devices;
+}
+
+LaunchChoice Registry::choose_for(const v1::Record& record, v1::Launch launch,
+                                  std::span<const Join> joins) const {
+  const std::vector<v1::Device> devices = describe_devices(record);
+  return choose_launch(platform_.backend(), launch, joins, devices,
+                       {platform_.devices().size() < devices.size(),
+                        record.spec().moe().shared_arenas(), is_relayed(record.spec())});
 }
 
 }  // namespace commd::daemon

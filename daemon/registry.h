@@ -12,6 +12,7 @@
 #include "daemon/executor.h"
 #include "daemon/feed.h"
 #include "daemon/records.h"
+#include "daemon/span/fabric.h"
 
 namespace commd::daemon {
 
@@ -41,6 +42,8 @@ class Registry {
   Outcome change(Caller caller, const Key& key, const Change& change,
                  const std::function<bool()>& cancelled);
   v1::Buffer mask(Caller caller, const Key& key, RankSet ranks);
+  std::string make_join_token(Caller caller, int nodes);
+  [[nodiscard]] std::uint64_t daemon_id() const { return fabric_.daemon_id(); }
   std::shared_ptr<Watcher> watch(Caller caller, const v1::WatchBuffersRequest& filter);
   std::vector<v1::Dump> dump(Caller caller, const Key& key);
   std::vector<v1::DeviceUse> device_uses();
@@ -109,6 +112,7 @@ class Registry {
   void refuse(const Member& member, const Error& error);
   void admit(const std::shared_ptr<Member>& member);
   void start_group(Entry& entry);
+  void begin_running(Entry& entry);
   void await_others(Lock& lock, const Member& member, const std::function<bool()>& done);
   void end_session(Entry& entry, const Error& verdict, const std::string& ending, bool lost);
   void become_idle(Entry& entry, bool lost);
@@ -132,10 +136,20 @@ class Registry {
   void advance(Lock& lock, Entry& entry, const Session& session, const Request& request,
                Gathering& gathering);
   Outcome carry_out(Lock& lock, Entry& entry, const Request& request);
-  Objections attempt(Lock& lock, Entry& entry, const Change& change, const ChangePlan& plan);
+  Objections attempt(Lock& lock, Entry& entry, const Request& request, const ChangePlan& plan);
   void change_idle(Entry& entry, const ChangePlan& plan);
-  Objections change_group(Lock& lock, Entry& entry, const Change& change, const ChangePlan& plan);
+  Objections change_group(Lock& lock, Entry& entry, const Request& request, const ChangePlan& plan);
 
+  // registry_relay.cc: buffers whose traffic goes over NCCL.
+  [[nodiscard]] std::string choose_path(v1::Record& record);
+  void check_node(const Session& session, const Member& member);
+  void start_span(Entry& entry, std::shared_ptr<const Lanes> lanes);
+  static void meet_nodes(Lock& lock, const Entry& entry, const std::string& topic,
+                         Clock::time_point deadline);
+  void rejoin(Lock& lock, Entry& entry, const Request& request, const std::function<void()>& finish,
+              std::shared_ptr<const Lanes> lanes);
+
+  [[nodiscard]] std::vector<v1::Device> describe_devices(const v1::Record& record) const;
   [[nodiscard]] LaunchChoice choose_for(const v1::Record& record, v1::Launch launch,
                                         std::span<const Join> joins) const;
 
@@ -144,6 +158,7 @@ class Registry {
   Tokens& tokens_;
   Records records_;
   Executor executor_;
+  Fabric fabric_;
   std::mutex mutex_;
   std::condition_variable changed_;
   Ledger ledger_;

@@ -18,6 +18,10 @@ using namespace std::chrono_literals;
 constexpr std::chrono::milliseconds kPatience = 1s;
 // How long a forced one looks for a gap in the traffic before it fails the traffic.
 constexpr auto kPatienceWithForce = 200ms;
+// How far apart an operator may ask the nodes of a buffer, and how far they may then be in
+// preparing.
+constexpr auto kOperatorsLag = 10s;
+constexpr auto kNodesLag = 5s;
 
 bool all_are(const Objections& objections, Objection::Kind kind) {
   return std::ranges::count(objections, kind, &Objection::kind) == std::ssize(objections);
@@ -101,8 +105,11 @@ Outcome Registry::gather(Lock& lock, Entry& entry, const Request& request) {
   if (gathering->change.label() != change.label()) {
     gathering->error.emplace(
         ErrorCode::kMismatch,
-        fmt::format("{} asked to {}, but rank {} to {}", name_ranks(gathering->arrived),
-                    gathering->change.label(), rank, change.label()));
+        fmt::format("{} asked to {}, but rank {} to {}",
+                    name_ranks(gathering->arrived, session->first_rank()),
+                    gathering->change.label(), session->first_rank() + rank, change.label()));
+  } else if (gathering->change.join_token != change.join_token) {
+    gathering->error.emplace(ErrorCode::kMismatch, "its ranks gave different join tokens");
   }
   gathering->arrived |= only(rank);
   while (!gathering->outcome && !gathering->error) {
@@ -166,7 +173,7 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
     follow_roster(entry);
     const ChangePlan plan = plan_change(entry, change, platform_.granularity());
     v1::ChangeReport report = report_on(entry, plan);
-    const Objections objections = attempt(lock, entry, change, plan);
+    const Objections objections = attempt(lock, entry, request, plan);
     if (objections.empty()) {
       if (plan.needed && !change.options.dry_run()) {
         spdlog::info("{}: {} asked to {}{}; done, from {} to {}", entry.key.label(),
@@ -200,11 +207,16 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
 }
 
 /// One try. With no objection, the change has been made, or for a dry run would have been.
-Objections Registry::attempt(Lock& lock, Entry& entry, const Change& change,
+Objections Registry::attempt(Lock& lock, Entry& entry, const Request& request,
                              const ChangePlan& plan) {
+  const Change& change = request.change;
   if (entry.awaits_return())
     return {{Objection::kPassing, "its workers are not back since the daemon restarted"}};
   if (!plan.needed) return {};
+  if (change.kind == Change::kReset) {
+    fabric_.check_token(change.join_token, request.caller.uid, entry.record.spec(),
+                        entry.session->node());
+  }
   Objections objections = entry.session ? find_objections(entry, change, plan) : Objections();
   const bool dry_run = change.options.dry_run();
   if (dry_run && change.may_fail_traffic()) {
@@ -222,7 +234,7 @@ Objections Registry::attempt(Lock& lock, Entry& entry, const Change& change,
     platform_.check_room(rank_bytes * entry.record.spec().world_size());
     return {};
   }
-  if (entry.has_group()) return change_group(lock, entry, change, plan);
+  if (entry.has_group()) return change_group(lock, entry, request, plan);
   change_idle(entry, plan);
   return {};
 }
@@ -237,8 +249,9 @@ void Registry::change_idle(Entry& entry, const ChangePlan& plan) {
 }
 
 /// Returns what the workers objected to; nothing if the change was made.
-Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change,
+Objections Registry::change_group(Lock& lock, Entry& entry, const Request& request,
                                   const ChangePlan& plan) {
+  const Change& change = request.change;
   entry.changing = true;
   const std::shared_ptr<void> at_end(&entry, [&](void*) {
     entry.changing = false;
@@ -246,6 +259,11 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change
   });
   const std::shared_ptr<Session> session = entry.session;
   const bool resets = change.kind == Change::kReset;
+  const bool relayed = is_relayed(plan.record.spec());
+  if (!resets) {
+    meet_nodes(lock, entry, change.label(),
+               std::max(request.deadline, Clock::now() + kOperatorsLag));
+  }
   const std::vector<int> devices = devices_of(plan.record);
   const uid_t owner = entry.record.owner_uid();
   std::array reserved{
@@ -271,7 +289,12 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change
   const GpuShare share =
       serves || change.add != 0 ? choose_for(plan.record, next.launch(), joins).share : GpuShare();
   std::shared_ptr<ServedBuffer> served =
-      serves ? executor_.load(storage, entry.key.label(), share, shape_of(next.spec())) : nullptr;
+      serves && !relayed
+          ? executor_.load(storage, entry.key.label(), share, shape_of(next.spec()),
+                           plan.layout.slot().kept() > 0 ? entry.served.get() : nullptr)
+          : nullptr;
+  std::shared_ptr<const Lanes> lanes =
+      serves && relayed ? fabric_.load(storage, next, share) : nullptr;
 
   Negotiation negotiation(session, tokens_, lock, changed_);
   Objections objections = negotiation.prepare(next, storage, plan, change);
@@ -281,7 +304,16 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change
   if (objections.empty()) objections = find_stakes(entry, change, plan);
   if (!objections.empty()) return objections;
   note_fault(entry);
-  if (!executor_.hand_over(entry.served.get(), served.get(), [&] { return negotiation.take(); })) {
+  if (resets) {
+    entry.span.reset();
+  } else {
+    meet_nodes(lock, entry, "finish the " + change.label(), Clock::now() + kNodesLag);
+  }
+  const auto take = [&] { return negotiation.take(); };
+  if (!(entry.span ? entry.span->hand_over(lanes, take)
+                   : executor_.hand_over(entry.served.get(), served.get(), take))) {
+    // Other nodes may have made the change.
+    if (relayed) session->abort(FaultKind::kReset);
     fail(ErrorCode::kTimeout, "a worker gave up waiting for the daemon, so nothing was changed");
   }
 
@@ -291,7 +323,8 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Change& change
   set_storage(entry, storage);
   if (resets) remember(std::move(past));
   try_save(entry);
-  negotiation.finish();
+  const auto finish = [&] { negotiation.finish(); };
+  relayed&& resets ? rejoin(lock, entry, request, finish, std::move(lanes)) : finish();
   return {};
 }
 

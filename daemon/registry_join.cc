@@ -6,6 +6,7 @@
 #include "daemon/negotiation.h"
 #include "daemon/registry.h"
 #include "kernels/core/fail.h"
+#include "kernels/core/fault_report.h"
 #include "kernels/core/text.h"
 #include "proto/convert.h"
 
@@ -78,7 +79,7 @@ v1::AttachResponse Registry::join(const std::shared_ptr<Member>& member) {
       if (!member->session) admit(member);
     }
   } catch (const Error& error) {
-    spdlog::warn("{}: refused rank {} to {}: {}", member->key.label(), member->rank(),
+    spdlog::warn("{}: refused rank {} to {}: {}", member->key.label(), number_of(member->join),
                  member->caller.label(), error.what());
     if (!returning) refuse(*member, error);
     throw member->key.blame(error);
@@ -100,6 +101,7 @@ void Registry::drop_stale_refusals(const Member& member) {
 /// One bad join fails the ranks that are waiting for the group to fill, but never a full group, nor
 /// another user's.
 void Registry::refuse(const Member& member, const Error& error) {
+  fabric_.withdraw_token(member.join.join_token(), member.caller.uid);
   const EntryPtr entry = find(member.key);
   const bool comes_later =
       member.join.first_ranks() != 0 && (as_set(member.rank()) & founders(member.join)) == 0;
@@ -125,8 +127,8 @@ void Registry::admit(const std::shared_ptr<Member>& member) {
   if (!entry) entry = entries_[member->key] = draft(member->key, member->caller.uid, wanted);
   if (auto difference = find_difference(entry->record, wanted)) throw Error(*difference);
   if (!entry->session)
-    entry->session =
-        std::make_shared<Session>(member->key, wanted.world_size(), founders(member->join));
+    entry->session = std::make_shared<Session>(member->key, wanted.world_size(),
+                                               founders(member->join), member->join.node());
   Session& session = *entry->session;
   v1::BufferSpec launch_only = entry->record.spec();
   launch_only.set_launch(wanted.launch());
@@ -134,6 +136,7 @@ void Registry::admit(const std::shared_ptr<Member>& member) {
           find_difference(with_asked_launch(entry->record.spec(), session), launch_only)) {
     throw Error(*difference);
   }
+  check_node(session, *member);
   session.require_free(*member);
   if (session.enrolled() != founders(member->join)) {
     fail(ErrorCode::kMismatch, "it is starting with {}, but {} was asked for",
@@ -161,7 +164,9 @@ void Registry::start_group(Entry& entry) {
   }
   v1::Record placed = record;
   placed.set_absent_ranks(first_ranks(session.world_size()) & ~session.enrolled());
-  const LaunchChoice choice = choose_for(placed, asked.launch(), session.joins());
+  const std::string relay_reason = choose_path(placed);
+  *record.mutable_spec() = placed.spec();
+  LaunchChoice choice = choose_for(placed, asked.launch(), session.joins());
   if (record.absent_ranks() != placed.absent_ranks()) set_storage(entry, nullptr);
   record.set_absent_ranks(placed.absent_ranks());
   // An MoE buffer's staging is large, and inline launch has no use for it.
@@ -169,15 +174,24 @@ void Registry::start_group(Entry& entry) {
     record.mutable_spec()->set_launch(v1::LAUNCH_INLINE);
   if (!entry.storage) allocate(entry);
   v1::Membership membership = first_membership(entry, choice);
-  if (choice.launch == v1::LAUNCH_DAEMON && !record.suspended()) {
+  membership.set_node(session.node());
+  membership.set_relay_reason(relay_reason);
+  std::shared_ptr<const Lanes> lanes;
+  if (is_relayed(record.spec())) {
+    lanes = fabric_.load(entry.storage, membership, choice.share);
+  } else if (choice.launch == v1::LAUNCH_DAEMON && !record.suspended()) {
     entry.served = executor_.load(entry.storage, entry.key.label(), choice.share, shape_of(asked));
     executor_.hand_over(nullptr, entry.served.get(), [] { return true; });
   }
 
   session.start(std::move(membership), entry.storage->page());
+  if (is_relayed(record.spec())) start_span(entry, std::move(lanes));
   record.set_group_id(session.membership.group_id());
   entry.expires.reset();
   try_save(entry);
+  if (const std::string obstacle = entry.multicast_obstacle(); !obstacle.empty())
+    choice.warning +=
+        fmt::format("{}multicast is off, because {}", choice.warning.empty() ? "" : "; ", obstacle);
   for (const auto& member : session.members()) {
     if (!member) continue;
     refusals_.erase({member->caller.uid, entry.key});
@@ -189,10 +203,28 @@ void Registry::start_group(Entry& entry) {
   if (!choice.warning.empty()) spdlog::warn("{}: {}", entry.key.label(), choice.warning);
 }
 
+/// Once all ranks have mapped the memory, and any other nodes are there.
+void Registry::begin_running(Entry& entry) {
+  Session& session = *entry.session;
+  if (session.attached_where([](const Member& peer) { return !peer.mapped; }) != 0) return;
+  if (entry.span && !entry.span->is_linked()) {
+    if (const auto cause = read_cause(session.page().status))
+      end_session(entry, entry.key.blame(*cause), cause->what(), false);
+    return;
+  }
+  session.mark_running();
+  for (const auto& peer : session.members()) {
+    if (peer) peer->ready = true;
+  }
+  publish(entry);
+  changed_.notify_all();
+}
+
 /// A replacement's waits are bounded by the reset that lets it in.
 void Registry::await_others(Lock& lock, const Member& member, const std::function<bool()>& done) {
   while (!member.refusal) {
     if (done()) return;
+    if (member.refusal) break;
     if (member.cancelled()) fail(ErrorCode::kAborted, "the worker went away");
     const Session& session = *member.session;
     const bool joining = !session.has_started();
@@ -204,12 +236,14 @@ void Registry::await_others(Lock& lock, const Member& member, const std::functio
     if (joining && refusal != refusals_.end() &&
         Clock::now() - member.since >= kPatienceAfterRefusal) {
       const Error& cause = refusal->second.error;
-      verdict.emplace(cause.code(), fmt::format("{} did not join after this refusal: {}",
-                                                name_ranks(missing), cause.what()));
-    } else if (!session.is_running() && member.is_overdue()) {
-      verdict.emplace(ErrorCode::kTimeout,
-                      fmt::format("{} did not {} within {:g} s", name_ranks(missing),
-                                  joining ? "join" : "map the memory", member.timeout_s()));
+      verdict.emplace(cause.code(),
+                      fmt::format("{} did not join after this refusal: {}",
+                                  name_ranks(missing, session.first_rank()), cause.what()));
+    } else if (!session.is_running() && missing != 0 && member.is_overdue()) {
+      verdict.emplace(
+          ErrorCode::kTimeout,
+          fmt::format("{} did not {} within {:g} s", name_ranks(missing, session.first_rank()),
+                      joining ? "join" : "map the memory", member.timeout_s()));
     }
     if (verdict) {
       end_session(*find(member.key), member.key.blame(*verdict), verdict->what(), false);
@@ -229,21 +263,18 @@ void Registry::await_ready(const std::shared_ptr<Member>& member,
   try {
     if (member->join.has_returning()) {
       adopt(member);
-    } else if (Session& session = *member->session; !session.is_running() && !session.has_ended()) {
+    } else if (!member->session->is_running() && !member->session->has_ended()) {
       throw_any_problem(*member, mapped.problem(), "map it");
-      if (session.attached_where([](const Member& peer) { return !peer.mapped; }) == 0) {
-        session.mark_running();
-        for (const auto& peer : session.members()) {
-          if (peer) peer->ready = true;
-        }
-        publish(*find(member->key));
-      }
     }
   } catch (const Error& error) {
     if (member->join.has_returning()) throw member->key.blame(error);
     end_session(*find(member->key), member->key.blame(error), error.what(), false);
   }
-  await_others(lock, *member, [&] { return member->ready; });
+  await_others(lock, *member, [&] {
+    if (!member->session->is_running() && !member->session->has_ended())
+      begin_running(*find(member->key));
+    return member->ready;
+  });
   member->page = member->session->page_owner();
 }
 
@@ -291,7 +322,7 @@ void Registry::depart(Member& member, bool cleanly) {
 
   if (!session.is_running()) {
     const std::string message =
-        fmt::format("rank {} went away while the ranks were joining", member.rank());
+        fmt::format("rank {} went away while the ranks were joining", number_of(member.join));
     return end_session(*entry, member.key.blame({ErrorCode::kAborted, message}), message, false);
   }
   session.depart(member.rank(), cleanly);
@@ -305,8 +336,11 @@ void Registry::end_session(Entry& entry, const Error& verdict, const std::string
     note_fault(entry);
     remember({entry.dump(ending), entry.record.group_id()});
   }
+  for (const auto& member : entry.session->members()) {
+    if (member) fabric_.withdraw_token(member->join.join_token(), member->caller.uid);
+  }
   std::exchange(entry.session, nullptr)->end(verdict);
-  entry.served.reset();
+  entry.stop_serving();
   changed_.notify_all();
   if (used) return become_idle(entry, lost);
   if (!entry.record.persistent() && !entry.expires) return remove(entry);

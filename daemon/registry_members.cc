@@ -98,6 +98,9 @@ void Registry::require_replaceable(const Entry& entry, const Member& member) con
   const Session& session = *entry.session;
   const v1::Membership& group = session.membership;
   const Join& join = member.join;
+  if (join.node() != session.node())
+    fail(ErrorCode::kMismatch, "this daemon is its node {}, not node {}", session.node(),
+         join.node());
   if (!session.is_elastic() || entry.record.persistent()) require_same_device(entry.record, join);
   if (join.spec().launch() != v1::LAUNCH_UNSPECIFIED && join.spec().launch() != group.launch()) {
     fail(ErrorCode::kMismatch, "its group has launch {}, but {} was asked for",

@@ -42,7 +42,8 @@ void validate_returning(const Join& join, std::int64_t granularity) {
   const RankSet may_be_absent = group.spec().moe().elastic()
                                     ? first_ranks(group.spec().world_size()) & ~only(join.rank())
                                     : 0;
-  if (group.group_id() == 0 || (group.layout().absent_ranks() & ~may_be_absent) != 0 ||
+  if (group.group_id() == 0 || group.node() < 0 || group.node() >= count_nodes(group.spec()) ||
+      (group.layout().absent_ranks() & ~may_be_absent) != 0 ||
       group.spec().world_size() != join.spec().world_size() ||
       group.device_uuids_size() != group.spec().world_size() ||
       group.device_uuids(join.rank()) != join.device().uuid() || !can_launch) {
@@ -148,6 +149,8 @@ void Registry::adopt(const std::shared_ptr<Member>& member) {
     // A change may have been taken after the record was last written.
     set_shape(*record.mutable_spec(), shape_of(group.spec()));
     record.mutable_spec()->set_launch(group.spec().launch());
+    record.mutable_spec()->set_nodes(group.spec().nodes());
+    record.mutable_spec()->set_no_peer_access(group.spec().no_peer_access());
     record.mutable_spec()->clear_arena_bytes();
     if (group.spec().has_arena_bytes())
       record.mutable_spec()->set_arena_bytes(group.spec().arena_bytes());
@@ -197,8 +200,11 @@ void Registry::follow_recovery(Entry& entry, bool lost) {
     return end_session(entry, entry.key.blame({ErrorCode::kAborted, "its last rank has gone"}),
                        lost ? "its last worker was lost" : "its last worker closed it", lost);
   }
-  if (!entry.served && !entry.changing && session.state() == v1::BUFFER_STATE_READY &&
-      session.membership.launch() == v1::LAUNCH_DAEMON) {
+  if (is_relayed(entry.record.spec())) {
+    // Its communicators went with the last daemon.
+    if (!entry.span && !entry.changing) session.abort(FaultKind::kDaemonLost);
+  } else if (!entry.served && !entry.changing && session.state() == v1::BUFFER_STATE_READY &&
+             session.membership.launch() == v1::LAUNCH_DAEMON) {
     try {
       // The slots were the last daemon's alone, and hold nothing between operations.
       v1::Layout layout = entry.storage->layout();
@@ -226,6 +232,7 @@ void Registry::tick() {
   const Lock lock(mutex_);
   if (stopping_) return;
   executor_.check_health();
+  fabric_.tick();
   const Clock::time_point now = Clock::now();
   for (auto next = entries_.begin(); next != entries_.end();) {
     const EntryPtr entry = (next++)->second;

@@ -92,6 +92,7 @@ void Registry::publish(Entry& entry) {
     rank.clear_expert_tokens();
     rank.clear_dropped_choices();
   }
+  if (steady.has_relay()) steady.mutable_relay()->clear_sent_bytes();
   std::string bytes = steady.SerializeAsString();
   if (bytes == entry.published) return;
   entry.published = std::move(bytes);

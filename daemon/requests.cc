@@ -25,6 +25,16 @@ void require_common_layout(const Join& join) {
        kNewestLayoutVersion, too_old ? "client" : "daemon");
 }
 
+void validate_relayed(const v1::BufferSpec& spec) {
+  const char* why = spec.nodes() > 1 ? "spans nodes" : "has GPUs without peer access";
+  require_range("the number of ranks on all nodes", count_ranks(spec), 1,
+                spec.no_peer_access() ? kMaxIslands : kMaxWorld);
+  if (spec.launch() == v1::LAUNCH_INLINE)
+    fail(kBad, "it {}, so the daemon launches its operations; ask for auto or daemon launch", why);
+  if (spec.moe().elastic() || spec.moe().shared_arenas())
+    fail(kBad, "it {}, and so can neither be elastic nor share its arenas", why);
+}
+
 }  // namespace
 
 std::string plain_name(std::string_view what, const std::string& name) {
@@ -66,13 +76,16 @@ void validate(const v1::BufferSpec& spec) {
   }
   const Shape shape = shape_of(spec);
   require_range("world_size", spec.world_size(), 1, kMaxRanks);
+  require_range("nodes", spec.nodes(), 0, kMaxIslands);
+  if (is_relayed(spec)) validate_relayed(spec);
   require_range("hidden", shape.hidden, 1, kMaxHidden);
   std::int64_t most_tokens = std::min(kMaxTokens, kMaxRegionBytes / shape.row_bytes());
   if (shape.moe) {
     require_range("num_experts", shape.num_experts, 1, kMaxExperts);
     require_range("top_k", shape.top_k, 1, kMaxTopK);
     if (shape.mask_lost && !shape.elastic) fail(kBad, "mask_lost needs an elastic buffer");
-    most_tokens = std::min<std::int64_t>(kMaxMoeTokens, kMaxChoices / shape.top_k);
+    most_tokens = std::min<std::int64_t>({kMaxMoeTokens, kMaxChoices / shape.top_k,
+                                          kMaxWorldChoices / shape.top_k / count_ranks(spec)});
   }
   require_range("max_tokens", shape.max_tokens, 1, most_tokens);
   require_range("arena_bytes", spec.arena_bytes(), 0, kMaxRegionBytes);
@@ -91,12 +104,13 @@ void validate(const v1::CreateBufferRequest& request) {
 
 void validate(const Join& join) {
   if (!join.problem().empty()) {
-    fail(ErrorCode::kAborted, "rank {} (pid {}) cannot take part: {}", join.rank(), join.pid(),
+    fail(ErrorCode::kAborted, "rank {} (pid {}) cannot take part: {}", number_of(join), join.pid(),
          quote(join.problem()));
   }
   require_common_layout(join);
   validate(join.spec());
   require_range("rank", join.rank(), 0, join.spec().world_size() - 1);
+  require_range("node", join.node(), 0, count_nodes(join.spec()) - 1);
   timeout_of("join_timeout_ms", join.join_timeout_ms());
   if (join.first_ranks() != 0 && !join.spec().moe().elastic())
     fail(kBad, "only an elastic buffer can start with some of its ranks");
@@ -106,8 +120,8 @@ void validate(const Join& join) {
 
 void require_same_device(const v1::Record& record, const Join& join) {
   if (record.device_uuids(join.rank()) == join.device().uuid()) return;
-  fail(ErrorCode::kMismatch, "rank {} has its memory on {}, but its worker uses {}", join.rank(),
-       record.device_uuids(join.rank()), join.device().uuid());
+  fail(ErrorCode::kMismatch, "rank {} has its memory on {}, but its worker uses {}",
+       number_of(join), record.device_uuids(join.rank()), join.device().uuid());
 }
 
 RankSet founders(const Join& join) {
@@ -151,6 +165,7 @@ std::optional<Error> find_difference(const v1::BufferSpec& existing, const v1::B
       wanted.launch() != v1::LAUNCH_UNSPECIFIED) {
     return differ(fmt::format("launch {}", name_of(existing.launch())), name_of(wanted.launch()));
   }
+  if (wanted.no_peer_access() && !existing.no_peer_access()) return differ("peer access", "none");
   if (wanted.has_arena_bytes() &&
       (!existing.has_arena_bytes() || existing.arena_bytes() != wanted.arena_bytes())) {
     return differ(existing.has_arena_bytes() ? fmt::format("arena_bytes {}", existing.arena_bytes())

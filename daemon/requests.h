@@ -15,6 +15,11 @@ namespace commd::daemon {
 
 using Join = v1::AttachRequest::Join;
 
+/// What users call the worker's rank.
+inline std::int64_t number_of(const Join& join) {
+  return std::int64_t{join.node()} * join.spec().world_size() + join.rank();
+}
+
 struct Key {
   std::string name_space;
   std::string name;

@@ -12,7 +12,7 @@ namespace commd::daemon {
 
 ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
                            std::shared_ptr<const Storage> storage, std::string label,
-                           GpuShare share, const Shape& shape)
+                           GpuShare share, const Shape& shape, const ServedBuffer* earlier)
     : platform_(platform),
       runner_(runner),
       storage_(std::move(storage)),
@@ -36,6 +36,11 @@ ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
     if (devices[index] != kNoDevice)
       add_rank(index, share, moe_ ? all : std::vector{devices[index]});
   }
+  if (shape.multicast) {
+    multicast_ = earlier != nullptr ? earlier->multicast_
+                                    : Multicast::make(platform, devices, ranks_.front().task.group);
+    for (Rank& rank : ranks_) rank.task.group.multicast = multicast_.base.get();
+  }
   store_shared(ranks_.front().task.status->roster_bits,
                Roster::of(0, storage_->layout().absent_ranks()).bits);
 }
@@ -51,21 +56,10 @@ void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
           .first->second;
   pages.own.host().ranks[index].timeout_ns = kTimeoutNs;
 
-  Rank& rank = ranks_.emplace_back();
-  const std::int64_t staging_bytes = size_bytes(layout.staging());
-  const std::int64_t arena_bytes = size_bytes(layout.arena());
-  const std::int64_t arena_offset = layout.control_bytes() + staging_bytes;
-  rank.memory = std::make_unique<Mapping>(platform_, std::move(users), arena_offset + arena_bytes);
-  rank.memory->map(0, storage_->control(index), layout.control_bytes());
-  for_each_chunk(layout, {only(index), only(index)}, [&](const ChunkPlace& place) {
-    const bool in_arena = place.region == Region::kArena;
-    rank.memory->map((in_arena ? arena_offset : layout.control_bytes()) + place.offset,
-                     storage_->chunk(place), place.bytes);
-  });
-  rank.regions = {std::span(rank.memory->base() + layout.control_bytes(), staging_bytes),
-                  std::span(rank.memory->base() + arena_offset, arena_bytes)};
-  arenas_.bases[index] = rank.regions.staging.data();
-  arenas_.bytes = staging_bytes + arena_bytes;
+  Rank& rank = ranks_.emplace_back(Rank{{platform_, *storage_, index, std::move(users)}});
+  const OperandRegions& regions = rank.memory.regions();
+  arenas_.bases[index] = regions.staging.data();
+  arenas_.bytes = std::ssize(regions.staging) + std::ssize(regions.arena);
 
   Task& task = rank.task;
   task.group = {slots_->base(),
@@ -77,7 +71,7 @@ void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
   task.group.gate = &task.group.slot(index, 0).daemon_gate;
   task.group.outsiders = layout.absent_ranks();
   task.group.spoiled = &pages.shared.device()->status.ranks[index].spoiled;
-  task.group.loads = find_loads(platform_, rank.memory->base(), page_);
+  task.group.loads = find_loads(platform_, rank.memory.control(), page_);
   task.share = share;
   task.seat = {device,
                static_cast<int>(std::count(devices.begin(), devices.begin() + index, device)),
@@ -107,7 +101,8 @@ bool ServedBuffer::has_finished(const Rank& rank, std::uint32_t operation) const
   if (operation == 0 || load_shared(rank.task.mailbox->completed) == operation) return true;
   Ticket completed{};
   platform_.copy(rank.task.seat.device, &completed,
-                 &reinterpret_cast<const Gate*>(rank.memory->base())->completed, sizeof completed);
+                 &reinterpret_cast<const Gate*>(rank.memory.control())->completed,
+                 sizeof completed);
   return completed.bits % Ticket::kOperation == 0 &&
          static_cast<std::uint32_t>(completed.begun()) == operation;
 }
@@ -187,10 +182,11 @@ bool ServedBuffer::read_posts() {
 void ServedBuffer::decode_post(Rank& rank) const {
   Task& task = rank.task;
   if (!moe_) {
-    task.work = rank.post.decode(rank.regions, task.group.rank, task.group.world_size);
+    task.work = rank.post.decode(rank.memory.regions(), task.group.rank, task.group.world_size);
     return;
   }
-  const MoeOp op = rank.post.decode_moe(rank.regions, task.group.rank, task.group.world_size);
+  const MoeOp op =
+      rank.post.decode_moe(rank.memory.regions(), task.group.rank, task.group.world_size);
   task.work = MoeWork{op, make_plan(op, task.group, task.share, arenas_, false), arenas_};
 }
 
@@ -214,7 +210,7 @@ bool ServedBuffer::accept_post(Rank& rank) {
 
   const auto number = static_cast<std::uint32_t>(operation_);
   Mailbox& mailbox = pages_.at(task.seat.device).shared.device()->mailboxes[index];
-  auto* gate = reinterpret_cast<Gate*>(rank.memory->base());
+  auto* gate = reinterpret_cast<Gate*>(rank.memory.control());
   task.completion = {.number = number};
   if (rank.post.wants_wake()) {
     task.completion.answer = reinterpret_cast<std::uint64_t*>(&mailbox.completed);

@@ -7,8 +7,9 @@
 #include <vector>
 
 #include "commd/error.h"
+#include "daemon/multicast.h"
+#include "daemon/operand_memory.h"
 #include "daemon/runner.h"
-#include "daemon/storage.h"
 #include "proto/convert.h"
 
 namespace commd::daemon {
@@ -16,9 +17,10 @@ namespace commd::daemon {
 /// A buffer whose operations the daemon launches: its mappings here, and its mailboxes.
 class ServedBuffer {
  public:
-  /// Touches none of the memory, which another may still be serving.
+  /// Touches none of the memory, which another may still be serving. `earlier` is that other,
+  /// if this has the same slots.
   ServedBuffer(Platform& platform, Runner& runner, std::shared_ptr<const Storage> storage,
-               std::string label, GpuShare share, const Shape& shape);
+               std::string label, GpuShare share, const Shape& shape, const ServedBuffer* earlier);
   ServedBuffer(const ServedBuffer&) = delete;
   ServedBuffer& operator=(const ServedBuffer&) = delete;
 
@@ -33,14 +35,14 @@ class ServedBuffer {
   bool poll();
 
   [[nodiscard]] bool is_launching() const { return unlaunched_ > 0; }
+  [[nodiscard]] const Multicast& multicast() const { return multicast_; }
   [[nodiscard]] int doorbell() const { return storage_->page()->doorbell.get(); }
 
  private:
   struct Rank {
-    std::unique_ptr<Mapping> memory;  // The control words, staging and the arena.
-    OperandRegions regions;
+    OperandMemory memory;
     Post post{};
-    Task task;
+    Task task{};
   };
 
   /// The pages as one device addresses them.
@@ -71,6 +73,7 @@ class ServedBuffer {
   UniqueFd own_status_fd_;
   std::map<int, Pages> pages_;
   std::unique_ptr<Mapping> slots_;
+  Multicast multicast_;
   std::vector<Rank> ranks_;  // The members, of which there is always one.
   std::vector<Rank> masked_;
   PeerArenas arenas_;  // Staging counts too, so a combine reads its staged input in place.

@@ -64,6 +64,7 @@ grpc::Status Service::ListDevices(Context* context, const v1::ListDevicesRequest
     response->set_backend(platform_.backend());
     response->mutable_devices()->Add(platform_.devices().begin(), platform_.devices().end());
     response->set_daemon_version(COMMD_VERSION);
+    response->set_daemon_id(registry_.daemon_id());
     response->set_draining(draining_);
     for (v1::DeviceUse& use : registry_.device_uses()) *response->add_uses() = std::move(use);
   });
@@ -106,6 +107,13 @@ grpc::Status Service::EstimateBuffer(Context* context, const v1::EstimateBufferR
   });
 }
 
+grpc::Status Service::CreateJoinToken(Context* context, const v1::CreateJoinTokenRequest* request,
+                                      v1::CreateJoinTokenResponse* response) {
+  return answer(*context, [&](Caller caller) {
+    response->set_join_token(registry_.make_join_token(caller, request->nodes()));
+  });
+}
+
 grpc::Status Service::DestroyBuffer(Context* context, const v1::DestroyBufferRequest* request,
                                     v1::DestroyBufferResponse* response) {
   return answer(*context, [&](Caller caller) {
@@ -130,7 +138,8 @@ grpc::Status Service::ResumeBuffer(Context* context, const v1::ResumeBufferReque
 
 grpc::Status Service::ResetBuffer(Context* context, const v1::ResetBufferRequest* request,
                                   v1::ResetBufferResponse* response) {
-  return answer_change(*context, {Change::kReset}, *request, *response);
+  return answer_change(*context, {.kind = Change::kReset, .join_token = request->join_token()},
+                       *request, *response);
 }
 
 grpc::Status Service::ChangeMembers(Context* context, const v1::ChangeMembersRequest* request,

@@ -27,6 +27,7 @@ class Service final : public v1::BufferService::Service {
   COMMD_UNARY(GetBuffer);
   COMMD_UNARY(ListBuffers);
   COMMD_UNARY(EstimateBuffer);
+  COMMD_UNARY(CreateJoinToken);
   COMMD_UNARY(DestroyBuffer);
   COMMD_UNARY(ResizeBuffer);
   COMMD_UNARY(SuspendBuffer);

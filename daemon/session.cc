@@ -5,13 +5,15 @@
 #include "kernels/core/fail.h"
 #include "kernels/core/fault_report.h"
 #include "kernels/core/text.h"
+#include "proto/convert.h"
 #include "proto/ipc/presence.h"
 
 namespace commd::daemon {
 
-Session::Session(Key key, int world_size, RankSet founders)
+Session::Session(Key key, int world_size, RankSet founders, int node)
     : replacements(world_size),
       key_(std::move(key)),
+      node_(node),
       enrolled_(founders),
       members_(world_size),
       masked_(world_size),
@@ -19,7 +21,8 @@ Session::Session(Key key, int world_size, RankSet founders)
 
 Session::Session(Key key, v1::Membership membership, std::shared_ptr<const Page> page)
     : Session(std::move(key), membership.spec().world_size(),
-              first_ranks(membership.spec().world_size()) & ~membership.layout().absent_ranks()) {
+              first_ranks(membership.spec().world_size()) & ~membership.layout().absent_ranks(),
+              membership.node()) {
   running_ = true;
   start(std::move(membership), std::move(page));
   absent_ = enrolled_;
@@ -35,7 +38,7 @@ void Session::require_free(const Member& member) const {
   const Member* holder = members_[rank] ? members_[rank].get() : replacements[rank].get();
   if (holder == nullptr) return;
   fail(ErrorCode::kConflict, "pid {} asked for rank {}, which pid {} already has",
-       member.join.pid(), rank, holder->join.pid());
+       member.join.pid(), number_of(member.join), holder->join.pid());
 }
 
 void Session::seat(const std::shared_ptr<Member>& member) {
@@ -49,6 +52,7 @@ void Session::start(v1::Membership first_membership, std::shared_ptr<const Page>
   membership = std::move(first_membership);
   page_ = std::move(group_page);
   progress_ = std::make_unique<Progress>(page(), world_size());
+  store_shared(page().status.first_rank, first_rank());
   if (is_elastic() && !running_) {
     store_shared(page().status.roster_bits, Roster::of(1, membership.layout().absent_ranks()).bits);
     store_shared(page().status.masks_lost, membership.spec().moe().mask_lost() ? 1U : 0U);
@@ -118,6 +122,7 @@ void Session::clear_page(RankSet replaced) {
     store_shared(shared.status.roster_bits,
                  Roster::of(shared.status.roster().version() + 1, outsiders).bits);
   }
+  write_note(shared.status, "");
   store_shared(shared.started, 0U);
   store_shared(shared.status.departed, RankSet{0});
   store_shared(shared.status.abort, 0U);
@@ -169,7 +174,7 @@ RankSet Session::waiting() const {
 }
 
 std::string Session::name(RankSet ranks) const {
-  return name_ranks(ranks, has_started() ? &page().status : nullptr);
+  return name_ranks(ranks, first_rank(), has_started() ? &page().status : nullptr);
 }
 
 void Session::describe(v1::Buffer& buffer) {
@@ -183,6 +188,7 @@ void Session::describe(v1::Buffer& buffer) {
   for (v1::Rank& rank : *buffer.mutable_ranks()) {
     const int index = rank.rank();
     const Join& join = replacements.at(index) ? replacements[index]->join : joins_[index];
+    rank.set_rank(first_rank() + index);
     rank.set_member(includes(enrolled_, index));
     rank.set_masked(masked_[index] != nullptr);
     rank.set_attached(members_[index] != nullptr);
@@ -198,14 +204,18 @@ void Session::describe(v1::Buffer& buffer) {
     rank.set_late(includes(late, index));
   }
   if (!has_started()) return;
+  if (is_relayed(membership.spec())) {
+    buffer.mutable_relay()->set_reason(plain(membership.relay_reason()));
+    buffer.mutable_relay()->set_node(node_);
+  }
   if (const auto fault = read_fault(page().status, key_.name)) buffer.set_fault(fault->what());
 }
 
 void Session::describe_loads(v1::Rank& rank) const {
-  const ExpertRanges ranges(membership.spec().moe().num_experts(), world_size());
+  const ExpertRanges ranges(membership.spec().moe().num_experts(), count_ranks(membership.spec()));
   rank.set_first_expert(ranges.first(rank.rank()));
   const std::uint64_t* words =
-      page().loads.words + ExpertLoads::start(rank.rank(), rank.first_expert());
+      page().loads.words + ExpertLoads::start(rank.rank() - first_rank(), rank.first_expert());
   rank.set_dropped_choices(load_shared(words[0]));
   for (int local = 0; local < ranges.count(rank.rank()); ++local)
     rank.add_expert_tokens(load_shared(words[1 + local]));

@@ -17,7 +17,7 @@ struct Gathering;
 class Session {
  public:
   /// A group of `founders` that is forming.
-  Session(Key key, int world_size, RankSet founders);
+  Session(Key key, int world_size, RankSet founders, int node);
   /// A group that an earlier daemon knew, none of whose ranks is back yet.
   Session(Key key, v1::Membership membership, std::shared_ptr<const Page> page);
 
@@ -43,6 +43,9 @@ class Session {
   void end(const Error& verdict);
 
   [[nodiscard]] int world_size() const { return static_cast<int>(members_.size()); }
+  [[nodiscard]] int node() const { return node_; }
+  /// What users call this node's rank 0.
+  [[nodiscard]] int first_rank() const { return node_ * world_size(); }
   [[nodiscard]] bool has_started() const { return page_ != nullptr; }
   [[nodiscard]] bool has_ended() const { return ended_; }
   /// Whether operations can have begun.
@@ -100,6 +103,7 @@ class Session {
   void describe_loads(v1::Rank& rank) const;
 
   Key key_;
+  int node_;
   RankSet enrolled_;
   std::vector<std::shared_ptr<Member>> members_;
   std::vector<std::shared_ptr<Member>> masked_;

@@ -5,8 +5,8 @@
 #include "kernels/all_reduce/op.h"
 #include "kernels/core/fail.h"
 #include "kernels/moe/plan.h"
-#include "proto/convert.h"
 #include "proto/ipc/segments.h"
+#include "proto/relay.h"
 
 namespace commd::daemon {
 namespace {
@@ -43,12 +43,15 @@ std::int64_t wanted_bytes(const v1::BufferSpec& spec, Region region) {
   const Shape shape = shape_of(spec);
   if (region == Region::kArena) return wanted_arena_bytes(spec);
   if (is_slot(region)) {
+    if (is_relayed(spec)) return 0;
+    // What is bound for multicast cannot grow.
+    if (shape.multicast) return Slot::kMaxBytes;
     return shape.moe ? moe_slot_bytes(shape.role, spec.world_size(), shape.max_tokens,
                                       shape.row_bytes(), shape.top_k)
                      : all_reduce_slot_bytes(tensor_bytes(shape), spec.world_size());
   }
   if (spec.launch() == v1::LAUNCH_INLINE) return 0;
-  return shape.moe ? moe_staging_bytes(shape, spec.world_size())
+  return shape.moe ? moe_staging_bytes(shape, count_ranks(spec))
                    : Staging::bytes_for(tensor_bytes(shape));
 }
 
@@ -76,10 +79,14 @@ std::int64_t wanted_arena_bytes(const v1::BufferSpec& spec) {
   if (spec.has_arena_bytes()) return spec.arena_bytes();
   const Shape shape = shape_of(spec);
   if (shape.moe)
-    return moe_call_bytes(shape, spec.world_size(), shape.max_tokens,
-                          2 * spec.world_size() * shape.max_tokens);
+    return moe_call_bytes(shape, count_ranks(spec), shape.max_tokens,
+                          2 * count_ranks(spec) * shape.max_tokens);
   return kDefaultTensors * round_up(tensor_bytes(shape), Staging::kAlignment) +
          Staging::kWeightBytes;
+}
+
+std::int64_t epilogue_slot_bytes(const v1::BufferSpec& spec, std::int64_t granularity) {
+  return spec.has_moe() ? 0 : round_up(all_reduce_slot_bytes(0, 1), granularity);
 }
 
 v1::Layout plan_layout(const v1::BufferSpec& spec, bool suspended, std::int64_t granularity,
@@ -91,6 +98,11 @@ v1::Layout plan_layout(const v1::BufferSpec& spec, bool suspended, std::int64_t 
         refit(region_of(current, region),
               suspended ? 0 : round_up(wanted_bytes(spec, region), granularity));
   }
+  if (!is_relayed(spec) || suspended) return layout;
+  // A worker cuts an all-reduce into parts of which two fit in staging.
+  const std::int64_t bytes = spec.has_moe() ? room_of(topology_of(spec), shape_of(spec)).bytes
+                                            : size_bytes(layout.staging()) / 2;
+  layout.set_relay_bytes(round_up(bytes, granularity) + 2 * epilogue_slot_bytes(spec, granularity));
   return layout;
 }
 
@@ -116,7 +128,8 @@ void validate_layout(const v1::Membership& membership, std::int64_t granularity)
            size_bytes(chunks) == bytes &&
            (!is_slot(region) || bytes == 0 || chunks.chunk_bytes(0) >= Slot::kPayloadOffset);
   };
-  if (layout.control_bytes() != whole.control_bytes() || !std::ranges::all_of(kRegions, fits)) {
+  if (layout.control_bytes() != whole.control_bytes() ||
+      layout.relay_bytes() != whole.relay_bytes() || !std::ranges::all_of(kRegions, fits)) {
     fail(ErrorCode::kInvalidArgument, "the worker's chunks do not add up to {}",
          summarise(membership.spec()));
   }

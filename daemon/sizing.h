@@ -12,6 +12,9 @@ inline constexpr int kMaxChunks = 256;
 
 std::int64_t wanted_arena_bytes(const v1::BufferSpec& spec);
 
+/// Each of the two slots among a layout's relay bytes.
+std::int64_t epilogue_slot_bytes(const v1::BufferSpec& spec, std::int64_t granularity);
+
 /// The layout for a valid `spec` that keeps as much of `current` as fits.
 v1::Layout plan_layout(const v1::BufferSpec& spec, bool suspended, std::int64_t granularity,
                        const v1::Layout& current = {});

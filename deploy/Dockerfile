@@ -22,8 +22,14 @@ ARG CUDAARCHS="80-real;90-real;100"
 RUN SKBUILD_CMAKE_DEFINE=COMMD_CUDA=ON /src/deploy/wheel python3.10 python3.11 python3.12 \
  && for wheel in /src/dist/*.whl; do python3.12 -m zipfile --extract "$wheel" /opt/commd; done \
  && chmod 755 /opt/commd/commd/bin/*
+ARG NCCL_PACKAGE=nvidia-nccl-cu13==2.28.9
+RUN python3.12 -m pip install --no-deps --target /opt/nccl "$NCCL_PACKAGE"
 
 FROM docker.io/library/debian:12-slim
+# For buffers that span nodes.
+RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-providers \
+ && rm -rf /var/lib/apt/lists/*
+COPY --from=build /opt/nccl/nvidia/nccl/lib/libnccl.so.2 /usr/lib/
 COPY --from=build /opt/commd /opt/commd
 RUN install -d -o 65532 -g 65532 /run/commd
 # NVIDIA's container runtime adds the driver. Which GPUs it shows is left to the deployment.

@@ -24,6 +24,7 @@ add_library(commd_proto STATIC
   ipc/host_platform.cc
   ipc/layout.cc
   ipc/mailbox.cc
+  ipc/nccl.cc
   ipc/platform.cc
   ipc/presence.cc
   ipc/segments.cc

@@ -65,6 +65,7 @@ Shape shape_of(const v1::BufferSpec& spec) {
   if (!spec.has_moe()) {
     Shape shape{sum.max_tokens(), sum.hidden(), from_proto(sum.dtype())};
     if (sum.has_one_shot_max_bytes()) shape.one_shot_max_bytes = sum.one_shot_max_bytes();
+    shape.multicast = sum.multicast();
     return shape;
   }
   const v1::MoeSpec& moe = spec.moe();
@@ -83,12 +84,13 @@ void set_shape(v1::BufferSpec& spec, const Shape& shape) {
     if (shape.elastic || shape.mask_lost || shape.shared_arenas)
       fail(kBad, "only an MoE buffer can be elastic, mask lost ranks or share its arenas");
     v1::AllReduceSpec& sum = *spec.mutable_all_reduce();
+    sum.set_multicast(shape.multicast);
     sum.clear_one_shot_max_bytes();
     if (shape.one_shot_max_bytes) sum.set_one_shot_max_bytes(*shape.one_shot_max_bytes);
     return set_common(sum);
   }
-  if (shape.one_shot_max_bytes)
-    fail(ErrorCode::kInvalidArgument, "one_shot_max_bytes is not for an MoE buffer");
+  if (shape.one_shot_max_bytes || shape.multicast)
+    fail(kBad, "{} is not for an MoE buffer", shape.multicast ? "multicast" : "one_shot_max_bytes");
   v1::MoeSpec& moe = *spec.mutable_moe();
   set_common(moe);
   moe.set_num_experts(shape.num_experts);
@@ -108,6 +110,15 @@ v1::BufferSpec to_proto(int world_size, const Shape& shape,
   if (shape.moe) spec.mutable_moe()->set_role(v1::ROLE_MIXED);
   set_shape(spec, shape);
   return spec;
+}
+
+void spread_over(v1::BufferSpec& spec, int nodes) {
+  require_range("nodes", nodes, 1, kMaxIslands);
+  if (nodes == 1) return;
+  if (spec.world_size() < nodes || spec.world_size() % nodes != 0)
+    fail(kBad, "{} ranks do not divide evenly among {} nodes", spec.world_size(), nodes);
+  spec.set_world_size(spec.world_size() / nodes);
+  spec.set_nodes(nodes);
 }
 
 std::string_view name_of(v1::Launch launch) {
@@ -131,13 +142,14 @@ std::string state_name(v1::BufferState state) {
 
 std::string summarise(const v1::BufferSpec& spec) {
   const Shape shape = shape_of(spec);
-  std::string text =
-      fmt::format("{} rank{}, {} x {} {}", spec.world_size(), spec.world_size() == 1 ? "" : "s",
-                  shape.max_tokens, shape.hidden, name_of(shape.dtype));
+  std::string text = fmt::format("{} rank{}", count_ranks(spec), count_ranks(spec) == 1 ? "" : "s");
+  if (spec.nodes() > 1) text += fmt::format(" on {} nodes", spec.nodes());
+  text += fmt::format(", {} x {} {}", shape.max_tokens, shape.hidden, name_of(shape.dtype));
   if (shape.moe)
     text += fmt::format(", top {} of {} experts, {}", shape.top_k, shape.num_experts,
                         name_of(shape.role));
   if (shape.elastic) text += shape.mask_lost ? ", elastic, masks lost ranks" : ", elastic";
+  if (shape.multicast) text += ", multicast";
   if (shape.shared_arenas) text += ", shared arenas";
   return text;
 }

@@ -3,12 +3,13 @@
 
 #include <grpcpp/support/status.h>
 
+#include <algorithm>
 #include <optional>
 #include <string_view>
 
 #include "commd/error.h"
 #include "commd/types.h"
-#include "commd/v1/buffer.pb.h"
+#include "commd/v1/attach.pb.h"
 
 namespace commd {
 
@@ -36,6 +37,7 @@ struct Shape {
   bool elastic = false;
   bool mask_lost = false;
   bool shared_arenas = false;
+  bool multicast = false;  ///< Only for all-reduce.
 
   [[nodiscard]] std::int64_t row_bytes() const { return hidden * element_bytes(dtype); }
   /// Whether a call means the same under both, however much room there is for it.
@@ -46,6 +48,19 @@ struct Shape {
 
 Shape shape_of(const v1::BufferSpec& spec);
 void set_shape(v1::BufferSpec& spec, const Shape& shape);
+
+inline int count_nodes(const v1::BufferSpec& spec) { return std::max(spec.nodes(), 1); }
+/// Over all nodes.
+inline int count_ranks(const v1::BufferSpec& spec) { return count_nodes(spec) * spec.world_size(); }
+/// Whether its traffic goes over NCCL.
+inline bool is_relayed(const v1::BufferSpec& spec) {
+  return spec.nodes() > 1 || spec.no_peer_access();
+}
+inline int first_rank_of(const v1::Membership& group) {
+  return group.node() * group.spec().world_size();
+}
+/// Takes the spec's world size for that of all `nodes`. Throws unless it divides among them.
+void spread_over(v1::BufferSpec& spec, int nodes);
 
 /// With `auto` launch.
 v1::BufferSpec to_proto(int world_size, const Shape& shape,

@@ -23,6 +23,9 @@ target_link_libraries(integration_tests PRIVATE commd_test_support commd_daemon 
 target_compile_definitions(integration_tests PRIVATE COMMD_DAEMON="$<TARGET_FILE:commd_main>")
 add_dependencies(integration_tests commd_main)
 
+add_library(host_nccl MODULE support/host_nccl.cc)
+target_link_libraries(host_nccl PRIVATE commd_kernels)
+
 if(COMMD_CUDA)
   add_library(gpu_fault MODULE support/gpu_fault.cc)
   target_link_libraries(gpu_fault PRIVATE CUDA::toolkit ${CMAKE_DL_LIBS} Threads::Threads)

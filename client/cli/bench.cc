@@ -6,6 +6,7 @@
 #include "client/cli/output.h"
 #include "client/cli/trial.h"
 #include "kernels/core/text.h"
+#include "proto/ipc/nccl.h"
 
 namespace commd::cli {
 namespace {
@@ -31,7 +32,8 @@ void print_times(const Globals& globals, const std::vector<Trial>& trials) {
     const std::vector<double> times = run_trial(trial);
     for (std::size_t i = 0; i < times.size(); ++i) {
       rows.push_back({trial.launch, number(trial.world_size), number(trial.tokens[i]),
-                      number(trial.hidden), trial.dtype, times[i], "correct"});
+                      number(trial.hidden), trial.dtype, times[i],
+                      trial.launch == kPlainNccl ? "correct, with no norm" : "correct"});
     }
   }
   print_records(globals.json, "results",
@@ -67,6 +69,20 @@ void print_cutoffs(const Globals& globals, const std::vector<Trial>& trials) {
   if (!globals.json) fmt::print("\n{}", settings);
 }
 
+/// NCCL needs a GPU for each rank.
+bool can_try_nccl(const Globals& globals, int world_size) {
+  if (Client(globals.client).backend() != Backend::kCuda ||
+      world_size > std::ssize(shared_devices(globals.client.socket)))
+    return false;
+  try {
+    const nccl::Library library(nccl::kDefaultLibrary);
+    return true;
+  } catch (const Error& error) {
+    fmt::print(stderr, "commctl: leaving out plain NCCL: {}\n", error.what());
+    return false;
+  }
+}
+
 }  // namespace
 
 void bench(const Globals& globals, const BenchFlags& flags) {
@@ -80,6 +96,8 @@ void bench(const Globals& globals, const BenchFlags& flags) {
   trials.reserve(flags.launches.size());
   for (const std::string& launch : flags.launches)
     trials.push_back({globals.client, launch, flags.dtype, flags.hidden, tokens, world_size});
+  if (!flags.cutoff && can_try_nccl(globals, world_size))
+    trials.push_back({globals.client, kPlainNccl, flags.dtype, flags.hidden, tokens, world_size});
   flags.cutoff ? print_cutoffs(globals, trials) : print_times(globals, trials);
 }
 

@@ -22,6 +22,7 @@ v1::BufferSpec spec_of(const SpecFlags& flags) {
               moe.top_k.value_or(0),
               parse_role(moe.role.value_or("mixed"))};
   if (flags.one_shot_max_bytes) shape.one_shot_max_bytes = parse_bytes(*flags.one_shot_max_bytes);
+  shape.multicast = flags.multicast;
   shape.elastic = flags.elastic;
   shape.mask_lost = flags.mask_lost;
   shape.shared_arenas = flags.shared_arenas;
@@ -29,6 +30,8 @@ v1::BufferSpec spec_of(const SpecFlags& flags) {
       to_proto(flags.world_size, shape,
                flags.arena_bytes ? std::optional(parse_bytes(*flags.arena_bytes)) : std::nullopt);
   spec.mutable_allowed_uids()->Add(flags.allowed_uids.begin(), flags.allowed_uids.end());
+  spec.set_no_peer_access(flags.no_peer_access);
+  spread_over(spec, flags.nodes);
   spec.set_launch(parse_launch(flags.launch));
   return spec;
 }
@@ -107,6 +110,14 @@ void create_buffer(const Globals& globals, const std::string& name, const SpecFl
   request.mutable_device_uuids()->Add(devices.begin(), devices.end());
   call_and_print(globals, &Stub::CreateBuffer, request,
                  [](const v1::CreateBufferResponse& reply) { print_buffer(reply.buffer()); });
+}
+
+void make_token(const Globals& globals, int nodes) {
+  v1::CreateJoinTokenRequest request;
+  request.set_nodes(nodes);
+  call_and_print(
+      globals, &Stub::CreateJoinToken, request,
+      [](const v1::CreateJoinTokenResponse& reply) { fmt::print("{}\n", reply.join_token()); });
 }
 
 void destroy_buffer(const Globals& globals, const std::string& name, bool force) {

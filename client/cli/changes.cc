@@ -83,9 +83,11 @@ void mask_ranks(const Globals& globals, const std::string& name, const std::vect
   });
 }
 
-void reset_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags) {
-  change(globals, &Stub::ResetBuffer, request_for<v1::ResetBufferRequest>(globals, name), flags,
-         "reset");
+void reset_buffer(const Globals& globals, const std::string& name, const std::string& token,
+                  const ChangeFlags& flags) {
+  auto request = request_for<v1::ResetBufferRequest>(globals, name);
+  request.set_join_token(token);
+  change(globals, &Stub::ResetBuffer, request, flags, "reset");
 }
 
 }  // namespace commd::cli

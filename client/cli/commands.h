@@ -37,6 +37,9 @@ struct SpecFlags {
   bool elastic = false;
   bool mask_lost = false;
   bool shared_arenas = false;
+  bool multicast = false;
+  int nodes = 1;
+  bool no_peer_access = false;
   MoeFlags moe;
 };
 
@@ -90,7 +93,9 @@ void resume_buffer(const Globals& globals, const std::string& name, const Change
 void admit_ranks(const Globals& globals, const std::string& name, const std::vector<int>& ranks,
                  const ChangeFlags& flags);
 void mask_ranks(const Globals& globals, const std::string& name, const std::vector<int>& ranks);
-void reset_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags);
+void make_token(const Globals& globals, int nodes);
+void reset_buffer(const Globals& globals, const std::string& name, const std::string& token,
+                  const ChangeFlags& flags);
 void dump_buffer(const Globals& globals, const std::string& name);
 /// An empty `name` means all. Returns only by throwing, or when the daemon ends the stream.
 void watch_buffers(const Globals& globals, const std::string& name, bool all_namespaces);

@@ -56,10 +56,16 @@ void print_loads(const v1::Buffer& buffer) {
 
 }  // namespace
 
+std::string name_ranks_where(const v1::Buffer& buffer, bool (v1::Rank::*test)() const) {
+  RankSet ranks = 0;
+  for (int index = 0; index < std::min(buffer.ranks_size(), kMaxRanks); ++index)
+    ranks |= (buffer.ranks(index).*test)() ? only(index) : 0;
+  return ranks == 0 ? "" : name_ranks(ranks, buffer.ranks(0).rank());
+}
+
 std::string members_of(const v1::Buffer& buffer) {
-  RankSet members = 0;
-  for (const v1::Rank& rank : buffer.ranks()) members |= rank.member() ? only(rank.rank()) : 0;
-  return fmt::format("{} (version {})", name_ranks(members), buffer.members_version());
+  return fmt::format("{} (version {})", name_ranks_where(buffer, &v1::Rank::member),
+                     buffer.members_version());
 }
 
 std::string describe_memory(const v1::MemoryUse& memory) {
@@ -129,6 +135,15 @@ void print_buffer(const v1::Buffer& buffer) {
       {"Memory a rank:", buffer.has_memory() ? describe_memory(buffer.memory()) : "none yet"}};
   if (const auto bytes = shape_of(buffer.spec()).one_shot_max_bytes)
     facts.push_back({"One-shot:", "up to " + human_bytes(*bytes)});
+  if (const v1::Relay& relay = buffer.relay(); buffer.has_relay()) {
+    facts.push_back({"Path:", "NCCL, because " + relay.reason()});
+    facts.push_back(
+        {"Node:", fmt::format("{} of {}, and it has sent {}", relay.node(),
+                              count_nodes(buffer.spec()), human_bytes(relay.sent_bytes()))});
+  }
+  if (const std::string& obstacle = buffer.multicast_obstacle();
+      buffer.spec().all_reduce().multicast() && buffer.generation() > 0)
+    facts.push_back({"Multicast:", obstacle.empty() ? "on" : "off, because " + obstacle});
   if (buffer.generation() > 0)
     facts.push_back({"Generation:", std::to_string(buffer.generation())});
   if (buffer.members_version() > 0) facts.push_back({"Members:", members_of(buffer)});

@@ -19,13 +19,11 @@ class Checkup {
   bool run() {
     const bool reachable = check_daemon();
     check_driver(reachable);
-    if (uses_cuda()) {
-      check_peer_access();
-      check_mps();
-    }
+    const bool has_peer_access = !uses_cuda() || check_peer_access();
+    if (uses_cuda()) check_mps();
     check_limits();
     if (reachable && (!uses_cuda() || !own_gpus_.empty())) {
-      check_transfers("inline");
+      if (has_peer_access) check_transfers("inline");
       check_transfers("daemon");
     }
     print_records(globals_.json, "checks", {"check", "result", "detail"}, rows_);
@@ -78,17 +76,19 @@ class Checkup {
     }
   }
 
-  void check_peer_access() {
+  bool check_peer_access() {
     const int count = daemon_.devices_size();
     for (const v1::Device& device : daemon_.devices()) {
       if (device.peer_uuids_size() == count - 1) continue;
-      return note("peer access", "warn",
-                  "{} reaches {} of the {} other GPUs; keep each buffer on GPUs that `nvidia-smi "
-                  "topo -p2p w` shows as OK",
-                  device.uuid(), device.peer_uuids_size(), count - 1);
+      note("peer access", "warn",
+           "{} reaches {} of the {} other GPUs; a buffer goes over NCCL unless `nvidia-smi topo "
+           "-p2p w` shows its GPUs as OK",
+           device.uuid(), device.peer_uuids_size(), count - 1);
+      return false;
     }
     note("peer access", "ok", "{}",
          count == 1 ? "not needed with one GPU" : "every GPU reaches every other");
+    return true;
   }
 
   void check_mps() {

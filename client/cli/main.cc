@@ -83,7 +83,7 @@ void add_moe_flags(CLI::App& command, MoeFlags& flags) {
 }
 
 void add_spec_flags(CLI::App& command, SpecFlags& flags) {
-  command.add_option("--world-size", flags.world_size, "Number of ranks, 1 to 16")
+  command.add_option("--world-size", flags.world_size, "Number of ranks; at most 16 on a node")
       ->transform(decimal())
       ->required();
   command.add_option("--max-tokens", flags.max_tokens, "Tokens in the largest usual call")
@@ -94,6 +94,10 @@ void add_spec_flags(CLI::App& command, SpecFlags& flags) {
   command.add_option("--launch", flags.launch, "auto, daemon or inline")->capture_default_str();
   add_optional(command, "--arena-bytes", flags.arena_bytes,
                "Room for zero-copy tensors, such as 512MiB; by default, a few of the largest");
+  command.add_option("--nodes", flags.nodes, "How many daemons the ranks lie on")
+      ->transform(decimal());
+  command.add_flag("--multicast", flags.multicast, "Use NVLink multicast if a check allows it");
+  command.add_flag("--no-peer-access", flags.no_peer_access, "Go over NCCL within a node too");
   add_moe_flags(command, flags.moe);
 }
 
@@ -142,6 +146,7 @@ int run(int argc, char** argv, Globals& globals) {
   HealthFlags health_flags;
   TopFlags top_flags;
   std::string name;
+  std::string token;
   std::vector<std::string> devices;
   std::vector<int> ranks;
   bool force = false;
@@ -209,8 +214,14 @@ int run(int argc, char** argv, Globals& globals) {
                                  [&] { resume_buffer(globals, name, change); })),
                    change, nullptr);
   add_change_flags(named(command("reset", "Clear a buffer's fault, and let replacement workers in",
-                                 " tp0", [&] { reset_buffer(globals, name, change); })),
-                   change, "Do not wait for a pause in its workers' calls");
+                                 " tp0", [&] { reset_buffer(globals, name, token, change); })),
+                   change, "Do not wait for a pause in its workers' calls")
+      .add_option("--token", token, "If it spans nodes: a fresh join token, the same on each");
+  command("token", "Make a join token, on node 0 of a buffer that spans nodes", " --nodes 2",
+          [&] { make_token(globals, spec.nodes); })
+      .add_option("--nodes", spec.nodes, "How many")
+      ->transform(decimal())
+      ->required();
   const auto with_ranks = [&](CLI::App& added) -> CLI::App& {
     named(added)
         .add_option("ranks", ranks, "The ranks")

@@ -49,13 +49,13 @@ struct Traffic {
   double operations_per_s = 0;
   double bytes_per_s = 0;
   std::uint64_t lag = 0;
-  RankSet late = 0;
+  std::string late;
 
-  Traffic(const v1::Buffer& now, const Sample& earlier, double seconds) : buffer(&now) {
+  Traffic(const v1::Buffer& now, const Sample& earlier, double seconds)
+      : buffer(&now), late(name_ranks_where(now, &v1::Rank::late)) {
     const Totals totals(now);
     for (const v1::Rank& rank : now.ranks()) {
       if (rank.attached()) lag = std::max(lag, totals.operations - rank.operation());
-      if (rank.late()) late |= only(rank.rank());
     }
     const auto& buffers = earlier.listing.buffers();
     const auto same = std::ranges::find_if(buffers, [&](const v1::Buffer& other) {
@@ -82,7 +82,7 @@ std::vector<Traffic> traffic_between(const Sample& earlier, const Sample& now) {
     all.emplace_back(buffer, earlier, elapsed.count());
   std::ranges::sort(all, {}, [](const Traffic& traffic) {
     const v1::BufferKey& key = traffic.buffer->key();
-    return std::tuple(traffic.late == 0, traffic.operations_per_s <= 0, key.namespace_(),
+    return std::tuple(traffic.late.empty(), traffic.operations_per_s <= 0, key.namespace_(),
                       key.name());
   });
   return all;
@@ -105,7 +105,7 @@ std::string as_text(const Sample& now, const std::vector<Traffic>& all, bool all
         {buffer.key().name(), state_of(buffer), attached_of(buffer),
          human_bytes(traffic.memory_bytes()), fmt::format("{:.0f}", traffic.operations_per_s),
          human_bytes(static_cast<std::int64_t>(traffic.bytes_per_s)), std::to_string(traffic.lag),
-         traffic.late == 0 ? "-" : name_ranks(traffic.late)}));
+         traffic.late.empty() ? "-" : traffic.late}));
   }
   return fmt::format("{}  commd {}, {} backend{}\n\n{}\n{}", time_of_day(),
                      now.daemon.daemon_version(), backend_name(now.daemon.backend()),

@@ -14,6 +14,8 @@
 #include "client/cli/activity.h"
 #include "client/connection.h"
 #include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+#include "proto/ipc/nccl.h"
 #include "proto/ipc/platform.h"
 
 namespace commd::cli {
@@ -70,7 +72,11 @@ int default_world_size(const std::string& socket) {
 }
 
 std::vector<double> run_trial(const Trial& trial) {
-  const std::string buffer = fmt::format("commctl-{:08x}", std::random_device()());
+  std::string buffer = fmt::format("commctl-{:08x}", std::random_device()());
+  if (trial.launch == kPlainNccl) {
+    const nccl::UniqueId id = nccl::Library(nccl::kDefaultLibrary).make_id();
+    buffer = to_hex({id.bytes.data(), id.bytes.size()});
+  }
   const Activity activity(
       fmt::format("Checking and timing {} launch on {} ranks", trial.launch, trial.world_size));
   std::vector<Child> children;

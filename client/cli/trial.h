@@ -13,6 +13,9 @@ namespace commd::cli {
 /// commctl starts itself with this as its first argument, once for each rank.
 inline constexpr const char* kRankCommand = "--trial-rank";
 
+/// In place of a launch mode: NCCL's own all-reduce, with no daemon and no norm.
+inline constexpr const char* kPlainNccl = "nccl";
+
 struct Trial {
   ClientOptions client;
   std::string launch;
@@ -26,7 +29,8 @@ struct Trial {
 /// Microseconds a call for each token count, on the slowest rank. Throws if any result is wrong.
 std::vector<double> run_trial(const Trial& trial);
 
-/// One rank's part. Ranks take the devices that both it and the daemon see, in turn.
+/// One rank's part. Ranks take the devices that both it and the daemon see, in turn. For
+/// kPlainNccl, `buffer` is NCCL's id in hexadecimal.
 std::vector<double> run_trial_rank(const Trial& trial, const std::string& buffer, int rank);
 
 /// The child's main(). `arguments` are those after kRankCommand.

@@ -1,25 +1,29 @@
 // What one worker of a trial does.
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <functional>
 
 #include "client/cli/trial.h"
+#include "kernels/core/cuda_launch.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/host_formats.h"
 #include "kernels/core/text.h"
+#include "proto/ipc/nccl.h"
 #include "proto/ipc/platform.h"
 
 #ifdef COMMD_CUDA
 #include <cuda_runtime_api.h>
 
-#include "kernels/core/cuda_launch.h"
 #include "proto/ipc/cuda_driver.h"
 #endif
 
 namespace commd::cli {
 namespace {
 
+constexpr double kTimeoutS = 60;
 constexpr float kEps = 1e-6F;
 constexpr int kResidual = kMaxRanks;
 constexpr int kWeight = kMaxRanks + 1;
@@ -39,14 +43,15 @@ using Step = std::function<void(void*)>;
 using Batch = std::function<void()>;
 
 /// On a GPU, a graph; the stream's own launch rate would hide the operation's latency.
-Batch make_batch([[maybe_unused]] int device, const Step& step, int calls) {
+Batch make_batch([[maybe_unused]] int device, const Step& step, int calls,
+                 [[maybe_unused]] std::shared_ptr<CUstream_st> stream = nullptr) {
   const auto enqueue = [=](void* stream) {
     for (int call = 0; call < calls; ++call) step(stream);
   };
 #ifdef COMMD_CUDA
   if (device != kHostDevice) {
     gpu::check_runtime(cudaSetDevice(device), "select the GPU");
-    const auto stream = gpu::make_stream();
+    if (!stream) stream = gpu::make_stream();
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t instance = nullptr;
     gpu::check_runtime(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal),
@@ -64,6 +69,21 @@ Batch make_batch([[maybe_unused]] int device, const Step& step, int calls) {
   return [=] { enqueue(nullptr); };
 }
 
+int calls_for(std::int64_t tokens) { return tokens <= 16 ? 20 : 4; }
+
+double median_us(const Batch& batch, int calls) {
+  std::array<double, 9> times{};
+  for (double& time : times) {
+    const auto start = std::chrono::steady_clock::now();
+    batch();
+    time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+               .count() /
+           calls;
+  }
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
 /// An arena tensor that the CPU can fill and read.
 class Operand {
  public:
@@ -75,6 +95,7 @@ class Operand {
   }
 
   [[nodiscard]] const Tensor& tensor() const { return tensor_; }
+  [[nodiscard]] std::int64_t bytes() const { return count() * element_bytes(tensor_.dtype); }
 
   void fill(const std::function<float(std::int64_t)>& value) const {
     host::with_format(tensor_.dtype, [&]<class Format>(Format) {
@@ -96,7 +117,6 @@ class Operand {
 
  private:
   [[nodiscard]] std::int64_t count() const { return tensor_.tokens * tensor_.hidden; }
-  [[nodiscard]] std::int64_t bytes() const { return count() * element_bytes(tensor_.dtype); }
 
   Platform& platform_;
   Tensor tensor_;
@@ -142,7 +162,7 @@ double check_and_time(AllReduceBuffer& buffer, Platform& platform, std::int64_t 
   for (const Operand* output : {&out, &residual_out})
     output->fill([](std::int64_t) { return NAN; });
 
-  const int calls = tokens <= 16 ? 20 : 4;
+  const int calls = calls_for(tokens);
   const Batch batch = make_batch(
       buffer.device(),
       [&](void* stream) {
@@ -151,33 +171,64 @@ double check_and_time(AllReduceBuffer& buffer, Platform& platform, std::int64_t 
                                   {stream, algorithm});
       },
       calls);
-  std::array<double, 9> times{};
-  for (double& time : times) {
-    const auto start = std::chrono::steady_clock::now();
-    batch();
-    time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
-               .count() /
-           calls;
-  }
+  const double time = median_us(batch, calls);
   buffer.check();
   verify(buffer, out.read(), residual_out.read());
-  std::ranges::sort(times);
-  return times[times.size() / 2];
+  return time;
 }
+
+#ifdef COMMD_CUDA
+/// The tensors lie in a buffer of this rank alone.
+std::vector<double> time_plain_nccl(const Trial& trial, AllReduceBuffer& buffer,
+                                    const std::string& id_text, int rank) {
+  Platform& platform = platform_for(v1::BACKEND_CUDA);
+  gpu::check_runtime(cudaSetDevice(buffer.device()), "select the GPU");
+  const auto stream = gpu::make_stream();
+  const nccl::Library library(nccl::kDefaultLibrary);
+  nccl::UniqueId id{};
+  from_hex(id_text).copy(id.bytes.data(), id.bytes.size());
+  // NCCL would wait for ever for a rank that has failed.
+  alarm(2 * static_cast<unsigned>(kTimeoutS));
+  const nccl::Communicator world(library, id, trial.world_size, rank, stream.get(), true);
+  std::vector<double> times;
+  for (const std::int64_t tokens : trial.tokens) {
+    const Operand values(buffer, platform, tokens);
+    values.fill([&](std::int64_t i) { return sample(rank, i); });
+    const Step step = [&](void* /*stream*/) {
+      world.all_reduce(values.tensor().data, values.bytes(), values.tensor().dtype);
+    };
+    step(stream.get());
+    gpu::check_runtime(cudaStreamSynchronize(stream.get()), "run NCCL");
+    for (std::int64_t i = 0; const float got : values.read()) {
+      float sum = 0;
+      for (int peer = 0; peer < trial.world_size; ++peer) sum += sample(peer, i);
+      if (got != sum) fail(ErrorCode::kInternal, "NCCL gave {} at element {}, not {}", got, i, sum);
+      ++i;
+    }
+    times.push_back(
+        median_us(make_batch(buffer.device(), step, calls_for(tokens), stream), calls_for(tokens)));
+  }
+  return times;
+}
+#endif
 
 }  // namespace
 
 std::vector<double> run_trial_rank(const Trial& trial, const std::string& buffer_name, int rank) {
-  constexpr double kTimeoutS = 60;
+  const bool alone = trial.launch == kPlainNccl;
   const Client client(trial.client);
   const bool cuda = client.backend() == Backend::kCuda;
   const std::vector<int> devices = shared_devices(trial.client.socket);
   AllReduceBuffer buffer = client.all_reduce_buffer(
-      buffer_name,
-      {trial.world_size, std::ranges::max(trial.tokens), trial.hidden, parse_dtype(trial.dtype)},
-      {rank, cuda ? devices.at(rank % devices.size()) : kHostDevice,
-       trial.launch == "inline" ? Launch::kInline : Launch::kDaemon, kTimeoutS, kTimeoutS,
+      alone ? fmt::format("commctl-{:x}-{}", digest(buffer_name), rank) : buffer_name,
+      {alone ? 1 : trial.world_size, std::ranges::max(trial.tokens), trial.hidden,
+       parse_dtype(trial.dtype)},
+      {alone ? 0 : rank, cuda ? devices.at(rank % devices.size()) : kHostDevice,
+       trial.launch == "daemon" ? Launch::kDaemon : Launch::kInline, kTimeoutS, kTimeoutS,
        OnFault::kRaise});
+#ifdef COMMD_CUDA
+  if (alone) return time_plain_nccl(trial, buffer, buffer_name, rank);
+#endif
 
   Platform& platform = platform_for(cuda ? v1::BACKEND_CUDA : v1::BACKEND_HOST);
   std::vector<double> times;

@@ -30,15 +30,11 @@ std::vector<std::size_t> first_widths(const Connection& connection,
 }
 
 std::string note_on(const v1::Buffer& buffer) {
-  RankSet late = 0;
-  RankSet waiting = 0;
-  for (const v1::Rank& rank : buffer.ranks()) {
-    late |= rank.late() ? only(rank.rank()) : 0;
-    waiting |= rank.awaiting_reset() ? only(rank.rank()) : 0;
-  }
-  if (waiting != 0) return "; awaiting reset: " + name_ranks(waiting);
+  const std::string late = name_ranks_where(buffer, &v1::Rank::late);
+  const std::string waiting = name_ranks_where(buffer, &v1::Rank::awaiting_reset);
+  if (!waiting.empty()) return "; awaiting reset: " + waiting;
   if (!buffer.fault().empty()) return "; " + buffer.fault();
-  return late == 0 ? "" : "; late: " + name_ranks(late);
+  return late.empty() ? "" : "; late: " + late;
 }
 
 }  // namespace

@@ -30,14 +30,19 @@ void allow_interrupt() {
 
 /// The arguments that every kind of buffer is joined with.
 struct Joining {
-  Joining(int rank, int world_size, std::int64_t max_tokens, std::int64_t hidden, int dtype,
+  Joining(int rank, int world_size, int nodes, const std::string& join_token,
+          std::int64_t max_tokens, std::int64_t hidden, int dtype,
           std::optional<std::int64_t> arena_bytes, const std::vector<std::uint32_t>& allowed_uids,
           std::optional<int> device, std::optional<int> launch, std::optional<double> timeout_s,
-          std::optional<double> join_timeout_s, std::optional<int> on_fault)
+          std::optional<double> join_timeout_s, std::optional<int> on_fault, bool peer_access)
       : spec{world_size, max_tokens, hidden, static_cast<DType>(dtype), arena_bytes, allowed_uids},
         options{rank,           device,         as_enum<Launch>(launch),
                 timeout_s,      join_timeout_s, as_enum<OnFault>(on_fault),
-                allow_interrupt} {}
+                allow_interrupt} {
+    spec.nodes = nodes;
+    spec.peer_access = peer_access;
+    options.join_token = join_token;
+  }
 
   AllReduceSpec spec;
   JoinOptions options;
@@ -45,9 +50,11 @@ struct Joining {
 
 AllReduceBuffer join_all_reduce(const Client& client, const std::string& name,
                                 const Joining& joining,
-                                std::optional<std::int64_t> one_shot_max_bytes, bool any_dtype) {
+                                std::optional<std::int64_t> one_shot_max_bytes, bool any_dtype,
+                                bool multicast) {
   AllReduceSpec spec = joining.spec;
   spec.one_shot_max_bytes = one_shot_max_bytes;
+  spec.multicast = multicast;
   JoinOptions options = joining.options;
   options.any_dtype = any_dtype;
   return client.all_reduce_buffer(name, spec, options);
@@ -62,7 +69,7 @@ MoeBuffer join_moe(const Client& client, const std::string& name, const Joining&
   return client.moe_buffer(name,
                            {spec.world_size, spec.max_tokens, spec.hidden, spec.dtype, num_experts,
                             top_k, static_cast<Role>(role), spec.arena_bytes, spec.allowed_uids,
-                            elastic, mask_lost, shared_arenas},
+                            elastic, mask_lost, shared_arenas, spec.nodes, spec.peer_access},
                            options);
 }
 
@@ -100,11 +107,12 @@ void bind(nb::module_& module) {
   bind_moe(module);
 
   nb::class_<Joining>(module, "Joining")
-      .def(nb::init<int, int, std::int64_t, std::int64_t, int, std::optional<std::int64_t>,
-                    const std::vector<std::uint32_t>&, std::optional<int>, std::optional<int>,
-                    std::optional<double>, std::optional<double>, std::optional<int>>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe, nb::arg(), maybe, maybe,
-           maybe, maybe, maybe);
+      .def(nb::init<int, int, int, const std::string&, std::int64_t, std::int64_t, int,
+                    std::optional<std::int64_t>, const std::vector<std::uint32_t>&,
+                    std::optional<int>, std::optional<int>, std::optional<double>,
+                    std::optional<double>, std::optional<int>, bool>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe,
+           nb::arg(), maybe, maybe, maybe, maybe, maybe, nb::arg());
 
   nb::class_<Client>(module, "Client")
       .def(
@@ -118,8 +126,10 @@ void bind(nb::module_& module) {
       .def_prop_ro("backend", [](const Client& self) { return static_cast<int>(self.backend()); })
       .def_prop_ro("socket", [](const Client& self) { return self.options().socket; })
       .def_prop_ro("namespace", [](const Client& self) { return self.options().name_space; })
+      .def("make_join_token", &Client::make_join_token, Unlocked())
+      .def("daemon_id", &Client::daemon_id, Unlocked())
       .def("destroy", &Client::destroy, Unlocked())
-      .def("all_reduce_buffer", &join_all_reduce, nb::arg(), nb::arg(), maybe, nb::arg(),
+      .def("all_reduce_buffer", &join_all_reduce, nb::arg(), nb::arg(), maybe, nb::arg(), nb::arg(),
            Unlocked())
       .def("moe_buffer", &join_moe, Unlocked());
 }

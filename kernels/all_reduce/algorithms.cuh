@@ -169,6 +169,10 @@ struct TwoShot {
       sum_in_rank_order<Format>(round, sum, 1, inbox, 0);
       if (!round.ok()) return;
       // A sum holds only the canonical NaN, which is not kEmptyWord.
+      if (Packet* all = round.packets_of_all()) {
+        send_to_all(all + (sums_place(plan, round, row) + at), sum[0]);
+        continue;
+      }
       for_next_ranks(round, round.world_size(), [&](int peer) {
         send(round.packets(peer) + (sums_place(plan, round, row) + at), sum[0]);
       });

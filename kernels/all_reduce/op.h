@@ -76,6 +76,10 @@ struct Quantiser {
 
 /// Which tokens of a gather or a scatter are whose. Ranks' tokens lie in rank order.
 struct Split {
+  /// A relayed call knows only the tokens before the rank's, its own, and those after.
+  static constexpr int kRelayedParts = 3;
+  static constexpr int kRelayedRank = 1;
+
   int rank = 0;
   int world_size = 0;
   int ends[kMaxRanks] = {};

@@ -31,6 +31,20 @@ __global__ void show_mask(const StatusPage* status, std::int32_t* masked) {
   masked[threadIdx.x] = status->has_masked(static_cast<int>(threadIdx.x)) ? 1 : 0;
 }
 
+__global__ void probe_multicast(const Group group, int parity) {
+  constexpr int kPackets = kProbeBytes / kPacketBytes;
+  const auto index = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
+  Packet packet;
+  // The high halves cover every sign and exponent, NaNs and subnormals among them.
+  for (unsigned word = 0; word < 4; ++word)
+    packet.words[word] = (4 * index + word) << 18 | (index * 0x9E3779B9U + group.rank) >> 14;
+  const int at = 2 * group.rank * kPackets + index;
+  std::byte* all = group.multicast + Group::slot_offset(0, parity) + Slot::kPayloadOffset;
+  send_to_all(reinterpret_cast<Packet*>(all) + at, packet);
+  for (int peer = 0; peer < group.world_size; ++peer)
+    send(reinterpret_cast<Packet*>(group.slot(peer, parity).payload()) + at + kPackets, packet);
+}
+
 }  // namespace
 
 void check_runtime(int result, const char* action) {
@@ -68,6 +82,12 @@ void launch_gate_order(const Group& group, GateOrder order, Stream stream,
                        std::uint32_t* to_clear) {
   order_gate<<<1, 1, 0, stream>>>(group, order, to_clear);
   check_runtime(cudaGetLastError(), "guard the gate");
+}
+
+void launch_multicast_probe(const Group& group, int parity, Stream stream) {
+  constexpr int kThreads = 256;
+  probe_multicast<<<kProbeBytes / kPacketBytes / kThreads, kThreads, 0, stream>>>(group, parity);
+  check_runtime(cudaGetLastError(), "try multicast");
 }
 
 void launch_mask_query(const Group& group, std::int32_t* masked, Stream stream) {

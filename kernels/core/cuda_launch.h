@@ -38,6 +38,13 @@ void launch_rejection(const Group& group, Stream stream);
 void launch_gate_order(const Group& group, GateOrder order, Stream stream,
                        std::uint32_t* to_clear = nullptr);
 
+/// How much of a slot's payload launch_multicast_probe() writes, twice, for each rank.
+inline constexpr std::int64_t kProbeBytes = 64 * kKiB;
+
+/// Sends every kind of bit pattern to all ranks' slots of one parity: first through
+/// Group::multicast, and in the bytes after those to each rank in turn.
+void launch_multicast_probe(const Group& group, int parity, Stream stream);
+
 /// Writes 1 for each rank that is no member when `stream` comes to it, and 0 for the others.
 void launch_mask_query(const Group& group, std::int32_t* masked, Stream stream);
 

@@ -14,6 +14,12 @@ namespace commd {
 
 inline constexpr auto kBad = ErrorCode::kInvalidArgument;
 
+/// For a number that another process has written.
+constexpr ErrorCode to_error_code(std::uint64_t number) {
+  return number < static_cast<int>(ErrorCode::kInternal) ? static_cast<ErrorCode>(number)
+                                                         : ErrorCode::kInternal;
+}
+
 template <class... Args>
 [[noreturn]] void fail(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
   throw Error(code, fmt::format(format, std::forward<Args>(args)...));

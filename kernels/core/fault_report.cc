@@ -5,29 +5,20 @@
 #include <array>
 #include <bit>
 
+#include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 
 namespace commd {
 namespace {
 
-std::string describe_mismatch(const Fault& fault, const std::string& reporter,
-                              const std::string& culprit) {
-  const auto ahead = static_cast<std::int8_t>(fault.other.rejections() - fault.own.rejections());
-  if (ahead != 0) {
-    return fmt::format("{} had an earlier call refused for bad arguments and {} did not",
-                       ahead > 0 ? culprit : reporter, ahead > 0 ? reporter : culprit);
-  }
-  const std::string own = describe_call(fault.own);
-  const std::string other = describe_call(fault.other);
-  if (own != other)
-    return fmt::format("{} called {} but {} called {}", reporter, own, culprit, other);
-  const char* difference = "a different algorithm, SM budget or buffer size";
-  if (fault.own.kind() >= OpKind::kAllGather) difference = "different counts or SM budgets";
-  if (is_moe(fault.own.kind())) difference = "different payloads or SM budgets";
-  return fmt::format("{} and {} called {} with {}", reporter, culprit, own, difference);
+std::string read_note(const StatusPage& status) {
+  std::string text;
+  for (const char& letter : status.note) text += load_shared(letter);
+  return plain(text.substr(0, text.find('\0')));
 }
 
 std::string describe_missing(RankSet missing, std::uint64_t operation, const StatusPage& status) {
+  if (std::string note = read_note(status); missing == 0 && !note.empty()) return note;
   if (missing == 0)
     return "every rank began it, so a process, a GPU or the daemon has stalled or gone";
   return fmt::format("{} {} still at #{}", name_ranks(missing, &status),
@@ -51,8 +42,9 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
                           describe_missing(fault.culprits, fault.operation, status))};
     case FaultKind::kMismatch: {
       const std::string own = name_ranks(only(reporter % kMaxRanks), &status);
-      return {ErrorCode::kMismatch, fmt::format("ranks disagree at #{}: {}", fault.operation,
-                                                describe_mismatch(fault, own, culprits))};
+      return {ErrorCode::kMismatch,
+              fmt::format("ranks disagree at #{}: {}", fault.operation,
+                          describe_mismatch(fault.own, fault.other, own, culprits))};
     }
     case FaultKind::kRejected:
       return {
@@ -142,6 +134,8 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
           fmt::format("ranks disagree at #{}: the expert weights of {} and {} differ in size or "
                       "in their place in the arena; allocate them first, in one order",
                       fault.operation, name_ranks(only(reporter % kMaxRanks), &status), culprits)};
+    case FaultKind::kRelay:
+      return {to_error_code(first), read_note(status)};
     case FaultKind::kNone:
     case FaultKind::kMasked:
       break;
@@ -162,12 +156,13 @@ FaultKind fault_kind(const StatusPage& status) {
 }
 
 std::string_view name_of(FaultKind kind) {
-  constexpr std::array kNames{
-      "overwritten",     "timeout",       "mismatch",     "rejected",      "rank_left",
-      "rank_lost",       "overlap",       "destroyed",    "daemon_lost",   "bad_post",
-      "launch_failed",   "suspended",     "outgrown",     "reset",         "bad_expert",
-      "too_many_tokens", "too_many_rows", "stale_handle", "other_payload", "unpaired_hook",
-      "bad_offer",       "bad_row",       "other_counts", "other_choice",  "other_weights"};
+  constexpr std::array kNames{"overwritten",   "timeout",      "mismatch",      "rejected",
+                              "rank_left",     "rank_lost",    "overlap",       "destroyed",
+                              "daemon_lost",   "bad_post",     "launch_failed", "suspended",
+                              "outgrown",      "reset",        "bad_expert",    "too_many_tokens",
+                              "too_many_rows", "stale_handle", "other_payload", "unpaired_hook",
+                              "bad_offer",     "bad_row",      "other_counts",  "other_choice",
+                              "other_weights", "relay"};
   static_assert(kNames.size() == static_cast<std::size_t>(kLastFaultKind) + 1);
   return kNames.at(static_cast<std::size_t>(kind));
 }
@@ -205,12 +200,39 @@ std::string describe_call(Signature call) {
   return text;
 }
 
-std::optional<Error> read_fault(const StatusPage& status, std::string_view buffer) {
+std::string describe_mismatch(Signature own, Signature other, const std::string& reporter,
+                              const std::string& culprit) {
+  const auto ahead = static_cast<std::int8_t>(other.rejections() - own.rejections());
+  if (ahead != 0) {
+    return fmt::format("{} had an earlier call refused for bad arguments and {} did not",
+                       ahead > 0 ? culprit : reporter, ahead > 0 ? reporter : culprit);
+  }
+  const std::string call = describe_call(own);
+  if (call != describe_call(other))
+    return fmt::format("{} called {} but {} called {}", reporter, call, culprit,
+                       describe_call(other));
+  const char* difference = "a different algorithm, SM budget or buffer size";
+  if (own.kind() >= OpKind::kAllGather) difference = "different counts or SM budgets";
+  if (is_moe(own.kind())) difference = "different payloads or SM budgets";
+  return fmt::format("{} and {} called {} with {}", reporter, culprit, call, difference);
+}
+
+void write_note(StatusPage& status, std::string_view text) {
+  for (std::size_t at = 0; at < sizeof status.note; ++at)
+    store_shared(status.note[at], at < text.size() ? text[at] : '\0');
+}
+
+std::optional<Error> read_cause(const StatusPage& status) {
   const std::uint32_t abort = load_shared(status.abort);
   if (abort == 0) return std::nullopt;
-  const Error error =
-      describe(fault_of(status, abort), static_cast<int>((abort - 1) % Reporter::kCount), status);
-  return Error(error.code(), fmt::format("buffer {}: {}", quote(buffer), error.what()));
+  return describe(fault_of(status, abort), static_cast<int>((abort - 1) % Reporter::kCount),
+                  status);
+}
+
+std::optional<Error> read_fault(const StatusPage& status, std::string_view buffer) {
+  const std::optional<Error> cause = read_cause(status);
+  if (!cause) return std::nullopt;
+  return Error(cause->code(), fmt::format("buffer {}: {}", quote(buffer), cause->what()));
 }
 
 std::string describe_lateness(const StatusPage& status, std::string_view buffer,

@@ -102,6 +102,8 @@ struct Group {
   RankSet outsiders = 0;
   std::uint64_t* spoiled = nullptr;  ///< The worker's RankStatus::spoiled.
   std::uint64_t* loads = nullptr;    ///< Optional; see ExpertLoads.
+  /// Optional: two slots, a store to which lands in those of every rank.
+  std::byte* multicast = nullptr;
 
   static COMMD_HOST_DEVICE constexpr std::int64_t slot_offset(int rank, int parity) {
     return (2 * rank + parity) * Slot::kStrideBytes;

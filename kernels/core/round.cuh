@@ -76,6 +76,14 @@ class BasicRound {
     return reinterpret_cast<Packet*>(slot(owner).payload());
   }
 
+  /// Null without multicast.
+  [[nodiscard]] __device__ Packet* packets_of_all() const {
+    const Group& group = args_.group;
+    if (group.multicast == nullptr) return nullptr;
+    return reinterpret_cast<Packet*>(group.multicast + (slots_ - group.slots) +
+                                     Slot::kPayloadOffset);
+  }
+
   /// Tells every peer what this call is. One block of the launch does this, before any wait.
   __device__ void greet_peers() const {
     if (thread() >= world_size()) return;

@@ -64,10 +64,11 @@ enum class FaultKind : std::uint32_t {  // NOLINT(performance-enum-size): a shar
   kOtherCounts,   ///< A peer's TokenClaim is not what this rank expects.
   kOtherChoice,   ///< A token, and an id that a combine has for it but its dispatch did not.
   kOtherWeights,  ///< A peer has its expert weights elsewhere in its arena.
+  kRelay,         ///< An ErrorCode, for the words in StatusPage::note.
   kMasked,        ///< The rank itself is no longer a member. This fails no other.
 };
 
-inline constexpr FaultKind kLastFaultKind = FaultKind::kOtherWeights;
+inline constexpr FaultKind kLastFaultKind = FaultKind::kRelay;
 
 struct Fault {
   FaultKind kind = FaultKind::kNone;
@@ -127,13 +128,17 @@ struct Reporter {
 struct StatusPage {
   /// What masking a rank at the deadline may add to a wait.
   static constexpr std::uint64_t kMaskingNs = 2'000'000'000;
+  static constexpr int kNoteBytes = 384;
 
   std::uint32_t abort;  ///< 0, or 1 + the Reporter whose fault failed the buffer.
   RankSet departed;     ///< Ranks that finished their operations and closed.
   std::uint64_t roster_bits;
   std::uint32_t masks_lost;  ///< Not 0 if a rank that dies, closes or meets the deadline is masked.
+  std::int32_t first_rank;   ///< What users call rank 0 of this node.
   RankStatus ranks[kMaxRanks];
   Fault faults[Reporter::kCount];
+  /// The daemon's words about a relayed buffer: its fault, or else the ranks that it waits for.
+  char note[kNoteBytes];
 
   [[nodiscard]] COMMD_HOST_DEVICE bool aborted() const { return load_shared(abort) != 0; }
   [[nodiscard]] COMMD_HOST_DEVICE Roster roster() const { return {load_shared(roster_bits)}; }

@@ -116,15 +116,42 @@ std::int64_t parse_bytes(std::string_view text) {
 }
 
 std::string name_ranks(RankSet ranks, const StatusPage* status) {
+  const int first_rank = status == nullptr ? 0 : load_shared(status->first_rank);
+  return name_ranks(ranks, std::clamp(first_rank, 0, kMaxWorld), status);
+}
+
+std::string name_ranks(RankSet ranks, int first_rank, const StatusPage* status) {
   std::string text = std::popcount(ranks) == 1 ? "rank" : "ranks";
   const char* separator = " ";
   for (int rank = 0; rank < kMaxRanks; ++rank) {
     if (!includes(ranks, rank)) continue;
-    text += fmt::format("{}{}", separator, rank);
+    text += fmt::format("{}{}", separator, first_rank + rank);
     if (status != nullptr) text += fmt::format(" (pid {})", load_shared(status->ranks[rank].pid));
     separator = ", ";
   }
   return text;
+}
+
+std::string to_hex(std::string_view bytes) {
+  std::string text;
+  for (const char byte : bytes) text += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  return text;
+}
+
+std::string from_hex(std::string_view text) {
+  std::string bytes;
+  for (; text.size() >= 2; text.remove_prefix(2)) {
+    unsigned char byte = 0;
+    if (std::from_chars(text.begin(), text.begin() + 2, byte, 16).ptr != text.begin() + 2) break;
+    bytes += static_cast<char>(byte);
+  }
+  return bytes;
+}
+
+std::uint64_t digest(std::string_view bytes) {
+  std::uint64_t hash = 0xCBF29CE484222325;
+  for (const char byte : bytes) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
+  return hash;
 }
 
 std::string plain(std::string_view text) {

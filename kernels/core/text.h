@@ -31,6 +31,14 @@ std::int64_t parse_bytes(std::string_view text);
 
 /// "rank 3" or "ranks 1, 3", with each one's pid if `status` is given.
 std::string name_ranks(RankSet ranks, const StatusPage* status = nullptr);
+/// For the ranks of a node, which start at `first_rank`.
+std::string name_ranks(RankSet ranks, int first_rank, const StatusPage* status = nullptr);
+
+std::string to_hex(std::string_view bytes);
+/// It stops at the first pair of letters that is no byte.
+std::string from_hex(std::string_view text);
+/// FNV-1a, and so the same in every build.
+std::uint64_t digest(std::string_view bytes);
 
 /// `text` with all but printable ASCII escaped.
 std::string plain(std::string_view text);

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kMoeThreads, 1) exchange(const __grid_constant
 
 __global__ void __launch_bounds__(kMoeThreads)
     count_tokens(const TokenCountsOp op, const Group group, const Signature signature) {
-  __shared__ int counts[kMaxCounts];
+  __shared__ int counts[kMaxExperts + kMaxWorld];
   const int thread = static_cast<int>(threadIdx.x);
   for (int counter = thread; counter < op.counters(); counter += kMoeThreads) counts[counter] = 0;
   __syncthreads();

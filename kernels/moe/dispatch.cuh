@@ -67,7 +67,7 @@ class Dispatch {
 
   __device__ __forceinline__ void stage(int wave, int piece) const {
     const int index = wave * plan_.wave_tokens.value + plan_.stage_pieces.quotient(piece);
-    write_record<Rows, Wire>(args_, own_.first + index, plan_.stage_pieces.remainder(piece),
+    write_record<Rows, Wire>(op_, plan_, own_.first + index, plan_.stage_pieces.remainder(piece),
                              state().largest,
                              link_.in_slot<std::byte>(op_.rank, plan_.offer.rows_offset) +
                                  own_.place(index) * plan_.record_bytes);
@@ -117,7 +117,7 @@ class Dispatch {
     const Wave& planned = state().waves[wave % 2];
     const Token token = planned.tokens[plan_.pull_pieces.quotient(piece)];
     if (token.rows == 0) return;
-    read_record<Rows, Wire>(args_, args_.round.group.slots + token.record,
+    read_record<Rows, Wire>(op_, plan_, args_.round.group.slots + token.record,
                             plan_.pull_pieces.remainder(piece),
                             planned.targets + token.first_target, token.rows);
   }

@@ -33,6 +33,9 @@ struct HandleLayout {
   /// Set in `choice_rows` if an earlier choice of the token has the same row.
   static constexpr std::int32_t kRepeat = 1 << 30;
 
+  /// Those of the head, which are longer if there are more ranks.
+  int rank_rows;
+  int rank_tokens;
   int expert_rows;
   int expert_offsets;  ///< Each local expert's first row, and then the end of the last.
   int own_ids;         ///< Of this rank's tokens, after placement.
@@ -42,7 +45,9 @@ struct HandleLayout {
   int words;
 
   COMMD_HOST_DEVICE HandleLayout(int experts, int world_size, int max_tokens, int top_k)
-      : expert_rows(round_up<int>(sizeof(HandleHead) / 4, 4)),
+      : rank_rows(offsetof(HandleHead, rank_rows) / 4),
+        rank_tokens(rank_rows + greater(world_size, int{kMaxRanks})),
+        expert_rows(round_up(2 * rank_tokens - rank_rows, 4)),
         expert_offsets(expert_rows + round_up(ExpertRanges(experts, world_size).most(), 4)),
         own_ids(expert_offsets + ExpertRanges(experts, world_size).most() + 1),
         token_rows(own_ids + max_tokens * top_k),

@@ -1,36 +1,10 @@
-#include <algorithm>
-#include <cstring>
 #include <span>
 
-#include "kernels/core/host_formats.h"
 #include "kernels/moe/host_link.h"
+#include "kernels/moe/host_records.h"
 
 namespace commd::host {
 namespace {
-
-struct Term {
-  const std::byte* row;
-  float weight;
-};
-
-/// In FP32 and in order, rounded once. With no terms, the sum is +0.
-COMMD_VECTORISED void sum_terms(DType dtype, std::span<const Term> terms, int count,
-                                std::byte* out) {
-  with_format(dtype, [&]<class Format>(Format) {
-    constexpr int kBlock = 512;
-    std::array<float, kBlock> sums;
-    for (int first = 0; first < count; first += kBlock) {
-      const int length = std::min(kBlock, count - first);
-      sums.fill(terms.empty() ? 0.0F : -0.0F);
-      for (const Term& term : terms) {
-        const auto* values = reinterpret_cast<const Format::Bits*>(term.row) + first;
-        for (int i = 0; i < length; ++i) sums[i] += term.weight * Format::widen(values[i]);
-      }
-      for (int i = 0; i < length; ++i)
-        reinterpret_cast<Format::Bits*>(out)[first + i] = Format::narrow(sums[i]);
-    }
-  });
-}
 
 class Combine {
  public:

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "kernels/moe/host_link.h"
+#include "kernels/moe/host_records.h"
 #include "kernels/moe/outputs.h"
 #include "kernels/quant/host.h"
 
@@ -52,19 +53,7 @@ class Dispatch {
     for (std::int64_t token = first; token < link_.wave_end(first, op_.tokens); ++token) {
       std::byte* record = link_.in_slot<std::byte>(op_.rank, plan_.offer.rows_offset) +
                           std::int64_t{chunk.place(static_cast<int>(token))} * plan_.record_bytes;
-      const bool quantises = quant::has_scales(op_.quantisation);
-      if (quantises) {
-        quant::quantise_row(op_.quantisation, op_.dtype,
-                            op_.at[MoeOp::kInput] + token * plan_.input_bytes, op_.hidden,
-                            op_.as<float>(MoeOp::kFactors), largest_, record,
-                            record + plan_.plane_starts[1]);
-      }
-      for (int plane = quantises ? 2 : 0; plane < kMaxPlanes; ++plane) {
-        const int bytes = plan_.wire_bytes[plane];
-        if (bytes > 0)
-          std::memcpy(record + plan_.plane_starts[plane],
-                      op_.at[MoeOp::kInput + plane] + token * bytes, bytes);
-      }
+      write_record(op_, plan_, token, largest_, record);
     }
   }
 
@@ -161,8 +150,9 @@ class Dispatch {
       }
       const int row = rows[k] = cursor(peer, op_.is_expanded() ? 1 + local : 0)++;
       if (row >= op_.rows) return void(link_.round.refuse(FaultKind::kBadOffer, only(peer)));
-      copy_record(source.rows + std::int64_t{source.chunk.place(index)} * plan_.record_bytes, row,
-                  token.choices[k].expert);
+      read_record(op_, plan_,
+                  source.rows + std::int64_t{source.chunk.place(index)} * plan_.record_bytes, row,
+                  multiplier_of(op_, token.choices[k].expert));
       store_if_wanted(op_, MoeOp::kSources, row, entry);
       store_choices(token, k, row);
     }
@@ -187,26 +177,6 @@ class Dispatch {
       if (token.firsts[k] == first) weight += token.choices[k].weight;
     }
     store_if_wanted(op_, MoeOp::kOutWeights, row, weight);
-  }
-
-  void copy_record(const std::byte* record, int row, int expert) const {
-    for (int plane = 0; plane < kMaxPlanes; ++plane) {
-      const int bytes = plan_.output_bytes[plane];
-      if (bytes == 0) continue;
-      const std::byte* from = record + plan_.plane_starts[plane];
-      std::byte* to = op_.at[MoeOp::kOutput + plane] + std::int64_t{row} * bytes;
-      if (plane == 0 && quant::is_by_expert(op_.quantisation)) {
-        const float factor = op_.as<float>(MoeOp::kFactors)[expert];
-        quant::cast_values(op_.quantisation, op_.dtype, from, op_.hidden,
-                           quant::expert_multiplier(op_.quantisation, factor), to);
-      } else if (plane == 1 && op_.column_major_scales) {
-        std::uint32_t* column = scale_column(op_, plan_, row);
-        for (std::int64_t word = 0; word < bytes / 4; ++word)
-          std::memcpy(column + word * plan_.run_rows, from + 4 * word, 4);
-      } else {
-        std::memcpy(to, from, bytes);
-      }
-    }
   }
 
   Link& link_;

@@ -211,6 +211,10 @@ void validate_sizes(const MoeOp& op) {
   require_range("top_k", op.top_k, 1, kMaxTopK);
   require_range("max_tokens", op.max_tokens, 1,
                 std::min<std::int64_t>(kMaxMoeTokens, kMaxChoices / op.top_k));
+  if (std::int64_t{op.world_size} * op.max_tokens * op.top_k > kMaxWorldChoices) {
+    fail(kBad, "{} ranks x {} tokens x top {} is more than {}", op.world_size, op.max_tokens,
+         op.top_k, kMaxWorldChoices);
+  }
   if (op.tokens < 0 || op.tokens > op.max_tokens)
     fail(kBad, "{} tokens are too many for the call's max_tokens of {}", op.tokens, op.max_tokens);
   if (op.moves_tokens()) require_range("hidden size", op.hidden, 1, kMaxHidden);

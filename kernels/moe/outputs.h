@@ -14,6 +14,12 @@ COMMD_HOST_DEVICE inline float weight_of(const MoeOp& op, int choice) {
   return weights == nullptr ? float_of(quant::kNan) : weights[choice];
 }
 
+/// What a row is multiplied by on its way to `expert`.
+COMMD_HOST_DEVICE inline float multiplier_of(const MoeOp& op, int expert) {
+  if (!quant::is_by_expert(op.quantisation)) return 1;
+  return quant::expert_multiplier(op.quantisation, op.as<float>(MoeOp::kFactors)[expert]);
+}
+
 /// Adds to word `index` of the rank's part of ExpertLoads.
 COMMD_HOST_DEVICE inline void add_load(const Group& group, const MoePlan& plan, int index,
                                        int count) {

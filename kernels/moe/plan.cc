@@ -62,8 +62,7 @@ void find_weights(const MoeOp& op, const PeerArenas& arenas, MoePlan& plan) {
 
 }  // namespace
 
-MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
-                  const PeerArenas& arenas, bool split) {
+MoePlan plan_records(const MoeOp& op) {
   const ExpertRanges ranges = op.ranges();
   MoePlan plan{.columns = 1 + ranges.most(),
                .counts_stride = kMaxMoeBlocks * (kMaxCounts / op.world_size),
@@ -76,6 +75,12 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
                .handle = op.handle_layout(),
                .ids = op.expert_ids()};
   lay_out_record(op, plan);
+  return plan;
+}
+
+MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
+                  const PeerArenas& arenas, bool split) {
+  MoePlan plan = plan_records(op);
   if (op.kind == OpKind::kPrefetch) find_weights(op, arenas, plan);
   for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand)
     plan.poisoned_bytes[operand - MoeOp::kOutput] = op.poisoned_bytes(operand);

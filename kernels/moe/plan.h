@@ -73,6 +73,15 @@ struct MoePlan {
   }
 };
 
+/// A row that a combine adds to a sum.
+struct Term {
+  const std::byte* row;
+  float weight;
+};
+
+/// Only what follows from `op` alone: its records, experts and handle.
+MoePlan plan_records(const MoeOp& op);
+
 /// `share` has no SMs on the host. A `split` call stages all that the slot holds before it pulls.
 /// Throws kInvalidArgument if the slot is too small.
 MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,

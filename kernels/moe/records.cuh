@@ -43,10 +43,9 @@ __device__ __forceinline__ void for_side_packets(const MoePlan& plan, int first_
 }
 
 template <class Rows, class Wire>
-__device__ __forceinline__ void write_record(const MoeArgs& args, std::int64_t token, int piece,
-                                             std::uint32_t largest, std::byte* record) {
-  const MoeOp& op = args.op;
-  const MoePlan& plan = args.plan;
+__device__ __forceinline__ void write_record(const MoeOp& op, const MoePlan& plan,
+                                             std::int64_t token, int piece, std::uint32_t largest,
+                                             std::byte* record) {
   const std::byte* row = op.at[MoeOp::kInput] + token * plan.input_bytes;
   const bool quantises = quant::has_scales(Wire::format(op));
   if (Wire::format(op) == Quantisation::kFp8Token)
@@ -80,14 +79,13 @@ __device__ __forceinline__ void write_record(const MoeArgs& args, std::int64_t t
 }
 
 /// `at` is the packet's offset in `plane`, which is not the first.
-__device__ inline void store_side_packet(const MoeArgs& args, int row, int plane, int at,
-                                         const Packet& packet) {
-  const MoePlan& plan = args.plan;
+__device__ inline void store_side_packet(const MoeOp& op, const MoePlan& plan, int row, int plane,
+                                         int at, const Packet& packet) {
   const int bytes = plan.output_bytes[plane];
-  if (plane != 1 || !args.op.column_major_scales)
-    return store_bytes(args.op.at[MoeOp::kOutput + plane] + std::int64_t{row} * bytes + at,
-                       bytes - at, packet);
-  std::uint32_t* column = scale_column(args.op, plan, row);
+  if (plane != 1 || !op.column_major_scales)
+    return store_bytes(op.at[MoeOp::kOutput + plane] + std::int64_t{row} * bytes + at, bytes - at,
+                       packet);
+  std::uint32_t* column = scale_column(op, plan, row);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (at + 4 * i < bytes) column[std::int64_t{at / 4 + i} * plan.run_rows] = packet.words[i];
@@ -96,10 +94,9 @@ __device__ inline void store_side_packet(const MoeArgs& args, int row, int plane
 
 /// The weight of a target is its multiplier, for the formats by expert.
 template <class Rows, class Wire>
-__device__ __forceinline__ void read_record(const MoeArgs& args, const std::byte* record, int piece,
+__device__ __forceinline__ void read_record(const MoeOp& op, const MoePlan& plan,
+                                            const std::byte* record, int piece,
                                             const Share* targets, int count) {
-  const MoeOp& op = args.op;
-  const MoePlan& plan = args.plan;
   const int start = piece * kPieceBytes + lane() * kPacketBytes;
   const int bytes = plan.output_bytes[0];
   Packet packets[kPieceSweeps] = {};
@@ -113,7 +110,7 @@ __device__ __forceinline__ void read_record(const MoeArgs& args, const std::byte
       const Packet packet = load_staged(record + plan.plane_starts[plane] + at);
 #pragma unroll 1
       for (int target = 0; target < count; ++target)
-        store_side_packet(args, targets[target].row, plane, at, packet);
+        store_side_packet(op, plan, targets[target].row, plane, at, packet);
     });
   }
 #pragma unroll 1

@@ -23,19 +23,23 @@ struct TokenCountsOp {
   COMMD_HOST_DEVICE bool count(int token, std::int64_t& seen, Add add) const {
     const ExpertRanges ranges(ids.experts, world_size);
     int experts[kMaxTopK];
-    RankSet ranks = 0;
+    std::uint8_t* flags = in_rank == nullptr ? nullptr : in_rank + std::int64_t{token} * world_size;
+    for (int rank = 0; flags != nullptr && rank < world_size; ++rank) flags[rank] = 0;
     for (int k = 0; k < top_k; ++k) {
       const int expert = experts[k] = ids.read(token * top_k + k, seen);
       if (expert == ExpertIds::kBad) return false;
-      bool is_new = expert != ExpertIds::kNone;
-      for (int earlier = 0; earlier < k; ++earlier) is_new = is_new && experts[earlier] != expert;
-      if (!is_new) continue;
-      add(expert);
-      ranks |= only(ranges.owner(expert));
-    }
-    for (int rank = 0; rank < world_size; ++rank) {
-      if ((ranks & only(rank)) != 0) add(ids.experts + rank);
-      if (in_rank != nullptr) in_rank[token * world_size + rank] = ranks >> rank & 1;
+      if (expert == ExpertIds::kNone) continue;
+      const int rank = ranges.owner(expert);
+      bool new_expert = true;
+      bool new_rank = true;
+      for (int earlier = 0; earlier < k; ++earlier) {
+        new_expert &= experts[earlier] != expert;
+        new_rank &=
+            experts[earlier] < ranges.first(rank) || experts[earlier] >= ranges.first(rank + 1);
+      }
+      if (new_expert) add(expert);
+      if (new_rank) add(ids.experts + rank);
+      if (flags != nullptr) flags[rank] = 1;
     }
     return true;
   }

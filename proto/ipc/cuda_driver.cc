@@ -24,13 +24,14 @@ Driver load_driver() {
     fail(ErrorCode::kUnavailable, "no NVIDIA driver: libcuda.so.1 was not found");
   const auto find = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(dlsym(library, name));
-    if (function == nullptr)
+    if (function == nullptr && !std::string_view(name).starts_with("cuMulticast"))
       fail(ErrorCode::kUnavailable, "the NVIDIA driver lacks {}; upgrade it", name);
   };
   Driver api;
 #define COMMD_STRING(name) #name
 #define COMMD_FIND(name) find(api.name, COMMD_STRING(name));
   COMMD_DRIVER_FUNCTIONS(COMMD_FIND)
+  COMMD_MULTICAST_FUNCTIONS(COMMD_FIND)
 
   if (const CUresult result = api.cuInit(0); result != CUDA_SUCCESS) {
     fail(ErrorCode::kUnavailable, "the NVIDIA driver did not start: {}", describe(api, result));

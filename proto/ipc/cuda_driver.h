@@ -42,10 +42,19 @@ namespace commd::gpu {
   X(cuStreamWaitValue32)            \
   X(cuThreadExchangeStreamCaptureMode)
 
+/// Null in a driver that is too old to have them.
+#define COMMD_MULTICAST_FUNCTIONS(X) \
+  X(cuMulticastAddDevice)            \
+  X(cuMulticastBindAddr)             \
+  X(cuMulticastCreate)               \
+  X(cuMulticastGetGranularity)       \
+  X(cuMulticastUnbind)
+
 /// cuda.h renames some functions to their current version, both here and where they are called.
 struct Driver {
 #define COMMD_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
   COMMD_DRIVER_FUNCTIONS(COMMD_DECLARE)
+  COMMD_MULTICAST_FUNCTIONS(COMMD_DECLARE)
 #undef COMMD_DECLARE
 };
 

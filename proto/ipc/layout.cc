@@ -27,7 +27,8 @@ std::int64_t kept_bytes(const v1::Layout::Region& region) {
 
 v1::MemoryUse memory_use(const v1::Layout& layout) {
   v1::MemoryUse memory;
-  memory.set_protocol_bytes(layout.control_bytes() + 2 * size_bytes(layout.slot()));
+  memory.set_protocol_bytes(layout.control_bytes() + 2 * size_bytes(layout.slot()) +
+                            layout.relay_bytes());
   memory.set_staging_bytes(size_bytes(layout.staging()));
   memory.set_arena_bytes(size_bytes(layout.arena()));
   return memory;

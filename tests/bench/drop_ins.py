@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 import commd
-from commd._peers import Peers, members_of
+from commd._groups import members_of
+from commd._peers import Peers
 from commd.compat import beam, deep_ep, flashinfer_comm
 from commd.moe import LayerConfig, ParallelConfig, make_prepare_finalize
 from daemon import Daemon

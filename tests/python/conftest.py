@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from cluster import Cluster
 from daemon import Daemon
 from mps import Mps
 from scripted import Scripted
@@ -23,20 +24,29 @@ def has_gpu():
     return tool and subprocess.run([tool, "-L"], capture_output=True, check=False).returncode == 0
 
 
-@contextlib.contextmanager
-def start(kind):
+def stop_soundly(daemons):
+    print(*(daemon.log() for daemon in daemons), sep="\n")
+    for daemon in daemons:
+        assert daemon.stop() in (0, -signal.SIGKILL), "the daemon crashed"
+
+
+def require(kind):
     if kind != "host" and not has_gpu():
         pytest.skip("no GPU")
     if kind == "mps" and not Mps.available():
         pytest.skip("no MPS")
     if kind == "cuda" and Mps.inherited():
         pytest.skip("the environment turns MPS on")
+
+
+@contextlib.contextmanager
+def start(kind):
+    require(kind)
     with contextlib.ExitStack() as stack:
         mps = stack.enter_context(Mps()) if kind == "mps" else None
         daemon = stack.enter_context(Daemon("host" if kind == "host" else "cuda", mps))
         yield daemon
-        print(daemon.log())
-        assert daemon.stop() in (0, -signal.SIGKILL), "the daemon crashed"
+        stop_soundly([daemon])
 
 
 @pytest.fixture(params=["host", "cuda", "mps"])
@@ -64,6 +74,30 @@ def fast_node(request):
 def host():
     with start("host") as daemon:
         yield daemon
+
+
+@pytest.fixture
+def make_cluster():
+    """Starts `count` daemons of a kind, and gives a way to start scripted workers on them."""
+
+    def make(kind, count, config=""):
+        require(kind)
+        mps = stack.enter_context(Mps()) if kind == "mps" else None
+        cluster = stack.enter_context(
+            Cluster("host" if kind == "host" else "cuda", count, mps, config)
+        )
+        stack.callback(stop_soundly, cluster.nodes)
+
+        def spawn_on(node):
+            worker = Scripted(cluster.nodes[node])
+            stack.callback(worker.kill)
+            return worker
+
+        cluster.spawn = spawn_on
+        return cluster
+
+    with contextlib.ExitStack() as stack:
+        yield make
 
 
 @pytest.fixture(params=["inline", "daemon"])

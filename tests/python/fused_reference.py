@@ -4,13 +4,9 @@ import dataclasses
 
 import commd
 from moe_reference import as_bytes, assert_same
-from worker import EPS, assert_identical, torch
+from worker import EPS, assert_identical, rank_order_sum, torch
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-
-
-def rank_order_sum(terms):
-    return sum((term.float() for term in terms[1:]), terms[0].float()).to(terms[0].dtype)
 
 
 def times(tensor, scale):
@@ -145,7 +141,7 @@ class Trial:
         self.counts = [cycle[rank % len(cycle)] for rank in range(worker.world_size)]
         inputs = [self.draw_input(count) for count in self.counts]
         terms = [finalize(x) if call.experts else x for x in inputs]
-        self.total = torch.cat(terms) if self.gathers else rank_order_sum(terms)
+        self.total = torch.cat(terms) if self.gathers else worker.total(terms)
         self.residual = self.draw(*self.total.shape) if call.residual else None
         self.weights = [self.draw_weights(call.weights, call.hidden) for _ in range(2)]
         self.x = self.placed(inputs[worker.rank])

@@ -161,13 +161,15 @@ class Traffic:
     def check_combine(self, combined, handle, weights=None, biases=(), alignment=1):
         x = self.all_x[self.rank].float()
         terms = [[bias[token].float().cpu() for bias in biases] for token in range(len(x))]
-        for rank in range(self.ranks):
+        for island in self.worker.islands():
             shares = [{} for _ in x]
-            for row, (source, token, choices) in self.rows(rank, handle, alignment).items():
-                if source == self.rank:
-                    result = (x[token] * self.factor(rank, row)).to(self.dtype).float()
-                    for k in choices[: 1 if weights is None else None]:
-                        shares[token][k] = result * (1 if weights is None else weights[token, k])
+            for rank in island:
+                for row, (source, token, choices) in self.rows(rank, handle, alignment).items():
+                    if source == self.rank:
+                        result = (x[token] * self.factor(rank, row)).to(self.dtype).float()
+                        for k in choices[: 1 if weights is None else None]:
+                            weight = 1 if weights is None else weights[token, k]
+                            shares[token][k] = result * weight
             for token, share in enumerate(shares):
                 if share:
                     terms[token].append(

@@ -74,7 +74,7 @@ def test_each_kind_of_failure_has_its_exit_code(host):
 def test_each_command_has_an_example_that_parses(tmp_path):
     overview = commctl("--help").stdout
     commands = re.findall(r"^  ([a-z]+)  ", overview.partition("Subcommands:")[2], re.MULTILINE)
-    assert len(commands) == 16
+    assert len(commands) == 19
     for command in commands:
         example = re.search(r"Example: commctl (.*)", commctl(command, "--help").stdout)[1].split()
         assert example[0] == command

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from commd import Norm, Quantise
-from fused_reference import Fused, assert_is_quantised, rank_order_sum
+from fused_reference import Fused, assert_is_quantised
 from moe_reference import assert_same
 from worker import EPS, assert_identical, run_workers, torch
 
@@ -173,7 +173,7 @@ def gathers_and_scatters(w):
                 random = torch.Generator().manual_seed(next(w.seeds))
                 terms = torch.randn(w.world_size, sum(counts), hidden, generator=random).to(dtype)
                 own = slice(sum(counts[: w.rank]), sum(counts[: w.rank + 1]))
-                total, x = rank_order_sum(terms), terms[w.rank].to(w.device, copy=True)
+                total, x = w.total(terms), terms[w.rank].to(w.device, copy=True)
 
                 part = tp.reduce_scatter(x, given, sm_budget=sms)
                 assert_identical(part, total[own])
@@ -215,7 +215,7 @@ def graphs_replay_on_new_data(w):
             expected, summed = trial.run()
             assert_same(out.codes, expected.codes.cpu())
             assert_same(out.scales, expected.scales.cpu())
-            assert_identical(part, rank_order_sum([summed.cpu()] * w.world_size)[: len(part)])
+            assert_identical(part, w.total([summed.cpu()] * w.world_size)[: len(part)])
 
 
 EVERYTHING = [

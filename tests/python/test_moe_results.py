@@ -252,22 +252,24 @@ def graphs_follow_new_routing(worker):
                 traffic.check_combine(combined, got.handle, traffic.weights.cpu())
 
 
+EVERYTHING = [
+    every_layout_and_routing,
+    any_shape,
+    calls_larger_than_the_ring,
+    weights_and_biases,
+    wire_formats,
+    a_nan_is_not_quantised_away,
+    opaque_payloads_pass_through,
+    counts_and_exact_sizes,
+    placement_tables,
+    handles_are_reused_and_hooks_overlap,
+    a_hook_orders_its_stream_though_another_ran_it,
+    graphs_follow_new_routing,
+]
+
+
 def test_three_ranks(node, launch):
-    scenarios = [
-        every_layout_and_routing,
-        any_shape,
-        calls_larger_than_the_ring,
-        weights_and_biases,
-        wire_formats,
-        a_nan_is_not_quantised_away,
-        opaque_payloads_pass_through,
-        counts_and_exact_sizes,
-        placement_tables,
-        handles_are_reused_and_hooks_overlap,
-        a_hook_orders_its_stream_though_another_ran_it,
-        graphs_follow_new_routing,
-    ]
-    run_workers(node, launch, 3, scenarios)
+    run_workers(node, launch, 3, EVERYTHING)
 
 
 @pytest.mark.parametrize(

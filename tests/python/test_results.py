@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from worker import EPS, assert_identical, run_workers, torch
+from worker import EPS, SPREAD, assert_identical, run_workers, torch
 
 
 def any_dtype_and_shape(w):
@@ -49,6 +49,8 @@ def options_do_not_change_the_bits(w):
             {"pdl": True},
         ]:
             assert_identical(case.run(tp, **options)[0], expected)
+    if w.relayed:
+        return
     with w.join(launch="inline" if w.launch == "daemon" else "daemon") as other:
         assert_identical(case.run(other)[0], expected)
 
@@ -225,6 +227,7 @@ def test_thousands_of_streamed_calls_finish_however_the_ranks_are_skewed(node, l
     run_workers(node, launch, 4, [replays_of_streamed_calls_finish])
 
 
+@pytest.mark.skipif(SPREAD, reason="ranks have their own GPUs")
 def test_auto_picks_the_daemon_where_ranks_share_a_device(node):
     assert run_workers(node, "auto", 2, [report_launch]) == ["daemon", "daemon"]
 

@@ -13,6 +13,11 @@ from ranks import run_ranks
 torch = pytest.importorskip("torch")
 
 EPS = 1e-5
+SPREAD = "COMMD_TESTS_SPREAD_RANKS" in os.environ and torch.cuda.device_count() > 1
+
+
+def rank_order_sum(terms):
+    return sum((term.float() for term in terms[1:]), terms[0].float()).to(terms[0].dtype)
 
 
 class Worker:
@@ -22,22 +27,32 @@ class Worker:
         self.client = commd.connect()
         self.on_gpu = self.client.backend == "cuda"
         self.device = "cuda" if self.on_gpu else "cpu"
+        if self.on_gpu and SPREAD:
+            torch.cuda.set_device(rank % torch.cuda.device_count())
         self.seeds = itertools.count()
+        self.place = {"rank": rank, "world_size": world_size}
+        self.relayed, self.lanes = False, 1
 
     def join(self, name="tp", **options):
         spec = {"max_tokens": 16, "hidden": 1024, "launch": self.launch, "timeout": 60} | options
-        return self.client.all_reduce_buffer(
-            name, rank=self.rank, world_size=self.world_size, **spec
-        )
+        return self.client.all_reduce_buffer(name, **self.place, **spec)
 
     def join_moe(self, name="ep", **options):
         spec = {"max_tokens": 16, "hidden": 256, "num_experts": 10, "top_k": 3}
         spec |= {"arena_bytes": 16 << 20, "launch": self.launch, "timeout": 60} | options
-        return self.client.moe_buffer(name, rank=self.rank, world_size=self.world_size, **spec)
+        return self.client.moe_buffer(name, **self.place, **spec)
 
     def case(self, *shape, dtype=torch.bfloat16):
         """Ranks that ask in the same order get the same case."""
         return Case(self, shape, dtype, next(self.seeds))
+
+    def islands(self):
+        """The runs of ranks whose part of a sum is rounded before it is added to the others."""
+        return [range(first, first + self.lanes) for first in range(0, self.world_size, self.lanes)]
+
+    def total(self, terms):
+        """NCCL has no order of its own for two islands, but it has for more."""
+        return rank_order_sum([rank_order_sum([terms[r] for r in i]) for i in self.islands()])
 
     def sync(self):
         if self.on_gpu:
@@ -61,7 +76,7 @@ class Case:
         generator = torch.Generator().manual_seed(seed)
         draws = torch.randn(worker.world_size + 1, *shape, generator=generator).to(dtype)
         weight = torch.randn(shape[-1], generator=generator).to(dtype)
-        self.total = sum(draws[1:-1].float(), draws[0].float()).to(dtype)
+        self.total = worker.total(draws)
         self.hidden = (self.total.float() + draws[-1].float()).to(dtype)
         self.x, self.residual, self.weight = (
             t.to(worker.device) for t in (draws[worker.rank], draws[-1], weight)
@@ -90,7 +105,8 @@ def assert_identical(actual, expected):
     assert ((actual.signbit() == expected.signbit()) | expected.isnan()).all()
 
 
-def _main(rank, scenarios, world_size, launch, barrier, args):
+def _main(rank, scenarios, world_size, launch, barrier, sockets, args):
+    os.environ["COMMD_SOCKET"] = str(sockets[rank * len(sockets) // world_size])
     worker = Worker(rank, world_size, launch, barrier)
     return [scenario(worker, *args) for scenario in scenarios][-1]
 
@@ -117,5 +133,6 @@ def run_group(node, world_size, scenarios, *args, launch="inline", **env):
 def run_workers(node, launch, world_size, scenarios, *args, may_die=()):
     """Runs each scenario on every rank. They share processes because starting those is slow."""
     barrier = multiprocessing.get_context("spawn").Barrier(world_size)
-    shared = (scenarios, world_size, launch, barrier, args)
-    return run_ranks(_main, world_size, *shared, env=node.env, mps=node.mps, may_die=may_die)
+    shared = (scenarios, world_size, launch, barrier, node.sockets, args)
+    limits = {"mps": node.mps, "may_die": may_die, "timeout": 120 * len(node.sockets)}
+    return run_ranks(_main, world_size, *shared, env=node.env, **limits)

@@ -45,6 +45,7 @@ class Daemon:
         self.config = config
         self.folder = tempfile.TemporaryDirectory(prefix="commd")
         self.socket = Path(self.folder.name) / "commd.sock"
+        self.sockets = [self.socket]
         self.log_path = self.socket.with_name("log")
         self.env = {"COMMD_SOCKET": str(self.socket)} | (mps.env if mps else {})
 

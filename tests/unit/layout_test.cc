@@ -13,14 +13,14 @@ namespace {
 using ::testing::ElementsAre;
 
 /// Clients and daemons of different ages share these. A change needs a new layout version.
-TEST(LayoutVersion3, StaysAsItIs) {
+TEST(LayoutVersion4, StaysAsItIs) {
   EXPECT_THAT((std::array{sizeof(RankStatus), sizeof(Fault), sizeof(StatusPage), sizeof(Mailbox),
                           sizeof(Gate), sizeof(Stakes)}),
-              ElementsAre(128, 56, 3968, 384, 1664, 40));
+              ElementsAre(128, 56, 4352, 384, 1664, 40));
   EXPECT_THAT((std::array{offsetof(SharedPage, started), offsetof(SharedPage, change),
                           offsetof(SharedPage, announced), offsetof(SharedPage, stakes),
                           offsetof(SharedPage, mailboxes), offsetof(SharedPage, gates)}),
-              ElementsAre(3968, 4032, 4048, 4056, 4736, 10880));
+              ElementsAre(4352, 4416, 4432, 4440, 5120, 11264));
   EXPECT_THAT((std::array{offsetof(Slot, barrier), offsetof(Slot, headers), offsetof(Slot, steps),
                           offsetof(Slot, partials), offsetof(Slot, claims)}),
               ElementsAre(1664, 2048, 2304, 35072, 166144));

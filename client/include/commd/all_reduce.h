@@ -25,6 +25,12 @@ struct AllReduceSpec {
   /// Algorithm::kAuto is one-shot up to this size of input. The default follows from the bytes that
   /// each algorithm sends; `commctl bench --cutoff` measures it.
   std::optional<std::int64_t> one_shot_max_bytes{};
+  /// The ranks lie on this many daemons, in equal runs. It needs JoinOptions::join_token.
+  int nodes = 1;
+  /// If not, NCCL carries the traffic within a node too. That is so anyway if the GPUs have none.
+  bool peer_access = true;
+  /// Under daemon launch, two-shot sends its sums by NVLink multicast, if a check allows that.
+  bool multicast = false;
 };
 
 /// All ranks must pass the same `algorithm` and `sm_budget`.

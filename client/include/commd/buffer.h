@@ -64,6 +64,8 @@ struct JoinOptions {
   /// For an elastic buffer: the ranks with which it starts, if no group has it yet; by default all.
   /// Any other waits for MoeBuffer::change_members().
   std::vector<int> first_ranks{};
+  /// For a buffer that spans nodes: from Client::make_join_token(), the same on every rank.
+  std::string join_token{};
 };
 
 /// One rank's handle on a buffer. Every rank makes the same calls in the same order. On a GPU a
@@ -108,8 +110,9 @@ class COMMD_API Buffer {
   /// Every rank calls it. If there is no memory, it throws and the buffer stays suspended.
   void resume();
   /// Every surviving rank calls it. Waits for workers to join in place of those that have gone,
-  /// then clears the fault. Each rank's next call pairs with every other's.
-  void reset();
+  /// then clears the fault. Each rank's next call pairs with every other's. Across nodes, every
+  /// rank gives the same fresh join token.
+  void reset(const std::string& join_token = {});
 
   /// Waits for this process's GPU work, then leaves. Graphs that hold the buffer's operations must
   /// not be replayed afterwards. The destructor does the same.

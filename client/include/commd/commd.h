@@ -40,6 +40,11 @@ class COMMD_API Client {
   [[nodiscard]] MoeBuffer moe_buffer(const std::string& name, const MoeSpec& spec,
                                      const JoinOptions& options) const;
 
+  /// For a buffer that spans `nodes`, from the client of rank 0. It serves one join or reset.
+  [[nodiscard]] std::string make_join_token(int nodes) const;
+  /// Tells the daemon that is running now from any other.
+  [[nodiscard]] std::uint64_t daemon_id() const;
+
   /// True if the buffer existed. One in use is refused, unless `force` fails its workers.
   bool destroy(const std::string& name, bool force = false) const;
 

@@ -30,6 +30,9 @@ struct MoeSpec {
   bool mask_lost = false;
   /// Lets view_peer() work under daemon launch. Workers must then see each other's GPUs.
   bool shared_arenas = false;
+  // As in AllReduceSpec.
+  int nodes = 1;
+  bool peer_access = true;
 };
 
 /// Ranks may see a change at different moments, though their operations all take it up at one.

@@ -1,65 +1,16 @@
 """From an engine's process group to buffers that all of its ranks join."""
 
-import functools
 import itertools
 import os
-import sys
 import uuid
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from commd._frameworks import FrameworkName
+from commd._groups import Members
 from commd.client import Client, connect
-from commd.errors import Error, InvalidArgumentError, UnavailableError
+from commd.errors import Error, UnavailableError
 
 _MAX_RANKS = 16
-
-
-class Members(NamedTuple):
-    rank: int
-    world_size: int
-    gather: Callable[[Any], list[Any]]
-    framework: FrameworkName | None
-
-
-ALONE = Members(0, 1, lambda value: [value], None)
-
-
-def members_of(group: Any) -> Members:
-    """Takes a PyTorch, Paddle or MPI group, or None for the default one. It sends nothing."""
-    if hasattr(group, "Get_rank"):
-        return Members(group.Get_rank(), group.Get_size(), group.allgather, None)
-    names: tuple[FrameworkName, ...] = ("torch", "paddle")
-    for name in names:
-        library = sys.modules.get(f"{name}.distributed")
-        if library is None:
-            continue
-        if group is None:
-            if not library.is_initialized():
-                continue
-        elif not any(kind.__module__.startswith(f"{name}.") for kind in type(group).__mro__):
-            continue
-        if name == "torch" and group is not None:
-            rank, size = group.rank(), group.size()  # It need not be registered.
-        else:
-            rank, size = library.get_rank(group), library.get_world_size(group)
-        if rank < 0:
-            raise InvalidArgumentError("this process is not in the group")
-        return Members(rank, size, functools.partial(_gather, library, group, size, name), name)
-    if group is None:
-        raise InvalidArgumentError("group is None, and there is no default process group")
-    raise InvalidArgumentError(
-        f"group is a {type(group).__name__}, not a PyTorch, Paddle or MPI group"
-    )
-
-
-def _gather(library: Any, group: Any, size: int, name: str, value: Any) -> list[Any]:
-    if size == 1:
-        return [value]
-    values = [None] * size if name == "torch" else []
-    library.all_gather_object(values, value, group=group)
-    return values
 
 
 class Peers:

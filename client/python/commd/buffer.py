@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
-from commd import _arguments, _frameworks, _native
+from commd import _arguments, _frameworks, _native, _nodes
 from commd._arguments import Launch, optional_integer
 from commd._frameworks import FrameworkName
 from commd.errors import InvalidArgumentError
@@ -37,13 +37,15 @@ class Buffer:
     outputs with NaN and zero counts, and every call raises until `reset`.
     """
 
-    def __init__(self, native: _native.Buffer, name: str, rank: int, world_size: int) -> None:
+    def __init__(
+        self, native: _native.Buffer, name: str, place: _nodes.Place, client: _native.Client
+    ) -> None:
         self.name = name
-        self.rank = rank
-        self.world_size = world_size
+        self.rank, self.world_size, self.nodes, _ = place
         self.launch: Launch = _arguments.LAUNCHES[native.launch]
         self.device: int | None = native.device if native.device >= 0 else None
         self._native = native
+        self._client = client
         # Also runs at exit, so that peers do not take the end of a script for a crash.
         weakref.finalize(self, native.close)
 
@@ -107,13 +109,18 @@ class Buffer:
         """
         self._native.resume()
 
-    def reset(self) -> None:
+    def reset(self, *, group: object = None, join_token: str | None = None) -> None:
         """Clears a fault. Every surviving rank calls it, and their graphs stay valid.
 
         Waits for workers to join in place of those that have gone. Each rank's next call then pairs
-        with every other's.
+        with every other's. Across nodes it needs a fresh `join_token`, or a `group` to pass one
+        through, with which the new workers join.
         """
-        self._native.reset()
+        if group is not None and join_token is not None:
+            raise InvalidArgumentError("give group or join_token, but not both")
+        if group is not None:
+            join_token = _nodes.place_in(self._client, group).join_token
+        self._native.reset(_arguments.text("join_token", join_token or ""))
 
     def close(self) -> None:
         """Waits for this process's GPU work, then leaves. Do not replay its graphs afterwards."""

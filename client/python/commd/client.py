@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from commd import _arguments, _native
+from commd import _arguments, _native, _nodes
 from commd._arguments import Backend, Launch, OnFault, Role, choice, integer, optional_integer, real
 from commd.all_reduce import AllReduceBuffer
 from commd.errors import InvalidArgumentError
@@ -11,11 +11,9 @@ from commd.moe_buffer import MoeBuffer
 
 
 def _sizes(
-    rank: int, world_size: int, max_tokens: int, hidden: int, dtype: object, arena_bytes: int | None
-) -> tuple[int, int, int, int, int, int | None]:
+    max_tokens: int, hidden: int, dtype: object, arena_bytes: int | None
+) -> tuple[int, int, int, int | None]:
     return (
-        integer("rank", rank, 32),
-        integer("world_size", world_size, 32),
         integer("max_tokens", max_tokens),
         integer("hidden", hidden),
         _arguments.dtype_index(dtype),
@@ -54,14 +52,19 @@ class Client:
         self,
         name: str,
         *,
-        rank: int,
-        world_size: int,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: object = None,
         max_tokens: int,
         hidden: int,
         dtype: object = "bfloat16",
         arena_bytes: int | None = None,
         one_shot_max_bytes: int | None = None,
         any_dtype: bool = False,
+        multicast: bool = False,
+        nodes: int = 1,
+        join_token: str | None = None,
+        peer_access: bool = True,
         allowed_uids: Iterable[int] = (),
         device: int | None = None,
         launch: Launch | None = None,
@@ -75,26 +78,35 @@ class Client:
         `max_tokens` and `hidden` size the memory; calls may exceed the one and differ in the other.
         With `any_dtype`, they may differ in `dtype` too.
         Inputs of up to `one_shot_max_bytes` go one-shot; `commctl bench --cutoff` measures it.
+        With `multicast`, daemon launch sends two-shot's sums by NVLink multicast if it can.
         `device` is a CUDA ordinal, by default the current one. The last four default to
         COMMD_LAUNCH, COMMD_TIMEOUT, COMMD_JOIN_TIMEOUT and COMMD_ON_FAULT, or else to "auto",
         600 seconds twice, and "raise".
+
+        A PyTorch, Paddle or MPI `group` stands for `rank` and `world_size`, and may span nodes.
+        Without one, a buffer that does needs `nodes` and a `join_token`. Without `peer_access`,
+        NCCL carries the traffic within a node too.
         """
+        place = _nodes.place_of(self._native, group, rank, world_size, nodes, join_token)
         joining = _native.Joining(
-            *_sizes(rank, world_size, max_tokens, hidden, dtype, arena_bytes),
+            *place,
+            *_sizes(max_tokens, hidden, dtype, arena_bytes),
             *_options(allowed_uids, device, launch, timeout, join_timeout, on_fault),
+            bool(peer_access),
         )
         cutoff = optional_integer("one_shot_max_bytes", one_shot_max_bytes)
         native = self._native.all_reduce_buffer(
-            _arguments.text("name", name), joining, cutoff, bool(any_dtype)
+            _arguments.text("name", name), joining, cutoff, bool(any_dtype), bool(multicast)
         )
-        return AllReduceBuffer(native, name, rank, world_size)
+        return AllReduceBuffer(native, name, place, self._native)
 
     def moe_buffer(
         self,
         name: str,
         *,
-        rank: int,
-        world_size: int,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: object = None,
         max_tokens: int,
         hidden: int,
         num_experts: int,
@@ -106,6 +118,9 @@ class Client:
         mask_lost: bool = False,
         shared_arenas: bool = False,
         arena_bytes: int | None = None,
+        nodes: int = 1,
+        join_token: str | None = None,
+        peer_access: bool = True,
         allowed_uids: Iterable[int] = (),
         device: int | None = None,
         launch: Launch | None = None,
@@ -128,9 +143,12 @@ class Client:
         )
         if first_ranks is not None and not founders:
             raise InvalidArgumentError("first_ranks is empty")
+        place = _nodes.place_of(self._native, group, rank, world_size, nodes, join_token)
         joining = _native.Joining(
-            *_sizes(rank, world_size, max_tokens, hidden, dtype, arena_bytes),
+            *place,
+            *_sizes(max_tokens, hidden, dtype, arena_bytes),
             *_options(allowed_uids, device, launch, timeout, join_timeout, on_fault),
+            bool(peer_access),
         )
         native = self._native.moe_buffer(
             _arguments.text("name", name),
@@ -143,7 +161,11 @@ class Client:
             bool(shared_arenas),
             founders,
         )
-        return MoeBuffer(native, name, rank, world_size)
+        return MoeBuffer(native, name, place, self._native)
+
+    def make_join_token(self, nodes: int) -> str:
+        """For a buffer that spans `nodes`, from the client of rank 0. It serves one try."""
+        return self._native.make_join_token(integer("nodes", nodes, 32))
 
     def destroy(self, name: str, *, force: bool = False) -> bool:
         """True if the buffer existed. One in use is refused, unless `force` fails its workers."""

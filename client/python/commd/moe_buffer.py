@@ -16,6 +16,7 @@ from commd._moe_arguments import (
     settle,
 )
 from commd._native import MoeOptions
+from commd._nodes import Place
 from commd._outputs import Inputs, make_outputs, reuse_outputs
 from commd.balanced import ExpertWeights
 from commd.buffer import operation
@@ -34,8 +35,8 @@ class MoeBuffer(ElasticBuffer):
     The buffer's next operation calls a hook that is still due.
     """
 
-    def __init__(self, native: Any, name: str, rank: int, world_size: int) -> None:
-        super().__init__(native, name, rank, world_size)
+    def __init__(self, native: Any, name: str, place: Place, client: _native.Client) -> None:
+        super().__init__(native, name, place, client)
         # Keeps these in step with the native buffer's own record of which hook is due.
         self._lock = threading.RLock()
         self._calls = 0

@@ -78,7 +78,8 @@ def make_namespace(kubectl, name, level):
 def test_the_api_server_admits_each_overlay_and_its_pod(kubectl, overlay):
     namespace = "commd" if overlay == "node" else overlay
     if overlay != "node":
-        make_namespace(kubectl, overlay, "privileged" if overlay == "node-engine" else "restricted")
+        needs_more = overlay in ("node-engine", "rdma")
+        make_namespace(kubectl, overlay, "privileged" if needs_more else "restricted")
     folder = ROOT / "deploy/kubernetes" / overlay
     kubectl("apply", "--validate=strict", "--namespace", namespace, "-k", folder)
     objects = render(overlay)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from commd import _frameworks
-from commd._peers import Peers, members_of
+from commd._groups import members_of
+from commd._peers import Peers
 from commd.compat import _reducer
 from commd.compat._reducer import Reducer
 from commd.compat._takeover import FLASHINFER, fallback_for, owner_of_foreign

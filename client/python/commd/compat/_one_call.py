@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from commd import _frameworks
-from commd._peers import members_of
+from commd._groups import members_of
 from commd.compat import _trtllm
 from commd.compat._custom_ops import constant, custom_op, register_if_torch_is_loaded
 from commd.errors import ConflictError, InvalidArgumentError

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from commd import _frameworks
-from commd._peers import Peers, members_of
+from commd._groups import members_of
+from commd._peers import Peers
 from commd.compat._fusion import fuse, fuse_experts, split_factor
 from commd.compat._reducer import Reducer, buffer_of
 from commd.compat._takeover import FLASHINFER, fallback_for, owner_of_foreign

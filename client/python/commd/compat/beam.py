@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from commd._peers import Peers, members_of
+from commd._groups import members_of
+from commd._peers import Peers
 from commd.compat._custom_ops import custom_op
 from commd.compat._reducer import Reducer, buffer_of
 from commd.compat._takeover import BEAM, fallback_for, owner_of_foreign

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from commd import _arguments, _frameworks
-from commd._peers import Peers, members_of
+from commd._groups import members_of
+from commd._peers import Peers
 from commd.compat._reducer import Reducer, all_reduce, as_rows, is_dense, row_values
 from commd.compat._takeover import VLLM, fallback_for
 from commd.errors import AbortedError

@@ -7,7 +7,8 @@ from typing import Any
 from commd import _frameworks
 from commd._arguments import Quantisation, choice, integer
 from commd._frameworks import FrameworkName
-from commd._peers import ALONE, Members, Peers, engine_options, members_of
+from commd._groups import ALONE, Members, members_of
+from commd._peers import Peers, engine_options
 from commd.balanced import ExpertWeights
 from commd.client import connect
 from commd.dispatched import Handle, Plan

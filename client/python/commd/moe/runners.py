@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from commd._arguments import ROLES, Quantisation, Role, choice
-from commd._peers import ALONE, Peers, members_of
+from commd._groups import ALONE, members_of
+from commd._peers import Peers
 from commd.dispatched import Dispatched
 from commd.errors import ConflictError, InvalidArgumentError
 from commd.moe.configs import LayerConfig

@@ -4,7 +4,10 @@
 
 namespace commd {
 
-inline constexpr int kMaxRanks = 16;
+inline constexpr int kMaxRanks = 16;   ///< On a node.
+inline constexpr int kMaxWorld = 512;  ///< Over all nodes.
+/// Nodes, or ranks if their GPUs have no peer access.
+inline constexpr int kMaxIslands = 64;
 inline constexpr std::int64_t kMaxHidden = 32768;
 inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;
 
@@ -15,6 +18,7 @@ inline constexpr int kMaxExperts = 2048;
 inline constexpr int kMaxTopK = 32;
 inline constexpr int kMaxMoeTokens = 65536;           ///< On each rank.
 inline constexpr std::int64_t kMaxChoices = 1 << 20;  ///< Tokens times top-k, on each rank.
+inline constexpr std::int64_t kMaxWorldChoices = kMaxRanks * kMaxChoices;
 inline constexpr int kMaxExtras = 4;
 inline constexpr int kMaxExpertSlots = 256;  ///< For the weights of borrowed experts.
 

@@ -4,7 +4,8 @@ import math
 from typing import Any, ClassVar
 
 from commd._frameworks import FrameworkName
-from commd._peers import Peers, members_of
+from commd._groups import members_of
+from commd._peers import Peers
 from commd.compat._takeover import DEEP_EP, fallback_for, replaced
 from commd.compat.deep_ep._channels import Channels
 from commd.compat.deep_ep._config import Config, low_latency_size_hint

@@ -1,0 +1,180 @@
+#include "daemon/span/network.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/core/fail.h"
+#include "kernels/core/text.h"
+
+namespace commd::daemon {
+namespace {
+
+constexpr std::chrono::seconds kConnecting{60};
+
+/// What a node says in the first round.
+struct Hello {
+  std::array<char, 256> terms;
+  std::array<nccl::UniqueId, kMaxRanks> rails;  ///< Only the first node's count.
+
+  [[nodiscard]] std::string read_terms() const {
+    return plain({terms.data(), strnlen(terms.data(), terms.size())});
+  }
+};
+
+}  // namespace
+
+Network::Network(const Site& site, std::int64_t most_bytes)
+    : site_(site),
+      control_queue_(site.platform, site.devices.front(), true),
+      most_bytes_(round_up<std::int64_t>(std::max<std::int64_t>(most_bytes, sizeof(Hello)), 256)),
+      words_(site, (1 + site.nodes) * most_bytes_) {
+  for (const int device : site.devices) queues_.emplace_back(site.platform, device, false);
+}
+
+Network::~Network() {
+  // A kernel ends when its bytes are queued, so the last may not have left yet.
+  if (site_.nodes > 1) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  abort();
+  witness_.reset();
+  aborts_.clear();
+}
+
+void Network::abort() {
+  rails_.push_back(std::move(control_));
+  std::ranges::move(abort_all(std::exchange(rails_, {})), std::back_inserter(aborts_));
+}
+
+void Network::await(const std::function<bool()>& done) const {
+  const Clock::time_point since = Clock::now();
+  try {
+    for (; !done(); relax(site_.platform, since)) {
+      if (Clock::now() >= deadline_) throw Cut("NCCL did not finish in time", deadline_);
+    }
+  } catch (const Error& error) {
+    throw Cut(error.what(), deadline_);
+  }
+}
+
+void Network::link(const std::string& terms, Clock::time_point deadline,
+                   const std::function<void()>& go_on) {
+  deadline_ = deadline;
+  if (site_.nodes > 1) {
+    witness_.emplace(site_);
+    control_queue_.select();
+    control_ = std::make_unique<nccl::Communicator>(site_.nccl, id_of(site_.token, 0), site_.nodes,
+                                                    site_.node, control_queue_.stream());
+    for (bool linked = false; !linked; std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
+      go_on();
+      try {
+        linked = witness_->greet() && control_->is_ready();
+      } catch (const Error& error) {
+        throw Cut(error.what(), Clock::now());
+      }
+      if (witness_->has_verdict() || (!linked && Clock::now() >= deadline))
+        throw Cut("the nodes did not link up in time", Clock::now());
+    }
+  }
+  // All are there now, so one whose own deadline is near must not let the others down.
+  deadline_ = Clock::now() + std::max<Clock::duration>(site_.patience, kConnecting);
+  link_rails(terms);
+}
+
+void Network::link_rails(const std::string& terms) {
+  const relay::Topology& topology = site_.topology;
+  const Rendezvous rendezvous(site_.nccl, site_.node == 0 ? topology.lanes : 0);
+  Hello own{};
+  terms.copy(own.terms.data(), own.terms.size());
+  std::ranges::copy(rendezvous.ids(), own.rails.begin());
+  std::vector<Hello> hellos(site_.nodes);
+  start_round(std::as_bytes(std::span(&own, 1)));
+  const std::span<const std::byte> heard = listen();
+  std::memcpy(hellos.data(), heard.data(), heard.size());
+  for (int node = 1; node < site_.nodes; ++node) {
+    if (hellos[node].terms == hellos[0].terms) continue;
+    fail(ErrorCode::kMismatch, "node 0 has {}, but node {} has {}", hellos[0].read_terms(), node,
+         hellos[node].read_terms());
+  }
+
+  for (int local = 0; local < site_.ranks(); ++local) {
+    const int rank = site_.first_rank() + local;
+    queues_[local].select();
+    rails_.push_back(std::make_unique<nccl::Communicator>(
+        site_.nccl, hellos[0].rails.at(topology.lane_of(rank)), topology.islands,
+        topology.island_of(rank), queues_[local].stream()));
+  }
+  await([&] { return are_rails_ready(); });
+  // The first node's ports must stay open until all have connected.
+  start_round(std::as_bytes(std::span(&site_.node, 1)));
+  listen();
+}
+
+void Network::speak(std::span<const std::byte> own) {
+  deadline_ = Clock::now() + site_.patience;
+  start_round(own);
+}
+
+void Network::start_round(std::span<const std::byte> own) {
+  spoken_ = own;
+  if (site_.nodes == 1) return;
+  std::ranges::copy(own, words_.host());
+  await([&] {
+    control_->all_gather(words_.device(), words_.device() + most_bytes_, std::ssize(own));
+    return true;
+  });
+}
+
+std::span<const std::byte> Network::listen() {
+  if (site_.nodes == 1) return spoken_;
+  // A failure also ends the kernel, so the last look is for that.
+  await([&] { return control_->is_ready() && control_queue_.is_idle() && control_->is_ready(); });
+  return {words_.host() + most_bytes_, site_.nodes * spoken_.size()};
+}
+
+bool Network::are_rails_ready() const {
+  return std::ranges::count_if(rails_, [](const auto& rail) { return rail->is_ready(); }) ==
+         std::ssize(rails_);
+}
+
+void Network::launch(const std::function<void(int, const nccl::Communicator&)>& calls,
+                     Clock::duration allowance) {
+  // NCCL connects to a peer when it first has something for it.
+  if (!std::exchange(has_launched_, true)) allowance += kConnecting;
+  deadline_ = Clock::now() + site_.patience + allowance;
+  // The ends of one communicator must be in one group. Those of several must not, or aborting one
+  // could free what the group's job still uses.
+  const int ends = site_.ranks() / site_.topology.lanes;
+  await([&] {
+    for (int first = 0; first < site_.ranks(); first += ends) {
+      site_.nccl.group([&] {
+        for (int local = first; local < first + ends; ++local) calls(local, *rails_[local]);
+      });
+    }
+    return true;
+  });
+  await([&] { return are_rails_ready(); });
+}
+
+void Network::await_rails() {
+  await([&] {
+    return are_rails_ready() && std::ranges::all_of(queues_, &Queue::is_idle) && are_rails_ready();
+  });
+}
+
+void Network::await_queues() const {
+  const Clock::time_point since = Clock::now();
+  for (const Queue& queue : queues_) {
+    while (!queue.is_idle()) relax(site_.platform, since);
+  }
+}
+
+void Network::inquire(const std::optional<Error>& known, const Cut& cut,
+                      const std::function<void(const Error&)>& found) {
+  abort();
+  const Error guess(cut.code(), fmt::format("{}, though no daemon has gone; check the network, "
+                                            "then reset the buffer",
+                                            cut.what()));
+  if (!witness_) return found(known.value_or(guess));
+  witness_->inquire(known, guess, cut.deadline, found);
+}
+
+}  // namespace commd::daemon

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+
+#include "daemon/span/witness.h"
+
+namespace commd::daemon {
+
+/// A step between the nodes has failed, and it is not known whose fault that is.
+class Cut : public Error {
+ public:
+  Cut(const std::string& message, Clock::time_point deadline)
+      : Error(ErrorCode::kUnavailable, message), deadline(deadline) {}
+
+  Clock::time_point deadline;  ///< By which every sound node will have noticed.
+};
+
+/// A span's communicators: one between the daemons, and a rail for each lane between the islands.
+/// Every wait has a deadline, and throws Cut.
+class Network {
+ public:
+  /// `most_bytes` is the most that a node says in a round.
+  Network(const Site& site, std::int64_t most_bytes);
+  ~Network();
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+
+  /// Throws kMismatch unless all nodes have the same `terms`. `go_on` may throw to give up.
+  void link(const std::string& terms, Clock::time_point deadline,
+            const std::function<void()>& go_on);
+
+  /// A round, in two steps, of which the second returns what every node said, in order. All must
+  /// say as much, and `own` must last until then.
+  void speak(std::span<const std::byte> own);
+  std::span<const std::byte> listen();
+
+  /// Starts `calls(local rank, rail)` for all ranks, and returns when they are launched. They may
+  /// take `allowance` more than other steps.
+  void launch(const std::function<void(int, const nccl::Communicator&)>& calls,
+              Clock::duration allowance);
+  void await_rails();
+  /// Waits for the local work on the ranks' queues, which needs no other node.
+  void await_queues() const;
+  [[nodiscard]] const Queue& queue(int rank) const { return queues_.at(rank); }
+
+  /// Cuts off all that runs, and then does Witness::inquire().
+  void inquire(const std::optional<Error>& known, const Cut& cut,
+               const std::function<void(const Error&)>& found);
+
+ private:
+  void await(const std::function<bool()>& done) const;
+  void start_round(std::span<const std::byte> own);
+  void link_rails(const std::string& terms);
+  [[nodiscard]] bool are_rails_ready() const;
+  void abort();
+
+  const Site& site_;
+  Queue control_queue_;
+  std::vector<Queue> queues_;
+  std::int64_t most_bytes_;
+  Pinned words_;  // This node's, and then every node's.
+  std::span<const std::byte> spoken_;
+  Clock::time_point deadline_;
+  bool has_launched_ = false;
+  std::optional<Witness> witness_;
+  std::unique_ptr<nccl::Communicator> control_;
+  std::vector<std::unique_ptr<nccl::Communicator>> rails_;  // Each rank's end.
+  std::vector<std::jthread> aborts_;
+};
+
+}  // namespace commd::daemon

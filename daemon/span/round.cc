@@ -1,0 +1,131 @@
+#include "daemon/span/round.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "kernels/core/fail.h"
+#include "kernels/core/fault_report.h"
+#include "kernels/core/text.h"
+
+namespace commd::daemon {
+
+Round::Round(const Site& site)
+    : site_(site),
+      claim_bytes_(offsetof(RankClaim, counts) + site.topology.islands * sizeof(RankClaim::Counts)),
+      own_(round_up<std::size_t>(sizeof(Standing) + site.ranks() * claim_bytes_ + sizeof number_,
+                                 kPacketBytes)),
+      standings_(site.nodes),
+      claims_(site.topology.world_size()) {}
+
+std::span<const std::byte> Round::say(const Standing& standing, std::span<const RankClaim> claims) {
+  std::memcpy(own_.data(), &standing, sizeof standing);
+  for (std::size_t at = sizeof standing; const RankClaim& claim : claims) {
+    std::memcpy(&own_.at(at), &claim, claim_bytes_);
+    at += claim_bytes_;
+  }
+  ++number_;
+  const std::uint64_t seal = seal_of(own_);
+  std::memcpy(&own_.at(own_.size() - sizeof seal), &seal, sizeof seal);
+  return own_;
+}
+
+/// It goes word by word, since a round of 64 nodes has some 300 KiB.
+std::uint64_t Round::seal_of(std::span<const std::byte> words) const {
+  std::uint64_t seal = number_;
+  for (std::size_t at = 0; at + sizeof seal < words.size(); at += sizeof seal) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, &words[at], sizeof word);
+    seal = std::rotl((seal ^ word) * 0x9E3779B97F4A7C15, 29);
+  }
+  return seal;
+}
+
+bool Round::hear(std::span<const std::byte> all) {
+  for (int node = 0; node < site_.nodes; ++node) {
+    const std::span words = all.subspan(node * own_.size(), own_.size());
+    const std::uint64_t seal = seal_of(words);
+    if (std::memcmp(words.last(sizeof seal).data(), &seal, sizeof seal) != 0) return false;
+    std::memcpy(&standings_[node], words.data(), sizeof(Standing));
+  }
+  if (!is_ready()) return true;
+  for (int rank = 0; RankClaim& claim : claims_) {
+    const int node = rank / site_.ranks();
+    std::memcpy(&claim,
+                &all[node * own_.size() + sizeof(Standing) + rank++ % site_.ranks() * claim_bytes_],
+                claim_bytes_);
+    const bool sound =
+        claim.first >= 0 && claim.tokens >= 0 &&
+        std::ranges::all_of(std::span(claim.counts).first(site_.topology.islands),
+                            [&](RankClaim::Counts counts) {
+                              return counts.own_tokens >= 0 && counts.own_tokens <= claim.tokens;
+                            });
+    if (!sound) fail(ErrorCode::kInternal, "node {} sent counts that cannot be", node);
+  }
+  return true;
+}
+
+std::optional<int> Round::find(Standing::State state) const {
+  const auto found = std::ranges::find(standings_, state, &Standing::state);
+  if (found == standings_.end()) return std::nullopt;
+  return found - standings_.begin();
+}
+
+bool Round::is_ready() const {
+  return std::ranges::count(standings_, Standing::kReady, &Standing::state) == site_.nodes;
+}
+
+std::uint64_t Round::agreed_turn() const {
+  const auto [least, most] = std::ranges::minmax(standings_, {}, &Standing::turn);
+  return least.turn == 0 ? 0 : most.turn;
+}
+
+std::string Round::describe_missing(Signature call, std::uint64_t operation) const {
+  constexpr int kMostNamed = 3;
+  std::string text;
+  int nodes = 0;
+  int ranks = 0;
+  for (int node = 0; node < site_.nodes; ++node) {
+    const Standing& standing = standings_[node];
+    const RankSet missing = first_ranks(site_.ranks()) & ~standing.posted;
+    RankSet rejected = 0;
+    for (int local = 0; local < site_.ranks(); ++local) {
+      if (static_cast<std::int8_t>(standing.rejections[local] - call.rejections()) > 0)
+        rejected |= only(local);
+    }
+    const auto name = [&](RankSet some) {
+      return fmt::format("{} on node {}", name_ranks(some, node * site_.ranks()), node);
+    };
+    if ((missing & rejected) != 0) {
+      fail(ErrorCode::kMismatch, "{} #{} failed: the call of {} was refused for bad arguments",
+           name_of(call.kind()), operation, name(missing & rejected));
+    }
+    if ((missing & standing.departed) != 0) {
+      fail(ErrorCode::kAborted, "{} #{} failed: {} closed the buffer", name_of(call.kind()),
+           operation, name(missing & standing.departed));
+    }
+    ranks += std::popcount(missing);
+    if (missing != 0 && ++nodes <= kMostNamed) text += (nodes > 1 ? " and " : "") + name(missing);
+  }
+  if (nodes == 0) return "";
+  if (nodes > kMostNamed) text += fmt::format(" and ranks on {} more", nodes - kMostNamed);
+  return fmt::format("{} {} still at #{}", text, ranks == 1 ? "is" : "are", operation - 1);
+}
+
+void Round::compare_calls(std::uint64_t operation) const {
+  const RankClaim& first = claims_.front();
+  for (int rank = 0; const RankClaim& claim : claims_) {
+    const std::string name = fmt::format("rank {} on node {}", rank, rank / site_.ranks());
+    ++rank;
+    if (!(claim.signature == first.signature)) {
+      fail(ErrorCode::kMismatch, "ranks disagree at #{}: {}", operation,
+           describe_mismatch(first.signature, claim.signature, "rank 0", name));
+    }
+    if (claim.widths == first.widths) continue;
+    fail(ErrorCode::kMismatch, "ranks disagree at #{}: rank 0 and {} {}", operation, name,
+         is_moe(first.signature.kind()) ? "dispatched scales or extras of different widths"
+                                        : "have buffers of different sizes");
+  }
+}
+
+}  // namespace commd::daemon

@@ -1,0 +1,67 @@
+// What the daemons of a span tell each other in a round, and what follows from it.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "daemon/span/trip.h"
+
+namespace commd::daemon {
+
+/// How one node stands towards the next operation.
+struct Standing {
+  enum State : std::uint32_t {  // NOLINT(performance-enum-size): it travels
+    kWaiting,
+    kReady,  ///< Its claims count.
+    kClosing,
+    kFailed,
+  };
+
+  State state;
+  RankSet posted;
+  RankSet departed;
+  std::uint32_t unused;
+  std::uint64_t turn;    ///< The time that it proposes for the operation, or 0.
+  std::uint64_t ballot;  ///< Stands for the change that it is ready for, or 0.
+  std::uint8_t rejections[kMaxRanks];
+};
+
+class Round {
+ public:
+  explicit Round(const Site& site);
+
+  [[nodiscard]] std::int64_t node_bytes() const { return std::ssize(own_); }
+  /// `claims` may be empty.
+  std::span<const std::byte> say(const Standing& standing, std::span<const RankClaim> claims);
+  /// False if a node's words are not whole, or not of this round. A kernel that is aborted may pass
+  /// on anything. Throws if a node has said what none could.
+  [[nodiscard]] bool hear(std::span<const std::byte> all);
+
+  [[nodiscard]] const std::vector<Standing>& standings() const { return standings_; }
+  [[nodiscard]] const std::vector<RankClaim>& claims() const { return claims_; }
+  /// The first in that state.
+  [[nodiscard]] std::optional<int> find(Standing::State state) const;
+  [[nodiscard]] bool is_ready() const;
+  /// 0 unless all nodes have proposed one.
+  [[nodiscard]] std::uint64_t agreed_turn() const;
+
+  /// For a round that is not ready, where this node's ranks wait in `call`. Throws if a rank that
+  /// is missing will never come, and otherwise says which are.
+  [[nodiscard]] std::string describe_missing(Signature call, std::uint64_t operation) const;
+  /// For one that is. Throws kMismatch unless all ranks have made the same call.
+  void compare_calls(std::uint64_t operation) const;
+
+ private:
+  [[nodiscard]] std::uint64_t seal_of(std::span<const std::byte> words) const;
+
+  const Site& site_;
+  std::size_t claim_bytes_;
+  std::uint64_t number_ = 0;
+  std::vector<std::byte> own_;  // A Standing, the claims, and a seal.
+  std::vector<Standing> standings_;
+  std::vector<RankClaim> claims_;
+};
+
+}  // namespace commd::daemon

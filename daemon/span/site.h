@@ -1,0 +1,51 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "daemon/executor.h"
+#include "daemon/span/join_token.h"
+#include "kernels/relay/moe_room.h"
+#include "proto/ipc/platform.h"
+
+namespace commd::daemon {
+
+/// One node's place in a relayed buffer.
+struct Site {
+  Platform& platform;
+  Executor& executor;
+  const nccl::Library& nccl;
+  v1::JoinToken token;
+  int node;
+  int nodes;
+  relay::Topology topology;
+  std::vector<int> devices;  ///< Of the node's ranks.
+  /// For a step that every node is known to be taking.
+  std::chrono::milliseconds patience;
+
+  [[nodiscard]] int ranks() const { return static_cast<int>(devices.size()); }
+  [[nodiscard]] int first_rank() const { return node * ranks(); }
+};
+
+/// Between two looks at something that was begun `since`.
+inline void relax(const Platform& platform, Clock::time_point since) {
+  using namespace std::chrono_literals;
+  // On the host, the workers need the cores.
+  const auto eager = platform.backend() == v1::BACKEND_CUDA ? 200ms : 0ms;
+  const auto waited = Clock::now() - since;
+  if (waited < eager) return std::this_thread::yield();
+  std::this_thread::sleep_for(waited < 20ms ? 50us : 1ms);
+}
+
+/// Aborting a communicator can wait for the kernels of the others, so all go at once.
+inline std::vector<std::jthread> abort_all(std::vector<std::unique_ptr<nccl::Communicator>> ends) {
+  std::vector<std::jthread> threads;
+  for (auto& end : ends) {
+    if (end) threads.emplace_back([owned = std::move(end)]() mutable { owned.reset(); });
+  }
+  return threads;
+}
+
+}  // namespace commd::daemon

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <optional>
+
+#include "commd/error.h"
+#include "daemon/span/queue.h"
+#include "daemon/span/site.h"
+
+namespace commd::daemon {
+
+/// Finds out which node is to blame, which a collective that fails does not say. The nodes form a
+/// binary tree, with a communicator of two ranks for each edge. Those are idle until something goes
+/// wrong. Then a node that cannot reach a neighbour says so, and the word spreads.
+class Witness {
+ public:
+  explicit Witness(const Site& site);
+  ~Witness();
+  Witness(const Witness&) = delete;
+  Witness& operator=(const Witness&) = delete;
+
+  /// Never blocks. True once every neighbour has been heard, or cannot be.
+  bool greet();
+  [[nodiscard]] bool has_verdict() const { return verdict_.has_value(); }
+
+  /// Calls `found` with the verdict as soon as there is one, and returns when the neighbours have
+  /// it too. Every node that is sound has come here by `deadline`. The verdict is `known` if this
+  /// node has one, and `guess` if no node does.
+  void inquire(const std::optional<Error>& known, const Error& guess, Clock::time_point deadline,
+               const std::function<void(const Error&)>& found);
+
+ private:
+  struct Note {
+    std::uint32_t code;  ///< 1 + the ErrorCode, or 0 for no verdict.
+    char text[StatusPage::kNoteBytes];
+  };
+
+  struct Link {
+    Link(const Site& site, int peer);
+
+    int peer;
+    Queue queue;
+    Pinned notes;  ///< The one that goes, and the one that comes.
+    std::unique_ptr<nccl::Communicator> end;
+    Clock::time_point since;  ///< The start of the trade.
+    bool trading = false;
+    bool greeted = false;
+    bool done = false;  ///< It has carried a verdict, or has failed.
+  };
+
+  void advance(Link& link, bool again);
+  void give_up(Link& link, std::string_view what);
+
+  const Site& site_;
+  std::deque<Link> links_;
+  std::optional<Error> verdict_;
+};
+
+}  // namespace commd::daemon

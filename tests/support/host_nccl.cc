@@ -1,0 +1,267 @@
+// Stands in for NCCL on the host backend, so that buffers can span daemons where there is no GPU.
+// It has the calls that commd makes, over Unix sockets, and like NCCL's they do not block.
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <random>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "kernels/core/host_formats.h"
+
+namespace {
+
+constexpr int kRemoteError = 6;
+constexpr int kInProgress = 7;
+
+struct Id {
+  std::array<char, 128> bytes;
+};
+
+struct Move {
+  std::byte* data;
+  std::size_t bytes;
+};
+
+/// What one group asks of one communicator.
+struct Batch {
+  std::map<int, std::deque<Move>> sends;
+  std::map<int, std::deque<Move>> receives;
+  std::deque<std::vector<std::byte>> rooms;
+  std::vector<std::function<void()>> sums;
+};
+
+struct Comm {
+  int size;
+  int rank;
+  std::vector<int> sockets = std::vector<int>(size, -1);
+  std::atomic<int> state = kInProgress;
+  Batch batch{};
+  std::jthread thread{};
+
+  template <class Work>
+  void start(Work work) {
+    if (thread.joinable()) thread.join();
+    state = kInProgress;
+    thread = std::jthread(
+        [=, this](const std::stop_token& stop) { state = work(stop) ? 0 : kRemoteError; });
+  }
+
+  bool connect_all(const Id& id, const std::stop_token& stop) {
+    const auto open = [&](int owner, auto call) {
+      sockaddr_un address{AF_UNIX};
+      const std::string name = id.bytes.data() + std::to_string(owner);
+      name.copy(address.sun_path + 1, name.size());
+      const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+      if (call(fd, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0) return fd;
+      close(fd);
+      return -1;
+    };
+    const int listener = sockets[rank] = open(rank, bind);
+    if (listen(listener, size) != 0) return false;
+    for (int peer = 0; peer < rank; ++peer) {
+      while ((sockets[peer] = open(peer, connect)) < 0 && !stop.stop_requested()) usleep(2000);
+      if (send(sockets[peer], &rank, sizeof rank, MSG_NOSIGNAL) < 0) return false;
+    }
+    for (int left = size - 1 - rank; left > 0 && !stop.stop_requested();) {
+      pollfd watched{listener, POLLIN, 0};
+      if (poll(&watched, 1, 10) <= 0) continue;
+      const int fd = accept(listener, nullptr, nullptr);
+      int peer = 0;
+      if (read(fd, &peer, sizeof peer) != sizeof peer) return false;
+      sockets.at(peer) = fd;
+      --left;
+    }
+    return true;
+  }
+
+  bool move_all(const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      std::vector<pollfd> waits;
+      for (const bool out : {true, false}) {
+        for (auto& [peer, moves] : out ? batch.sends : batch.receives) {
+          while (!moves.empty()) {
+            Move& move = moves.front();
+            const ssize_t done =
+                out ? send(sockets[peer], move.data, move.bytes, MSG_DONTWAIT | MSG_NOSIGNAL)
+                    : recv(sockets[peer], move.data, move.bytes, MSG_DONTWAIT);
+            if (done < 0 && errno == EAGAIN) break;
+            if (done <= 0) return false;
+            move = {move.data + done, move.bytes - done};
+            if (move.bytes == 0) moves.pop_front();
+          }
+          if (!moves.empty())
+            waits.push_back({sockets[peer], static_cast<short>(out ? POLLOUT : POLLIN), 0});
+        }
+      }
+      if (waits.empty()) break;
+      poll(waits.data(), waits.size(), 10);
+    }
+    for (const auto& sum : std::exchange(batch.sums, {})) sum();
+    batch = {};
+    return true;
+  }
+
+  template <class Visit>
+  void for_peers(Visit visit) const {
+    for (int peer = 0; peer < size; ++peer) {
+      if (peer != rank) visit(peer);
+    }
+  }
+};
+
+thread_local bool in_group = false;
+thread_local std::vector<Comm*> touched;
+
+int flush() {
+  for (Comm* comm : std::exchange(touched, {}))
+    comm->start([comm](const std::stop_token& stop) { return comm->move_all(stop); });
+  return kInProgress;
+}
+
+/// As in NCCL, it is an error to call a communicator that is not ready.
+template <class Ask>
+int enqueue(Comm* comm, Ask ask) {
+  constexpr int kInvalidUsage = 5;
+  if (comm->state != 0) return kInvalidUsage;
+  ask(comm->batch);
+  if (std::ranges::count(touched, comm) == 0) touched.push_back(comm);
+  return in_group ? 0 : flush();
+}
+
+commd::DType dtype_of(int type) {
+  if (type == 9) return commd::DType::kBFloat16;
+  return type == 6 ? commd::DType::kFloat16 : commd::DType::kFloat32;
+}
+
+/// Each addition is rounded. A `root` of -1 means every rank.
+int sum_to(std::byte* data, std::size_t count, int type, int root, Comm* comm) {
+  const std::size_t bytes = count * commd::element_bytes(dtype_of(type));
+  return enqueue(comm, [&](Batch& batch) {
+    const bool sums = root < 0 || root == comm->rank;
+    std::vector<const std::byte*> parts(comm->size, data);
+    comm->for_peers([&](int peer) {
+      if (root < 0 || root == peer) batch.sends[peer].push_back({data, bytes});
+      if (!sums) return;
+      std::byte* room = batch.rooms.emplace_back(bytes).data();
+      batch.receives[peer].push_back({room, bytes});
+      parts[peer] = room;
+    });
+    if (!sums) return;
+    batch.sums.emplace_back([=] {
+      commd::host::with_format(dtype_of(type), [&]<class Format>(Format) {
+        using Bits = Format::Bits;
+        for (std::size_t i = 0; i < count; ++i) {
+          Bits sum = reinterpret_cast<const Bits*>(parts.back())[i];
+          for (auto part = parts.rbegin() + 1; part != parts.rend(); ++part) {
+            sum = Format::narrow(Format::widen(sum) +
+                                 Format::widen(reinterpret_cast<const Bits*>(*part)[i]));
+          }
+          reinterpret_cast<Bits*>(data)[i] = sum;
+        }
+      });
+    });
+  });
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-identifier-naming): the names are NCCL's
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+EXPORT void commd_takes_host_memory() {}
+EXPORT const char* ncclGetErrorString(int /*result*/) { return "a peer has gone"; }
+EXPORT const char* ncclGetLastError(Comm* /*comm*/) { return ""; }
+
+EXPORT int ncclGetVersion(int* version) {
+  *version = 22800;
+  return 0;
+}
+
+EXPORT int ncclGetUniqueId(Id* id) {
+  std::random_device random;
+  const std::string name = "commd-" + std::to_string(random()) + std::to_string(random()) + "-";
+  *id = {};
+  name.copy(id->bytes.data(), name.size());
+  return 0;
+}
+
+EXPORT int ncclCommInitRankConfig(Comm** made, int size, Id id, int rank, void* /*config*/) {
+  Comm* comm = *made = new Comm{size, rank};
+  comm->start([comm, id](const std::stop_token& stop) { return comm->connect_all(id, stop); });
+  return kInProgress;
+}
+
+EXPORT int ncclCommAbort(Comm* comm) {
+  comm->thread = {};
+  for (const int fd : comm->sockets) close(fd);
+  delete comm;
+  return 0;
+}
+
+EXPORT int ncclCommGetAsyncError(Comm* comm, int* state) {
+  *state = comm->state;
+  return 0;
+}
+
+EXPORT int ncclGroupStart() {
+  in_group = true;
+  return 0;
+}
+
+EXPORT int ncclGroupEnd() {
+  in_group = false;
+  return flush();
+}
+
+EXPORT int ncclSend(std::byte* data, std::size_t bytes, int /*type*/, int peer, Comm* comm,
+                    void* /*stream*/) {
+  return enqueue(comm, [&](Batch& batch) { batch.sends[peer].push_back({data, bytes}); });
+}
+
+EXPORT int ncclRecv(std::byte* data, std::size_t bytes, int /*type*/, int peer, Comm* comm,
+                    void* /*stream*/) {
+  return enqueue(comm, [&](Batch& batch) { batch.receives[peer].push_back({data, bytes}); });
+}
+
+EXPORT int ncclAllGather(std::byte* own, std::byte* all, std::size_t bytes, int /*type*/,
+                         Comm* comm, void* /*stream*/) {
+  return enqueue(comm, [&](Batch& batch) {
+    std::memcpy(all + comm->rank * bytes, own, bytes);
+    comm->for_peers([&](int peer) {
+      batch.sends[peer].push_back({own, bytes});
+      batch.receives[peer].push_back({all + peer * bytes, bytes});
+    });
+  });
+}
+
+// These work only in place.
+
+EXPORT int ncclBroadcast(void* /*same*/, std::byte* data, std::size_t bytes, int /*type*/, int root,
+                         Comm* comm, void* /*stream*/) {
+  return enqueue(comm, [&](Batch& batch) {
+    if (root != comm->rank) return batch.receives[root].push_back({data, bytes});
+    comm->for_peers([&](int peer) { batch.sends[peer].push_back({data, bytes}); });
+  });
+}
+
+EXPORT int ncclAllReduce(void* /*same*/, std::byte* data, std::size_t count, int type, int /*op*/,
+                         Comm* comm, void* /*stream*/) {
+  return sum_to(data, count, type, -1, comm);
+}
+
+EXPORT int ncclReduce(void* /*same*/, std::byte* data, std::size_t count, int type, int /*op*/,
+                      int root, Comm* comm, void* /*stream*/) {
+  return sum_to(data, count, type, root, comm);
+}
+// NOLINTEND(readability-identifier-naming)
