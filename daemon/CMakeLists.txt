@@ -40,7 +40,9 @@ add_library(commd_daemon STATIC
   span/fabric.cc
   span/join_token.cc
   span/lanes.cc
+  span/launch_order.cc
   span/network.cc
+  span/ports.cc
   span/queue.cc
   span/relay_all_reduce.cc
   span/relay_moe.cc

@@ -93,6 +93,12 @@ std::unique_lock<std::mutex> Executor::pause() {
   return lock;
 }
 
+std::unique_lock<std::mutex> Executor::pause_if_ranks_share_a_gpu() {
+  std::unique_lock paused = pause();
+  if (std::ranges::none_of(buffers_, &ServedBuffer::shares_a_gpu)) paused.unlock();
+  return paused;
+}
+
 void Executor::dispatch(const std::stop_token& stop) {
   Clock::time_point spin_until;
   const Polling polling = runner_->polling();

@@ -37,6 +37,8 @@ class Executor {
   void check_health();
   /// While this is held, no operation is half launched. Any thread may ask for it.
   std::unique_lock<std::mutex> pause();
+  /// For what waits for a device and holds up its launches, which harms only such ranks.
+  std::unique_lock<std::mutex> pause_if_ranks_share_a_gpu();
 
  private:
   void dispatch(const std::stop_token& stop);

@@ -36,6 +36,9 @@ class ServedBuffer {
 
   [[nodiscard]] bool is_launching() const { return unlaunched_ > 0; }
   [[nodiscard]] const Multicast& multicast() const { return multicast_; }
+  [[nodiscard]] bool shares_a_gpu() const {
+    return platform_.backend() == v1::BACKEND_CUDA && pages_.size() < ranks_.size();
+  }
   [[nodiscard]] int doorbell() const { return storage_->page()->doorbell.get(); }
 
  private:

@@ -10,6 +10,7 @@ add_executable(unit_tests
   unit/fd_passing_test.cc
   unit/gate_test.cc
   unit/launch_choice_test.cc
+  unit/launch_order_test.cc
   unit/layout_test.cc
   unit/mailbox_test.cc
   unit/moe_test.cc

@@ -53,6 +53,7 @@ std::string Fabric::make_token(uid_t uid, int nodes) {
          "uid {} has {} join tokens that are unused; each lasts {} minutes", uid, kMaxUnusedTokens,
          kTokenLife.count());
   }
+  expect_ports();
   auto rendezvous = std::make_unique<Rendezvous>(nccl(), nodes);
   v1::JoinToken token;
   token.set_span_id(random_id());
@@ -126,6 +127,7 @@ std::shared_ptr<Span> Fabric::start(const std::string& name, const v1::Membershi
                                     std::shared_ptr<const Lanes> lanes, const std::string& token,
                                     Clock::time_point deadline) {
   constexpr std::size_t kMaxUsed = 1024;
+  expect_ports();
   Span::Start start{
       {platform_, executor_, nccl(), token.empty() ? v1::JoinToken() : decode_token(token),
        group.node(), count_nodes(group.spec()), topology_of(group.spec()), storage->devices(),
@@ -145,11 +147,18 @@ std::shared_ptr<Span> Fabric::start(const std::string& name, const v1::Membershi
   return {span.get(), [span](Span* /*same*/) { span->stop(); }};
 }
 
+void Fabric::expect_ports() {
+  // NCCL's monitor, if it has been turned on, has ports that must stay.
+  const char* monitor = std::getenv("NCCL_RAS_ENABLE");  // NOLINT(concurrency-mt-unsafe)
+  if (!sweep_ && monitor != nullptr && std::string_view(monitor) == "0") sweep_.emplace();
+}
+
 void Fabric::tick() {
   for (const auto& [device, queue] : prepared_) static_cast<void>(queue.is_idle());
   std::erase_if(issued_,
                 [now = Clock::now()](const auto& item) { return item.second.expires < now; });
   std::erase_if(spans_, [](const std::shared_ptr<Span>& span) { return span->has_ended(); });
+  if (issued_.empty() && spans_.empty()) sweep_.reset();
 }
 
 }  // namespace commd::daemon

@@ -47,6 +47,7 @@ class Fabric {
   };
 
   void prepare(int device);
+  void expect_ports();
 
   Platform& platform_;
   const Config& config_;
@@ -55,6 +56,7 @@ class Fabric {
   std::unique_ptr<nccl::Library> nccl_;
   LaunchOrder order_;
   std::map<int, Queue> prepared_;
+  std::optional<PortSweep> sweep_;  // While there is a token or a span.
   std::map<std::string, Issued> issued_;
   std::deque<std::uint64_t> used_;  // The latest span ids.
   std::vector<std::shared_ptr<Span>> spans_;

@@ -1,61 +1,61 @@
 #pragma once
 
-#include <algorithm>
-#include <atomic>
 #include <cstdint>
+#include <list>
 #include <mutex>
-#include <set>
+#include <optional>
 
 namespace commd::daemon {
 
-/// Gives the operations of all of a daemon's spans an order, which every daemon that shares two of
-/// them has too. It is Skeen's: each daemon proposes a time for an operation, and the latest
-/// counts. Thread-safe.
+/// An NCCL kernel waits for its peers, and meanwhile can hold up any other launch: streams share
+/// hardware queues, and freeing memory waits for the device. So a daemon's spans take turns, in an
+/// order that every daemon which shares two of them has too. It is Skeen's: in each turn, every
+/// daemon proposes a time for the span's next, and the latest counts. Thread-safe.
+///
+/// A new span has had no turn in which to agree on one. The others tell of it in theirs, and then
+/// stand back on every daemon that has it, until it has had its first.
 class LaunchOrder {
+  struct Entry {
+    std::uint64_t span_id;
+    std::optional<std::uint64_t> time{};  ///< None until it has had its first turn.
+    std::uint64_t next_time = 0;
+    bool announced = false;
+    bool wants_turn = false;
+    std::uint64_t yields_to = 0;
+  };
+
  public:
-  /// An operation's place, from its proposal until it has been launched.
-  class Turn {
+  /// One span's place.
+  class Seat {
    public:
-    Turn(LaunchOrder& order, std::uint64_t span_id) : order_(order) {
-      const std::lock_guard lock(order_.mutex_);
-      place_ = *order_.waiting_.emplace(++order_.clock_, span_id).first;
-    }
-    ~Turn() {
-      const std::lock_guard lock(order_.mutex_);
-      order_.waiting_.erase(place_);
-    }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
+    Seat(LaunchOrder& order, std::uint64_t span_id);
+    ~Seat();
+    Seat(const Seat&) = delete;
+    Seat& operator=(const Seat&) = delete;
 
-    /// Never 0.
-    [[nodiscard]] std::uint64_t time() const { return place_.first; }
+    /// Takes the turn if it has come, and this span `wants` it or another wants a later one. A new
+    /// span may want its first only when all of its nodes are known to have it.
+    bool try_turn(bool wants);
+    /// A span that is waiting for its first turn, or 0.
+    [[nodiscard]] std::uint64_t newcomer() const;
 
-    void fix(std::uint64_t latest) {
-      const std::lock_guard lock(order_.mutex_);
-      order_.waiting_.erase(place_);
-      place_.first = latest;
-      order_.waiting_.insert(place_);
-      order_.clock_ = std::max(order_.clock_, latest);
-    }
-
-    /// After fix(). A time only ever moves on, and a new one is later, so none can overtake this.
-    [[nodiscard]] bool has_come() const {
-      const std::lock_guard lock(order_.mutex_);
-      return *order_.waiting_.begin() == place_;
-    }
+    // In a turn.
+    [[nodiscard]] std::uint64_t propose();
+    /// For each node's proposal and newcomer, its own too.
+    void hear(std::uint64_t time, std::uint64_t newcomer);
+    void end_turn();
 
    private:
     LaunchOrder& order_;
-    std::pair<std::uint64_t, std::uint64_t> place_;
+    std::list<Entry>::iterator own_;
   };
 
-  /// How many spans there are.
-  std::atomic<int> users{0};
-
  private:
+  [[nodiscard]] bool is_new(std::uint64_t span_id) const;
+
   std::mutex mutex_;
   std::uint64_t clock_ = 0;
-  std::set<std::pair<std::uint64_t, std::uint64_t>> waiting_;
+  std::list<Entry> entries_;
 };
 
 }  // namespace commd::daemon

@@ -14,6 +14,7 @@ constexpr std::chrono::seconds kConnecting{60};
 /// What a node says in the first round.
 struct Hello {
   std::array<char, 256> terms;
+  std::uint64_t time;
   std::array<nccl::UniqueId, kMaxRanks> rails;  ///< Only the first node's count.
 
   [[nodiscard]] std::string read_terms() const {
@@ -34,14 +35,13 @@ Network::Network(const Site& site, std::int64_t most_bytes)
 Network::~Network() {
   // A kernel ends when its bytes are queued, so the last may not have left yet.
   if (site_.nodes > 1) std::this_thread::sleep_for(std::chrono::milliseconds(200));
-  abort();
+  abort_all(site_, take_ends());
   witness_.reset();
-  aborts_.clear();
 }
 
-void Network::abort() {
+std::vector<std::unique_ptr<nccl::Communicator>> Network::take_ends() {
   rails_.push_back(std::move(control_));
-  std::ranges::move(abort_all(std::exchange(rails_, {})), std::back_inserter(aborts_));
+  return std::exchange(rails_, {});
 }
 
 void Network::await(const std::function<bool()>& done) const {
@@ -55,38 +55,34 @@ void Network::await(const std::function<bool()>& done) const {
   }
 }
 
-void Network::link(const std::string& terms, Clock::time_point deadline,
-                   const std::function<void()>& go_on) {
-  deadline_ = deadline;
-  if (site_.nodes > 1) {
-    witness_.emplace(site_);
-    control_queue_.select();
-    control_ = std::make_unique<nccl::Communicator>(site_.nccl, id_of(site_.token, 0), site_.nodes,
-                                                    site_.node, control_queue_.stream());
-    for (bool linked = false; !linked; std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
-      go_on();
-      try {
-        linked = witness_->greet() && control_->is_ready();
-      } catch (const Error& error) {
-        throw Cut(error.what(), Clock::now());
-      }
-      if (witness_->has_verdict() || (!linked && Clock::now() >= deadline))
-        throw Cut("the nodes did not link up in time", Clock::now());
+void Network::gather_nodes(Clock::time_point deadline, const std::function<void()>& go_on) {
+  if (site_.nodes == 1) return;
+  Witness& witness = witness_.emplace(site_);
+  control_queue_.select();
+  control_ = std::make_unique<nccl::Communicator>(site_.nccl, id_of(site_.token, 0), site_.nodes,
+                                                  site_.node, control_queue_.stream());
+  for (bool linked = false; !linked; std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
+    go_on();
+    try {
+      linked = witness.is_linked() && control_->is_ready();
+    } catch (const Error& error) {
+      throw Cut(error.what(), Clock::now());
     }
+    if (witness.has_verdict() || (!linked && Clock::now() >= deadline))
+      throw Cut("the nodes did not link up in time", Clock::now());
   }
-  // All are there now, so one whose own deadline is near must not let the others down.
-  deadline_ = Clock::now() + std::max<Clock::duration>(site_.patience, kConnecting);
-  link_rails(terms);
+  witness.note_that_all_came();
 }
 
-void Network::link_rails(const std::string& terms) {
+std::uint64_t Network::greet(const std::string& terms, std::uint64_t time) {
   const relay::Topology& topology = site_.topology;
-  const Rendezvous rendezvous(site_.nccl, site_.node == 0 ? topology.lanes : 0);
-  Hello own{};
+  const Rendezvous& rendezvous =
+      rendezvous_.emplace(site_.nccl, site_.node == 0 ? topology.lanes : 0);
+  Hello own{.time = time};
   terms.copy(own.terms.data(), own.terms.size());
   std::ranges::copy(rendezvous.ids(), own.rails.begin());
   std::vector<Hello> hellos(site_.nodes);
-  start_round(std::as_bytes(std::span(&own, 1)));
+  speak(std::as_bytes(std::span(&own, 1)));
   const std::span<const std::byte> heard = listen();
   std::memcpy(hellos.data(), heard.data(), heard.size());
   for (int node = 1; node < site_.nodes; ++node) {
@@ -102,18 +98,23 @@ void Network::link_rails(const std::string& terms) {
         site_.nccl, hellos[0].rails.at(topology.lane_of(rank)), topology.islands,
         topology.island_of(rank), queues_[local].stream()));
   }
-  await([&] { return are_rails_ready(); });
-  // The first node's ports must stay open until all have connected.
-  start_round(std::as_bytes(std::span(&site_.node, 1)));
-  listen();
+  rails_deadline_ = Clock::now() + kConnecting;
+  return std::ranges::max(hellos, {}, &Hello::time).time;
+}
+
+bool Network::has_rails() const {
+  bool ready = false;
+  await([&] {
+    ready = are_rails_ready();
+    return true;
+  });
+  if (!ready && Clock::now() >= rails_deadline_)
+    throw Cut("NCCL did not link the GPUs in time", rails_deadline_);
+  return ready;
 }
 
 void Network::speak(std::span<const std::byte> own) {
   deadline_ = Clock::now() + site_.patience;
-  start_round(own);
-}
-
-void Network::start_round(std::span<const std::byte> own) {
   spoken_ = own;
   if (site_.nodes == 1) return;
   std::ranges::copy(own, words_.host());
@@ -143,14 +144,18 @@ void Network::launch(const std::function<void(int, const nccl::Communicator&)>& 
   // The ends of one communicator must be in one group. Those of several must not, or aborting one
   // could free what the group's job still uses.
   const int ends = site_.ranks() / site_.topology.lanes;
-  await([&] {
-    for (int first = 0; first < site_.ranks(); first += ends) {
+  for (int first = 0; first < site_.ranks(); first += ends) {
+    // Each group is launched by a thread of its own, and rails that share a GPU need one order.
+    const auto earlier = std::span(site_.devices).first(first);
+    if (std::ranges::count(earlier, site_.devices[first]) > 0)
+      await([&] { return are_rails_ready(); });
+    await([&] {
       site_.nccl.group([&] {
         for (int local = first; local < first + ends; ++local) calls(local, *rails_[local]);
       });
-    }
-    return true;
-  });
+      return true;
+    });
+  }
   await([&] { return are_rails_ready(); });
 }
 
@@ -169,7 +174,8 @@ void Network::await_queues() const {
 
 void Network::inquire(const std::optional<Error>& known, const Cut& cut,
                       const std::function<void(const Error&)>& found) {
-  abort();
+  aborting_ =
+      std::jthread([this, ends = take_ends()]() mutable { abort_all(site_, std::move(ends)); });
   const Error guess(cut.code(), fmt::format("{}, though no daemon has gone; check the network, "
                                             "then reset the buffer",
                                             cut.what()));

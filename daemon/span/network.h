@@ -27,9 +27,15 @@ class Network {
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
 
-  /// Throws kMismatch unless all nodes have the same `terms`. `go_on` may throw to give up.
-  void link(const std::string& terms, Clock::time_point deadline,
-            const std::function<void()>& go_on);
+  /// Returns when all nodes have come, and launches nothing. `go_on` may throw to give up.
+  void gather_nodes(Clock::time_point deadline, const std::function<void()>& go_on);
+  /// The first round, which starts to link the rails. Returns the latest `time` of any node. Throws
+  /// kMismatch unless all have the same `terms`.
+  std::uint64_t greet(const std::string& terms, std::uint64_t time);
+  /// Never blocks.
+  [[nodiscard]] bool has_rails() const;
+  /// Once every node has them.
+  void close_rendezvous() { rendezvous_.reset(); }
 
   /// A round, in two steps, of which the second returns what every node said, in order. All must
   /// say as much, and `own` must last until then.
@@ -51,10 +57,8 @@ class Network {
 
  private:
   void await(const std::function<bool()>& done) const;
-  void start_round(std::span<const std::byte> own);
-  void link_rails(const std::string& terms);
   [[nodiscard]] bool are_rails_ready() const;
-  void abort();
+  std::vector<std::unique_ptr<nccl::Communicator>> take_ends();
 
   const Site& site_;
   Queue control_queue_;
@@ -64,10 +68,12 @@ class Network {
   std::span<const std::byte> spoken_;
   Clock::time_point deadline_;
   bool has_launched_ = false;
+  Clock::time_point rails_deadline_;
+  std::optional<Rendezvous> rendezvous_;
   std::optional<Witness> witness_;
   std::unique_ptr<nccl::Communicator> control_;
   std::vector<std::unique_ptr<nccl::Communicator>> rails_;  // Each rank's end.
-  std::vector<std::jthread> aborts_;
+  std::jthread aborting_;
 };
 
 }  // namespace commd::daemon

@@ -105,7 +105,7 @@ class RelayedAllReduce {
             if (!op.is_split()) rail.all_reduce(rows, size, op.dtype);
           }
         },
-        {bytes, bytes}, true);
+        {bytes, bytes});
   }
 
   void deliver(int local) const {

@@ -101,7 +101,7 @@ class RelayedMoe {
   }
 
   /// Each rank sends `size(rank, island)` bytes from `offset` in each box.
-  void trade_boxes(std::int64_t offset, const Size& size, bool last) const {
+  void trade_boxes(std::int64_t offset, const Size& size) const {
     const auto for_others = [&](int local, auto visit) {
       const int rank = lanes_[local].rank;
       for (int island = 0; island < topology_.islands; ++island) {
@@ -125,7 +125,7 @@ class RelayedMoe {
           rail.receive(memory + room_.inbox(island, own), bytes, island);
       });
     };
-    trip_.cross(calls, traffic, last);
+    trip_.cross(calls, traffic);
   }
 
   void dispatch() {
@@ -134,14 +134,11 @@ class RelayedMoe {
       run_jobs<ReadIds, NumberOwnTokens, FindLargest, Pack>(local, calls_[local]);
     agree();
     const MoeCall& first = calls_.front();
-    trade_boxes(
-        0,
-        [&](int from, int to) {
-          const RankClaim& claim = claims_[from];
-          return MoeRoom::table_bytes(claim.tokens, first.op.top_k) +
-                 std::int64_t{claim.counts[to].own_tokens} * first.plan.record_bytes;
-        },
-        true);
+    trade_boxes(0, [&](int from, int to) {
+      const RankClaim& claim = claims_[from];
+      return MoeRoom::table_bytes(claim.tokens, first.op.top_k) +
+             std::int64_t{claim.counts[to].own_tokens} * first.plan.record_bytes;
+    });
     trip_.deliver([&](int local) {
       const MoeCall& call = calls_[local];
       Arrival arrival{call, claims_[0].new_stamp,
@@ -184,23 +181,17 @@ class RelayedMoe {
       }
     }
     if (given) {
-      trade_boxes(
-          0,
-          [&](int from, int to) {
-            const RankClaim& claim = claims_[from];
-            return claim.counts[to].own_tokens == 0 ? 0 : claim.tokens * first.op.top_k * 4;
-          },
-          false);
+      trade_boxes(0, [&](int from, int to) {
+        const RankClaim& claim = claims_[from];
+        return claim.counts[to].own_tokens == 0 ? 0 : claim.tokens * first.op.top_k * 4;
+      });
       for (int local = 0; local < lanes_.size(); ++local)
         run_jobs<SumTerms>(local, departure(local));
       trip_.settle();
     }
-    trade_boxes(
-        room_.parts_offset(),
-        [&](int from, int to) {
-          return std::int64_t{claims_[from].counts[to].parts} * first.plan.record_bytes;
-        },
-        true);
+    trade_boxes(room_.parts_offset(), [&](int from, int to) {
+      return std::int64_t{claims_[from].counts[to].parts} * first.plan.record_bytes;
+    });
     trip_.deliver([&](int local) { run_jobs<SumIslands>(local, departure(local)); });
   }
 

@@ -75,11 +75,6 @@ bool Round::is_ready() const {
   return std::ranges::count(standings_, Standing::kReady, &Standing::state) == site_.nodes;
 }
 
-std::uint64_t Round::agreed_turn() const {
-  const auto [least, most] = std::ranges::minmax(standings_, {}, &Standing::turn);
-  return least.turn == 0 ? 0 : most.turn;
-}
-
 std::string Round::describe_missing(Signature call, std::uint64_t operation) const {
   constexpr int kMostNamed = 3;
   std::string text;

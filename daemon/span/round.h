@@ -13,6 +13,7 @@ namespace commd::daemon {
 /// How one node stands towards the next operation.
 struct Standing {
   enum State : std::uint32_t {  // NOLINT(performance-enum-size): it travels
+    kLinking,
     kWaiting,
     kReady,  ///< Its claims count.
     kClosing,
@@ -23,7 +24,9 @@ struct Standing {
   RankSet posted;
   RankSet departed;
   std::uint32_t unused;
-  std::uint64_t turn;    ///< The time that it proposes for the operation, or 0.
+  // For the LaunchOrder.
+  std::uint64_t next_turn;
+  std::uint64_t newcomer;
   std::uint64_t ballot;  ///< Stands for the change that it is ready for, or 0.
   std::uint8_t rejections[kMaxRanks];
 };
@@ -44,8 +47,6 @@ class Round {
   /// The first in that state.
   [[nodiscard]] std::optional<int> find(Standing::State state) const;
   [[nodiscard]] bool is_ready() const;
-  /// 0 unless all nodes have proposed one.
-  [[nodiscard]] std::uint64_t agreed_turn() const;
 
   /// For a round that is not ready, where this node's ranks wait in `call`. Throws if a rank that
   /// is missing will never come, and otherwise says which are.

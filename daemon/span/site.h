@@ -7,6 +7,7 @@
 
 #include "daemon/executor.h"
 #include "daemon/span/join_token.h"
+#include "daemon/span/ports.h"
 #include "kernels/relay/moe_room.h"
 #include "proto/ipc/platform.h"
 
@@ -39,13 +40,15 @@ inline void relax(const Platform& platform, Clock::time_point since) {
   std::this_thread::sleep_for(waited < 20ms ? 50us : 1ms);
 }
 
-/// Aborting a communicator can wait for the kernels of the others, so all go at once.
-inline std::vector<std::jthread> abort_all(std::vector<std::unique_ptr<nccl::Communicator>> ends) {
+/// Aborting a communicator can wait for the kernels of the others, so all go at once. It also frees
+/// memory, which holds up launches until the device is idle.
+inline void abort_all(const Site& site, std::vector<std::unique_ptr<nccl::Communicator>> ends) {
+  std::erase(ends, nullptr);
+  if (ends.empty()) return;
+  const auto paused = site.executor.pause_if_ranks_share_a_gpu();
   std::vector<std::jthread> threads;
-  for (auto& end : ends) {
-    if (end) threads.emplace_back([owned = std::move(end)]() mutable { owned.reset(); });
-  }
-  return threads;
+  threads.reserve(ends.size());
+  for (auto& end : ends) threads.emplace_back([&end] { end.reset(); });
 }
 
 }  // namespace commd::daemon

@@ -20,7 +20,7 @@ Span::Span(Start start, LaunchOrder& order)
     : start_(std::move(start)),
       site_(start_.site),
       page_(start_.page->shared()),
-      order_(order),
+      seat_(std::make_unique<LaunchOrder::Seat>(order, site_.token.span_id())),
       round_(site_),
       posts_(site_.ranks()),
       thread_([this] { run(); }) {}
@@ -44,7 +44,6 @@ bool Span::hand_over(std::shared_ptr<const Lanes> lanes, const std::function<boo
 }
 
 void Span::run() {
-  ++order_.users;
   std::optional<int> closer;
   try {
     link_and_serve();
@@ -53,8 +52,7 @@ void Span::run() {
   } catch (const std::exception& error) {
     fail_buffer({ErrorCode::kInternal, error.what()});
   }
-  turn_.reset();
-  --order_.users;
+  seat_.reset();
   start_.rendezvous.reset();
   // It takes a while to go, and a post must not wait for that.
   std::jthread cleaning([this] {
@@ -68,48 +66,69 @@ void Span::run() {
 
 void Span::link_and_serve() {
   try {
-    network_ = std::make_unique<Network>(site_, round_.node_bytes());
-    network_->link(start_.terms, start_.deadline, [&] { require_sound(); });
-    start_.rendezvous.reset();
-    linked_ = rounds_next_ = true;
+    link();
     serve();
   } catch (const Cut& cut) {
     spdlog::warn("buffer {}: {}", quote(start_.name), cut.what());
     inquire(std::nullopt, cut);
+  } catch (const Told& error) {
+    fail_buffer(error);
   } catch (const Error& error) {
     fail_buffer(error);
-    if (!network_) return;
-    Cut cut(error.what(), Clock::now() + (linked_ ? site_.patience : 0s));
+    own_fault_.emplace(error.code(), fmt::format("node {} reports: {}", site_.node, error.what()));
     try {
       say_last(Standing::kFailed);
-    } catch (const Cut& later) {
-      cut = later;
+      if (network_)
+        inquire(own_fault_, {error.what(), Clock::now() + (linked_ ? site_.patience : 0s)});
+    } catch (const Cut& cut) {
+      inquire(own_fault_, cut);
+    } catch (const Told&) {  // NOLINT(bugprone-empty-catch): that was the aim
     }
-    inquire(Error(error.code(), fmt::format("node {} reports: {}", site_.node, error.what())), cut);
   } catch (const Closed&) {
     try {
       say_last(Standing::kClosing);
-    } catch (const Cut&) {  // NOLINT(bugprone-empty-catch): there is nobody left to tell
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): there is nobody left to tell
     }
     throw;
   }
 }
 
+void Span::link() {
+  network_ = std::make_unique<Network>(site_, round_.node_bytes());
+  network_->gather_nodes(start_.deadline, [&] { require_sound(); });
+  take_turn();
+  seat_->hear(network_->greet(start_.terms, seat_->propose()), 0);
+  end_turn();
+  rounds_next_ = true;
+  start_.rendezvous.reset();
+  for (bool all_linked = false; !all_linked; std::this_thread::sleep_for(1ms)) {
+    require_sound();
+    const bool has_rails = network_->has_rails();
+    if (!try_turn(has_rails || is_heartbeat_due())) continue;
+    open_round(has_rails ? Standing::kWaiting : Standing::kLinking);
+    close_round();
+    end_turn();
+    all_linked = !round_.find(Standing::kLinking);
+  }
+  network_->close_rendezvous();
+  linked_ = true;
+}
+
+/// If the other nodes will hear it, this throws as close_round() does.
 void Span::say_last(Standing::State state) {
-  turn_.reset();
   if (!rounds_next_) return;
-  network_->speak(round_.say({state}, {}));
-  network_->listen();
+  take_turn();
+  open_round(state);
+  close_round();
 }
 
 void Span::inquire(const std::optional<Error>& known, const Cut& cut) {
-  turn_.reset();
+  seat_.reset();
   network_->inquire(known, cut, [&](const Error& verdict) { fail_buffer(verdict); });
 }
 
 void Span::serve() {
-  last_round_ = Clock::now();
-  for (Clock::time_point active = last_round_;;) {
+  for (Clock::time_point active = Clock::now();;) {
     require_sound();
     bool has_ballot = false;
     {
@@ -121,13 +140,31 @@ void Span::serve() {
       in_use_->spec.has_moe() ? relay_moe(*this) : relay_all_reduce(*this);
       in_use_.reset();
       active = Clock::now();
-    } else if (has_ballot || Clock::now() - last_round_ >= kHeartbeat) {
+    } else if (const bool is_due = is_heartbeat_due(); try_turn(has_ballot || is_due)) {
       open_round(Standing::kWaiting);
       close_round();
+      end_turn();
+      // Another span has traffic, and will want this one out of its way again.
+      if (Clock::now() - std::exchange(last_pass_, Clock::now()) < kHeartbeat / 4)
+        active = last_pass_;
     } else {
       relax(site_.platform, active);
     }
   }
+}
+
+bool Span::is_heartbeat_due() const { return Clock::now() - last_round_ >= kHeartbeat; }
+
+bool Span::try_turn(bool wants) { return in_turn_ = in_turn_ || seat_->try_turn(wants); }
+
+/// The turns before it all have deadlines.
+void Span::take_turn() {
+  for (const Clock::time_point since = Clock::now(); !try_turn(true);) relax(site_.platform, since);
+}
+
+void Span::end_turn() {
+  in_turn_ = false;
+  seat_->end_turn();
 }
 
 /// True if every rank here has posted the same call.
@@ -155,7 +192,8 @@ void Span::open_round(Standing::State state, std::span<const RankClaim> claims) 
   // A rank leaves or rejects a call only after its earlier posts, so those are read last.
   Standing own{.state = state,
                .departed = load_shared(page_.status.departed),
-               .turn = turn_ ? turn_->time() : 0};
+               .next_turn = seat_->propose(),
+               .newcomer = seat_->newcomer()};
   for (int local = 0; local < site_.ranks(); ++local) {
     own.rejections[local] = load_shared(page_.status.ranks[local].rejections);
     Signature ignored{};
@@ -176,8 +214,15 @@ void Span::close_round() {
   const bool whole = round_.hear(network_->listen());
   last_round_ = Clock::now();
   if (!whole) throw Cut("a node broke off a round", last_round_);
-  if (const auto node = round_.find(Standing::kFailed))
-    throw Cut(fmt::format("it has failed on node {}", *node), last_round_);
+  for (const Standing& standing : round_.standings())
+    seat_->hear(standing.next_turn, standing.newcomer);
+  if (const auto node = round_.find(Standing::kFailed)) {
+    Note note = Note::of(own_fault_);
+    network_->speak(std::as_bytes(std::span(&note, 1)));
+    const std::span heard = network_->listen().subspan(*node * sizeof note, sizeof note);
+    std::memmove(&note, heard.data(), sizeof note);
+    throw Told(note.read().value_or(Error(ErrorCode::kInternal, "it has failed on another node")));
+  }
   if (const auto node = round_.find(Standing::kClosing)) throw Closed(*node);
   rounds_next_ = true;
   if (round_.standings()[site_.node].ballot != 0) count_ballots();
@@ -249,7 +294,13 @@ void Span::fail_buffer(const Error& error) {
 }
 
 void Span::settle() {
+  // In a turn, the other nodes' next step is a crossing.
+  if (in_turn_) rounds_next_ = false;
   network_->await_queues();
+  pass_on_findings();
+}
+
+void Span::pass_on_findings() {
   const std::lock_guard lock(mutex_);
   const StatusPage& found = in_use_->findings().status;
   if (const auto abort = static_cast<int>(load_shared(found.abort)); abort != 0 && !stopped_) {
@@ -262,38 +313,29 @@ void Span::settle() {
 }
 
 std::span<const RankClaim> Span::agree(std::span<const RankClaim> own) {
-  const Clock::time_point since = Clock::now();
   bool noted = false;
-  for (bool all_ready = false;; require_sound()) {
-    // A proposal holds up the daemon's other spans, so with any it waits until all nodes are ready.
-    shares_order_ = all_ready;
-    if (all_ready || order_.users == 1) turn_.emplace(order_, site_.token.span_id());
+  for (const Clock::time_point since = Clock::now();; require_sound()) {
+    // A round's kernel spins until the last node comes, so a long wait is spent outside them.
+    if (!try_turn(Clock::now() - since < 1s || is_heartbeat_due())) {
+      relax(site_.platform, since);
+      continue;
+    }
     open_round(Standing::kReady, own);
     close_round();
-    all_ready = round_.is_ready();
-    if (all_ready && round_.agreed_turn() != 0) break;
-    turn_.reset();
-    if (all_ready) continue;
+    if (round_.is_ready()) break;
+    end_turn();
     write_note(round_.describe_missing(own.front().signature, operation_));
     noted = true;
-    // A round's kernel spins until the last node comes, so a long wait is spent outside them.
-    if (Clock::now() - since >= 1s) std::this_thread::sleep_until(last_round_ + kHeartbeat);
   }
   if (noted) write_note("");
-  rounds_next_ = false;
   round_.compare_calls(operation_);
-  if (turn_) turn_->fix(round_.agreed_turn());
-  for (const Clock::time_point fixed = Clock::now(); turn_ && !turn_->has_come(); require_sound())
-    relax(site_.platform, fixed);
   return round_.claims();
 }
 
-void Span::cross(const Calls& calls, Traffic traffic, bool last) {
+void Span::cross(const Calls& calls, Traffic traffic) {
   constexpr std::int64_t kSlowestBytesPerMs = 100'000;
-  // Another buffer can keep its turn for two steps before it gives up on a node of its own.
-  network_->launch(calls, (shares_order_ ? 2 : 0) * site_.patience +
-                              1ms * ((traffic.sent + traffic.received) / kSlowestBytesPerMs));
-  if (last) turn_.reset();
+  rounds_next_ = false;
+  network_->launch(calls, 1ms * ((traffic.sent + traffic.received) / kSlowestBytesPerMs));
   network_->await_rails();
   sent_bytes_ += traffic.sent;
   crossed_ = true;
@@ -314,16 +356,19 @@ void Span::write_outputs(const std::function<void(int)>& write) {
 /// results count only after a further round, which runs while they are written.
 void Span::deliver(const std::function<void(int)>& write) {
   const auto number = static_cast<std::uint32_t>(operation_);
-  turn_.reset();
+  const bool confirms = std::exchange(crossed_, false);
+  if (!confirms) end_turn();
   rounds_next_ = true;
   require_sound();
-  const bool confirms = std::exchange(crossed_, false);
   try {
     if (confirms) open_round(Standing::kWaiting);
     write_outputs(write);
-    if (confirms) close_round();
+    if (confirms) {
+      close_round();
+      end_turn();
+    }
     const std::lock_guard lock(mutex_);
-    settle();
+    pass_on_findings();
     for (int local = 0; local < site_.ranks(); ++local) {
       Mailbox& mailbox = page_.mailboxes[local];
       host::publish_change(mailbox.completed, number, mailbox.sleepers);

@@ -61,10 +61,20 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
     int node;
   };
 
+  /// Every node knows of the fault.
+  struct Told : Error {
+    explicit Told(const Error& error) : Error(error) {}
+  };
+
   void run();
-  void link_and_serve();
+  void link();
   void serve();
+  void link_and_serve();
   bool read_posts();
+  [[nodiscard]] bool is_heartbeat_due() const;
+  bool try_turn(bool wants);
+  void take_turn();
+  void end_turn();
   void open_round(Standing::State state, std::span<const RankClaim> claims = {});
   void close_round();
   void say_last(Standing::State state);
@@ -73,6 +83,7 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
   void inquire(const std::optional<Error>& known, const Cut& cut);
   void outlive(int node);
   void require_sound();
+  void pass_on_findings();
   void fail_buffer(const Error& error);
   void write_note(const std::string& text);
 
@@ -82,25 +93,26 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
   [[nodiscard]] std::uint64_t operation() const override { return operation_; }
   void settle() override;
   std::span<const RankClaim> agree(std::span<const RankClaim> own) override;
-  void cross(const Calls& calls, Traffic traffic, bool last) override;
+  void cross(const Calls& calls, Traffic traffic) override;
   void deliver(const std::function<void(int)>& write) override;
 
   Start start_;
   const Site& site_;
   SharedPage& page_;
-  LaunchOrder& order_;
 
   // The thread's own.
+  std::unique_ptr<LaunchOrder::Seat> seat_;
   std::unique_ptr<Network> network_;
   Round round_;
   std::shared_ptr<const Lanes> in_use_;
   std::vector<Post> posts_;
   std::uint64_t operation_ = 1;
-  std::optional<LaunchOrder::Turn> turn_;
-  bool shares_order_ = false;  // Whether the operation may have to wait for its turn on some node.
+  bool in_turn_ = false;
+  std::optional<Error> own_fault_;
   bool crossed_ = false;
   bool rounds_next_ = false;  // Whether the other nodes' next step is a round.
   Clock::time_point last_round_;
+  Clock::time_point last_pass_;  // Of a turn with no operation.
 
   /// Held for every write to the page or to an operand. It guards these and Start::lanes.
   std::recursive_mutex mutex_;

@@ -46,11 +46,10 @@ class Trip {
   /// Waits for the queues. A worker that has given up may have overwritten what they read, so this
   /// must come before any of that crosses.
   virtual void settle() = 0;
-  /// Waits until all nodes have made the same call, and its turn has come. Returns every rank's
+  /// Waits until all nodes have made the same call. Returns every rank's
   /// claim, none of whose numbers is negative. All nodes must judge them alike.
   virtual std::span<const RankClaim> agree(std::span<const RankClaim> own) = 0;
-  /// After the `last`, other operations may be launched.
-  virtual void cross(const Calls& calls, Traffic traffic, bool last) = 0;
+  virtual void cross(const Calls& calls, Traffic traffic) = 0;
   /// Runs `write(local)` for each rank, and completes the operation. Only this may write operands.
   virtual void deliver(const std::function<void(int)>& write) = 0;
 };

@@ -3,7 +3,6 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "kernels/core/text.h"
 
@@ -30,7 +29,7 @@ Witness::Witness(const Site& site) : site_(site) {
 Witness::~Witness() {
   std::vector<std::unique_ptr<nccl::Communicator>> ends;
   for (Link& link : links_) ends.push_back(std::move(link.end));
-  abort_all(std::move(ends));
+  abort_all(site_, std::move(ends));
 }
 
 void Witness::give_up(Link& link, std::string_view what) {
@@ -38,7 +37,7 @@ void Witness::give_up(Link& link, std::string_view what) {
   if (verdict_) return;
   const std::string name = fmt::format(
       "node {} ({})", link.peer, name_ranks(first_ranks(site_.ranks()), link.peer * site_.ranks()));
-  if (link.greeted) {
+  if (all_came_) {
     verdict_.emplace(ErrorCode::kUnavailable,
                      fmt::format("{} {}; reset the buffer with a fresh join token", name, what));
   } else {
@@ -47,27 +46,20 @@ void Witness::give_up(Link& link, std::string_view what) {
   }
 }
 
-/// Both ends see both notes of a trade, and so stop after the same one.
-void Witness::advance(Link& link, bool again) {
+/// Both ends see both notes of a trade, and so stop after the same one. NCCL connects for the first
+/// on the CPU, so no kernel is left waiting for a node that is silent.
+void Witness::advance(Link& link, bool trades) {
   if (link.done) return;
   auto* notes = reinterpret_cast<Note*>(link.notes.host());
   try {
     if (!link.end->is_ready() || !link.queue.is_idle() || !link.end->is_ready()) return;
+    link.joined = true;
     if (std::exchange(link.trading, false)) {
-      link.greeted = true;
       link.done = notes[0].code != 0 || notes[1].code != 0;
-      if (notes[1].code != 0 && !verdict_) {
-        verdict_.emplace(to_error_code(notes[1].code - 1),
-                         plain({notes[1].text, strnlen(notes[1].text, sizeof notes[1].text)}));
-      }
-      if (link.done) return;
+      if (!verdict_) verdict_ = notes[1].read();
     }
-    if (link.greeted && !again) return;
-    notes[0] = {};
-    if (verdict_) {
-      notes[0].code = static_cast<std::uint32_t>(verdict_->code()) + 1;
-      std::string_view(verdict_->what()).copy(notes[0].text, sizeof notes[0].text);
-    }
+    if (link.done || !trades) return;
+    notes[0] = Note::of(verdict_);
     link.trading = true;
     link.since = Clock::now();
     site_.nccl.group([&] {
@@ -81,9 +73,9 @@ void Witness::advance(Link& link, bool again) {
   }
 }
 
-bool Witness::greet() {
+bool Witness::is_linked() {
   for (Link& link : links_) advance(link, false);
-  return std::ranges::all_of(links_, [](const Link& link) { return link.greeted || link.done; });
+  return std::ranges::all_of(links_, [](const Link& link) { return link.joined || link.done; });
 }
 
 void Witness::inquire(const std::optional<Error>& known, const Error& guess,
@@ -94,7 +86,7 @@ void Witness::inquire(const std::optional<Error>& known, const Error& guess,
   for (bool told = false;; std::this_thread::sleep_for(5ms)) {
     for (Link& link : links_) {
       advance(link, true);
-      if (!link.done && !link.greeted && !link.trading) give_up(link, "");
+      if (!link.done && !link.joined) give_up(link, "");
     }
     const Clock::time_point now = Clock::now();
     const bool over = now >= deadline + 3 * kAnswer ||

@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 
-#include "commd/error.h"
+#include "daemon/span/note.h"
 #include "daemon/span/queue.h"
 #include "daemon/span/site.h"
 
@@ -20,8 +20,9 @@ class Witness {
   Witness(const Witness&) = delete;
   Witness& operator=(const Witness&) = delete;
 
-  /// Never blocks. True once every neighbour has been heard, or cannot be.
-  bool greet();
+  /// Never blocks, and launches nothing. True once every neighbour has joined, or cannot.
+  bool is_linked();
+  void note_that_all_came() { all_came_ = true; }
   [[nodiscard]] bool has_verdict() const { return verdict_.has_value(); }
 
   /// Calls `found` with the verdict as soon as there is one, and returns when the neighbours have
@@ -31,11 +32,6 @@ class Witness {
                const std::function<void(const Error&)>& found);
 
  private:
-  struct Note {
-    std::uint32_t code;  ///< 1 + the ErrorCode, or 0 for no verdict.
-    char text[StatusPage::kNoteBytes];
-  };
-
   struct Link {
     Link(const Site& site, int peer);
 
@@ -45,15 +41,16 @@ class Witness {
     std::unique_ptr<nccl::Communicator> end;
     Clock::time_point since;  ///< The start of the trade.
     bool trading = false;
-    bool greeted = false;
+    bool joined = false;
     bool done = false;  ///< It has carried a verdict, or has failed.
   };
 
-  void advance(Link& link, bool again);
+  void advance(Link& link, bool trades);
   void give_up(Link& link, std::string_view what);
 
   const Site& site_;
   std::deque<Link> links_;
+  bool all_came_ = false;
   std::optional<Error> verdict_;
 };
 

@@ -108,9 +108,10 @@ def moe(client, rank):
             got = ep.dispatch(x, ids, weights, quantise="fp8_block_pow2", max_tokens=tokens)
             rows = (got.x.float() * got.scales.repeat_interleave(128, 1)).bfloat16()
             y = torch.empty_like(x)
+            spare = ep.dispatch(x, ids, weights, quantise="fp8_block_pow2", max_tokens=tokens)
             steps = {
                 "dispatch": functools.partial(
-                    ep.dispatch, x, ids, weights, quantise="fp8_block_pow2", out=got
+                    ep.dispatch, x, ids, weights, quantise="fp8_block_pow2", out=spare
                 ),
                 "combine": functools.partial(ep.combine, rows, got.handle, "dispatched", out=y),
             }

@@ -46,7 +46,8 @@ def assert_nothing_is_left(cluster):
     for node in cluster.nodes:
         pid = node.process.pid
         wait_until(lambda node=node: node.buffers() == [])
-        wait_until(lambda pid=pid: shared_bytes(pid) == 0 and listening_ports(pid) == [], 30)
+        wait_until(lambda pid=pid: shared_bytes(pid) == 0)
+        wait_until(lambda pid=pid: listening_ports(pid) == [])
 
 
 @pytest.mark.parametrize(("nodes", "victim"), [(2, 0), (3, 2)])

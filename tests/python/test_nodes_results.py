@@ -47,7 +47,7 @@ def all_ranks_get_the_same_bits(w):
                     assert_identical(other, own.cpu())
 
             whole, counts = (4 * terms).round() + 0, [0] * w.world_size
-            counts[1], counts[-1] = tokens // 3, tokens - tokens // 3
+            counts[0], counts[-1] = tokens // 3, tokens - tokens // 3
             assert_identical(tp.all_reduce(whole[w.rank].to(w.device)), whole.sum(0))
             part = tp.reduce_scatter(whole[w.rank].to(w.device), counts)
             assert_identical(tp.all_gather(part, counts), whole.sum(0))

@@ -54,7 +54,9 @@ def test_the_wait_has_an_end_and_can_be_interrupted(tmp_path, monkeypatch):
         commd.connect(tmp_path / "none")
     with pytest.raises(commd.InvalidArgumentError, match="wait is -1"):
         commd.connect(tmp_path / "none", wait=-1)
-    program = f"import commd; commd.connect('{tmp_path}/none', wait=600)"
+    # A shell's background job starts with the signal ignored.
+    program = "import commd, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    program += f"commd.connect('{tmp_path}/none', wait=600)"
     with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE) as waiting:
         assert b"waiting up to 600 s" in waiting.stderr.readline()
         waiting.send_signal(signal.SIGINT)
