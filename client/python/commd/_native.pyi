@@ -187,7 +187,13 @@ class Client:
     def daemon_id(self) -> int: ...
     def destroy(self, name: str, force: bool, /) -> bool: ...
     def all_reduce_buffer(
-        self, name: str, joining: Joining, one_shot_max_bytes: int | None, any_dtype: bool, multicast: bool, /
+        self,
+        name: str,
+        joining: Joining,
+        one_shot_max_bytes: int | None,
+        any_dtype: bool,
+        multicast: bool,
+        /,
     ) -> AllReduceBuffer: ...
     def moe_buffer(
         self,

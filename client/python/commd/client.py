@@ -10,32 +10,28 @@ from commd.errors import InvalidArgumentError
 from commd.moe_buffer import MoeBuffer
 
 
-def _sizes(
-    max_tokens: int, hidden: int, dtype: object, arena_bytes: int | None
-) -> tuple[int, int, int, int | None]:
-    return (
+def _joining(
+    place: _nodes.Place,
+    sizes: tuple[int, int, object, int | None],
+    options: tuple[Iterable[int], int | None, Launch | None, OnFault | None, bool],
+    timeout: float | None,
+    join_timeout: float | None,
+) -> _native.Joining:
+    max_tokens, hidden, dtype, arena_bytes = sizes
+    allowed_uids, device, launch, on_fault, peer_access = options
+    return _native.Joining(
+        *place,
         integer("max_tokens", max_tokens),
         integer("hidden", hidden),
         _arguments.dtype_index(dtype),
         optional_integer("arena_bytes", arena_bytes),
-    )
-
-
-def _options(
-    allowed_uids: Iterable[int],
-    device: int | None,
-    launch: Launch | None,
-    timeout: float | None,
-    join_timeout: float | None,
-    on_fault: OnFault | None,
-) -> tuple[list[int], int | None, int | None, float | None, float | None, int | None]:
-    return (
         _arguments.uids("allowed_uids", allowed_uids),
         optional_integer("device", device, 32),
         None if launch is None else choice("launch", launch, _arguments.LAUNCHES),
         None if timeout is None else real("timeout", timeout),
         None if join_timeout is None else real("join_timeout", join_timeout),
         None if on_fault is None else choice("on_fault", on_fault, _arguments.ON_FAULT),
+        bool(peer_access),
     )
 
 
@@ -88,12 +84,9 @@ class Client:
         NCCL carries the traffic within a node too.
         """
         place = _nodes.place_of(self._native, group, rank, world_size, nodes, join_token)
-        joining = _native.Joining(
-            *place,
-            *_sizes(max_tokens, hidden, dtype, arena_bytes),
-            *_options(allowed_uids, device, launch, timeout, join_timeout, on_fault),
-            bool(peer_access),
-        )
+        options = (allowed_uids, device, launch, on_fault, peer_access)
+        sizes = (max_tokens, hidden, dtype, arena_bytes)
+        joining = _joining(place, sizes, options, timeout, join_timeout)
         cutoff = optional_integer("one_shot_max_bytes", one_shot_max_bytes)
         native = self._native.all_reduce_buffer(
             _arguments.text("name", name), joining, cutoff, bool(any_dtype), bool(multicast)
@@ -144,12 +137,9 @@ class Client:
         if first_ranks is not None and not founders:
             raise InvalidArgumentError("first_ranks is empty")
         place = _nodes.place_of(self._native, group, rank, world_size, nodes, join_token)
-        joining = _native.Joining(
-            *place,
-            *_sizes(max_tokens, hidden, dtype, arena_bytes),
-            *_options(allowed_uids, device, launch, timeout, join_timeout, on_fault),
-            bool(peer_access),
-        )
+        options = (allowed_uids, device, launch, on_fault, peer_access)
+        sizes = (max_tokens, hidden, dtype, arena_bytes)
+        joining = _joining(place, sizes, options, timeout, join_timeout)
         native = self._native.moe_buffer(
             _arguments.text("name", name),
             joining,
