@@ -107,7 +107,8 @@ void keep_showing_gate(const std::stop_token& stop, const RankMemory& memory) {
       if (!memory.is_moe()) continue;
       const auto [first, count] = memory.own_loads(memory.num_experts);
       memory.platform.copy(memory.device, memory.page.host().loads.words + first,
-                           memory.group.loads + first, count * sizeof *memory.group.loads);
+                           memory.group.loads + first,
+                           count * std::int64_t{sizeof *memory.group.loads});
     }
   } catch (const Error&) {
     return;  // The GPU has failed, as every call will say.

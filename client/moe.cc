@@ -63,15 +63,17 @@ Tensor MoeHandle::expert_offsets() const {
 }
 
 DispatchShape MoeBuffer::shape_of(const DispatchInputs& inputs) const {
-  return shape_for(impl().with_rank([&](Rank& open) {
-    return open.inspect([&](const MoeSite& site) { return describe_dispatch(site, inputs); });
-  }));
+  return impl().with_rank([&](Rank& open) {
+    return open.inspect(
+        [&](const MoeSite& site) { return shape_for(describe_dispatch(site, inputs)); });
+  });
 }
 
 DispatchShape MoeBuffer::shape_of(const BalanceInputs& inputs) const {
-  return shape_for(impl().with_rank([&](Rank& open) {
-    return open.inspect([&](const MoeSite& site) { return describe_balance(site, inputs); });
-  }));
+  return impl().with_rank([&](Rank& open) {
+    return open.inspect(
+        [&](const MoeSite& site) { return shape_for(describe_balance(site, inputs)); });
+  });
 }
 
 MoeHandle MoeBuffer::dispatch(const DispatchInputs& inputs, const DispatchOutputs& outputs,

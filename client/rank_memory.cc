@@ -81,7 +81,7 @@ void RankMemory::clear_loads(int experts) const {
   const auto [first, count] = own_loads(experts);
   if (platform.backend() != v1::BACKEND_HOST)
     platform.fill(device, reinterpret_cast<std::byte*>(group.loads + first), 0,
-                  count * sizeof *group.loads);
+                  count * std::int64_t{sizeof *group.loads});
   for (int word = first; word < first + count; ++word)
     store_shared(page.host().loads.words[word], std::uint64_t{0});
 }

@@ -28,6 +28,7 @@ Witness::Witness(const Site& site) : site_(site) {
 
 Witness::~Witness() {
   std::vector<std::unique_ptr<nccl::Communicator>> ends;
+  ends.reserve(links_.size());
   for (Link& link : links_) ends.push_back(std::move(link.end));
   abort_all(site_, std::move(ends));
 }

@@ -153,7 +153,6 @@ class BalancePlan {
       donors_[rank] = -1;
       takers_[rank] = only(rank);
     }
-    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): this rank is a member
     const ExpertRanges shares(rows, count);
     for (int rank = 0, place = 0; rank < world_size; ++rank) {
       if (includes(members, rank)) surpluses_[rank] -= shares.count(place++);

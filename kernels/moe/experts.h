@@ -15,6 +15,7 @@ struct ExpertRanges {
   int extra;
 
   COMMD_HOST_DEVICE ExpertRanges(int experts, int world_size)
+      // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a group has a member
       : each(experts / world_size), extra(experts % world_size) {}
 
   [[nodiscard]] COMMD_HOST_DEVICE int first(int rank) const {
