@@ -9,7 +9,13 @@ namespace commd::daemon {
 std::string Registry::make_join_token(Caller caller, int nodes) {
   const Lock lock(mutex_);
   require_serving();
-  return fabric_.make_token(caller.uid, nodes);
+  try {
+    return fabric_.make_token(caller.uid, nodes);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kUnavailable) throw;
+    // By the first word, a client tells this from a daemon that is gone.
+    fail(error.code(), "buffers cannot span nodes: {}", error.what());
+  }
 }
 
 /// For a record that has its devices. Returns why NCCL must relay it, or nothing.

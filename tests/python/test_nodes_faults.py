@@ -224,7 +224,7 @@ def test_a_join_that_cannot_work_says_why_and_leaves_nothing(make_cluster, kind)
 def test_a_daemon_without_nccl_says_so(config, words):
     with Daemon("host", config=config) as daemon:
         client = commd.connect(daemon.socket)
-        with pytest.raises(commd.UnavailableError, match=words):
+        with pytest.raises(commd.UnavailableError, match=f"^buffers cannot span nodes: .*{words}"):
             client.make_join_token(2)
         spec = {"rank": 0, "max_tokens": 1, "hidden": 1}
         with pytest.raises(commd.UnavailableError, match=words):
