@@ -40,6 +40,7 @@ def clean_env():
     cache = (ROOT / "build/CMakeCache.txt").read_text()
     options = re.findall(r"^(COMMD_WERROR|COMMD_CUDA):BOOL=(.*)", cache, re.MULTILINE)
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env["CXX"] = re.search(r"^CMAKE_CXX_COMPILER:\w+=(.*)", cache, re.MULTILINE)[1]
     return env | {"SKBUILD_CMAKE_DEFINE": ";".join(map("=".join, options))}
 
 
