@@ -98,7 +98,9 @@ class Balance {
     __device__ void sync() const { round.sync(); }
     static __device__ void sync_crew() { __syncwarp(); }
     static __device__ unsigned most(unsigned value) { return __reduce_max_sync(kAllLanes, value); }
-    static __device__ int sum(int value) { return __reduce_add_sync(kAllLanes, value); }
+    static __device__ int sum(int value) {
+      return static_cast<int>(__reduce_add_sync(kAllLanes, value));
+    }
     static __device__ int sum_so_far(int value) { return sum_up_to_lane(value); }
   };
 

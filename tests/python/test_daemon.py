@@ -146,7 +146,7 @@ def test_a_returning_worker_is_not_taken_at_its_word(host, channel, messages):
         ({"layout": {}}, "do not add up"),
         ({"deviceUuids": []}, "contradicts itself"),
         ({"launch": 9}, "contradicts itself"),
-        ({"layoutVersion": 3}, "upgrade the daemon"),
+        ({"layoutVersion": group["layoutVersion"] + 1}, "upgrade the daemon"),
     ]:
         assert words in attach(channel, messages, returning=group | lie)
     assert host.buffers() == []
