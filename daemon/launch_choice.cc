@@ -109,8 +109,6 @@ LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<
     choice.warning =
         "daemon launch without MPS switches GPU contexts, which adds 0.3 ms or more to each "
         "operation";
-  } else if (needs.relayed) {
-    choice.concurrent = false;  // A CPU completes its operations, and no kernel need spin for that.
   } else if (choice.launch == v1::LAUNCH_DAEMON) {
     choice.share.reserved_sms = choice.share.ranks_per_gpu;
   }

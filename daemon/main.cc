@@ -30,6 +30,8 @@ void prepare_process() {
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "20", 1);  // NOLINT(concurrency-mt-unsafe)
   // NCCL's own monitor would keep a port open for good.
   setenv("NCCL_RAS_ENABLE", "0", 0);  // NOLINT(concurrency-mt-unsafe)
+  // A graph must not tie NCCL to memory that a resize replaces.
+  setenv("NCCL_GRAPH_REGISTER", "0", 1);  // NOLINT(concurrency-mt-unsafe)
   for (const auto resource : {RLIMIT_NOFILE, RLIMIT_MEMLOCK}) {
     rlimit limit{};
     if (getrlimit(resource, &limit) != 0) continue;

@@ -28,8 +28,9 @@ Network::Network(const Site& site, std::int64_t most_bytes)
     : site_(site),
       control_queue_(site.platform, site.devices.front(), true),
       most_bytes_(round_up<std::int64_t>(std::max<std::int64_t>(most_bytes, sizeof(Hello)), 256)),
-      words_(site, (1 + site.nodes) * most_bytes_) {
+      words_(site, (1 + site.nodes) * most_bytes_ + site.most_cargo_bytes()) {
   for (const int device : site.devices) queues_.emplace_back(site.platform, device, false);
+  forget_keys();
 }
 
 Network::~Network() {
@@ -40,6 +41,9 @@ Network::~Network() {
 }
 
 std::vector<std::unique_ptr<nccl::Communicator>> Network::take_ends() {
+  // An abort waits for the graphs to go.
+  control_replays_ = {};
+  forget_keys();
   rails_.push_back(std::move(control_));
   return std::exchange(rails_, {});
 }
@@ -119,7 +123,12 @@ void Network::speak(std::span<const std::byte> own) {
   if (site_.nodes == 1) return;
   std::ranges::copy(own, words_.host());
   await([&] {
-    control_->all_gather(words_.device(), words_.device() + most_bytes_, std::ssize(own));
+    control_replays_.run(
+        control_queue_, own.size(),
+        [&] {
+          control_->all_gather(words_.device(), words_.device() + most_bytes_, std::ssize(own));
+        },
+        [&] { await([&] { return control_->is_ready(); }); });
     return true;
   });
 }
@@ -137,26 +146,33 @@ bool Network::are_rails_ready() const {
 }
 
 void Network::launch(const std::function<void(int, const nccl::Communicator&)>& calls,
-                     Clock::duration allowance) {
+                     std::optional<std::uint64_t> key, Clock::duration allowance) {
   // NCCL connects to a peer when it first has something for it.
   if (!std::exchange(has_launched_, true)) allowance += kConnecting;
   deadline_ = Clock::now() + site_.patience + allowance;
   // The ends of one communicator must be in one group. Those of several must not, or aborting one
   // could free what the group's job still uses.
   const int ends = site_.ranks() / site_.topology.lanes;
+  const auto await_launch = [&] { await([&] { return are_rails_ready(); }); };
   for (int first = 0; first < site_.ranks(); first += ends) {
     // Each group is launched by a thread of its own, and rails that share a GPU need one order.
     const auto earlier = std::span(site_.devices).first(first);
-    if (std::ranges::count(earlier, site_.devices[first]) > 0)
-      await([&] { return are_rails_ready(); });
-    await([&] {
+    if (std::ranges::count(earlier, site_.devices[first]) > 0) await_launch();
+    const auto enqueue = [&] {
       site_.nccl.group([&] {
         for (int local = first; local < first + ends; ++local) calls(local, *rails_[local]);
       });
+    };
+    await([&] {
+      if (key && ends == 1) {
+        rail_replays_[first].run(queues_[first], *key, enqueue, await_launch);
+      } else {
+        enqueue();
+      }
       return true;
     });
   }
-  await([&] { return are_rails_ready(); });
+  await_launch();
 }
 
 void Network::await_rails() {

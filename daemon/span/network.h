@@ -4,6 +4,7 @@
 #include <functional>
 #include <span>
 
+#include "daemon/span/replays.h"
 #include "daemon/span/witness.h"
 
 namespace commd::daemon {
@@ -41,11 +42,16 @@ class Network {
   /// say as much, and `own` must last until then.
   void speak(std::span<const std::byte> own);
   std::span<const std::byte> listen();
+  [[nodiscard]] const std::byte* heard_on_device() const { return words_.device() + most_bytes_; }
+  [[nodiscard]] std::span<std::byte> cargo() const { return cargo_in(words_.device()); }
+  [[nodiscard]] std::span<const std::byte> cargo_on_host() const { return cargo_in(words_.host()); }
 
   /// Starts `calls(local rank, rail)` for all ranks, and returns when they are launched. They may
-  /// take `allowance` more than other steps.
+  /// take `allowance` more than other steps. Calls with the same `key` are the same on every node.
   void launch(const std::function<void(int, const nccl::Communicator&)>& calls,
-              Clock::duration allowance);
+              std::optional<std::uint64_t> key, Clock::duration allowance);
+  /// For when the ranks' memory has moved, which it does on all nodes at once.
+  void forget_keys() { rail_replays_ = std::vector<Replays>(site_.ranks()); }
   void await_rails();
   /// Waits for the local work on the ranks' queues, which needs no other node.
   void await_queues() const;
@@ -56,6 +62,10 @@ class Network {
                const std::function<void(const Error&)>& found);
 
  private:
+  [[nodiscard]] std::span<std::byte> cargo_in(std::byte* words) const {
+    return {words + (1 + site_.nodes) * most_bytes_,
+            static_cast<std::size_t>(site_.most_cargo_bytes())};
+  }
   void await(const std::function<bool()>& done) const;
   [[nodiscard]] bool are_rails_ready() const;
   std::vector<std::unique_ptr<nccl::Communicator>> take_ends();
@@ -64,7 +74,7 @@ class Network {
   Queue control_queue_;
   std::vector<Queue> queues_;
   std::int64_t most_bytes_;
-  Pinned words_;  // This node's, and then every node's.
+  Pinned words_;  // This node's, then every node's, and then room to make cargo in.
   std::span<const std::byte> spoken_;
   Clock::time_point deadline_;
   bool has_launched_ = false;
@@ -73,6 +83,8 @@ class Network {
   std::optional<Witness> witness_;
   std::unique_ptr<nccl::Communicator> control_;
   std::vector<std::unique_ptr<nccl::Communicator>> rails_;  // Each rank's end.
+  Replays control_replays_;
+  std::vector<Replays> rail_replays_;
   std::jthread aborting_;
 };
 

@@ -73,6 +73,39 @@ void Queue::copy(std::byte* to, const std::byte* from, std::int64_t bytes) const
   std::memcpy(to, from, bytes);
 }
 
+std::shared_ptr<void> Queue::record([[maybe_unused]] const std::function<void()>& enqueue) const {
+#ifdef COMMD_CUDA
+  if (!stream_) return nullptr;
+  select();
+  gpu::check_runtime(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed),
+                     "capture");
+  std::exception_ptr problem;
+  try {
+    enqueue();
+  } catch (const Error&) {
+    problem = std::current_exception();
+  }
+  cudaGraph_t captured = nullptr;
+  const cudaError_t result = cudaStreamEndCapture(stream_.get(), &captured);
+  const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> graph(captured, cudaGraphDestroy);
+  if (problem) std::rethrow_exception(problem);
+  gpu::check_runtime(result, "capture");
+  cudaGraphExec_t instance = nullptr;
+  gpu::check_runtime(cudaGraphInstantiate(&instance, captured), "instantiate a graph");
+  return {instance, cudaGraphExecDestroy};
+#else
+  return nullptr;
+#endif
+}
+
+void Queue::replay([[maybe_unused]] const std::shared_ptr<void>& graph) const {
+#ifdef COMMD_CUDA
+  select();
+  gpu::check_runtime(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph.get()), stream_.get()),
+                     "replay a graph");
+#endif
+}
+
 void load_relay_kernels([[maybe_unused]] const Platform& platform, [[maybe_unused]] int device) {
 #ifdef COMMD_CUDA
   if (platform.backend() != v1::BACKEND_CUDA) return;

@@ -1,6 +1,7 @@
 // What a span needs of either backend.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "daemon/span/site.h"
@@ -24,6 +25,10 @@ class Queue {
   void run(const relay::Job& job) const;
   void run(const AllReduceOp& op, const Group& group, const GpuShare& share) const;
   void copy(std::byte* to, const std::byte* from, std::int64_t bytes) const;
+
+  /// What `enqueue` puts on the stream, as a graph. On the host it is null, and nothing is called.
+  [[nodiscard]] std::shared_ptr<void> record(const std::function<void()>& enqueue) const;
+  void replay(const std::shared_ptr<void>& graph) const;
 
  private:
   int device_;

@@ -16,17 +16,41 @@ class RelayedAllReduce {
     read_posts();
     const AllReduceOp& op = ops_.front();
     parts_ = {.lanes = topology_.lanes, .row_bytes = static_cast<int>(op.row_bytes())};
-    if (!op.is_split()) cut_by_lane();
-    // A scatter's parts are not known before the nodes have agreed.
-    if (!op.scatters()) stage();
-    const std::span<const RankClaim> claims = trip_.agree(claims_);
-    if (op.is_split()) cut_by_rank(claims);
-    if (op.scatters()) stage();
-    if (op.tokens > 0) cross();
+    if (!op.is_split() && op.tokens > 0 && op.tensor_bytes() <= std::ssize(trip_.cargo())) {
+      sum_in_round();
+    } else {
+      use_rails();
+    }
     trip_.deliver([&](int local) { deliver(local); });
   }
 
  private:
+  /// Each node's part of a small sum rides along with its claims, which saves two trips.
+  void sum_in_round() {
+    const AllReduceOp& op = ops_.front();
+    parts_.ends[parts_.count++] = static_cast<int>(op.tokens);
+    trip_.queue(0).run(sum_of_island(0, trip_.cargo().data()));
+    trip_.settle();
+    trip_.agree(claims_, op.tensor_bytes());
+    relay::SumParts job{parts_, op.dtype, 0, tensor(0), topology_.islands};
+    for (int node = 0; node < topology_.islands; ++node) job.inputs[node] = trip_.cargo_of(node);
+    trip_.queue(0).run(job);
+    trip_.settle();
+  }
+
+  void use_rails() {
+    const AllReduceOp& op = ops_.front();
+    if (!op.is_split()) cut_by_lane();
+    // A scatter's parts are not known before the nodes have agreed.
+    if (!op.scatters()) stage();
+    const std::span<const RankClaim> claims = trip_.agree(claims_, 0);
+    if (op.is_split()) cut_by_rank(claims);
+    if (op.tokens == 0) return;
+    if (op.scatters()) stage();
+    trip_.settle();
+    cross();
+  }
+
   void read_posts() {
     for (int local = 0; local < lanes_.size(); ++local) {
       const AllReduceOp& op = ops_.emplace_back(trip_.post(local).decode(
@@ -75,13 +99,16 @@ class RelayedAllReduce {
                                 op.input_bytes());
         continue;
       }
-      relay::SumParts job{parts_, op.dtype, topology_.lane_of(local), tensor(local)};
-      if (!op.scatters() && part_bytes(job.lane) == 0) continue;
-      for (int lane = 0; lane < topology_.lanes; ++lane)
-        job.inputs[lane] = ops_[lanes_.beside(local, lane)].input;
-      trip_.queue(local).run(job);
+      if (op.scatters() || part_bytes(topology_.lane_of(local)) > 0)
+        trip_.queue(local).run(sum_of_island(local, tensor(local)));
     }
-    trip_.settle();
+  }
+
+  [[nodiscard]] relay::SumParts sum_of_island(int local, std::byte* to) const {
+    relay::SumParts job{parts_, ops_[local].dtype, topology_.lane_of(local), to, topology_.lanes};
+    for (int lane = 0; lane < topology_.lanes; ++lane)
+      job.inputs[lane] = ops_[lanes_.beside(local, lane)].input;
+    return job;
   }
 
   [[nodiscard]] std::int64_t part_bytes(int part) const {
@@ -94,6 +121,12 @@ class RelayedAllReduce {
     // As over a ring.
     const std::int64_t each = op.tensor_bytes() * (islands - 1) * (op.is_split() ? 1 : 2) / islands;
     const std::int64_t bytes = each * lanes_.size() / topology_.lanes;
+    // A gather's or a scatter's counts seldom recur.
+    const auto key =
+        op.is_split()
+            ? std::nullopt
+            : std::optional<std::uint64_t>((op.tokens * (kMaxHidden + 1) + op.hidden) * 4 +
+                                           static_cast<int>(op.dtype));
     trip_.cross(
         [&](int local, const nccl::Communicator& rail) {
           for (int part = topology_.lane_of(local); part < parts_.count; part += topology_.lanes) {
@@ -105,7 +138,7 @@ class RelayedAllReduce {
             if (!op.is_split()) rail.all_reduce(rows, size, op.dtype);
           }
         },
-        {bytes, bytes});
+        {bytes, bytes}, key);
   }
 
   void deliver(int local) const {

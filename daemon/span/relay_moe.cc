@@ -68,7 +68,7 @@ class RelayedMoe {
       for (int island = 0; island < topology_.islands; ++island)
         claim.counts[island] = {tally.own_tokens[island], tally.parts[island]};
     }
-    claims_ = trip_.agree(own);
+    claims_ = trip_.agree(own, 0);
 
     const auto most = std::ranges::max_element(claims_, {}, &RankClaim::tokens);
     for (int rank = 0; const RankClaim& claim : claims_) {
@@ -125,7 +125,7 @@ class RelayedMoe {
           rail.receive(memory + room_.inbox(island, own), bytes, island);
       });
     };
-    trip_.cross(calls, traffic);
+    trip_.cross(calls, traffic, std::nullopt);
   }
 
   void dispatch() {

@@ -3,22 +3,36 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <numeric>
 
 #include "kernels/core/fail.h"
 #include "kernels/core/fault_report.h"
 #include "kernels/core/text.h"
 
 namespace commd::daemon {
+namespace {
+
+constexpr std::size_t kSealStep = 64;
+
+}  // namespace
 
 Round::Round(const Site& site)
     : site_(site),
       claim_bytes_(offsetof(RankClaim, counts) + site.topology.islands * sizeof(RankClaim::Counts)),
-      own_(round_up<std::size_t>(sizeof(Standing) + site.ranks() * claim_bytes_ + sizeof number_,
-                                 kPacketBytes)),
+      head_bytes_(round_up<std::int64_t>(
+          static_cast<std::int64_t>(sizeof(Standing) + site.ranks() * claim_bytes_), kPacketBytes)),
       standings_(site.nodes),
       claims_(site.topology.world_size()) {}
 
-std::span<const std::byte> Round::say(const Standing& standing, std::span<const RankClaim> claims) {
+std::int64_t Round::node_bytes(std::int64_t cargo_bytes) const {
+  return round_up<std::int64_t>(head_bytes_ + cargo_bytes + std::int64_t{sizeof number_},
+                                kSealStep);
+}
+
+std::span<const std::byte> Round::say(const Standing& standing, std::span<const RankClaim> claims,
+                                      std::span<const std::byte> cargo) {
+  own_.resize(node_bytes(std::ssize(cargo)));
+  std::ranges::copy(cargo, own_.begin() + head_bytes_);
   std::memcpy(own_.data(), &standing, sizeof standing);
   for (std::size_t at = sizeof standing; const RankClaim& claim : claims) {
     std::memcpy(&own_.at(at), &claim, claim_bytes_);
@@ -30,15 +44,19 @@ std::span<const std::byte> Round::say(const Standing& standing, std::span<const 
   return own_;
 }
 
-/// It goes word by word, since a round of 64 nodes has some 300 KiB.
+/// Of all but the last word. It follows several chains at once, since there may be 300 KiB.
 std::uint64_t Round::seal_of(std::span<const std::byte> words) const {
-  std::uint64_t seal = number_;
-  for (std::size_t at = 0; at + sizeof seal < words.size(); at += sizeof seal) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, &words[at], sizeof word);
-    seal = std::rotl((seal ^ word) * 0x9E3779B97F4A7C15, 29);
+  const auto mix = [](std::uint64_t seal, std::uint64_t word) {
+    return std::rotl((seal ^ word) * 0x9E3779B97F4A7C15, 29);
+  };
+  std::array<std::uint64_t, kSealStep / sizeof number_> chains{};
+  for (std::size_t at = 0; at < words.size(); at += kSealStep) {
+    decltype(chains) next;
+    std::memcpy(next.data(), &words[at], kSealStep);
+    if (at + kSealStep == words.size()) next.back() = number_;
+    for (std::size_t i = 0; i < chains.size(); ++i) chains[i] = mix(chains[i], next[i]);
   }
-  return seal;
+  return std::accumulate(chains.begin(), chains.end(), number_, mix);
 }
 
 bool Round::hear(std::span<const std::byte> all) {

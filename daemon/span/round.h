@@ -35,9 +35,14 @@ class Round {
  public:
   explicit Round(const Site& site);
 
-  [[nodiscard]] std::int64_t node_bytes() const { return std::ssize(own_); }
-  /// `claims` may be empty.
-  std::span<const std::byte> say(const Standing& standing, std::span<const RankClaim> claims);
+  [[nodiscard]] std::int64_t node_bytes(std::int64_t cargo_bytes) const;
+  /// In what all nodes have said.
+  [[nodiscard]] std::int64_t cargo_offset(int node) const {
+    return node * std::ssize(own_) + head_bytes_;
+  }
+  /// `claims` may be empty. Every node must have as much `cargo`.
+  std::span<const std::byte> say(const Standing& standing, std::span<const RankClaim> claims,
+                                 std::span<const std::byte> cargo);
   /// False if a node's words are not whole, or not of this round. A kernel that is aborted may pass
   /// on anything. Throws if a node has said what none could.
   [[nodiscard]] bool hear(std::span<const std::byte> all);
@@ -59,8 +64,9 @@ class Round {
 
   const Site& site_;
   std::size_t claim_bytes_;
+  std::int64_t head_bytes_;
   std::uint64_t number_ = 0;
-  std::vector<std::byte> own_;  // A Standing, the claims, and a seal.
+  std::vector<std::byte> own_;  // A Standing, the claims, any cargo, and a seal.
   std::vector<Standing> standings_;
   std::vector<RankClaim> claims_;
 };

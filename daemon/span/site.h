@@ -28,6 +28,11 @@ struct Site {
 
   [[nodiscard]] int ranks() const { return static_cast<int>(devices.size()); }
   [[nodiscard]] int first_rank() const { return node * ranks(); }
+  /// What a node may add to a round. It reaches only the first rank's island.
+  [[nodiscard]] std::int64_t most_cargo_bytes() const {
+    const bool can_carry = nodes > 1 && nodes <= kMaxRanks && topology.islands == nodes;
+    return can_carry ? 128 * kKiB / nodes / kPacketBytes * kPacketBytes : 0;
+  }
 };
 
 /// Between two looks at something that was begun `since`.

@@ -40,6 +40,7 @@ bool Span::hand_over(std::shared_ptr<const Lanes> lanes, const std::function<boo
   const std::lock_guard lock(mutex_);
   if (!decide()) return false;
   start_.lanes.swap(lanes);
+  has_new_lanes_ = true;
   return true;
 }
 
@@ -94,7 +95,7 @@ void Span::link_and_serve() {
 }
 
 void Span::link() {
-  network_ = std::make_unique<Network>(site_, round_.node_bytes());
+  network_ = std::make_unique<Network>(site_, round_.node_bytes(site_.most_cargo_bytes()));
   network_->gather_nodes(start_.deadline, [&] { require_sound(); });
   take_turn();
   seat_->hear(network_->greet(start_.terms, seat_->propose()), 0);
@@ -135,6 +136,7 @@ void Span::serve() {
       const std::lock_guard lock(mutex_);
       has_ballot = ballot_ && !ballot_->cast;
       if (read_posts()) in_use_ = start_.lanes;
+      if (std::exchange(has_new_lanes_, false)) network_->forget_keys();
     }
     if (in_use_) {
       in_use_->spec.has_moe() ? relay_moe(*this) : relay_all_reduce(*this);
@@ -207,7 +209,7 @@ void Span::open_round(Standing::State state, std::span<const RankClaim> claims) 
     }
   }
   rounds_next_ = false;
-  network_->speak(round_.say(own, claims));
+  network_->speak(round_.say(own, claims, network_->cargo_on_host().first(cargo_bytes_)));
 }
 
 void Span::close_round() {
@@ -225,6 +227,7 @@ void Span::close_round() {
   }
   if (const auto node = round_.find(Standing::kClosing)) throw Closed(*node);
   rounds_next_ = true;
+  if (!round_.find(Standing::kReady)) cargo_bytes_ = 0;
   if (round_.standings()[site_.node].ballot != 0) count_ballots();
 }
 
@@ -312,7 +315,7 @@ void Span::pass_on_findings() {
   require_sound();
 }
 
-std::span<const RankClaim> Span::agree(std::span<const RankClaim> own) {
+std::span<const RankClaim> Span::agree(std::span<const RankClaim> own, std::int64_t cargo_bytes) {
   bool noted = false;
   for (const Clock::time_point since = Clock::now();; require_sound()) {
     // A round's kernel spins until the last node comes, so a long wait is spent outside them.
@@ -322,20 +325,24 @@ std::span<const RankClaim> Span::agree(std::span<const RankClaim> own) {
     }
     open_round(Standing::kReady, own);
     close_round();
-    if (round_.is_ready()) break;
+    if (round_.is_ready()) {
+      round_.compare_calls(operation_);
+      if (std::exchange(cargo_bytes_, cargo_bytes) == cargo_bytes || cargo_bytes == 0) break;
+      continue;
+    }
     end_turn();
     write_note(round_.describe_missing(own.front().signature, operation_));
     noted = true;
   }
   if (noted) write_note("");
-  round_.compare_calls(operation_);
+  sent_bytes_ += cargo_bytes * (site_.nodes - 1);
   return round_.claims();
 }
 
-void Span::cross(const Calls& calls, Traffic traffic) {
+void Span::cross(const Calls& calls, Traffic traffic, std::optional<std::uint64_t> key) {
   constexpr std::int64_t kSlowestBytesPerMs = 100'000;
   rounds_next_ = false;
-  network_->launch(calls, 1ms * ((traffic.sent + traffic.received) / kSlowestBytesPerMs));
+  network_->launch(calls, key, 1ms * ((traffic.sent + traffic.received) / kSlowestBytesPerMs));
   network_->await_rails();
   sent_bytes_ += traffic.sent;
   crossed_ = true;
@@ -372,8 +379,14 @@ void Span::deliver(const std::function<void(int)>& write) {
     for (int local = 0; local < site_.ranks(); ++local) {
       Mailbox& mailbox = page_.mailboxes[local];
       host::publish_change(mailbox.completed, number, mailbox.sleepers);
-      if (posts_[local].wants_wake()) store_shared(mailbox.wake, 1U);
+      if (posts_[local].wants_wake()) {
+        store_shared(mailbox.wake, 1U);
+      } else {
+        queue(local).run(relay::Complete{reinterpret_cast<Gate*>(lanes()[local].operands.control()),
+                                         operation_});
+      }
     }
+    network_->await_queues();
   } catch (...) {
     // Nothing more is written, so the workers need not wait for that.
     const std::lock_guard lock(mutex_);

@@ -92,8 +92,13 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
   [[nodiscard]] const Queue& queue(int local) const override { return network_->queue(local); }
   [[nodiscard]] std::uint64_t operation() const override { return operation_; }
   void settle() override;
-  std::span<const RankClaim> agree(std::span<const RankClaim> own) override;
-  void cross(const Calls& calls, Traffic traffic) override;
+  std::span<const RankClaim> agree(std::span<const RankClaim> own,
+                                   std::int64_t cargo_bytes) override;
+  [[nodiscard]] std::span<std::byte> cargo() const override { return network_->cargo(); }
+  [[nodiscard]] const std::byte* cargo_of(int node) const override {
+    return network_->heard_on_device() + round_.cargo_offset(node);
+  }
+  void cross(const Calls& calls, Traffic traffic, std::optional<std::uint64_t> key) override;
   void deliver(const std::function<void(int)>& write) override;
 
   Start start_;
@@ -108,6 +113,7 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
   std::vector<Post> posts_;
   std::uint64_t operation_ = 1;
   bool in_turn_ = false;
+  std::int64_t cargo_bytes_ = 0;  // Of every node's next round: what the last operation needed.
   std::optional<Error> own_fault_;
   bool crossed_ = false;
   bool rounds_next_ = false;  // Whether the other nodes' next step is a round.
@@ -118,6 +124,7 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
   std::recursive_mutex mutex_;
   std::condition_variable_any counted_;
   bool stopped_ = false;
+  bool has_new_lanes_ = false;
   std::optional<Error> last_fault_;
   std::optional<Ballot> ballot_;
   std::optional<int> closed_by_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 
 #include "daemon/span/lanes.h"
@@ -46,10 +47,16 @@ class Trip {
   /// Waits for the queues. A worker that has given up may have overwritten what they read, so this
   /// must come before any of that crosses.
   virtual void settle() = 0;
+  /// Room for bytes that ride along in agree(), as the first rank's device has it.
+  [[nodiscard]] virtual std::span<std::byte> cargo() const = 0;
+  /// Likewise, what a node has sent.
+  [[nodiscard]] virtual const std::byte* cargo_of(int node) const = 0;
   /// Waits until all nodes have made the same call. Returns every rank's
   /// claim, none of whose numbers is negative. All nodes must judge them alike.
-  virtual std::span<const RankClaim> agree(std::span<const RankClaim> own) = 0;
-  virtual void cross(const Calls& calls, Traffic traffic) = 0;
+  virtual std::span<const RankClaim> agree(std::span<const RankClaim> own,
+                                           std::int64_t cargo_bytes) = 0;
+  /// A `key` stands for all that the calls depend on, and lets them be replayed.
+  virtual void cross(const Calls& calls, Traffic traffic, std::optional<std::uint64_t> key) = 0;
   /// Runs `write(local)` for each rank, and completes the operation. Only this may write operands.
   virtual void deliver(const std::function<void(int)>& write) = 0;
 };

@@ -9,9 +9,23 @@
 
 namespace commd::relay {
 
-using Job = std::variant<SumParts, CollectParts, ReadIds, NumberOwnTokens, FindLargest, Pack,
-                         FetchChoices, NumberArrivals, PlaceRuns, Unpack, MarkUnused, ReadOwnIds,
-                         FindTerms, NumberParts, SumTerms, SumIslands>;
+/// Ends the wait of a worker's kernel.
+struct Complete {
+  static constexpr bool kPerThread = true;
+  Gate* gate;
+  std::uint64_t operation;
+
+  [[nodiscard]] static std::int64_t items() { return 1; }
+
+  template <class Crew>
+  COMMD_JOB_CODE void operator()(Crew /*crew*/, std::int64_t /*item*/) const {
+    store_shared(gate->completed, operation * Ticket::kOperation);
+  }
+};
+
+using Job = std::variant<Complete, SumParts, CollectParts, ReadIds, NumberOwnTokens, FindLargest,
+                         Pack, FetchChoices, NumberArrivals, PlaceRuns, Unpack, MarkUnused,
+                         ReadOwnIds, FindTerms, NumberParts, SumTerms, SumIslands>;
 
 void run_on_host(const Job& job);
 

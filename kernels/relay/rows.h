@@ -41,12 +41,13 @@ struct Parts {
   }
 };
 
-/// Sums one lane's parts of the island's inputs, in FP32 and rank order.
+/// Sums one lane's parts of the inputs, in FP32 and in order.
 struct SumParts {
   Parts parts;
   DType dtype;
   int lane;
   std::byte* to;
+  int count;
   const std::byte* inputs[kMaxRanks] = {};
 
   [[nodiscard]] std::int64_t items() const { return parts.items(); }
@@ -56,7 +57,7 @@ struct SumParts {
     const Parts::Piece piece = parts.piece(item);
     if (piece.lane != lane) return;
     crew.sum(dtype, piece.bytes, to + piece.offset, [&](auto add) {
-      for (int peer = 0; peer < parts.lanes; ++peer) add(inputs[peer] + piece.offset, 1.0F);
+      for (int peer = 0; peer < count; ++peer) add(inputs[peer] + piece.offset, 1.0F);
     });
   }
 };

@@ -35,7 +35,7 @@ def _run(w, scenarios, lanes, peer_access):
 def all_ranks_get_the_same_bits(w):
     """With more than two islands, NCCL's order decides the rounding."""
     with w.join(max_tokens=256, hidden=2048) as tp:
-        for tokens in (1, 7, 600):
+        for tokens in (1, 7, 70, 70, 70, 600):
             random = torch.Generator().manual_seed(tokens)
             terms = torch.randn(w.world_size, tokens, 2048, generator=random).bfloat16()
             x = terms[w.rank].to(w.device)
