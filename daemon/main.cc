@@ -32,6 +32,9 @@ void prepare_process() {
   setenv("NCCL_RAS_ENABLE", "0", 0);  // NOLINT(concurrency-mt-unsafe)
   // A graph must not tie NCCL to memory that a resize replaces.
   setenv("NCCL_GRAPH_REGISTER", "0", 1);  // NOLINT(concurrency-mt-unsafe)
+  // A port is open before anyone learns of it, so one that refuses has gone. NCCL would try it for
+  // a minute.
+  setenv("NCCL_SOCKET_RETRY_CNT", "3", 0);  // NOLINT(concurrency-mt-unsafe)
   for (const auto resource : {RLIMIT_NOFILE, RLIMIT_MEMLOCK}) {
     rlimit limit{};
     if (getrlimit(resource, &limit) != 0) continue;
