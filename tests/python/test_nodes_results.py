@@ -1,5 +1,6 @@
 """Buffers that NCCL relays give the right numbers: over real NCCL on a GPU, else a stand-in."""
 
+import os
 import threading
 
 import pytest
@@ -13,6 +14,7 @@ from threads import in_background
 from worker import EPS, SPREAD, assert_identical, run_group, torch
 
 KINDS = pytest.mark.parametrize("kind", ["host", "mps"])
+QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
 def spread(w, lanes, peer_access):
@@ -57,17 +59,25 @@ def all_ranks_get_the_same_bits(w):
 
 
 def buffers_whose_calls_come_in_any_order_do_not_deadlock(w):
+    """One for each hardware queue of an MPS client, since a waiting call holds up its queue."""
+
     def work(tp, value):
         with torch.cuda.stream(torch.cuda.Stream(tp.device) if w.on_gpu else None):
+            x = torch.full((30, 64, 1024), value, dtype=torch.bfloat16, device=w.device)
+            w.sync()
             start.wait()
-            x = torch.full((64, 1024), value, dtype=torch.bfloat16, device=w.device)
-            return [tp.all_reduce(x).unique().tolist() for _ in range(30)]
+            for rows in x:
+                tp.all_reduce(rows, out=rows)
+                if w.on_gpu:
+                    torch.cuda.current_stream().synchronize()
+            return x
 
-    start = threading.Barrier(3)
-    buffers = [w.join(f"tp{index}", max_tokens=64) for index in range(3)]
+    count = int(os.environ.get(QUEUES, "2"))
+    start = threading.Barrier(count)
+    buffers = [w.join(f"tp{index}", max_tokens=64) for index in range(count)]
     runs = [in_background(work, tp, value) for value, tp in enumerate(buffers, 1)]
-    for value, results in enumerate(runs, 1):
-        assert results.result() == [[value * w.world_size]] * 30
+    for value, totals in enumerate([run.result() for run in runs], 1):
+        assert totals.unique().tolist() == [value * w.world_size]
     for tp in buffers:
         tp.close()
 
@@ -118,6 +128,13 @@ def test_three_nodes(make_cluster, kind):
         buffers_whose_calls_come_in_any_order_do_not_deadlock,
     ]
     run(make_cluster(kind, 3), 6, scenarios)
+
+
+@KINDS
+def test_four_buffers_at_once(make_cluster, kind):
+    cluster = make_cluster(kind, 2)
+    cluster.env = cluster.env | {QUEUES: "4"}
+    run(cluster, 4, [buffers_whose_calls_come_in_any_order_do_not_deadlock])
 
 
 @pytest.mark.parametrize(
