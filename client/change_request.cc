@@ -37,7 +37,7 @@ void ask(const Requester& requester,
       try {
         const Connection connection(requester.socket);
         Response response;
-        connection.check((connection.stub().*method)(&context, request, &response));
+        connection.check((connection.stub().*method)(&context, request, &response), context);
       } catch (const Error& error) {
         problem = error;
       }

@@ -54,11 +54,10 @@ bool Connection::has_hung_up() const {
   return poll(&socket, 1, 0) > 0;
 }
 
-void Connection::check(const grpc::Status& status) const {
+void Connection::check(const grpc::Status& status, const grpc::ClientContext& context) const {
   if (status.ok()) return;
   const ErrorCode code = error_code(status.error_code());
-  // The daemon's own errors name their buffer. The rest are gRPC's.
-  const bool from_transport = !status.error_message().starts_with("buffer");
+  const bool from_transport = !context.GetServerTrailingMetadata().contains(kOwnErrorKey);
   if (from_transport && (code == ErrorCode::kUnavailable || code == ErrorCode::kTimeout)) {
     fail(ErrorCode::kUnavailable, "the daemon at {} did not answer: {}", quote(socket_path_),
          status.error_message());

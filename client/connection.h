@@ -41,7 +41,7 @@ class Connection {
     grpc::ClientContext context;
     context.set_deadline(std::chrono::system_clock::now() + patience);
     Response response;
-    check((stub().*method)(&context, request, &response));
+    check((stub().*method)(&context, request, &response), context);
     return response;
   }
 
@@ -49,7 +49,7 @@ class Connection {
   [[nodiscard]] bool has_hung_up() const;
 
   /// Throws the Error that a failed status stands for.
-  void check(const grpc::Status& status) const;
+  void check(const grpc::Status& status, const grpc::ClientContext& context) const;
 
  private:
   std::string socket_path_;

@@ -60,7 +60,7 @@ v1::AttachResponse Lease::exchange(const v1::AttachRequest& request, Clock::time
            quote(connection_.socket_path()));
     if (while_waiting) while_waiting();
   }
-  connection_.check(status_.value_or(grpc::Status::CANCELLED));
+  connection_.check(status_.value_or(grpc::Status::CANCELLED), context_);
   fail(ErrorCode::kUnavailable, "the daemon ended the lease");
 }
 

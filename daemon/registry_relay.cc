@@ -9,13 +9,7 @@ namespace commd::daemon {
 std::string Registry::make_join_token(Caller caller, int nodes) {
   const Lock lock(mutex_);
   require_serving();
-  try {
-    return fabric_.make_token(caller.uid, nodes);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kUnavailable) throw;
-    // By the first word, a client tells this from a daemon that is gone.
-    fail(error.code(), "buffers cannot span nodes: {}", error.what());
-  }
+  return fabric_.make_token(caller.uid, nodes);
 }
 
 /// For a record that has its devices. Returns why NCCL must relay it, or nothing.
@@ -38,8 +32,7 @@ void Registry::check_node(const Session& session, const Member& member) {
   if (join.node() != session.node()) {
     fail(ErrorCode::kMismatch,
          "rank {} belongs on node {}, but this daemon has ranks of node {}; give each node's "
-         "workers "
-         "consecutive ranks",
+         "workers consecutive ranks",
          number_of(join), join.node(), session.node());
   }
   fabric_.check_token(join.join_token(), member.caller.uid, join.spec(), join.node());
@@ -85,7 +78,7 @@ void Registry::rejoin(Lock& lock, Entry& entry, const Request& request,
   finish();
   for (; !session->has_ended() && !entry.span->is_linked(); changed_.wait_for(lock, kCancelCheck)) {
     if (const auto cause = read_cause(session->page().status)) {
-      // A worker would take kUnavailable for a restart of this daemon, and ask again.
+      // kUnavailable invites another try, but the token is spent.
       fail(cause->code() == ErrorCode::kUnavailable ? ErrorCode::kAborted : cause->code(), "{}",
            cause->what());
     }

@@ -34,6 +34,7 @@ grpc::Status Service::answer(Context& context, Handler handler) {
     handler(caller);
     return grpc::Status::OK;
   } catch (const Error& error) {
+    context.AddTrailingMetadata(kOwnErrorKey, "1");
     return {status_code(error.code()), error.what()};
   } catch (const std::exception& error) {
     spdlog::error("a request failed: {}", error.what());

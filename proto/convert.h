@@ -15,6 +15,9 @@ namespace commd {
 
 inline constexpr std::string_view kDefaultNamespace = "default";
 
+/// Trailing metadata that tells an error of the daemon's from one that gRPC has made up.
+inline constexpr const char* kOwnErrorKey = "commd-error";
+
 grpc::StatusCode status_code(ErrorCode code);
 ErrorCode error_code(int status_code);
 

@@ -62,7 +62,7 @@ void watch_buffers(const Globals& globals, const std::string& name, bool all_nam
     print_event(time_of_day(), row);
   }
   if (std::ferror(stdout) != 0) fail_errno("write the output");
-  connection.check(stream->Finish());
+  connection.check(stream->Finish(), context);
 }
 
 }  // namespace commd::cli

@@ -216,15 +216,18 @@ def test_a_join_that_cannot_work_says_why_and_leaves_nothing(make_cluster, kind)
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ("", "needs GPUs, and this daemon runs the host backend"),
+        ("", "going over NCCL needs GPUs, and this daemon runs the host backend"),
         ('nccl_library = "libnone.so"', 'cannot load NCCL from "libnone.so".* set nccl_library'),
-        ('nccl_library = "libm.so.6"', "it has no ncclGetVersion"),
+        (
+            'nccl_library = "libm.so.6"',
+            'cannot load NCCL from "libm.so.6": it has no ncclGetVersion',
+        ),
     ],
 )
 def test_a_daemon_without_nccl_says_so(config, words):
     with Daemon("host", config=config) as daemon:
         client = commd.connect(daemon.socket)
-        with pytest.raises(commd.UnavailableError, match=f"^buffers cannot span nodes: .*{words}"):
+        with pytest.raises(commd.UnavailableError, match=f"^{words}"):
             client.make_join_token(2)
         spec = {"rank": 0, "max_tokens": 1, "hidden": 1}
         with pytest.raises(commd.UnavailableError, match=words):

@@ -12,13 +12,19 @@ from commd.moe_buffer import MoeBuffer
 
 def _joining(
     place: _nodes.Place,
-    sizes: tuple[int, int, object, int | None],
-    options: tuple[Iterable[int], int | None, Launch | None, OnFault | None, bool],
+    *,
+    max_tokens: int,
+    hidden: int,
+    dtype: object,
+    arena_bytes: int | None,
+    peer_access: bool,
+    allowed_uids: Iterable[int],
+    device: int | None,
+    launch: Launch | None,
+    on_fault: OnFault | None,
     timeout: float | None,
     join_timeout: float | None,
 ) -> _native.Joining:
-    max_tokens, hidden, dtype, arena_bytes = sizes
-    allowed_uids, device, launch, on_fault, peer_access = options
     return _native.Joining(
         *place,
         integer("max_tokens", max_tokens),
@@ -84,9 +90,20 @@ class Client:
         NCCL carries the traffic within a node too.
         """
         place = _nodes.place_of(self._native, group, rank, world_size, nodes, join_token)
-        options = (allowed_uids, device, launch, on_fault, peer_access)
-        sizes = (max_tokens, hidden, dtype, arena_bytes)
-        joining = _joining(place, sizes, options, timeout, join_timeout)
+        joining = _joining(
+            place,
+            max_tokens=max_tokens,
+            hidden=hidden,
+            dtype=dtype,
+            arena_bytes=arena_bytes,
+            peer_access=peer_access,
+            allowed_uids=allowed_uids,
+            device=device,
+            launch=launch,
+            on_fault=on_fault,
+            timeout=timeout,
+            join_timeout=join_timeout,
+        )
         cutoff = optional_integer("one_shot_max_bytes", one_shot_max_bytes)
         native = self._native.all_reduce_buffer(
             _arguments.text("name", name), joining, cutoff, bool(any_dtype), bool(multicast)
@@ -137,9 +154,20 @@ class Client:
         if first_ranks is not None and not founders:
             raise InvalidArgumentError("first_ranks is empty")
         place = _nodes.place_of(self._native, group, rank, world_size, nodes, join_token)
-        options = (allowed_uids, device, launch, on_fault, peer_access)
-        sizes = (max_tokens, hidden, dtype, arena_bytes)
-        joining = _joining(place, sizes, options, timeout, join_timeout)
+        joining = _joining(
+            place,
+            max_tokens=max_tokens,
+            hidden=hidden,
+            dtype=dtype,
+            arena_bytes=arena_bytes,
+            peer_access=peer_access,
+            allowed_uids=allowed_uids,
+            device=device,
+            launch=launch,
+            on_fault=on_fault,
+            timeout=timeout,
+            join_timeout=join_timeout,
+        )
         native = self._native.moe_buffer(
             _arguments.text("name", name),
             joining,
