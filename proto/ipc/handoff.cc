@@ -1,5 +1,7 @@
 #include "proto/ipc/handoff.h"
 
+#include <algorithm>
+
 #include "proto/ipc/cuda_driver.h"
 #include "proto/ipc/handoff_kernels.h"
 
@@ -12,12 +14,36 @@ std::int64_t bytes_to_copy(const Transfers& transfers) {
   return bytes;
 }
 
+/// 0 if there is nothing to copy, or it is no SmallCopy.
+int small_passes(const Transfers& transfers) {
+  std::int64_t passes = 0;
+  for (const Transfer& transfer : transfers) {
+    if (!transfer.needed()) continue;
+    const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(transfer.from) |
+                                reinterpret_cast<std::uintptr_t>(transfer.to) | transfer.bytes;
+    if (bits % kPacketBytes != 0 || &transfer - transfers.begin() >= SmallCopy::kTransfers)
+      return 0;
+    passes = std::max(passes, ceil_div<std::int64_t>(transfer.bytes, SmallCopy::kPassBytes));
+  }
+  return passes <= SmallCopy::kMostPasses ? static_cast<int>(passes) : 0;
+}
+
+/// An MoE call is left out, since it has halves and rows that are not in use.
+SmallCopy plan_small_copy(const Handoff& handoff) {
+  if (is_moe(handoff.post.signature.kind())) return {};
+  const bool copies_out = !handoff.post.wants_wake() && handoff.scales.bytes() == 0;
+  return {handoff.finalizing.tokens > 0 ? 0 : small_passes(handoff.inputs),
+          copies_out ? small_passes(handoff.outputs) : 0};
+}
+
 }  // namespace
 
 void launch_handoff(const Handoff& handoff, const Group& group, SharedPage* page, Stream stream,
                     Half half) {
-  const std::int64_t bytes_in = bytes_to_copy(handoff.inputs);
-  const std::int64_t bytes_out = bytes_to_copy(handoff.outputs) + handoff.scales.bytes();
+  const SmallCopy small = plan_small_copy(handoff);
+  const std::int64_t bytes_in = small.passes_in > 0 ? 0 : bytes_to_copy(handoff.inputs);
+  const std::int64_t bytes_out =
+      small.passes_out > 0 ? 0 : bytes_to_copy(handoff.outputs) + handoff.scales.bytes();
   const bool spin = !handoff.post.wants_wake();
   const HandoffArgs args{handoff,
                          group,
@@ -27,7 +53,8 @@ void launch_handoff(const Handoff& handoff, const Group& group, SharedPage* page
                          half,
                          is_moe(handoff.post.signature.kind()),
                          spin,
-                         spin && bytes_out == 0};
+                         spin && bytes_out == 0,
+                         small};
 
   if (handoff.finalizing.tokens > 0) {
     launch_finalize_in(args, stream);

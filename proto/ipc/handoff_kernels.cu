@@ -8,6 +8,7 @@
 #include "kernels/core/dependent_launch.cuh"
 #include "kernels/core/wait.cuh"
 #include "proto/ipc/handoff_kernels.h"
+#include "proto/ipc/parcel.cuh"
 
 namespace commd::gpu {
 namespace {
@@ -143,7 +144,7 @@ constexpr std::array kFinalizeIn{finalize_in<BFloat16>, finalize_in<Float16>, fi
 __device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
   Gate& gate = *args.group.gate;
   const auto number = static_cast<std::uint32_t>(self.operation);
-  // Only later kernels read the results, so the kernel boundary is all the ordering they need.
+  // The results are read after a fence, or by later kernels.
   const auto completed = [&] {
     return load_shared(gate.completed) == self.operation * Ticket::kOperation;
   };
@@ -190,14 +191,42 @@ __device__ void leave(Gate& gate) {
   store_shared(gate.occupants, std::uint64_t{0});
 }
 
+/// Thread 0 takes the ticket, while the block's loads fly.
+__device__ Ticket take_ticket_and_stage(const HandoffArgs& args) {
+  Parcel parcel;
+  parcel.load(args.handoff.inputs, 0);
+  Ticket ticket{Ticket::kFailed};
+  if (threadIdx.x == 0) ticket = take_ticket(args);
+  if (ask_once([&] { return !ticket.failed(); }))
+    parcel.deliver(args.handoff.inputs, args.small.passes_in);
+  __syncthreads();
+  // The post releases the whole block's stores to the daemon's CPU, and so to what it launches.
+  if (threadIdx.x < kWarpSize) fence_release();
+  return ticket;
+}
+
+/// The block has finished with staging when this returns.
+__device__ void fetch_small_outputs(const HandoffArgs& args) {
+  Parcel parcel;
+  parcel.load(args.handoff.outputs, 0);
+  parcel.deliver(args.handoff.outputs, args.small.passes_out);
+  __syncthreads();
+}
+
 /// It never releases a programmatic dependent early, which could take the SMs that the daemon
 /// needs.
-__global__ void post(const __grid_constant__ HandoffArgs args) {
+template <bool kCopies>
+__global__ void __launch_bounds__(kCopies ? SmallCopy::kThreads : kPostThreads)
+    post(const __grid_constant__ HandoffArgs args) {
   wait_for_earlier_kernels();
   Gate& gate = *args.group.gate;
   Mailbox& mailbox = args.page->mailboxes[args.group.rank];
   Ticket ticket{Ticket::kFailed};
-  if (threadIdx.x == 0) ticket = take_ticket(args);
+  if (kCopies && args.small.passes_in > 0) {
+    ticket = take_ticket_and_stage(args);
+  } else if (threadIdx.x == 0) {
+    ticket = take_ticket(args);
+  }
   ticket.bits = __shfl_sync(~0U, ticket.bits, 0);
   const Waiter self = waiter(args, ticket);
 
@@ -231,8 +260,14 @@ __global__ void post(const __grid_constant__ HandoffArgs args) {
     return;
   }
   if (args.half == Half::kSend) return;
-  const bool completed = ask_once([&] { return !ticket.failed() && await_daemon(args, self); });
+  const bool fetches = kCopies && args.small.passes_out > 0;
+  const bool completed = ask_once([&] {
+    const bool done = !ticket.failed() && await_daemon(args, self);
+    if (fetches) __threadfence();  // Pairs with the release of Completion::shares.
+    return done;
+  });
   if (!args.post_finishes) return;
+  if (completed && fetches) fetch_small_outputs(args);
   if (!completed) poison_outputs(args.handoff);
   if (threadIdx.x != 0) return;
   if (completed) gate.trail.end(self.operation, now_ns());
@@ -282,7 +317,7 @@ unsigned copy_blocks(std::int64_t bytes) {
 
 bool load_handoff_kernels() {
   load_kernels(kFinalizeIn);
-  return load_kernels(std::array{stage_in, post, finish});
+  return load_kernels(std::array{stage_in, post<false>, post<true>, finish});
 }
 
 void launch_stage_in(const HandoffArgs& args, std::int64_t bytes, Stream stream) {
@@ -300,8 +335,11 @@ void launch_finalize_in(const HandoffArgs& args, Stream stream) {
 }
 
 void launch_post(const HandoffArgs& args, Stream stream) {
-  check_runtime(launch(post, 1, kPostThreads, stream, args.handoff.programmatic_launch, args),
-                "post to the daemon");
+  const bool copies = args.small.passes_in + args.small.passes_out > 0;
+  check_runtime(
+      launch(copies ? post<true> : post<false>, 1, copies ? SmallCopy::kThreads : kPostThreads,
+             stream, args.handoff.programmatic_launch, args),
+      "post to the daemon");
 }
 
 void launch_finish(const HandoffArgs& args, std::int64_t bytes, Stream stream) {

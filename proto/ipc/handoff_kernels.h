@@ -4,6 +4,18 @@
 
 namespace commd::gpu {
 
+/// Operands so small that the posting kernel copies them, which saves a launch each way.
+struct SmallCopy {
+  static constexpr int kThreads = 512;
+  static constexpr int kTransfers = 4;
+  static constexpr int kPackets = 2;
+  static constexpr int kPassBytes = kThreads * kPackets * kPacketBytes;  ///< Of each transfer.
+  static constexpr int kMostPasses = 3;  ///< With one more, the two launches cost no more.
+
+  int passes_in = 0;
+  int passes_out = 0;
+};
+
 struct HandoffArgs {
   Handoff handoff;
   Group group;
@@ -14,6 +26,7 @@ struct HandoffArgs {
   bool may_split;
   bool spin;           ///< The posting kernel waits; otherwise the stream does, after it.
   bool post_finishes;  ///< No finishing kernel follows.
+  SmallCopy small;
 };
 
 void launch_stage_in(const HandoffArgs& args, std::int64_t bytes, Stream stream);

@@ -87,6 +87,18 @@ def arena_tensors_on_any_ranks(w):
     case.check_norm(normed, hidden)  # They outlive the buffer.
 
 
+def small_operands_are_staged_whole_and_no_further(w):
+    """Around the sizes at which a GPU's hand-off takes another pass, and then other kernels."""
+    with w.join(max_tokens=64) as tp:
+        for tokens in (1, 4, 5, 8, 9, 24, 25):
+            case = w.case(tokens, 1024)
+            room = case.x.new_full((2, tokens + 2, 1024), 7)
+            case.check_norm(*case.run(tp, out=room[0, 1:-1], residual_out=room[1, 1:-1]))
+            assert (room[:, [0, -1]] == 7).all()
+            case.check_sum(tp.all_reduce(case.x, out=tp.empty(case.x.shape)))
+            case.check_sum(tp.all_reduce(tp.empty(case.x.shape).copy_(case.x), out=room[0, 1:-1]))
+
+
 def a_thousand_queued_calls(w):
     with w.join(dtype="float32") as tp:
         steps = torch.arange(1000, dtype=torch.float32)[:, None].repeat(1, 256)
@@ -178,6 +190,7 @@ EVERYTHING = [
     special_values,
     unaligned_pointers,
     arena_tensors_on_any_ranks,
+    small_operands_are_staged_whole_and_no_further,
     a_thousand_queued_calls,
     large_and_small_with_one_rank_delayed,
     graphs_replay_between_eager_calls,
