@@ -33,6 +33,7 @@ auto or_reject(Buffer& buffer, void* stream, Convert convert) {
 }
 
 void bind_all_reduce(nanobind::module_& module);
+void bind_arena_pool(nanobind::module_& module);
 void bind_moe(nanobind::module_& module);
 
 }  // namespace commd::python

@@ -86,6 +86,7 @@ void bind(nb::module_& module) {
   // Buffers that a script still holds at exit are closed, not leaked.
   nb::set_leak_warnings(false);
   module.attr("version") = COMMD_VERSION;
+  module.def("read_directly", &Array::read_directly);
 
   const auto maybe = nb::arg().none();
   nb::class_<Buffer>(module, "Buffer")
@@ -104,6 +105,7 @@ void bind(nb::module_& module) {
       .def_prop_ro("device", &Buffer::device)
       .def_prop_ro("launch", [](const Buffer& self) { return static_cast<int>(self.launch()); });
   bind_all_reduce(module);
+  bind_arena_pool(module);
   bind_moe(module);
 
   nb::class_<Joining>(module, "Joining")

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <span>
 #include <string>
 
 namespace nb = nanobind;
@@ -10,7 +9,7 @@ namespace nb = nanobind;
 namespace commd::python {
 namespace {
 
-using Shape = std::span<const std::int64_t>;
+using Shape = Array::Sizes;
 using nb::dlpack::dtype_code;
 
 /// In the order of DType.
@@ -32,40 +31,38 @@ std::string to_text(Shape shape) {
   return "[" + text + "]";
 }
 
-Shape shape_of(const nb::ndarray<nb::ro>& array) { return {array.shape_ptr(), array.ndim()}; }
-
 std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
   const auto* found = std::ranges::find(kDTypes, dtype);
   return found == kDTypes.end() ? std::nullopt
                                 : std::optional(static_cast<DType>(found - kDTypes.begin()));
 }
 
-int device_of(const char* name, const nb::ndarray<nb::ro>& array) {
-  const int type = array.device_type();
+int device_of(const char* name, const Array& array) {
+  const int type = array.device().device_type;
   if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return kHostDevice;
-  if (type == nb::device::cuda::value) return array.device_id();
+  if (type == nb::device::cuda::value) return array.device().device_id;
   refuse(name, "is on DLPack device type " + std::to_string(type) + ", not the CPU or a CUDA GPU");
 }
 
-Tensor view(const char* name, const nb::ndarray<nb::ro>& array) {
-  const Shape shape = shape_of(array);
+Tensor view(const char* name, const Array& array) {
+  const Shape shape = array.shape();
   if (shape.empty()) refuse(name, "is a scalar; it needs at least one dimension");
   std::int64_t tokens = 1;
   std::int64_t stride = 1;
   for (std::size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) {
-    if (array.size() > 0 && shape[axis] > 1 && array.stride(axis) != stride) {
-      refuse(name, "of shape " + to_text(shape) + " has strides " +
-                       to_text({array.stride_ptr(), array.ndim()}) + "; it must be contiguous");
+    if (shape[axis] > 1 && array.strides()[axis] != stride && !array.is_empty()) {
+      refuse(name, "of shape " + to_text(shape) + " has strides " + to_text(array.strides()) +
+                       "; it must be contiguous");
     }
     if (axis + 1 < shape.size()) tokens *= shape[axis];
   }
   const std::optional<DType> dtype = dtype_of(array.dtype());
   const std::int64_t width = dtype ? 1 : (array.dtype().bits * array.dtype().lanes + 7) / 8;
-  return {const_cast<void*>(array.data()), dtype.value_or(DType::kByte), tokens,
-          shape.back() * width, device_of(name, array)};
+  return {array.data(), dtype.value_or(DType::kByte), tokens, shape.back() * width,
+          device_of(name, array)};
 }
 
-Tensor view_floats(const char* name, const nb::ndarray<nb::ro>& array) {
+Tensor view_floats(const char* name, const Array& array) {
   const Tensor tensor = view(name, array);
   if (tensor.dtype <= DType::kFloat32) return tensor;
   const nb::dlpack::dtype dtype = array.dtype();
@@ -76,17 +73,16 @@ Tensor view_floats(const char* name, const nb::ndarray<nb::ro>& array) {
 
 }  // namespace
 
-const Operands::Array& Operands::hold(const char* name, nb::handle object) {
-  Array& array = held_.emplace_back();
-  if (!nb::try_cast(object, array, false))
-    refuse(name, "cannot be read through DLPack; check its dtype and byte order");
-  return array;
+const Array& Operands::hold(const char* name, nb::handle object) {
+  std::optional<Array> array = Array::of(object, false);
+  if (!array) refuse(name, "cannot be read through DLPack; check its dtype, layout and byte order");
+  return held_.emplace_back(std::move(*array));
 }
 
 Tensor Operands::like_first(const char* name, const Array& array) const {
-  if (!std::ranges::equal(shape_of(array), shape_of(held_.front()))) {
-    refuse(name, "has shape " + to_text(shape_of(array)) + ", but the input has " +
-                     to_text(shape_of(held_.front())));
+  if (!std::ranges::equal(array.shape(), held_.front().shape())) {
+    refuse(name, "has shape " + to_text(array.shape()) + ", but the input has " +
+                     to_text(held_.front().shape()));
   }
   return view_floats(name, array);
 }
@@ -95,11 +91,10 @@ Tensor Operands::read(const char* name, nb::handle object) {
   return like_first(name, hold(name, object));
 }
 
-const Operands::Array& Operands::hold_writable(const char* name, nb::handle object) {
-  nb::ndarray<> writable;
-  if (!nb::try_cast(object, writable, false))
-    refuse(name, "cannot be written through DLPack; is it read-only?");
-  return held_.emplace_back(writable);
+const Array& Operands::hold_writable(const char* name, nb::handle object) {
+  std::optional<Array> array = Array::of(object, true);
+  if (!array) refuse(name, "cannot be written through DLPack; is it read-only, or not dense?");
+  return held_.emplace_back(std::move(*array));
 }
 
 Tensor Operands::write(const char* name, nb::handle object) {
@@ -118,8 +113,8 @@ std::optional<Tensor> Operands::read_floats(const char* name, nb::handle object)
   if (object.is_none()) return std::nullopt;
   const Array& array = hold(name, object);
   const std::optional<DType> dtype = dtype_of(array.dtype());
-  if (array.ndim() > 0 || !dtype) return view_floats(name, array);
-  return Tensor{const_cast<void*>(array.data()), *dtype, 1, 1, device_of(name, array)};
+  if (!array.shape().empty() || !dtype) return view_floats(name, array);
+  return Tensor{array.data(), *dtype, 1, 1, device_of(name, array)};
 }
 
 Tensor Operands::write_floats(const char* name, nb::handle object) {
@@ -128,17 +123,17 @@ Tensor Operands::write_floats(const char* name, nb::handle object) {
 
 Tensor Operands::write_packed(const char* name, nb::handle object) {
   const Array& array = hold_writable(name, object);
-  const Shape shape = shape_of(array);
+  const Shape shape = array.shape();
   if (shape.size() != 2 || dtype_of(array.dtype()) != DType::kInt32)
     refuse(name, "of shape " + to_text(shape) + " must be int32 [tokens, words] to be packed");
   const std::array<std::int64_t, 2> strides{1, (shape[0] + 3) / 4 * 4};
   for (const std::size_t axis : {0, 1}) {
-    if (array.size() == 0 || shape[axis] == 1 || array.stride(axis) == strides.at(axis)) continue;
-    refuse(name, "has strides " + to_text({array.stride_ptr(), 2}) + "; packed ones are " +
-                     to_text(strides));
+    if (array.is_empty() || shape[axis] == 1 || array.strides()[axis] == strides.at(axis)) continue;
+    refuse(name,
+           "has strides " + to_text(array.strides()) + "; packed ones are " + to_text(strides));
   }
-  const std::int64_t words = array.size() == 0 ? 0 : (shape[1] - 1) * strides[1] + shape[0];
-  return {const_cast<void*>(array.data()), DType::kInt32, 1, words, device_of(name, array)};
+  const std::int64_t words = array.is_empty() ? 0 : (shape[1] - 1) * strides[1] + shape[0];
+  return {array.data(), DType::kInt32, 1, words, device_of(name, array)};
 }
 
 Tensor Operands::read_vector(const char* name, nb::handle object) {

@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "client/python/array.h"
 #include "commd/commd.h"
 
 namespace commd::python {
@@ -17,6 +18,8 @@ namespace commd::python {
 /// tokens. Each method throws kInvalidArgument for what is not a contiguous tensor.
 class Operands {
  public:
+  Operands() { held_.reserve(kUsualCount); }
+
   // Of floats. Every tensor must have the shape of the first, but for a vector.
   Tensor read(const char* name, nanobind::handle object);
   Tensor write(const char* name, nanobind::handle object);
@@ -33,7 +36,7 @@ class Operands {
   Tensor write_packed(const char* name, nanobind::handle object);
 
  private:
-  using Array = nanobind::ndarray<nanobind::ro>;
+  static constexpr std::size_t kUsualCount = 8;
 
   const Array& hold(const char* name, nanobind::handle object);
   const Array& hold_writable(const char* name, nanobind::handle object);

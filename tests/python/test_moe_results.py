@@ -1,6 +1,7 @@
 """Dispatch and combine give the reference's bits, on each backend and in each launch mode."""
 
 import itertools
+import weakref
 
 import pytest
 
@@ -211,6 +212,17 @@ def handles_are_reused_and_hooks_overlap(worker):
         first.check_plane(again, again.x, new)
 
 
+def a_hook_keeps_the_inputs_that_its_caller_drops(worker):
+    with worker.join_moe() as ep:
+        traffic = Traffic(worker, ep, 16)
+        inputs = [tensor.clone() for tensor in (traffic.x, traffic.ids, traffic.weights)]
+        got, held = ep.dispatch(*inputs, hook=True), [weakref.ref(tensor) for tensor in inputs]
+        del inputs
+        assert all(tensor() is not None for tensor in held)
+        got.hook()
+        traffic.check_dispatch(got)
+
+
 def a_hook_orders_its_stream_though_another_ran_it(worker):
     if not worker.on_gpu:
         return
@@ -263,6 +275,7 @@ EVERYTHING = [
     counts_and_exact_sizes,
     placement_tables,
     handles_are_reused_and_hooks_overlap,
+    a_hook_keeps_the_inputs_that_its_caller_drops,
     a_hook_orders_its_stream_though_another_ran_it,
     graphs_follow_new_routing,
 ]

@@ -64,6 +64,28 @@ def test_a_parameter_can_be_the_weight(tp):
     np.testing.assert_allclose(normed, NORMED, rtol=1e-6)
 
 
+def test_pytorchs_views_and_subclasses_are_read_and_its_other_layouts_are_refused(tp):
+    torch = pytest.importorskip("torch")
+
+    class Own(torch.nn.Parameter):
+        pass
+
+    room = torch.arange(80.0).view(5, 16)
+    tp.all_reduce(Own(room[3:]), out=room[1:3])
+    assert room[:, 0].tolist() == [0, 48, 64, 48, 64]
+    for x, words in [
+        (room.T, r"of shape \[16, 5\] has strides \[1, 16\]"),
+        (room.to_sparse(), "cannot be read"),
+        (room.to("meta"), "cannot be read"),
+        (room[0, 0], "is a scalar"),
+    ]:
+        with pytest.raises(commd.InvalidArgumentError, match=f'buffer "tp": input {words}'):
+            tp.all_reduce(x, out=room)
+    for options in ({"algorithm": ["auto"]}, {"sm_budget": 0.0}):
+        with pytest.raises(commd.InvalidArgumentError, match=r"is not (one of|an integer)"):
+            tp.all_reduce(room, **options)
+
+
 def test_bad_operands_are_refused_by_name_and_nothing_is_written(tp):
     read_only = X.copy()
     read_only.flags.writeable = False

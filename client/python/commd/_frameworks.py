@@ -22,6 +22,9 @@ _ITEM_BYTES = {
 
 
 class Framework(ABC):
+    is_read_directly = False
+    """Whether the extension takes its tensors as they are, with no need of `export`."""
+
     def __init__(self, module: Any) -> None:
         self.module = module
 
@@ -91,7 +94,7 @@ class Framework(ABC):
         return self.adopt(make(ALL_DTYPES.index(carrier))).view(dtype)
 
 
-class _Torch(Framework):
+class _TorchLike(Framework):
     def export(self, tensor: Any) -> object:
         # Unlike __dlpack__, this takes parameters that require a gradient.
         return self.module.utils.dlpack.to_dlpack(tensor)
@@ -99,14 +102,28 @@ class _Torch(Framework):
     def adopt(self, array: Any) -> Any:
         return self.module.utils.dlpack.from_dlpack(array.__dlpack__())
 
+
+class _Torch(_TorchLike):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        # Paddle can put a likeness of itself under this name.
+        is_torch = module.Tensor.__module__.startswith("torch")
+        self.is_read_directly = is_torch and _native.read_directly(module.Tensor)
+        # It takes a twentieth of the time of making a Stream, but is not public.
+        self._raw_stream: Callable[[int], int] | None = (
+            getattr(module._C, "_cuda_getCurrentRawStream", None) if is_torch else None
+        )
+
     def stream(self, device: int) -> int:
+        if self._raw_stream is not None:
+            return self._raw_stream(device)
         return int(self.current_stream(device).cuda_stream)
 
     def device(self, tensor: Any) -> int | None:
         return int(tensor.device.index) if tensor.is_cuda else None
 
 
-class _Paddle(_Torch):
+class _Paddle(_TorchLike):
     def device(self, tensor: Any) -> int | None:
         return int(tensor.place.gpu_device_id()) if tensor.place.is_gpu_place() else None
 
@@ -186,26 +203,33 @@ def named(name: FrameworkName | None) -> Framework:
     return _named(name or next((known for known in _KNOWN if known in sys.modules), "numpy"))
 
 
-@functools.cache
-def _of_type(kind: type) -> Framework | None:
-    for name, (_, tensor_class) in _KNOWN.items():
-        if issubclass(kind, getattr(sys.modules.get(name), tensor_class, ())):
-            return _named(name)
-    return None
+_BY_TYPE: dict[type, Framework] = {}
+_READ_DIRECTLY: set[type] = set()
 
 
 def of(name: str, tensor: object) -> Framework:
-    kind: type = type(tensor)
-    framework = _of_type(kind)
-    if framework is None:
-        raise InvalidArgumentError(
-            f"{name} is a {kind.__name__}, not a PyTorch, Paddle or NumPy tensor"
-        )
-    return framework
+    kind = type(tensor)
+    return _BY_TYPE.get(kind) or _learn(name, kind)
+
+
+def _learn(name: str, kind: type) -> Framework:
+    for known, (_, tensor_class) in _KNOWN.items():
+        if issubclass(kind, getattr(sys.modules.get(known), tensor_class, ())):
+            framework = _BY_TYPE[kind] = _named(known)
+            if framework.is_read_directly:
+                _READ_DIRECTLY.add(kind)
+            return framework
+    raise InvalidArgumentError(
+        f"{name} is a {kind.__name__}, not a PyTorch, Paddle or NumPy tensor"
+    )
 
 
 def export(name: str, tensor: object) -> object:
+    if type(tensor) in _READ_DIRECTLY:
+        return tensor
     framework = of(name, tensor)
+    if framework.is_read_directly:
+        return tensor
     try:
         return framework.export(tensor)
     except (RuntimeError, BufferError, ValueError) as error:

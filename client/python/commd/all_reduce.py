@@ -1,5 +1,6 @@
 """One rank's handle on an all-reduce buffer."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -252,9 +253,20 @@ class AllReduceBuffer(Buffer):
         return result
 
     def _options(self, x: object, algorithm: str, sm_budget: int, pdl: bool) -> CallOptions:
-        return CallOptions(
-            self._stream("input", x),
-            _arguments.choice("algorithm", algorithm, _arguments.ALGORITHMS),
-            _arguments.integer("sm_budget", sm_budget, 32),
-            bool(pdl),
-        )
+        stream = 0 if self.device is None else _frameworks.of("input", x).stream(self.device)
+        # Only values of these types are sure to hash, and to stay as they are.
+        is_plain = type(algorithm) is str and type(sm_budget) is int
+        make = _known_options if is_plain else _make_options
+        return make(stream, algorithm, sm_budget, bool(pdl))
+
+
+def _make_options(stream: int, algorithm: str, sm_budget: int, pdl: bool) -> CallOptions:
+    return CallOptions(
+        stream,
+        _arguments.choice("algorithm", algorithm, _arguments.ALGORITHMS),
+        _arguments.integer("sm_budget", sm_budget, 32),
+        pdl,
+    )
+
+
+_known_options = functools.lru_cache(_make_options)

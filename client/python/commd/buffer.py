@@ -1,11 +1,13 @@
 """What every kind of buffer has."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
 from commd import _arguments, _frameworks, _native, _nodes
+from commd._arena_pool import ArenaPool
 from commd._arguments import Launch, optional_integer
 from commd._frameworks import FrameworkName
 from commd.errors import InvalidArgumentError
@@ -46,6 +48,7 @@ class Buffer:
         self.device: int | None = native.device if native.device >= 0 else None
         self._native = native
         self._client = client
+        self._pool: ArenaPool | None = None
         # Also runs at exit, so that peers do not take the end of a script for a crash.
         weakref.finalize(self, native.close)
 
@@ -82,6 +85,17 @@ class Buffer:
         return library.in_arena(
             self._native, sizes, library.dtype(self.dtype if dtype is None else dtype)
         )
+
+    def arena_pool(self) -> contextlib.AbstractContextManager[None]:
+        """In this `with`, PyTorch puts the thread's new tensors on the buffer's GPU in the arena.
+
+        So a matmul writes straight into shared memory. PyTorch takes 2 MiB or more at a time, and
+        keeps it until `close`. On the host this does nothing.
+        """
+        if self.device is None:
+            return contextlib.nullcontext()
+        self._pool = self._pool or ArenaPool(self._native)
+        return self._pool.use()
 
     def check(self) -> None:
         """Raises if a finished operation failed. Never blocks.
@@ -125,6 +139,7 @@ class Buffer:
     def close(self) -> None:
         """Waits for this process's GPU work, then leaves. Do not replay its graphs afterwards."""
         self._native.close()
+        self._pool = None
 
     def __enter__(self: Self) -> Self:
         return self
