@@ -47,7 +47,7 @@ def load_model(options: argparse.Namespace) -> Any:
 
 
 class Layer:
-    """One rank's share of a decoder layer. Both halves return partial sums."""
+    """One rank's share of a decoder layer. Both halves stop before their last projection."""
 
     def __init__(self, layer: Any, rank: int, ranks: int, device: str) -> None:
         def shard(linear: Any, axis: int) -> Tensor:
@@ -76,10 +76,10 @@ class Layer:
         mixed = functional.scaled_dot_product_attention(
             q, k, v, is_causal=is_prompt, enable_gqa=True
         )
-        return mixed.transpose(1, 2).reshape(len(x), -1) @ self.out.T
+        return mixed.transpose(1, 2).reshape(len(x), -1)
 
     def mlp(self, x: Tensor) -> Tensor:
-        return (functional.silu(x @ self.gate.T) * (x @ self.up.T)) @ self.down.T
+        return functional.silu(x @ self.gate.T) * (x @ self.up.T)
 
 
 class ShardedModel:
@@ -92,18 +92,28 @@ class ShardedModel:
         self.final_norm = model.model.norm.weight.to(device)
         self.head = model.lm_head.weight.to(device)
 
-    def next_token(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def project(self, x: Tensor, weight: Tensor) -> Tensor:
+        """This rank's term of a sum."""
+        return x @ weight.T
+
+    def reduce(
+        self, partial: Tensor, residual: Tensor | None, norm: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self.tp.all_reduce_rmsnorm(partial, residual, norm, self.eps)
+
+    def logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
         ranks, rank = self.tp.world_size, self.tp.rank
         rows = (tokens // ranks).clamp(max=len(self.embeddings) - 1)
         partial = self.embeddings[rows] * (tokens % ranks == rank)[:, None]
         cos, sin = self.rotary(partial, positions[None])
-        fused, residual = self.tp.all_reduce_rmsnorm, None
+        residual = None
         for layer in self.layers:
-            x, residual = fused(partial, residual, layer.attention_norm, self.eps)
-            x, residual = fused(layer.attend(x, cos, sin), residual, layer.mlp_norm, self.eps)
-            partial = layer.mlp(x)
-        x, _ = fused(partial, residual, self.final_norm, self.eps)
-        return (self.head @ x[-1]).argmax()[None]
+            x, residual = self.reduce(partial, residual, layer.attention_norm)
+            partial = self.project(layer.attend(x, cos, sin), layer.out)
+            x, residual = self.reduce(partial, residual, layer.mlp_norm)
+            partial = self.project(layer.mlp(x), layer.down)
+        x, _ = self.reduce(partial, residual, self.final_norm)
+        return self.head @ x[-1]
 
 
 def generate_sharded(
@@ -125,7 +135,7 @@ def generate_sharded(
         positions = torch.arange(len(prompt), device=device)
         generated = []
         for _ in range(options.new_tokens):
-            tokens, positions = model.next_token(tokens, positions), positions[-1:] + 1
+            tokens, positions = model.logits(tokens, positions).argmax()[None], positions[-1:] + 1
             generated.append(int(tokens))
         tp.check()
         if rank == 0:

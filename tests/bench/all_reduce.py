@@ -6,13 +6,11 @@ On the GPU, ranks are processes that share one card under a private MPS server.
 import argparse
 import json
 import sys
-import tempfile
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 
 import torch
-import torch.distributed as dist
 
 import gpu_rank
 import host_rank
@@ -21,21 +19,7 @@ import report
 from cell import MAX_HIDDEN, MAX_TOKENS
 from daemon import BIN, Daemon
 from mps import Mps
-from ranks import run_ranks
-
-ENV = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
-    "TORCH_SYMMMEM_IMPLICIT_POOL": "0",  # So that each tensor starts at its buffer's address.
-}
-
-
-def rank_main(rank, ranks, store, options):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
-    rows = (gpu_rank if options.backend == "cuda" else host_rank).run(rank, ranks, options)
-    dist.destroy_process_group()
-    return rows
+from sharing import run_group
 
 
 def measure(daemon, options):
@@ -52,12 +36,8 @@ def measure(daemon, options):
         "rows": [],
     }
     for ranks in options.ranks or ([2, 4, 8] if options.backend == "cuda" else [2]):
-        print(f"measuring {ranks} ranks", file=sys.stderr, flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            limits = {"env": ENV | daemon.env, "mps": daemon.mps, "timeout": options.timeout}
-            results["rows"] += run_ranks(
-                rank_main, ranks, ranks, f"{folder}/store", options, **limits
-            )[0]
+        run = (gpu_rank if options.backend == "cuda" else host_rank).run
+        results["rows"] += run_group(daemon, run, ranks, options, timeout=options.timeout)
         (options.out / "results.json").write_text(json.dumps(results, indent=1))
     return results
 

@@ -10,7 +10,6 @@ import json
 import random
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -23,14 +22,13 @@ import commd
 import elastic_steps
 import moe_contenders as contenders
 import peer_library
-from all_reduce import ENV
 from daemon import BIN, Daemon
 from gpu_rank import time_replays
 from moe import graph_of
 from moe_contenders import EXPERTS, HIDDEN, MAX_TOKENS, RANKS, SMS, TOP_K
 from mps import Mps
-from ranks import run_ranks
 from scripted import Scripted, together
+from sharing import run_group
 
 PADDING, SLOTS, EXPERT_VALUES = 128, 4, 2048 * HIDDEN
 
@@ -88,12 +86,10 @@ def balance_cost(ep, weights, routing, library):
     } | {name: timer(library, 5, call)() for name, call in calls.items()}
 
 
-def rank_main(rank, store, peers):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
+def rank_main(rank, ranks, peers):
     library = ctypes.CDLL(str(peers))
     spec = {"max_tokens": MAX_TOKENS, "hidden": HIDDEN, "num_experts": EXPERTS, "top_k": TOP_K}
-    spec |= {"rank": rank, "world_size": RANKS, "launch": "inline", "timeout": 30}
+    spec |= {"rank": rank, "world_size": ranks, "launch": "inline", "timeout": 30}
     buffers = [
         commd.connect().moe_buffer(f"ep{int(on)}", mask_lost=on, **spec) for on in (False, True)
     ]
@@ -102,7 +98,6 @@ def rank_main(rank, store, peers):
     weights = ep.expert_weights([EXPERT_VALUES], "float8_e4m3fn", slots=SLOTS)
     routings = ("uniform", "skewed", "hot")
     results["balanced"] = [balance_cost(ep, weights, routing, library) for routing in routings]
-    dist.destroy_process_group()
     return results
 
 
@@ -146,13 +141,12 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     results = {}
     if Mps.available():
-        with Mps() as mps, Daemon("cuda", mps) as daemon, tempfile.TemporaryDirectory() as folder:
+        with Mps() as mps, Daemon("cuda", mps) as daemon:
             device = daemon.json("devices")["devices"][0]
             peers = options.peer_library or options.out / "libmoe_peers.so"
             if not options.peer_library:
                 peer_library.build("moe", peers, device["compute_capability"])
-            limits = {"env": ENV | daemon.env, "mps": mps, "timeout": 300}
-            results = run_ranks(rank_main, RANKS, f"{folder}/store", peers, **limits)[0]
+            results = run_group(daemon, rank_main, RANKS, peers)
         print(device["name"], json.dumps(results, indent=1), flush=True)
     backend = "cuda" if Mps.available() else "host"
     results["recovery"] = [recovery(backend, mode, options.trials) for mode in ("inline", "daemon")]

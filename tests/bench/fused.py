@@ -10,26 +10,22 @@ import dataclasses
 import json
 import statistics
 import sys
-import tempfile
 import types
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 
-import torch
-import torch.distributed as dist
 
 import commd
 import peer_library
-from all_reduce import ENV
 from cell import MAX_HIDDEN, MAX_TOKENS, Problem, grid
 from daemon import BIN, Daemon
 from fused_patterns import PATTERNS, Vllm
 from gpu_contenders import FlashInfer
 from gpu_rank import capture, line_up, steps_for, time_replays
 from mps import Mps
-from ranks import run_ranks
 from report import markdown
+from sharing import run_group
 
 
 def measure(pattern, variants, cell, problems, library):
@@ -48,9 +44,7 @@ def measure(pattern, variants, cell, problems, library):
     return result | {"error": pattern.error(problems[1])}
 
 
-def rank_main(rank, ranks, store, options):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
+def rank_main(rank, ranks, options):
     library = ctypes.CDLL(str(options.peer_library))
     spec = {"rank": rank, "world_size": ranks, "max_tokens": MAX_TOKENS, "hidden": MAX_HIDDEN}
     tp = commd.connect().all_reduce_buffer(f"tp{ranks}", **spec, launch="inline", timeout=10)
@@ -71,7 +65,6 @@ def rank_main(rank, ranks, store, options):
                 if rank == 0:
                     print(json.dumps(rows[-1]), file=sys.stderr, flush=True)
             tp.check()
-    dist.destroy_process_group()
     return rows
 
 
@@ -120,10 +113,7 @@ def main():
             peer_library.build("fused", options.peer_library, device["compute_capability"])
         results = {"device": device["name"], "rows": []}
         for ranks in options.ranks:
-            with tempfile.TemporaryDirectory() as folder:
-                limits = {"env": ENV | daemon.env, "mps": mps, "timeout": options.timeout}
-                arguments = ranks, f"{folder}/store", options
-                results["rows"] += run_ranks(rank_main, ranks, *arguments, **limits)[0]
+            results["rows"] += run_group(daemon, rank_main, ranks, options, timeout=options.timeout)
             (options.out / "fused.json").write_text(json.dumps(results, indent=1))
     print(f"{results['device']}; speed-up is the geometric mean.\n\n{table(results['rows'])}")
 

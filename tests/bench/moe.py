@@ -9,7 +9,6 @@ import ctypes
 import dataclasses
 import json
 import sys
-import tempfile
 import types
 from pathlib import Path
 
@@ -21,12 +20,11 @@ import torch.distributed as dist
 import commd
 import moe_contenders as contenders
 import peer_library
-from all_reduce import ENV
 from daemon import BIN, Daemon
 from gpu_rank import capture, line_up, time_replays
 from moe_contenders import BF16_BYTES, EXPERTS, FP8_BYTES, HIDDEN, MAX_TOKENS, RANKS, TOP_K
 from mps import Mps
-from ranks import run_ranks
+from sharing import run_group
 
 FLOOR_BYTES_PER_US = 2.85e6  # A plain copy on an H100.
 
@@ -89,15 +87,13 @@ def measure(case, tokens, contender, library):
     )
 
 
-def rank_main(rank, store, options):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
+def rank_main(rank, ranks, options):
     library = ctypes.CDLL(str(options.peer_library))
     workspace = contenders.FlashInferWorkspace(library)
     spec = {"max_tokens": MAX_TOKENS, "hidden": HIDDEN, "num_experts": EXPERTS, "top_k": TOP_K}
     buffers = {
         launch: commd.connect().moe_buffer(
-            launch, rank=rank, world_size=RANKS, **spec, launch=launch, timeout=30
+            launch, rank=rank, world_size=ranks, **spec, launch=launch, timeout=30
         )
         for launch in ("inline", "daemon")
     }
@@ -115,9 +111,7 @@ def rank_main(rank, store, options):
             print(table([row])[-1], file=sys.stderr, flush=True)
         return row
 
-    rows = [run(case) for case in contenders.cases() if options.only in str(case)]
-    dist.destroy_process_group()
-    return rows
+    return [run(case) for case in contenders.cases() if options.only in str(case)]
 
 
 def table(rows):
@@ -143,7 +137,7 @@ def main():
     if not Mps.available():
         sys.exit("this benchmark needs a GPU and MPS")
     options.out.mkdir(parents=True, exist_ok=True)
-    with Mps() as mps, Daemon("cuda", mps) as daemon, tempfile.TemporaryDirectory() as folder:
+    with Mps() as mps, Daemon("cuda", mps) as daemon:
         device = daemon.json("devices")["devices"][0]
         if not options.peer_library:
             options.peer_library = BIN.parent / "bench" / "libmoe_peers.so"
@@ -152,8 +146,7 @@ def main():
         memory = daemon.json("estimate", *flags, "--num-experts", EXPERTS, "--top-k", TOP_K)[
             "memory"
         ]
-        limits = {"env": ENV | daemon.env, "mps": mps, "timeout": options.timeout}
-        rows = run_ranks(rank_main, RANKS, f"{folder}/store", options, **limits)[0]
+        rows = run_group(daemon, rank_main, RANKS, options, timeout=options.timeout)
     results = {"device": device["name"], "memory_at_128_tokens": memory, "rows": rows}
     (options.out / "moe.json").write_text(json.dumps(results, indent=1))
     print(device["name"], *table(rows), f"Memory at 128 tokens: {memory}", sep="\n")
