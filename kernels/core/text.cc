@@ -74,13 +74,6 @@ DType parse_dtype(std::string_view text) {
   fail(ErrorCode::kInvalidArgument, "dtype {} is not bfloat16, float16 or float32", quote(text));
 }
 
-Algorithm parse_algorithm(std::string_view text) {
-  for (const Algorithm algorithm : {Algorithm::kAuto, Algorithm::kOneShot, Algorithm::kTwoShot}) {
-    if (text == name_of(algorithm)) return algorithm;
-  }
-  fail(ErrorCode::kInvalidArgument, "algorithm {} is not auto, one_shot or two_shot", quote(text));
-}
-
 std::string human_bytes(std::int64_t bytes) {
   if (bytes < kKiB) return fmt::format("{} B", bytes);
   constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB"};

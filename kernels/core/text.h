@@ -20,7 +20,6 @@ std::string_view name_of(NormQuantisation quantisation);
 
 /// Takes "bfloat16" or "bf16", and likewise for the others.
 DType parse_dtype(std::string_view text);
-Algorithm parse_algorithm(std::string_view text);
 Role parse_role(std::string_view text);
 
 /// "62.0 MiB"

@@ -11,7 +11,7 @@ import test_moe_results
 import test_results
 from moe_reference import LAYOUTS, Traffic
 from threads import in_background
-from worker import EPS, SPREAD, assert_identical, run_group, torch
+from worker import EPS, SPREAD, Worker, assert_identical, run_group, torch
 
 KINDS = pytest.mark.parametrize("kind", ["host", "mps"])
 QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -154,8 +154,7 @@ class ThreadWorker:
         self.rank, self.world_size, self.lanes = rank, world_size, lanes
         self.device, self.seeds = "cpu", iter(range(100))
 
-    def islands(self):
-        return [range(first, first + self.lanes) for first in range(0, self.world_size, self.lanes)]
+    islands = Worker.islands
 
     def sync(self):
         pass

@@ -8,7 +8,7 @@ from commd._groups import members_of
 from commd._peers import Peers
 from commd.compat._takeover import DEEP_EP, fallback_for, replaced
 from commd.compat.deep_ep._channels import Channels
-from commd.compat.deep_ep._config import Config, low_latency_size_hint
+from commd.compat.deep_ep._config import Config, low_latency_size_hint, round_up
 from commd.compat.deep_ep._events import EventHandle, EventOverlap, Overlap
 from commd.compat.deep_ep._high_throughput import HighThroughputCalls
 from commd.compat.deep_ep._low_latency import LowLatencyCalls
@@ -82,7 +82,7 @@ class Buffer(HighThroughputCalls, LowLatencyCalls):
         like = library.tensor([0] * 128, "uint8", device)
         scratch = self._scratch.setdefault(bool(use_rdma_buffer), like)
         count = 0 if size is None else math.prod(size)
-        needed = -(-(offset + count) * like.view(dtype).element_size() // 128) * 128
+        needed = round_up((offset + count) * like.view(dtype).element_size(), 128)
         if needed > scratch.shape[0]:
             grown = self._scratch[bool(use_rdma_buffer)] = like.new_zeros([needed])
             grown[: scratch.shape[0]] = scratch

@@ -9,7 +9,7 @@ from commd._peers import Peers
 from commd.compat._takeover import DEEP_EP, fallback_for, replaced
 from commd.compat.deep_ep._channels import Channels
 from commd.compat.deep_ep._config import aligned, round_up
-from commd.compat.deep_ep._events import EventHandle, EventOverlap, Overlap
+from commd.compat.deep_ep._events import EventHandle, EventOverlap, Overlap, wait_for
 from commd.compat.deep_ep._high_throughput import combine_with_weights, split_pair
 from commd.dispatched import Dispatched, Handle
 from commd.errors import InvalidArgumentError
@@ -203,8 +203,7 @@ class ElasticBuffer:
             ), earlier
 
         def call() -> tuple[Any, ...]:
-            if previous_event_before_epilogue is not None:
-                _wait_for(previous_event_before_epilogue)
+            wait_for(previous_event_before_epilogue)
             with channels.lock:
                 got, made = send() if handle is None else send_again(handle)
             if statistics is not None:
@@ -243,7 +242,7 @@ class ElasticBuffer:
             )
 
         def call() -> tuple[Any, Any]:
-            _wait_for(previous_event_before_epilogue)
+            wait_for(previous_event_before_epilogue)
             with channels.lock:
                 return combine_with_weights(channels, handle, x, topk_weights, bias, budget)
 
@@ -259,11 +258,6 @@ class ElasticBuffer:
             self._channels.refuse(
                 "prefill", like, "handle is not one that commd's ElasticBuffer returned"
             )
-
-
-def _wait_for(event: Any) -> None:
-    if getattr(event, "event", event) is not None:
-        event.current_stream_wait()
 
 
 def _zero_unused(sources: Any, *tensors: Any) -> None:

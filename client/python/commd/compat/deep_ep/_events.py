@@ -39,6 +39,14 @@ class EventOverlap:
         self.current_stream_wait()
 
 
+def wait_for(event: Any) -> bool:
+    """Makes the current stream wait for a handle or an overlap. False if it holds no event."""
+    handle = getattr(event, "event", event)
+    if handle is not None:
+        handle.current_stream_wait()
+    return handle is not None
+
+
 class Overlap:
     """Runs a call on the current stream, or for PyTorch on a stream of its own."""
 
@@ -47,7 +55,6 @@ class Overlap:
         self.library = _frameworks.named(framework)
         module = self.library.module
         self.device = self.library.current_device() if on_gpu else None
-        self._cuda = module.cuda if on_gpu else None
         has_stream = on_gpu and module.__name__ == "torch"
         self._stream = module.cuda.Stream(priority=-1) if has_stream else None
 
@@ -60,20 +67,17 @@ class Overlap:
         self, call: Callable[[], Result], inputs: Any, previous_event: Any, asynchronous: bool
     ) -> tuple[Result, EventOverlap]:
         """`inputs` and the result hold every tensor that the call uses and does not free."""
-        earlier = getattr(previous_event, "event", previous_event)
-        cuda, stream = self._cuda, self._stream
-        if not asynchronous or cuda is None or stream is None:
-            if earlier is not None:
-                earlier.current_stream_wait()
+        stream = self._stream
+        if not asynchronous or stream is None:
+            wait_for(previous_event)
             result = call()
             return result, EventOverlap(EventHandle(self._framework) if asynchronous else None)
+        cuda = self.library.module.cuda
         caller = cuda.current_stream()
         cuda.set_stream(stream)
         try:
-            if earlier is None:
+            if not wait_for(previous_event):
                 stream.wait_stream(caller)
-            else:
-                earlier.current_stream_wait()
             result = call()
             event = EventHandle(self._framework)
         finally:
