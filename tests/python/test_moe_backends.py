@@ -231,7 +231,8 @@ def test_sizes():
     ]:
         assert bytes_per_token("flashinfer_nvlink_one_sided", 2880, quant) == sizes
     assert bytes_per_token("mori", 7168, BLOCK) == (7168, 224)
-    assert bytes_per_token("deepep_low_latency", 7168, QuantConfig("fp8", (1, 128))) == (14336, 0)
+    for backend in ("deepep_low_latency", "nixl_ep"):
+        assert bytes_per_token(backend, 7168, QuantConfig("fp8", (1, 128))) == (14336, 0)
     for arguments, message in [
         (("deepep_low_latency", 8200), "above"),
         (("nixl_ep", 8200), "above"),

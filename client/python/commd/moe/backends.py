@@ -95,7 +95,7 @@ def wire_format(backend: str, quant: QuantConfig | None) -> Quantisation:
         if len(sizes) != 2:
             raise InvalidArgumentError(f"block_shape {quant.block_shape} is not a pair")
         rows, columns = sizes
-        if name == "deepep_low_latency" and (rows, columns) != (128, 128):
+        if name in ("deepep_low_latency", "nixl_ep") and (rows, columns) != (128, 128):
             return "none"
         if columns != 128:
             raise InvalidArgumentError(f"block_shape {quant.block_shape} must be 128 wide")
