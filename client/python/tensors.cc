@@ -71,11 +71,25 @@ Tensor view_floats(const char* name, const Array& array) {
   refuse(name, "is " + kind + std::to_string(dtype.bits) + ", not bfloat16, float16 or float32");
 }
 
+/// PyTorch can put off a change of sign, which DLPack does not show. Its public calls leave such a
+/// view contiguous only if that is complex or has one element.
+void require_resolved(const char* name, nb::handle object, const Array& array) {
+  if (array.dtype().code != static_cast<std::uint8_t>(dtype_code::Complex) &&
+      std::ranges::any_of(array.shape(), [](std::int64_t size) { return size != 1; })) {
+    return;
+  }
+  for (const char* question : {"is_conj", "is_neg"}) {
+    if (nb::hasattr(object, question) && nb::cast<bool>(object.attr(question)()))
+      refuse(name, "is a conjugated or negated view; clone it");
+  }
+}
+
 }  // namespace
 
 const Array& Operands::hold(const char* name, nb::handle object) {
   std::optional<Array> array = Array::of(object, false);
   if (!array) refuse(name, "cannot be read through DLPack; check its dtype, layout and byte order");
+  require_resolved(name, object, *array);
   return held_.emplace_back(std::move(*array));
 }
 
@@ -94,6 +108,7 @@ Tensor Operands::read(const char* name, nb::handle object) {
 const Array& Operands::hold_writable(const char* name, nb::handle object) {
   std::optional<Array> array = Array::of(object, true);
   if (!array) refuse(name, "cannot be written through DLPack; is it read-only, or not dense?");
+  require_resolved(name, object, *array);
   return held_.emplace_back(std::move(*array));
 }
 

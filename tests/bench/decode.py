@@ -44,7 +44,7 @@ def use_symmetric_memory(model, memory, reduction):
     model.reduce = reduce
 
 
-def time_step(model, caches, place=contextlib.nullcontext):
+def time_step(model, caches, pool=None):
     """Returns microseconds and logits."""
     token, position = (torch.tensor([value], device="cuda") for value in (7, CONTEXT))
 
@@ -58,7 +58,7 @@ def time_step(model, caches, place=contextlib.nullcontext):
     with torch.cuda.stream(stream):
         step()
     line_up()
-    with torch.cuda.graph(graph, stream=stream), place():
+    with torch.cuda.graph(graph, stream=stream), pool or contextlib.nullcontext():
         logits = step()
     return time_replays(graph, 1, replays=21), logits.clone()
 
@@ -90,12 +90,13 @@ def rank_main(rank, ranks):
     results["PyTorch symmetric"] = min(tried, key=lambda result: result[0])
     model.tp = daemon
     results["commd daemon"] = time_step(model, caches)
-    with daemon.arena_pool():
+    pool = daemon.make_arena_pool()
+    with pool:
         for layer in model.layers:
             layer.attention_norm, layer.mlp_norm = (
                 norm.clone() for norm in (layer.attention_norm, layer.mlp_norm)
             )
-    results["commd daemon, `arena_pool`"] = time_step(model, caches, daemon.arena_pool)
+    results["commd daemon, arena pool"] = time_step(model, caches, pool)
 
     inline.check(), daemon.check()
     expected = results["PyTorch symmetric"][1].double()

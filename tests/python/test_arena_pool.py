@@ -1,6 +1,7 @@
 """PyTorch's allocator over a buffer's arena."""
 
 import ctypes
+import functools
 
 import pytest
 
@@ -13,44 +14,69 @@ ARENA_BYTES = 64 << 20
 
 
 def matmuls_write_into_the_arena(w):
-    with w.join(arena_bytes=ARENA_BYTES) as tp, w.join("other", arena_bytes=4 << 20) as other:
-        first = tp.empty(1)
+    with w.join(arena_bytes=ARENA_BYTES) as tp:
+        first, pools = tp.empty(1), [tp.make_arena_pool() for _ in range(2)]
         x, weight = (torch.ones(rows, 8, dtype=first.dtype, device=w.device) for rows in (4, 1024))
-        made = []
+        sums = {}
 
-        def step():
-            with tp.arena_pool():
-                made[:] = [x @ weight.T]
-                made.append(tp.all_reduce(made[0]))
+        def step(index):
+            with pools[index]:
+                sums[index] = tp.all_reduce(x @ weight.T) * (index + 1)
 
-        torch.matmul(x, weight.T)  # cuBLAS cannot start during a capture.
-        replay = w.replayable(step)
+        replays = [w.replayable(functools.partial(step, index)) for index in (0, 1)]
         for value in (1, 2):
             x.fill_(value)
-            replay()
-            assert_identical(made[1], torch.full((4, 1024), 16.0 * value).bfloat16())
+            for replay in reversed(replays):
+                replay()
+            for index, total in sums.items():
+                assert_identical(
+                    total, torch.full((4, 1024), 16.0 * value * (index + 1)).bfloat16()
+                )
         if not w.on_gpu:
             return
 
         def is_inside(tensor):
             return 0 < tensor.data_ptr() - first.data_ptr() < ARENA_BYTES
 
-        assert [is_inside(tensor) for tensor in (*made, x.clone())] == [True, True, False]
-        with tp.arena_pool():
-            with other.arena_pool():
+        assert [is_inside(tensor) for tensor in (*sums.values(), x.clone())] == [True, True, False]
+        other = w.join("other", arena_bytes=4 << 20)
+        with pools[0]:
+            with other.make_arena_pool():
                 assert not is_inside(x.clone())
+            other.close()
             assert is_inside(x.new_empty(1 << 20))
             assert not is_inside(in_background(x.clone).result())
-        with (
-            pytest.raises(commd.OutOfMemoryError, match='"tp": the arena has no room'),
-            tp.arena_pool(),
-        ):
+        with pytest.raises(commd.OutOfMemoryError, match='"tp": the arena has no room'), pools[0]:
             x.new_empty(ARENA_BYTES)
-    assert made[1].unique().tolist() == [32]  # It outlives the buffer.
+    assert sums[1].unique().tolist() == [64]  # It outlives the buffer.
 
 
-def test_matmuls_write_into_the_arena(fast_node):
-    run_workers(fast_node, "daemon", 2, [matmuls_write_into_the_arena])
+def a_pool_is_refused_while_it_is_in_use_or_has_no_memory(w):
+    x = torch.ones(64, 64, dtype=torch.bfloat16, device=w.device)
+    with w.join(arena_bytes=2 << 20) as tp:  # Too small for cuBLAS's workspace.
+        pool = tp.make_arena_pool()
+        with pool:
+            assert (x @ x)[0, 0] == 64
+            for enter in (pool.__enter__, lambda: in_background(pool.__enter__).result()):
+                with pytest.raises(commd.InvalidArgumentError, match='"tp": the pool is in use'):
+                    enter()
+        tp.suspend()
+        with pytest.raises(commd.Error, match="suspended"), pool:
+            x.clone()
+        assert (x @ x)[0, 0] == 64
+        tp.resume()
+        with pool:
+            assert tp.all_reduce(x @ x)[0, 0] == 128
+    with pytest.raises(commd.Error, match="closed"), pool:
+        x.clone()
+
+
+def test_pools_on_two_ranks(fast_node):
+    scenarios = [
+        a_pool_is_refused_while_it_is_in_use_or_has_no_memory,
+        matmuls_write_into_the_arena,
+    ]
+    run_workers(fast_node, "daemon", 2, scenarios)
 
 
 def test_the_allocator_serves_the_threads_buffer_and_takes_its_blocks_back(host):

@@ -78,6 +78,8 @@ def test_pytorchs_views_and_subclasses_are_read_and_its_other_layouts_are_refuse
         (room.to_sparse(), "cannot be read"),
         (room.to("meta"), "cannot be read"),
         (room[0, 0], "is a scalar"),
+        (torch.tensor([1j]).conj().imag, ".*is a conjugated or negated view"),
+        (torch.tensor([1j, 2j]).conj(), ".*is a conjugated or negated view"),
     ]:
         with pytest.raises(commd.InvalidArgumentError, match=f'buffer "tp": input {words}'):
             tp.all_reduce(x, out=room)

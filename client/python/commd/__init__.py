@@ -2,6 +2,7 @@
 
 from commd import _native, moe
 from commd.all_reduce import AllReduceBuffer
+from commd.arena_pool import ArenaPool
 from commd.balanced import ExpertWeights
 from commd.buffer import Buffer
 from commd.client import Client, connect
@@ -31,6 +32,7 @@ __version__: str = _native.version
 __all__ = [
     "AbortedError",
     "AllReduceBuffer",
+    "ArenaPool",
     "Buffer",
     "Client",
     "ConflictError",

@@ -107,12 +107,17 @@ class _Torch(_TorchLike):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         # Paddle can put a likeness of itself under this name.
-        is_torch = module.Tensor.__module__.startswith("torch")
-        self.is_read_directly = is_torch and _native.read_directly(module.Tensor)
+        self._is_torch = module.Tensor.__module__.startswith("torch")
+        self.is_read_directly = self._is_torch and _native.read_directly(module.Tensor)
         # It takes a twentieth of the time of making a Stream, but is not public.
         self._raw_stream: Callable[[int], int] | None = (
-            getattr(module._C, "_cuda_getCurrentRawStream", None) if is_torch else None
+            getattr(module._C, "_cuda_getCurrentRawStream", None) if self._is_torch else None
         )
+
+    def export(self, tensor: Any) -> object:
+        if self._is_torch and (tensor.is_conj() or tensor.is_neg()):
+            raise BufferError("it is a conjugated or negated view; clone it")
+        return super().export(tensor)
 
     def stream(self, device: int) -> int:
         if self._raw_stream is not None:

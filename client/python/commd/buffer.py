@@ -1,15 +1,14 @@
 """What every kind of buffer has."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
 from commd import _arguments, _frameworks, _native, _nodes
-from commd._arena_pool import ArenaPool
 from commd._arguments import Launch, optional_integer
 from commd._frameworks import FrameworkName
+from commd.arena_pool import ArenaPool, free_pools, retire_pools
 from commd.errors import InvalidArgumentError
 
 Self = TypeVar("Self", bound="Buffer")
@@ -48,7 +47,6 @@ class Buffer:
         self.device: int | None = native.device if native.device >= 0 else None
         self._native = native
         self._client = client
-        self._pool: ArenaPool | None = None
         # Also runs at exit, so that peers do not take the end of a script for a crash.
         weakref.finalize(self, native.close)
 
@@ -86,16 +84,10 @@ class Buffer:
             self._native, sizes, library.dtype(self.dtype if dtype is None else dtype)
         )
 
-    def arena_pool(self) -> contextlib.AbstractContextManager[None]:
-        """In this `with`, PyTorch puts the thread's new tensors on the buffer's GPU in the arena.
-
-        So a matmul writes straight into shared memory. PyTorch takes 2 MiB or more at a time, and
-        keeps it until `close`. On the host this does nothing.
-        """
-        if self.device is None:
-            return contextlib.nullcontext()
-        self._pool = self._pool or ArenaPool(self._native)
-        return self._pool.use()
+    def make_arena_pool(self) -> ArenaPool:
+        """A new PyTorch memory pool, through which a matmul writes straight into the arena."""
+        weakref.finalize(self, retire_pools, self._native)
+        return ArenaPool(self._native, self.name)
 
     def check(self) -> None:
         """Raises if a finished operation failed. Never blocks.
@@ -139,7 +131,7 @@ class Buffer:
     def close(self) -> None:
         """Waits for this process's GPU work, then leaves. Do not replay its graphs afterwards."""
         self._native.close()
-        self._pool = None
+        free_pools(self._native)
 
     def __enter__(self: Self) -> Self:
         return self
