@@ -22,6 +22,13 @@ def speedup(times):
     return min(times[peer] for peer in PEERS if peer in times) / times["commd inline"]
 
 
+def traffic(ranks, hidden, tokens):
+    """The KiB that a rank of commd sends between GPUs, and its serial trips, as documented."""
+    tensor = 2 * hidden * tokens // 1024
+    one_shot, two_shot = (ranks - 1) * tensor, 2 * (ranks - 1) * tensor // ranks
+    return (one_shot, 1) if one_shot - two_shot <= 512 else (two_shot, 2)
+
+
 def markdown(header, rows):
     lines = [header, ["---:"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
@@ -34,6 +41,10 @@ def tables(results):
         [*cell, *(f"{times[name]:.1f}" for name in names), f"{speedup(times):.2f}"]
         for cell, times in cells.items()
     ]
+    header = ["ranks", "hidden", "tokens", *names, "speed-up"]
+    if results["backend"] == "cuda":
+        header += ["KiB sent", "trips"]
+        details = [[*row, *traffic(*cell)] for row, cell in zip(details, cells, strict=True)]
     summary = []
     for ranks in sorted({cell[0] for cell in cells}):
         group = [times for cell, times in cells.items() if cell[0] == ranks]
@@ -51,7 +62,7 @@ def tables(results):
     return "\n\n".join(
         [
             f"{results['device']}; median µs. Speed-up is the fastest peer over commd inline.",
-            markdown(["ranks", "hidden", "tokens", *names, "speed-up"], details),
+            markdown(header, details),
             markdown(["ranks", "geometric mean", "worst cell", "daemon minus inline, µs"], summary),
             f"Protocol memory at 8 ranks, 2048 x 7168: {protocol_mib:.1f} MiB a rank.",
         ]
