@@ -37,6 +37,7 @@ add_library(commd_daemon STATIC
   service.cc
   session.cc
   sizing.cc
+  span/ends.cc
   span/fabric.cc
   span/join_token.cc
   span/lanes.cc

@@ -93,10 +93,20 @@ std::unique_lock<std::mutex> Executor::pause() {
   return lock;
 }
 
-std::unique_lock<std::mutex> Executor::pause_if_ranks_share_a_gpu() {
-  std::unique_lock paused = pause();
-  if (std::ranges::none_of(buffers_, &ServedBuffer::shares_a_gpu)) paused.unlock();
-  return paused;
+std::shared_ptr<void> Executor::hold_back_shared_gpus() {
+  const auto is_half_launched = [](const ServedBuffer* buffer) {
+    return buffer->shares_a_gpu() && buffer->is_launching();
+  };
+  ++holders_;
+  ++pausers_;
+  // What takes longer is a pause, or a launch that is held up already.
+  const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(200);
+  for (; Clock::now() < deadline; std::this_thread::sleep_for(std::chrono::microseconds(50))) {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (lock && std::ranges::none_of(buffers_, is_half_launched)) break;
+  }
+  --pausers_;
+  return {this, [](Executor* executor) { --executor->holders_; }};
 }
 
 void Executor::dispatch(const std::stop_token& stop) {
@@ -111,7 +121,7 @@ void Executor::dispatch(const std::stop_token& stop) {
       for (ServedBuffer* buffer : buffers_) {
         // A post that came while the last one was launching has already rung its doorbell.
         must_poll |= buffer->is_launching() || !runner_->posts_ring_doorbell();
-        started |= buffer->poll();
+        if (holders_ == 0 || !buffer->shares_a_gpu()) started |= buffer->poll();
       }
     }
     if (started) spin_until = Clock::now() + polling.duration;

@@ -37,8 +37,10 @@ class Executor {
   void check_health();
   /// While this is held, no operation is half launched. Any thread may ask for it.
   std::unique_lock<std::mutex> pause();
-  /// For what waits for a device and holds up its launches, which harms only such ranks.
-  std::unique_lock<std::mutex> pause_if_ranks_share_a_gpu();
+  /// For what waits for a device and holds up its launches, which harms only ranks that share it.
+  /// Those launch nothing while this is held. It never waits for a pause to end, since that may be
+  /// waiting for a kernel which the caller is about to abort.
+  std::shared_ptr<void> hold_back_shared_gpus();
 
  private:
   void dispatch(const std::stop_token& stop);
@@ -50,6 +52,7 @@ class Executor {
   UniqueFd wakeup_;
   std::mutex mutex_;
   std::atomic<int> pausers_{0};
+  std::atomic<int> holders_{0};
   std::vector<ServedBuffer*> buffers_;
   std::jthread thread_;
 };

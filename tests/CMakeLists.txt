@@ -18,14 +18,15 @@ add_executable(unit_tests
   unit/rig.cc)
 target_link_libraries(unit_tests PRIVATE commd_test_support commd_daemon)
 
-add_executable(integration_tests integration/registry_test.cc integration/replay_test.cc
-  integration/turnstile_test.cc)
+add_executable(integration_tests integration/ends_test.cc integration/registry_test.cc
+  integration/replay_test.cc integration/turnstile_test.cc)
 target_link_libraries(integration_tests PRIVATE commd_test_support commd_daemon commd_client rapidcheck)
-target_compile_definitions(integration_tests PRIVATE COMMD_DAEMON="$<TARGET_FILE:commd_main>")
-add_dependencies(integration_tests commd_main)
+target_compile_definitions(integration_tests PRIVATE COMMD_DAEMON="$<TARGET_FILE:commd_main>"
+  COMMD_HOST_NCCL="$<TARGET_FILE:host_nccl>")
+add_dependencies(integration_tests commd_main host_nccl)
 
 add_library(host_nccl MODULE support/host_nccl.cc)
-target_link_libraries(host_nccl PRIVATE commd_kernels)
+target_link_libraries(host_nccl PRIVATE commd_kernels ${CMAKE_DL_LIBS})
 
 if(COMMD_CUDA)
   add_library(gpu_fault MODULE support/gpu_fault.cc)

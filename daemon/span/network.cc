@@ -28,7 +28,8 @@ Network::Network(const Site& site, std::int64_t most_bytes)
     : site_(site),
       control_queue_(site.platform, site.devices.front(), true),
       most_bytes_(round_up<std::int64_t>(std::max<std::int64_t>(most_bytes, sizeof(Hello)), 256)),
-      words_(site, (1 + site.nodes) * most_bytes_ + site.most_cargo_bytes()) {
+      words_(site, (1 + site.nodes) * most_bytes_ + site.most_cargo_bytes()),
+      ends_(site) {
   for (const int device : site.devices) queues_.emplace_back(site.platform, device, false);
   forget_keys();
 }
@@ -36,16 +37,15 @@ Network::Network(const Site& site, std::int64_t most_bytes)
 Network::~Network() {
   // A kernel ends when its bytes are queued, so the last may not have left yet.
   if (site_.nodes > 1) std::this_thread::sleep_for(std::chrono::milliseconds(200));
-  abort_all(site_, take_ends());
+  abort();
   witness_.reset();
 }
 
-std::vector<std::unique_ptr<nccl::Communicator>> Network::take_ends() {
+void Network::abort() {
   // An abort waits for the graphs to go.
   control_replays_ = {};
   forget_keys();
-  rails_.push_back(std::move(control_));
-  return std::exchange(rails_, {});
+  ends_.abort();
 }
 
 void Network::await(const std::function<bool()>& done) const {
@@ -59,16 +59,32 @@ void Network::await(const std::function<bool()>& done) const {
   }
 }
 
+/// For a step that launches kernels.
+void Network::set_deadline(Clock::duration patience) {
+  deadline_ = Clock::now() + patience;
+  await([&] {
+    ends_.watch(deadline_);
+    return true;
+  });
+}
+
+void Network::finish_step(const std::function<bool()>& done) {
+  await([&] {
+    if (!done()) return false;
+    ends_.watch(std::nullopt);
+    return true;
+  });
+}
+
 void Network::gather_nodes(Clock::time_point deadline, const std::function<void()>& go_on) {
   if (site_.nodes == 1) return;
   Witness& witness = witness_.emplace(site_);
   control_queue_.select();
-  control_ = std::make_unique<nccl::Communicator>(site_.nccl, id_of(site_.token, 0), site_.nodes,
-                                                  site_.node, control_queue_.stream());
+  control_ = ends_.add(id_of(site_.token, 0), site_.nodes, site_.node, control_queue_.stream());
   for (bool linked = false; !linked; std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
     go_on();
     try {
-      linked = witness.is_linked() && control_->is_ready();
+      linked = witness.is_linked() && ends_.is_ready(control_);
     } catch (const Error& error) {
       throw Cut(error.what(), Clock::now());
     }
@@ -98,9 +114,8 @@ std::uint64_t Network::greet(const std::string& terms, std::uint64_t time) {
   for (int local = 0; local < site_.ranks(); ++local) {
     const int rank = site_.first_rank() + local;
     queues_[local].select();
-    rails_.push_back(std::make_unique<nccl::Communicator>(
-        site_.nccl, hellos[0].rails.at(topology.lane_of(rank)), topology.islands,
-        topology.island_of(rank), queues_[local].stream()));
+    rails_.push_back(ends_.add(hellos[0].rails.at(topology.lane_of(rank)), topology.islands,
+                               topology.island_of(rank), queues_[local].stream()));
   }
   rails_deadline_ = Clock::now() + kConnecting;
   return std::ranges::max(hellos, {}, &Hello::time).time;
@@ -118,17 +133,17 @@ bool Network::has_rails() const {
 }
 
 void Network::speak(std::span<const std::byte> own) {
-  deadline_ = Clock::now() + site_.patience;
   spoken_ = own;
   if (site_.nodes == 1) return;
+  set_deadline(site_.patience);
   std::ranges::copy(own, words_.host());
+  const auto gather = [&](const Ends::All& all) {
+    all[control_]->all_gather(words_.device(), words_.device() + most_bytes_, std::ssize(own));
+  };
   await([&] {
     control_replays_.run(
-        control_queue_, own.size(),
-        [&] {
-          control_->all_gather(words_.device(), words_.device() + most_bytes_, std::ssize(own));
-        },
-        [&] { await([&] { return control_->is_ready(); }); });
+        control_queue_, own.size(), [&] { ends_.with(gather); },
+        [&] { await([&] { return ends_.is_ready(control_); }); });
     return true;
   });
 }
@@ -136,12 +151,14 @@ void Network::speak(std::span<const std::byte> own) {
 std::span<const std::byte> Network::listen() {
   if (site_.nodes == 1) return spoken_;
   // A failure also ends the kernel, so the last look is for that.
-  await([&] { return control_->is_ready() && control_queue_.is_idle() && control_->is_ready(); });
+  finish_step([&] {
+    return ends_.is_ready(control_) && control_queue_.is_idle() && ends_.is_ready(control_);
+  });
   return {words_.host() + most_bytes_, site_.nodes * spoken_.size()};
 }
 
 bool Network::are_rails_ready() const {
-  return std::ranges::count_if(rails_, [](const auto& rail) { return rail->is_ready(); }) ==
+  return std::ranges::count_if(rails_, [&](int rail) { return ends_.is_ready(rail); }) ==
          std::ssize(rails_);
 }
 
@@ -149,7 +166,7 @@ void Network::launch(const std::function<void(int, const nccl::Communicator&)>& 
                      std::optional<std::uint64_t> key, Clock::duration allowance) {
   // NCCL connects to a peer when it first has something for it.
   if (!std::exchange(has_launched_, true)) allowance += kConnecting;
-  deadline_ = Clock::now() + site_.patience + allowance;
+  set_deadline(site_.patience + allowance);
   // The ends of one communicator must be in one group. Those of several must not, or aborting one
   // could free what the group's job still uses.
   const int ends = site_.ranks() / site_.topology.lanes;
@@ -159,8 +176,10 @@ void Network::launch(const std::function<void(int, const nccl::Communicator&)>& 
     const auto earlier = std::span(site_.devices).first(first);
     if (std::ranges::count(earlier, site_.devices[first]) > 0) await_launch();
     const auto enqueue = [&] {
-      site_.nccl.group([&] {
-        for (int local = first; local < first + ends; ++local) calls(local, *rails_[local]);
+      ends_.with([&](const Ends::All& all) {
+        site_.nccl.group([&] {
+          for (int local = first; local < first + ends; ++local) calls(local, *all[rails_[local]]);
+        });
       });
     };
     await([&] {
@@ -176,7 +195,7 @@ void Network::launch(const std::function<void(int, const nccl::Communicator&)>& 
 }
 
 void Network::await_rails() {
-  await([&] {
+  finish_step([&] {
     return are_rails_ready() && std::ranges::all_of(queues_, &Queue::is_idle) && are_rails_ready();
   });
 }
@@ -190,8 +209,7 @@ void Network::await_queues() const {
 
 void Network::inquire(const std::optional<Error>& known, const Cut& cut,
                       const std::function<void(const Error&)>& found) {
-  aborting_ =
-      std::jthread([this, ends = take_ends()]() mutable { abort_all(site_, std::move(ends)); });
+  abort();
   const Error guess(cut.code(), fmt::format("{}, though no daemon has gone; check the network, "
                                             "then reset the buffer",
                                             cut.what()));

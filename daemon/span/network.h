@@ -4,6 +4,7 @@
 #include <functional>
 #include <span>
 
+#include "daemon/span/ends.h"
 #include "daemon/span/replays.h"
 #include "daemon/span/witness.h"
 
@@ -68,7 +69,9 @@ class Network {
   }
   void await(const std::function<bool()>& done) const;
   [[nodiscard]] bool are_rails_ready() const;
-  std::vector<std::unique_ptr<nccl::Communicator>> take_ends();
+  void set_deadline(Clock::duration patience);
+  void finish_step(const std::function<bool()>& done);
+  void abort();
 
   const Site& site_;
   Queue control_queue_;
@@ -81,11 +84,11 @@ class Network {
   Clock::time_point rails_deadline_;
   std::optional<Rendezvous> rendezvous_;
   std::optional<Witness> witness_;
-  std::unique_ptr<nccl::Communicator> control_;
-  std::vector<std::unique_ptr<nccl::Communicator>> rails_;  // Each rank's end.
+  Ends ends_;
+  int control_ = 0;
+  std::vector<int> rails_;  // Each rank's end.
   Replays control_replays_;
   std::vector<Replays> rail_replays_;
-  std::jthread aborting_;
 };
 
 }  // namespace commd::daemon

@@ -45,15 +45,4 @@ inline void relax(const Platform& platform, Clock::time_point since) {
   std::this_thread::sleep_for(waited < 20ms ? 50us : 1ms);
 }
 
-/// Aborting a communicator can wait for the kernels of the others, so all go at once. It also frees
-/// memory, which holds up launches until the device is idle.
-inline void abort_all(const Site& site, std::vector<std::unique_ptr<nccl::Communicator>> ends) {
-  std::erase(ends, nullptr);
-  if (ends.empty()) return;
-  const auto paused = site.executor.pause_if_ranks_share_a_gpu();
-  std::vector<std::jthread> threads;
-  threads.reserve(ends.size());
-  for (auto& end : ends) threads.emplace_back([&end] { end.reset(); });
-}
-
 }  // namespace commd::daemon

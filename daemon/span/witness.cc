@@ -10,27 +10,22 @@ namespace commd::daemon {
 
 using namespace std::chrono_literals;
 
-/// The token's id at a child's number is that of the edge to its parent.
 Witness::Link::Link(const Site& site, int peer)
-    : peer(peer), queue(site.platform, site.devices.front(), true), notes(site, 2 * sizeof(Note)) {
-  queue.select();
-  end =
-      std::make_unique<nccl::Communicator>(site.nccl, id_of(site.token, std::max(site.node, peer)),
-                                           2, peer < site.node ? 1 : 0, queue.stream());
-}
+    : peer(peer), queue(site.platform, site.devices.front(), true), notes(site, 2 * sizeof(Note)) {}
 
-Witness::Witness(const Site& site) : site_(site) {
-  if (site.node > 0) links_.emplace_back(site, (site.node - 1) / 2);
+Witness::Witness(const Site& site) : site_(site), ends_(site) {
+  if (site.node > 0) add_link((site.node - 1) / 2);
   for (const int child : {2 * site.node + 1, 2 * site.node + 2}) {
-    if (child < site.nodes) links_.emplace_back(site, child);
+    if (child < site.nodes) add_link(child);
   }
 }
 
-Witness::~Witness() {
-  std::vector<std::unique_ptr<nccl::Communicator>> ends;
-  ends.reserve(links_.size());
-  for (Link& link : links_) ends.push_back(std::move(link.end));
-  abort_all(site_, std::move(ends));
+/// The token's id at a child's number is that of the edge to its parent.
+void Witness::add_link(int peer) {
+  Link& link = links_.emplace_back(site_, peer);
+  link.queue.select();
+  link.end = ends_.add(id_of(site_.token, std::max(site_.node, peer)), 2, peer < site_.node ? 1 : 0,
+                       link.queue.stream());
 }
 
 void Witness::give_up(Link& link, std::string_view what) {
@@ -53,7 +48,7 @@ void Witness::advance(Link& link, bool trades) {
   if (link.done) return;
   auto* notes = reinterpret_cast<Note*>(link.notes.host());
   try {
-    if (!link.end->is_ready() || !link.queue.is_idle() || !link.end->is_ready()) return;
+    if (!ends_.is_ready(link.end) || !link.queue.is_idle() || !ends_.is_ready(link.end)) return;
     link.joined = true;
     if (std::exchange(link.trading, false)) {
       link.done = notes[0].code != 0 || notes[1].code != 0;
@@ -63,10 +58,12 @@ void Witness::advance(Link& link, bool trades) {
     notes[0] = Note::of(verdict_);
     link.trading = true;
     link.since = Clock::now();
-    site_.nccl.group([&] {
+    ends_.with([&](const Ends::All& all) {
       const int other = link.peer < site_.node ? 0 : 1;
-      link.end->send(link.notes.device(), sizeof(Note), other);
-      link.end->receive(link.notes.device() + sizeof(Note), sizeof(Note), other);
+      site_.nccl.group([&] {
+        all[link.end]->send(link.notes.device(), sizeof(Note), other);
+        all[link.end]->receive(link.notes.device() + sizeof(Note), sizeof(Note), other);
+      });
     });
   } catch (const Error& error) {
     spdlog::warn("the link to node {}: {}", link.peer, error.what());
@@ -84,6 +81,7 @@ void Witness::inquire(const std::optional<Error>& known, const Error& guess,
   constexpr auto kAnswer = 2s;
   if (known) verdict_ = known;
   deadline = std::max(deadline, Clock::now());
+  ends_.watch(deadline + 3 * kAnswer);
   for (bool told = false;; std::this_thread::sleep_for(5ms)) {
     for (Link& link : links_) {
       advance(link, true);

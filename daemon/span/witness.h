@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 
+#include "daemon/span/ends.h"
 #include "daemon/span/note.h"
 #include "daemon/span/queue.h"
 #include "daemon/span/site.h"
@@ -16,9 +17,6 @@ namespace commd::daemon {
 class Witness {
  public:
   explicit Witness(const Site& site);
-  ~Witness();
-  Witness(const Witness&) = delete;
-  Witness& operator=(const Witness&) = delete;
 
   /// Never blocks, and launches nothing. True once every neighbour has joined, or cannot.
   bool is_linked();
@@ -38,18 +36,20 @@ class Witness {
     int peer;
     Queue queue;
     Pinned notes;  ///< The one that goes, and the one that comes.
-    std::unique_ptr<nccl::Communicator> end;
+    int end = 0;
     Clock::time_point since;  ///< The start of the trade.
     bool trading = false;
     bool joined = false;
     bool done = false;  ///< It has carried a verdict, or has failed.
   };
 
+  void add_link(int peer);
   void advance(Link& link, bool trades);
   void give_up(Link& link, std::string_view what);
 
   const Site& site_;
   std::deque<Link> links_;
+  Ends ends_;  // They go before the memory that their kernels use.
   bool all_came_ = false;
   std::optional<Error> verdict_;
 };

@@ -83,6 +83,23 @@ def test_a_silent_node_is_named(make_cluster, kind):
     reset(cluster, workers)
 
 
+def test_freeing_memory_does_not_keep_a_silent_nodes_kernel_waiting(make_cluster, kind):
+    cluster = make_cluster(kind, 2, "node_timeout_seconds = 3")
+    workers = start(cluster, each=1)
+    local = cluster.spawn(0)
+    assert local.begin_join(name="local", launch="daemon").result() is None
+    cluster.nodes[1].process.send_signal(signal.SIGSTOP)
+    try:
+        time.sleep(0.5)  # Until a heartbeat is waiting for it.
+        local.begin("tp.close()")
+        assert "node 1 (rank 1) does not answer" in workers[0].do("total()")
+        assert local.result() is None
+        assert cluster.nodes[0].buffers() == ["tp"]
+    finally:
+        cluster.nodes[1].process.send_signal(signal.SIGCONT)
+    reset(cluster, workers)
+
+
 def test_a_rank_at_fault_is_named_on_every_node(make_cluster, kind):
     cluster = make_cluster(kind, 2)
     workers = start(cluster)

@@ -25,7 +25,8 @@ class Cluster(contextlib.ExitStack):
         super().__init__()
         self.backend, self.mps, self.env = backend, mps, mps.env if mps else {}
         config = f'grace_seconds = 0\nnccl_library = "{nccl_library(backend)}"\n{config}'
-        self.nodes = [Daemon(backend, mps, config) for _ in range(count)]
+        preload = nccl_library(backend) if backend == "host" else None
+        self.nodes = [Daemon(backend, mps, config, preload) for _ in range(count)]
         self.sockets = [node.socket for node in self.nodes]
 
     def __enter__(self):

@@ -39,7 +39,8 @@ def shared_bytes(*pids):
 
 
 class Daemon:
-    def __init__(self, backend, mps=None, config="grace_seconds = 0"):
+    def __init__(self, backend, mps=None, config="grace_seconds = 0", preload=None):
+        self.preload = preload
         self.backend = backend
         self.mps = mps
         self.config = config
@@ -63,6 +64,8 @@ class Daemon:
         with self.log_path.open("w") as log:
             command = [BIN / "commd", "--backend", self.backend, "--config", config_path]
             env = os.environ | self.env | (extra_env or {})
+            if self.preload:  # After any sanitizer's runtime.
+                env["LD_PRELOAD"] = f"{env.get('LD_PRELOAD', '')} {self.preload}"
             self.process = subprocess.Popen(command, env=env, stderr=log)
         wait_until(lambda: "is serving" in self.log() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log()

@@ -1,5 +1,7 @@
 // Stands in for NCCL on the host backend, so that buffers can span daemons where there is no GPU.
 // It has the calls that commd makes, over Unix sockets, and like NCCL's they do not block.
+// Preloaded, it also makes unmapping wait for the calls that are running, as a GPU's driver may.
+#include <dlfcn.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -11,7 +13,9 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <mutex>
 #include <random>
+#include <set>
 #include <string>
 #include <thread>
 #include <utility>
@@ -33,8 +37,48 @@ struct Move {
   std::size_t bytes;
 };
 
+/// Stands for a kernel, which a peer's failure does not end. Only success or an abort does.
+class Kernel {
+ public:
+  Kernel() {
+    const std::lock_guard lock(device().mutex);
+    device().running.insert(number_ = ++device().launched);
+  }
+  ~Kernel() {
+    const std::lock_guard lock(device().mutex);
+    device().running.erase(number_);
+  }
+  Kernel(const Kernel&) = delete;
+  Kernel& operator=(const Kernel&) = delete;
+
+  static void await_all() {
+    std::unique_lock lock(device().mutex);
+    const std::set<std::uint64_t>& running = device().running;
+    for (const auto last = device().launched; !running.empty() && *running.begin() <= last;) {
+      lock.unlock();
+      usleep(200);
+      lock.lock();
+    }
+  }
+
+ private:
+  struct Device {
+    std::mutex mutex;
+    std::uint64_t launched = 0;
+    std::set<std::uint64_t> running;
+  };
+
+  static Device& device() {
+    static Device& only = *new Device;  // Unmapping goes on while the process exits.
+    return only;
+  }
+
+  std::uint64_t number_;
+};
+
 /// What one group asks of one communicator.
 struct Batch {
+  std::unique_ptr<Kernel> kernel;
   std::map<int, std::deque<Move>> sends;
   std::map<int, std::deque<Move>> receives;
   std::deque<std::vector<std::byte>> rooms;
@@ -124,8 +168,10 @@ thread_local bool in_group = false;
 thread_local std::vector<Comm*> touched;
 
 int flush() {
-  for (Comm* comm : std::exchange(touched, {}))
+  for (Comm* comm : std::exchange(touched, {})) {
+    comm->batch.kernel = std::make_unique<Kernel>();
     comm->start([comm](const std::stop_token& stop) { return comm->move_all(stop); });
+  }
   return kInProgress;
 }
 
@@ -206,7 +252,15 @@ EXPORT int ncclCommAbort(Comm* comm) {
   comm->thread = {};
   for (const int fd : comm->sockets) close(fd);
   delete comm;
+  Kernel::await_all();
   return 0;
+}
+
+EXPORT int munmap(void* start, std::size_t bytes) noexcept {
+  static auto* const next =
+      reinterpret_cast<int (*)(void*, std::size_t)>(dlsym(RTLD_NEXT, "munmap"));
+  Kernel::await_all();
+  return next(start, bytes);
 }
 
 EXPORT int ncclCommGetAsyncError(Comm* comm, int* state) {

@@ -1,0 +1,56 @@
+#include "daemon/span/ends.h"
+
+#include <gmock/gmock.h>
+
+#include "commd/error.h"
+
+namespace commd::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+class TwoEnds : public testing::Test {
+ protected:
+  TwoEnds() {
+    const nccl::UniqueId id = library_.make_id();
+    silent_.add(id, 2, 0, nullptr);
+    waiting_.add(id, 2, 1, nullptr);
+    while (!silent_.is_ready(0) || !waiting_.is_ready(0)) std::this_thread::sleep_for(1ms);
+    waiting_.with([&](const Ends::All& all) { all[0]->receive(&word_, sizeof word_, 0); });
+  }
+
+  void look_for(Clock::duration time) const {
+    for (const auto end = Clock::now() + time; Clock::now() < end && !waiting_.is_ready(0);)
+      std::this_thread::sleep_for(1ms);
+  }
+
+  const nccl::Library library_{COMMD_HOST_NCCL};
+  Executor executor_{host_platform()};
+  const Site site_{host_platform(), executor_, library_};
+  int word_ = 0;
+  Ends silent_{site_};
+  Ends waiting_{site_};
+};
+
+TEST_F(TwoEnds, AreAbortedThoughTheirOwnerAndAPauseAreStuck) {
+  const auto paused = executor_.pause();
+  silent_.watch(Clock::now());
+  EXPECT_THAT([&] { look_for(60s); }, ThrowsMessage<Error>(HasSubstr("a peer has gone")));
+  EXPECT_THAT([&] { silent_.watch(std::nullopt); },
+              ThrowsMessage<Error>(HasSubstr("did not finish in time")));
+}
+
+TEST_F(TwoEnds, OutlastADeadlineThatWasMet) {
+  silent_.watch(Clock::now());
+  silent_.watch(std::nullopt);
+  look_for(1500ms);
+  const int sent = 7;
+  silent_.with([&](const Ends::All& all) { all[0]->send(&sent, sizeof sent, 1); });
+  look_for(60s);
+  EXPECT_EQ(word_, 7);
+}
+
+}  // namespace
+}  // namespace commd::daemon
