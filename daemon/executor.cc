@@ -83,14 +83,18 @@ void Executor::check_health() { runner_->check_health(); }
 
 /// Loading kernels and pinning or unmapping memory may wait for running kernels. That is safe only
 /// while no operation is half launched, with one rank spinning for another that is not yet queued.
-std::unique_lock<std::mutex> Executor::pause() {
+std::shared_ptr<void> Executor::pause() {
   ++pausers_;
-  std::unique_lock lock(mutex_);
+  mutex_.lock();
   --pausers_;
   while (std::ranges::any_of(buffers_, &ServedBuffer::is_launching)) {
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
-  return lock;
+  paused_ = true;
+  return {this, [](Executor* executor) {
+            executor->paused_ = false;
+            executor->mutex_.unlock();
+          }};
 }
 
 std::shared_ptr<void> Executor::hold_back_shared_gpus() {
@@ -99,9 +103,10 @@ std::shared_ptr<void> Executor::hold_back_shared_gpus() {
   };
   ++holders_;
   ++pausers_;
-  // What takes longer is a pause, or a launch that is held up already.
-  const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(200);
-  for (; Clock::now() < deadline; std::this_thread::sleep_for(std::chrono::microseconds(50))) {
+  // A launch that takes longer is held up already, perhaps by that kernel.
+  constexpr int kMostLooks = 2000;
+  for (int looks = 0; looks < kMostLooks && !paused_;
+       ++looks, std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (lock && std::ranges::none_of(buffers_, is_half_launched)) break;
   }

@@ -36,7 +36,7 @@ class Executor {
   /// Throws if the daemon must exit.
   void check_health();
   /// While this is held, no operation is half launched. Any thread may ask for it.
-  std::unique_lock<std::mutex> pause();
+  std::shared_ptr<void> pause();
   /// For what waits for a device and holds up its launches, which harms only ranks that share it.
   /// Those launch nothing while this is held. It never waits for a pause to end, since that may be
   /// waiting for a kernel which the caller is about to abort.
@@ -52,6 +52,7 @@ class Executor {
   UniqueFd wakeup_;
   std::mutex mutex_;
   std::atomic<int> pausers_{0};
+  std::atomic<bool> paused_{false};
   std::atomic<int> holders_{0};
   std::vector<ServedBuffer*> buffers_;
   std::jthread thread_;

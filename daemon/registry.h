@@ -147,7 +147,7 @@ class Registry {
   static void meet_nodes(Lock& lock, const Entry& entry, const std::string& topic,
                          Clock::time_point deadline);
   void rejoin(Lock& lock, Entry& entry, const Request& request, const std::function<void()>& finish,
-              std::shared_ptr<const Lanes> lanes);
+              std::shared_ptr<const Lanes> lanes, Span::Remains earlier);
 
   [[nodiscard]] std::vector<v1::Device> describe_devices(const v1::Record& record) const;
   [[nodiscard]] LaunchChoice choose_for(const v1::Record& record, v1::Launch launch,

@@ -304,8 +304,9 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
   if (objections.empty()) objections = find_stakes(entry, change, plan);
   if (!objections.empty()) return objections;
   note_fault(entry);
+  Span::Remains earlier;
   if (resets) {
-    entry.span.reset();
+    if (entry.span) earlier = std::exchange(entry.span, nullptr)->stop();
   } else {
     meet_nodes(lock, entry, "finish the " + change.label(), Clock::now() + kNodesLag);
   }
@@ -324,7 +325,8 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
   if (resets) remember(std::move(past));
   try_save(entry);
   const auto finish = [&] { negotiation.finish(); };
-  relayed&& resets ? rejoin(lock, entry, request, finish, std::move(lanes)) : finish();
+  relayed&& resets ? rejoin(lock, entry, request, finish, std::move(lanes), std::move(earlier))
+                   : finish();
   return {};
 }
 

@@ -68,13 +68,15 @@ void Registry::meet_nodes(Lock& lock, const Entry& entry, const std::string& top
 
 /// Ends a reset that this node has taken. If the others do not come, the buffer fails again.
 void Registry::rejoin(Lock& lock, Entry& entry, const Request& request,
-                      const std::function<void()>& finish, std::shared_ptr<const Lanes> lanes) {
+                      const std::function<void()>& finish, std::shared_ptr<const Lanes> lanes,
+                      Span::Remains earlier) {
   constexpr std::chrono::seconds kOperatorsPatience{60};
   const std::shared_ptr<Session> session = entry.session;
   entry.span = fabric_.start(
       entry.key.name, session->membership, entry.storage, std::move(lanes),
       request.change.join_token,
-      request.change.is_collective() ? request.deadline : Clock::now() + kOperatorsPatience);
+      request.change.is_collective() ? request.deadline : Clock::now() + kOperatorsPatience,
+      std::move(earlier));
   finish();
   for (; !session->has_ended() && !entry.span->is_linked(); changed_.wait_for(lock, kCancelCheck)) {
     if (const auto cause = read_cause(session->page().status)) {

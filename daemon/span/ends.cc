@@ -16,12 +16,16 @@ std::unique_lock<std::mutex> Ends::lock_if_whole() const {
 
 int Ends::add(const nccl::UniqueId& id, int size, int rank, void* stream) {
   const std::unique_lock lock = lock_if_whole();
-  all_.push_back(std::make_unique<nccl::Communicator>(site_.nccl, id, size, rank, stream));
+  auto communicator = std::make_unique<nccl::Communicator>(site_.nccl, id, size, rank, stream);
+  all_.emplace_back().communicator = std::move(communicator);
   return static_cast<int>(all_.size()) - 1;
 }
 
-bool Ends::is_ready(int index) const {
-  return with([&](const All& all) { return all.at(index)->is_ready(); });
+Ends::Held Ends::hold(int index) const {
+  const End& end = all_.at(index);
+  std::unique_lock own(end.mutex);
+  const std::unique_lock lock = lock_if_whole();
+  return {std::move(own), *end.communicator};
 }
 
 void Ends::watch(std::optional<Clock::time_point> deadline) {
@@ -36,25 +40,30 @@ void Ends::abort() {
 }
 
 /// The second is counted in looks, so that their owner has it even if the process was stopped.
-Ends::All Ends::await_abort() {
+void Ends::await_abort() {
   constexpr int kLooks = 10;
   std::unique_lock lock(mutex_);
   for (int late = 0; late < kLooks; late = deadline_ && Clock::now() >= *deadline_ ? late + 1 : 0) {
     if (asked_.wait_for(lock, std::chrono::milliseconds(100), [&] { return aborting_; })) break;
   }
   aborting_ = true;
-  return std::move(all_);
 }
 
 /// Aborting one can wait for the kernels of the others, so all go at once. It also frees memory,
 /// which holds up launches until the device is idle.
 void Ends::run() {
-  All all = await_abort();
-  if (all.empty()) return;
+  await_abort();
+  if (all_.empty()) return;
   const auto held = site_.executor.hold_back_shared_gpus();
   std::vector<std::jthread> threads;
-  threads.reserve(all.size());
-  for (auto& end : all) threads.emplace_back([&end] { end.reset(); });
+  threads.reserve(all_.size());
+  for (End& end : all_) {
+    threads.emplace_back([&end] {
+      std::unique_lock lock(end.mutex);
+      const auto aborted = std::move(end.communicator);
+      lock.unlock();
+    });
+  }
 }
 
 }  // namespace commd::daemon

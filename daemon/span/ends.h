@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -15,39 +16,42 @@ namespace commd::daemon {
 /// can hold up any other's call of the driver. So nothing on the way to an abort needs the driver.
 class Ends {
  public:
-  using All = std::vector<std::unique_ptr<nccl::Communicator>>;
+  struct Held {
+    std::unique_lock<std::mutex> lock;
+    const nccl::Communicator& end;
+  };
 
   explicit Ends(const Site& site);
-  /// Aborts, and waits for that. Graphs of their calls must have gone.
+  /// Aborts, and waits for that, which needs the graphs of their calls to have gone.
   ~Ends();
   Ends(const Ends&) = delete;
   Ends& operator=(const Ends&) = delete;
 
-  /// Returns `use(all)`, which must not block. Throws kUnavailable once they are being aborted.
-  template <class Use>
-  auto with(Use use) const {
-    const std::unique_lock lock = lock_if_whole();
-    return use(all_);
-  }
-
-  /// Returns its index.
-  int add(const nccl::UniqueId& id, int size, int rank, void* stream);
-  [[nodiscard]] bool is_ready(int index) const;
-
-  /// Unless this is called again, they are aborted a second after `deadline`. Throws like with().
-  void watch(std::optional<Clock::time_point> deadline);
-  /// Does not wait.
+  /// Does not wait. From then on, the other calls throw kUnavailable.
   void abort();
+  /// Unless this is called again, they are aborted a second after `deadline`.
+  void watch(std::optional<Clock::time_point> deadline);
+
+  /// Returns its index. None of their kernels may be running.
+  int add(const nccl::UniqueId& id, int size, int rank, void* stream);
+  /// Keeps it from being aborted, so call no driver with it while its own kernel runs.
+  [[nodiscard]] Held hold(int index) const;
+  [[nodiscard]] bool is_ready(int index) const { return hold(index).end.is_ready(); }
 
  private:
+  struct End {
+    mutable std::mutex mutex;
+    std::unique_ptr<nccl::Communicator> communicator;
+  };
+
   [[nodiscard]] std::unique_lock<std::mutex> lock_if_whole() const;
-  All await_abort();
+  void await_abort();
   void run();
 
   const Site& site_;
   mutable std::mutex mutex_;
   std::condition_variable asked_;
-  All all_;
+  std::deque<End> all_;  // Only their owner adds to it, and not once they are being aborted.
   std::optional<Clock::time_point> deadline_;
   bool aborting_ = false;
   std::jthread thread_;

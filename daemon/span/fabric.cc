@@ -125,7 +125,7 @@ std::shared_ptr<const Lanes> Fabric::load(const std::shared_ptr<const Storage>& 
 std::shared_ptr<Span> Fabric::start(const std::string& name, const v1::Membership& group,
                                     const std::shared_ptr<const Storage>& storage,
                                     std::shared_ptr<const Lanes> lanes, const std::string& token,
-                                    Clock::time_point deadline) {
+                                    Clock::time_point deadline, Span::Remains earlier) {
   constexpr std::size_t kMaxUsed = 1024;
   expect_ports();
   Span::Start start{
@@ -137,7 +137,8 @@ std::shared_ptr<Span> Fabric::start(const std::string& name, const v1::Membershi
       storage->page(),
       std::move(lanes),
       nullptr,
-      deadline};
+      deadline,
+      std::move(earlier)};
   if (token.empty()) start.site.token.set_span_id(random_id());
   if (auto issued = issued_.extract(token))
     start.rendezvous = std::move(issued.mapped().rendezvous);

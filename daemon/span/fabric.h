@@ -34,7 +34,7 @@ class Fabric {
   std::shared_ptr<Span> start(const std::string& name, const v1::Membership& group,
                               const std::shared_ptr<const Storage>& storage,
                               std::shared_ptr<const Lanes> lanes, const std::string& token,
-                              Clock::time_point deadline);
+                              Clock::time_point deadline, Span::Remains earlier = {});
 
   /// Ends old tokens, and frees spans that have ended. Throws if a GPU has failed for good.
   void tick();

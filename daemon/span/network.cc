@@ -42,10 +42,10 @@ Network::~Network() {
 }
 
 void Network::abort() {
-  // An abort waits for the graphs to go.
+  // That ends the kernels at once, and then waits for the graphs to go.
+  ends_.abort();
   control_replays_ = {};
   forget_keys();
-  ends_.abort();
 }
 
 void Network::await(const std::function<bool()>& done) const {
@@ -137,13 +137,13 @@ void Network::speak(std::span<const std::byte> own) {
   if (site_.nodes == 1) return;
   set_deadline(site_.patience);
   std::ranges::copy(own, words_.host());
-  const auto gather = [&](const Ends::All& all) {
-    all[control_]->all_gather(words_.device(), words_.device() + most_bytes_, std::ssize(own));
+  const auto gather = [&] {
+    ends_.hold(control_).end.all_gather(words_.device(), words_.device() + most_bytes_,
+                                        std::ssize(own));
   };
   await([&] {
-    control_replays_.run(
-        control_queue_, own.size(), [&] { ends_.with(gather); },
-        [&] { await([&] { return ends_.is_ready(control_); }); });
+    control_replays_.run(control_queue_, own.size(), gather,
+                         [&] { await([&] { return ends_.is_ready(control_); }); });
     return true;
   });
 }
@@ -176,10 +176,11 @@ void Network::launch(const std::function<void(int, const nccl::Communicator&)>& 
     const auto earlier = std::span(site_.devices).first(first);
     if (std::ranges::count(earlier, site_.devices[first]) > 0) await_launch();
     const auto enqueue = [&] {
-      ends_.with([&](const Ends::All& all) {
-        site_.nccl.group([&] {
-          for (int local = first; local < first + ends; ++local) calls(local, *all[rails_[local]]);
-        });
+      std::deque<Ends::Held> held;
+      for (const int rail : std::span(rails_).subspan(first, ends))
+        held.push_back(ends_.hold(rail));
+      site_.nccl.group([&] {
+        for (int local = first; const Ends::Held& rail : held) calls(local++, rail.end);
       });
     };
     await([&] {

@@ -27,13 +27,12 @@ Span::Span(Start start, LaunchOrder& order)
 
 Span::~Span() { stop(); }
 
-void Span::stop() {
-  std::shared_ptr<const Lanes> lanes;
+Span::Remains Span::stop() {
   const std::lock_guard lock(mutex_);
-  if (std::exchange(stopped_, true)) return;
+  if (std::exchange(stopped_, true)) return {};
   last_fault_ = read_cause(page_.status);
-  lanes = std::move(start_.lanes);
   counted_.notify_all();
+  return {weak_from_this().lock(), std::move(start_.lanes)};
 }
 
 bool Span::hand_over(std::shared_ptr<const Lanes> lanes, const std::function<bool()>& decide) {
@@ -94,7 +93,16 @@ void Span::link_and_serve() {
   }
 }
 
+/// Its last kernels and its aborts could hold up the first round, which has little patience.
+void Span::outwait_earlier() {
+  const Remains earlier = std::move(start_.earlier);
+  const Clock::time_point until = Clock::now() + (start_.deadline - Clock::now()) / 2;
+  while (earlier.span && !earlier.span->has_ended() && Clock::now() < until)
+    std::this_thread::sleep_for(2ms);
+}
+
 void Span::link() {
+  outwait_earlier();
   network_ = std::make_unique<Network>(site_, round_.node_bytes(site_.most_cargo_bytes()));
   network_->gather_nodes(start_.deadline, [&] { require_sound(); });
   take_turn();

@@ -15,6 +15,12 @@ namespace commd::daemon {
 /// operation on the rails that another has not got, and a node that is silent has failed.
 class Span final : private Trip, public std::enable_shared_from_this<Span> {
  public:
+  /// What is left of one that has been stopped. Freeing the lanes may wait for its kernels.
+  struct Remains {
+    std::shared_ptr<const Span> span;
+    std::shared_ptr<const Lanes> lanes;
+  };
+
   struct Start {
     Site site;
     std::string name;
@@ -24,6 +30,7 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
     std::shared_ptr<const Lanes> lanes;  ///< Null while it is suspended.
     std::unique_ptr<Rendezvous> rendezvous;
     Clock::time_point deadline;  ///< For the other nodes to join.
+    Remains earlier;             ///< Of the generation before.
   };
 
   Span(Start start, LaunchOrder& order);
@@ -34,7 +41,7 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
 
   /// From when this returns, it touches neither the page nor any operand. It tells the other nodes
   /// in its own time.
-  void stop();
+  Remains stop();
   [[nodiscard]] bool has_ended() const { return ended_; }
   /// If it never will be, the buffer fails.
   [[nodiscard]] bool is_linked() const { return linked_; }
@@ -67,6 +74,7 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
   };
 
   void run();
+  void outwait_earlier();
   void link();
   void serve();
   void link_and_serve();

@@ -58,12 +58,11 @@ void Witness::advance(Link& link, bool trades) {
     notes[0] = Note::of(verdict_);
     link.trading = true;
     link.since = Clock::now();
-    ends_.with([&](const Ends::All& all) {
+    const Ends::Held held = ends_.hold(link.end);
+    site_.nccl.group([&] {
       const int other = link.peer < site_.node ? 0 : 1;
-      site_.nccl.group([&] {
-        all[link.end]->send(link.notes.device(), sizeof(Note), other);
-        all[link.end]->receive(link.notes.device() + sizeof(Note), sizeof(Note), other);
-      });
+      held.end.send(link.notes.device(), sizeof(Note), other);
+      held.end.receive(link.notes.device() + sizeof(Note), sizeof(Note), other);
     });
   } catch (const Error& error) {
     spdlog::warn("the link to node {}: {}", link.peer, error.what());

@@ -18,7 +18,7 @@ class TwoEnds : public testing::Test {
     silent_.add(id, 2, 0, nullptr);
     waiting_.add(id, 2, 1, nullptr);
     while (!silent_.is_ready(0) || !waiting_.is_ready(0)) std::this_thread::sleep_for(1ms);
-    waiting_.with([&](const Ends::All& all) { all[0]->receive(&word_, sizeof word_, 0); });
+    waiting_.hold(0).end.receive(&word_, sizeof word_, 0);
   }
 
   void look_for(Clock::duration time) const {
@@ -34,8 +34,9 @@ class TwoEnds : public testing::Test {
   Ends waiting_{site_};
 };
 
-TEST_F(TwoEnds, AreAbortedThoughTheirOwnerAndAPauseAreStuck) {
+TEST_F(TwoEnds, AreAbortedThoughAPauseAndACallOfAnotherAreStuck) {
   const auto paused = executor_.pause();
+  const Ends::Held other = silent_.hold(silent_.add(library_.make_id(), 1, 0, nullptr));
   silent_.watch(Clock::now());
   EXPECT_THAT([&] { look_for(60s); }, ThrowsMessage<Error>(HasSubstr("a peer has gone")));
   EXPECT_THAT([&] { silent_.watch(std::nullopt); },
@@ -47,7 +48,7 @@ TEST_F(TwoEnds, OutlastADeadlineThatWasMet) {
   silent_.watch(std::nullopt);
   look_for(1500ms);
   const int sent = 7;
-  silent_.with([&](const Ends::All& all) { all[0]->send(&sent, sizeof sent, 1); });
+  silent_.hold(0).end.send(&sent, sizeof sent, 1);
   look_for(60s);
   EXPECT_EQ(word_, 7);
 }
