@@ -64,8 +64,8 @@ class Daemon:
         with self.log_path.open("w") as log:
             command = [BIN / "commd", "--backend", self.backend, "--config", config_path]
             env = os.environ | self.env | (extra_env or {})
-            if self.preload:  # After any sanitizer's runtime.
-                env["LD_PRELOAD"] = f"{env.get('LD_PRELOAD', '')} {self.preload}"
+            if self.preload:  # A sanitizer's runtime stays alone, or it would call into this.
+                env.setdefault("LD_PRELOAD", self.preload)
             self.process = subprocess.Popen(command, env=env, stderr=log)
         wait_until(lambda: "is serving" in self.log() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log()
