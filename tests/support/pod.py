@@ -1,6 +1,7 @@
 """Runs a pod's containers as the kubelet would, with bubblewrap: each under its own uid and in its
 own namespaces, seeing only its image and its volumes. It needs root."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -117,6 +118,10 @@ class Pod:
         os.kill(int(Path(f"/proc/{box}/task/{box}/children").read_text()), how)
 
     def kill(self):
-        for process in self.running.values():
+        for name, process in self.running.items():
             with process:
+                # A change of uid cancels --die-with-parent.
+                with contextlib.suppress(OSError, ValueError):
+                    if process.poll() is None:
+                        self.send(name, signal.SIGKILL)
                 process.kill()
