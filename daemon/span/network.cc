@@ -48,32 +48,32 @@ void Network::abort() {
   forget_keys();
 }
 
-void Network::await(const std::function<bool()>& done) const {
-  const Clock::time_point since = Clock::now();
+void Network::attempt(const std::function<void()>& step) const {
   try {
-    for (; !done(); relax(site_.platform, since)) {
-      if (Clock::now() >= deadline_) throw Cut("NCCL did not finish in time", deadline_);
-    }
+    step();
   } catch (const Error& error) {
     throw Cut(error.what(), deadline_);
   }
 }
 
-/// For a step that launches kernels.
-void Network::set_deadline(Clock::duration patience) {
-  deadline_ = Clock::now() + patience;
-  await([&] {
-    ends_.watch(deadline_);
-    return true;
+void Network::await(const std::function<bool()>& done) const {
+  const Clock::time_point since = Clock::now();
+  attempt([&] {
+    for (; !done(); relax(site_.platform, since)) {
+      if (Clock::now() >= deadline_) throw Cut("NCCL did not finish in time", deadline_);
+    }
   });
 }
 
+/// For a step that launches kernels.
+void Network::set_deadline(Clock::duration patience) {
+  deadline_ = Clock::now() + patience;
+  attempt([&] { ends_.watch(deadline_); });
+}
+
 void Network::finish_step(const std::function<bool()>& done) {
-  await([&] {
-    if (!done()) return false;
-    ends_.watch(std::nullopt);
-    return true;
-  });
+  await(done);
+  attempt([&] { ends_.watch(std::nullopt); });
 }
 
 void Network::gather_nodes(Clock::time_point deadline, const std::function<void()>& go_on) {
@@ -123,10 +123,7 @@ std::uint64_t Network::greet(const std::string& terms, std::uint64_t time) {
 
 bool Network::has_rails() const {
   bool ready = false;
-  await([&] {
-    ready = are_rails_ready();
-    return true;
-  });
+  attempt([&] { ready = are_rails_ready(); });
   if (!ready && Clock::now() >= rails_deadline_)
     throw Cut("NCCL did not link the GPUs in time", rails_deadline_);
   return ready;
@@ -141,10 +138,9 @@ void Network::speak(std::span<const std::byte> own) {
     ends_.hold(control_).end.all_gather(words_.device(), words_.device() + most_bytes_,
                                         std::ssize(own));
   };
-  await([&] {
+  attempt([&] {
     control_replays_.run(control_queue_, own.size(), gather,
                          [&] { await([&] { return ends_.is_ready(control_); }); });
-    return true;
   });
 }
 
@@ -183,13 +179,12 @@ void Network::launch(const std::function<void(int, const nccl::Communicator&)>& 
         for (int local = first; const Ends::Held& rail : held) calls(local++, rail.end);
       });
     };
-    await([&] {
+    attempt([&] {
       if (key && ends == 1) {
         rail_replays_[first].run(queues_[first], *key, enqueue, await_launch);
       } else {
         enqueue();
       }
-      return true;
     });
   }
   await_launch();

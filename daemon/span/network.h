@@ -67,6 +67,8 @@ class Network {
     return {words + (1 + site_.nodes) * most_bytes_,
             static_cast<std::size_t>(site_.most_cargo_bytes())};
   }
+  /// Throws its errors as Cut.
+  void attempt(const std::function<void()>& step) const;
   void await(const std::function<bool()>& done) const;
   [[nodiscard]] bool are_rails_ready() const;
   void set_deadline(Clock::duration patience);
