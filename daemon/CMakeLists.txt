@@ -17,6 +17,8 @@ add_library(commd_daemon STATIC
   housekeeper.cc
   launch_choice.cc
   ledger.cc
+  linger/lingering.cc
+  linger/terms.cc
   listener.cc
   logging.cc
   metrics.cc
@@ -56,7 +58,7 @@ add_library(commd_daemon STATIC
 target_link_libraries(commd_daemon PUBLIC commd_proto spdlog::spdlog
   PRIVATE tomlplusplus::tomlplusplus PkgConfig::PROMETHEUS)
 if(COMMD_CUDA)
-  target_sources(commd_daemon PRIVATE cuda_runner.cc)
+  target_sources(commd_daemon PRIVATE cuda_runner.cc linger/cuda.cu)
 endif()
 
 commd_batch(commd_daemon)

@@ -42,6 +42,8 @@ gid_t group_of(Value value) {
   return found->gr_gid;
 }
 
+constexpr std::int64_t kMostLingerUs = 2000;
+
 std::chrono::milliseconds seconds_of(Value value, double least = 0) {
   constexpr double kDaySeconds = 86400;
   const std::chrono::duration<double> seconds(value.number(least, kDaySeconds));
@@ -172,6 +174,8 @@ Config read_config(const std::string& path) {
        {"log_level", [&](Value v) { config.log_level = v.one_of({"info", "warning", "error"}); }},
        {"grace_seconds", [&](Value v) { config.grace = seconds_of(v); }},
        {"drain_seconds", [&](Value v) { config.drain = seconds_of(v); }},
+       {"linger_microseconds",
+        [&](Value v) { config.linger = std::chrono::microseconds(v.integer(0, kMostLingerUs)); }},
        {"nccl_library", [&](Value v) { config.nccl_library = v.text(); }},
        {"node_timeout_seconds", [&](Value v) { config.node_timeout = seconds_of(v, 1); }},
        {"admin_uids", read_admins},

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <utility>
 
 #include "commd/error.h"
 #include "daemon/runner.h"
@@ -36,6 +37,7 @@ class Gpu {
   void prepare(int lane) {
     const gpu::DeviceScope scope(device_);
     gpu::load_moe_kernels();
+    load_lingering_kernels();
     can_launch_early_ = gpu::load_all_reduce_kernels();
     if (!event_) event_ = gpu::make_event();
     if (!streams_.at(lane)) streams_.at(lane) = gpu::make_stream();
@@ -43,6 +45,8 @@ class Gpu {
   }
 
   void submit(const Task& task) {
+    if (task.linger_words != lingerer_) recall();
+    lingerer_ = task.linger ? task.linger_words : nullptr;
     try {
       if (task.seat.lanes != lanes_) change_lanes(task.seat.lanes);
     } catch (const Error& error) {
@@ -51,7 +55,8 @@ class Gpu {
     queues_.at(task.seat.lane % threads_).push(task);
   }
 
-  void drain() const {
+  void drain() {
+    recall();
     const gpu::DeviceScope scope(device_);
     for (const auto& stream : streams_) {
       if (stream) gpu::check_runtime(cudaStreamSynchronize(stream.get()), "finish its operations");
@@ -67,6 +72,11 @@ class Gpu {
   }
 
  private:
+  /// A kernel that lingers leaves the streams to whoever comes next.
+  void recall() {
+    if (lingerer_ != nullptr) store_shared(std::exchange(lingerer_, nullptr)->recalled, 1U);
+  }
+
   void launch(const Task& task) {
     // The thread serves only this GPU, so its context can stay current.
     thread_local const gpu::DeviceScope scope(device_);
@@ -77,6 +87,8 @@ class Gpu {
   void launch(AllReduceOp op, const Task& task, gpu::Stream stream) const {
     const TraceRange range(op.kind);
     op.programmatic_launch = can_launch_early_;
+    if (task.linger)
+      return launch_lingering(op, task.group, task.share, stream, task.completion, *task.linger);
     gpu::launch_all_reduce(op, task.group, task.share, stream, task.completion);
   }
 
@@ -110,6 +122,7 @@ class Gpu {
   int threads_ = launch_threads_per_gpu();
   int lanes_ = 0;
   bool can_launch_early_ = false;
+  LingerWords* lingerer_ = nullptr;  // The last task's, if it may linger.
   std::array<std::shared_ptr<CUstream_st>, kMaxRanks> streams_;
   std::shared_ptr<CUevent_st> event_;
   std::map<int, TaskQueue> queues_;

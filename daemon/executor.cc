@@ -26,8 +26,9 @@ void watch(const UniqueFd& epoll, int doorbell) {
 
 }  // namespace
 
-Executor::Executor(Platform& platform)
+Executor::Executor(Platform& platform, std::chrono::nanoseconds linger)
     : platform_(platform),
+      linger_(linger),
       runner_(make_runner(platform.backend())),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
       wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
@@ -45,7 +46,7 @@ std::shared_ptr<ServedBuffer> Executor::load(std::shared_ptr<const Storage> stor
                                              const ServedBuffer* earlier) {
   const auto paused = pause();
   return {new ServedBuffer(platform_, *runner_, std::move(storage), std::move(label), share, shape,
-                           earlier),
+                           earlier, linger_),
           [this](ServedBuffer* buffer) {
             const auto paused_again = pause();
             stop_serving(buffer);

@@ -19,7 +19,8 @@ namespace commd::daemon {
 /// Its caller makes one call at a time.
 class Executor {
  public:
-  explicit Executor(Platform& platform);
+  /// A kernel that lingers leaves when it has been idle for `linger`. With 0, none does.
+  explicit Executor(Platform& platform, std::chrono::nanoseconds linger = {});
   ~Executor();
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
@@ -47,6 +48,7 @@ class Executor {
   void stop_serving(ServedBuffer* buffer);
 
   Platform& platform_;
+  std::chrono::nanoseconds linger_;
   std::unique_ptr<Runner> runner_;
   UniqueFd epoll_;
   UniqueFd wakeup_;

@@ -62,6 +62,9 @@ struct Families {
                        "A sample of operations, from a rank's start to its end.",
                        MetricType::Histogram};
   MetricFamily operations{"commd_operations_total", "Operations begun.", MetricType::Counter};
+  MetricFamily lingered{"commd_lingered_operations_total",
+                        "Operations that needed no launch, since a kernel lingered.",
+                        MetricType::Counter};
   MetricFamily input{"commd_input_bytes_total", "Bytes given to operations.", MetricType::Counter};
   MetricFamily lag{"commd_rank_lag_operations", "How far a rank is behind the foremost.",
                    MetricType::Gauge};
@@ -96,6 +99,7 @@ struct Families {
                         {"buffer", buffer.key().name()}};
     add(state, with(labels, "state", state_name(buffer.state())), 1);
     add(bytes, labels, buffer.total_bytes());
+    if (counted.lingered) add(lingered, labels, *counted.lingered);
     if (!counted.latencies) return;
     add(latency, labels, *counted.latencies);
     const bool elastic = buffer.spec().moe().elastic();
@@ -136,7 +140,7 @@ class Collector final : public prometheus::Collectable {
     for (const Census::Buffer& buffer : census.buffers) all.add_buffer(buffer);
     return {all.used,  all.pinned, all.limit,   all.user_used,  all.user_limit, all.faults,
             all.state, all.bytes,  all.latency, all.operations, all.input,      all.lag,
-            all.late,  all.member, all.version, all.tokens,     all.dropped};
+            all.late,  all.member, all.version, all.tokens,     all.dropped,    all.lingered};
   }
 
  private:

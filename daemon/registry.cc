@@ -15,7 +15,7 @@ Registry::Registry(Platform& platform, const Config& config, Tokens& tokens, Rec
       config_(config),
       tokens_(tokens),
       records_(std::move(records)),
-      executor_(platform),
+      executor_(platform, config.linger),
       fabric_(platform, config, executor_),
       ledger_(platform, config),
       feed_(config) {

@@ -20,7 +20,8 @@ namespace commd::daemon {
 struct Census {
   struct Buffer {
     v1::Buffer description;
-    std::optional<Latencies> latencies;  ///< Empty without a group.
+    std::optional<Latencies> latencies;     ///< Empty without a group.
+    std::optional<std::uint64_t> lingered;  ///< Empty unless the daemon launches.
   };
 
   std::vector<Buffer> buffers;

@@ -68,6 +68,7 @@ Census Registry::census() {
     Census::Buffer& buffer = census.buffers.emplace_back();
     buffer.description = entry->describe();
     if (entry->has_group()) buffer.latencies = entry->session->progress().latencies();
+    if (entry->served) buffer.lingered = entry->served->lingering().operations();
   }
   return census;
 }

@@ -12,7 +12,8 @@ namespace commd::daemon {
 
 ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
                            std::shared_ptr<const Storage> storage, std::string label,
-                           GpuShare share, const Shape& shape, const ServedBuffer* earlier)
+                           GpuShare share, const Shape& shape, const ServedBuffer* earlier,
+                           std::chrono::nanoseconds linger)
     : platform_(platform),
       runner_(runner),
       storage_(std::move(storage)),
@@ -20,7 +21,10 @@ ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
       label_(std::move(label)),
       moe_(shape.moe),
       elastic_(shape.elastic),
-      own_status_fd_(host_platform().allocate(0, SharedPage::kBytes)) {
+      linger_(platform.backend() == v1::BACKEND_CUDA && !moe_ && !elastic_
+                  ? linger
+                  : std::chrono::nanoseconds()),
+      own_page_fd_(host_platform().allocate(0, SharedPage::kBytes)) {
   const std::vector<int>& devices = storage_->devices();
   const auto world_size = static_cast<int>(devices.size());
   std::set distinct(devices.begin(), devices.end());
@@ -52,9 +56,9 @@ void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
   const v1::Layout& layout = storage_->layout();
   const int device = devices[index];
   const Pages& pages =
-      pages_.try_emplace(device, platform_, device, storage_->page()->fd, own_status_fd_)
+      pages_.try_emplace(device, platform_, device, storage_->page()->fd, own_page_fd_)
           .first->second;
-  pages.own.host().ranks[index].timeout_ns = kTimeoutNs;
+  pages.own.host().status.ranks[index].timeout_ns = kTimeoutNs;
 
   Rank& rank = ranks_.emplace_back(Rank{{platform_, *storage_, index, std::move(users)}});
   const OperandRegions& regions = rank.memory.regions();
@@ -64,7 +68,7 @@ void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
   Task& task = rank.task;
   task.group = {slots_->base(),
                 nullptr,
-                pages.own.device(),
+                &pages.own.device()->status,
                 size_bytes(layout.slot()),
                 index,
                 static_cast<int>(devices.size())};
@@ -76,7 +80,8 @@ void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
   task.seat = {device,
                static_cast<int>(std::count(devices.begin(), devices.begin() + index, device)),
                static_cast<int>(std::ranges::count(devices, device))};
-  task.status = &pages.own.host();
+  task.status = &pages.own.host().status;
+  task.linger_words = &pages.own.host().linger;
   task.mailbox = &page_.mailboxes[index];
   task.unlaunched = &unlaunched_;
   runner_.prepare(task.seat);
@@ -84,7 +89,12 @@ void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
 
 void ServedBuffer::start() {
   const std::uint32_t started = load_shared(page_.started);
-  operation_ = std::uint64_t{started} + 1;
+  earlier_operations_ = started;
+  operation_ = earlier_operations_ + 1;
+  // Nobody knows how far the kernels of a daemon that has died had come.
+  if (load_shared(page_.lingers) != 0)
+    page_.status.report(Reporter::kDaemon, {FaultKind::kDaemonLost});
+  store_shared(page_.lingers, 0U);
   for (const Rank& rank : ranks_) {
     const Task& task = rank.task;
     for (const int parity : {0, 1}) {
@@ -115,6 +125,7 @@ void ServedBuffer::give_up(const Error& error) const {
 void ServedBuffer::drain() {
   share_failure();
   for (const auto& [device, pages] : pages_) runner_.drain(device);
+  end_lingering(true);
   share_failure();
 }
 
@@ -142,11 +153,12 @@ bool ServedBuffer::share_failure() {
   if (const auto abort = static_cast<int>(load_shared(own.abort)); abort != 0) {
     Fault fault;
     copy_fault(fault, own.faults[abort - 1]);
-    fault.operation = operation_ - 1;
+    fault.operation = std::max(earlier_operations_ + fault.operation, operation_ - 1);
     page_.status.report(abort - 1, fault);
     // The page takes no report from a rank that it has masked since.
     page_.status.report(Reporter::kDaemon, fault);
   } else if (page_.status.aborted()) {
+    store_shared(ranks_.front().task.linger_words->recalled, 1U);
     own.report(Reporter::kDaemon, {FaultKind::kLaunchFailed});
   } else {
     return false;
@@ -155,17 +167,58 @@ bool ServedBuffer::share_failure() {
 }
 
 bool ServedBuffer::poll() {
-  if (is_launching() || share_failure()) return false;
+  if (is_launching()) return false;
+  const bool lingers = !end_lingering(false);
+  if (share_failure() || lingers) return false;
   if (elastic_) follow_roster();
   if (!read_posts()) return false;
   for (Rank& rank : ranks_) {
     if (!accept_post(rank)) return false;
   }
-  if (!page_.try_start(static_cast<std::uint32_t>(operation_))) return false;
+  offer_to_linger();
+  if (!page_.try_start(static_cast<std::uint32_t>(operation_))) {
+    store_shared(page_.lingers, 0U);
+    return false;
+  }
+  const Task& first = ranks_.front().task;
+  if (first.linger) lingering_.begin(*first.linger_words, first.group.world_size);
   unlaunched_ = static_cast<int>(ranks_.size());
   for (const Rank& rank : ranks_) runner_.submit(rank.task);
   ++operation_;
   posted_ = 0;
+  return true;
+}
+
+/// A worker's stream that waits for a wake has no MPS, and then a kernel that spins holds it up.
+void ServedBuffer::offer_to_linger() {
+  const auto suits = [](const Rank& rank) {
+    const Task& task = rank.task;
+    return !rank.post.wants_wake() &&
+           can_linger(std::get<AllReduceOp>(task.work), task.group, task.share);
+  };
+  for (Rank& rank : ranks_) rank.task.linger.reset();
+  if (linger_.count() == 0 || !std::ranges::all_of(ranks_, suits) || !lingering_.is_worth_trying())
+    return;
+  for (Rank& rank : ranks_) {
+    Task& task = rank.task;
+    LingerTerms& terms = task.linger.emplace(
+        terms_for(rank.post, std::get<AllReduceOp>(task.work), rank.memory.regions()));
+    terms.posted = reinterpret_cast<const Gate*>(rank.memory.control())->posted;
+    terms.operation = operation_;
+    terms.idle_ns = linger_.count();
+    terms.page = &pages_.at(task.seat.device).own.device()->linger;
+  }
+  store_shared(page_.lingers, 1U);
+}
+
+/// Catches up with the kernels. False while they linger.
+bool ServedBuffer::end_lingering(bool gone) {
+  if (!lingering_.is_under_way()) return true;
+  const std::optional<std::uint32_t> further = lingering_.try_end(gone);
+  if (!further) return false;
+  operation_ += *further;
+  store_shared(page_.started, static_cast<std::uint32_t>(operation_ - 1));
+  store_shared(page_.lingers, 0U);
   return true;
 }
 

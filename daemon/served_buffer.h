@@ -1,12 +1,14 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "commd/error.h"
+#include "daemon/linger/lingering.h"
 #include "daemon/multicast.h"
 #include "daemon/operand_memory.h"
 #include "daemon/runner.h"
@@ -18,9 +20,10 @@ namespace commd::daemon {
 class ServedBuffer {
  public:
   /// Touches none of the memory, which another may still be serving. `earlier` is that other,
-  /// if this has the same slots.
+  /// if this has the same slots. A kernel that lingers leaves when it has been idle for `linger`.
   ServedBuffer(Platform& platform, Runner& runner, std::shared_ptr<const Storage> storage,
-               std::string label, GpuShare share, const Shape& shape, const ServedBuffer* earlier);
+               std::string label, GpuShare share, const Shape& shape, const ServedBuffer* earlier,
+               std::chrono::nanoseconds linger);
   ServedBuffer(const ServedBuffer&) = delete;
   ServedBuffer& operator=(const ServedBuffer&) = delete;
 
@@ -35,6 +38,7 @@ class ServedBuffer {
   bool poll();
 
   [[nodiscard]] bool is_launching() const { return unlaunched_ > 0; }
+  [[nodiscard]] const Lingering& lingering() const { return lingering_; }
   [[nodiscard]] const Multicast& multicast() const { return multicast_; }
   [[nodiscard]] bool shares_a_gpu() const {
     return platform_.backend() == v1::BACKEND_CUDA && pages_.size() < ranks_.size();
@@ -48,13 +52,19 @@ class ServedBuffer {
     Task task{};
   };
 
+  /// For the daemon's kernels. A worker could make them wait for ever with its own.
+  struct OwnPage {
+    StatusPage status;
+    alignas(64) LingerWords linger;
+  };
+
   /// The pages as one device addresses them.
   struct Pages {
     Pages(Platform& platform, int device, const UniqueFd& shared_fd, const UniqueFd& own_fd)
         : shared(platform, device, shared_fd), own(platform, device, own_fd) {}
 
     PageView shared;
-    ExposedPage<StatusPage> own;
+    ExposedPage<OwnPage> own;
   };
 
   void add_rank(int index, GpuShare share, std::vector<int> users);
@@ -64,6 +74,8 @@ class ServedBuffer {
   bool read_posts();
   bool accept_post(Rank& rank);
   void decode_post(Rank& rank) const;
+  void offer_to_linger();
+  bool end_lingering(bool gone);
 
   Platform& platform_;
   Runner& runner_;
@@ -72,14 +84,16 @@ class ServedBuffer {
   std::string label_;
   bool moe_;
   bool elastic_;
-  /// The status page of the daemon's kernels. A worker could make them wait for ever with its own.
-  UniqueFd own_status_fd_;
+  std::chrono::nanoseconds linger_;
+  UniqueFd own_page_fd_;
   std::map<int, Pages> pages_;
   std::unique_ptr<Mapping> slots_;
   Multicast multicast_;
   std::vector<Rank> ranks_;  // The members, of which there is always one.
   std::vector<Rank> masked_;
   PeerArenas arenas_;  // Staging counts too, so a combine reads its staged input in place.
+  Lingering lingering_;
+  std::uint64_t earlier_operations_ = 0;  // The daemon's kernels count from after these.
   std::uint64_t operation_ = 1;
   std::size_t posted_ = 0;
   bool failed_ = false;

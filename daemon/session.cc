@@ -124,6 +124,7 @@ void Session::clear_page(RankSet replaced) {
   }
   write_note(shared.status, "");
   store_shared(shared.started, 0U);
+  store_shared(shared.lingers, 0U);
   store_shared(shared.status.departed, RankSet{0});
   store_shared(shared.status.abort, 0U);
   progress_->restart();

@@ -5,9 +5,11 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <variant>
 
+#include "daemon/linger/terms.h"
 #include "daemon/polling.h"
 #include "kernels/all_reduce/op.h"
 #include "kernels/core/group.h"
@@ -38,6 +40,8 @@ struct Task {
   Seat seat;
   StatusPage* status = nullptr;  ///< The group's, as the CPU addresses it, like `mailbox`.
   Mailbox* mailbox = nullptr;
+  LingerWords* linger_words = nullptr;
+  std::optional<LingerTerms> linger;
   std::atomic<int>* unlaunched = nullptr;  ///< The task's last touch of its buffer lowers this.
 };
 

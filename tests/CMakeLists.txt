@@ -12,6 +12,7 @@ add_executable(unit_tests
   unit/launch_choice_test.cc
   unit/launch_order_test.cc
   unit/layout_test.cc
+  unit/linger_test.cc
   unit/mailbox_test.cc
   unit/moe_test.cc
   unit/plan_test.cc

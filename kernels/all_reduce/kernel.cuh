@@ -9,27 +9,30 @@ namespace commd::gpu {
 
 /// For calls so small that each thread has one tile. Latency is all that counts, so every load
 /// flies before the ticket, and the calls are compared while the last stores drain. An extra block,
-/// with no row, greets the peers and watches for trouble.
+/// with no row, greets the peers and watches for trouble. `call` is `args`, but for its operands.
 template <class Method, class Share, template <class> class Prologue,
           template <class> class Epilogue>
-COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArgs args) {
+__device__ __forceinline__ Round run_one_tile(const AllReduceArgs& args, const AllReduceArgs& call,
+                                              Stay stay) {
   const Share share(args.plan);
   const Plan& plan = args.plan;
   const Row row = share.row(0);
   const bool has_row = share.has_row(0);
-  fetch_parameters(args);
-  take_turn(args.round);
+  if (stay == Stay::kOneRound) {
+    fetch_parameters(args);
+    take_turn(args.round);
+  }
   // At any other time, there would be no registers for the epilogue's loads.
   constexpr bool kLoadsAtOnce = Method::kTrips == 1 && Prologue<Share>::kIsLight;
-  const Prologue<Share> prologue(args, share);
+  const Prologue<Share> prologue(call, share);
   typename Prologue<Share>::Started started{};
-  Epilogue<Share> epilogue(args, share);
+  Epilogue<Share> epilogue(call, share);
   if (has_row) {
     started = prologue.start(row.index, share.first_tile());
     if constexpr (kLoadsAtOnce) epilogue.load_early();
   }
 
-  Round round(args.round);
+  Round round(args.round, Half::kWhole, stay);
   if (round.ok() && has_row) {
     const auto input = Method::send_row(plan, round, share, prologue, row, started);
     if constexpr (Method::kTrips == 2) {
@@ -54,6 +57,13 @@ COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArg
   round.meet_peers();
   if (!round.sync() && has_row) epilogue.poison(row.index);
   round.leave();
+  return round;
+}
+
+template <class Method, class Share, template <class> class Prologue,
+          template <class> class Epilogue>
+COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArgs args) {
+  run_one_tile<Method, Share, Prologue, Epilogue>(args, args, Stay::kOneRound);
 }
 
 /// Step s sends the team's row s, and finishes the one that it sent Method::kTrips steps before.

@@ -134,6 +134,10 @@ struct AllReduceOp {
   [[nodiscard]] bool has_residual() const {
     return kind == OpKind::kAllReduceRmsNorm || is_sandwich();
   }
+  /// Anything beyond a sum, a residual and a plain norm.
+  [[nodiscard]] bool has_fused_stages() const {
+    return is_sandwich() || experts.replace_input() || quantiser.applies() || weight_bias != 0;
+  }
   [[nodiscard]] COMMD_HOST_DEVICE bool gathers() const {
     return kind == OpKind::kAllGather || kind == OpKind::kAllGatherSandwich;
   }

@@ -179,6 +179,18 @@ Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share)
   return plan;
 }
 
+bool is_ragged(const AllReduceOp& op, const Plan& plan) {
+  auto bits = static_cast<std::uintptr_t>(plan.row_elements * element_bytes(op.dtype));
+  for (const std::byte* operand : std::initializer_list<const std::byte*>{
+           op.input, op.residual, op.norm.weight, op.output, op.residual_out, op.post_norm.weight,
+           op.experts.data, op.experts.shared}) {
+    bits |= reinterpret_cast<std::uintptr_t>(operand);
+  }
+  // A packet has half as many bytes of codes.
+  bits |= 2 * reinterpret_cast<std::uintptr_t>(op.quantiser.codes);
+  return bits % kPacketBytes != 0;
+}
+
 std::int64_t reach_bytes(const Plan& plan) {
   return Slot::kPayloadOffset + std::int64_t{plan.slot_rows} * plan.slot_row_packets * kPacketBytes;
 }

@@ -49,6 +49,9 @@ struct Plan {
 
 Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share);
 
+/// Whether some row of an operand is not whole, aligned packets. Ranks may differ in this.
+bool is_ragged(const AllReduceOp& op, const Plan& plan);
+
 /// How much of a slot the plan touches. A call gets the same plan from every slot that is at least
 /// as large as its reach in the largest, which is what lets slots grow under traffic.
 std::int64_t reach_bytes(const Plan& plan);

@@ -18,6 +18,13 @@ struct AllReduceArgs {
   quant::ScaleGrid scale_grid;
 };
 
+AllReduceArgs make_args(const AllReduceOp& op, const Group& group, const GpuShare& share,
+                        const Completion& completion);
+inline dim3 grid_of(const Plan& plan) { return dim3(plan.block_rows, plan.parts); }
+inline dim3 block_of(const Plan& plan) {
+  return dim3(plan.threads + plan.helper_threads, plan.teams);
+}
+
 /// A row of the call, and the packet of the slot at which it starts.
 struct Row {
   int index;

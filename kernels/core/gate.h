@@ -61,6 +61,8 @@ struct GateOrder {
 
 /// One rank's private words, zero at first. Peers never touch them.
 struct Gate {
+  static constexpr int kPostedWords = 10;
+
   alignas(128) std::uint64_t ticket;
   alignas(128) std::uint64_t exits;       ///< Shares of the blocks that have left.
   alignas(128) std::uint64_t occupants;   ///< Sum of the badges of the blocks inside.
@@ -70,6 +72,8 @@ struct Gate {
   alignas(128) std::uint64_t outsiders;   ///< The roster's, as far as a GPU has followed it.
   std::uint64_t spoiled;                  ///< The last operation that a mask spoiled.
   std::uint64_t followed_ns;              ///< When a waiting thread last read the roster.
+  /// The start of the latest post, for a kernel of the daemon's that lingers.
+  alignas(128) std::uint64_t posted[kPostedWords];
   alignas(128) Trail trail;
 
   /// Never waits. Returns the ticket, or GateOrder::kBusy.

@@ -60,12 +60,15 @@ struct Slot {
   static constexpr std::uint8_t kFillByte = 0xFF;
   static constexpr int kMaxSplitBlocks = 256;
   static constexpr int kMaxSplitPartials = 128;
+  static constexpr int kBallotWords = 32;
 
   /// The daemon's kernels keep their gate here, out of the workers' reach. Zero at first.
   Gate daemon_gate;
   HostBarrier barrier;
   /// In the first slot, zero at first: a peer no longer waits for this rank. See follow_roster().
   std::uint32_t shut_out;
+  /// Where the daemon's kernels agree to run one more operation. Zero at first.
+  alignas(256) std::uint64_t ballot[kBallotWords];
   alignas(256) Header headers[kMaxRanks];
   /// Steps so far of the blocks of one index; entry [block][rank] is that rank's count. See Ring.
   alignas(256) std::uint32_t steps[kMaxBlocks][kMaxRanks];

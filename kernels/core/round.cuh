@@ -39,6 +39,9 @@ __device__ inline void take_turn(const RoundArgs& args) {
   if (args.release == Release::kAtStart) release_later_kernels();
 }
 
+/// A block that has been through a round before may have split warps; see BasicRound::sync().
+enum class Stay : std::uint8_t { kOneRound, kManyRounds };
+
 /// With `kRoster`, some ranks may be no members; see roster.cuh.
 template <bool kRoster>
 class BasicRound {
@@ -47,9 +50,15 @@ class BasicRound {
   static constexpr std::uint64_t kBadgeCountMask = 0xFFFF;
 
   /// The whole block enters together.
-  __device__ explicit BasicRound(const RoundArgs& args, Half half = Half::kWhole) : args_(args) {
+  __device__ explicit BasicRound(const RoundArgs& args, Half half = Half::kWhole,
+                                 Stay stay = Stay::kOneRound)
+      : args_(args) {
     if (thread() == 0) half == Half::kReceive ? resume(args) : announce(args);
-    __syncthreads();
+    if (stay == Stay::kOneRound) {
+      __syncthreads();
+    } else {
+      sync();
+    }
     const Ticket ticket = state().ticket;
     failed_ = ticket.failed();
     slots_ = reinterpret_cast<std::byte*>(&args.group.slot(0, ticket.operation()));
@@ -230,9 +239,10 @@ class BasicRound {
     if (thread() != 0) return;
     if (failed_) raise_stall(args_);
     if (!failed_ && completion.shares != nullptr) {
-      // The worker's kernels are on this GPU, so device scope orders the outputs before this.
-      asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(completion.shares), "l"(share())
-                   : "memory");
+      // The worker's kernels are on this GPU, so device scope orders the outputs before this. The
+      // fence also makes the exit below a release, for a kernel that lingers.
+      fence_release_on_device();
+      fetch_add(*completion.shares, share());
     }
     Gate& gate = *args_.group.gate;
     if (state().greeted && !failed_) gate.trail.end(state().ticket.operation(), now_ns());
@@ -398,7 +408,7 @@ class BasicRound {
 
   const RoundArgs& args_;
   std::byte* slots_;  // Rank 0's slot for this operation.
-  bool failed_;
+  bool failed_ = false;
   // These cost nothing in a kernel that never glances.
   bool glances_ = false;
   bool has_glanced_ = false;

@@ -33,6 +33,10 @@ __device__ inline std::uint64_t load_acquire(const std::uint64_t& word) {
 /// Makes the relaxed stores that follow it releases. It is lighter than fence_system().
 __device__ inline void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
+__device__ inline void fence_release_on_device() {
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
 __device__ inline bool has_failed(const Gate& gate) {
   return Ticket{load_shared(gate.ticket)}.failed();
 }

@@ -158,9 +158,10 @@ __device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
     return true;
   }
   const std::uint64_t failed_ns = now_ns();
-  return args.page->is_running(number) && spin_until(completed, [&](unsigned) {
-           return now_ns() - failed_ns < SharedPage::kGraceNs;
-         });
+  const auto may_complete = [&](unsigned) {
+    return args.page->is_running(number) && now_ns() - failed_ns < SharedPage::kGraceNs;
+  };
+  return may_complete(0) && spin_until(completed, may_complete);
 }
 
 /// A send leaves the gate, and its receive comes back in without a ticket of its own. That waits
@@ -200,9 +201,31 @@ __device__ Ticket take_ticket_and_stage(const HandoffArgs& args) {
   if (ask_once([&] { return !ticket.failed(); }))
     parcel.deliver(args.handoff.inputs, args.small.passes_in);
   __syncthreads();
-  // The post releases the whole block's stores to the daemon's CPU, and so to what it launches.
-  if (threadIdx.x < kWarpSize) fence_release();
   return ticket;
+}
+
+/// For the first warp. `staged` says that the block has written operands, which the post releases:
+/// to a kernel that lingers, and to the daemon's CPU and so to what that launches.
+__device__ __forceinline__ void write_post(const HandoffArgs& args, const Waiter& self,
+                                           bool staged) {
+  constexpr unsigned kHeaderWords = Mailbox::kHeaderWords;
+  static_assert(kHeaderWords + Post::kWords <= kWarpSize);
+  static_assert(offsetof(Mailbox, words) == kHeaderWords * sizeof(std::uint64_t));
+  // Words that short posts leave alone must never grow so old that their tag comes round again.
+  constexpr std::uint64_t kRefreshOperations = 1 << 14;
+  const int words = self.operation % kRefreshOperations == 0 ? Post::kWords : args.post_words;
+  if (threadIdx.x >= kHeaderWords + words) return;
+  const std::uint64_t payload = threadIdx.x >= kHeaderWords
+                                    ? args.handoff.post.words[threadIdx.x - kHeaderWords]
+                                : threadIdx.x == 0 ? self.signature.shape
+                                                   : self.signature.call;
+  const std::uint64_t word = Tagged::make(self.operation, payload);
+  if (staged) fence_release_on_device();
+  if (threadIdx.x < Gate::kPostedWords) store_shared(args.group.gate->posted[threadIdx.x], word);
+  if (staged) fence_release();
+  // One store for the whole warp, so that the post crosses PCIe in as few writes as possible.
+  Mailbox& mailbox = args.page->mailboxes[args.group.rank];
+  store_shared(reinterpret_cast<std::uint64_t*>(&mailbox)[threadIdx.x], word);
 }
 
 /// The block has finished with staging when this returns.
@@ -222,7 +245,8 @@ __global__ void __launch_bounds__(kCopies ? SmallCopy::kThreads : kPostThreads)
   Gate& gate = *args.group.gate;
   Mailbox& mailbox = args.page->mailboxes[args.group.rank];
   Ticket ticket{Ticket::kFailed};
-  if (kCopies && args.small.passes_in > 0) {
+  const bool stages = kCopies && args.small.passes_in > 0;
+  if (stages) {
     ticket = take_ticket_and_stage(args);
   } else if (threadIdx.x == 0) {
     ticket = take_ticket(args);
@@ -230,22 +254,8 @@ __global__ void __launch_bounds__(kCopies ? SmallCopy::kThreads : kPostThreads)
   ticket.bits = __shfl_sync(~0U, ticket.bits, 0);
   const Waiter self = waiter(args, ticket);
 
-  // One store for the whole warp, so that the post crosses PCIe in as few writes as possible.
-  constexpr unsigned kHeaderWords = 2;
-  static_assert(kHeaderWords + Post::kWords <= kWarpSize);
   const bool posts = !ticket.failed() && args.half != Half::kReceive;
-  // Words that short posts leave alone must never grow so old that their tag comes round again.
-  constexpr std::uint64_t kRefreshOperations = 1 << 14;
-  const int words = self.operation % kRefreshOperations == 0 ? Post::kWords : args.post_words;
-  if (posts && threadIdx.x < kHeaderWords + words) {
-    const bool in_header = threadIdx.x < kHeaderWords;
-    const std::uint64_t payload = !in_header ? args.handoff.post.words[threadIdx.x - kHeaderWords]
-                                  : threadIdx.x == 0 ? self.signature.shape
-                                                     : self.signature.call;
-    static_assert(offsetof(Mailbox, words) == kHeaderWords * sizeof(std::uint64_t));
-    store_shared(reinterpret_cast<std::uint64_t*>(&mailbox)[threadIdx.x],
-                 Tagged::make(self.operation, payload));
-  }
+  if (posts) write_post(args, self, stages);
   __syncwarp();
   if (threadIdx.x == 0 && posts) {
     gate.trail.begin(self.operation, self.signature, args.handoff.input_bytes, now_ns());

@@ -10,9 +10,6 @@
 namespace commd {
 namespace {
 
-constexpr std::uint64_t kAbsent = (std::uint64_t{1} << Tagged::kPayloadBits) - 1;
-constexpr std::uint64_t kInArena = std::uint64_t{1} << (Tagged::kPayloadBits - 1);
-
 // Every kind of call has its rows in this word, and whether it wants a wake.
 constexpr int kRowsWord = 5;
 constexpr int kWakeShift = 40;
@@ -22,7 +19,6 @@ constexpr int kFirstOperand = kRowsWord + 1;
 constexpr int kMoeWords = kFirstOperand + MoeOp::kOperands;
 
 // An all-reduce has its plain operands, its fields as a stream of bits, and its other operands.
-constexpr int kShortWords = 8;
 constexpr int kLateOperands = Post::kWords - kAllReduceOperands;
 static_assert(kPlainOperands == kRowsWord && kMoeWords <= Post::kWords);
 
@@ -34,21 +30,21 @@ bool is_short(Signature call) {
 int operand_word(int operand) { return operand + (operand < kPlainOperands ? 0 : kLateOperands); }
 
 std::uint64_t encode_operand(const std::byte* operand, const OperandRegions& regions) {
-  if (operand == nullptr) return kAbsent;
+  if (operand == nullptr) return Post::kAbsent;
   const auto from = [&](std::span<std::byte> region) {
     return reinterpret_cast<std::uintptr_t>(operand) -
            reinterpret_cast<std::uintptr_t>(region.data());
   };
   return from(regions.staging) < regions.staging.size() ? from(regions.staging)
-                                                        : from(regions.arena) | kInArena;
+                                                        : from(regions.arena) | Post::kInArena;
 }
 
 /// Offsets have 48 bits and sizes at most 50, so nothing here overflows.
 std::byte* decode_operand(std::uint64_t word, std::int64_t bytes, const OperandRegions& regions) {
-  if (word == kAbsent) return nullptr;
-  const bool in_arena = (word & kInArena) != 0;
+  if (word == Post::kAbsent) return nullptr;
+  const bool in_arena = (word & Post::kInArena) != 0;
   const std::span<std::byte> region = in_arena ? regions.arena : regions.staging;
-  const auto offset = static_cast<std::int64_t>(word & (kInArena - 1));
+  const auto offset = static_cast<std::int64_t>(word & (Post::kInArena - 1));
   if (offset + bytes > std::ssize(region)) {
     fail(ErrorCode::kInvalidArgument, "{} bytes at offset {} pass the end of {} at {}", bytes,
          offset, in_arena ? "the arena" : "staging", region.size());
@@ -105,7 +101,7 @@ constexpr bool fields_end_by(int word, bool short_post) {
   return for_each_field(op, counts, short_post, [](auto, int, int) {}) <=
          word * Tagged::kPayloadBits;
 }
-static_assert(fields_end_by(kShortWords, true) &&
+static_assert(fields_end_by(Post::kShortWords, true) &&
               fields_end_by(kPlainOperands + kLateOperands, false));
 
 template <class Field>

@@ -21,6 +21,11 @@ struct OperandRegions {
 /// An operation with offsets into OperandRegions for pointers, as Tagged payloads.
 struct Post {
   static constexpr int kWords = 30;
+  /// A sum or a plain norm has its operands in the first words, and needs no more than these.
+  static constexpr int kShortWords = 8;
+  // An operand's word is this, or its offset in staging, or its offset in the arena and that bit.
+  static constexpr std::uint64_t kAbsent = (std::uint64_t{1} << Tagged::kPayloadBits) - 1;
+  static constexpr std::uint64_t kInArena = std::uint64_t{1} << (Tagged::kPayloadBits - 1);
 
   /// Of the whole call, of which this post may cover only some rows. Its grid is the SM budget.
   Signature signature;
@@ -43,6 +48,8 @@ struct Post {
 };
 
 struct alignas(128) Mailbox {
+  static constexpr int kHeaderWords = sizeof(Header) / sizeof(std::uint64_t);
+
   // The worker writes these.
   Header header;
   std::uint64_t words[Post::kWords];

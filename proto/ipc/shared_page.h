@@ -53,6 +53,8 @@ struct SharedPage {
 
   StatusPage status;
   alignas(64) std::uint32_t started;
+  /// Not 0 while the daemon's kernels may start later operations by themselves.
+  std::uint32_t lingers;
   alignas(64) ChangeVerdict change;
   RankSet announced;  ///< Ranks whose presence can be looked up; see presence.h.
   RankSet waiting;    ///< Ranks for which a worker waits to be let in.
@@ -71,9 +73,12 @@ struct SharedPage {
     return false;
   }
 
-  /// For a worker that has seen the abort word set, and whose post is not complete.
+  /// For a worker that has seen the abort word set, and whose post is not complete. Kernels linger
+  /// only for workers that wait on the GPU.
   COMMD_HOST_DEVICE bool is_running(std::uint32_t operation) {
 #ifdef __CUDA_ARCH__
+    fence_system();
+    if (load_shared(lingers) != 0) return true;
     fence_system();
     return load_shared(started) == operation;
 #else

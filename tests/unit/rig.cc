@@ -41,14 +41,13 @@ Rig::Rig(Place place, int world_size, std::int64_t slot_bytes)
   for (int rank = 0; rank < world_size; ++rank) {
     for (const int parity : {0, 1}) {
       fill(place, slots + Group::slot_offset(rank, parity), Slot::kFillByte, slot_bytes);
+      fill(place, slots + Group::slot_offset(rank, parity), 0, offsetof(Slot, headers));
     }
     auto* gate = reinterpret_cast<Gate*>(keep(allocate(place, sizeof(Gate))));
     groups_.push_back({slots, gate, status, slot_bytes, rank, world_size});
     streams_.push_back(make_stream(place));
     status->ranks[rank].pid = 100 + rank;
   }
-  for (const int parity : {0, 1})
-    fill(place, &group(0).slot(0, parity).barrier, 0, sizeof(HostBarrier));
   side_stream_ = make_stream(place);
   set_timeout_ms(10'000);
 }
