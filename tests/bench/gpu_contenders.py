@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric
 
 from cell import EPS, MAX_HIDDEN, MAX_TOKENS, Operands
+from report import traffic
 
 MAX_BYTES = MAX_TOKENS * MAX_HIDDEN * 2
 PDL_MODES = ("", ", PDL", ", PDL with an early release")
@@ -61,6 +62,25 @@ class Floor:
             check(self.library.launch_floor(*tensors, packets, stream()))
 
         yield Variant("copy", o, step, computes_result=False)
+
+
+class StagingFloor(Floor):
+    """Adds what commd's algorithm writes to its slots, reads from them and erases."""
+
+    def variants(self, cell):
+        o = Operands.allocate(cell, "cuda")
+        ranks = cell.ranks
+        _, trips = traffic(ranks, cell.hidden, cell.tokens)
+        share = (ranks - 1, 1) if trips == 1 else (2 * ranks - 1, ranks)
+        for ring_kib in (1024, 2048, 4096, 8192):
+            ring = torch.zeros(ring_kib << 10, dtype=torch.uint8, device="cuda")
+
+            def step(ring=ring):
+                tensors = pointers(o.input, o.residual, o.out, o.residual_out, ring)
+                sizes = o.input.nbytes // 16, ring.nbytes // 16, *share
+                check(self.library.launch_staging_floor(*tensors, *sizes, stream()))
+
+            yield Variant(f"{ring_kib} KiB of slots", o, step, computes_result=False)
 
 
 class FlashInfer:

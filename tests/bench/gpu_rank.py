@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import commd
 from cell import MAX_HIDDEN, MAX_TOKENS, Problem, grid
-from gpu_contenders import Commd, FlashInfer, Floor, TorchSymmetric
+from gpu_contenders import Commd, FlashInfer, Floor, StagingFloor, TorchSymmetric
 
 REPLAYS = 11
 
@@ -87,6 +87,7 @@ def run(rank, ranks, options):
     )
     contenders = {
         "floor": Floor(library),
+        "floor, staging": StagingFloor(library),
         "commd inline": Commd(inline, use_arena=False),
         "commd daemon": Commd(daemon, use_arena=True),
         "commd daemon, staged": Commd(daemon, use_arena=False),

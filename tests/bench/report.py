@@ -6,8 +6,6 @@ import statistics
 import sys
 from pathlib import Path
 
-import matplotlib.pyplot as plt
-
 PEERS = ("FlashInfer", "PyTorch symmetric", "gloo")
 
 
@@ -70,6 +68,8 @@ def tables(results):
 
 
 def plot(results, path):
+    import matplotlib.pyplot as plt  # Slow, and the ranks have no use for it.
+
     cells = by_cell(results)
     rank_counts, hidden_sizes, token_counts = (
         sorted({cell[i] for cell in cells}) for i in range(3)
@@ -82,7 +82,7 @@ def plot(results, path):
         for panel, ranks in zip(row, rank_counts, strict=True):
             for name in cells[ranks, hidden, token_counts[0]]:
                 times = [cells[ranks, hidden, tokens][name] for tokens in token_counts]
-                style = "k:" if name == "floor" else "o-" if name.startswith("commd") else "s--"
+                style = {"floor": ":", "commd": "o-"}.get(name[:5], "s--")
                 panel.loglog(token_counts, times, style, label=name, markersize=4)
             panel.set_xticks(token_counts, token_counts)
             panel.set(title=f"{ranks} ranks, hidden {hidden}", xlabel="tokens", ylabel="µs")

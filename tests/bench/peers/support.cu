@@ -9,6 +9,8 @@
 
 namespace {
 
+constexpr unsigned kFloorThreads = 256;
+
 int flashinfer_sms = 0;
 
 __global__ void read_two_write_two(const uint4* input, const uint4* residual, uint4* out,
@@ -19,6 +21,44 @@ __global__ void read_two_write_two(const uint4* input, const uint4* residual, ui
   const uint4 second = residual[at];
   out[at] = first;
   residual_out[at] = second;
+}
+
+/// How an algorithm uses its slots, as a fraction of a tensor's packets.
+struct Staging {
+  uint4* ring;
+  unsigned ring_packets;  // A power of two.
+  unsigned numerator;
+  unsigned denominator;
+};
+
+/// Marked for early eviction, as commd's outputs are.
+__device__ void store_streamed(uint4* to, uint4 value) {
+  asm("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x), "r"(value.y),
+      "r"(value.z), "r"(value.w)
+      : "memory");
+}
+
+/// Like read_two_write_two(), and each staged packet is written, read and erased. Nothing waits for
+/// anything.
+__global__ void with_staging(const uint4* input, const uint4* residual, uint4* out,
+                             uint4* residual_out, unsigned packets, Staging staging) {
+  const unsigned at = blockIdx.x * blockDim.x + threadIdx.x;
+  if (at >= packets) return;
+  uint4 first = __ldcs(input + at);
+  const uint4 second = __ldcs(residual + at);
+  const auto turns_before = [&](unsigned block) {
+    return block * staging.numerator / staging.denominator;
+  };
+  for (unsigned turn = turns_before(blockIdx.x); turn < turns_before(blockIdx.x + 1); ++turn) {
+    const unsigned sent = (turn * blockDim.x + threadIdx.x) & (staging.ring_packets - 1);
+    uint4* received = staging.ring + (sent ^ staging.ring_packets / 2);
+    const uint4 got = __ldcg(received);
+    staging.ring[sent] = first;
+    *received = {~0U, ~0U, ~0U, ~0U};
+    first = {first.x ^ got.x, first.y ^ got.y, first.z ^ got.z, first.w ^ got.w};
+  }
+  store_streamed(out + at, first);
+  store_streamed(residual_out + at, second);
 }
 
 /// How many blocks of this kernel node the GPU holds at once, in whole clusters; 0 on failure.
@@ -56,9 +96,17 @@ extern "C" void flashinfer_set_sms(int sms) { flashinfer_sms = sms; }
 
 extern "C" int launch_floor(const uint4* input, const uint4* residual, uint4* out,
                             uint4* residual_out, unsigned packets, cudaStream_t stream) {
-  constexpr unsigned kThreads = 256;
-  read_two_write_two<<<(packets + kThreads - 1) / kThreads, kThreads, 0, stream>>>(
+  read_two_write_two<<<(packets + kFloorThreads - 1) / kFloorThreads, kFloorThreads, 0, stream>>>(
       input, residual, out, residual_out, packets);
+  return cudaGetLastError();
+}
+
+extern "C" int launch_staging_floor(const uint4* input, const uint4* residual, uint4* out,
+                                    uint4* residual_out, uint4* ring, unsigned packets,
+                                    unsigned ring_packets, unsigned numerator, unsigned denominator,
+                                    cudaStream_t stream) {
+  with_staging<<<(packets + kFloorThreads - 1) / kFloorThreads, kFloorThreads, 0, stream>>>(
+      input, residual, out, residual_out, packets, {ring, ring_packets, numerator, denominator});
   return cudaGetLastError();
 }
 
