@@ -1,4 +1,4 @@
-"""Measures the CPU time that each drop-in layer adds to an eager call, on one rank."""
+"""Measures the CPU time of an eager call on one rank, and what each drop-in layer adds to it."""
 
 import argparse
 import os
@@ -131,9 +131,24 @@ def moe_pairs(client, x):
     )
 
 
-def measure(layer, native, sync):
-    """Batches alternate, so that both see the same machine."""
-    times = {layer: [], native: []}
+def native_calls(client, x):
+    tp = client.all_reduce_buffer("native", **ALONE)
+    residual, out, summed, weight = x.clone(), x.clone(), x.clone(), x[0].clone()
+    return {
+        "barrier": tp.barrier,
+        "all_reduce": lambda: tp.all_reduce(x, out=out),
+        "all_reduce, allocating": lambda: tp.all_reduce(x),
+        "all_reduce_rmsnorm": lambda: tp.all_reduce_rmsnorm(
+            x, residual, weight, out=out, residual_out=summed
+        ),
+        "all_reduce_rmsnorm, allocating": lambda: tp.all_reduce_rmsnorm(x, residual, weight),
+        "torch.add": lambda: torch.add(x, residual, out=out),
+    }
+
+
+def measure(calls, sync):
+    """Microseconds for each. Batches alternate, so that all see the same machine."""
+    times = {call: [] for call in calls}
     for _ in range(BATCHES):
         for call, taken in times.items():
             sync()
@@ -141,8 +156,7 @@ def measure(layer, native, sync):
             for _ in range(CALLS):
                 call()
             taken.append((time.perf_counter() - start) / CALLS * 1e6)
-    ours, plain = (statistics.median(taken) for taken in times.values())
-    return [f"{us:.1f}" for us in (plain, ours, ours - plain)]
+    return [statistics.median(taken) for taken in times.values()]
 
 
 def main():
@@ -156,11 +170,14 @@ def main():
         client = commd.connect()
         x = torch.ones(2, HIDDEN, dtype=torch.bfloat16, device="cuda" if on_gpu else "cpu")
         sync = torch.cuda.synchronize if on_gpu else lambda: None
-        rows = [
-            [name, *measure(layer, native, sync)]
-            for pairs in (all_reduce_pairs, moe_pairs)
-            for name, layer, native in pairs(client, x)
-        ]
+        calls = native_calls(client, x)
+        times = (f"{us:.1f}" for us in measure(calls.values(), sync))
+        print(markdown(["call", "µs"], zip(calls, times, strict=True)), end="\n\n")
+        rows = []
+        for pairs in (all_reduce_pairs, moe_pairs):
+            for name, layer, native in pairs(client, x):
+                ours, plain = measure([layer, native], sync)
+                rows.append([name, *(f"{us:.1f}" for us in (plain, ours, ours - plain))])
     print(markdown(["call", "native", "drop-in", "added"], rows))
 
 
