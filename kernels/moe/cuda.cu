@@ -22,6 +22,7 @@ __device__ void poison_outputs(const MoeArgs& args) {
 
 template <class Operation>
 __global__ void __launch_bounds__(kMoeThreads, 1) exchange(const __grid_constant__ MoeArgs args) {
+  fetch_parameters(args);
   take_turn(args.round);
   Link::prepare(args);
   Operation::prepare(args);
@@ -75,10 +76,11 @@ template <class Rows>
 constexpr std::array kCombines{exchange<Combine<BFloat16, Rows>>, exchange<Combine<Float16, Rows>>,
                                exchange<Combine<Float32, Rows>>};
 
-constexpr std::array kDispatches{
-    exchange<Dispatch<WholePackets, FixedWire<Quantisation::kNone>>>,
-    exchange<Dispatch<WholePackets, FixedWire<Quantisation::kFp8Block>>>,
-    exchange<Dispatch<AnyBytes, AnyWire>>};
+/// Indexed by whether the call is long.
+template <Quantisation kFormat>
+constexpr std::array kDispatches{exchange<Dispatch<WholePackets, FixedWire<kFormat>, false>>,
+                                 exchange<Dispatch<WholePackets, FixedWire<kFormat>, true>>};
+constexpr std::array kAnyDispatch{exchange<Dispatch<AnyBytes, AnyWire>>};
 
 constexpr std::array kLending{exchange<Balance>, exchange<Prefetch>};
 
@@ -91,15 +93,17 @@ bool has_whole_packets(const MoeOp& op) {
   return bits % kPacketBytes == 0;
 }
 
-auto kernel_for(const MoeOp& op) {
+auto kernel_for(const MoeOp& op, const MoePlan& plan) {
   if (op.kind >= OpKind::kBalance) return kLending[op.kind == OpKind::kBalance ? 0 : 1];
   const bool whole = has_whole_packets(op);
   if (op.kind == OpKind::kCombine)
     return (whole ? kCombines<WholePackets> : kCombines<AnyBytes>).at(static_cast<int>(op.dtype));
-  if (whole && op.quantisation == Quantisation::kNone) return kDispatches[0];
+  const int length = plan.is_short(op.tokens) ? 0 : 1;
+  if (whole && op.quantisation == Quantisation::kNone)
+    return kDispatches<Quantisation::kNone>.at(length);
   const bool common =
       whole && op.quantisation == Quantisation::kFp8Block && op.dtype == DType::kBFloat16;
-  return kDispatches[common ? 1 : 2];
+  return common ? kDispatches<Quantisation::kFp8Block>.at(length) : kAnyDispatch[0];
 }
 
 }  // namespace
@@ -109,7 +113,9 @@ bool load_moe_kernels() {
   load_kernels(kLending);
   load_kernels(kCombines<AnyBytes>);
   load_kernels(kCombines<WholePackets>);
-  return load_kernels(kDispatches);
+  load_kernels(kDispatches<Quantisation::kNone>);
+  load_kernels(kDispatches<Quantisation::kFp8Block>);
+  return load_kernels(kAnyDispatch);
 }
 
 void launch_moe(const MoeOp& op, const MoePlan& plan, Half half, const Group& group,
@@ -125,9 +131,9 @@ void launch_moe(const MoeOp& op, const MoePlan& plan, Half half, const Group& gr
       plan,
       arenas,
       half};
-  check_runtime(
-      launch(kernel_for(op), plan.blocks.value, kMoeThreads, stream, op.programmatic_launch, args),
-      "launch the dispatch or combine");
+  check_runtime(launch(kernel_for(op, plan), plan.blocks.value, kMoeThreads, stream,
+                       op.programmatic_launch, args),
+                "launch the dispatch or combine");
 }
 
 void launch_token_counts(const TokenCountsOp& op, const Group& group, Stream stream) {

@@ -5,8 +5,8 @@
 
 namespace commd::gpu {
 
-/// A block's part of a dispatch, or of a count of rows.
-template <class Rows, class Wire>
+/// A block's part of a dispatch, or of a count of rows. `kLong` only tunes it for many tokens.
+template <class Rows, class Wire, bool kLong = false>
 class Dispatch {
  public:
   static __device__ void prepare(const MoeArgs& args) {
@@ -81,31 +81,37 @@ class Dispatch {
     const int first = wave * plan_.wave_tokens.value;
     const int count = min(source.chunk.count - first, plan_.wave_tokens.value);
     Wave& planned = state().waves[wave % 2];
-    Share* choices = planned.targets + peer * plan_.wave_tokens.value * op_.top_k;
-    const auto load = [&](int i) {
-      return i < count * op_.top_k ? source.choice((source.chunk.first + first) * op_.top_k + i)
-                                   : Choice{};
+    const int pass_tokens = plan_.top_k.quotient(kWarpSize);
+    const int nth = plan_.top_k.quotient(lane());
+    const auto load = [&](int token) {
+      return nth < pass_tokens && token + nth < source.chunk.count
+                 ? source.choice((source.chunk.first + token) * op_.top_k + lane())
+                 : Choice{};
     };
-    Choice choice = load(lane());
-    if (wave == 0 && !placing_.place_runs(peer)) return;
-#pragma unroll 1
-    for (int i = lane(); i < count * op_.top_k; choice = load(i += kWarpSize))
-      choices[i] = {choice.expert, choice.weight};
-    __syncwarp();
+    if (wave == 0) {
+      next_choice_ = load(0);
+      if (!placing_.place_runs(peer)) return;
+    }
     // Ranks start on different peers, and a step's pieces go round them.
     const int turn = peer - op_.rank + (peer < op_.rank ? op_.world_size : 0);
 #pragma unroll 1
-    for (int i = 0; i < places_in(wave); ++i) {
-      Share* targets = choices + i * op_.top_k;
+    for (int pass = 0; pass < places_in(wave); pass += pass_tokens) {
+      const Choice choice = next_choice_;
+      // The next pass's choices cross while this one is placed, and the last wave pulled.
+      next_choice_ = load(first + min(pass + pass_tokens, plan_.wave_tokens.value));
+      const int i = pass + nth;
+      const bool has_place = nth < pass_tokens && i < places_in(wave);
+      const int first_target = (peer * plan_.wave_tokens.value + pass) * op_.top_k;
       const int rows =
-          i < count ? placing_.place_token(peer, source.chunk.first + first + i, targets) : 0;
-      if (lane() != 0) continue;
+          placing_.place_tokens(peer, source.chunk.first + first + i, has_place && i < count,
+                                choice, planned.targets + first_target);
+      if (!has_place || lane() != nth * op_.top_k) continue;
       planned.tokens[i * op_.world_size + turn] = {
           rows == 0
               ? 0
               : static_cast<int>(source.rows - args_.round.group.slots +
                                  std::int64_t{source.chunk.place(first + i)} * plan_.record_bytes),
-          static_cast<std::int16_t>(targets - planned.targets), static_cast<std::int16_t>(rows)};
+          static_cast<std::int16_t>(first_target + lane()), static_cast<std::int16_t>(rows)};
     }
   }
 
@@ -117,9 +123,9 @@ class Dispatch {
     const Wave& planned = state().waves[wave % 2];
     const Token token = planned.tokens[plan_.pull_pieces.quotient(piece)];
     if (token.rows == 0) return;
-    read_record<Rows, Wire>(op_, plan_, args_.round.group.slots + token.record,
-                            plan_.pull_pieces.remainder(piece),
-                            planned.targets + token.first_target, token.rows);
+    read_record<Rows, Wire, kLong>(op_, plan_, args_.round.group.slots + token.record,
+                                   plan_.pull_pieces.remainder(piece),
+                                   planned.targets + token.first_target, token.rows);
   }
 
  private:
@@ -171,6 +177,7 @@ class Dispatch {
   Link& link_;
   Placing placing_;
   Chunk own_;
+  Choice next_choice_{};
   int most_tokens_ = 0;  // That any rank has in its chunk.
 };
 

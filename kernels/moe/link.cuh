@@ -167,7 +167,7 @@ class Link {
     if (!is_envoy()) {
       meanwhile();
     } else if (round_.has(lane())) {
-      staged_ = await(from(lane()).staged, 0);
+      heard_ = await(from(lane()).staged, 0);
       offer = from(lane()).read_offer();
       kind = follow_offer(args_.op, args_.plan, args_.round.group, args_.arenas,
                           round_.slot(lane()), lane(), block(), state().stamp, MoeRound::members(),
@@ -188,16 +188,16 @@ class Link {
   }
 
   /// Every warp calls this, once between two barriers. One of them does `work(piece)` for each
-  /// piece.
+  /// piece. The envoy takes none, since every step waits for its fence and its polls.
   template <class Work>
   __device__ __forceinline__ void share_pieces(int count, Work work) {
-    while (true) {
+    while (!is_envoy()) {
       const int taken = lane() == 0 ? atomicAdd(&state().next_piece, 1) : 0;
       const int piece = __shfl_sync(kAllLanes, taken, 0) - first_piece_;
       if (piece >= count) break;
       work(piece);
     }
-    first_piece_ += count + kEnvoy + 1;  // Each warp has drawn one too many.
+    first_piece_ += count + kEnvoy;  // Each of the others has drawn one too many.
   }
 
   /// Pulls `waves` waves, and stages those of its `own_waves` that were not staged at first. Unless
@@ -223,10 +223,9 @@ class Link {
       share_pieces(staged_pieces + (wave < 0 ? 0 : steps.pull_pieces(wave)), [&](int piece) {
         piece < staged_pieces ? steps.stage(ahead, piece) : steps.pull(wave, piece - staged_pieces);
       });
-      if (is_envoy() && has_next && round_.has(lane())) {
-        if (staged_ < wave + 2) staged_ = await(from(lane()).staged, wave + 2);
-        const int replaced = ahead + 1 - plan.ring_waves;
-        if (stages(ahead + 1) && replaced >= 0) await(from(lane()).pulled, replaced + 1);
+      if (is_envoy() && has_next) {
+        const int replaced = stages(ahead + 1) ? ahead + 1 - plan.ring_waves : -1;
+        await_step(wave + 2, replaced + 1);
       }
       if (!round_.sync()) return;
     }
@@ -265,6 +264,17 @@ class Link {
     return Progress::make(MoeRound::operation(), waves);
   }
 
+  /// For the envoy. Half of its lanes wait until their rank has `staged` so many waves, and the
+  /// others until it has `pulled` so many.
+  __device__ __forceinline__ void await_step(int staged, int pulled) {
+    static_assert(2 * kMaxRanks == kWarpSize);
+    const int peer = lane() % kMaxRanks;
+    const bool for_staged = lane() < kMaxRanks;
+    const int wanted = for_staged ? staged : pulled;
+    if (round_.has(peer) && heard_ < wanted)
+      heard_ = await(for_staged ? from(peer).staged : from(peer).pulled, wanted);
+  }
+
   [[nodiscard]] __device__ Signal& to(int peer) const {
     return in_slot<MoeSlot>(peer, 0)->signals[block()][round_.rank()];
   }
@@ -272,7 +282,7 @@ class Link {
   const MoeArgs& args_;
   MoeRound& round_;
   int first_piece_ = 0;
-  int staged_ = 0;  // In the envoy's lane r: what rank r has staged at least.
+  int heard_ = 0;  // How far the word that the lane polls in await_step() has come at least.
 };
 
 }  // namespace commd::gpu

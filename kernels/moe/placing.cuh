@@ -145,46 +145,45 @@ class Placing {
     }
   }
 
-  /// For warp `peer`, with that rank's tokens in order. Gives the token its rows, and overwrites
-  /// the first of its `choices` with them. Returns how many there are.
-  __device__ int place_token(int peer, int token, Share* choices) {
-    const bool has_choice = lane() < op_.top_k;
-    const Choice choice =
-        has_choice ? Choice{choices[lane()].row, choices[lane()].weight} : Choice{ExpertIds::kNone};
-    const int local = plan_.local_of(choice.expert);
+  /// For warp `peer`, with that rank's tokens in order, as many at once as it has lanes for. Lane i
+  /// has choice i of them, if it `has_choice`, and `token` is the lane's own. Gives each token its
+  /// rows, and writes those to its top_k of `targets`. Returns how many the lane's token has.
+  __device__ int place_tokens(int peer, int token, bool has_choice, Choice choice, Share* targets) {
+    const int k = plan_.top_k.remainder(lane());
+    const int first_lane = lane() - k;
+    const unsigned token_lanes = kAllLanes >> (kWarpSize - op_.top_k) << first_lane;
+    const int local = has_choice ? plan_.local_of(choice.expert) : -1;
     const int column = local < 0 ? -1 : op_.is_expanded() ? 1 + local : 0;
-    const unsigned sharers = __match_any_sync(kAllLanes, column);
+    const unsigned same_column = __match_any_sync(kAllLanes, column);
+    const unsigned sharers = same_column & token_lanes;
     const bool leads = local >= 0 && place_among(sharers) == 0;
-    const unsigned leaders = __ballot_sync(kAllLanes, leads);
-    const int row = local < 0 ? -1 : cursor(peer, column);
+    const unsigned all_leaders = __ballot_sync(kAllLanes, leads);
+    const unsigned leaders = all_leaders & token_lanes;
+    const unsigned column_leaders = all_leaders & same_column;
+    const int row =
+        local < 0 ? -1 : cursor(peer, column) + __popc(column_leaders & ((1U << first_lane) - 1));
     if (__any_sync(kAllLanes, local >= 0 && (row < 0 || row >= op_.rows))) {
       link_.round().refuse(FaultKind::kBadOffer, only(peer));
       return 0;
     }
 
     const int entry = peer * op_.max_tokens + token;
-    const int first_row = __shfl_sync(kAllLanes, row, max(__ffs(static_cast<int>(leaders)) - 1, 0));
-    if (lane() == 0) handle()[plan_.handle.token_rows + entry] = first_row;
+    const int first_row =
+        __shfl_sync(kAllLanes, row, leaders == 0 ? lane() : __ffs(static_cast<int>(leaders)) - 1);
     if (has_choice) {
-      const int index = entry * op_.top_k + lane();
+      if (k == 0) handle()[plan_.handle.token_rows + entry] = first_row;
+      const int index = entry * op_.top_k + k;
       handle()[plan_.handle.choice_rows + index] = row | (leads ? 0 : HandleLayout::kRepeat);
       handle()[plan_.handle.choice_weights + index] = __float_as_int(choice.weight);
-      if (!op_.is_expanded() && first_row >= 0) store_choice(op_, first_row, lane(), choice, local);
+      if (!op_.is_expanded() && first_row >= 0) store_choice(op_, first_row, k, choice, local);
     }
-    if (leads) store_if_wanted(op_, MoeOp::kSources, row, entry);
-    if (leads && op_.is_expanded()) {
-      float weight = choice.weight;
-#pragma unroll 1
-      for (unsigned rest = sharers & (sharers - 1); rest != 0; rest &= rest - 1)
-        weight += choices[__ffs(static_cast<int>(rest)) - 1].weight;
-      store_if_wanted(op_, MoeOp::kOutWeights, row, weight);
-    }
+    const float weight = op_.is_expanded() ? with_repeats(choice.weight, leads ? sharers : 0) : 0;
     __syncwarp();
     if (leads) {
-      cursor(peer, column) = row + 1;
-      const float factor =
-          quant::is_by_expert(op_.quantisation) ? op_.as<float>(MoeOp::kFactors)[choice.expert] : 0;
-      choices[place_among(leaders)] = {row, quant::expert_multiplier(op_.quantisation, factor)};
+      store_if_wanted(op_, MoeOp::kSources, row, entry);
+      if (op_.is_expanded()) store_if_wanted(op_, MoeOp::kOutWeights, row, weight);
+      if (column_leaders >> lane() == 1) cursor(peer, column) = row + 1;
+      targets[first_lane + place_among(leaders)] = {row, multiplier_of(op_, choice.expert)};
     }
     __syncwarp();
     return __popc(leaders);
@@ -212,6 +211,18 @@ class Placing {
   [[nodiscard]] __device__ std::int32_t* counts_in(int owner, int source, int of_block) const {
     return link_.in_slot<MoeSlot>(owner, 0)->counts + source * plan_.counts_stride +
            of_block * plan_.columns;
+  }
+
+  /// Adds the weights of the lanes after the first of `sharers`, in order. All lanes ask together.
+  static __device__ float with_repeats(float weight, unsigned sharers) {
+    float total = weight;
+#pragma unroll 1
+    for (unsigned rest = sharers & (sharers - 1); __any_sync(kAllLanes, rest != 0);
+         rest &= rest - 1) {
+      const float other = __shfl_sync(kAllLanes, weight, __ffs(static_cast<int>(rest)) - 1);
+      if (rest != 0) total += other;
+    }
+    return total;
   }
 
   /// Over all ranks. `earlier` gets the sum over those before `peer`.

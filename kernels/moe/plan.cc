@@ -12,7 +12,7 @@ constexpr std::int64_t kRowsAlignment = 256;
 /// The rings of all of a rank's blocks. Grids are cut to this, so it is part of the protocol.
 constexpr std::int64_t kRingBytes = 20 * kMiB;
 /// What a block stages in a wave: enough to hide a flag's trip, and little enough to stay in L2.
-constexpr int kWaveBytes = 16 * kKiB;
+constexpr int kWaveBytes = 24 * kKiB;
 constexpr int kHostWaveBytes = 512 * kKiB;
 constexpr int kDefaultMostBlocks = 32;
 
@@ -101,6 +101,7 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
   plan.blocks = Divisor::of(blocks);
   plan.wave_tokens = Divisor::of(wave_tokens);
   plan.in_place_wave_tokens = Divisor::of(most_wave_tokens);
+  plan.top_k = Divisor::of(op.top_k);
   plan.ranks = Divisor::of(op.world_size);
   plan.stage_pieces = Divisor::of(ceil_div(plan.input_bytes, kPieceBytes));
   // A lane that sums parts has a packet of each in flight.

@@ -32,6 +32,7 @@ struct MoePlan {
   int wire_bytes[kMaxPlanes];
   int output_bytes[kMaxPlanes];
   Divisor ranks;
+  Divisor top_k;
   Divisor stage_pieces;  ///< Of a row, on a GPU.
   Divisor pull_pieces;
   int columns;        ///< Of MoeSlot::counts.

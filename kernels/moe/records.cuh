@@ -92,8 +92,17 @@ __device__ inline void store_side_packet(const MoeOp& op, const MoePlan& plan, i
   }
 }
 
+/// Several ranks read a record. In a long call, the outputs would push one that is marked for early
+/// eviction out of L2 before the last of them comes.
+template <bool kLong>
+__device__ Packet load_record(const std::byte* address) {
+  if (!kLong) return load_staged(address);
+  const uint4 words = __ldcg(reinterpret_cast<const uint4*>(address));
+  return {{words.x, words.y, words.z, words.w}};
+}
+
 /// The weight of a target is its multiplier, for the formats by expert.
-template <class Rows, class Wire>
+template <class Rows, class Wire, bool kLong = false>
 __device__ __forceinline__ void read_record(const MoeOp& op, const MoePlan& plan,
                                             const std::byte* record, int piece,
                                             const Share* targets, int count) {
@@ -103,11 +112,11 @@ __device__ __forceinline__ void read_record(const MoeOp& op, const MoePlan& plan
 #pragma unroll
   for (int i = 0; i < kPieceSweeps; ++i) {
     if (start + i * kSweepBytes < plan.wire_bytes[0])
-      packets[i] = load_staged(record + start + i * kSweepBytes);
+      packets[i] = load_record<kLong>(record + start + i * kSweepBytes);
   }
   if ((piece + 1) * kPieceBytes >= plan.wire_bytes[0]) {
     for_side_packets(plan, 1, [&](int plane, int at) {
-      const Packet packet = load_staged(record + plan.plane_starts[plane] + at);
+      const Packet packet = load_record<kLong>(record + plan.plane_starts[plane] + at);
 #pragma unroll 1
       for (int target = 0; target < count; ++target)
         store_side_packet(op, plan, targets[target].row, plane, at, packet);

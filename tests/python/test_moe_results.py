@@ -34,9 +34,10 @@ def any_shape(worker):
         with worker.join_moe(
             max_tokens=5, hidden=hidden, num_experts=experts, top_k=top_k, dtype="float32"
         ) as ep:
-            for layout in ("flat", "grouped"):
+            # With one block, a warp places several tokens at once.
+            for layout, sm_budget in itertools.product(("flat", "grouped"), (0, 1)):
                 Traffic(worker, ep, [5, 3], dtype=next(dtypes), routing="messy").round_trip(
-                    layout=layout, rows="exact"
+                    layout=layout, rows="exact", sm_budget=sm_budget
                 )
 
 
