@@ -134,6 +134,7 @@ class CudaLauncher final : public Launcher {
     auto* stream = static_cast<Stream>(handle);
     AllReduceOp op = call;
     op.programmatic_launch = call.programmatic_launch && can_launch_early_;
+    op.may_cluster = can_launch_early_;
     order_.run(stream, [&](bool capturing) {
       const auto note = [&](std::int64_t reach_bytes) {
         notes_.note(stream, memory_.captures, {reach_bytes, op.signature(op.algorithm, 0)});

@@ -86,7 +86,7 @@ class Gpu {
 
   void launch(AllReduceOp op, const Task& task, gpu::Stream stream) const {
     const TraceRange range(op.kind);
-    op.programmatic_launch = can_launch_early_;
+    op.programmatic_launch = op.may_cluster = can_launch_early_;
     if (task.linger)
       return launch_lingering(op, task.group, task.share, stream, task.completion, *task.linger);
     gpu::launch_all_reduce(op, task.group, task.share, stream, task.completion);

@@ -4,7 +4,7 @@
 
 #include "daemon/linger/usher.cuh"
 #include "kernels/all_reduce/epilogues.cuh"
-#include "kernels/all_reduce/kernel.cuh"
+#include "kernels/all_reduce/kernel_table.cuh"
 
 namespace commd::gpu {
 namespace {
@@ -18,24 +18,33 @@ struct LingerArgs {
 template <class Method, class Share, template <class> class Epilogue>
 COMMD_ALL_REDUCE_KERNEL all_reduce_lingering(const __grid_constant__ LingerArgs args) {
   const AllReduceArgs& first = args.first;
+  Siblings::gather();
   take_turn(first.round);
   const Usher usher(first.round, args.terms, blockIdx.x == first.plan.rows && blockIdx.y == 0);
   for (AllReduceArgs call = first;;) {
     Round round = run_one_tile<Method, Share, ReadInput, Epilogue>(first, call, Stay::kManyRounds);
-    if (!round.ok() || !usher.admit_next(round)) return usher.leave();
+    if (!round.ok() || !usher.admit_next(round)) break;
     call.op.input = usher.operand(0);
     call.op.residual = usher.operand(1);
     call.op.norm.weight = usher.operand(2);
     call.op.output = usher.operand(3);
     call.op.residual_out = usher.operand(4);
   }
+  usher.leave();
+  Siblings::outwait();
 }
 
 template <class Format, template <class> class Epilogue>
-constexpr std::array kForPlans{
-    all_reduce_lingering<TwoShot, Share<Format, Aligned, 1, true>, Epilogue>,
-    all_reduce_lingering<OneShot, Share<Format, Aligned, 1, true>, Epilogue>,
-    all_reduce_lingering<OneShot, Share<Format, Aligned, 2, true>, Epilogue>};
+constexpr std::array kForPlans{all_reduce_lingering<TwoShot, OneTile<Format, 1>, Epilogue>,
+                               all_reduce_lingering<OneShot, OneTile<Format, 1>, Epilogue>,
+                               all_reduce_lingering<OneShot, OneTile<Format, 2>, Epilogue>,
+                               all_reduce_lingering<Swap, OneTile<Format, 2>, Epilogue>};
+
+/// In kForPlans.
+int index_of(const Plan& plan) {
+  if (plan.algorithm == Algorithm::kTwoShot) return 0;
+  return plan.only_tile_packets == 2 && plan.has_one_peer ? 3 : plan.only_tile_packets;
+}
 
 /// Indexed by 2 * DType + has_residual.
 constexpr std::array kLingering{kForPlans<BFloat16, StoreSum>, kForPlans<BFloat16, ResidualRmsNorm>,
@@ -56,10 +65,8 @@ void launch_lingering(const AllReduceOp& op, const Group& group, const GpuShare&
   const gpu::Plan& plan = args.first.plan;
   const auto kernel =
       gpu::kLingering.at(2 * static_cast<int>(op.dtype) + (op.has_residual() ? 1 : 0))
-          .at(plan.algorithm == Algorithm::kTwoShot ? 0 : plan.only_tile_packets);
-  gpu::check_runtime(gpu::launch(kernel, gpu::grid_of(plan), gpu::block_of(plan), stream,
-                                 op.programmatic_launch, args),
-                     "launch the all-reduce");
+          .at(gpu::index_of(plan));
+  gpu::launch_as_planned(kernel, args, plan, op, stream);
 }
 
 }  // namespace commd::daemon

@@ -92,8 +92,8 @@ __device__ __forceinline__ void for_next_ranks(const Round& round, int count, Vi
 
 /// Every rank sends its whole input to every peer: one trip, (ranks - 1) x the bytes.
 struct OneShot {
-  static constexpr Algorithm kAlgorithm = Algorithm::kOneShot;
   static constexpr int kTrips = 1;
+  static constexpr bool kKeepsInput = false;
 
   template <class Share, class Prologue>
   static __device__ __forceinline__ Share::Tile send_row(const Plan& /*plan*/, Round& round,
@@ -117,14 +117,8 @@ struct OneShot {
                                                         const Share& share, Row row, int tile,
                                                         Own own) {
     typename Share::Tile values = own();
-    if (Share::kPackets > 1 && !Share::kRagged && round.world_size() == 2) {
-      // One addition has no order, and needs no FP32.
-      const auto other = share.take(round, round.packets(round.rank()) + row.place, tile);
-#pragma unroll
-      for (int i = 0; i < Share::kPackets; ++i)
-        values.at[i] = added<typename Share::Format>(values.at[i], other.at[i]);
-      return values;
-    }
+    if (Share::kPackets > 1 && !Share::kRagged && round.world_size() == 2)
+      return add_only_peer(round, share, row, tile, values);
     int count = 0;
     share.for_packets(tile, [&](int, int) { ++count; });
     if (count == 0) return values;
@@ -133,12 +127,49 @@ struct OneShot {
                                               plan.threads * (round.world_size() - 1));
     return values;
   }
+
+ protected:
+  /// One addition has no order, and needs no FP32.
+  template <class Share>
+  static __device__ __forceinline__ Share::Tile add_only_peer(Round& round, const Share& share,
+                                                              Row row, int tile,
+                                                              Share::Tile values) {
+    const auto other = share.take(round, round.packets(round.rank()) + row.place, tile);
+#pragma unroll
+    for (int i = 0; i < Share::kPackets; ++i)
+      values.at[i] = added<typename Share::Format>(values.at[i], other.at[i]);
+    return values;
+  }
+};
+
+/// One-shot between two ranks, for rows of one tile. That leaves registers in which a streaming
+/// block keeps its input, and so reads it only once.
+struct Swap : OneShot {
+  static constexpr bool kKeepsInput = true;
+
+  template <class Share, class Prologue>
+  static __device__ __forceinline__ Share::Tile send_row(const Plan& /*plan*/, Round& round,
+                                                         const Share& share,
+                                                         const Prologue& prologue, Row row,
+                                                         const Prologue::Started& started) {
+    static_assert(Share::kNarrow);
+    return read_row(round, share, prologue, row.index, started, [&](int at, const Packet& value) {
+      send(round.packets(1 - round.rank()) + (row.place + at), sendable(value));
+    });
+  }
+
+  template <class Share, class Own>
+  static __device__ __forceinline__ Share::Tile receive(const Plan& /*plan*/, Round& round,
+                                                        const Share& share, Row row, int tile,
+                                                        Own own) {
+    return add_only_peer(round, share, row, tile, own());
+  }
 };
 
 /// Rank r sums segment r of every row and sends it back to all: two trips, under 2 x the bytes.
 struct TwoShot {
-  static constexpr Algorithm kAlgorithm = Algorithm::kTwoShot;
   static constexpr int kTrips = 2;
+  static constexpr bool kKeepsInput = false;
 
   template <class Share, class Prologue>
   static __device__ __forceinline__ Share::Tile send_row(const Plan& plan, Round& round,

@@ -11,10 +11,11 @@ namespace {
 
 /// Indexed by 2 * has_residual + ragged.
 template <class Format>
-constexpr std::array kPlainOf{kAligned<Format, ReadInput, StoreSum>,
-                              kRagged<Format, Ragged, ReadInput, StoreSum>,
-                              with_narrow<Format, ReadInput, ResidualRmsNorm>(),
-                              kRagged<Format, Ragged, ReadInput, ResidualRmsNorm>};
+constexpr std::array kPlainOf{
+    with_swap<Format, StoreSum>(kAligned<Format, ReadInput, StoreSum>),
+    kRagged<Format, Ragged, ReadInput, StoreSum>,
+    with_swap<Format, ResidualRmsNorm>(with_narrow<Format, ReadInput, ResidualRmsNorm>()),
+    kRagged<Format, Ragged, ReadInput, ResidualRmsNorm>};
 /// Indexed by DType.
 constexpr std::array kPlain{kPlainOf<BFloat16>, kPlainOf<Float16>, kPlainOf<Float32>};
 
@@ -56,10 +57,7 @@ AllReduceArgs make_args(const AllReduceOp& op, const Group& group, const GpuShar
 void launch_all_reduce(const AllReduceOp& op, const Group& group, const GpuShare& share,
                        Stream stream, const Completion& completion) {
   const AllReduceArgs args = make_args(op, group, share, completion);
-  const Plan& plan = args.plan;
-  check_runtime(launch(choose_kernel(op, plan), grid_of(plan), block_of(plan), stream,
-                       op.programmatic_launch, args),
-                "launch the all-reduce");
+  launch_as_planned(choose_kernel(op, args.plan), args, args.plan, op, stream);
 }
 
 }  // namespace commd::gpu

@@ -7,7 +7,7 @@
 namespace commd::gpu {
 
 /// Loads every kernel into the current context. True if they can take
-/// AllReduceOp::programmatic_launch, which needs sm_90.
+/// AllReduceOp::programmatic_launch and may_cluster, which need sm_90.
 bool load_all_reduce_kernels();
 
 /// Enqueues a validated `op` on the current context. Workers and the daemon both launch this way.

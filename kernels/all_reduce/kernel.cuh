@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/all_reduce/algorithms.cuh"
+#include "kernels/all_reduce/siblings.cuh"
 #include "kernels/core/ring.cuh"
 
 namespace commd::gpu {
@@ -18,10 +19,6 @@ __device__ __forceinline__ Round run_one_tile(const AllReduceArgs& args, const A
   const Plan& plan = args.plan;
   const Row row = share.row(0);
   const bool has_row = share.has_row(0);
-  if (stay == Stay::kOneRound) {
-    fetch_parameters(args);
-    take_turn(args.round);
-  }
   // At any other time, there would be no registers for the epilogue's loads.
   constexpr bool kLoadsAtOnce = Method::kTrips == 1 && Prologue<Share>::kIsLight;
   const Prologue<Share> prologue(call, share);
@@ -63,7 +60,13 @@ __device__ __forceinline__ Round run_one_tile(const AllReduceArgs& args, const A
 template <class Method, class Share, template <class> class Prologue,
           template <class> class Epilogue>
 COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArgs args) {
-  run_one_tile<Method, Share, Prologue, Epilogue>(args, args, Stay::kOneRound);
+  constexpr bool kHasSiblings =
+      Share::kMaySplit && Method::kTrips == 1 && !Epilogue<Share>::kIsBrief;
+  fetch_parameters(args);
+  if constexpr (kHasSiblings) Siblings::gather();
+  take_turn(args.round);
+  const Round round = run_one_tile<Method, Share, Prologue, Epilogue>(args, args, Stay::kOneRound);
+  if (kHasSiblings && !round.ok()) Siblings::outwait();
 }
 
 /// Step s sends the team's row s, and finishes the one that it sent Method::kTrips steps before.
@@ -78,9 +81,12 @@ __device__ __forceinline__ void stream_rows(const Plan& plan, Round& round, cons
   };
   // One-shot has little else to do, and so starts each load a step early.
   constexpr bool kLoadsAhead = Method::kTrips == 1 || sizeof(input) < sizeof(Packet);
+  typename Share::Tile sent{};
   for (int step = 0; step < steps; ++step) {
+    const auto sent_before = sent;
     if (!kLoadsAhead && step > 0) input = load_input(step);
-    if (share.has_row(step)) Method::send_row(plan, round, share, prologue, share.row(step), input);
+    if (share.has_row(step))
+      sent = Method::send_row(plan, round, share, prologue, share.row(step), input);
     if (!share.has_row(step - Method::kTrips)) {
       if (kLoadsAhead) input = load_input(step + 1);
       if (step == 0) round.meet_peers();
@@ -89,8 +95,9 @@ __device__ __forceinline__ void stream_rows(const Plan& plan, Round& round, cons
     }
     const Row row = share.row(step - Method::kTrips);
     const bool ok = epilogue(round, row.index, [&](int tile) {
-      const auto sum = Method::receive(plan, round, share, row, tile,
-                                       [&] { return prologue.own(round, row, tile); });
+      const auto sum = Method::receive(plan, round, share, row, tile, [&] {
+        return Method::kKeepsInput ? sent_before : prologue.own(round, row, tile);
+      });
       if (kLoadsAhead) input = load_input(share.is_last(tile) ? step + 1 : steps);
       return sum;
     });

@@ -87,27 +87,37 @@ bool try_one_tile(Plan& plan, int packets, int parts, int sm_budget, const GpuSh
   return true;
 }
 
-/// Two packets a thread are a little faster, but then a thread polls one peer at a time, and
-/// finalizes one packet at a time.
+/// Two packets a thread are a little faster for few rows, but then a thread polls one peer at a
+/// time, and finalizes one packet at a time.
 int preferred_packets(const AllReduceOp& op, int world_size) {
   return world_size <= 2 && op.experts.form == Experts::kNone ? 2 : 1;
 }
 
+/// Clusters pack less tightly than blocks do, and must all be resident beside a second operation.
+bool fits_clusters(const Plan& plan, const GpuShare& share) {
+  constexpr int kMostClusterBlocks = 8;
+  return plan.parts <= kMostClusterBlocks &&
+         4 * plan.block_rows * plan.parts <= 3 * max_blocks(plan.threads, 0, share);
+}
+
 /// One SM is slow to move a row to and from many peers. Sharing the row between blocks divides that
-/// time, for one more trip to L2 if there is a norm. It pays while there are few rows.
+/// time, for one more exchange if there is a norm. It pays while there are few rows.
 bool try_split(Plan& plan, const AllReduceOp& op, int world_size, const GpuShare& share) {
   constexpr int kFewBlocks = 16;
-  int most_unsplit = totals_per_row(op) > 0 && world_size <= 8 ? kMaxBlockThreads : 0;
+  const int totals = totals_per_row(op);
+  int most_unsplit = totals > 0 ? 2 * kMaxBlockThreads / std::max(world_size - 1, 1) : 0;
   if (world_size <= 2) most_unsplit = preferred_packets(op, world_size) * kMaxBlockThreads;
-  const int partials = ceil_div(plan.row_packets, kWarp) * std::max(totals_per_row(op), 1);
+  const int partials = ceil_div(plan.row_packets, kWarp) * std::max(totals, 1);
   if (plan.algorithm != Algorithm::kOneShot || plan.row_packets <= most_unsplit ||
       partials > Slot::kMaxSplitPartials || plan.odd_groups) {
     return false;
   }
   for (const int threads : {128, 256, kMaxBlockThreads}) {
     const int parts = ceil_div(plan.row_packets, threads);
-    const bool pays = plan.rows <= kFewBlocks / parts || threads == kMaxBlockThreads;
-    if (pays && try_one_tile(plan, 1, parts, op.sm_budget, share)) return true;
+    const bool pays = plan.rows <= kFewBlocks / parts || (threads == kMaxBlockThreads && parts > 1);
+    if (!pays || !try_one_tile(plan, 1, parts, op.sm_budget, share)) continue;
+    plan.fits_clusters = totals > 0 && fits_clusters(plan, share);
+    return true;
   }
   return false;
 }
@@ -149,8 +159,10 @@ void plan_sum(Plan& plan, const AllReduceOp& op, const Group& group, const GpuSh
   lay_out_slot(plan, op, choose_algorithm(op, group.world_size), group);
   if (plan.slot_rows < std::clamp(plan.rows, 1, kRingTurns))
     lay_out_slot(plan, op, Algorithm::kTwoShot, group);
+  constexpr int kManyRows = 64;
+  const int packets = plan.rows < kManyRows ? preferred_packets(op, group.world_size) : 1;
   if (!try_split(plan, op, group.world_size, share) &&
-      !try_whole_rows(plan, preferred_packets(op, group.world_size), op.sm_budget, share)) {
+      !try_whole_rows(plan, packets, op.sm_budget, share)) {
     plan_stream(plan, op, kStreamTilePackets, share);
   }
 }
@@ -173,7 +185,7 @@ void plan_exchange(Plan& plan, const AllReduceOp& op, const Group& group, const 
 }  // namespace
 
 Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share) {
-  Plan plan{.teams = 1, .odd_groups = has_odd_groups(op)};
+  Plan plan{.teams = 1, .odd_groups = has_odd_groups(op), .has_one_peer = group.world_size == 2};
   (op.is_split() ? plan_exchange : plan_sum)(plan, op, group, share);
   plan.slot_rows = std::clamp(plan.rows, 1, kRingTurns * plan.row_step);
   return plan;

@@ -43,6 +43,8 @@ struct Plan {
   std::uint32_t piece_reciprocal;  ///< 2^32 / piece_packets, rounded up.
   float inverse_row_elements;
   bool odd_groups;  ///< The values that share a scale are not an aligned run of a warp's lanes.
+  bool has_one_peer;
+  bool fits_clusters;  ///< A row's parts have totals to share, and may be launched as a cluster.
 
   bool operator==(const Plan&) const = default;
 };

@@ -21,7 +21,7 @@ class ReadInput {
       : op_(args.op), share_(share) {}
 
   [[nodiscard]] __device__ Tile start(int row, int tile) const {
-    return share_.load(op_.input, row, tile);
+    return share_.load_first(op_.input, row, tile);
   }
   __device__ Tile finish(Round& /*round*/, int /*row*/, int /*tile*/, const Tile& started) const {
     return started;
@@ -29,7 +29,9 @@ class ReadInput {
 
   __device__ void keep(Round& /*round*/, Row /*row*/, int /*place*/, const Packet& /*sent*/) const {
   }
-  __device__ Tile own(Round& /*round*/, Row row, int tile) const { return start(row.index, tile); }
+  __device__ Tile own(Round& /*round*/, Row row, int tile) const {
+    return share_.load(op_.input, row.index, tile);
+  }
   __device__ Packet own(Round& /*round*/, Row row, int at, int /*place*/) const {
     return share_.load_packet(share_.row_of(op_.input, row.index), at);
   }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/all_reduce/siblings.cuh"
 #include "kernels/all_reduce/tile.cuh"
 
 namespace commd::gpu {
@@ -72,8 +73,8 @@ class RowTotals {
         if (lane == 0) partials_[at / kWarpSize] = values[i];
       } else if (lane < plan_.parts) {
         // Neither total has a sign, so neither is kEmptyWord.
-        auto& inbox = round.slot(round.rank()).partials[lane * gridDim.x + blockIdx.x];
-        store_shared(inbox[first_word_ + at / kWarpSize], __float_as_uint(values[i]));
+        store_shared(Siblings::inbox(round, lane)[first_word_ + at / kWarpSize],
+                     __float_as_uint(values[i]));
       }
     }
   }
@@ -89,8 +90,7 @@ class RowTotals {
 
   __device__ void collect(Round& round) const {
     if (!is_split() || threadIdx.x >= count()) return;
-    std::uint32_t& inbox =
-        round.slot(round.rank()).partials[Round::block()][first_word_ + threadIdx.x];
+    std::uint32_t& inbox = Siblings::own_inbox(round)[first_word_ + threadIdx.x];
     std::uint32_t bits = kEmptyWord;
     round.wait([&] { return together((bits = load_shared(inbox)) != kEmptyWord); });
     partials_[threadIdx.x] = __uint_as_float(bits);

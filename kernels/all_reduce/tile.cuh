@@ -7,6 +7,7 @@
 #include "kernels/all_reduce/op.h"
 #include "kernels/all_reduce/plan.h"
 #include "kernels/core/access.cuh"
+#include "kernels/core/cuda_launch.h"
 #include "kernels/core/round.cuh"
 
 namespace commd::gpu {
@@ -20,9 +21,15 @@ struct AllReduceArgs {
 
 AllReduceArgs make_args(const AllReduceOp& op, const Group& group, const GpuShare& share,
                         const Completion& completion);
-inline dim3 grid_of(const Plan& plan) { return dim3(plan.block_rows, plan.parts); }
-inline dim3 block_of(const Plan& plan) {
-  return dim3(plan.threads + plan.helper_threads, plan.teams);
+
+template <class Args>
+void launch_as_planned(void (*kernel)(Args), const Args& args, const Plan& plan,
+                       const AllReduceOp& op, Stream stream) {
+  const dim3 grid(plan.block_rows, plan.parts);
+  const dim3 block(plan.threads + plan.helper_threads, plan.teams);
+  const int cluster_height = op.may_cluster && plan.fits_clusters ? plan.parts : 1;
+  check_runtime(launch(kernel, grid, block, stream, op.programmatic_launch, args, cluster_height),
+                "launch the all-reduce");
 }
 
 /// A row of the call, and the packet of the slot at which it starts.
@@ -127,6 +134,14 @@ class Share {
   [[nodiscard]] __device__ Tile load(const std::byte* tensor, int row, int tile) const {
     Tile values{};
     for_packets(tile, [&](int i, int at) { values.at[i] = load_packet(row_of(tensor, row), at); });
+    return values;
+  }
+
+  /// For the first reading of the input.
+  [[nodiscard]] __device__ Tile load_first(const std::byte* tensor, int row, int tile) const {
+    if (!std::is_same_v<Access, StreamedTwice>) return load(tensor, row, tile);
+    Tile values{};
+    for_packets(tile, [&](int i, int at) { values.at[i] = load_common(row_of(tensor, row), at); });
     return values;
   }
 

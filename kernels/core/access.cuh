@@ -58,6 +58,9 @@ struct Streamed {
   }
 };
 
+/// Like Streamed, where the input is read a second time and so must stay in L2 until then.
+struct StreamedTwice : Streamed {};
+
 /// For any row. Elements past its end read as zero and are not written.
 struct Ragged {
   using Reused = Ragged;

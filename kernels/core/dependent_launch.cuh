@@ -30,13 +30,22 @@ __device__ inline void release_later_kernels() {
 #endif
 }
 
+/// Each `cluster_height` blocks of a column are a cluster. That and `early` need sm_90.
 template <class Args>
 cudaError_t launch(void (*kernel)(Args), dim3 grid, dim3 block, cudaStream_t stream, bool early,
-                   const Args& args) {
-  cudaLaunchAttribute programmatic{};
-  programmatic.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  programmatic.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, 0, stream, &programmatic, early ? 1U : 0U};
+                   const Args& args, unsigned cluster_height = 1) {
+  cudaLaunchAttribute attributes[2]{};
+  cudaLaunchConfig_t config{grid, block, 0, stream, attributes, 0};
+  if (early) {
+    cudaLaunchAttribute& programmatic = attributes[config.numAttrs++];
+    programmatic.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    programmatic.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster_height > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {1, cluster_height, 1};
+  }
   return cudaLaunchKernelEx(&config, kernel, args);
 }
 

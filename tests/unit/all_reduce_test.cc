@@ -109,10 +109,11 @@ TEST_P(AllReduce, ZeroTokensIsAnOrdinaryCall) {
 TEST_P(AllReduce, TakesEveryFormOfOperand) {
   Rig rig(GetParam(), 4);
   for (const DType dtype : kDTypes) {
-    for (const CallSpec& form : {CallSpec{.residual = false}, CallSpec{.wide_weight = true},
-                                 CallSpec{.in_place = true}, CallSpec{.programmatic_launch = true},
-                                 CallSpec{.wide_weight = true, .misalign_odd_ranks = true},
-                                 CallSpec{.sm_budget = 1}, CallSpec{.sm_budget = kMaxSmBudget}}) {
+    for (const CallSpec& form :
+         {CallSpec{.residual = false}, CallSpec{.wide_weight = true}, CallSpec{.in_place = true},
+          CallSpec{.programmatic_launch = true},
+          CallSpec{.wide_weight = true, .misalign_odd_ranks = true}, CallSpec{.may_cluster = false},
+          CallSpec{.sm_budget = 1}, CallSpec{.sm_budget = kMaxSmBudget}}) {
       for (const auto& [tokens, hidden] : {std::pair{2, 9000}, {3, 7168}, {2, 4096}, {70, 520}}) {
         CallSpec spec = form;
         spec.dtype = dtype;

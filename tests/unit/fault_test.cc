@@ -15,8 +15,9 @@ using ::testing::HasSubstr;
 COMMD_ON_EACH_BACKEND(Faults);
 
 TEST_P(Faults, AMissingRankIsNamedAndOutputsArePoisoned) {
-  for (const CallSpec& spec : {CallSpec{.tokens = 1, .hidden = 7168}, CallSpec{.norm = false},
-                               CallSpec{.tokens = 300, .hidden = 4096}}) {
+  for (const CallSpec& spec : {CallSpec{.tokens = 1, .hidden = 7168},
+                               CallSpec{.tokens = 1, .hidden = 7168, .may_cluster = false},
+                               CallSpec{.norm = false}, CallSpec{.tokens = 300, .hidden = 4096}}) {
     Rig rig(GetParam(), 3);
     const Call first(rig, {});
     first.enqueue_on_all(rig);

@@ -229,6 +229,7 @@ TEST_F(LingeringKernels, RunEachPostUntilTheyAreRecalled) {
       {2, {.tokens = 16, .hidden = 4096}},
       {2, {.tokens = 2, .hidden = 1000, .dtype = DType::kFloat16, .wide_weight = true}},
       {3, {.tokens = 1, .hidden = 7168}},
+      {3, {.tokens = 2, .hidden = 7168, .may_cluster = false}},
       {4, {.tokens = 2, .hidden = 2048, .dtype = DType::kFloat16, .norm = false}},
       {5, {.tokens = 3, .hidden = 512, .algorithm = Algorithm::kTwoShot}},
       {16, {.tokens = 1, .hidden = 256, .algorithm = Algorithm::kTwoShot, .norm = false}}};

@@ -76,7 +76,11 @@ TEST(Plan, IsSoundWithEveryStageAndForUnevenCounts) {
         for (const OpKind kind : {OpKind::kAllReduceSandwich, OpKind::kAllGatherSandwich,
                                   OpKind::kAllGather, OpKind::kReduceScatter}) {
           for (const Algorithm algorithm : {Algorithm::kAuto, Algorithm::kOneShot}) {
-            AllReduceOp op{kind, DType::kFloat32, algorithm, 0, false, tokens, hidden};
+            AllReduceOp op{.kind = kind,
+                           .dtype = DType::kFloat32,
+                           .algorithm = algorithm,
+                           .tokens = tokens,
+                           .hidden = hidden};
             std::vector<int> counts(world_size);
             counts.back() = tokens;
             if (op.is_split()) op.split = Split::of(0, counts);

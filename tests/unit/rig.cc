@@ -29,7 +29,7 @@ Rig::Rig(Place place, int world_size, std::int64_t slot_bytes)
   if (place == Place::kCuda) {
     cudaDeviceGetAttribute(&share_.sm_count, cudaDevAttrMultiProcessorCount, 0);
     gpu::load_gate_kernels();
-    gpu::load_all_reduce_kernels();
+    has_clusters_ = gpu::load_all_reduce_kernels();
     gpu::load_moe_kernels();
   }
 #endif
@@ -166,6 +166,7 @@ Call::Call(const Rig& rig, const CallSpec& spec, std::vector<Numbers> inputs) : 
               .algorithm = spec.algorithm,
               .sm_budget = spec.sm_budget,
               .programmatic_launch = spec.programmatic_launch,
+              .may_cluster = spec.may_cluster && rig.has_clusters(),
               .tokens = spec.tokens,
               .hidden = spec.hidden,
               .input = own.input.data(),

@@ -26,6 +26,7 @@ class Rig {
   [[nodiscard]] StatusPage& status() const { return *groups_.front().status; }
   [[nodiscard]] void* stream(int rank) const { return streams_.at(rank).get(); }
   [[nodiscard]] const GpuShare& share() const { return share_; }
+  [[nodiscard]] bool has_clusters() const { return has_clusters_; }
 
   void set_timeout_ms(std::uint64_t timeout_ms) const;
   void set_tickets(std::uint64_t bits) const;
@@ -47,6 +48,7 @@ class Rig {
  private:
   Place place_;
   GpuShare share_;
+  bool has_clusters_ = false;
   std::vector<std::shared_ptr<std::byte>> memory_;
   std::vector<std::shared_ptr<void>> streams_;
   std::shared_ptr<void> side_stream_;
@@ -75,6 +77,7 @@ struct CallSpec {
   bool in_place = false;
   bool misalign_odd_ranks = false;
   bool programmatic_launch = false;
+  bool may_cluster = true;
   int sm_budget = 0;
   std::uint32_t seed = 1;
 };
