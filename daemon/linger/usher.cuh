@@ -149,7 +149,7 @@ class Usher {
                                                                  start_ns, has_voted)) != 0;
         });
     // Only now, since each acquire empties the L1 that other kernels share.
-    load_acquire(*word);
+    acquire_after_polling(*word);
     if (reads_operand) state().operands[lane() - kMaxRanks] = static_cast<std::uint32_t>(seen);
     if (lane() != 0) return;
     state().carried = counted && !refused;

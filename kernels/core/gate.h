@@ -102,6 +102,7 @@ struct Gate {
     store_shared(completed, std::uint64_t{0});
     store_shared(unreceived, 0U);
     store_shared(spoiled, std::uint64_t{0});
+    for (std::uint64_t& word : posted) store_shared(word, std::uint64_t{0});
     trail.clear();
     // A hand-off occupies the gate before it takes a ticket, and may have seen the failure.
     fence_system();

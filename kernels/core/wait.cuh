@@ -30,6 +30,15 @@ __device__ inline std::uint64_t load_acquire(const std::uint64_t& word) {
   return value;
 }
 
+/// Follows relaxed loads of `word`, and acquires what the last of them saw.
+__device__ inline void acquire_after_polling([[maybe_unused]] const std::uint64_t& word) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12080
+  asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+  load_acquire(word);
+#endif
+}
+
 /// Makes the relaxed stores that follow it releases. It is lighter than fence_system().
 __device__ inline void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 

@@ -108,8 +108,8 @@ def test_plain_grpc_creates_a_buffer_and_gets_status_codes(host, channel, messag
 JOIN = {
     "key": {"name": "tp"},
     "spec": SPEC,
-    "oldest_layout_version": 4,
-    "newest_layout_version": 4,
+    "oldest_layout_version": 5,
+    "newest_layout_version": 5,
     "join_timeout_ms": 20000,
     "device": {"uuid": "host"},
 }
@@ -131,9 +131,9 @@ def test_client_and_daemon_agree_on_a_layout_or_say_which_to_upgrade(channel, me
     def speaking(oldest, newest):
         return attach(channel, messages, oldest_layout_version=oldest, newest_layout_version=newest)
 
-    assert speaking(1, 1).endswith("versions 1 to 1 and the daemon 4 to 4; upgrade the client")
-    assert speaking(5, 9).endswith("upgrade the daemon")
-    assert speaking(1, 9).grant.membership.layout_version == 4
+    assert speaking(1, 1).endswith("versions 1 to 1 and the daemon 5 to 5; upgrade the client")
+    assert speaking(6, 9).endswith("upgrade the daemon")
+    assert speaking(1, 9).grant.membership.layout_version == 5
 
 
 def test_a_returning_worker_is_not_taken_at_its_word(host, channel, messages):

@@ -100,7 +100,9 @@ TEST_P(Gates, RestartOnlyIfNoLaunchCameMeanwhile) {
   EXPECT_EQ(rig.order_gate(0, {GateOrder::kRestart, stale}), GateOrder::kBusy);
 
   const Ticket fresh{rig.order_gate(0, {GateOrder::kGuardAndFail})};
+  fill(GetParam(), rig.group(0).gate->posted, 2, sizeof Gate::posted);
   EXPECT_NE(rig.order_gate(0, {GateOrder::kRestart, fresh}), GateOrder::kBusy);
+  EXPECT_THAT(rig.read_gate(0).posted, ::testing::Each(0));
   rig.order_gate(0, {GateOrder::kUnguard});
   EXPECT_TRUE(runs_right(rig));
   EXPECT_EQ(Ticket{rig.order_gate(0, {GateOrder::kGuard})}.begun(), 1);

@@ -13,20 +13,20 @@ namespace {
 using ::testing::ElementsAre;
 
 /// Clients and daemons of different ages share these. A change needs a new layout version.
-TEST(LayoutVersion4, StaysAsItIs) {
+TEST(LayoutVersion5, StaysAsItIs) {
   EXPECT_THAT((std::array{sizeof(RankStatus), sizeof(Fault), sizeof(StatusPage), sizeof(Mailbox),
                           sizeof(Gate), sizeof(Stakes)}),
-              ElementsAre(128, 56, 4352, 384, 1664, 40));
+              ElementsAre(128, 56, 4352, 384, 1792, 40));
   EXPECT_THAT((std::array{offsetof(SharedPage, started), offsetof(SharedPage, change),
                           offsetof(SharedPage, announced), offsetof(SharedPage, stakes),
                           offsetof(SharedPage, mailboxes), offsetof(SharedPage, gates)}),
               ElementsAre(4352, 4416, 4432, 4440, 5120, 11264));
   EXPECT_THAT((std::array{offsetof(Slot, barrier), offsetof(Slot, headers), offsetof(Slot, steps),
                           offsetof(Slot, partials), offsetof(Slot, claims)}),
-              ElementsAre(1664, 2048, 2304, 35072, 166144));
+              ElementsAre(1792, 2560, 2816, 35584, 166656));
   EXPECT_THAT((std::array{sizeof(Offer), sizeof(Signal), offsetof(MoeSlot, signals),
                           offsetof(MoeSlot, counts)}),
-              ElementsAre(48, 64, 166400, 297472));
+              ElementsAre(48, 64, 166912, 297984));
 }
 
 v1::BufferSpec with_arena(std::int64_t mebibytes) {
