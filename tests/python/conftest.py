@@ -70,6 +70,12 @@ def fast_node(request):
         yield daemon
 
 
+@pytest.fixture(params=["mps"])
+def mps_node(request):
+    with start(request.param) as daemon:
+        yield daemon
+
+
 @pytest.fixture
 def host():
     with start("host") as daemon:

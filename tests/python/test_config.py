@@ -41,6 +41,7 @@ def test_the_example_is_valid_with_everything_turned_on(tmp_path):
         ('backend = "gpu"', ":1: backend: it must be one of auto, cuda, host, not 'gpu'"),
         ('metrics_address = "9464"', ':1: metrics_address: "9464" is not HOST:PORT'),
         ("grace_seconds = nan", ":1: grace_seconds: it must be a number from 0"),
+        ("linger_microseconds = 2001", ":1: linger_microseconds: it must be a whole number from 0"),
         ("admin_uids = 0", ":1: admin_uids: it must be a list"),
         ("[user]\nuid = 1", ":1: user: it must be a list of tables"),
         ("[[user]]\nuid = 1\n[[user]]\nuid = 1", ":3: user: uid 1 comes twice"),

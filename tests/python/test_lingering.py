@@ -2,33 +2,19 @@
 
 import re
 import time
-import urllib.request
 
 import pytest
 
 import commd
-from conftest import start
+from daemon import scrape
 from worker import EPS, run_workers, torch
 
 HIDDEN = 2048
 
 
-@pytest.fixture(params=["mps"])
-def mps_node(request):
-    with start(request.param) as daemon:
-        yield daemon
-
-
-def serve_metrics(node, config=""):
-    node.restart(config=f'grace_seconds = 0\nmetrics_address = "127.0.0.1:0"\n{config}')
-    return re.search(r"metrics are on port (\d+)", node.log())[1]
-
-
 def lingered(port):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{port}/metrics") as reply:
-        text = reply.read().decode()
-    return int(re.search(r'^commd_lingered_operations_total\{.*"tp".*\} (\d+)', text, re.M)[1])
+    sample = r'^commd_lingered_operations_total\{.*"tp".*\} (\d+)'
+    return int(re.search(sample, scrape(port), re.MULTILINE)[1])
 
 
 def chain(w, tp, in_arena, tokens=(2,), between=lambda: None):
@@ -127,7 +113,7 @@ def test_kernels_that_linger(mps_node):
         growth_does_not_stop_traffic,
         a_mismatch_is_named_with_its_number,
     ]
-    port = serve_metrics(mps_node, "linger_microseconds = 2000")
+    port = mps_node.serve_metrics("grace_seconds = 0\nlinger_microseconds = 2000")
     run_workers(mps_node, "daemon", 3, scenarios, port)
 
 
@@ -138,5 +124,5 @@ def nothing_lingers(w, port):
 
 
 def test_it_can_be_turned_off(mps_node):
-    port = serve_metrics(mps_node, "linger_microseconds = 0")
+    port = mps_node.serve_metrics("grace_seconds = 0\nlinger_microseconds = 0")
     run_workers(mps_node, "daemon", 2, [nothing_lingers], port)

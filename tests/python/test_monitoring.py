@@ -4,13 +4,12 @@ import json
 import os
 import re
 import subprocess
-import urllib.request
 
 import numpy as np
 import pytest
 
 import commd
-from daemon import BIN, wait_until
+from daemon import BIN, scrape, wait_until
 from scripted import together
 from threads import assert_works, in_background, join, join_all, on_all
 
@@ -19,13 +18,10 @@ def serve_metrics(host):
     """Returns a function that scrapes the one sample with a name and labels."""
     parser = pytest.importorskip("prometheus_client.parser")
     assert "metrics" not in host.log()
-    host.restart(config='metrics_address = "127.0.0.1:0"')
-    port = re.search(r"metrics are on port (\d+)", host.log())[1]
+    port = host.serve_metrics()
 
     def value(name, **labels):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://127.0.0.1:{port}/metrics") as reply:
-            families = list(parser.text_string_to_metric_families(reply.read().decode()))
+        families = list(parser.text_string_to_metric_families(scrape(port)))
         samples = [sample for family in families for sample in family.samples]
         (found,) = [s for s in samples if s.name == name and labels.items() <= s.labels.items()]
         return found.value

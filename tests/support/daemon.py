@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -36,6 +38,12 @@ def shared_bytes(*pids):
                     info = fd.stat()
                     sizes[info.st_ino] = info.st_size
     return sum(sizes.values())
+
+
+def scrape(port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}/metrics") as reply:
+        return reply.read().decode()
 
 
 class Daemon:
@@ -79,6 +87,11 @@ class Daemon:
         assert self.process.wait(30) == (-how if how == signal.SIGKILL else 0), self.log()
         self.config = self.config if config is None else config
         self.start()
+
+    def serve_metrics(self, more_config=""):
+        """Restarts with that, and returns the port."""
+        self.restart(config=f'metrics_address = "127.0.0.1:0"\n{more_config}')
+        return re.search(r"metrics are on port (\d+)", self.log())[1]
 
     def log(self):
         return self.log_path.read_text()
