@@ -1,0 +1,31 @@
+// What an all-reduce kernel is given, and how its plan becomes a launch.
+#pragma once
+
+#include "kernels/all_reduce/op.h"
+#include "kernels/all_reduce/plan.h"
+#include "kernels/core/cuda_launch.h"
+#include "kernels/core/round.cuh"
+
+namespace commd::gpu {
+
+struct AllReduceArgs {
+  RoundArgs round;
+  Plan plan;
+  AllReduceOp op;
+  quant::ScaleGrid scale_grid;
+};
+
+AllReduceArgs make_args(const AllReduceOp& op, const Group& group, const GpuShare& share,
+                        const Completion& completion);
+
+template <class Args>
+void launch_as_planned(void (*kernel)(Args), const Args& args, const Plan& plan,
+                       const AllReduceOp& op, Stream stream) {
+  const dim3 grid(plan.block_rows, plan.parts);
+  const dim3 block(plan.threads + plan.helper_threads, plan.teams);
+  const int cluster_height = op.may_cluster && plan.fits_clusters ? plan.parts : 1;
+  check_runtime(launch(kernel, grid, block, stream, op.programmatic_launch, args, cluster_height),
+                "launch the all-reduce");
+}
+
+}  // namespace commd::gpu
