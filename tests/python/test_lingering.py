@@ -51,6 +51,7 @@ def chain(w, tp, in_arena, tokens=(2,), between=lambda: None):
             case.check_norm(outs[i], hiddens[i], with_residual=i % 5 != 0)
         tp.check()
 
+    check.step = step  # A graph does not keep the tensors that it reads.
     return check
 
 

@@ -106,14 +106,15 @@ TEST_P(AllReduce, ZeroTokensIsAnOrdinaryCall) {
   expect_right_every_way(rig, {.tokens = 1, .hidden = 7168});
 }
 
-TEST_P(AllReduce, TakesEveryFormOfOperand) {
-  Rig rig(GetParam(), 4);
+void expect_every_form_right(Rig& rig) {
   for (const DType dtype : kDTypes) {
     for (const CallSpec& form :
          {CallSpec{.residual = false}, CallSpec{.wide_weight = true}, CallSpec{.in_place = true},
           CallSpec{.programmatic_launch = true},
           CallSpec{.wide_weight = true, .misalign_odd_ranks = true}, CallSpec{.may_cluster = false},
-          CallSpec{.sm_budget = 1}, CallSpec{.sm_budget = kMaxSmBudget}}) {
+          CallSpec{.sm_budget = 1},
+          CallSpec{.in_place = true, .misalign_odd_ranks = true, .sm_budget = 1},
+          CallSpec{.sm_budget = kMaxSmBudget}}) {
       for (const auto& [tokens, hidden] : {std::pair{2, 9000}, {3, 7168}, {2, 4096}, {70, 520}}) {
         CallSpec spec = form;
         spec.dtype = dtype;
@@ -122,6 +123,14 @@ TEST_P(AllReduce, TakesEveryFormOfOperand) {
         expect_right_every_way(rig, spec);
       }
     }
+  }
+}
+
+TEST_P(AllReduce, TakesEveryFormOfOperand) {
+  // Two ranks have kernels of their own.
+  for (const int world_size : {2, 4}) {
+    Rig rig(GetParam(), world_size);
+    expect_every_form_right(rig);
   }
 }
 
