@@ -163,6 +163,11 @@ def the_moe_fusions(w):
     experts |= {"shared_expert_output": shared, "residual_out": summed}
     normed = comm.allreduce_fusion(rows, workspace, 7, **norm, **experts)
     check(every)
+    # FlashInfer reads only as many rows of these as there are tokens.
+    spare = {name: torch.cat([experts[name]] * 2) for name in list(experts)[:2]}
+    summed.zero_()
+    normed = comm.allreduce_fusion(rows, workspace, 7, **norm, **experts | spare)
+    check(every)
     codes, scales = narrow_outputs(w, "nvfp4", 4, 256, "128x4")
     comm.trtllm_moe_finalize_allreduce_fusion(
         rows,

@@ -166,9 +166,10 @@ def fuse_experts(
             scales = _required("moe_reduction_scale_input", weights, pattern)
             weights = _first("moe_reduction_scale_input", scales, [count, tokens])
         elif tokens:
-            top_k = math.prod(row_map.shape) // tokens
-            row_map = as_rows("expanded_idx_to_permuted_idx", row_map, top_k)
-            weights = as_rows("expert_scale_factor", weights, top_k)
+            top_k = row_map.shape[-1] // (tokens if row_map.ndim == 1 else 1)
+            row_map = _first("expanded_idx_to_permuted_idx", row_map, [tokens, top_k])
+            if weights is not None:
+                weights = _first("expert_scale_factor", weights, [tokens, top_k])
         scale = 1.0 if routed_scale is None else routed_scale
         x = ExpertRows(rows, row_map, weights, as_rows("the shared input", shared, hidden), scale)
         sum_out = as_rows("moe_allreduce_out", sum_out, hidden)
