@@ -157,6 +157,14 @@ def opaque_payloads_pass_through(worker):
             for received, sent in zip([got.scales, *got.extras], [scales, *extras], strict=True):
                 traffic.check_plane(got, received, sent)
 
+        traffic = Traffic(worker, ep, 6)
+        scales = traffic.draw(3, torch.float32)
+        x, ids, own = (t.view(2, 3, -1) for t in (traffic.x, traffic.ids, traffic.own(scales)))
+        got, flat = ep.dispatch(x, ids, scales=own, extras=[own]), traffic.dispatch()
+        traffic.check_dispatch(flat)
+        for received in (got.scales, *got.extras):
+            traffic.check_plane(flat, received, scales)
+
 
 def counts_and_exact_sizes(worker):
     with worker.join_moe() as ep:

@@ -74,7 +74,7 @@ def make_outputs(
     int32 = library.dtype("int32")
 
     def like(tensor: Any) -> Any:
-        return empty([*rows, *tensor.shape[1:]], tensor.dtype)
+        return empty([*rows, *tensor.shape[1:][-1:]], tensor.dtype)
 
     def make_x() -> Any:
         if inputs.quantise == "none":
