@@ -181,6 +181,7 @@ def bad_calls_are_refused(w):
         (lambda: ep.prefetch(ep.balance(ids, slots=1), weights), "slot_experts"),
         (lambda: ep.dispatch(x, ids, prefetch=[weights]), "only for a balanced dispatch"),
         (lambda: ep.dispatch(x, ids, layout="balanced", prefetch=[weights, odd]), "differ in"),
+        (lambda: ep.dispatch(x, ids, out=got), "out has 2 slots"),
         (lambda: ep.dispatch(x, ids, layout="balanced", rows="exact"), "rows"),
         (lambda: ep.dispatch(x, handle=plan, quantise="fp8_by_expert", factors=factors), "not for"),
         (lambda: ep.combine(got.x, got.handle, ids.float(), topk_idx=ids), "takes no topk_idx"),
@@ -192,7 +193,7 @@ def bad_calls_are_refused(w):
     if w.launch == "daemon":
         with pytest.raises(commd.InvalidArgumentError, match="needs shared_arenas"):
             weights.of_rank((w.rank + 1) % w.world_size)
-    assert ep.dispatch(x, ids, out=got).plan is not plan
+    assert ep.dispatch(x, ids, out=got, prefetch=[weights]).plan is not plan
 
     spacer = ep.empty(1024 * w.rank)
     moved = ep.expert_weights([8], slots=2)

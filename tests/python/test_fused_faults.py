@@ -18,6 +18,7 @@ WEIGHT = X[0].copy()
 ONE = np.ones(1, np.float32)
 CODES = np.zeros((4, 16), np.uint8)
 MAP = np.zeros((4, 2), np.int32)
+DENSE = np.ones((4, 2, 16), np.float32)
 LAST = 0.5  # The rank at fault calls last, since a buffer that has failed starts no call.
 
 
@@ -59,6 +60,14 @@ REFUSED = [
     (norm(quantise="nvfp4"), "quantise has type str, not commd.Quantise"),
     (norm(weight_bias=np.inf), "weight_bias inf is not finite"),
     (norm(ExpertRows(X)), r"without row_map, .* \[experts, tokens, hidden\]"),
+    (
+        norm(ExpertRows(DENSE), out=X.copy(), residual_out=X.copy()),
+        "residual_out has 4 tokens, but the expert rows give 2",
+    ),
+    (
+        lambda tp: tp.all_gather_sandwich(ExpertRows(DENSE), None, counts=[4, 4]),
+        "the expert rows have 2 tokens, but this rank's count is 4",
+    ),
     (norm(ExpertRows(X, MAP.astype(np.int64))), "row_map is int64, but must be int32"),
     (norm(ExpertRows(X, MAP, X)), "expert weights is 4 x 16, but must be 4 x 2"),
     (norm(ExpertRows(X, MAP, MAP.astype(np.float16))), "expert weights is float16"),

@@ -41,12 +41,14 @@ def leading_tensor(x: Any) -> Any:
     return x.rows if isinstance(x, ExpertRows) else x
 
 
-def prepare(call: Call, counts: list[int] | None, world_size: int) -> tuple[Call, tuple[Any, Any]]:
+def prepare(
+    call: Call, counts: list[int] | None, rank: int, world_size: int
+) -> tuple[Call, tuple[Any, Any]]:
     """Makes the outputs that are missing. A gather has `counts`, which may be empty."""
     x = _export_input(call.x)
     like = leading_tensor(call.x)
     library = _frameworks.of("input", like)
-    shape = _input_shape(call.x)
+    shape = own_shape = _input_shape(call.x)
     if counts is not None:
         shape = gathered_shape(shape, counts, world_size)
 
@@ -80,6 +82,8 @@ def prepare(call: Call, counts: list[int] | None, world_size: int) -> tuple[Call
         export_optional("out", normed),
         export("residual_out", summed),
     )
+    if isinstance(call.x, ExpertRows) and call.x.row_map is None:
+        _check_dense_tokens(own_shape[0], counts[rank] if counts else None, shape[0], summed)
     return exported, (result, summed)
 
 
@@ -139,6 +143,19 @@ def _input_shape(x: Any) -> list[int]:
             f"without row_map, the expert rows must be [experts, tokens, hidden], not {shape}"
         )
     return shape[1:]
+
+
+def _check_dense_tokens(own: int, count: int | None, wanted: int, residual_out: Any) -> None:
+    """libcommd sees dense rows in two dimensions, and would cut them into other experts."""
+    if count not in (None, own):
+        raise InvalidArgumentError(
+            f"the expert rows have {own} tokens, but this rank's count is {count}"
+        )
+    tokens = math.prod(residual_out.shape[:-1])
+    if tokens != wanted:
+        raise InvalidArgumentError(
+            f"residual_out has {tokens} tokens, but the expert rows give {wanted}"
+        )
 
 
 def _export_norm(name: str, norm: Norm | None) -> Norm | None:

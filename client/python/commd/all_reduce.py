@@ -8,7 +8,8 @@ from commd import _arguments, _frameworks, _fused, _native
 from commd._arguments import Algorithm
 from commd._frameworks import export
 from commd._native import CallOptions
-from commd.buffer import Buffer, operation
+from commd._refusals import operation
+from commd.buffer import Buffer
 from commd.errors import InvalidArgumentError
 from commd.stages import ExpertRows, Norm, Quantise, Quantised
 
@@ -219,7 +220,7 @@ class AllReduceBuffer(Buffer):
         try:
             options = self._options(leading, *choices)
             split = _fused.token_counts(counts, self.world_size) if gathers else None
-            exported, results = _fused.prepare(call, split, self.world_size)
+            exported, results = _fused.prepare(call, split, self.rank, self.world_size)
         except Exception as error:
             self._reject(leading, error)
         self._native.fused(exported, sandwich, split, options)

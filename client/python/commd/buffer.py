@@ -1,33 +1,17 @@
 """What every kind of buffer has."""
 
-import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeVar
 
 from commd import _arguments, _frameworks, _native, _nodes
 from commd._arguments import Launch, optional_integer
 from commd._frameworks import FrameworkName
+from commd._refusals import claim
 from commd.arena_pool import ArenaPool, free_pools, retire_pools
 from commd.errors import InvalidArgumentError
 
 Self = TypeVar("Self", bound="Buffer")
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def operation(method: Method) -> Method:
-    """Makes a call count as refused even if Python refuses it, as for a mistyped keyword."""
-
-    @functools.wraps(method)
-    def counted(self: "Buffer", *args: Any, **options: Any) -> Any:
-        try:
-            return method(self, *args, **options)
-        except TypeError as error:
-            if error.__traceback__ is not None and error.__traceback__.tb_next is None:
-                self._reject(args[0] if args else None, error)
-            raise
-
-    return cast(Method, counted)
 
 
 class Buffer:
@@ -72,8 +56,8 @@ class Buffer:
         """An uninitialised tensor in the arena, which daemon launch uses with no staging copy.
 
         Its memory is reused once it is dropped, so keep it for as long as a graph or another stream
-        uses it. `dtype` defaults to the buffer's, and `framework` to the first one imported of
-        PyTorch, Paddle and NumPy.
+        uses it. `dtype` defaults to the buffer's, and `framework` to whichever of PyTorch and
+        Paddle was imported first, or else NumPy.
         """
         sizes = [
             _arguments.integer("size", size)
@@ -166,14 +150,21 @@ class Buffer:
     def _stream(self, name: str, tensor: object) -> int:
         return 0 if self.device is None else _frameworks.of(name, tensor).stream(self.device)
 
-    def _reject(self, x: object, error: Exception) -> NoReturn:
-        """Counts the call that could not be made, so that no peer waits for it."""
+    def _count_refusal(self, x: object) -> None:
+        """For a call that could not be made, so that no peer waits for it."""
         try:
             stream = self._stream("input", x)
         except InvalidArgumentError:
             stream = 0 if self.device is None else _frameworks.named(None).stream(self.device)
         self._native.reject_call(stream)
-        prefix = f'buffer "{self.name}": '
+
+    def _reject(self, x: object, error: Exception) -> NoReturn:
+        self._count_refusal(x)
         if isinstance(error, InvalidArgumentError):
-            raise InvalidArgumentError(prefix + str(error).removeprefix(prefix)) from None
-        raise error
+            prefix = f'buffer "{self.name}": '
+            error.args = (prefix + str(error).removeprefix(prefix),)
+        claim(error)
+        try:
+            raise error
+        finally:
+            del error  # Or its traceback would keep this frame, and so the tensors, in a cycle.

@@ -52,7 +52,7 @@ class RowCounts:
 
     @property
     def expert_rows(self) -> Any:
-        """The tokens for each of this rank's experts."""
+        """The tokens for each of this rank's experts. After a balanced dispatch, see its plan."""
         return self._counts(2)
 
     @property

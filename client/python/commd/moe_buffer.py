@@ -18,8 +18,8 @@ from commd._moe_arguments import (
 from commd._native import MoeOptions
 from commd._nodes import Place
 from commd._outputs import Inputs, make_outputs, reuse_outputs
+from commd._refusals import operation
 from commd.balanced import ExpertWeights
-from commd.buffer import operation
 from commd.dispatched import Dispatched, Handle, Plan, RowCounts, TokenCounts
 from commd.elastic import ElasticBuffer
 from commd.errors import InvalidArgumentError
@@ -111,8 +111,12 @@ class MoeBuffer(ElasticBuffer):
             layout = "grouped" if has_plan and layout in (None, "balanced") else layout
             asked = settle({"layout": layout, **sizes}, handle, placement, out)
             slots = count_slots(prefetch, has_plan)
-            if not prefetch and out is not None and out.plan is not None:
-                slots = out.plan.slot_experts.shape[0]
+            had_slots = 0 if out is None or out.plan is None else out.plan.slot_experts.shape[0]
+            if balances and had_slots and not prefetch:
+                raise InvalidArgumentError(
+                    f"out has {had_slots} slots, which would keep the last plan's weights; "
+                    "pass prefetch, or a plan as handle"
+                )
             if not isinstance(extras, list | tuple):
                 raise InvalidArgumentError("extras is not a list of tensors")
             if arena and out is not None and not out._in_arena:
@@ -150,6 +154,7 @@ class MoeBuffer(ElasticBuffer):
             pdl,
         )
 
+    @operation
     def _dispatch(
         self,
         x: Any,

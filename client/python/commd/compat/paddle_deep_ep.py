@@ -7,8 +7,10 @@ from typing import Any
 from commd._arguments import Quantisation
 from commd.compat._takeover import PADDLE_DEEP_EP
 from commd.compat.deep_ep import _buffer, _events
+from commd.compat.deep_ep._channels import decode_call, need_rows
 from commd.compat.deep_ep._config import Config
 from commd.compat.deep_ep._events import EventOverlap
+from commd.errors import InvalidArgumentError
 
 HELPERS = ("Config", "EventHandle", "EventOverlap")
 
@@ -29,6 +31,7 @@ class Buffer(_buffer.Buffer):
         numbers = re.findall(r"\d+", importlib.import_module("paddle").__version__)[:3]
         self._has_short_handles = (0, 0, 0) < tuple(map(int, numbers)) <= (3, 1, 0)
 
+    @decode_call
     def low_latency_dispatch(  # type: ignore[override]
         self,
         x: Any,
@@ -46,16 +49,17 @@ class Buffer(_buffer.Buffer):
         if expertwise_scale is not None:
             quantise = "fp8_by_expert" if use_fp8 else "int8_by_expert"
         elif use_fp8 and num_per_channel != 128:
-            self._channels.refuse(
-                "decode", x, f"num_per_channel {num_per_channel} is not supported; use 128"
+            raise InvalidArgumentError(
+                f"num_per_channel {num_per_channel} is not supported; use 128"
             )
-        self._channels.need_rows("decode", "x", x)
+        need_rows("x", x)
         hidden = () if self._has_short_handles else (x.shape[-1],)
         sizes = num_max_dispatch_tokens_per_rank, *hidden, num_experts
         return self._dispatch_batched(
             x, topk_idx, sizes, quantise, expertwise_scale, None, async_finish, return_recv_hook
         )
 
+    @decode_call
     def low_latency_combine(  # type: ignore[override]
         self,
         x: Any,
@@ -74,7 +78,7 @@ class Buffer(_buffer.Buffer):
     def barrier_all(self) -> None:
         """Later work on the stream waits until every rank's has come here."""
         with self._channels.lock:
-            buffer = next(iter(self._channels.last.values()), None)
+            buffer = self._channels.first()
             if buffer is None:
                 self._peers.gather(None)
             else:

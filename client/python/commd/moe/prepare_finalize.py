@@ -7,8 +7,10 @@ from typing import Any
 from commd import _frameworks
 from commd._arguments import Quantisation, choice, integer
 from commd._frameworks import FrameworkName
+from commd._fused import token_counts
 from commd._groups import ALONE, Members, members_of
 from commd._peers import Peers, engine_options
+from commd._refusals import layer_call
 from commd.balanced import ExpertWeights
 from commd.client import connect
 from commd.dispatched import Handle, Plan
@@ -19,6 +21,8 @@ from commd.moe_buffer import MoeBuffer
 from commd.routing import experts_by_rank, round_robin_placement
 
 _NO_EXPERT = -2  # Unlike -1, a dispatch refuses it.
+
+_collective = layer_call(lambda layer, like: layer.buffer._count_refusal(like))
 
 
 @dataclass
@@ -126,6 +130,7 @@ class PrepareFinalize:
             raise MismatchError(f"ranks differ in (backend, layout, placement, format): {asked}")
         return peers.client().moe_buffer(peers.new_name("moe"), **options)
 
+    @_collective
     def prepare(
         self,
         x: Any,
@@ -144,15 +149,12 @@ class PrepareFinalize:
         for the GPU and can be captured. "moonep" fills the slots of the weights in `prefetch`.
         """
         kind, buffer = self._kind, self.buffer
-        try:
-            self._check_tensors(x, topk_idx, topk_weights, extras)
-            self._check_options(topk_idx, counts, apply_router_weight_on_input, defer_input_quant)
-            if apply_router_weight_on_input:
-                x = x * topk_weights.to(x.dtype)
-            if kind.id_dtype is not None:
-                topk_idx = topk_idx.to(self._library.dtype(kind.id_dtype))
-        except Exception as error:
-            buffer._reject(x, error)
+        self._check_tensors(x, topk_idx, topk_weights, extras)
+        self._check_options(topk_idx, counts, apply_router_weight_on_input, defer_input_quant)
+        if apply_router_weight_on_input:
+            x = x * topk_weights.to(x.dtype)
+        if kind.id_dtype is not None:
+            topk_idx = topk_idx.to(self._library.dtype(kind.id_dtype))
         ids, weights, placement = topk_idx, topk_weights, self.global_to_physical
         carries = kind.ids == "original" and self.layout == "flat"
         if carries:
@@ -161,7 +163,7 @@ class PrepareFinalize:
             ids, placement = self._all_ranks[: x.shape[0]], None
         rows, expert_counts = None, None
         if kind.gathers and (counts is not None or kind.alone):
-            rows = x.shape[0] if counts is None else sum(counts)
+            rows = x.shape[0] if counts is None else self._sum_counts(counts, x.shape[0])
         elif self._exact:
             counted = buffer.count_rows(ids, layout=self.layout, placement=placement).read()
             buffer.check()
@@ -202,6 +204,7 @@ class PrepareFinalize:
             apply_router_weight_on_input,
         )
 
+    @_collective
     def finalize(self, expert_output: Any, prepared: Prepared, *, out: Any = None) -> Any:
         """Sums each token's results on its own rank.
 
@@ -210,8 +213,9 @@ class PrepareFinalize:
         """
         if not isinstance(prepared, Prepared) or not hasattr(expert_output, "ndim"):
             kinds = f"{type(expert_output).__name__} and a {type(prepared).__name__}"
-            problem = f"finalize takes a tensor and what prepare returned, not a {kinds}"
-            self.buffer._reject(expert_output, InvalidArgumentError(problem))
+            raise InvalidArgumentError(
+                f"finalize takes a tensor and what prepare returned, not a {kinds}"
+            )
         if self.layout == "batched":
             weights = None if prepared._weighted else "dispatched"
             return self.buffer.combine(expert_output, prepared.handle, weights, out=out)
@@ -279,6 +283,14 @@ class PrepareFinalize:
             raise InvalidArgumentError(f"{self.backend} takes no defer_input_quant")
         if counts is not None and not self._kind.gathers:
             raise InvalidArgumentError(f"{self.backend} takes no counts")
+
+    def _sum_counts(self, counts: object, tokens: int) -> int:
+        numbers, rank = token_counts(counts, self.buffer.world_size), self.buffer.rank
+        if numbers[rank] != tokens:
+            raise InvalidArgumentError(
+                f"counts {numbers} gives rank {rank} {numbers[rank]} tokens, but x has {tokens}"
+            )
+        return sum(numbers)
 
     def _shape_scales(self, scales: Any, sent: Quantisation) -> Any:
         if sent != "mxfp8":

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from commd._arguments import ROLES, Quantisation, Role, choice
 from commd._groups import ALONE, members_of
 from commd._peers import Peers
+from commd._refusals import layer_call
 from commd.dispatched import Dispatched
 from commd.errors import ConflictError, InvalidArgumentError
 from commd.moe.configs import LayerConfig
@@ -13,6 +14,8 @@ from commd.moe_buffer import MoeBuffer
 from commd.routing import route_grouped, route_softmax
 
 Phase = Literal["prefill", "decode"]
+
+_collective = layer_call(lambda runner, like: runner._owner.buffer._count_refusal(like))
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,7 @@ class _Runner:
 
 
 class PrefillRunner(_Runner):
+    @_collective
     def dispatch(
         self,
         x: Any,
@@ -126,12 +130,14 @@ class PrefillRunner(_Runner):
             x, topk_idx, topk_weights, rows="exact", scales=scales, quantise=quantise
         )
 
+    @_collective
     def combine(self, expert_output: Any, dispatched: Dispatched) -> Any:
         """The experts have applied the weights."""
         return self._owner.buffer.combine(expert_output, dispatched.handle)
 
 
 class DecodeRunner(_Runner):
+    @_collective
     def dispatch(
         self,
         x: Any,
@@ -154,6 +160,7 @@ class DecodeRunner(_Runner):
             hook=hook,
         )
 
+    @_collective
     def combine(self, expert_output: Any, dispatched: Dispatched, *, hook: bool = False) -> Any:
         """Applies the weights."""
         return self._owner.buffer.combine(expert_output, dispatched.handle, "dispatched", hook=hook)

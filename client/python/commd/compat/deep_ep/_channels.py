@@ -1,14 +1,16 @@
 """The MoE buffers behind a DeepEP buffer, which take their shape from the calls."""
 
+import collections
 import math
 import threading
 import weakref
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from commd._arguments import Role
 from commd._frameworks import Framework
 from commd._peers import Peers
+from commd._refusals import layer_call
 from commd.compat._takeover import drop_in_options, log
 from commd.dispatched import Handle, HostCounts
 from commd.errors import AbortedError, ConflictError, InvalidArgumentError
@@ -16,9 +18,23 @@ from commd.moe_buffer import MoeBuffer
 
 _FIRST_TOKENS = 256
 
+# For DeepEP's collective calls, on an object that has `_channels`.
+prefill_call = layer_call(lambda owner, like: owner._channels.count_refusal("prefill", like))
+decode_call = layer_call(lambda owner, like: owner._channels.count_refusal("decode", like))
+
 
 def most_tokens(top_k: int) -> int:
     return min(1 << 16, (1 << 20) // max(top_k, 1))
+
+
+def need_rows(name: str, tensor: Any) -> None:
+    if getattr(tensor, "ndim", 0) < 2:
+        found = (
+            f"has shape {list(tensor.shape)}"
+            if hasattr(tensor, "shape")
+            else f"is a {type(tensor).__name__}"
+        )
+        raise InvalidArgumentError(f"{name} {found}, but must be a tensor of rows")
 
 
 @dataclass
@@ -56,7 +72,7 @@ class Channels:
         self._options: dict[str, Any] = drop_in_options(peers) | {"timeout": timeout}
         self._mask_lost = mask_lost
         self._open: dict[tuple[Role, int], _Channel] = {}
-        self.last: dict[Role, MoeBuffer] = {}
+        self._refusals: collections.Counter[Role] = collections.Counter()
         # Handles and hooks may outlive their buffer, and must not keep its memory.
         self.close = weakref.finalize(self, _close, self._open)
 
@@ -66,7 +82,6 @@ class Channels:
         channel = self._open.get((role, experts))
         if channel is None or not channel.holds(tokens, hidden, top_k):
             channel = self.reserve(role, experts, tokens, hidden, top_k)
-        self.last[role] = channel.buffer
         return channel.buffer
 
     def find(self, role: Role, experts: int) -> MoeBuffer | None:
@@ -76,8 +91,11 @@ class Channels:
     def all_of(self, role: Role) -> list[MoeBuffer]:
         return [channel.buffer for (own, _), channel in self._open.items() if own == role]
 
+    def first(self) -> MoeBuffer | None:
+        return next((channel.buffer for channel in self._open.values()), None)
+
     def fit_handle(self, role: Role, handle: Handle, x: Any) -> MoeBuffer:
-        self.need_rows(role, "x", x)
+        need_rows("x", x)
         routing = handle._native
         return self.fit(role, routing.num_experts, handle.max_tokens, x, routing.top_k)
 
@@ -101,7 +119,7 @@ class Channels:
             return channel
         buffer = channel.buffer
         if tokens > most_tokens(top_k):
-            self.refuse(role, None, f"{wanted} are too many; the limit is {most_tokens(top_k)}")
+            raise InvalidArgumentError(f"{wanted} are too many; the limit is {most_tokens(top_k)}")
         # Asking for less than a peer has grown it to would be a shrink.
         top_k, hidden = max(top_k, buffer.top_k), max(hidden, buffer.hidden)
         roomy = min(1 << math.ceil(math.log2(max(tokens, 1))), most_tokens(top_k))
@@ -125,25 +143,17 @@ class Channels:
         buffer.check()
         return counts
 
-    def need_rows(self, role: Role, name: str, tensor: Any) -> None:
-        if getattr(tensor, "ndim", 0) < 2:
-            found = (
-                f"has shape {list(tensor.shape)}"
-                if hasattr(tensor, "shape")
-                else f"is a {type(tensor).__name__}"
-            )
-            self.refuse(role, tensor, f"{name} {found}, but must be a tensor of rows")
-
-    def refuse(self, role: Role, like: Any, problem: str) -> NoReturn:
-        """Counts the call as refused, so that no peer waits for it."""
-        if role not in self.last or not self.close.alive:
-            raise InvalidArgumentError(problem)
-        self.last[role]._reject(like, InvalidArgumentError(problem))
+    def count_refusal(self, role: Role, like: object) -> None:
+        """A bad call may not say which buffer it was for. So all count it, later ones too."""
+        with self.lock:
+            self._refusals[role] += 1
+            for buffer in self.all_of(role):
+                buffer._count_refusal(like)
 
     def _create(self, role: Role, experts: int) -> _Channel:
         """With sizes that no call affects, since ranks must agree on them."""
         tokens = 1 if role == "decode" else _FIRST_TOKENS
-        buffer = self.last[role] = self._client.moe_buffer(
+        buffer = self._client.moe_buffer(
             self._peers.new_name(role),
             max_tokens=tokens,
             hidden=1,
@@ -153,6 +163,8 @@ class Channels:
             mask_lost=self._mask_lost and role == "decode",
             **self._options,
         )
+        for _ in range(self._refusals[role]):
+            buffer._count_refusal(None)
         place = f"rank {buffer.rank} of {buffer.world_size}"
         log(f'{place}: buffer "{buffer.name}" serves {self._owner}')
         return _Channel(buffer, tokens, 1, 1)

@@ -7,7 +7,7 @@ from commd import _frameworks
 from commd._groups import members_of
 from commd._peers import Peers
 from commd.compat._takeover import DEEP_EP, fallback_for, replaced
-from commd.compat.deep_ep._channels import Channels
+from commd.compat.deep_ep._channels import Channels, need_rows, prefill_call
 from commd.compat.deep_ep._config import aligned, round_up
 from commd.compat.deep_ep._events import EventHandle, EventOverlap, Overlap, wait_for
 from commd.compat.deep_ep._high_throughput import combine_with_weights, split_pair
@@ -133,6 +133,7 @@ class ElasticBuffer:
     def destroy(self) -> None:
         self._channels.close()
 
+    @prefill_call
     def dispatch(
         self,
         x: Any,
@@ -161,10 +162,10 @@ class ElasticBuffer:
         tokens = num_max_tokens_per_rank or self.num_max_tokens_per_rank
         alignment, experts = expert_alignment or 1, num_experts or 0
         if handle is not None:
-            self._check_handle(handle, data)
+            _check_handle(handle)
             if topk_idx is not None or do_cpu_sync:
-                channels.refuse(
-                    "prefill", data, "a dispatch with a handle takes no topk_idx or do_cpu_sync"
+                raise InvalidArgumentError(
+                    "a dispatch with a handle takes no topk_idx or do_cpu_sync"
                 )
             for name, value in [
                 ("do_expand", do_expand),
@@ -174,13 +175,13 @@ class ElasticBuffer:
             ]:
                 if value is not None and value != getattr(handle, name):
                     problem = f"{name} is {value}, but the handle has {getattr(handle, name)}"
-                    channels.refuse("prefill", data, problem)
+                    raise InvalidArgumentError(problem)
         elif topk_idx is None or not experts or not tokens:
             needs = "topk_idx, num_experts and num_max_tokens_per_rank, or a handle"
-            channels.refuse("prefill", data, f"a dispatch needs {needs}")
+            raise InvalidArgumentError(f"a dispatch needs {needs}")
         else:
-            channels.need_rows("prefill", "x", data)
-            channels.need_rows("prefill", "topk_idx", topk_idx)
+            need_rows("x", data)
+            need_rows("topk_idx", topk_idx)
 
         def send() -> tuple[Dispatched, EPHandle]:
             rows, counts = None, []
@@ -221,6 +222,7 @@ class ElasticBuffer:
             results[-1].event = event
         return (*results, event)
 
+    @prefill_call
     def combine(
         self,
         x: Any,
@@ -235,10 +237,10 @@ class ElasticBuffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Any, EventOverlap]:
         channels, budget = self._channels, self._budget(num_sms)
-        self._check_handle(handle, x)
+        _check_handle(handle)
         if topk_weights is not None and handle.do_expand:
-            channels.refuse(
-                "prefill", x, "topk_weights is not supported in the combine of an expanded dispatch"
+            raise InvalidArgumentError(
+                "topk_weights is not supported in the combine of an expanded dispatch"
             )
 
         def call() -> tuple[Any, Any]:
@@ -253,11 +255,10 @@ class ElasticBuffer:
     def _budget(self, num_sms: int) -> int:
         return num_sms or (0 if self.prefer_overlap_with_compute else 64)
 
-    def _check_handle(self, handle: object, like: Any) -> None:
-        if not isinstance(handle, EPHandle):
-            self._channels.refuse(
-                "prefill", like, "handle is not one that commd's ElasticBuffer returned"
-            )
+
+def _check_handle(handle: object) -> None:
+    if not isinstance(handle, EPHandle):
+        raise InvalidArgumentError("handle is not one that commd's ElasticBuffer returned")
 
 
 def _zero_unused(sources: Any, *tensors: Any) -> None:

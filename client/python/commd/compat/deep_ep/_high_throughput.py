@@ -3,7 +3,7 @@
 from typing import Any
 
 from commd import _frameworks
-from commd.compat.deep_ep._channels import Channels, most_tokens
+from commd.compat.deep_ep._channels import Channels, most_tokens, need_rows, prefill_call
 from commd.compat.deep_ep._config import aligned
 from commd.compat.deep_ep._events import EventOverlap, Overlap
 from commd.compat.deep_ep._handles import FlatHandle, find_handle
@@ -42,6 +42,7 @@ class HighThroughputCalls:
         counts, event = self._overlap.run(call, topk_idx, previous_event, async_finish)
         return counts.per_rank, None, counts.per_expert, counts.in_rank, event
 
+    @prefill_call
     def dispatch(
         self,
         x: Any,
@@ -64,21 +65,21 @@ class HighThroughputCalls:
         budget = getattr(config, "num_sms", self.num_sms)
         if handle is not None:
             if topk_idx is not None or topk_weights is not None:
-                channels.refuse(
-                    "prefill", data, "a dispatch with a handle takes no topk_idx or topk_weights"
+                raise InvalidArgumentError(
+                    "a dispatch with a handle takes no topk_idx or topk_weights"
                 )
             return self._dispatch_again(data, scales, handle, budget, previous_event, async_finish)
         if num_tokens_per_expert is None:
-            channels.refuse("prefill", data, "a dispatch needs num_tokens_per_expert, or a handle")
+            raise InvalidArgumentError("a dispatch needs num_tokens_per_expert, or a handle")
         if topk_idx is None and (is_token_in_rank is None or num_worst_tokens > 0):
-            channels.refuse("prefill", data, "this dispatch needs topk_idx")
+            raise InvalidArgumentError("this dispatch needs topk_idx")
         if topk_idx is None and topk_weights is not None:
-            channels.refuse("prefill", data, "topk_weights needs topk_idx")
+            raise InvalidArgumentError("topk_weights needs topk_idx")
         if expert_alignment < 1:
-            channels.refuse("prefill", data, f"expert_alignment {expert_alignment} is not positive")
-        channels.need_rows("prefill", "x", data)
+            raise InvalidArgumentError(f"expert_alignment {expert_alignment} is not positive")
+        need_rows("x", data)
         if topk_idx is not None:
-            channels.need_rows("prefill", "topk_idx", topk_idx)
+            need_rows("topk_idx", topk_idx)
         experts = num_tokens_per_expert.shape[0]
 
         def call() -> tuple[Any, ...]:
@@ -112,6 +113,7 @@ class HighThroughputCalls:
         results[-1].event = event
         return (*results, event)
 
+    @prefill_call
     def combine(
         self,
         x: Any,
@@ -123,7 +125,7 @@ class HighThroughputCalls:
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Any, EventOverlap]:
-        found = self._find(handle, x)
+        found = find_handle(handle, FlatHandle)
         budget = getattr(config, "num_sms", self.num_sms)
 
         def call() -> tuple[Any, Any]:
@@ -137,7 +139,7 @@ class HighThroughputCalls:
     def _dispatch_again(
         self, x: Any, scales: Any, handle: Any, budget: int, previous_event: Any, later: bool
     ) -> tuple[Any, ...]:
-        found = self._find(handle, x)
+        found = find_handle(handle, FlatHandle)
 
         def call() -> Any:
             with self._channels.lock:
@@ -148,17 +150,9 @@ class HighThroughputCalls:
         received, event = self._overlap.run(call, (x, scales, found), previous_event, later)
         return received, None, None, None, None, event
 
-    def _find(self, handle: Any, like: Any) -> Any:
-        try:
-            return find_handle(handle, FlatHandle)
-        except InvalidArgumentError as error:
-            self._channels.refuse("prefill", like, str(error))
-
     def _first_experts(self, like: Any, experts: int) -> Any:
         if experts % self.group_size:
-            self._channels.refuse(
-                "prefill", like, f"without topk_idx, {experts} experts must divide evenly"
-            )
+            raise InvalidArgumentError(f"without topk_idx, {experts} experts must divide evenly")
         library = _frameworks.of("is_token_in_rank", like)
         firsts = range(0, experts, experts // self.group_size)
         return library.tensor(firsts, "int32", library.device(like))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from commd._arguments import Quantisation
-from commd.compat.deep_ep._channels import Channels
+from commd.compat.deep_ep._channels import Channels, decode_call, need_rows
 from commd.compat.deep_ep._events import EventOverlap, Overlap
 from commd.compat.deep_ep._handles import BatchedHandle, find_handle
 from commd.compat.deep_ep._masks import Masks
@@ -20,6 +20,7 @@ class LowLatencyCalls:
     _masks: Masks | None
     _combine_input: Any = None
 
+    @decode_call
     def low_latency_dispatch(
         self,
         x: Any,
@@ -35,10 +36,10 @@ class LowLatencyCalls:
         return_recv_hook: bool = False,
     ) -> tuple[Any, ...]:
         if dispatch_wait_recv_cost_stats is not None:
-            self._refuse_wait_stats(x, "dispatch_wait_recv_cost_stats")
+            raise _no_wait_stats("dispatch_wait_recv_cost_stats")
         if use_ue8m0 and not (use_fp8 and round_scale):
-            self._channels.refuse("decode", x, "use_ue8m0 needs use_fp8 and round_scale")
-        self._channels.need_rows("decode", "x", x)
+            raise InvalidArgumentError("use_ue8m0 needs use_fp8 and round_scale")
+        need_rows("x", x)
         quantise: Quantisation | None = None
         if use_fp8:
             quantise = "fp8_block_pow2" if round_scale else "fp8_block"
@@ -54,6 +55,7 @@ class LowLatencyCalls:
             return_recv_hook,
         )
 
+    @decode_call
     def low_latency_combine(
         self,
         x: Any,
@@ -69,19 +71,16 @@ class LowLatencyCalls:
     ) -> tuple[Any, EventOverlap, Callable[[], None] | None]:
         channels = self._channels
         if combine_wait_recv_cost_stats is not None:
-            self._refuse_wait_stats(x, "combine_wait_recv_cost_stats")
+            raise _no_wait_stats("combine_wait_recv_cost_stats")
         if async_finish and return_recv_hook:
-            channels.refuse("decode", x, "return_recv_hook excludes async_finish")
-        try:
-            found = find_handle(handle, BatchedHandle)
-        except InvalidArgumentError as error:
-            channels.refuse("decode", x, str(error))
+            raise InvalidArgumentError("return_recv_hook excludes async_finish")
+        found = find_handle(handle, BatchedHandle)
         if topk_weights is None or topk_idx is None:
-            channels.refuse("decode", x, "low_latency_combine needs topk_idx and topk_weights")
+            raise InvalidArgumentError("low_latency_combine needs topk_idx and topk_weights")
         if zero_copy:
             if self._combine_input is None:
-                channels.refuse(
-                    "decode", x, "zero_copy needs get_next_low_latency_combine_buffer first"
+                raise InvalidArgumentError(
+                    "zero_copy needs get_next_low_latency_combine_buffer first"
                 )
             x, self._combine_input = self._combine_input, None
 
@@ -135,11 +134,6 @@ class LowLatencyCalls:
             raise InvalidArgumentError("masks need a buffer that was made with enable_shrink")
         return self._masks
 
-    def _refuse_wait_stats(self, like: Any, name: str) -> None:
-        self._channels.refuse(
-            "decode", like, f"{name} is not supported; `commctl describe` shows who is late"
-        )
-
     def _dispatch_batched(
         self,
         x: Any,
@@ -153,15 +147,15 @@ class LowLatencyCalls:
     ) -> tuple[Any, ...]:
         """`sizes` starts with the most tokens, ends with the experts, and goes in the handle."""
         channels, tokens, experts = self._channels, sizes[0], sizes[-1]
-        channels.need_rows("decode", "topk_idx", topk_idx)
+        need_rows("topk_idx", topk_idx)
         own_tokens, top_k = topk_idx.shape[-2:]
         if tokens is None or own_tokens > tokens:
             problem = (
                 f"there are {own_tokens} tokens, but num_max_dispatch_tokens_per_rank is {tokens}"
             )
-            channels.refuse("decode", x, problem)
+            raise InvalidArgumentError(problem)
         if async_finish and hook:
-            channels.refuse("decode", x, "return_recv_hook excludes async_finish")
+            raise InvalidArgumentError("return_recv_hook excludes async_finish")
         has_scales = quantise is not None and factors is None
 
         def call() -> tuple[Any, ...]:
@@ -189,6 +183,10 @@ class LowLatencyCalls:
         (received, counts, made), event = self._overlap.run(call, inputs, None, async_finish)
         made.event = event
         return received, counts, made, event, made.hook
+
+
+def _no_wait_stats(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} is not supported; `commctl describe` shows who is late")
 
 
 def _add_once_received(
