@@ -16,7 +16,7 @@ void require_replicas(const MoeSite& site, RankSet members, int expert,
       fail(kBad, "the table puts expert {} at {}, but the buffer's experts are 0 to {}", expert,
            place, site.shape.num_experts - 1);
     }
-    if (!includes(members, ranges.owner(place))) {
+    if (site.shape.elastic && !includes(members, ranges.owner(place))) {
       fail(kBad, "the table puts expert {} at {}, which is missing: rank {} is not a member",
            expert, place, ranges.owner(place));
     }

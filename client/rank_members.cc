@@ -64,6 +64,7 @@ void Rank::mask(std::span<const int> ranks) {
 
 void Rank::read_mask(const Tensor& masked, void* stream) {
   std::byte* data = inspect([&](const MoeSite& site) {
+    if (memory().relay) fail(kBad, "a buffer that NCCL relays masks no rank, and has no mask");
     return checked_data("out", masked, site.device, {DType::kInt32}, 1, site.world_size);
   });
   launcher().read_mask(reinterpret_cast<std::int32_t*>(data), stream);

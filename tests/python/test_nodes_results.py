@@ -171,6 +171,8 @@ def test_more_ranks_than_one_node_can_have(make_cluster):
             chosen = [set(ids) for ids in traffic.ids.tolist()]
             in_rank = [[bool(ids & set(owned)) for owned in traffic.owned] for ids in chosen]
             assert ep.count_tokens(traffic.ids).in_rank.tolist() == in_rank
+            with pytest.raises(commd.InvalidArgumentError, match="has no mask"):
+                ep.read_mask(torch.ones(35, dtype=torch.int32))
         with client.all_reduce_buffer("tp", dtype="float32", join_token=tokens[1], **spec) as tp:
             counts = [other % 3 for other in range(35)]
             gathered = tp.all_gather(torch.full((rank % 3, 32), float(rank)), counts)

@@ -250,6 +250,7 @@ class COMMD_API MoeBuffer : public Buffer {
   void mask(const std::vector<int>& ranks);
 
   /// Writes 1 in an int32 vector for each rank that is no member when `stream` gets there, else 0.
+  /// Not for a buffer that NCCL relays.
   void read_mask(const Tensor& masked, void* stream = nullptr);
 
   /// Fills the tables in `stream`'s order. If a replica is on no member, it throws and fills none.
