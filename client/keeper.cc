@@ -2,6 +2,7 @@
 
 #include "kernels/core/fail.h"
 #include "kernels/core/fault_report.h"
+#include "kernels/core/sleep.h"
 #include "kernels/core/trace_range.h"
 #include "proto/ipc/fd_passing.h"
 
@@ -46,7 +47,7 @@ void Keeper::run(const std::stop_token& stop) {
         follow(*step);
       } else {
         settle();
-        if (attachment_.lease->ended() && !reattach(stop)) return;
+        if (attachment_.lease->ended() && !reattach(stop)) return retire(stop);
       }
       if (must_release_) must_release_ = !release_destroyed();
     } catch (const std::exception& error) {
@@ -59,6 +60,14 @@ void Keeper::run(const std::stop_token& stop) {
       pending_.reset();
       return refuse_calls();
     }
+  }
+}
+
+/// With no daemon left to tell it so, a rank that is out still gives its memory back.
+void Keeper::retire(const std::stop_token& stop) {
+  if (memory_.status().has_masked(memory_.group.rank)) follow_roster();
+  while (must_release_ && !release_destroyed()) {
+    if (!sleep_unless_stopped(stop, kRetryInterval)) return;
   }
 }
 

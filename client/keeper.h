@@ -38,6 +38,7 @@ class Keeper {
   };
 
   void run(const std::stop_token& stop);
+  void retire(const std::stop_token& stop);
   void follow(const v1::AttachResponse& step);
   void prepare(Pending& change, v1::AttachRequest::Prepared& answer);
   bool drain(Pending& change);

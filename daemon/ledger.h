@@ -30,7 +30,7 @@ class Ledger {
 
   /// Throws kOutOfMemory if `rank_bytes` more on each of `devices` would pass a limit.
   void require_room(uid_t uid, std::span<const int> of_ranks, std::int64_t rank_bytes) const;
-  /// `pinned` is for memory that has outlived its buffer.
+  /// `pinned` is for memory that a worker maps, and no buffer counts.
   Charge charge(uid_t uid, std::span<const int> devices, std::int64_t rank_bytes,
                 bool pinned = false);
 

@@ -66,7 +66,7 @@ struct Member {
   std::optional<v1::AttachRequest::Prepared> prepared;
   std::optional<v1::AttachRequest::Held> held;
   bool gone = false;
-  /// What the worker still maps of a buffer that was destroyed.
+  /// What the worker still maps of a buffer that was destroyed, or has gone on without it.
   Ledger::Charge pinned;
   uid_t pinned_uid = 0;
 };

@@ -50,7 +50,8 @@ void add(MetricFamily& family, Labels labels, const Latencies& latencies) {
 struct Families {
   MetricFamily used{"commd_device_used_bytes", "Memory of all buffers.", MetricType::Gauge};
   MetricFamily pinned{"commd_device_pinned_bytes",
-                      "Memory of destroyed buffers that workers still map.", MetricType::Gauge};
+                      "Memory of destroyed buffers or of former members that workers still map.",
+                      MetricType::Gauge};
   MetricFamily limit{"commd_device_limit_bytes", "limits.bytes_per_device.", MetricType::Gauge};
   MetricFamily user_used{"commd_user_used_bytes", "Memory of a uid's buffers.", MetricType::Gauge};
   MetricFamily user_limit{"commd_user_limit_bytes", "A uid's quota.", MetricType::Gauge};

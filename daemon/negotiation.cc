@@ -152,7 +152,8 @@ void Negotiation::bring_in_replacements(const std::shared_ptr<const Storage>& st
     const auto& member = session_->replacements.at(rank);
     if (includes(incoming_, rank) &&
         (!member || member->join.device().uuid() != next_.device_uuids(rank)))
-      fail(ErrorCode::kAborted, "the worker that was to be rank {} went away", rank);
+      fail(ErrorCode::kAborted, "the worker that was to be rank {} went away",
+           session_->first_rank() + rank);
   }
   for (const auto& member : session_->replacements) {
     if (!member || !includes(incoming_, member->rank())) continue;
@@ -164,8 +165,8 @@ void Negotiation::bring_in_replacements(const std::shared_ptr<const Storage>& st
   const RankSet silent = await(newcomers_, kNewcomerPatience,
                                [](const Member& member) { return member.mapped.has_value(); });
   if (silent != 0) {
-    fail(ErrorCode::kTimeout, "{} did not map the memory in {} s", name_ranks(silent),
-         kNewcomerPatience / 1s);
+    fail(ErrorCode::kTimeout, "{} did not map the memory in {} s",
+         name_ranks(silent, session_->first_rank()), kNewcomerPatience / 1s);
   }
   for (const auto& member : newcomers_) {
     throw_any_problem(*member, member->mapped.value_or(v1::AttachRequest::Mapped()).problem(),

@@ -73,14 +73,12 @@ bool Registry::destroy(Caller caller, const Key& key, bool force) {
   if (entry->has_group()) {
     session->abort(FaultKind::kDestroyed);
     remember({entry->dump(ending), entry->record.group_id()});
+    pin_masked(*entry, first_ranks(kMaxRanks));
     v1::AttachResponse step;
     step.mutable_destroyed();
     for (const auto& member : session->members()) {
       if (!member || !member->ready) continue;
-      const std::array device{entry->storage->devices().at(member->rank())};
-      member->pinned_uid = entry->record.owner_uid();
-      member->pinned =
-          ledger_.charge(member->pinned_uid, device, entry->storage->rank_bytes(), true);
+      pin(*member, entry->record.owner_uid(), entry->storage->rank_bytes());
       member->outbox.push(step);
     }
   } else if (entry->awaits_return()) {
@@ -184,6 +182,17 @@ void Registry::set_storage(Entry& entry, std::shared_ptr<Storage> storage) {
       storage ? ledger_.charge(entry.record.owner_uid(), storage->devices(), storage->rank_bytes())
               : nullptr;
   entry.storage = std::move(storage);
+  pin_masked(entry, entry.record.absent_ranks());
+}
+
+void Registry::pin(Member& member, uid_t owner, std::int64_t bytes) {
+  const std::array device{platform_.find_device(member.join.device().uuid())};
+  member.pinned_uid = owner;
+  member.pinned = ledger_.charge(owner, device, bytes, true);
+}
+
+std::int64_t Registry::lasting_bytes(const v1::Layout& layout) {
+  return layout.control_bytes() + size_bytes(layout.arena());
 }
 
 /// For a buffer with workers, who can tell the next daemon all but who owns it and for how long.

@@ -99,6 +99,9 @@ class Registry {
   void place_ranks(Entry& entry, const v1::CreateBufferRequest& request) const;
   void allocate(Entry& entry);
   void set_storage(Entry& entry, std::shared_ptr<Storage> storage);
+  void pin(Member& member, uid_t owner, std::int64_t bytes);
+  /// What a worker maps until it closes the buffer, whatever becomes of that.
+  static std::int64_t lasting_bytes(const v1::Layout& layout);
   void try_save(const Entry& entry) const;
   void remove(Entry& entry);
   void require_serving() const;
@@ -124,6 +127,7 @@ class Registry {
   void queue(Entry& entry, const std::shared_ptr<Member>& member);
   void require_replaceable(const Entry& entry, const Member& member) const;
   void follow_roster(Entry& entry);
+  void pin_masked(const Entry& entry, RankSet ranks);
 
   // registry_recover.cc: taking over from an earlier daemon.
   void restore();

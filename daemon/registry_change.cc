@@ -92,7 +92,7 @@ Outcome Registry::gather(Lock& lock, Entry& entry, const Request& request) {
   const std::shared_ptr<Session> session = entry.session;
   if (!session || session->membership.group_id() != participant.group_id() || rank < 0 ||
       rank >= session->world_size() || !includes(session->attached(), rank)) {
-    fail(ErrorCode::kUnavailable, "rank {} is not attached to this daemon", rank);
+    fail(ErrorCode::kUnavailable, "this rank is not attached to the daemon");
   }
   if (change.options.dry_run()) return carry_out(lock, entry, request);
   const ChangePlan plan = plan_change(entry, change, platform_.granularity());
@@ -116,7 +116,7 @@ Outcome Registry::gather(Lock& lock, Entry& entry, const Request& request) {
     if (!gathering->underway && request.cancelled()) {
       gathering->arrived &= ~only(rank);
       if (gathering->arrived == 0) session->gathering.reset();
-      fail(ErrorCode::kAborted, "rank {} gave up", rank);
+      fail(ErrorCode::kAborted, "rank {} gave up", session->first_rank() + rank);
     }
     if (!gathering->underway) advance(lock, entry, *session, request, *gathering);
     if (!gathering->outcome && !gathering->error) changed_.wait_for(lock, kCancelCheck);
@@ -223,13 +223,15 @@ Objections Registry::attempt(Lock& lock, Entry& entry, const Request& request,
     std::erase_if(objections,
                   [](const Objection& objection) { return objection.kind == Objection::kTraffic; });
   }
-  if (!objections.empty()) return objections;
+  if (!all_are(objections, Objection::kTraffic)) return objections;
 
+  // Before force fails any traffic for it.
   const std::int64_t rank_bytes = growth_bytes(entry, plan);
   const std::vector<int> devices = devices_of(plan.record);
   ledger_.require_room(entry.record.owner_uid(), devices, rank_bytes);
   ledger_.require_room(entry.record.owner_uid(), of_new_ranks(entry, devices),
                        total_bytes(memory_use(plan.layout)));
+  if (!objections.empty()) return objections;
   if (dry_run) {
     platform_.check_room(rank_bytes * entry.record.spec().world_size());
     return {};
@@ -313,7 +315,12 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
   const auto take = [&] { return negotiation.take(); };
   if (!(entry.span ? entry.span->hand_over(lanes, take)
                    : executor_.hand_over(entry.served.get(), served.get(), take))) {
-    // Other nodes may have made the change.
+    if (entry.span) {
+      const Error error(ErrorCode::kTimeout,
+                        "a worker gave up on a change that other nodes may have made; reset it");
+      entry.span->fail_buffer(error);
+      throw Error(error);
+    }
     if (relayed) session->abort(FaultKind::kReset);
     fail(ErrorCode::kTimeout, "a worker gave up waiting for the daemon, so nothing was changed");
   }

@@ -27,7 +27,7 @@ std::uint32_t common_layout_version(std::span<const Join> joins) {
   if (oldest.newest_layout_version() < newest.oldest_layout_version()) {
     fail(ErrorCode::kMismatch,
          "ranks {} and {} have no layout version in common; upgrade the client of rank {}",
-         oldest.rank(), newest.rank(), oldest.rank());
+         number_of(oldest), number_of(newest), number_of(oldest));
   }
   return std::min(oldest.newest_layout_version(), kNewestLayoutVersion);
 }
@@ -120,9 +120,15 @@ void Registry::admit(const std::shared_ptr<Member>& member) {
   const v1::BufferSpec& wanted = member->join.spec();
   EntryPtr entry = find(member->key);
   // A buffer in its grace time gives way to any other.
-  if (entry && !entry->session && !entry->record.persistent() &&
-      find_difference(entry->record, wanted)) {
-    remove(*std::exchange(entry, nullptr));
+  if (entry && !entry->session && !entry->record.persistent()) {
+    v1::Record& record = entry->record;
+    if (find_difference(record, wanted) || !has_same_options(record.first_spec(), wanted)) {
+      remove(*std::exchange(entry, nullptr));
+    } else {
+      // What was chosen for the last group is chosen anew.
+      record.mutable_spec()->set_launch(wanted.launch());
+      record.mutable_spec()->set_no_peer_access(wanted.no_peer_access());
+    }
   }
   if (!entry) entry = entries_[member->key] = draft(member->key, member->caller.uid, wanted);
   if (auto difference = find_difference(entry->record, wanted)) throw Error(*difference);
@@ -281,12 +287,7 @@ void Registry::await_ready(const std::shared_ptr<Member>& member,
 void Registry::receive(Member& member, const v1::AttachRequest& answer) {
   const Lock lock(mutex_);
   if (answer.has_released() && member.pinned) {
-    const v1::Membership& group = member.session->membership;
-    const std::array device{platform_.find_device(member.join.device().uuid())};
-    member.pinned =
-        ledger_.charge(member.pinned_uid, device,
-                       group.layout().control_bytes() + size_bytes(group.layout().arena()), true);
-    return;
+    return pin(member, member.pinned_uid, lasting_bytes(member.session->membership.layout()));
   }
   if (member.unanswered == 0 ||
       !(answer.has_prepared() || answer.has_held() || answer.has_finished())) {
@@ -339,6 +340,7 @@ void Registry::end_session(Entry& entry, const Error& verdict, const std::string
   for (const auto& member : entry.session->members()) {
     if (member) fabric_.withdraw_token(member->join.join_token(), member->caller.uid);
   }
+  pin_masked(entry, first_ranks(kMaxRanks));
   std::exchange(entry.session, nullptr)->end(verdict);
   entry.stop_serving();
   changed_.notify_all();

@@ -48,7 +48,9 @@ void Registry::await_place(Lock& lock, const std::shared_ptr<Member>& member) {
            "after {:g} s it is still held by {} of an earlier group; this worker cannot replace "
            "one, since {}",
            member->timeout_s(),
-           session ? name_ranks(session->attached() | session->absent()) : "workers", *obstacle);
+           session ? name_ranks(session->attached() | session->absent(), session->first_rank())
+                   : "workers",
+           *obstacle);
     }
     changed_.wait_for(lock, kCancelCheck);
   }
@@ -88,7 +90,7 @@ void Registry::queue(Entry& entry, const std::shared_ptr<Member>& member) {
   entry.session->replacements.at(member->rank()) = member;
   spdlog::info("{}: {} waits to {} rank {}", member->key.label(), member->caller.label(),
                includes(entry.session->enrolled(), member->rank()) ? "replace" : "join as",
-               member->rank());
+               number_of(member->join));
   publish(entry);
   changed_.notify_all();
 }
@@ -159,19 +161,20 @@ void Registry::follow_roster(Entry& entry) {
   const RankSet gone = session.follow_roster();
   if (gone == 0) return;
   executor_.wake();
-  const v1::Layout& layout = session.membership.layout();
-  for (int rank = 0; rank < session.world_size(); ++rank) {
-    const std::shared_ptr<Member>& member = session.masked(rank);
-    if (!includes(gone, rank) || !member) continue;
-    const std::array device{platform_.find_device(member->join.device().uuid())};
-    member->pinned_uid = entry.record.owner_uid();
-    member->pinned = ledger_.charge(member->pinned_uid, device,
-                                    layout.control_bytes() + size_bytes(layout.arena()), true);
-  }
+  pin_masked(entry, entry.record.absent_ranks());
   spdlog::warn("{}: goes on without {}; its members, version {}, are {}", entry.key.label(),
                name_ranks(gone), session.page().status.roster().version(),
                name_ranks(session.enrolled()));
   changed_.notify_all();
+}
+
+/// For when the buffer's own charge no longer covers `ranks`.
+void Registry::pin_masked(const Entry& entry, RankSet ranks) {
+  for (int rank = 0; entry.session && rank < entry.session->world_size(); ++rank) {
+    const std::shared_ptr<Member>& member = entry.session->masked(rank);
+    if (includes(ranks, rank) && member && !member->pinned)
+      pin(*member, entry.record.owner_uid(), lasting_bytes(entry.session->membership.layout()));
+  }
 }
 
 }  // namespace commd::daemon

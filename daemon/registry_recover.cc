@@ -117,7 +117,7 @@ Registry::EntryPtr Registry::find_adoptable(const Member& member) const {
                       session->membership.spec().has_moe() == group.spec().has_moe() &&
                       session->world_size() == group.spec().world_size();
     if (!same || !includes(session->absent(), member.rank())) {
-      fail(ErrorCode::kAborted, "its group has gone on without rank {}", member.rank());
+      fail(ErrorCode::kAborted, "its group has gone on without rank {}", number_of(member.join));
     }
   }
   return entry;
@@ -139,7 +139,7 @@ void Registry::adopt(const std::shared_ptr<Member>& member) {
   if (fds.size() != kFirstChunkFd + count_chunks(layout, handed_back(*member)) ||
       (!first && !is_same_file(fds[kPageFd], entry->storage->page()->fd))) {
     fail(ErrorCode::kInvalidArgument, "rank {} did not hand back its group's memory",
-         member->rank());
+         number_of(member->join));
   }
 
   if (!entry) entry = draft(member->key, member->caller.uid, group.spec());

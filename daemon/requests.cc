@@ -190,4 +190,10 @@ std::optional<Error> find_difference(const v1::Record& record, const v1::BufferS
   return as_it_began ? std::nullopt : find_difference(record.spec(), wanted);
 }
 
+bool has_same_options(const v1::BufferSpec& one, const v1::BufferSpec& other) {
+  return one.launch() == other.launch() && one.no_peer_access() == other.no_peer_access() &&
+         shape_of(one).one_shot_max_bytes == shape_of(other).one_shot_max_bytes &&
+         std::ranges::is_permutation(one.allowed_uids(), other.allowed_uids());
+}
+
 }  // namespace commd::daemon

@@ -52,6 +52,7 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
   void meet(const std::string& topic, Clock::time_point deadline);
   /// Between two operations, asks `decide`; if it agrees, the next has `lanes`.
   bool hand_over(std::shared_ptr<const Lanes> lanes, const std::function<bool()>& decide);
+  void fail_buffer(const Error& error);
 
  private:
   struct Ballot {
@@ -92,7 +93,6 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
   void outlive(int node);
   void require_sound();
   void pass_on_findings();
-  void fail_buffer(const Error& error);
   void write_note(const std::string& text);
 
   [[nodiscard]] const Lanes& lanes() const override { return *in_use_; }

@@ -53,5 +53,5 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Workers still hold {{ $value | humanize1024 }}B of destroyed buffers
-          action: Stop the workers on {{ $labels.device }} whose buffer was destroyed.
+          summary: Workers still hold {{ $value | humanize1024 }}B that no buffer uses
+          action: Stop the workers on {{ $labels.device }} that were masked or whose buffer was destroyed.

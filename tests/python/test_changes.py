@@ -146,6 +146,16 @@ def test_traffic_is_not_interrupted_without_force(host, launch, change):
     assert host.json(*change, "tp")["report"]["needed"]
 
 
+def test_force_fails_no_traffic_for_a_change_that_is_past_the_limit(host, launch):
+    host.restart(config='[limits]\nbytes_per_uid = "256MiB"')
+    group = join_all(host, 2, launch=launch, **LARGE)
+    with traffic(group, [(4, 16)]) as runs:
+        wait_until(lambda: host.describe()["ranks"][0]["operation"] != "0")
+        refused = host.ctl("resize", "tp", "--dtype=fp16", "--arena-bytes=1GiB", "--force")
+        assert "its limit is 256.0 MiB" in refused.stderr
+    assert all(run.result() for run in runs)
+
+
 def test_a_forced_suspend_fails_the_call_that_it_cuts_off(host, launch):
     group = join_all(host, 2, launch=launch)
     waiting = in_background(group[0].all_reduce, np.ones((1, 16), np.float32))

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from daemon import wait_until
+from daemon import shared_bytes, wait_until
 from elastic_steps import spec
 from scripted import together
 
@@ -103,6 +103,41 @@ def test_ranks_join_leave_and_die_under_the_others_graphs(plain_node, spawn, lau
     assert group.all("tp.close()") == [None] * 2
     masked.do("tp.close()")
     wait_until(lambda: int(node.json("devices")["uses"][0]["used_bytes"]) == 0)
+
+
+def test_a_masked_ranks_memory_is_counted_once(host, spawn):
+    def use():
+        (device,) = host.json("devices")["uses"]
+        return int(device["used_bytes"]), int(device["pinned_bytes"])
+
+    for then in (["resize", "tp", "--max-tokens", 4096], ["destroy", "tp", "--force"], None):
+        group = Group(host, spawn, [0, 1], arena_bytes=1 << 20)
+        before = use()
+        assert host.ctl("mask", "tp", 1).returncode == 0
+        assert use() == before
+        if then is None:
+            group[0].do("tp.close()")
+        else:
+            assert host.ctl(*then).returncode == 0
+        # Once the buffer has let go of it, what the worker still maps is pinned.
+        keepers = 2 if then and then[0] == "destroy" else 1
+        wait_until(lambda keepers=keepers: use()[1] == keepers * ((1 << 20) + (64 << 10)))
+        group.all("tp.close()")
+        wait_until(lambda: use() == (0, 0))
+
+
+def test_a_rank_that_is_masked_between_daemons_gives_its_slots_back(host, spawn):
+    group = Group(host, spawn, [0, 1], launch="inline", mask_lost=True)
+    absentee = group.pop(1)
+    before = shared_bytes(absentee.process.pid)
+    host.stop()
+    group.all("tp.set_timeout(0.5)")
+    group.all("steps.run_until_without(1)")
+    absentee.process.send_signal(signal.SIGSTOP)
+    host.start()
+    wait_until(lambda: host.state() == "ready")
+    absentee.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: shared_bytes(absentee.process.pid) < before / 2)
 
 
 def test_a_newcomer_that_dies_leaves_the_group_serving(host, spawn, launch):

@@ -161,6 +161,21 @@ def test_a_buffer_outlives_its_lost_workers_for_the_grace_time(host, spawn_group
     assert host.json("devices")["uses"][0]["used_bytes"] == "0"
 
 
+def test_the_next_group_inherits_no_option_in_the_grace_time(host, spawn_group):
+    def spec_after(first, second):
+        for options in (first, second):
+            (worker,) = spawn_group(1, **options)
+            buffer = host.describe()
+            worker.kill()
+            wait_until(lambda: host.state() == "idle")
+        host.ctl("destroy", "tp")
+        return buffer["spec"] | {"launch": buffer["launch"]}
+
+    host.restart(config="grace_seconds = 60")
+    for options in ({"allowed_uids": [1002]}, {"one_shot_max_bytes": 64}, {"launch": "inline"}):
+        assert spec_after(options, {}) == spec_after({}, {}), options
+
+
 def test_a_forked_child_keeps_no_descriptor_of_the_buffer(host, spawn_group):
     (worker,) = spawn_group(1, launch="daemon")
     count = "os.popen(f'ls -l /proc/{os.getpid()}/fd').read().count('memfd:commd')"

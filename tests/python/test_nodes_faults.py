@@ -71,6 +71,15 @@ def test_a_dead_daemon_is_named_and_a_reset_rejoins(make_cluster, kind, nodes, v
     assert_nothing_is_left(cluster)
 
 
+def test_a_worker_that_must_wait_is_told_the_ranks_that_hold_its_node(make_cluster):
+    cluster = make_cluster("host", 2)
+    workers = start(cluster)
+    workers[3].kill()
+    late = cluster.spawn(1).begin_join(3, 4, nodes=2, join_timeout=0.3)
+    assert "still held by rank 2 of an earlier group" in late.result()
+    assert "waits to replace rank 3" in cluster.nodes[1].log()
+
+
 def test_a_silent_node_is_named(make_cluster, kind):
     cluster = make_cluster(kind, 3, "node_timeout_seconds = 3")
     workers = start(cluster, each=1)

@@ -76,5 +76,5 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, device: b}
             exp_annotations:
-              summary: Workers still hold 2kiB of destroyed buffers
-              action: Stop the workers on b whose buffer was destroyed.
+              summary: Workers still hold 2kiB that no buffer uses
+              action: Stop the workers on b that were masked or whose buffer was destroyed.
