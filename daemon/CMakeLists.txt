@@ -34,6 +34,7 @@ add_library(commd_daemon STATIC
   registry_recover.cc
   registry_relay.cc
   registry_report.cc
+  registry_upkeep.cc
   requests.cc
   served_buffer.cc
   service.cc

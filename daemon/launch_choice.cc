@@ -1,7 +1,6 @@
 #include "daemon/launch_choice.h"
 
 #include <algorithm>
-#include <tuple>
 
 #include "kernels/core/fail.h"
 #include "proto/ipc/platform.h"

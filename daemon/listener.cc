@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "daemon/caller.h"
+#include "daemon/polling.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 #include "proto/ipc/fd_passing.h"
@@ -20,8 +21,6 @@
 
 namespace commd::daemon {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 /// A connection to the descriptor socket.
 struct Visitor {

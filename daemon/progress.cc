@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
+#include "daemon/polling.h"
 #include "kernels/core/fault_report.h"
 
 namespace commd::daemon {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 /// Oldest first. A worker can write anything here.
 std::vector<Trail::Entry> read_trail(const Trail& trail) {

@@ -11,6 +11,7 @@
 #include "daemon/change.h"
 #include "daemon/executor.h"
 #include "daemon/feed.h"
+#include "daemon/launch_choice.h"
 #include "daemon/records.h"
 #include "daemon/span/fabric.h"
 
@@ -134,7 +135,10 @@ class Registry {
   void offer_handback(Member& member);
   [[nodiscard]] EntryPtr find_adoptable(const Member& member) const;
   void adopt(const std::shared_ptr<Member>& member);
-  void follow_recovery(Entry& entry, bool lost);
+
+  // registry_upkeep.cc
+  void follow_group(Entry& entry, bool lost);
+  void serve(Entry& entry, const GpuShare& share);
 
   // registry_change.cc
   Outcome gather(Lock& lock, Entry& entry, const Request& request);

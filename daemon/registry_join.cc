@@ -1,9 +1,8 @@
 // How workers join and leave the registry's buffers. Joining is all or nothing.
 #include <spdlog/spdlog.h>
 
-#include <random>
-
 #include "daemon/negotiation.h"
+#include "daemon/random_id.h"
 #include "daemon/registry.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/fault_report.h"
@@ -34,8 +33,7 @@ std::uint32_t common_layout_version(std::span<const Join> joins) {
 
 v1::Membership first_membership(const Entry& entry, const LaunchChoice& choice) {
   v1::Membership membership;
-  std::random_device random;
-  membership.set_group_id(std::uniform_int_distribution<std::uint64_t>(1)(random));
+  membership.set_group_id(random_id());
   membership.set_generation(1);
   std::vector<Join> joins;
   for (const auto& member : entry.session->members()) {
@@ -186,8 +184,7 @@ void Registry::start_group(Entry& entry) {
   if (is_relayed(record.spec())) {
     lanes = fabric_.load(entry.storage, membership, choice.share);
   } else if (choice.launch == v1::LAUNCH_DAEMON && !record.suspended()) {
-    entry.served = executor_.load(entry.storage, entry.key.label(), choice.share, shape_of(asked));
-    executor_.hand_over(nullptr, entry.served.get(), [] { return true; });
+    serve(entry, choice.share);
   }
 
   session.start(std::move(membership), entry.storage->page());
@@ -327,7 +324,7 @@ void Registry::depart(Member& member, bool cleanly) {
     return end_session(*entry, member.key.blame({ErrorCode::kAborted, message}), message, false);
   }
   session.depart(member.rank(), cleanly);
-  follow_recovery(*entry, !cleanly);
+  follow_group(*entry, !cleanly);
 }
 
 void Registry::end_session(Entry& entry, const Error& verdict, const std::string& ending,

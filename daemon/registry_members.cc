@@ -150,7 +150,7 @@ v1::Buffer Registry::mask(Caller caller, const Key& key, RankSet ranks) {
     throw key.blame(error);
   }
   spdlog::info("{}: {} asked to mask {}", key.label(), caller.label(), name_ranks(ranks));
-  follow_recovery(*entry, true);
+  follow_group(*entry, true);
   return entry->describe();
 }
 

@@ -7,7 +7,7 @@
 namespace commd::daemon {
 
 /// A backend's streams, which all buffers share. Tasks for one lane of one device run in order.
-/// Its caller makes one call at a time.
+/// Its caller makes one call at a time, but for check_health(), which may run beside submit().
 class Runner {
  public:
   virtual ~Runner() = default;

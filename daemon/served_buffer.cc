@@ -21,9 +21,8 @@ ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
       label_(std::move(label)),
       moe_(shape.moe),
       elastic_(shape.elastic),
-      linger_(platform.backend() == v1::BACKEND_CUDA && !moe_ && !elastic_
-                  ? linger
-                  : std::chrono::nanoseconds()),
+      linger_(platform.backend() == v1::BACKEND_CUDA && !moe_ ? linger
+                                                              : std::chrono::nanoseconds()),
       own_page_fd_(host_platform().allocate(0, SharedPage::kBytes)) {
   const std::vector<int>& devices = storage_->devices();
   const auto world_size = static_cast<int>(devices.size());

@@ -3,7 +3,6 @@
 #include <spdlog/spdlog.h>
 
 #include <charconv>
-#include <thread>
 
 #include "daemon/sizing.h"
 #include "kernels/core/fail.h"

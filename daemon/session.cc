@@ -103,8 +103,8 @@ void Session::look_for_absent() {
   }
 }
 
-void Session::abort(FaultKind kind, RankSet culprits) const {
-  if (has_started()) page().status.report(Reporter::kDaemon, {kind, culprits});
+void Session::abort(FaultKind kind) const {
+  if (has_started()) page().status.report(Reporter::kDaemon, {kind});
 }
 
 void Session::clear_page(RankSet replaced) {

@@ -1,10 +1,8 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <vector>
 
-#include "daemon/launch_choice.h"
 #include "daemon/member.h"
 #include "daemon/progress.h"
 
@@ -35,7 +33,7 @@ class Session {
   /// For a worker that was waiting to be let in, or had been masked.
   void forget(const Member& member);
   /// Fails running and future operations.
-  void abort(FaultKind kind, RankSet culprits = 0) const;
+  void abort(FaultKind kind) const;
   /// Readies the page for a new generation, in which `replaced` have new workers. Its members are
   /// those that have memory.
   void clear_page(RankSet replaced);

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "daemon/polling.h"
 #include "proto/ipc/unique_fd.h"
 
 namespace commd::daemon {
@@ -36,8 +37,6 @@ class Tokens {
   std::unique_ptr<Claim> redeem(const std::string& token, uid_t uid);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   struct Issued {
     std::unique_ptr<Claim> claim;
     Clock::time_point expires;

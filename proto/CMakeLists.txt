@@ -28,6 +28,7 @@ add_library(commd_proto STATIC
   ipc/platform.cc
   ipc/presence.cc
   ipc/segments.cc
+  ipc/shared_page.cc
   ipc/sockets.cc)
 target_include_directories(commd_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(commd_proto PUBLIC commd_kernels PkgConfig::GRPC ${CMAKE_DL_LIBS})

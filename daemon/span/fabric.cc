@@ -1,7 +1,6 @@
 #include "daemon/span/fabric.h"
 
-#include <random>
-
+#include "daemon/random_id.h"
 #include "kernels/core/fail.h"
 #include "proto/relay.h"
 
@@ -10,11 +9,6 @@ namespace {
 
 constexpr std::chrono::minutes kTokenLife{10};
 constexpr int kMaxUnusedTokens = 16;
-
-std::uint64_t random_id() {
-  std::random_device random;
-  return std::uniform_int_distribution<std::uint64_t>(1)(random);
-}
 
 /// It starts with the version of what daemons say to each other.
 std::string terms_of(const v1::Membership& group) {

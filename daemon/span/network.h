@@ -5,6 +5,7 @@
 #include <span>
 
 #include "daemon/span/ends.h"
+#include "daemon/span/ports.h"
 #include "daemon/span/replays.h"
 #include "daemon/span/witness.h"
 

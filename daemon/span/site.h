@@ -1,13 +1,11 @@
 #pragma once
 
 #include <chrono>
-#include <memory>
 #include <thread>
 #include <vector>
 
 #include "daemon/executor.h"
 #include "daemon/span/join_token.h"
-#include "daemon/span/ports.h"
 #include "kernels/relay/moe_room.h"
 #include "proto/ipc/platform.h"
 

@@ -4,7 +4,6 @@
 #include <dlfcn.h>
 
 #include <atomic>
-#include <mutex>
 #include <vector>
 
 #include "kernels/core/cuda_launch.h"

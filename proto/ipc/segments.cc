@@ -4,8 +4,6 @@
 #include <cstddef>
 #include <cstring>
 
-#include "kernels/core/host_round.h"
-
 namespace commd {
 
 void initialise_slot_chunk(Platform& platform, int device, std::byte* chunk, std::int64_t offset,
@@ -25,13 +23,6 @@ void initialise_slot_chunk(Platform& platform, int device, std::byte* chunk, std
 void wipe_chunk(Platform& platform, int device, std::byte* chunk, std::int64_t bytes) {
   // The kernel zeroes host pages. CUDA makes no such promise.
   if (platform.backend() != v1::BACKEND_HOST) platform.fill(device, chunk, 0, bytes);
-}
-
-bool may_await_daemon(SharedPage& page, const Waiter& waiter, std::uint64_t waited_ns) {
-  return host::may_keep_waiting(page.status, Reporter::client(waiter.rank), waiter, waited_ns,
-                                [&](int peer, Signature& other) {
-                                  return page.mailboxes[peer].has_reached(waiter.operation, other);
-                                });
 }
 
 }  // namespace commd
