@@ -86,6 +86,12 @@ void bind(nb::module_& module) {
   // Buffers that a script still holds at exit are closed, not leaked.
   nb::set_leak_warnings(false);
   module.attr("version") = COMMD_VERSION;
+  module.attr("max_ranks") = kMaxRanks;
+  module.attr("max_hidden") = kMaxHidden;
+  module.attr("max_rank_tokens") = kMaxRankTokens;
+  module.attr("max_top_k") = kMaxTopK;
+  module.attr("max_moe_tokens") = kMaxMoeTokens;
+  module.attr("max_choices") = kMaxChoices;
   module.def("read_directly", &Array::read_directly);
 
   const auto maybe = nb::arg().none();

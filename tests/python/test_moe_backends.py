@@ -237,6 +237,7 @@ def test_sizes():
         (("deepep_low_latency", 8200), "above"),
         (("nixl_ep", 8200), "above"),
         (("pplx", 1), "not one of"),
+        (("deepep_v2", 1, "flaot32"), "dtype 'flaot32' is not one of"),
     ]:
         with pytest.raises(commd.InvalidArgumentError, match=message):
             round_up_hidden(*arguments)

@@ -27,10 +27,10 @@ Quantisation = Literal[
 NormQuantisation = Literal["fp8_static", "fp8_token", "fp8_group", "nvfp4"]
 ScaleLayout = Literal["linear", "128x4", "8x4", "packed"]
 
-ALGORITHMS: tuple[Algorithm, ...] = ("auto", "one_shot", "two_shot")
-BACKENDS: tuple[Backend, ...] = ("host", "cuda")
-LAUNCHES: tuple[Launch, ...] = ("auto", "daemon", "inline")
-ON_FAULT: tuple[OnFault, ...] = ("raise", "exit")
+ALGORITHMS: tuple[Algorithm, ...] = get_args(Algorithm)
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
+LAUNCHES: tuple[Launch, ...] = get_args(Launch)
+ON_FAULT: tuple[OnFault, ...] = get_args(OnFault)
 ROLES: tuple[Role, ...] = get_args(Role)
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 QUANTISATIONS: tuple[Quantisation, ...] = get_args(Quantisation)

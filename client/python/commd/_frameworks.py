@@ -21,6 +21,12 @@ _ITEM_BYTES = {
 }
 
 
+def item_bytes(dtype: object) -> int:
+    name = dtype_name(dtype)
+    choice("dtype", name, tuple(_ITEM_BYTES))
+    return _ITEM_BYTES[name]
+
+
 class Framework(ABC):
     is_read_directly = False
     """Whether the extension takes its tensors as they are, with no need of `export`."""
@@ -87,10 +93,8 @@ class Framework(ABC):
         name = dtype_name(dtype)
         if name in ALL_DTYPES:
             return self.adopt(make(ALL_DTYPES.index(name)))
-        choice("dtype", name, tuple(_ITEM_BYTES))
-        carrier = next(
-            known for known in reversed(ALL_DTYPES) if _ITEM_BYTES[known] == _ITEM_BYTES[name]
-        )
+        width = item_bytes(name)
+        carrier = next(known for known in reversed(ALL_DTYPES) if _ITEM_BYTES[known] == width)
         return self.adopt(make(ALL_DTYPES.index(carrier))).view(dtype)
 
 

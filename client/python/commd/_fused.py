@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 from commd import _arguments, _frameworks, _native
 from commd._arguments import choice, real
 from commd._frameworks import export, export_optional
+from commd._native import max_rank_tokens
 from commd.errors import InvalidArgumentError
 from commd.stages import ExpertRows, Norm, Quantise, Quantised
 
 Stage = TypeVar("Stage")
 
-_MAX_RANK_TOKENS = 1 << 23
 _DEFAULT_LAYOUTS = {"fp8_group": "packed", "nvfp4": "128x4"}
 
 
@@ -100,9 +100,9 @@ def token_counts(counts: object, world_size: int) -> list[int]:
     if counts is None:
         return []
     numbers = _arguments.integers("counts", counts)
-    if len(numbers) != world_size or not all(0 <= number <= _MAX_RANK_TOKENS for number in numbers):
+    if len(numbers) != world_size or not all(0 <= number <= max_rank_tokens for number in numbers):
         raise InvalidArgumentError(
-            f"counts {numbers} must be {world_size} numbers from 0 to {_MAX_RANK_TOKENS}, "
+            f"counts {numbers} must be {world_size} numbers from 0 to {max_rank_tokens}, "
             "one for each rank"
         )
     return numbers

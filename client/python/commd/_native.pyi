@@ -3,6 +3,12 @@ from typing import Any
 
 version: str
 count_words: int
+max_ranks: int
+max_hidden: int
+max_rank_tokens: int
+max_top_k: int
+max_moe_tokens: int
+max_choices: int
 
 def read_directly(kind: type, /) -> bool: ...
 

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from commd._groups import Members
+from commd._native import max_ranks
 from commd.client import Client, connect
 from commd.errors import Error, UnavailableError
-
-_MAX_RANKS = 16
 
 
 class Peers:
@@ -29,8 +28,8 @@ class Peers:
         """Why no one daemon could serve the group."""
         if len(set(nodes)) > 1:
             self.too_wide = "the group spans nodes"
-        elif self.world_size > _MAX_RANKS:
-            self.too_wide = f"the group has more than {_MAX_RANKS} ranks"
+        elif self.world_size > max_ranks:
+            self.too_wide = f"the group has more than {max_ranks} ranks"
         else:
             self._connect()
 

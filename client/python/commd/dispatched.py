@@ -175,3 +175,10 @@ class Dispatched:
     def plan(self) -> Plan | None:
         """That of a balanced dispatch, which says whose the rows are."""
         return self.handle._plan
+
+    def _zero_unused(self, *tensors: Any) -> None:
+        """Needs `sources`."""
+        unused = (self.sources < 0)[..., None]
+        for tensor in tensors:
+            if tensor is not None and tensor.shape[0] > 0:
+                tensor.view(_frameworks.of("x", tensor).dtype("uint8")).masked_fill_(unused, 0)

@@ -88,8 +88,8 @@ def _route(
     tables: tuple[Any, Any, Any],
 ) -> tuple[Any, ...]:
     library = _frameworks.of("logits", logits)
-    if not 1 <= integer("top_k", top_k) <= 32:
-        raise InvalidArgumentError(f"top_k {top_k} is outside 1 to 32")
+    if not 1 <= integer("top_k", top_k) <= _native.max_top_k:
+        raise InvalidArgumentError(f"top_k {top_k} is outside 1 to {_native.max_top_k}")
     has_tables = any(table is not None for table in tables)
     if has_tables and (tables[0] is None or tables[1] is None):
         raise InvalidArgumentError("replicas and replica_counts go together, and loads needs both")

@@ -7,13 +7,13 @@ import weakref
 from typing import Any
 
 from commd import _frameworks
+from commd._native import max_hidden
 from commd._peers import Peers
 from commd.all_reduce import AllReduceBuffer
 from commd.compat import _custom_ops
 from commd.compat._takeover import drop_in_options, log
 from commd.errors import AbortedError, InvalidArgumentError
 
-_MAX_HIDDEN = 32768
 _ROW_VALUES = 8192
 
 _keys = itertools.count(1)
@@ -103,7 +103,7 @@ def all_reduce(key: int, x: Any, out: Any) -> None:
         _frameworks.of("out", out)
         shape = x.shape
         plain = x.is_contiguous() and out.is_contiguous() and out.shape == shape
-        if not (plain and len(shape) > 1 and 256 <= shape[-1] <= _MAX_HIDDEN):
+        if not (plain and len(shape) > 1 and 256 <= shape[-1] <= max_hidden):
             width = row_values(math.prod(shape))
             x = as_rows("inp", _in_memory_order("inp", x), width)
             out = as_rows("out", _in_memory_order("out", out), width)

@@ -3,12 +3,10 @@
 import math
 from typing import Any
 
-from commd import _frameworks
-from commd._groups import members_of
-from commd._peers import Peers
 from commd.compat._fusion import fuse, fuse_experts, split_factor
-from commd.compat._reducer import Reducer, buffer_of
+from commd.compat._reducer import Reducer
 from commd.compat._takeover import FLASHINFER, fallback_for, owner_of_foreign
+from commd.compat._workspaces import join, make_table, refuse
 from commd.errors import InvalidArgumentError
 
 
@@ -16,28 +14,6 @@ class _Handles(list[list[int]]):
     """In place of the peers' addresses, which no caller may use."""
 
     reducer: Reducer
-
-
-def join(group: Any, comm_backend: Any, rank: int | None, world_size: int | None) -> Peers:
-    peers = Peers(members_of(comm_backend if group is None else group))
-    for wrong in peers.gather(
-        None
-        if rank in (None, peers.rank) and world_size in (None, peers.world_size)
-        else f"rank {peers.rank} of a group of {peers.world_size} "
-        f"gave its rank as {rank} and the size as {world_size}"
-    ):
-        if wrong:
-            raise InvalidArgumentError(wrong)
-    return peers
-
-
-def make_table(peers: Peers, reducer: Reducer) -> Any:
-    """What callers pass as `workspace_ptrs`."""
-    zeros = [0] * (3 * peers.world_size + 1)
-    table = _frameworks.named(peers.framework).tensor(zeros, "int64", reducer.buffer.device)
-    table.commd_reducer, table.commd_key = reducer, reducer.key
-    table.commd_rank, table.commd_world_size = peers.rank, peers.world_size
-    return table
 
 
 def trtllm_create_ipc_workspace_for_all_reduce_fusion(
@@ -197,10 +173,6 @@ def trtllm_moe_finalize_allreduce_fusion(
         *(None, None, None),
         *(None, residual_out, norm_out, quant_out, scale_out),
     )
-
-
-def refuse(key: int, like: Any, problem: str) -> None:
-    buffer_of(key)._reject(like, InvalidArgumentError(problem))
 
 
 def _pass_on(name: str, arguments: dict[str, Any]) -> None:

@@ -4,11 +4,12 @@ from typing import Any
 
 from commd import _frameworks
 from commd._arguments import choice
+from commd._native import max_hidden
 from commd._peers import Peers
 from commd.compat._fusion import AllReduceFusionPattern, fuse, fuse_experts, split_factor
 from commd.compat._reducer import Reducer
 from commd.compat._takeover import FLASHINFER, fallback_for, owner_of_foreign
-from commd.compat._trtllm import join, make_table, refuse
+from commd.compat._workspaces import join, make_table, refuse
 from commd.errors import InvalidArgumentError
 
 
@@ -26,7 +27,7 @@ class Workspace:
     def is_buffer_size_sufficient(
         self, tp_size: int, num_tokens: int, hidden_dim: int, dtype: Any, use_oneshot: Any = None
     ) -> bool:
-        return tp_size == self.world_size and hidden_dim <= 32768
+        return tp_size == self.world_size and hidden_dim <= max_hidden
 
     def checkpoint_prepare(self) -> None:
         self._reducer.buffer.suspend()

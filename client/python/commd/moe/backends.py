@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from commd._arguments import Layout, Quantisation, choice, dtype_name, integers
+from commd._frameworks import item_bytes
 from commd.errors import InvalidArgumentError
 from commd.moe.configs import QuantConfig
 
@@ -67,7 +68,7 @@ def round_up_hidden(backend: str, hidden: int, dtype: object = "bfloat16") -> in
                 f"hidden {hidden} is above {name}'s {_LOW_LATENCY_SIZES[-1]}"
             )
         return min(size for size in _LOW_LATENCY_SIZES if size >= hidden)
-    step = 512 // _item_bytes(dtype) if name.startswith("deepep") else 1
+    step = 512 // item_bytes(dtype) if name.startswith("deepep") else 1
     return -(-hidden // step) * step
 
 
@@ -113,14 +114,10 @@ def bytes_per_token(
     """Of the payload, and of its scales."""
     sent = wire_format(backend, quant)
     if quant is None or sent == "none":
-        return hidden * _item_bytes((quant and quant.input_dtype) or dtype), 0
+        return hidden * item_bytes((quant and quant.input_dtype) or dtype), 0
     if sent == "nvfp4":
         return -(-hidden // 2), -(-hidden // 16)
     if sent == "mxfp8":
         step = max(quant.mx_alignment, 32)
         return hidden, -(-hidden // step) * step // 32
     return hidden, 4 * -(-hidden // 128) if sent == "fp8_block" else 4
-
-
-def _item_bytes(dtype: object) -> int:
-    return 4 if dtype_name(dtype) == "float32" else 2

@@ -88,7 +88,7 @@ class PrepareFinalize:
             return library.tensor(values, dtype, self.buffer.device)
 
         places = round_robin_placement(experts, ranks) if round_robin else list(range(experts))
-        by_place = sorted(range(experts), key=places.__getitem__)
+        by_place = _inverse(places)
         self.local_experts = [by_place[at] for at in experts_by_rank(experts, ranks)[members.rank]]
         spare = [_NO_EXPERT] * (self.buffer.num_experts - experts if kind.elastic else 0)
         self.global_to_physical = table(places + spare) if round_robin else None
@@ -187,8 +187,7 @@ class PrepareFinalize:
             sources=zero_fills,
         )
         if zero_fills:
-            unused = (got.sources < 0)[..., None]
-            got.x.view(self._library.dtype("uint8")).masked_fill_(unused, 0)
+            got._zero_unused(got.x)
         if carries:
             got.topk_idx, got.topk_weights, *got.extras = got.extras
         elif self.layout == "flat":
@@ -244,7 +243,7 @@ class PrepareFinalize:
         if self.buffer.rank >= ranks:
             return
         places = round_robin_placement(len(local) * ranks, ranks)
-        by_place = sorted(range(len(places)), key=places.__getitem__)
+        by_place = _inverse(places)
         self.local_experts = [by_place[at] for at in local]
         spare = [_NO_EXPERT] * (self.buffer.num_experts - len(places))
         tables: list[tuple[Any, list[int]]] = [
@@ -302,6 +301,10 @@ class PrepareFinalize:
             padded[..., : scales.shape[-1]] = scales
             scales = padded
         return scales.view(self._library.dtype("int32")) if packs else scales
+
+
+def _inverse(places: list[int]) -> list[int]:
+    return sorted(range(len(places)), key=places.__getitem__)
 
 
 def _elastic_options(ranks: int, max_ranks: int | None, experts: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from commd._arguments import Role
 from commd._frameworks import Framework
+from commd._native import max_choices, max_moe_tokens
 from commd._peers import Peers
 from commd._refusals import layer_call
 from commd.compat._takeover import drop_in_options, log
@@ -24,7 +25,7 @@ decode_call = layer_call(lambda owner, like: owner._channels.count_refusal("deco
 
 
 def most_tokens(top_k: int) -> int:
-    return min(1 << 16, (1 << 20) // max(top_k, 1))
+    return min(max_moe_tokens, max_choices // max(top_k, 1))
 
 
 def need_rows(name: str, tensor: Any) -> None:

@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from commd import _frameworks
 from commd._groups import members_of
 from commd._peers import Peers
 from commd.compat._takeover import DEEP_EP, fallback_for, replaced
@@ -210,7 +209,7 @@ class ElasticBuffer:
             if statistics is not None:
                 statistics.add_(got.handle.expert_rows)
             if do_zero_padding:
-                _zero_unused(got.sources, got.x, got.scales)
+                got._zero_unused(got.x, got.scales)
             if use_tma_aligned_col_major_sf and scales is not None:
                 got.scales = _column_major(got.scales)
             received = got.x if scales is None else (got.x, got.scales)
@@ -259,13 +258,6 @@ class ElasticBuffer:
 def _check_handle(handle: object) -> None:
     if not isinstance(handle, EPHandle):
         raise InvalidArgumentError("handle is not one that commd's ElasticBuffer returned")
-
-
-def _zero_unused(sources: Any, *tensors: Any) -> None:
-    unused = (sources < 0)[:, None]
-    for tensor in tensors:
-        if tensor is not None and tensor.shape[0] > 0:
-            tensor.view(_frameworks.of("x", tensor).dtype("uint8")).masked_fill_(unused, 0)
 
 
 def _column_major(scales: Any) -> Any:
