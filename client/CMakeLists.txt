@@ -6,6 +6,7 @@ add_library(commd_client OBJECT
   arena.cc
   attachment.cc
   buffer.cc
+  capacity.cc
   change_request.cc
   commd.cc
   connection.cc
@@ -13,12 +14,14 @@ add_library(commd_client OBJECT
   host_launcher.cc
   keeper.cc
   lease.cc
+  log.cc
   moe.cc
   moe_call.cc
   moe_operands.cc
   moe_tables.cc
   operands.cc
   rank.cc
+  rank_changes.cc
   rank_members.cc
   rank_memory.cc
   reach.cc

@@ -173,9 +173,7 @@ class OpBuilder {
     if (!quantiser.has_groups() && scales.dtype != DType::kFloat32)
       fail(kBad, "scales is {}, but must be float32", name_of(scales.dtype));
     const std::int64_t wanted = quantiser.grid(op_.hidden).bytes();
-    std::int64_t bytes = 0;
-    if (__builtin_mul_overflow(scales.tokens, scales.hidden, &bytes) ||
-        __builtin_mul_overflow(bytes, element_bytes(scales.dtype), &bytes) || bytes != wanted) {
+    if (const std::int64_t bytes = bytes_of(scales); bytes != wanted) {
       fail(kBad, "scales has {} bytes, but {} of {} x {} needs {} in this layout", bytes,
            name_of(quantiser.format), op_.tokens, op_.hidden, wanted);
     }

@@ -7,8 +7,8 @@
 #include <climits>
 #include <filesystem>
 
+#include "client/log.h"
 #include "client/remodel.h"
-#include "client/watchdog.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 #include "proto/convert.h"

@@ -4,6 +4,7 @@
 #include <shared_mutex>
 
 #include "client/fork_safety.h"
+#include "client/log.h"
 #include "client/rank.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"

@@ -1,5 +1,6 @@
 #include "client/keeper.h"
 
+#include "client/log.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/fault_report.h"
 #include "kernels/core/sleep.h"

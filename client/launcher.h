@@ -21,17 +21,17 @@ class Launcher {
   virtual void run(const AllReduceOp& op, const Capacity& capacity, void* stream) = 0;
   /// On the host, the receive does all of a call that is split.
   virtual void run(const MoeCall& call, Half half, void* stream) = 0;
-  virtual void run(const TokenCountsOp& op, void* stream) = 0;
   virtual void poison_outputs(const MoeOp& op, void* stream) = 0;
-  /// These two take `stream`'s turn, but are no calls. `from` is on the host, and is read at once.
-  virtual void write(void* to, std::span<const std::int32_t> from, void* stream) = 0;
-  virtual void read_mask(std::int32_t* masked, void* stream) = 0;
   /// Makes `stream` wait for the last call.
   virtual void follow(void* stream) = 0;
   virtual void reject(void* stream) = 0;
 
   // From any thread, at any time.
 
+  virtual void run(const TokenCountsOp& op, void* stream) = 0;
+  /// These two take `stream`'s turn, but are no calls. `from` is on the host, and is read at once.
+  virtual void write(void* to, std::span<const std::int32_t> from, void* stream) = 0;
+  virtual void read_mask(std::int32_t* masked, void* stream) = 0;
   [[nodiscard]] virtual bool is_capturing(void* stream) const = 0;
   /// Whether any larger capacity would run `op` in the same way.
   [[nodiscard]] virtual bool fits(const AllReduceOp& op, const Capacity& capacity) const = 0;

@@ -25,10 +25,7 @@ class Builder {
   /// For an operand whose shape and dtype are the caller's affair.
   void take_bytes(int operand, std::string_view name, const std::optional<Tensor>& tensor) {
     if (!tensor) return;
-    std::int64_t bytes = 0;
-    const bool overflows = __builtin_mul_overflow(tensor->tokens, tensor->hidden, &bytes) ||
-                           __builtin_mul_overflow(bytes, element_bytes(tensor->dtype), &bytes);
-    if (overflows || bytes != op.bytes(operand))
+    if (bytes_of(*tensor) != op.bytes(operand))
       fail(kBad, "{} is {} x {} {}, but must have {} bytes", name, tensor->tokens, tensor->hidden,
            name_of(tensor->dtype), op.bytes(operand));
     take(operand, name, tensor, {}, tensor->tokens, tensor->hidden);

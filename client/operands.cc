@@ -38,6 +38,13 @@ std::byte* checked_data(std::string_view name, const Tensor& tensor, int device,
   return static_cast<std::byte*>(tensor.data);
 }
 
+std::int64_t bytes_of(const Tensor& tensor) {
+  std::int64_t bytes = 0;
+  const bool overflows = __builtin_mul_overflow(tensor.tokens, tensor.hidden, &bytes) ||
+                         __builtin_mul_overflow(bytes, element_bytes(tensor.dtype), &bytes);
+  return overflows ? -1 : bytes;
+}
+
 int checked_size(std::string_view name, std::int64_t size, std::int64_t low, std::int64_t high) {
   require_range(name, size, low, high);
   return static_cast<int>(size);

@@ -16,6 +16,9 @@ std::byte* checked_data(std::string_view name, const Tensor& tensor, int device,
                         std::initializer_list<DType> dtypes, std::int64_t rows,
                         std::int64_t columns, std::string_view whose = "the buffer");
 
+/// -1 if that overflows.
+std::int64_t bytes_of(const Tensor& tensor);
+
 int checked_size(std::string_view name, std::int64_t size, std::int64_t low, std::int64_t high);
 
 }  // namespace commd::client

@@ -34,9 +34,7 @@ struct RankMemory {
 
   /// Tells the daemon what this rank would lose if memory went away.
   void publish_stakes();
-  void report(FaultKind kind, RankSet culprits = 0) const {
-    status().report(Reporter::client(group.rank), {kind, culprits});
-  }
+  void report(FaultKind kind) const { status().report(Reporter::client(group.rank), {kind}); }
   /// This rank's part of ExpertLoads, in words.
   [[nodiscard]] std::pair<int, int> own_loads(int experts) const;
   void clear_loads(int experts) const;

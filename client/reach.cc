@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "client/watchdog.h"
+#include "client/log.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 #include <sys/eventfd.h>
 
-#include "client/watchdog.h"
+#include "client/log.h"
 #include "kernels/core/fault_report.h"
 #include "kernels/core/text.h"
 

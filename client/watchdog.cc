@@ -6,19 +6,12 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "client/log.h"
 #include "kernels/core/fault_report.h"
 #include "kernels/core/text.h"
 #include "proto/ipc/presence.h"
 
 namespace commd::client {
-
-void log(std::string_view message) {
-  static_cast<void>(std::fputs(fmt::format("commd: {}\n", message).c_str(), stderr));
-}
-
-void log(std::string_view buffer, std::string_view message) {
-  log(fmt::format("buffer {}: {}", quote(buffer), message));
-}
 
 Watchdog::Watchdog(std::string name, RankMemory& memory, RosterWatch& roster, OnFault on_fault)
     : name_(std::move(name)),

@@ -4,16 +4,12 @@
 #include <chrono>
 #include <mutex>
 #include <string>
-#include <string_view>
 #include <thread>
 
 #include "client/roster_watch.h"
 #include "commd/commd.h"
 
 namespace commd::client {
-
-void log(std::string_view message);
-void log(std::string_view buffer, std::string_view message);
 
 /// A thread that watches a rank's buffer. It logs faults and lateness, and gives a stream that
 /// waits for the daemon the deadline that CUDA does not. It never calls into CUDA, which could

@@ -16,10 +16,10 @@ std::string state_of(const v1::Buffer& buffer);
 /// "7/8"
 std::string attached_of(const v1::Buffer& buffer);
 
-/// `row`, after the namespace if that is wanted.
 /// "ranks 0, 2 (version 3)"
 std::string members_of(const v1::Buffer& buffer);
 
+/// `row`, after the namespace if that is wanted.
 Row with_namespace(bool wanted, const std::string& name_space, Row row);
 Row buffer_header(bool all_namespaces);
 Row buffer_row(const v1::Buffer& buffer, bool all_namespaces, bool removed = false);

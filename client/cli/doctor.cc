@@ -119,7 +119,7 @@ class Checkup {
            kFilesNeeded);
     } else if (addresses.rlim_cur != RLIM_INFINITY) {
       note("limits", "warn",
-           "address space is limited, and a buffer reserves 33 GiB of it to grow into; run "
+           "address space is limited, and a buffer reserves 33 GiB or more to grow into; run "
            "`ulimit -v unlimited`");
     } else {
       note("limits", "ok", "{} open files, unlimited address space", files.rlim_cur);

@@ -74,7 +74,7 @@ struct Traffic {
   [[nodiscard]] std::int64_t memory_bytes() const { return buffer->total_bytes(); }
 };
 
-/// The busiest first.
+/// Late buffers first, then active ones, each by name.
 std::vector<Traffic> traffic_between(const Sample& earlier, const Sample& now) {
   const std::chrono::duration<double> elapsed = now.time - earlier.time;
   std::vector<Traffic> all;
