@@ -231,10 +231,9 @@ Objections Registry::attempt(Lock& lock, Entry& entry, const Request& request,
   ledger_.require_room(entry.record.owner_uid(), devices, rank_bytes);
   ledger_.require_room(entry.record.owner_uid(), of_new_ranks(entry, devices),
                        total_bytes(memory_use(plan.layout)));
-  if (!objections.empty()) return objections;
-  if (dry_run) {
+  if (dry_run || !objections.empty()) {
     platform_.check_room(rank_bytes * entry.record.spec().world_size());
-    return {};
+    return objections;
   }
   if (entry.has_group()) return change_group(lock, entry, request, plan);
   change_idle(entry, plan);

@@ -191,7 +191,8 @@ std::optional<Error> find_difference(const v1::Record& record, const v1::BufferS
 }
 
 bool has_same_options(const v1::BufferSpec& one, const v1::BufferSpec& other) {
-  return one.launch() == other.launch() && one.no_peer_access() == other.no_peer_access() &&
+  return one.has_arena_bytes() == other.has_arena_bytes() && one.launch() == other.launch() &&
+         one.no_peer_access() == other.no_peer_access() &&
          shape_of(one).one_shot_max_bytes == shape_of(other).one_shot_max_bytes &&
          std::ranges::is_permutation(one.allowed_uids(), other.allowed_uids());
 }

@@ -172,8 +172,9 @@ def test_the_next_group_inherits_no_option_in_the_grace_time(host, spawn_group):
         return buffer["spec"] | {"launch": buffer["launch"]}
 
     host.restart(config="grace_seconds = 60")
-    for options in ({"allowed_uids": [1002]}, {"one_shot_max_bytes": 64}, {"launch": "inline"}):
-        assert spec_after(options, {}) == spec_after({}, {}), options
+    unusual = {"allowed_uids": [1002], "one_shot_max_bytes": 64, "launch": "inline"}
+    for name, value in (unusual | {"arena_bytes": 0}).items():
+        assert spec_after({name: value}, {}) == spec_after({}, {}), name
 
 
 def test_a_forked_child_keeps_no_descriptor_of_the_buffer(host, spawn_group):
