@@ -168,6 +168,9 @@ def the_moe_fusions(w):
     summed.zero_()
     normed = comm.allreduce_fusion(rows, workspace, 7, **norm, **experts | spare)
     check(every)
+    wide = {"expert_scale_factor": torch.cat([weights] * 2, 1)}
+    with pytest.raises(commd.InvalidArgumentError, match="expert_scale_factor has shape"):
+        comm.allreduce_fusion(rows, workspace, 7, **norm, **experts | wide)
     codes, scales = narrow_outputs(w, "nvfp4", 4, 256, "128x4")
     comm.trtllm_moe_finalize_allreduce_fusion(
         rows,

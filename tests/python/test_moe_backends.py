@@ -178,7 +178,12 @@ def mistakes_are_named(w):
         got = exchange.prepare(t.x, t.ids, t.weights)
         with pytest.raises(commd.InvalidArgumentError, match="not a Tensor and a Handle"):
             exchange.finalize(got.x, got.handle)
+        with pytest.raises(commd.InvalidArgumentError, match="but its topk_idx has"):
+            exchange.finalize(got.x[:, None], got)
         exchange.finalize(got.x, got)
+    exchange = make_prepare_finalize(ParallelConfig("deepep_low_latency", w.group), LAYER)
+    with pytest.raises(commd.InvalidArgumentError, match="have the shapes"):
+        exchange.prepare(t.x, t.ids[:, :1], t.x[0].float(), apply_router_weight_on_input=True)
 
 
 def runners_share_a_buffer_that_can_be_cleared(w):

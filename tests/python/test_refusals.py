@@ -6,7 +6,8 @@ import weakref
 import pytest
 
 import commd
-from commd.compat import deep_ep
+from commd import compat
+from commd.compat import beam, deep_ep, flashinfer_comm, vllm
 from commd.moe import ExpertParallel, LayerConfig, ParallelConfig, make_prepare_finalize
 from threads import join
 from worker import run_group, torch
@@ -61,6 +62,49 @@ def deep_ep_calls(w):
     check(w, v2, lambda b: send_v2(b, None), send_v2, commd.InvalidArgumentError, "num_experts")
 
 
+def all_reduce_drop_ins(w):
+    comm, gamma = flashinfer_comm, X[0].clone()
+
+    def workspace():
+        return comm.create_allreduce_fusion_workspace(max_token_num=4, hidden_dim=8, group=w.group)
+
+    def fuse(workspace, **options):
+        usual = {"residual_in": X, "rms_gamma": gamma}
+        comm.allreduce_fusion(X, workspace=workspace, pattern=1, **usual | options)
+
+    check(w, workspace, lambda made: fuse(made, out=X), fuse, TypeError, "out")
+    check(w, workspace, lambda made: fuse(made, rms_eps=gamma), fuse, RuntimeError, "ambiguous")
+
+    def for_beam():
+        return beam.BeamAllReduceWorkspace.create(w.group, 8, 4, X.dtype)
+
+    def sandwich(workspace, residual=X):
+        beam.beam_allreduce_norm_residual_norm(X, residual, *[None] * 5, workspace)
+
+    check(w, for_beam, lambda made: sandwich(made, None), sandwich, AttributeError, "NoneType")
+
+    def for_vllm():
+        return vllm.CustomAllreduce(w.group, "cpu")
+
+    for name in ("all_reduce", "custom_all_reduce", "custom_all_gather", "custom_reduce_scatter"):
+        calls = [lambda made, x=x, name=name: getattr(made, name)(x) for x in (None, X)]
+        check(w, for_vllm, *calls, AttributeError, "NoneType")
+
+    def handle():
+        return comm.init_custom_ar(comm.create_shared_buffer(64, w.group), None, w.rank, True)
+
+    def custom(fa):
+        comm.all_reduce(fa, X, X.clone(), 0, 0)
+
+    check(w, handle, lambda fa: comm.all_reduce(fa, X), custom, TypeError, "missing")
+
+    def one_call(_, x=X):
+        compat.allreduce_residual_rmsnorm(w.group, x, X, gamma)
+
+    for make in (compat.cleanup_workspaces, lambda: one_call(compat.cleanup_workspaces())):
+        check(w, make, lambda _: one_call(_, None), one_call, commd.InvalidArgumentError, "is None")
+
+
 def prepare_and_finalize(w):
     def make():
         return make_prepare_finalize(ParallelConfig("allgather_reducescatter", w.group), LAYER)
@@ -103,8 +147,8 @@ def a_refusal_counts_once_at_any_depth(w):
 
 
 def test_every_layer_counts_what_it_refuses(host):
-    scenarios = [deep_ep_calls, prepare_and_finalize, runners, a_refusal_counts_once_at_any_depth]
-    run_group(host, 2, scenarios)
+    layers = [deep_ep_calls, all_reduce_drop_ins, prepare_and_finalize, runners]
+    run_group(host, 2, [*layers, a_refusal_counts_once_at_any_depth])
 
 
 def test_a_refusal_does_not_keep_the_tensors(host):

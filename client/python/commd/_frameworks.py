@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from commd import _native
 from commd._arguments import ALL_DTYPES, choice, dtype_name
-from commd.errors import InvalidArgumentError
+from commd.errors import ConflictError, InvalidArgumentError
 
 FrameworkName = Literal["torch", "paddle", "numpy"]
 
@@ -71,6 +71,8 @@ class Framework(ABC):
     def to_list(self, tensor: Any) -> Any:
         """Waits first, since a copy that waited would keep the buffer from growing meanwhile."""
         device = self.device(tensor)
+        if self.is_capturing(device):
+            raise ConflictError("reading counts waits for the GPU, and so cannot be captured")
         if device is not None:
             self.current_stream(device).synchronize()
         return tensor.tolist()

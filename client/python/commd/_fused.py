@@ -82,6 +82,12 @@ def prepare(
         export_optional("out", normed),
         export("residual_out", summed),
     )
+    for name, tensor in (("residual", call.residual), ("out", normed), ("residual_out", summed)):
+        # libcommd sees only the number of tokens, and not their order.
+        if len(shape) > 2 and getattr(tensor, "ndim", 0) > 2 and list(tensor.shape) != shape:
+            raise InvalidArgumentError(
+                f"{name} has shape {list(tensor.shape)}, but the input has {shape}"
+            )
     if isinstance(call.x, ExpertRows) and call.x.row_map is None:
         _check_dense_tokens(own_shape[0], counts[rank] if counts else None, shape[0], summed)
     return exported, (result, summed)

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from commd.errors import ConflictError, Error, SpoiledError
+from commd.errors import ConflictError, SpoiledError
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-Count = Callable[[Any, object], None]
-"""Takes the method's object, and its first argument, whose library gives the stream."""
+Call = TypeVar("Call", bound=Callable[..., Any])
+Count = Callable[[list[Any]], None]
+"""Takes the call's arguments, in which it finds the buffer."""
 
 
 def claim(error: Exception) -> bool:
@@ -18,30 +18,32 @@ def claim(error: Exception) -> bool:
     return is_new
 
 
-def _counting(count: Count, unless: tuple[type[Error], ...]) -> Callable[[Method], Method]:
-    def decorate(method: Method) -> Method:
-        @functools.wraps(method)
-        def call(self: Any, *args: Any, **options: Any) -> Any:
+def _counting(count: Count, is_refusal: Callable[[Exception], bool]) -> Callable[[Call], Call]:
+    def decorate(function: Call) -> Call:
+        @functools.wraps(function)
+        def call(*args: Any, **options: Any) -> Any:
             try:
-                return method(self, *args, **options)
+                return function(*args, **options)
             except Exception as error:
-                if claim(error) and not isinstance(error, unless):
-                    count(self, args[0] if args else None)
+                if claim(error) and is_refusal(error):
+                    count([*args, *options.values()])
                 raise
 
-        return cast(Method, call)
+        return cast(Call, call)
 
     return decorate
 
 
-def operation(method: Method) -> Method:
-    """For a buffer's own call. libcommd counts its errors, and this counts Python's."""
-    return _counting(lambda buffer, like: buffer._count_refusal(like), (Error,))(method)
+def operation(method: Call) -> Call:
+    """For a buffer's own call, which counts all but what Python refuses, as a mistyped keyword."""
+    return _counting(
+        lambda given: given[0]._count_refusal(*given), lambda error: isinstance(error, TypeError)
+    )(method)
 
 
-def layer_call(count: Count) -> Callable[[Method], Method]:
+def layer_call(count: Count) -> Callable[[Call], Call]:
     """For a call that is built on operations, and that need only raise to refuse its arguments.
 
     A mask, a suspension or a graph capture is no fault of the call's.
     """
-    return _counting(count, (ConflictError, SpoiledError))
+    return _counting(count, lambda error: not isinstance(error, ConflictError | SpoiledError))

@@ -150,8 +150,9 @@ class Buffer:
     def _stream(self, name: str, tensor: object) -> int:
         return 0 if self.device is None else _frameworks.of(name, tensor).stream(self.device)
 
-    def _count_refusal(self, x: object) -> None:
-        """For a call that could not be made, so that no peer waits for it."""
+    def _count_refusal(self, *given: object) -> None:
+        """So that no peer waits for the call. Any tensor that it was `given` has its stream."""
+        x = next((argument for argument in given if hasattr(argument, "shape")), None)
         try:
             stream = self._stream("input", x)
         except InvalidArgumentError:

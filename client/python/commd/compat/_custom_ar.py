@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from commd import _frameworks
 from commd._groups import members_of
 from commd._peers import Peers
+from commd._refusals import layer_call
 from commd.compat import _reducer
 from commd.compat._reducer import Reducer
 from commd.compat._takeover import FLASHINFER, fallback_for, owner_of_foreign
@@ -68,6 +69,11 @@ def register_buffer(fa: int, fake_ipc_ptrs: Sequence[int]) -> None:
         _check_count(fa, "fake_ipc_ptrs", fake_ipc_ptrs)
 
 
+def _count_refusal(given: list[Any]) -> None:
+    _reducer.count_refusal(next((fa for fa in given if isinstance(fa, int)), None), given)
+
+
+@layer_call(_count_refusal)
 def all_reduce(
     fa: int, inp: Any, out: Any, reg_buffer: int, reg_buffer_sz_bytes: int, num_ctas: int = 36
 ) -> None:

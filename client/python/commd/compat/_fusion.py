@@ -165,11 +165,10 @@ def fuse_experts(
             rows = _first("the experts' output", rows, [count, tokens, hidden])
             scales = _required("moe_reduction_scale_input", weights, pattern)
             weights = _first("moe_reduction_scale_input", scales, [count, tokens])
-        elif tokens:
-            top_k = row_map.shape[-1] // (tokens if row_map.ndim == 1 else 1)
-            row_map = _first("expanded_idx_to_permuted_idx", row_map, [tokens, top_k])
-            if weights is not None:
-                weights = _first("expert_scale_factor", weights, [tokens, top_k])
+        else:
+            top_k = row_map.shape[-1] if row_map.ndim > 1 else row_map.shape[0] // max(tokens, 1)
+            row_map = _choices("expanded_idx_to_permuted_idx", row_map, tokens, top_k)
+            weights = _choices("expert_scale_factor", weights, tokens, top_k)
         scale = 1.0 if routed_scale is None else routed_scale
         x = ExpertRows(rows, row_map, weights, as_rows("the shared input", shared, hidden), scale)
         sum_out = as_rows("moe_allreduce_out", sum_out, hidden)
@@ -260,6 +259,17 @@ def _is_e5m2(dtype: Any) -> bool:
 
 def _as_bytes(name: str, tensor: Any) -> Any:
     return as_rows(name, tensor, 1).view(_frameworks.of(name, tensor).dtype("uint8"))
+
+
+def _choices(name: str, tensor: Any, tokens: int, top_k: int) -> Any:
+    """It may have rows to spare, unless it is flat: then nothing shows where a row ends."""
+    if tensor is None:
+        return None
+    if tensor.shape[-1] != (top_k if tensor.ndim > 1 else tokens * top_k):
+        raise InvalidArgumentError(
+            f"{name} has shape {list(tensor.shape)}, for {tokens} tokens of top {top_k}"
+        )
+    return _first(name, tensor, [tokens, top_k])
 
 
 def _first(name: str, tensor: Any, shape: list[int]) -> Any:

@@ -6,8 +6,10 @@ from typing import Any
 
 from commd import _frameworks
 from commd._groups import members_of
+from commd._refusals import layer_call
 from commd.compat import _trtllm
 from commd.compat._custom_ops import constant, custom_op, register_if_torch_is_loaded
+from commd.compat._reducer import count_refusal
 from commd.errors import ConflictError, InvalidArgumentError
 
 
@@ -18,11 +20,25 @@ class _Group:
     world_size: int
     handles: Any = None
     table: Any = None
+    early_refusals: int = 0
+    """Of calls for which there was no workspace to count them."""
 
 
 _groups: list[_Group] = []
 
 
+def _count_refusal(given: list[Any]) -> None:
+    try:
+        number = _number_of(given[0])
+    except (IndexError, InvalidArgumentError):  # There is no group to tell.
+        return
+    if number >= 0 and _groups[number].table is None:
+        _groups[number].early_refusals += 1
+    elif number >= 0:
+        count_refusal(_groups[number].table.commd_key, given)
+
+
+@layer_call(_count_refusal)
 def allreduce_residual_rmsnorm(
     group: Any,
     input_tensor: Any,
@@ -98,6 +114,9 @@ def _run(
         known.handles, known.table = _trtllm.trtllm_create_ipc_workspace_for_all_reduce_fusion(
             known.rank, known.world_size, max_tokens, hidden, x.element_size() == 4, known.group
         )
+        for _ in range(known.early_refusals):
+            count_refusal(known.table.commd_key, [x])
+        known.early_refusals = 0
     _trtllm.trtllm_allreduce_fusion(
         *(x, known.world_size, known.rank, math.prod(leading), hidden, known.table),
         *(True, triggers_at_end, True, 1, one_shot),

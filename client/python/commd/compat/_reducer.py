@@ -9,6 +9,7 @@ from typing import Any
 from commd import _frameworks
 from commd._native import max_hidden
 from commd._peers import Peers
+from commd._refusals import layer_call
 from commd.all_reduce import AllReduceBuffer
 from commd.compat import _custom_ops
 from commd.compat._takeover import drop_in_options, log
@@ -49,6 +50,19 @@ def buffer_of(key: int) -> AllReduceBuffer:
     if buffer is None:
         raise AbortedError("the workspace has been freed")
     return buffer
+
+
+def count_refusal(key: int | None, given: list[Any]) -> None:
+    if key is not None and key in _buffers:
+        _buffers[key]._count_refusal(*given)
+
+
+def _count_on_workspace(given: list[Any]) -> None:
+    count_refusal(next((a.commd_key for a in given if hasattr(a, "commd_key")), None), given)
+
+
+workspace_call = layer_call(_count_on_workspace)
+"""For a collective call, one of whose arguments has its buffer's key as `commd_key`."""
 
 
 def was_key(key: int) -> bool:

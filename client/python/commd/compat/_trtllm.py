@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from commd.compat._fusion import fuse, fuse_experts, split_factor
-from commd.compat._reducer import Reducer
+from commd.compat._reducer import Reducer, workspace_call
 from commd.compat._takeover import FLASHINFER, fallback_for, owner_of_foreign
-from commd.compat._workspaces import join, make_table, refuse
+from commd.compat._workspaces import join, make_table
 from commd.errors import InvalidArgumentError
 
 
@@ -61,6 +61,7 @@ def _destroy(name: str, workspace: Any, group: Any) -> None:
         owner_of_foreign(FLASHINFER, name, "workspace")(workspace, group)
 
 
+@workspace_call
 def trtllm_allreduce_fusion(
     allreduce_in: Any,
     world_size: int,
@@ -89,8 +90,8 @@ def trtllm_allreduce_fusion(
 ) -> None:
     if not hasattr(workspace_ptrs, "commd_key"):
         return _pass_on("trtllm_allreduce_fusion", locals())
-    key = _key_of(workspace_ptrs, world_rank, world_size, allreduce_in)
-    _check_size(key, "allreduce_in", allreduce_in, token_num, hidden_dim)
+    key = _key_of(workspace_ptrs, world_rank, world_size)
+    _check_size("allreduce_in", allreduce_in, token_num, hidden_dim)
     fuse(
         key,
         pattern_code,
@@ -104,6 +105,7 @@ def trtllm_allreduce_fusion(
     )
 
 
+@workspace_call
 def trtllm_moe_allreduce_fusion(
     world_size: int,
     world_rank: int,
@@ -129,8 +131,8 @@ def trtllm_moe_allreduce_fusion(
 ) -> None:
     if not hasattr(workspace_ptrs, "commd_key"):
         return _pass_on("trtllm_moe_allreduce_fusion", locals())
-    key = _key_of(workspace_ptrs, world_rank, world_size, residual_in)
-    _check_size(key, "residual_in", residual_in, token_num, hidden_dim)
+    key = _key_of(workspace_ptrs, world_rank, world_size)
+    _check_size("residual_in", residual_in, token_num, hidden_dim)
     fuse_experts(
         key,
         *(moe_reduction_active_experts_token_input, None, moe_reduction_device_num_experts),
@@ -141,6 +143,7 @@ def trtllm_moe_allreduce_fusion(
     )
 
 
+@workspace_call
 def trtllm_moe_finalize_allreduce_fusion(
     allreduce_in: Any,
     residual_in: Any,
@@ -162,9 +165,9 @@ def trtllm_moe_finalize_allreduce_fusion(
 ) -> None:
     if not hasattr(workspace_ptrs, "commd_key"):
         return _pass_on("trtllm_moe_finalize_allreduce_fusion", locals())
-    key = _key_of(workspace_ptrs, world_rank, world_size, allreduce_in)
+    key = _key_of(workspace_ptrs, world_rank, world_size)
     if expanded_idx_to_permuted_idx is None:
-        refuse(key, allreduce_in, "the MoE finalize needs expanded_idx_to_permuted_idx")
+        raise InvalidArgumentError("the MoE finalize needs expanded_idx_to_permuted_idx")
     fuse_experts(
         key,
         *(allreduce_in, expanded_idx_to_permuted_idx, None),
@@ -181,16 +184,18 @@ def _pass_on(name: str, arguments: dict[str, Any]) -> None:
     owner_of_foreign(FLASHINFER, name, "workspace_ptrs")(**arguments)
 
 
-def _key_of(table: Any, rank: int, world_size: int, like: Any) -> int:
+def _key_of(table: Any, rank: int, world_size: int) -> int:
     key: int = table.commd_key
     if rank != table.commd_rank or world_size != table.commd_world_size:
         made_for = f"rank {table.commd_rank} of {table.commd_world_size}"
         given = f"world_rank is {rank} and world_size {world_size}"
-        refuse(key, like, f"{given}, but the workspace is that of {made_for}")
+        raise InvalidArgumentError(f"{given}, but the workspace is that of {made_for}")
     return key
 
 
-def _check_size(key: int, name: str, tensor: Any, tokens: int, hidden: int) -> None:
+def _check_size(name: str, tensor: Any, tokens: int, hidden: int) -> None:
     if tensor is None or math.prod(tensor.shape) != tokens * hidden:
         has = "is None" if tensor is None else f"has shape {list(tensor.shape)}"
-        refuse(key, tensor, f"{name} {has}, but token_num is {tokens} and hidden_dim {hidden}")
+        raise InvalidArgumentError(
+            f"{name} {has}, but token_num is {tokens} and hidden_dim {hidden}"
+        )

@@ -7,9 +7,9 @@ from commd._arguments import choice
 from commd._native import max_hidden
 from commd._peers import Peers
 from commd.compat._fusion import AllReduceFusionPattern, fuse, fuse_experts, split_factor
-from commd.compat._reducer import Reducer
+from commd.compat._reducer import Reducer, workspace_call
 from commd.compat._takeover import FLASHINFER, fallback_for, owner_of_foreign
-from commd.compat._workspaces import join, make_table, refuse
+from commd.compat._workspaces import join, make_table
 from commd.errors import InvalidArgumentError
 
 
@@ -21,7 +21,7 @@ class Workspace:
     def __init__(self, peers: Peers, max_tokens: int, hidden: int, dtype: Any) -> None:
         self.rank, self.world_size = peers.rank, peers.world_size
         self._reducer = Reducer(peers, "FlashInfer's fused all-reduce", max_tokens, hidden, dtype)
-        self._key = self._reducer.key
+        self.commd_key = self._reducer.key
         self.workspace_tensor = make_table(peers, self._reducer)
 
     def is_buffer_size_sufficient(
@@ -66,6 +66,7 @@ def create_allreduce_fusion_workspace(
     return Workspace(peers, max_token_num, hidden_dim, "bfloat16" if dtype is None else dtype)
 
 
+@workspace_call
 def allreduce_fusion(
     input: Any,
     workspace: Any,
@@ -99,12 +100,12 @@ def allreduce_fusion(
             raise InvalidArgumentError("allreduce_fusion: workspace is None")
         arguments = dict(locals())
         return owner_of_foreign(FLASHINFER, "allreduce_fusion", "workspace")(**arguments)
-    key = workspace._key
+    key = workspace.commd_key
     if (
         not hasattr(input, "shape")
         and pattern != AllReduceFusionPattern.kMoEReductionARResidualRMSNorm
     ):
-        refuse(key, None, f"input is a {type(input).__name__}, not a tensor")
+        raise InvalidArgumentError(f"input is a {type(input).__name__}, not a tensor")
     norm = residual_in, rms_gamma, rms_eps, weight_bias
     scale = *split_factor(scale_factor), layout_code
     if pattern == AllReduceFusionPattern.kMoEReductionARResidualRMSNorm:
@@ -113,7 +114,7 @@ def allreduce_fusion(
         weights = moe_reduction_scale_input, moe_reduction_token_input, None
         given = [t for t in (norm_out, quant_out, residual_out, output) if t is not None]
         if not given:
-            refuse(key, input, f"pattern {pattern} needs an output")
+            raise InvalidArgumentError(f"pattern {pattern} needs an output")
         fuse_experts(key, *rows, *weights, *norm, *scale, *outputs)
         return given[0]
 
@@ -124,7 +125,7 @@ def allreduce_fusion(
         norm_out = _frameworks.empty_like(residual_in)
     if finalizes:
         if expanded_idx_to_permuted_idx is None:
-            refuse(key, input, f"pattern {pattern} needs expanded_idx_to_permuted_idx")
+            raise InvalidArgumentError(f"pattern {pattern} needs expanded_idx_to_permuted_idx")
         experts = expanded_idx_to_permuted_idx, None, expert_scale_factor, shared_expert_output
         outputs = None, residual_out, norm_out, quant_out, scale_out
         fuse_experts(key, input, *experts, None, *norm, *scale, *outputs)

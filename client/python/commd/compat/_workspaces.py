@@ -5,7 +5,7 @@ from typing import Any
 from commd import _frameworks
 from commd._groups import members_of
 from commd._peers import Peers
-from commd.compat._reducer import Reducer, buffer_of
+from commd.compat._reducer import Reducer
 from commd.errors import InvalidArgumentError
 
 
@@ -29,7 +29,3 @@ def make_table(peers: Peers, reducer: Reducer) -> Any:
     table.commd_reducer, table.commd_key = reducer, reducer.key
     table.commd_rank, table.commd_world_size = peers.rank, peers.world_size
     return table
-
-
-def refuse(key: int, like: Any, problem: str) -> None:
-    buffer_of(key)._reject(like, InvalidArgumentError(problem))

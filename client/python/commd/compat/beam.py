@@ -5,7 +5,7 @@ from typing import Any
 from commd._groups import members_of
 from commd._peers import Peers
 from commd.compat._custom_ops import custom_op
-from commd.compat._reducer import Reducer, buffer_of
+from commd.compat._reducer import Reducer, buffer_of, workspace_call
 from commd.compat._takeover import BEAM, fallback_for, owner_of_foreign
 from commd.stages import ExpertRows, Norm
 
@@ -43,7 +43,7 @@ class BeamAllReduceWorkspace:
 
     def __init__(self, peers: Peers, hidden_size: int, max_tokens: int, dtype: Any) -> None:
         self._reducer = Reducer(peers, "Beam's all-reduce", max_tokens, hidden_size, dtype)
-        self._key = self._reducer.key
+        self.commd_key = self._reducer.key
         self.world_size, self.rank = peers.world_size, peers.rank
         self.hidden_size, self.max_tokens = hidden_size, max_tokens
         self.device_group = None
@@ -60,6 +60,7 @@ class BeamAllReduceWorkspace:
         self.separate_norm_min_tokens = -(-10 * _KIB**2 * self.world_size // row_bytes)
 
 
+@workspace_call
 def beam_allreduce_norm_residual_norm(
     x: Any,
     residual: Any,
@@ -78,6 +79,7 @@ def beam_allreduce_norm_residual_norm(
     return _run(workspace, (x, None, None, 1.0), residual, *norms)
 
 
+@workspace_call
 def beam_finalize_allreduce_norm_residual_norm(
     x: Any,
     residual: Any,
@@ -114,7 +116,7 @@ def _run(
     hidden = residual.new_empty(residual.shape)
     normed = None if next_eps is None else residual.new_empty(residual.shape)
     norms = post_weight, post_eps, next_weight, next_eps
-    _sandwich(workspace._key, *source, residual, *norms, scales, hidden, normed)
+    _sandwich(workspace.commd_key, *source, residual, *norms, scales, hidden, normed)
     return hidden, normed
 
 

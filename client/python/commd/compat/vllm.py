@@ -8,7 +8,7 @@ from typing import Any
 from commd import _arguments, _frameworks
 from commd._groups import members_of
 from commd._peers import Peers
-from commd.compat._reducer import Reducer, all_reduce, as_rows, is_dense, row_values
+from commd.compat._reducer import Reducer, all_reduce, as_rows, is_dense, row_values, workspace_call
 from commd.compat._takeover import VLLM, fallback_for
 from commd.errors import AbortedError
 
@@ -54,14 +54,14 @@ class CustomAllreduce:
         self.max_reduce_scatter_size = max_reduce_scatter_size
         self.rank, self.world_size, _, _ = members_of(group)
         self.disabled = True
-        self._key = 0
+        self.commd_key = 0
         if self._peers is None:
             return
         on_gpu = self._peers.client().backend == "cuda"
         torch = _frameworks.named("torch").module
         with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
             self._reducer = Reducer.for_bytes(self._peers, "vLLM's custom all-reduce", max_size)
-        self._key, self.disabled = self._reducer.key, False
+        self.commd_key, self.disabled = self._reducer.key, False
         self._dtypes = [getattr(torch, name) for name in _arguments.DTYPES]
         self._device_type = "cuda" if on_gpu else "cpu"
 
@@ -75,20 +75,23 @@ class CustomAllreduce:
     def should_custom_ar(self, inp: Any) -> bool:
         return self._takes(inp, self.max_size - 1) and is_dense(inp)
 
+    @workspace_call
     def all_reduce(self, inp: Any, *, out: Any = None, registered: bool = False) -> Any:
         if self.disabled:
             raise AbortedError("this CustomAllreduce is disabled or closed")
         if out is None:
             out = inp.new_empty_strided(inp.shape, inp.stride())
-        all_reduce(self._key, inp, out)
+        all_reduce(self.commd_key, inp, out)
         return out
 
+    @workspace_call
     def custom_all_reduce(self, input: Any) -> Any:
         return self.all_reduce(input) if self.should_custom_ar(input) else None
 
     def should_custom_all_gather(self, inp: Any) -> bool:
         return self._takes(inp, self.max_all_gather_size) and inp.ndim > 0 and inp.is_contiguous()
 
+    @workspace_call
     def custom_all_gather(self, inp: Any) -> Any:
         if not self.should_custom_all_gather(inp):
             return None
@@ -104,6 +107,7 @@ class CustomAllreduce:
     def should_mnnvl_multimem_reduce_scatter(self, inp: Any) -> bool:
         return False
 
+    @workspace_call
     def custom_reduce_scatter(self, inp: Any) -> Any:
         if not self.should_custom_reduce_scatter(inp):
             return None

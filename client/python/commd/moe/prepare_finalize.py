@@ -22,7 +22,7 @@ from commd.routing import experts_by_rank, round_robin_placement
 
 _NO_EXPERT = -2  # Unlike -1, a dispatch refuses it.
 
-_collective = layer_call(lambda layer, like: layer.buffer._count_refusal(like))
+_collective = layer_call(lambda given: given[0].buffer._count_refusal(*given))
 
 
 @dataclass
@@ -219,6 +219,11 @@ class PrepareFinalize:
             weights = None if prepared._weighted else "dispatched"
             return self.buffer.combine(expert_output, prepared.handle, weights, out=out)
         if prepared.topk_idx is not None and expert_output.ndim > prepared.x.ndim:
+            shapes = list(expert_output.shape), list(prepared.topk_idx.shape)
+            if shapes[0][:-1] != shapes[1]:
+                raise InvalidArgumentError(
+                    f"expert_output has shape {shapes[0]}, but its topk_idx has {shapes[1]}"
+                )
             terms = expert_output.float()
             if not prepared._weighted:
                 terms = terms * prepared.topk_weights[..., None]
@@ -264,15 +269,14 @@ class PrepareFinalize:
             raise InvalidArgumentError(f"topk_idx is {topk_idx.dtype}, not int32 or int64")
         if not isinstance(extras, (list, tuple)):
             raise InvalidArgumentError("extras is not a list of tensors")
-        # The buffer checks the rest, but sees these ids and weights only as extras.
-        if self._kind.ids == "original":
-            shapes = [list(tensor.shape) for tensor in (x, topk_idx, topk_weights)]
-            if shapes[1] != shapes[2] or shapes[0][:-1] != shapes[1][:-1]:
-                raise InvalidArgumentError(f"x, topk_idx and topk_weights have the shapes {shapes}")
-            if shapes[0][0] > self._max_tokens:
-                raise InvalidArgumentError(
-                    f"x has {shapes[0][0]} tokens, above max_tokens {self._max_tokens}"
-                )
+        # The buffer may see the ids and weights only as extras, or the weights not at all.
+        shapes = [list(tensor.shape) for tensor in (x, topk_idx, topk_weights)]
+        if shapes[1] != shapes[2] or shapes[0][:-1] != shapes[1][:-1]:
+            raise InvalidArgumentError(f"x, topk_idx and topk_weights have the shapes {shapes}")
+        if self._kind.ids == "original" and shapes[0][0] > self._max_tokens:
+            raise InvalidArgumentError(
+                f"x has {shapes[0][0]} tokens, above max_tokens {self._max_tokens}"
+            )
 
     def _check_options(self, topk_idx: Any, counts: object, weighs: bool, defers: bool) -> None:
         if weighs and (self.backend == "mori" or topk_idx.shape[-1] != 1):

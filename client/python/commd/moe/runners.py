@@ -15,7 +15,7 @@ from commd.routing import route_grouped, route_softmax
 
 Phase = Literal["prefill", "decode"]
 
-_collective = layer_call(lambda runner, like: runner._owner.buffer._count_refusal(like))
+_collective = layer_call(lambda given: given[0]._owner.buffer._count_refusal(*given))
 
 
 @dataclass(frozen=True)

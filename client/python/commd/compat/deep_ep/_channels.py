@@ -20,8 +20,8 @@ from commd.moe_buffer import MoeBuffer
 _FIRST_TOKENS = 256
 
 # For DeepEP's collective calls, on an object that has `_channels`.
-prefill_call = layer_call(lambda owner, like: owner._channels.count_refusal("prefill", like))
-decode_call = layer_call(lambda owner, like: owner._channels.count_refusal("decode", like))
+prefill_call = layer_call(lambda given: given[0]._channels.count_refusal("prefill", given))
+decode_call = layer_call(lambda given: given[0]._channels.count_refusal("decode", given))
 
 
 def most_tokens(top_k: int) -> int:
@@ -144,12 +144,12 @@ class Channels:
         buffer.check()
         return counts
 
-    def count_refusal(self, role: Role, like: object) -> None:
+    def count_refusal(self, role: Role, given: list[object]) -> None:
         """A bad call may not say which buffer it was for. So all count it, later ones too."""
         with self.lock:
             self._refusals[role] += 1
             for buffer in self.all_of(role):
-                buffer._count_refusal(like)
+                buffer._count_refusal(*given)
 
     def _create(self, role: Role, experts: int) -> _Channel:
         """With sizes that no call affects, since ranks must agree on them."""
@@ -165,7 +165,7 @@ class Channels:
             **self._options,
         )
         for _ in range(self._refusals[role]):
-            buffer._count_refusal(None)
+            buffer._count_refusal()
         place = f"rank {buffer.rank} of {buffer.world_size}"
         log(f'{place}: buffer "{buffer.name}" serves {self._owner}')
         return _Channel(buffer, tokens, 1, 1)
