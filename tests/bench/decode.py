@@ -20,9 +20,9 @@ from tensor_parallel import ShardedModel
 import commd
 from cell import relative_error
 from gpu_contenders import shared_bytes
-from gpu_rank import line_up, time_replays
 from report import markdown
 from sharing import run_sharing_a_gpu
+from timing import line_up, time_replays
 
 HIDDEN, LAYERS, CONTEXT = 4096, 32, 256
 # Every rank has all of the last projection, which on one GPU would hide the layers.

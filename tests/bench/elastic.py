@@ -5,7 +5,6 @@ which no client may be killed.
 """
 
 import argparse
-import ctypes
 import json
 import random
 import statistics
@@ -21,31 +20,29 @@ import torch.distributed as dist
 import commd
 import elastic_steps
 import moe_contenders as contenders
-import peer_library
 from daemon import BIN, Daemon
-from gpu_rank import time_replays
-from moe import graph_of
 from moe_contenders import EXPERTS, HIDDEN, MAX_TOKENS, RANKS, SMS, TOP_K
 from mps import Mps
 from scripted import Scripted, together
 from sharing import run_group
+from timing import graph_of, time_replays
 
 PADDING, SLOTS, EXPERT_VALUES = 128, 4, 2048 * HIDDEN
 
 
-def timer(library, steps, *calls):
-    graph = graph_of(calls, False, steps, library)[0]
+def timer(steps, *calls):
+    graph = graph_of(calls, False, steps, None)[0]
     return lambda: time_replays(graph, steps)
 
 
-def membership_cost(buffers, library):
+def membership_cost(buffers):
     """The two buffers take turns, so that drift reaches both."""
     for layout, count in (("flat", 4096), ("flat", 128), ("batched", 128), ("batched", 1)):
         case = contenders.Case("inline", layout, count, tensors="arena" if layout == "flat" else "")
         tokens = contenders.Tokens(case)
         pairs = [contenders.Commd(ep, case, tokens) for ep in buffers]
         steps = 5 if count > 128 else 40
-        timers = [timer(library, steps, pair.dispatch, pair.combine) for pair in pairs]
+        timers = [timer(steps, pair.dispatch, pair.combine) for pair in pairs]
         times = [[time_it() for time_it in timers] for _ in range(3)]
         fixed, elastic = map(statistics.median, zip(*times, strict=True))
         yield {"layout": layout, "tokens": count, "fixed_us": fixed, "elastic_us": elastic}
@@ -57,7 +54,7 @@ def over_ranks(value):
     return values
 
 
-def balance_cost(ep, weights, routing, library):
+def balance_cost(ep, weights, routing):
     t = contenders.Tokens(contenders.Case("inline", "grouped", MAX_TOKENS, routing=routing))
     if routing == "hot":  # Every token also names expert 0.
         t.ids[:, 0] = torch.where((t.ids == 0).any(1), t.ids[:, 0], 0)
@@ -83,21 +80,20 @@ def balance_cost(ep, weights, routing, library):
         "busiest": max(over_ranks(plan.group_rows.sum())),
         "busiest_padded": max(over_ranks(plan.rows)),
         "experts_copied": sum(over_ranks((plan.slot_experts >= 0).sum())),
-    } | {name: timer(library, 5, call)() for name, call in calls.items()}
+    } | {name: timer(5, call)() for name, call in calls.items()}
 
 
-def rank_main(rank, ranks, peers):
-    library = ctypes.CDLL(str(peers))
+def rank_main(rank, ranks):
     spec = {"max_tokens": MAX_TOKENS, "hidden": HIDDEN, "num_experts": EXPERTS, "top_k": TOP_K}
     spec |= {"rank": rank, "world_size": ranks, "launch": "inline", "timeout": 30}
     buffers = [
         commd.connect().moe_buffer(f"ep{int(on)}", mask_lost=on, **spec) for on in (False, True)
     ]
-    results = {"membership": list(membership_cost(buffers, library))}
+    results = {"membership": list(membership_cost(buffers))}
     ep = buffers[0]
     weights = ep.expert_weights([EXPERT_VALUES], "float8_e4m3fn", slots=SLOTS)
     routings = ("uniform", "skewed", "hot")
-    results["balanced"] = [balance_cost(ep, weights, routing, library) for routing in routings]
+    results["balanced"] = [balance_cost(ep, weights, routing) for routing in routings]
     return results
 
 
@@ -135,7 +131,6 @@ def recovery(backend, launch, trials):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=BIN.parent / "bench")
-    parser.add_argument("--peer-library", type=Path, help="one that peer_library.py built earlier")
     parser.add_argument("--trials", type=int, default=10, help="kills for each launch mode")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
@@ -143,10 +138,7 @@ def main():
     if Mps.available():
         with Mps() as mps, Daemon("cuda", mps) as daemon:
             device = daemon.json("devices")["devices"][0]
-            peers = options.peer_library or options.out / "libmoe_peers.so"
-            if not options.peer_library:
-                peer_library.build("moe", peers, device["compute_capability"])
-            results = run_group(daemon, rank_main, RANKS, peers)
+            results = run_group(daemon, rank_main, RANKS)
         print(device["name"], json.dumps(results, indent=1), flush=True)
     backend = "cuda" if Mps.available() else "host"
     results["recovery"] = [recovery(backend, mode, options.trials) for mode in ("inline", "daemon")]

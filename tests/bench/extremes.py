@@ -21,9 +21,9 @@ import moe_contenders
 from cell import MAX_HIDDEN, Cell, Operands, Problem
 from daemon import commctl
 from gpu_contenders import Commd, commd_variants
-from gpu_rank import capture, line_up, time_replays
 from report import markdown
 from sharing import run_sharing_a_gpu
+from timing import capture, line_up, time_replays
 
 TOKEN_COUNTS = (2048, 20480)
 PAUSES_S = (0.05, 0.3, 1.3)

@@ -22,10 +22,10 @@ from cell import MAX_HIDDEN, MAX_TOKENS, Problem, grid
 from daemon import BIN, Daemon
 from fused_patterns import PATTERNS, Vllm
 from gpu_contenders import FlashInfer
-from gpu_rank import capture, line_up, steps_for, time_replays
 from mps import Mps
 from report import markdown
 from sharing import run_group
+from timing import capture, line_up, steps_for, time_replays
 
 
 def measure(pattern, variants, cell, problems, library):

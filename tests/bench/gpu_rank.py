@@ -2,63 +2,12 @@
 
 import ctypes
 import dataclasses
-import itertools
-import statistics
 import sys
-
-import torch
-import torch.distributed as dist
 
 import commd
 from cell import MAX_HIDDEN, MAX_TOKENS, Problem, grid
 from gpu_contenders import Commd, FlashInfer, Floor, StagingFloor, TorchSymmetric
-
-REPLAYS = 11
-
-
-def capture(variant, steps, library):
-    graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        for _ in range(steps):
-            variant.step()
-        graph.capture_end()
-    blocks = None
-    if variant.spinning_kernel:
-        handle = ctypes.c_void_p(graph.raw_cuda_graph())
-        grids = dist.get_world_size() * variant.resident_grids
-        blocks = library.fit_graph(handle, variant.spinning_kernel.encode(), grids)
-        if blocks == 0:
-            raise RuntimeError(f"{variant.name}: cannot fit every rank's grid on the GPU")
-    graph.instantiate()
-    return graph, blocks
-
-
-def line_up():
-    """No rank may spin in a collective while another still needs the GPU for something else."""
-    torch.cuda.synchronize()
-    dist.barrier()
-
-
-def time_replays(graph, steps, replays=REPLAYS, warm_ups=3):
-    """The median over replays of microseconds a step, on the slowest rank."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-    line_up()
-    for _ in range(warm_ups):
-        graph.replay()
-    events[0].record()
-    for event in events[1:]:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
-    slowest = torch.tensor(milliseconds * 1000 / steps)
-    dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return slowest.item()
-
-
-def steps_for(cell):
-    return 100 if cell.tokens <= 16 else max(5, 4096 // cell.tokens)
+from timing import capture, line_up, steps_for, time_replays
 
 
 def measure(variant, cell, problems, library):

@@ -9,7 +9,6 @@ import ctypes
 import dataclasses
 import json
 import sys
-import types
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
@@ -21,23 +20,12 @@ import commd
 import moe_contenders as contenders
 import peer_library
 from daemon import BIN, Daemon
-from gpu_rank import capture, line_up, time_replays
 from moe_contenders import BF16_BYTES, EXPERTS, FP8_BYTES, HIDDEN, MAX_TOKENS, RANKS, TOP_K
 from mps import Mps
 from sharing import run_group
+from timing import graph_of, line_up, time_replays
 
 FLOOR_BYTES_PER_US = 2.85e6  # A plain copy on an H100.
-
-
-def graph_of(calls, pdl, steps, library, spinning_kernel=None):
-    def step():
-        for call in calls:
-            call(pdl)
-
-    variant = types.SimpleNamespace(
-        name="MoE", step=step, spinning_kernel=spinning_kernel, resident_grids=1
-    )
-    return capture(variant, steps, library)
 
 
 def total(count):

@@ -19,9 +19,9 @@ import commd
 from cell import EPS, MAX_TOKENS, TOKEN_COUNTS, Cell, Operands, Problem
 from cluster import LOOPBACK, Cluster
 from daemon import BIN, commctl
-from gpu_rank import capture, line_up, time_replays
 from mps import Mps
 from ranks import run_ranks
+from timing import capture, line_up, time_replays
 
 LANES, HIDDEN, EXPERTS, TOP_K = 2, 7168, 256, 8
 MOE_TOKENS = (1, 128, 2048)
