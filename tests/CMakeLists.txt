@@ -16,7 +16,8 @@ add_executable(unit_tests
   unit/mailbox_test.cc
   unit/moe_test.cc
   unit/plan_test.cc
-  unit/rig.cc)
+  unit/rig.cc
+  unit/shared_page_test.cc)
 target_link_libraries(unit_tests PRIVATE commd_test_support commd_daemon)
 
 add_executable(integration_tests integration/ends_test.cc integration/registry_test.cc

@@ -1,13 +1,10 @@
 import contextlib
-import functools
-import shutil
 import signal
-import subprocess
 
 import pytest
 
 from cluster import Cluster
-from daemon import Daemon
+from daemon import Daemon, has_gpu
 from mps import Mps
 from scripted import Scripted
 
@@ -16,12 +13,6 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-events", type=int, default=40, help="for each run of test_chaos.py")
     parser.addoption("--chaos-seed", type=int, default=1)
     parser.addoption("--cycles", type=int, default=300, help="of creating and destroying")
-
-
-@functools.cache
-def has_gpu():
-    tool = shutil.which("nvidia-smi")
-    return tool and subprocess.run([tool, "-L"], capture_output=True, check=False).returncode == 0
 
 
 def stop_soundly(daemons):

@@ -3,10 +3,8 @@
 import dataclasses
 
 import commd
-from moe_reference import as_bytes, assert_same
+from moe_reference import as_bytes, assert_same, e2m1, e4m3
 from worker import EPS, assert_identical, rank_order_sum, torch
-
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def times(tensor, scale):
@@ -37,19 +35,6 @@ def assert_is_norm(actual, rows, weight, bias):
     kind = torch.finfo(rows.dtype)
     rtol, atol = kind.eps / 2 + 1e-6, kind.smallest_normal * kind.eps
     torch.testing.assert_close(actual.cpu().double(), wide, rtol=rtol, atol=atol)
-
-
-def e4m3(values):
-    return values.clamp(-448, 448).to(torch.float8_e4m3fn)
-
-
-def e2m1(values):
-    size = values.abs().clamp(max=6)
-    above = torch.bucketize(size, E2M1).clamp(min=1)
-    middle = (E2M1[above - 1] + E2M1[above]) / 2
-    code = above - ((size < middle) | ((size == middle) & (above % 2 == 1))).long()
-    code = (code + 8 * values.signbit()).to(torch.uint8)
-    return code[:, 0::2] + 16 * code[:, 1::2]
 
 
 def quantise(y, how):

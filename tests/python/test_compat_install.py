@@ -25,11 +25,11 @@ class Buffer:
 """
 
 
-def run(program, *, prefix=(), path=(), folder=None, **env):
+def run(program, *, prefix=(), path=(), **env):
     env = os.environ | env | {"PYTHONPATH": os.pathsep.join([*map(str, path), *sys.path])}
     command = [*prefix, sys.executable, "-c", textwrap.dedent(program)]
     return subprocess.run(
-        command, env=env, cwd=folder, capture_output=True, text=True, timeout=120, check=False
+        command, env=env, capture_output=True, text=True, timeout=120, check=False
     )
 
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import socket
 import sys
 
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 import commd.compat
 from commd.moe import LayerConfig, ParallelConfig, QuantConfig, make_prepare_finalize
 from daemon import shared_bytes
+from programs import free_ports
 from ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="no Paddle")
@@ -171,10 +171,7 @@ def worker(rank, endpoints):
 
 
 def test_fastdeploys_calls(host):
-    with socket.socket() as first, socket.socket() as second:
-        for listener in (first, second):
-            listener.bind(("127.0.0.1", 0))
-        endpoints = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in (first, second)]
+    endpoints = [f"127.0.0.1:{port}" for port in free_ports(2)]
     env = {"PADDLE_TRAINERS_NUM": "2", "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints)}
     env |= {"PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo", "COMMD_TIMEOUT": "30"}
     run_ranks(worker, 2, endpoints, env=host.env | env)

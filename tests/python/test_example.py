@@ -32,23 +32,15 @@ def test_the_readmes_example_runs(tmp_path):
 def test_a_sharded_moe_block_matches_the_whole_one(node, launch):
     pytest.importorskip("transformers")
     command = [sys.executable, ROOT / "client/examples/expert_parallel.py", "--launch", launch]
-    result = subprocess.run(
-        command, env=os.environ | node.env, capture_output=True, text=True, check=False
-    )
-    print(result.stdout)
-    assert result.returncode == 0, result.stderr
-    assert f"3 ranks, {node.backend} backend, {launch} launch" in result.stdout
-    assert "prefill and decode match on every rank" in result.stdout
+    output = run(*command, env=os.environ | node.env)
+    assert f"3 ranks, {node.backend} backend, {launch} launch" in output
+    assert "prefill and decode match on every rank" in output
 
 
 def test_a_sharded_model_generates_the_same_tokens(node, launch):
     pytest.importorskip("transformers")
     script = ROOT / "client/examples/tensor_parallel.py"
     command = [sys.executable, script, "--seeded", "--new-tokens", "12", "--launch", launch]
-    result = subprocess.run(
-        command, env=os.environ | node.env, capture_output=True, text=True, check=False
-    )
-    print(result.stdout)
-    assert result.returncode == 0, result.stderr
-    assert f"3 ranks, {node.backend} backend, {launch} launch" in result.stdout
-    assert "all 12 tokens match on every rank" in result.stdout
+    output = run(*command, env=os.environ | node.env)
+    assert f"3 ranks, {node.backend} backend, {launch} launch" in output
+    assert "all 12 tokens match on every rank" in output

@@ -3,6 +3,7 @@
 import pytest
 
 import commd
+from daemon import has_gpu
 from ranks import run_ranks
 
 torch = pytest.importorskip("torch")
@@ -116,7 +117,7 @@ def test_on_the_cpu():
     all_routers(0, "cpu")
 
 
-@pytest.mark.skipif(torch.cuda.device_count() == 0, reason="no GPU")
+@pytest.mark.skipif(not has_gpu(), reason="no GPU")
 def test_on_the_gpu():
     run_ranks(all_routers, 1, "cuda")
 

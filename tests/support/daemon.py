@@ -1,9 +1,11 @@
 """A private commd for tests and benchmarks."""
 
 import contextlib
+import functools
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -38,6 +40,15 @@ def shared_bytes(*pids):
                     info = fd.stat()
                     sizes[info.st_ino] = info.st_size
     return sum(sizes.values())
+
+
+@functools.cache
+def has_gpu():
+    """And a build that can use it."""
+    cache, tool = BIN.parent / "CMakeCache.txt", shutil.which("nvidia-smi")
+    if not tool or (cache.exists() and "COMMD_CUDA:BOOL=ON" not in cache.read_text()):
+        return False
+    return subprocess.run([tool, "-L"], capture_output=True, check=False).returncode == 0
 
 
 def scrape(port):

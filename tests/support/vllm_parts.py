@@ -5,13 +5,12 @@ Usage: vllm_parts.py WHEEL FOLDER unpacks those files.
 
 import importlib.machinery
 import importlib.util
-import os
 import sys
 import zipfile
 from pathlib import Path
 from unittest import mock
 
-FOLDER = Path(os.environ.get("COMMD_VLLM_PARTS", Path(sys.prefix) / "vllm"))
+FOLDER = Path(sys.prefix) / "vllm"
 COMMUNICATORS = ["all2all", "all_reduce_utils", "base_device_communicator", "cuda_communicator"]
 COMMUNICATORS += ["custom_all_reduce", "flashinfer_all_reduce"]
 MOE = "vllm.model_executor.layers.fused_moe"

@@ -20,7 +20,7 @@ def checkout(tmp_path_factory):
     """A git repository of the working tree."""
     need("git")
     copy = tmp_path_factory.mktemp("checkout") / "commd"
-    litter = shutil.ignore_patterns(".git", "dist", "__pycache__", ".*_cache", ".carry")
+    litter = shutil.ignore_patterns(".git", "dist", "__pycache__", ".*_cache")
 
     def ignore(folder, names):
         builds = [name for name in names if folder == str(ROOT) and name.startswith("build")]

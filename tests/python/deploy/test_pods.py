@@ -99,9 +99,7 @@ def buffers(pod, *flags):
     return json.loads(run(*pod.command("commd", ["commctl", "--json", "list", *flags])))["buffers"]
 
 
-@pytest.mark.parametrize(
-    "overlay", [name for name in OVERLAYS if "node" not in name and name != "rdma"]
-)
+@pytest.mark.parametrize("overlay", [name for name in OVERLAYS if "node" not in name])
 def test_a_pod_serves_and_drains(start, overlay):
     pod = start(overlay)
     assert step(pod, 3) == "1000 6\n"

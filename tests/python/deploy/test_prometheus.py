@@ -32,8 +32,7 @@ def test_a_real_scrape_feeds_every_panel_and_every_alert(host, tmp_path):
     need("prometheus")
     spec = ["--world-size=2", "--max-tokens=8", "--hidden=16", "--dtype=fp32"]
     limits = LIMITS.format(2 * int(host.json("estimate", *spec)["total_bytes"]))
-    host.restart(config=f'metrics_address = "127.0.0.1:0"\n{limits}')
-    target = "127.0.0.1:" + re.search(r"metrics are on port (\d+)", host.log())[1]
+    target = f"127.0.0.1:{host.serve_metrics(limits)}"
     config = {
         "global": {"scrape_interval": "200ms", "evaluation_interval": "200ms"},
         "rule_files": [str(tmp_path / "alerts.yml")],

@@ -1,0 +1,39 @@
+#include "proto/ipc/shared_page.h"
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <memory>
+
+#include "proto/ipc/platform.h"
+#include "proto/ipc/presence.h"
+
+namespace commd {
+namespace {
+
+TEST(Presence, EndsWithTheLockUnlessTheRankDeparted) {
+  const UniqueFd file = host_platform().allocate(0, SharedPage::kBytes);
+  const auto page = std::make_unique<SharedPage>();
+  std::array<UniqueFd, 3> ranks;
+  for (int rank = 0; rank < 3; ++rank) ranks.at(rank) = announce_presence(file, *page, rank);
+  if (!ranks[0]) GTEST_SKIP() << "no open file description locks";
+  EXPECT_EQ(find_dead(file.get(), *page, first_ranks(4)), 0);
+  page->status.departed = only(2);
+  ranks[1] = {};
+  ranks[2] = {};
+  EXPECT_EQ(find_dead(file.get(), *page, first_ranks(4)), only(1));
+}
+
+TEST(ChangeVerdicts, GoToWhoeverSettlesFirst) {
+  ChangeVerdict verdict{};
+  const std::uint64_t first = verdict.open();
+  EXPECT_FALSE(verdict.settle(first, ChangeVerdict::kCalledOff));
+  EXPECT_FALSE(verdict.settle(first, ChangeVerdict::kTaken));
+  const std::uint64_t second = verdict.open();
+  EXPECT_FALSE(verdict.settle(first, ChangeVerdict::kCalledOff));
+  EXPECT_TRUE(verdict.settle(second, ChangeVerdict::kTaken));
+  EXPECT_TRUE(verdict.settle(second, ChangeVerdict::kCalledOff));
+}
+
+}  // namespace
+}  // namespace commd
