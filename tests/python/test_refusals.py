@@ -91,18 +91,24 @@ def all_reduce_drop_ins(w):
         check(w, for_vllm, *calls, AttributeError, "NoneType")
 
     def handle():
-        return comm.init_custom_ar(comm.create_shared_buffer(64, w.group), None, w.rank, True)
+        shared = comm.create_shared_buffer(64, w.group)
+        handles.append(comm.init_custom_ar(shared, None, w.rank, True))
+        return handles[-1]
 
     def custom(fa):
         comm.all_reduce(fa, X, X.clone(), 0, 0)
 
+    handles = []
     check(w, handle, lambda fa: comm.all_reduce(fa, X), custom, TypeError, "missing")
+    for fa in handles:
+        comm.dispose(fa)
 
     def one_call(_, x=X):
         compat.allreduce_residual_rmsnorm(w.group, x, X, gamma)
 
     for make in (compat.cleanup_workspaces, lambda: one_call(compat.cleanup_workspaces())):
         check(w, make, lambda _: one_call(_, None), one_call, commd.InvalidArgumentError, "is None")
+    compat.cleanup_workspaces()
 
 
 def prepare_and_finalize(w):
