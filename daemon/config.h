@@ -47,7 +47,7 @@ struct Config {
   /// How long workers are served after SIGTERM. Kubernetes kills after 30 s by default.
   std::chrono::milliseconds drain = std::chrono::seconds(25);
   /// How long a small all-reduce's kernel waits on the GPU for the next post.
-  std::chrono::microseconds linger{0};
+  std::chrono::microseconds linger{250};
   std::string nccl_library = nccl::kDefaultLibrary;
   /// How long another node's daemon may be silent.
   std::chrono::milliseconds node_timeout = std::chrono::seconds(10);

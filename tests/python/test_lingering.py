@@ -124,6 +124,6 @@ def nothing_lingers(w, port):
         assert lingered(port) == 0
 
 
-def test_it_is_off_by_default(mps_node):
-    port = mps_node.serve_metrics("grace_seconds = 0")
+def test_it_can_be_turned_off(mps_node):
+    port = mps_node.serve_metrics("grace_seconds = 0\nlinger_microseconds = 0")
     run_workers(mps_node, "daemon", 2, [nothing_lingers], port)
