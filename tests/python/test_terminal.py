@@ -70,7 +70,8 @@ def test_top_fits_the_terminal_outlasts_a_restart_and_gives_it_back(host, termin
     host.start()
     wait_until(lambda: "tp00" in screen())
     terminal(key)
-    wait_until(lambda: "tp00" not in screen())
+    wait_until(lambda: screen().rstrip().endswith("$"))
+    assert "tp00" not in screen()
     terminal("echo $?", "Enter")
     wait_until(lambda: "$ echo $?\n0\n" in screen())
 

@@ -21,10 +21,14 @@ _ITEM_BYTES = {
 }
 
 
-def item_bytes(dtype: object) -> int:
+def _known_name(dtype: object) -> str:
     name = dtype_name(dtype)
     choice("dtype", name, tuple(_ITEM_BYTES))
-    return _ITEM_BYTES[name]
+    return name
+
+
+def item_bytes(dtype: object) -> int:
+    return _ITEM_BYTES[_known_name(dtype)]
 
 
 class Framework(ABC):
@@ -83,9 +87,7 @@ class Framework(ABC):
 
     def dtype(self, dtype: object) -> Any:
         """This library's, from a name or any library's."""
-        name = dtype_name(dtype)
-        choice("dtype", name, tuple(_ITEM_BYTES))
-        return getattr(self.module, name)
+        return getattr(self.module, _known_name(dtype))
 
     def in_arena(self, buffer: _native.Buffer, shape: Sequence[int], dtype: Any) -> Any:
         return self.wrap(lambda carrier: buffer.empty(shape, carrier), dtype)
