@@ -75,11 +75,13 @@ def rank_main(rank, ranks):
         commd.connect().all_reduce_buffer(f"{launch}{ranks}", **spec, launch=launch)
         for launch in ("inline", "daemon")
     )
-    model = ShardedModel(whole, inline, "cuda")
+    # On a shared GPU, a large inline call that waits can keep a peer's matmul from starting.
+    model = ShardedModel(whole, daemon, "cuda")
     prompt = torch.arange(CONTEXT, device="cuda")
     model.logits(prompt, prompt)
     caches = [layer.cache for layer in model.layers]
 
+    model.tp = inline
     results = {"commd inline": time_step(model, caches)}
     memory, _ = shared_bytes(2 * HIDDEN)
     tried = []
@@ -108,9 +110,11 @@ def rank_main(rank, ranks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", choices=[2, 4, 8], default=[2, 4, 8])
-    counts = parser.parse_args().ranks
-    times = run_sharing_a_gpu(rank_main, counts)
-    rows = [[ranks, *row.values()] for ranks, row in zip(counts, times, strict=True)]
+    parser.add_argument("--no-lingering", action="store_true", help="the daemon launches each call")
+    options = parser.parse_args()
+    config = "linger_microseconds = 0" if options.no_lingering else ""
+    times = run_sharing_a_gpu(rank_main, options.ranks, config)
+    rows = [[ranks, *row.values()] for ranks, row in zip(options.ranks, times, strict=True)]
     print(markdown(["ranks", *times[0]], rows))
 
 

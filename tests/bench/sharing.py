@@ -33,9 +33,9 @@ def run_group(daemon, function, ranks, *args, timeout=600):
         return run_ranks(_main, ranks, ranks, f"{folder}/store", function, args, **limits)[0]
 
 
-def run_sharing_a_gpu(function, rank_counts):
+def run_sharing_a_gpu(function, rank_counts, config=""):
     """The same for each count, on a daemon of its own."""
     if not Mps.available():
         sys.exit("this benchmark needs a GPU and MPS")
-    with Mps() as mps, Daemon("cuda", mps) as daemon:
+    with Mps() as mps, Daemon("cuda", mps, f"grace_seconds = 0\n{config}") as daemon:
         return [run_group(daemon, function, ranks) for ranks in rank_counts]
