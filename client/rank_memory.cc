@@ -48,6 +48,7 @@ RankMemory::RankMemory(Platform& platform, int device, int local_rank,
                                       Group::slot_offset(group.world_size, 0));
     group.slots = slots->base();
     group.elastic = shape.elastic;
+    share.waits_for_late_ranks = true;
   }
   const RankSet peers =
       ChunkOwners::mapped_by(local_rank, membership).of_arenas & ~only(local_rank);

@@ -11,7 +11,7 @@ constexpr int kWarp = 32;
 /// Every block of every rank must be resident at once, or they would wait for each other forever. A
 /// default grid leaves half of each SM to a second operation, or half of the SMs if its blocks are
 /// too large for that.
-int max_blocks(int threads, int sm_budget, const GpuShare& share) {
+int resident_blocks(int threads, int sm_budget, const GpuShare& share) {
   const int sms = share.sm_count - share.reserved_sms;
   const int per_sm = std::min(kThreadsPerSm / threads, 8);
   int blocks = sms * per_sm;
@@ -19,6 +19,15 @@ int max_blocks(int threads, int sm_budget, const GpuShare& share) {
   blocks /= share.ranks_per_gpu;
   if (sm_budget > 0 && sm_budget < share.sm_count) blocks = std::min(blocks, sm_budget);
   return std::clamp(blocks, 1, kMaxBlocks);
+}
+
+/// Blocks spread over the SMs however small they are, and a matmul needs whole ones, often a
+/// cluster of them. So the ranks that wait for a late one on the same GPU together take at most
+/// half of the SMs by default. Some GPC then has half of its own free, which is room for a cluster.
+int max_blocks(int threads, int sm_budget, const GpuShare& share) {
+  const int resident = resident_blocks(threads, sm_budget, share);
+  if (sm_budget > 0 || !share.waits_for_late_ranks || share.ranks_per_gpu == 1) return resident;
+  return std::clamp(share.sm_count / 2 / (share.ranks_per_gpu - 1), 1, resident);
 }
 
 void set_rows(Plan& plan, std::int64_t rows, std::int64_t elements, DType dtype) {
@@ -97,7 +106,7 @@ int preferred_packets(const AllReduceOp& op, int world_size) {
 bool fits_clusters(const Plan& plan, const GpuShare& share) {
   constexpr int kMostClusterBlocks = 8;
   return plan.parts <= kMostClusterBlocks &&
-         4 * plan.block_rows * plan.parts <= 3 * max_blocks(plan.threads, 0, share);
+         4 * plan.block_rows * plan.parts <= 3 * resident_blocks(plan.threads, 0, share);
 }
 
 /// One SM is slow to move a row to and from many peers. Sharing the row between blocks divides that

@@ -148,6 +148,8 @@ struct GpuShare {
   int sm_count = 0;
   int ranks_per_gpu = 1;
   int reserved_sms = 0;  ///< Held by kernels that wait for this one.
+  /// Whether a kernel may start while a peer is still running other work, as under inline launch.
+  bool waits_for_late_ranks = false;
 };
 
 }  // namespace commd

@@ -75,13 +75,11 @@ def rank_main(rank, ranks):
         commd.connect().all_reduce_buffer(f"{launch}{ranks}", **spec, launch=launch)
         for launch in ("inline", "daemon")
     )
-    # On a shared GPU, a large inline call that waits can keep a peer's matmul from starting.
-    model = ShardedModel(whole, daemon, "cuda")
+    model = ShardedModel(whole, inline, "cuda")
     prompt = torch.arange(CONTEXT, device="cuda")
     model.logits(prompt, prompt)
     caches = [layer.cache for layer in model.layers]
 
-    model.tp = inline
     results = {"commd inline": time_step(model, caches)}
     memory, _ = shared_bytes(2 * HIDDEN)
     tried = []

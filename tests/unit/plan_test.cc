@@ -124,6 +124,28 @@ TEST(Plan, IsTheSameInEverySlotThatItFitsAndOtherwiseTellsRanksApart) {
   EXPECT_GT(differing, 0);
 }
 
+TEST(Plan, LeavesHalfOfASharedGpuEmptyForALateRanksMatmul) {
+  constexpr int kSms = 132;
+  for (int ranks = 2; ranks <= kMaxRanks; ++ranks) {
+    for (const std::int64_t hidden : {64, 1024, 4096, 7168}) {
+      for (int tokens = 0; tokens < 10'000; tokens += tokens / 8 + 1) {
+        for (const OpKind kind :
+             {OpKind::kAllReduce, OpKind::kAllReduceRmsNorm, OpKind::kReduceScatter}) {
+          AllReduceOp op{.kind = kind, .tokens = tokens, .hidden = hidden};
+          if (op.is_split()) op.split = Split::of(0, std::vector(ranks, tokens));
+          op.norm.applies = op.has_residual();
+          const Group group{.slot_bytes = Slot::kMaxBytes, .world_size = ranks};
+          const GpuShare share{kSms, ranks, 0, true};
+          const Plan plan = make_plan(op, group, share);
+          ASSERT_LE((ranks - 1) * plan.block_rows * plan.parts, kSms / 2)
+              << ranks << " ranks, " << tokens << " x " << hidden;
+          expect_sound(op, group, share);
+        }
+      }
+    }
+  }
+}
+
 TEST(Plan, ChoosesTheAlgorithmByBytesSent) {
   const auto algorithm = [](int world_size, std::int64_t tokens) {
     return choose_algorithm({.tokens = tokens, .hidden = 4096}, world_size);
