@@ -22,6 +22,7 @@ class OpBuilder {
             .algorithm = call.options.algorithm,
             .sm_budget = call.options.sm_budget,
             .programmatic_launch = call.options.pdl,
+            .holds_next_kernel = call.options.holds_next_kernel,
             .hidden = 1} {}
 
   void take_input(const Tensor& input) {

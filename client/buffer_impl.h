@@ -38,7 +38,8 @@ class Buffer::Impl {
         name(parameters.name),
         rank(parameters.options.rank),
         device(open_->device()),
-        launch(open_->launch()) {}
+        launch(open_->launch()),
+        shares_gpu(open_->shares_gpu()) {}
 
   /// Calls `use(rank)` unless the buffer is closed.
   template <class Use>
@@ -99,6 +100,7 @@ class Buffer::Impl {
   const int rank;
   const int device;
   const Launch launch;
+  const bool shares_gpu;
 };
 
 }  // namespace commd

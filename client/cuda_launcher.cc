@@ -105,7 +105,7 @@ void keep_showing_gate(const std::stop_token& stop, const RankMemory& memory) {
       memory.platform.copy(memory.device, &memory.page.host().gates[memory.group.rank],
                            memory.group.gate, sizeof(Gate));
       if (!memory.is_moe()) continue;
-      const auto [first, count] = memory.own_loads(memory.num_experts);
+      const auto [first, count] = memory.own_loads(memory.counted_experts());
       memory.platform.copy(memory.device, memory.page.host().loads.words + first,
                            memory.group.loads + first,
                            count * std::int64_t{sizeof *memory.group.loads});
@@ -129,7 +129,7 @@ class CudaLauncher final : public Launcher {
     if (!memory.is_inline()) can_launch_early_ = gpu::load_handoff_kernels();
   }
 
-  void run(const AllReduceOp& call, const Capacity& capacity, void* handle) override {
+  bool run(const AllReduceOp& call, const Capacity& capacity, void* handle) override {
     const gpu::DeviceScope scope(memory_.device);
     auto* stream = static_cast<Stream>(handle);
     AllReduceOp op = call;
@@ -148,9 +148,10 @@ class CudaLauncher final : public Launcher {
         gpu::launch_handoff(handoff, memory_.group, memory_.page.device(), stream);
       });
     });
+    return true;
   }
 
-  void run(const MoeCall& call, Half half, void* handle) override {
+  bool run(const MoeCall& call, Half half, void* handle) override {
     const gpu::DeviceScope scope(memory_.device);
     auto* stream = static_cast<Stream>(handle);
     MoeOp op = call.op;
@@ -169,11 +170,13 @@ class CudaLauncher final : public Launcher {
                     {handoff.reach_bytes, op.signature(0), call.plan.reach_bytes});
       gpu::launch_handoff(handoff, memory_.group, memory_.page.device(), stream, half);
     });
+    return true;
   }
 
-  void run(const TokenCountsOp& op, void* stream) override {
+  bool run(const TokenCountsOp& op, void* stream) override {
     const gpu::DeviceScope scope(memory_.device);
     gpu::launch_token_counts(op, memory_.group, static_cast<Stream>(stream));
+    return true;
   }
 
   void poison_outputs(const MoeOp& op, void* handle) override {

@@ -27,7 +27,7 @@ class HostLauncher final : public Launcher {
  public:
   explicit HostLauncher(const RankMemory& memory) : memory_(memory) {}
 
-  void run(const AllReduceOp& op, const Capacity& capacity, void* /*stream*/) override {
+  bool run(const AllReduceOp& op, const Capacity& capacity, void* /*stream*/) override {
     bool ok = true;
     if (memory_.is_inline()) {
       ok = host::run_all_reduce(op, memory_.group_for(capacity));
@@ -38,19 +38,22 @@ class HostLauncher final : public Launcher {
     }
     // The cause has been reported, unless a peer wrote over the page.
     if (!ok) memory_.report(FaultKind::kNone);
+    return ok;
   }
 
-  void run(const MoeCall& call, Half half, void* /*stream*/) override {
-    if (half == Half::kSend) return;
+  bool run(const MoeCall& call, Half half, void* /*stream*/) override {
+    if (half == Half::kSend) return true;
     if (call.handoff ? hand_off(*call.handoff)
                      : host::run_moe(call.op, call.plan, call.group, call.arenas))
-      return;
+      return true;
     if (call.handoff) host::poison_outputs(call.op);
     memory_.report(FaultKind::kNone);
+    return false;
   }
 
-  void run(const TokenCountsOp& op, void* /*stream*/) override {
+  bool run(const TokenCountsOp& op, void* /*stream*/) override {
     host::count_tokens(op, memory_.group);
+    return !memory_.status().aborted();
   }
 
   void poison_outputs(const MoeOp& op, void* /*stream*/) override { host::poison_outputs(op); }

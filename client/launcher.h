@@ -17,10 +17,11 @@ class Launcher {
 
   // One call at a time.
 
-  /// `op` is valid. If the operation fails, that shows on the status page.
-  virtual void run(const AllReduceOp& op, const Capacity& capacity, void* stream) = 0;
+  /// `op` is valid. If the operation fails, that shows on the status page. Each run() returns false
+  /// if that has happened already, as only the host can tell.
+  virtual bool run(const AllReduceOp& op, const Capacity& capacity, void* stream) = 0;
   /// On the host, the receive does all of a call that is split.
-  virtual void run(const MoeCall& call, Half half, void* stream) = 0;
+  virtual bool run(const MoeCall& call, Half half, void* stream) = 0;
   virtual void poison_outputs(const MoeOp& op, void* stream) = 0;
   /// Makes `stream` wait for the last call.
   virtual void follow(void* stream) = 0;
@@ -28,7 +29,7 @@ class Launcher {
 
   // From any thread, at any time.
 
-  virtual void run(const TokenCountsOp& op, void* stream) = 0;
+  virtual bool run(const TokenCountsOp& op, void* stream) = 0;
   /// These two take `stream`'s turn, but are no calls. `from` is on the host, and is read at once.
   virtual void write(void* to, std::span<const std::int32_t> from, void* stream) = 0;
   virtual void read_mask(std::int32_t* masked, void* stream) = 0;

@@ -15,6 +15,7 @@ class Builder {
   Builder(const MoeSite& site, const MoeOp& start) : op(start), site_(site) {
     op.rank = site.rank;
     op.world_size = site.world_size;
+    op.own_layout = site.any_shape;
   }
 
   void take(int operand, std::string_view name, const std::optional<Tensor>& tensor,
@@ -32,7 +33,11 @@ class Builder {
   }
 
   void take_routes(const Routes& routes, std::int64_t most_tokens) {
-    op.experts = site_.shape.num_experts;
+    op.experts = checked_size("the number of experts",
+                              routes.num_experts.value_or(site_.shape.num_experts), 1, kMaxExperts);
+    if (!takes_experts(op.experts))
+      fail(kBad, "the call has {} experts and the buffer {}; resize it, or join with any_shape",
+           op.experts, site_.shape.num_experts);
     op.tokens = checked_size("token count", routes.topk_idx.tokens, 0, kMaxTokens);
     op.top_k = checked_size("top_k", routes.topk_idx.hidden, 1, kMaxTopK);
     op.wide_ids = routes.topk_idx.dtype == DType::kInt64;
@@ -60,7 +65,7 @@ class Builder {
       fail(kBad, "the handle is from rank {} of {}, but this is rank {} of {}", handle.rank,
            handle.world_size, site_.rank, site_.world_size);
     }
-    if (handle.num_experts != site_.shape.num_experts)
+    if (!takes_experts(handle.num_experts))
       fail(kBad, "the handle is stale: it is for {} experts, and the buffer has {}",
            handle.num_experts, site_.shape.num_experts);
     require_range("the handle's slots", handle.slots.value_or(0), 0, kMaxExpertSlots);
@@ -88,6 +93,7 @@ class Builder {
       fail(kBad, "{} takes no hook", name_of(op.kind));
     op.sm_budget = options.sm_budget;
     op.programmatic_launch = options.pdl;
+    op.holds_next_kernel = options.holds_next_kernel;
     validate(op);
     return op;
   }
@@ -95,8 +101,12 @@ class Builder {
   MoeOp op;
 
  private:
+  [[nodiscard]] bool takes_experts(int experts) const {
+    return site_.any_shape || experts == site_.shape.num_experts;
+  }
+
   void require_capacity(std::int64_t tokens, std::int64_t most, const char* what) const {
-    if (tokens <= most) return;
+    if (tokens <= most || site_.any_shape) return;
     fail(kBad, "{} of {} {} exceeds its capacity of {}; run `commctl resize {} --max-tokens {}`",
          name_of(op.kind), tokens, what, most, site_.name, tokens);
   }

@@ -17,6 +17,7 @@ struct MoeSite {
   int world_size;
   int device;
   std::string_view name;
+  bool any_shape;  ///< JoinOptions::any_shape
 };
 
 /// Its sizes are valid, and it has no outputs yet.

@@ -13,12 +13,16 @@ Rank::Rank(const AttachParameters& parameters)
       device_(parameters.backend == Backend::kHost ? kHostDevice : memory().device),
       group_id_(attachment_.membership.group_id()),
       any_dtype_(parameters.options.any_dtype),
+      any_shape_(parameters.options.any_shape),
       while_waiting_(parameters.options.while_waiting),
       turnstile_(Capacity::of(attachment_.membership)),
       roster_(attachment_.name(), memory(), attachment_.membership.layout().absent_ranks()),
       watchdog_(std::make_unique<Watchdog>(attachment_.name(), memory(), roster_,
                                            attachment_.settings.on_fault)),
-      keeper_(std::make_unique<Keeper>(attachment_, turnstile_, *watchdog_, roster_)) {}
+      keeper_(std::make_unique<Keeper>(attachment_, turnstile_, *watchdog_, roster_)) {
+  if (any_shape_ && memory().is_inline() && !attachment_.membership.suspended())
+    memory().share.ring_bytes = ring_bytes_within(turnstile_.latest().slot_bytes);
+}
 
 Error Rank::blame(const Error& error) const {
   return {error.code(), fmt::format("buffer {}: {}", quote(attachment_.name()), error.what())};
@@ -30,6 +34,11 @@ void Rank::check() const {
   if (fault->code() != ErrorCode::kTimeout || memory().is_inline() || !watchdog_->is_daemon_away())
     throw Error(*fault);
   fail(ErrorCode::kTimeout, "{}; there is no daemon: start commd, then reset", fault->what());
+}
+
+void Rank::check_call() const {
+  if (memory().status().stops(memory().group.rank)) watchdog_->note_failed_call();
+  check();
 }
 
 void Rank::check_steps() {
@@ -65,7 +74,8 @@ Turnstile::Pass Rank::admit_any_size(bool capturing) {
 }
 
 MoeSite Rank::site(const Capacity& capacity) const {
-  return {capacity.shape, memory().rank, memory().world_size, device_, attachment_.name()};
+  return {capacity.shape, memory().rank,      memory().world_size,
+          device_,        attachment_.name(), any_shape_};
 }
 
 AllReduceSite Rank::all_reduce_site(const Capacity& capacity) const {
@@ -107,7 +117,7 @@ bool Rank::run_hook(void* stream) {
       throw;
     }
   }
-  run(hook.call.op.kind, [&] { launcher().run(hook.call, Half::kReceive, stream); });
+  run(hook.call.op.kind, [&] { return launcher().run(hook.call, Half::kReceive, stream); });
   return true;
 }
 
@@ -116,7 +126,7 @@ void Rank::receive(void* stream) {
   if (!hook_) launcher().follow(stream);
   if (!run_hook(stream))
     throw blame({ErrorCode::kAborted, "it was reset between a call and its hook"});
-  check();
+  check_call();
 }
 
 void Rank::follow(void* stream) {
@@ -126,7 +136,7 @@ void Rank::follow(void* stream) {
 
 void Rank::count_tokens(const TokenCountsOp& op, void* stream) {
   check();
-  run(OpKind::kCountTokens, [&] { launcher().run(op, stream); });
+  run(OpKind::kCountTokens, [&] { return launcher().run(op, stream); });
 }
 
 void Rank::reject_call(void* stream) {

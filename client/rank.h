@@ -22,7 +22,7 @@ class Rank {
   template <class MakeOp>
   void call(void* stream, MakeOp make_op) {
     const std::lock_guard lock(launch_mutex_);
-    check();
+    check_call();
     const auto fits = [&](const Capacity& capacity) {
       try {
         return launcher().fits(make_op(all_reduce_site(capacity)), capacity);
@@ -40,7 +40,7 @@ class Rank {
       launcher().reject(stream);
       throw blame(error);
     }
-    run(op.kind, [&] { launcher().run(op, pass.capacity, stream); });
+    run(op.kind, [&] { return launcher().run(op, pass.capacity, stream); });
   }
 
   /// `make_op(site)` gives the call's valid operation, or throws. Ranks need not plan MoE calls for
@@ -49,7 +49,7 @@ class Rank {
   MoeOp call_moe(const MoeOptions& options, MakeOp make_op) {
     const std::lock_guard lock(launch_mutex_);
     run_hook(options.stream);
-    check();
+    check_call();
     const bool capturing = launcher().is_capturing(options.stream);
     const Turnstile::Pass pass = admit_any_size(capturing);
     require_awake(pass.capacity);
@@ -57,14 +57,18 @@ class Rank {
       try {
         const Capacity capacity = turnstile_.latest();
         // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): a MoeOp keeps nothing of its site
-        return plan_call(memory(), capacity, make_op(site(capacity)), options.hook);
+        MoeOp op = make_op(site(capacity));
+        if (any_shape_ && op.kind == OpKind::kDispatch)
+          op.counts_loads = memory().counts_loads_of(op.experts);
+        return plan_call(memory(), capacity, op, options.hook);
       } catch (const Error& error) {
         launcher().reject(options.stream);
         throw blame(error);
       }
     }();
-    run(call.op.kind,
-        [&] { launcher().run(call, options.hook ? Half::kSend : Half::kWhole, options.stream); });
+    run(call.op.kind, [&] {
+      return launcher().run(call, options.hook ? Half::kSend : Half::kWhole, options.stream);
+    });
     if (options.hook) hook_ = Hook{call, pass.capacity.generation, capturing};
     return call.op;
   }
@@ -116,6 +120,7 @@ class Rank {
 
   [[nodiscard]] v1::BufferSpec spec() { return keeper_->spec(); }
   [[nodiscard]] int device() const { return device_; }
+  [[nodiscard]] bool shares_gpu() const { return memory().share.ranks_per_gpu > 1; }
   [[nodiscard]] Launch launch() const {
     return memory().is_inline() ? Launch::kInline : Launch::kDaemon;
   }
@@ -131,6 +136,8 @@ class Rank {
   [[nodiscard]] Launcher& launcher() const { return *attachment_.launcher; }
   [[nodiscard]] RankMemory& memory() const { return *attachment_.memory; }
   [[nodiscard]] Error blame(const Error& error) const;
+  /// check(), for an operation.
+  void check_call() const;
   void require_awake(const Capacity& capacity);
   Turnstile::Pass admit_any_size(bool capturing);
   [[nodiscard]] MoeSite site(const Capacity& capacity) const;
@@ -142,12 +149,11 @@ class Rank {
   void run(OpKind kind, Enqueue enqueue) {
     const TraceRange range(kind);
     try {
-      enqueue();
+      if (enqueue()) return;
     } catch (const Error& error) {
       fail_launch(error);
     }
-    // A host operation has finished by now. A GPU's failure shows at a later call.
-    if (device_ == kHostDevice) check();
+    check_call();
   }
 
   template <class Request>
@@ -160,6 +166,7 @@ class Rank {
   const int device_;
   const std::uint64_t group_id_;
   const bool any_dtype_;
+  const bool any_shape_;
   const std::function<void()> while_waiting_;
   std::mutex launch_mutex_;
   std::optional<Hook> hook_;

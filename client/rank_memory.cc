@@ -87,6 +87,17 @@ void RankMemory::clear_loads(int experts) const {
     store_shared(page.host().loads.words[word], std::uint64_t{0});
 }
 
+bool RankMemory::counts_loads_of(int experts) {
+  std::int32_t& called = page.host().called_experts;
+  if (load_shared(called) == 0) store_shared(called, experts);
+  return load_shared(called) == experts;
+}
+
+int RankMemory::counted_experts() const {
+  const int called = std::min(load_shared(page.host().called_experts), kMaxExperts);
+  return called > 0 ? called : num_experts.load();
+}
+
 Group RankMemory::group_for(const Capacity& capacity) const {
   Group sized = group;
   sized.slot_bytes = capacity.slot_bytes;

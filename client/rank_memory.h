@@ -38,6 +38,11 @@ struct RankMemory {
   /// This rank's part of ExpertLoads, in words.
   [[nodiscard]] std::pair<int, int> own_loads(int experts) const;
   void clear_loads(int experts) const;
+  /// For a call that has its own number of experts. The first such number is the one whose tokens
+  /// are counted; true if this is it.
+  bool counts_loads_of(int experts);
+  /// The number of experts that ExpertLoads is laid out for.
+  [[nodiscard]] int counted_experts() const;
   /// In the order of a Grant.
   [[nodiscard]] std::vector<int> fds_to_hand_back() const;
 

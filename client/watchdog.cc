@@ -23,6 +23,7 @@ Watchdog::Watchdog(std::string name, RankMemory& memory, RosterWatch& roster, On
 void Watchdog::forget_fault() {
   const std::lock_guard lock(mutex_);
   fault_logged_ = false;
+  has_failed_call_ = false;
   awaited_ = 0;
 }
 
@@ -88,12 +89,19 @@ void Watchdog::handle_fault() {
   constexpr int kSoftwareFailure = 70;
   const StatusPage& status = memory_.status();
   if (memory_.waits_on_stream) release_stream();
-  if (!std::exchange(fault_logged_, true)) {
-    if (status.has_masked(memory_.group.rank) && roster_.has_asked_to_leave()) return;
-    if (const auto fault = read_stop(status, memory_.group.rank, name_)) log(fault->what());
-    // Not exit(): its handlers would wait for the GPU and for other threads.
-    if (on_fault_ == OnFault::kExit) std::_Exit(kSoftwareFailure);
-  }
+  const bool is_news = !std::exchange(fault_logged_, true);
+  if (status.has_masked(memory_.group.rank) && roster_.has_asked_to_leave()) return;
+  const bool exits = on_fault_ == OnFault::kExit && has_failed_operation();
+  if (!is_news && !exits) return;
+  if (const auto fault = read_stop(status, memory_.group.rank, name_)) log(fault->what());
+  // Not exit(): its handlers would wait for the GPU and for other threads.
+  if (exits) std::_Exit(kSoftwareFailure);
+}
+
+/// A peer that has gone may only have finished its work, and then this rank has too.
+bool Watchdog::has_failed_operation() const {
+  if (fault_kind(memory_.status()) != FaultKind::kRankLost || has_failed_call_) return true;
+  return Ticket{load_shared(memory_.page.host().gates[memory_.group.rank].ticket)}.failed();
 }
 
 }  // namespace commd::client

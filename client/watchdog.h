@@ -21,6 +21,8 @@ class Watchdog {
   /// Meanwhile no lease tells of a peer's death, so this looks for itself.
   void set_daemon_away(bool away) { daemon_away_ = away; }
   [[nodiscard]] bool is_daemon_away() const { return daemon_away_; }
+  /// For a call that was refused, or cut short, because the buffer has failed.
+  void note_failed_call() { has_failed_call_ = true; }
   /// For a reset, while no operation is queued.
   void forget_fault();
 
@@ -30,12 +32,14 @@ class Watchdog {
   void judge_stream_wait();
   void release_stream();
   void handle_fault();
+  [[nodiscard]] bool has_failed_operation() const;
 
   std::string name_;
   RankMemory& memory_;
   RosterWatch& roster_;
   OnFault on_fault_;
   std::atomic<bool> daemon_away_ = false;
+  std::atomic<bool> has_failed_call_ = false;
   std::mutex mutex_;
   bool fault_logged_ = false;
   std::uint64_t late_logged_ = 0;

@@ -213,7 +213,9 @@ void Session::describe(v1::Buffer& buffer) {
 }
 
 void Session::describe_loads(v1::Rank& rank) const {
-  const ExpertRanges ranges(membership.spec().moe().num_experts(), count_ranks(membership.spec()));
+  const int called = std::min(load_shared(page().called_experts), kMaxExperts);
+  const ExpertRanges ranges(called > 0 ? called : membership.spec().moe().num_experts(),
+                            count_ranks(membership.spec()));
   rank.set_first_expert(ranges.first(rank.rank()));
   const std::uint64_t* words =
       page().loads.words + ExpertLoads::start(rank.rank() - first_rank(), rank.first_expert());

@@ -7,8 +7,9 @@ namespace commd::python {
 namespace {
 
 void init_call_options(CallOptions* self, std::uintptr_t stream, int algorithm, int sm_budget,
-                       bool pdl) {
-  new (self) CallOptions{as_stream(stream), static_cast<Algorithm>(algorithm), sm_budget, pdl};
+                       bool pdl, bool holds_next_kernel) {
+  new (self) CallOptions{as_stream(stream), static_cast<Algorithm>(algorithm), sm_budget, pdl,
+                         holds_next_kernel};
 }
 
 void all_reduce(AllReduceBuffer& buffer, nb::handle input, nb::handle out,

@@ -14,11 +14,13 @@ Tensor required(const std::optional<Tensor>& tensor) {
 }
 
 Routes routes_of(Operands& held, const nb::list& routes) {
-  return {required(held.read_any("topk_idx", routes[0])), held.read_any("placement", routes[1])};
+  return {required(held.read_any("topk_idx", routes[0])), held.read_any("placement", routes[1]),
+          nb::cast<std::optional<int>>(routes[2])};
 }
 
-void init_options(MoeOptions* self, std::uintptr_t stream, int sm_budget, bool pdl, bool hook) {
-  new (self) MoeOptions{as_stream(stream), sm_budget, pdl, hook};
+void init_options(MoeOptions* self, std::uintptr_t stream, int sm_budget, bool pdl,
+                  bool holds_next_kernel, bool hook) {
+  new (self) MoeOptions{as_stream(stream), sm_budget, pdl, hook, holds_next_kernel};
 }
 
 void init_arrangement(Arrangement* self, int layout, std::optional<std::int64_t> max_tokens,
@@ -197,6 +199,12 @@ std::tuple<std::int64_t, std::int64_t> find_counts(const MoeHandle& handle, int 
   return {first, first + part.hidden};
 }
 
+/// The same routing, for tensors that have been cut to `rows`.
+MoeHandle with_rows(MoeHandle handle, std::int64_t rows) {
+  handle.arrangement.rows = rows;
+  return handle;
+}
+
 /// Where the tables of a dispatch's handle start, and the flag that a row in them may have.
 std::tuple<int, int, int, int> find_tables(const MoeHandle& handle) {
   const HandleLayout layout(handle.groups(), handle.world_size,
@@ -254,6 +262,7 @@ void bind_moe(nb::module_& module) {
       .def_ro("top_k", &MoeHandle::top_k)
       .def_ro("world_size", &MoeHandle::world_size)
       .def_ro("num_experts", &MoeHandle::num_experts)
+      .def("with_rows", &with_rows)
       .def("find_counts", &find_counts)
       .def("find_tables", &find_tables);
   nb::class_<DispatchShape>(module, "DispatchShape")

@@ -62,10 +62,11 @@ AllReduceBuffer join_all_reduce(const Client& client, const std::string& name,
 
 MoeBuffer join_moe(const Client& client, const std::string& name, const Joining& joining,
                    int num_experts, int top_k, int role, bool elastic, bool mask_lost,
-                   bool shared_arenas, const std::vector<int>& first_ranks) {
+                   bool shared_arenas, const std::vector<int>& first_ranks, bool any_shape) {
   const AllReduceSpec& spec = joining.spec;
   JoinOptions options = joining.options;
   options.first_ranks = first_ranks;
+  options.any_shape = any_shape;
   return client.moe_buffer(name,
                            {spec.world_size, spec.max_tokens, spec.hidden, spec.dtype, num_experts,
                             top_k, static_cast<Role>(role), spec.arena_bytes, spec.allowed_uids,
@@ -109,6 +110,8 @@ void bind(nb::module_& module) {
       .def("reset", &Buffer::reset, Unlocked())
       .def("close", &Buffer::close, Unlocked())
       .def_prop_ro("device", &Buffer::device)
+      .def_prop_ro("shares_gpu", &Buffer::shares_gpu)
+      .def("is_relayed", &Buffer::is_relayed, Unlocked())
       .def_prop_ro("launch", [](const Buffer& self) { return static_cast<int>(self.launch()); });
   bind_all_reduce(module);
   bind_arena_pool(module);

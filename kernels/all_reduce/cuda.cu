@@ -46,7 +46,8 @@ bool load_all_reduce_kernels() {
 AllReduceArgs make_args(const AllReduceOp& op, const Group& group, const GpuShare& share,
                         const Completion& completion) {
   const Plan plan = make_plan(op, group, share);
-  const Release release = choose_release(op.programmatic_launch, share, completion);
+  const Release release =
+      choose_release(op.programmatic_launch && !op.holds_next_kernel, share, completion);
   return {{group, op.signature(plan.algorithm, grid_code(plan)), completion, new_badge(),
            op.input_bytes(), reach_bytes(plan), release},
           plan,

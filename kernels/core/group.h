@@ -150,6 +150,8 @@ struct GpuShare {
   int reserved_sms = 0;  ///< Held by kernels that wait for this one.
   /// Whether a kernel may start while a peer is still running other work, as under inline launch.
   bool waits_for_late_ranks = false;
+  /// The most of a slot that an MoE call goes round. Its grid is cut to this.
+  std::int64_t ring_bytes = 20 * kMiB;
 };
 
 }  // namespace commd

@@ -16,9 +16,9 @@ enum class Release : std::uint8_t { kAtExit, kAtStart, kOncePeersRun };
 
 /// Where ranks share a GPU, a dependent kernel that started at once could take a peer's SMs. So
 /// could another buffer's on the daemon's streams.
-inline Release choose_release(bool programmatic_launch, const GpuShare& share,
+inline Release choose_release(bool may_release, const GpuShare& share,
                               const Completion& completion) {
-  if (!programmatic_launch || completion.is_wanted()) return Release::kAtExit;
+  if (!may_release || completion.is_wanted()) return Release::kAtExit;
   return share.ranks_per_gpu == 1 ? Release::kAtStart : Release::kOncePeersRun;
 }
 

@@ -122,8 +122,8 @@ void launch_moe(const MoeOp& op, const MoePlan& plan, Half half, const Group& gr
                 const GpuShare& share, const PeerArenas& arenas, Stream stream,
                 const Completion& completion) {
   // That the peers have sent does not show that their receives have SMs.
-  const bool may_release =
-      op.programmatic_launch && (half != Half::kReceive || share.ranks_per_gpu == 1);
+  const bool may_release = op.programmatic_launch && !op.holds_next_kernel &&
+                           (half != Half::kReceive || share.ranks_per_gpu == 1);
   const MoeArgs args{
       {group, op.signature(plan.blocks.value), completion, new_badge(), op.bytes(MoeOp::kInput),
        plan.reach_bytes, choose_release(may_release, share, completion)},

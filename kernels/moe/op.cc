@@ -120,8 +120,8 @@ HandleLayout MoeOp::handle_layout() const {
 std::uint32_t MoeOp::seal() const {
   constexpr std::uint32_t kPrime = 16777619;
   std::uint32_t seal = kind == OpKind::kCountRows ? 1 : 2;
-  for (const int size : {rank, world_size, handle_experts(), top_k, tokens, max_tokens,
-                         static_cast<int>(layout), rows})
+  for (const int size :
+       {rank, world_size, handle_experts(), top_k, tokens, max_tokens, static_cast<int>(layout)})
     seal = (seal ^ size) * kPrime;
   return seal;
 }
@@ -135,7 +135,8 @@ ExpertIds MoeOp::expert_ids() const {
 }
 
 Signature MoeOp::signature(std::uint32_t grid) const {
-  return Signature::make(kind, dtype, Routing{experts, top_k, layout, quantisation, weighting},
+  const Layout compared = own_layout && layout == Layout::kGrouped ? Layout::kFlat : layout;
+  return Signature::make(kind, dtype, Routing{experts, top_k, compared, quantisation, weighting},
                          kind >= OpKind::kBalance ? slots : hidden, grid);
 }
 

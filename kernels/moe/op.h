@@ -50,7 +50,11 @@ struct MoeOp {
   bool wide_ids = false;
   bool column_major_scales = false;
   bool programmatic_launch = false;
-  bool balanced = false;  ///< For a dispatch or a combine: `experts` counts BalancedGroups.
+  bool holds_next_kernel = false;  ///< A programmatic dependent may not start before this ends.
+  /// Peers may have kFlat where this has kGrouped, or the reverse. Only the receiver places rows.
+  bool own_layout = false;
+  bool counts_loads = true;  ///< False if ExpertLoads is laid out for another number of experts.
+  bool balanced = false;     ///< For a dispatch or a combine: `experts` counts BalancedGroups.
   int sm_budget = 0;
   int rank = 0;
   int world_size = 1;

@@ -21,9 +21,11 @@ COMMD_HOST_DEVICE inline float multiplier_of(const MoeOp& op, int expert) {
 }
 
 /// Adds to word `index` of the rank's part of ExpertLoads.
-COMMD_HOST_DEVICE inline void add_load(const Group& group, const MoePlan& plan, int index,
-                                       int count) {
-  if (group.loads != nullptr && count > 0)
+COMMD_HOST_DEVICE inline void add_load(const MoeOp& op, const MoePlan& plan, const Group& group,
+                                       int index, int count) {
+  // A balanced dispatch's tokens have been counted by its plan.
+  const bool counts = op.counts_loads && op.kind != OpKind::kCountRows && !op.balanced;
+  if (counts && group.loads != nullptr && count > 0)
     fetch_add(group.loads[ExpertLoads::start(group.rank, plan.first_expert) + index], count);
 }
 
@@ -33,14 +35,13 @@ COMMD_HOST_DEVICE inline int if_present(const MoeOp& op, const MoePlan& plan, co
   if (members == first_ranks(op.world_size) || expert < 0 ||
       includes(members, plan.ranges.owner(expert)))
     return expert;
-  if (op.kind != OpKind::kCountRows && !op.balanced) add_load(group, plan, 0, 1);
+  add_load(op, plan, group, 0, 1);
   return ExpertIds::kNone;
 }
 
-/// A balanced dispatch's tokens have been counted by its plan.
 COMMD_HOST_DEVICE inline void note_tokens(const MoeOp& op, const MoePlan& plan, const Group& group,
                                           int local, int tokens) {
-  if (op.kind != OpKind::kCountRows && !op.balanced) add_load(group, plan, 1 + local, tokens);
+  add_load(op, plan, group, 1 + local, tokens);
 }
 
 /// Follows the poisoning of a spoiled operation's outputs.

@@ -9,8 +9,7 @@ namespace commd {
 namespace {
 
 constexpr std::int64_t kRowsAlignment = 256;
-/// The rings of all of a rank's blocks. Grids are cut to this, so it is part of the protocol.
-constexpr std::int64_t kRingBytes = 20 * kMiB;
+constexpr std::int64_t kRingBytes = GpuShare{}.ring_bytes;
 /// What a block stages in a wave: enough to hide a flag's trip, and little enough to stay in L2.
 constexpr int kWaveBytes = 24 * kKiB;
 constexpr int kHostWaveBytes = 512 * kKiB;
@@ -82,6 +81,7 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
                   const PeerArenas& arenas, bool split) {
   MoePlan plan = plan_records(op);
   if (op.kind == OpKind::kPrefetch) find_weights(op, arenas, plan);
+  plan.offer.planes += static_cast<std::uint32_t>(share.ring_bytes);  // Ranks must agree on it.
   for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand)
     plan.poisoned_bytes[operand - MoeOp::kOutput] = op.poisoned_bytes(operand);
 
@@ -91,11 +91,13 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
   const int token_bytes = regions * std::max(plan.record_bytes, kPacketBytes);
   const bool on_host = share.sm_count == 0;
   const int most_wave_tokens = std::min(kMaxWaveTokens, kMaxWaveChoices / op.top_k) / op.world_size;
-  const int wave_tokens = on_host ? std::max(kHostWaveBytes / token_bytes, 1)
+  const auto host_wave_bytes =
+      static_cast<int>(std::min<std::int64_t>(kHostWaveBytes, share.ring_bytes / kRingTurns));
+  const int wave_tokens = on_host ? std::max(host_wave_bytes / token_bytes, 1)
                                   : std::clamp(kWaveBytes / token_bytes, 1, most_wave_tokens);
   const std::int64_t wave_bytes = std::int64_t{wave_tokens} * token_bytes;
   const auto blocks = static_cast<int>(std::clamp<std::int64_t>(
-      kRingBytes / (kRingTurns * wave_bytes), 1,
+      share.ring_bytes / (kRingTurns * wave_bytes), 1,
       std::min(wanted_blocks(op.sm_budget, share),
                op.kind == OpKind::kBalance ? kBalanceBlocks : kMaxMoeBlocks)));
   plan.blocks = Divisor::of(blocks);
@@ -148,6 +150,10 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
          human_bytes(group.slot_bytes));
   }
   return plan;
+}
+
+std::int64_t ring_bytes_within(std::int64_t slot_bytes) {
+  return std::min(kRingBytes, (slot_bytes - kMoeTablesOffset) * 2 / 3);
 }
 
 std::int64_t moe_slot_bytes(Role role, int world_size, std::int64_t max_tokens,

@@ -91,6 +91,9 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
 /// Buffers have this much room beside each row, for its scales and extras.
 inline constexpr std::int64_t kMoeSideBytes = 256;
 
+/// A GpuShare::ring_bytes that leaves a third of such a slot's room to a call's tables.
+std::int64_t ring_bytes_within(std::int64_t slot_bytes);
+
 /// The size of each of a rank's two slots.
 std::int64_t moe_slot_bytes(Role role, int world_size, std::int64_t max_tokens,
                             std::int64_t row_bytes, int top_k);

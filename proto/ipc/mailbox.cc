@@ -68,6 +68,9 @@ void for_each_size(Op& op, Visit visit) {
   visit(op.wide_ids, kRowsWord, 32, 1);
   visit(op.column_major_scales, kRowsWord, 33, 1);
   visit(op.balanced, kRowsWord, 34, 1);
+  visit(op.layout, kRowsWord, 35, 2);
+  visit(op.own_layout, kRowsWord, 37, 1);
+  visit(op.counts_loads, kRowsWord, 38, 1);
 }
 
 /// Calls `visit(field, first_bit, bits)` for each field of an all-reduce that the signature lacks.
@@ -136,8 +139,8 @@ void read_field(const Post& post, Field& field, int first_bit, int bits) {
 
 Post Post::encode(const MoeOp& op, const OperandRegions& regions, bool wants_wake) {
   Post post{op.signature(op.sm_budget)};
-  for_each_size(op, [&](std::uint64_t field, int word, int shift, int /*bits*/) {
-    post.words[word] |= field << shift;
+  for_each_size(op, [&](auto field, int word, int shift, int /*bits*/) {
+    post.words[word] |= static_cast<std::uint64_t>(field) << shift;
   });
   post.words[kRowsWord] |= static_cast<std::uint64_t>(wants_wake) << kWakeShift;
   for (int operand = 0; operand < MoeOp::kOperands; ++operand)
@@ -149,7 +152,6 @@ MoeOp Post::decode_moe(const OperandRegions& regions, int rank, int world_size) 
   const Routing routing = signature.routing();
   MoeOp op{.kind = signature.kind(),
            .dtype = signature.dtype(),
-           .layout = routing.layout,
            .quantisation = routing.quantisation,
            .weighting = routing.weighting,
            .sm_budget = static_cast<int>(signature.grid()),

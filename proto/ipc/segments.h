@@ -13,8 +13,8 @@ namespace commd {
 
 /// The versions that this build speaks of SharedPage, Gate, Slot, MoeSlot, Staging and the order of
 /// descriptors. A group uses the newest that the daemon and all of its workers speak.
-inline constexpr std::uint32_t kOldestLayoutVersion = 5;
-inline constexpr std::uint32_t kNewestLayoutVersion = 5;
+inline constexpr std::uint32_t kOldestLayoutVersion = 6;
+inline constexpr std::uint32_t kNewestLayoutVersion = 6;
 
 /// The first descriptors of a Grant. Its chunks follow, in the order of for_each_chunk().
 enum GrantedFd : std::uint8_t { kPageFd, kDoorbellFd, kControlFd, kFirstChunkFd };

@@ -63,6 +63,8 @@ struct SharedPage {
   /// The host backend's gates. For a GPU, a copy that the worker refreshes now and then.
   Gate gates[kMaxRanks];
   ExpertLoads loads;  ///< Likewise.
+  /// How many experts `loads` is laid out for, if the workers' calls say that. Otherwise 0.
+  std::int32_t called_experts;
 
   /// The daemon announces an operation and then reads the abort word; a worker does the reverse.
   /// So either the operation never starts, or the worker knows not to reuse its operands yet.

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import types
 
 import pytest
@@ -207,7 +208,10 @@ def the_moe_fusions(w):
 def a_checkpoint_keeps_graphs(w):
     workspace, case = unified_workspace(w, backend="trtllm"), w.case(4, 256)
     assert workspace.backend == "trtllm"
-    assert workspace.is_buffer_size_sufficient(w.world_size, 9999, 8192, torch.float32)
+    assert workspace.metadata["use_fp32_lamport"] is False
+    for tokens, hidden, is_enough in [(8, 256, True), (2, 1024, True), (9, 256, False)]:
+        sizes = w.world_size, tokens, hidden, torch.float32
+        assert workspace.is_buffer_size_sufficient(*sizes) == is_enough
     total = nans(case.x)
     replay = w.replayable(lambda: comm.allreduce_fusion(case.x, workspace, 0, output=total))
     workspace.checkpoint_prepare()
@@ -318,9 +322,37 @@ def calls_compile_into_one_graph(w):
         commd.compat.cleanup_workspaces()
 
 
+def a_saved_graph_runs_without_tracing(w, folder):
+    """As one from an engine's compile cache does, in a later run of the program."""
+    workspace, case, path = unified_workspace(w), w.case(4, 256), folder / f"graph{w.rank}"
+    operands = case.x, case.residual, case.weight
+
+    def layer(x, residual, weight):
+        total = comm.allreduce_fusion(x, workspace, 0)
+        return total, *commd.compat.allreduce_residual_rmsnorm(w.group, x, residual, weight, EPS)
+
+    def save(graph, inputs):
+        order = [[given is t for t in operands].index(True) for given in inputs]
+        path.write_text(f"{graph.code}\norder = {order}")
+        return graph
+
+    if not path.exists():
+        torch.compile(layer, fullgraph=True, backend=save)(*operands)
+        return
+    names = {"torch": torch}
+    exec(path.read_text(), names)
+    total, *normed = names["forward"](None, *(operands[place] for place in names["order"]))
+    case.check_sum(total)
+    case.check_norm(*normed)
+
+
 def what_cannot_be_honoured_is_named(w):
-    with pytest.raises(commd.InvalidArgumentError, match=r"backend 'mnnvl'.*multicast"):
-        unified_workspace(w, backend="mnnvl")
+    sys.modules["flashinfer.comm"] = None  # So there is nothing to fall back to.
+    for name, options in [("mnnvl-cutedsl", {"backend": "mnnvl-cutedsl"}), ("top_k", {"top_k": 8})]:
+        with pytest.raises(commd.UnavailableError, match=name):
+            unified_workspace(w, **options)
+    with pytest.raises(commd.InvalidArgumentError, match="no kernel for pattern 13"):
+        comm.allreduce_fusion(torch.ones(4, 256, device=w.device), unified_workspace(w), 13)
     with pytest.raises(commd.InvalidArgumentError, match=r"rank 1 of .* gave its rank as 0"):
         unified_workspace(w, rank=0)
     with pytest.raises(commd.InvalidArgumentError, match="group is a str"):
@@ -374,6 +406,11 @@ def test_each_librarys_calls(fast_node, launch):
 
 def test_calls_compile(fast_node):
     run_group(fast_node, 2, [calls_compile_into_one_graph])
+
+
+def test_compiled_calls_work_in_a_later_run(host, tmp_path):
+    for _ in range(2):
+        run_group(host, 2, [a_saved_graph_runs_without_tracing], tmp_path)
 
 
 def dropping_a_workspace_frees_it(w):

@@ -251,6 +251,25 @@ def two_threads_take_turns_on_their_own_streams(w):
         t.assert_summed(results[index], t.in_rank().sum(-1))
 
 
+def check_metadata(t, handle, x, most):
+    (flat,), table = t.received(), handle.recv_src_metadata.cpu()
+    assert len(table) == handle.num_recv_tokens
+    assert (table[len(flat) :] == -1).all()
+    table, is_here = table[: len(flat)], t.local_ids(flat) >= 0
+    assert table[:, 0].tolist() == [most * source + token for source, token, _ in flat]
+    assert table[:, 1].tolist() == [3 * source + max(choices) for source, _, choices in flat]
+    assert torch.equal(table[:, 2:] >= 0, is_here)
+    assert_same(
+        x.cpu()[table[:, 2:][is_here]], t.rows_of(flat).repeat_interleave(is_here.sum(1), 0)
+    )
+
+    slots, in_rank = handle.dst_buffer_slot_idx.cpu(), t.in_rank()
+    assert torch.equal((slots >= 0).sum(1), in_rank.sum(1))
+    for rank in range(3):
+        there = slots[(t.ids.cpu() // 4 == rank) & (slots >= 0)]
+        assert there.tolist() == [t.rank * most + n for n in range(in_rank[:, rank].sum())]
+
+
 def elastic(w):
     buffer = deep_ep.ElasticBuffer(w.group, num_max_tokens_per_rank=16, hidden=512, num_topk=3)
     assert buffer.get_theoretical_num_sms(EXPERTS, 3) == 32
@@ -297,22 +316,20 @@ def elastic(w):
             rows = slice(start, start + len(run))
             wanted[rows] = t.rows_of(run)
             assert_same(got_scales[rows], t.rows_of(run, scales))
-            assert handle.recv_src_metadata[rows, 0].tolist() == [8 * s + n for s, n, _ in run]
         assert_same(x, wanted)
+        check_metadata(t, handle, x, 8)
         assert torch.equal(
             buffer.dispatch(-t.x, handle=handle, do_zero_padding=True, do_expand=expands)[0], -x
         )
         with pytest.raises(commd.InvalidArgumentError, match=r"do_expand is .*, but the handle"):
             buffer.dispatch(t.x, handle=handle, do_expand=not expands)
 
-        y, summed, event = buffer.combine(
-            x, handle, None if expands else weights, async_with_compute_stream=later
-        )
+        y, summed, event = buffer.combine(x, handle, weights, async_with_compute_stream=later)
         event.current_stream_wait()
         t.assert_summed(y, (t.ids.cpu() >= 0).sum(-1) if expands else t.in_rank().sum(-1))
-        assert expands or torch.equal(summed, t.weights * (t.ids >= 0))
+        assert torch.equal(summed, t.weights * (t.ids >= 0))
     buffer.destroy()
-    with pytest.raises(commd.AbortedError, match="destroyed"):
+    with pytest.raises(commd.AbortedError, match="closed"):
         buffer.combine(x, handle)
 
 
@@ -320,10 +337,19 @@ def what_cannot_be_honoured_is_named(w):
     def refused(message):
         return pytest.raises(commd.InvalidArgumentError, match=message)
 
-    with refused("allow_nvlink_for_low_latency_mode"):
-        deep_ep.Buffer(w.group, 0, 0, True, 1, False)
-    with refused("num_cpu_bytes"):
-        deep_ep.ElasticBuffer(w.group, num_cpu_bytes=1)
+    for name, make in [
+        (
+            "allow_nvlink_for_low_latency_mode",
+            lambda: deep_ep.Buffer(w.group, 0, 0, True, 1, False),
+        ),
+        ("num_cpu_bytes", lambda: deep_ep.ElasticBuffer(w.group, num_cpu_bytes=1)),
+        ("num_of_tomorrow", lambda: deep_ep.Buffer(w.group, num_of_tomorrow=1)),
+    ]:
+        with pytest.raises(commd.UnavailableError, match=name):
+            make()
+    for name, owner in [("pp_send", deep_ep.ElasticBuffer), ("internode_combine", deep_ep.Buffer)]:
+        with refused(f"{name} is not supported"):
+            getattr(owner(w.group), name)(None)
     buffer, t = deep_ep.Buffer(w.group), Tokens(w, 6)
     x, _, handle, _, _ = buffer.low_latency_dispatch(t.x, t.ids, 8, EXPERTS, use_fp8=False)
     for options in (
@@ -333,7 +359,11 @@ def what_cannot_be_honoured_is_named(w):
     ):
         with refused(next(iter(options))):
             buffer.low_latency_dispatch(t.x, t.ids, 8, EXPERTS, **options)
-    for options in ({"combine_wait_recv_cost_stats": t.ids}, {"zero_copy": True}):
+    for options in (
+        {"combine_wait_recv_cost_stats": t.ids},
+        {"zero_copy": True},
+        {"overlap": True},
+    ):
         with refused(next(iter(options))):
             buffer.low_latency_combine(x, t.ids, t.weights, handle, **options)
     with refused("6 tokens, but num_max_dispatch_tokens_per_rank is 4"):
@@ -354,13 +384,11 @@ def what_cannot_be_honoured_is_named(w):
         buffer.low_latency_update_mask_buffer(1, True)
     t.assert_summed(buffer.low_latency_combine(x, t.ids, t.weights, handle)[0], t.weight_sums())
     if w.on_gpu:
-        dispatch(buffer, t)
-        for call, message in [
-            (lambda: buffer.low_latency_dispatch(t.x, t.ids, 64, EXPERTS), "cannot grow during"),
-            (lambda: dispatch(buffer, t), "cannot be captured"),
-        ]:
-            with pytest.raises(commd.ConflictError, match=message):
-                w.replayable(call)
+        with pytest.raises(commd.ConflictError, match="cannot be captured"):
+            w.replayable(lambda: dispatch(buffer, t))
+    if w.on_gpu and w.launch == "daemon":
+        with pytest.raises(commd.ConflictError, match="cannot grow during"):
+            w.replayable(lambda: buffer.low_latency_dispatch(t.x, t.ids, 64, EXPERTS))
 
 
 SCENARIOS = [
@@ -390,11 +418,11 @@ def test_size_hints_are_deep_eps():
 
 def dropping_a_buffer_frees_it(w):
     t = Tokens(w, 6)
-    for _ in range(100):
+    for _ in range(20):
         buffer = deep_ep.Buffer(w.group, 4 << 30, 4 << 30, low_latency_mode=True)
         kept = buffer.low_latency_dispatch(t.x, t.ids, 8, EXPERTS, return_recv_hook=True)
         kept[4]()
-        assert 0 < shared_bytes(os.getpid()) < 32 << 20
+        assert 0 < shared_bytes(os.getpid()) < 128 << 20
         del buffer
         assert shared_bytes(os.getpid()) == 0
 

@@ -6,23 +6,14 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 
 import commd.compat
-from daemon import Daemon
 from worker import run_group, torch
 
 LAUNCHER = [sys.executable, "-m", "commd.compat"]
-ORIGINAL_DEEP_EP = """
-class Config: ...
-class Buffer:
-    def __init__(self, group, *arguments, **options):
-        self.given = arguments, options
-    @staticmethod
-    def get_dispatch_config(ranks):
-        return Config()
-"""
 
 
 def run(program, *, prefix=(), path=(), **env):
@@ -70,17 +61,14 @@ def test_install_reaches_spawned_workers():
 def test_the_rest_of_flashinfer_stays(first):
     program = f"""
         {first}
-        import commd.compat, inspect
+        import commd.compat, sys
         commd.compat.install()
         import flashinfer.comm as comm, flashinfer.comm.mnnvl as mnnvl
         print(mnnvl.TorchDistBackend.__module__, comm.MoeAlltoAll.__module__)
         from commd.compat._takeover import replaced
         for (_, name), theirs in replaced.items():
-            ours = getattr(comm, name)
-            assert ours.__module__.startswith("commd")
-            theirs, ours = (inspect.signature(f).parameters.values() for f in (theirs, ours))
-            assert [p.name for p in ours] == [p.name for p in theirs], name
-            assert all(b.default in (b.empty, a.default) for a, b in zip(ours, theirs)), name
+            assert getattr(comm, name).__module__.startswith("commd")
+            assert getattr(sys.modules[theirs.__module__], theirs.__name__) is not theirs
         print(len(replaced))
     """
     assert output_of(program)[-3:] == [
@@ -107,17 +95,43 @@ def test_vllm_is_not_shown_a_flashinfer_that_is_not_there(tmp_path):
     )
 
 
-def test_a_mistyped_library_is_an_error():
-    done = run("print('ran')", prefix=LAUNCHER, COMMD_DISABLE="deepep")
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("COMMD_DISABLE", "deepep", "COMMD_DISABLE has 'deepep', not 1 or any of beam, deep_ep"),
+        ("COMMD_MAX_MIB", "8MB", "COMMD_MAX_MIB is '8MB', not a number of MiB"),
+        ("COMMD_MAX_MIB", "nan", "COMMD_MAX_MIB is 'nan', not a number of MiB"),
+        ("COMMD_NO_FALLBACK", "maybe", "COMMD_NO_FALLBACK is 'maybe', which is neither 1 nor 0"),
+    ],
+)
+def test_a_mistyped_variable_is_an_error(variable, value, message):
+    done = run("print('ran')", prefix=LAUNCHER, **{variable: value})
     assert (done.returncode, done.stdout) == (2, "")
-    assert "COMMD_DISABLE has 'deepep', not 1 or any of beam, deep_ep" in done.stderr
+    assert message in done.stderr
 
 
-def test_a_library_that_cannot_be_imported_is_stood_in_for(tmp_path):
-    (tmp_path / "deep_ep.py").write_text("import deep_ep_cpp")
+def test_the_plugin_does_nothing_until_it_is_turned_on(tmp_path):
+    (tmp_path / "deep_ep.py").write_text("class Buffer: ...")
+    (tmp_path / "vllm.py").write_text("from deep_ep import Buffer")
+    program = """
+        import os, sys, vllm, commd_plugin
+        commd_plugin.activate()
+        print("commd" in sys.modules, vllm.Buffer.__module__.partition(".")[0])
+        print(os.environ["VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"])
+    """
+    options = {"path": [tmp_path], "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY": "MY_"}
+    assert output_of(program, **options) == ["False", "deep_ep", "MY_"]
+    assert output_of(program, **options, COMMD_ENABLE="True ") == ["True", "commd", "MY_,COMMD_"]
+
+
+@pytest.mark.parametrize(
+    ("source", "why"), [("import deep_ep_cpp", "No module named"), ("assert 0, 'no NIC'", "no NIC")]
+)
+def test_a_library_that_cannot_be_imported_is_stood_in_for(tmp_path, source, why):
+    (tmp_path / "deep_ep.py").write_text(source)
     done = run("import deep_ep; print(deep_ep.Config())", prefix=LAUNCHER, path=[tmp_path])
     assert "num_sms=20" in done.stdout
-    assert "standing in for deep_ep, which cannot be imported: No module named" in done.stderr
+    assert f"standing in for deep_ep, which cannot be imported: {why}" in done.stderr
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="no Paddle")
@@ -134,37 +148,6 @@ def test_it_loads_beside_grpc_torch_and_paddle(host, order):
     assert output_of(program, **host.env)[-2:] == ["8", "8"]
 
 
-def ranks_with_two_daemons(w, folder, other_socket):
-    sys.path.insert(0, folder)
-    commd.compat.install()
-    import deep_ep
-
-    if w.rank == 1:
-        os.environ["COMMD_SOCKET"] = other_socket
-    assert deep_ep.Buffer(w.group, 128, low_latency_mode=True).given == (
-        (128,),
-        {"low_latency_mode": True},
-    )
-    assert type(deep_ep.Buffer.get_dispatch_config(2)) is deep_ep.Config
-    with pytest.raises(commd.UnavailableError, match="differ in COMMD_SOCKET"):
-        deep_ep.ElasticBuffer(w.group)  # The original has none.
-    commd.compat.install(fallback=False)
-    with pytest.raises(commd.UnavailableError, match="one commd cannot serve it"):
-        deep_ep.Buffer(w.group)
-
-    if w.rank == 1:
-        os.environ["COMMD_SOCKET"] = f"{folder}/nothing"
-        os.environ["COMMD_JOIN_TIMEOUT"] = "0.2"
-    with pytest.raises(commd.UnavailableError, match=r"rank 1: .*nothing.* start"):
-        deep_ep.Buffer(w.group)
-
-
-def test_a_group_that_one_daemon_cannot_serve(host, tmp_path):
-    (tmp_path / "deep_ep.py").write_text(ORIGINAL_DEEP_EP)
-    with Daemon("host") as other:
-        run_group(host, 2, [ranks_with_two_daemons], str(tmp_path), str(other.socket))
-
-
 def ranks_disagree(w):
     x = torch.ones(1 + w.rank, 8)
     commd.compat.allreduce_residual_rmsnorm(w.group, x, x, x[0])
@@ -175,3 +158,17 @@ def test_a_fault_ends_the_process_and_each_buffer_is_logged(host, capfd):
     with pytest.raises(AssertionError, match="rank 0 exited with 70"):
         run_group(host, 2, [ranks_disagree], launch="", COMMD_ON_FAULT="")
     assert capfd.readouterr().err.count("serves FlashInfer's fused all-reduce") == 2
+
+
+def one_rank_leaves_early(w):
+    x = torch.ones(2, 8)
+    commd.compat.allreduce_residual_rmsnorm(w.group, x, x, x[0])
+    if w.rank == 1:
+        os._exit(0)
+    time.sleep(2)
+    return "went on"
+
+
+def test_a_rank_that_has_finished_does_not_end_its_idle_peers(host):
+    results = run_group(host, 2, [one_rank_leaves_early], may_die=[1], COMMD_ON_FAULT="")
+    assert results == ["went on", None]

@@ -4,18 +4,26 @@ import importlib
 import os
 import sys
 import types
+from unittest import mock
 
 import pytest
 
 import commd.compat
-import vllm_parts
+import engine_parts
 from exact_tokens import EXPERTS, Tokens
 from fused_reference import assert_is_norm
 from worker import EPS, assert_identical, run_group, torch
 
-pytestmark = pytest.mark.skipif(not vllm_parts.FOLDER.exists(), reason="tests/run fetches vLLM")
+pytestmark = pytest.mark.skipif(not engine_parts.SITE.exists(), reason="tests/run fetches vLLM")
 load = importlib.import_module
 COMMUNICATORS = "vllm.distributed.device_communicators"
+MOE = "vllm.model_executor.layers.fused_moe"
+FILES = ["all2all", "all_reduce_utils", "base_device_communicator", "cuda_communicator"]
+FILES += ["custom_all_reduce", "flashinfer_all_reduce"]
+REAL = {f"{COMMUNICATORS}.{name}" for name in FILES}
+REAL |= {f"{MOE}.prepare_finalize.deepep_{name}" for name in ("ht", "ll", "v2")}
+REAL |= {f"{MOE}.topk_weight_and_reduce", "vllm.models.beam.nvidia.allreduce"}
+REAL |= {"vllm.envs", "vllm.utils.math_utils", "vllm.v1.worker.ubatching"}
 UNQUANTISED = types.SimpleNamespace(
     **dict.fromkeys(["quant_dtype", "block_shape", "a1_scale", "a2_scale"]),
     **dict.fromkeys(["is_block_quantized", "per_act_token_quant", "is_scale_swizzled"], False),
@@ -27,7 +35,7 @@ def set_up(w):
     """Gives the mocks the answers of one CUDA node."""
     os.environ |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
     commd.compat.install()
-    vllm_parts.install()
+    engine_parts.install(engine_parts.SITE, REAL)
     if not hasattr(load("flashinfer"), "__version__"):  # A stand-in has only commd's names.
         sys.modules["flashinfer.comm.mnnvl"] = load("vllm.a_mock")
     platform = load("vllm.platforms").current_platform
@@ -43,12 +51,22 @@ def set_up(w):
     state = load("vllm.distributed.parallel_state")
     state._node_count.return_value = 1
     state.in_the_same_node_as.return_value = [True]
+    kernels = load("vllm")._custom_ops
+    kernels.meta_size.return_value = 64
+    kernels.allocate_shared_buffer_and_handle.return_value = 1, b""
+    kernels.get_graph_buffer_ipc_meta.return_value = [], []
+    platform.visible_device_id_to_physical_device_id.return_value = w.rank
+    platform.is_fully_connected.return_value = True
+    fabric = load(f"{COMMUNICATORS}.nvlink_fabric")
+    fabric.get_symmetric_memory_topology.return_value = fabric.SymmetricMemoryTopology.INTRA_NODE
+    custom = load(f"{COMMUNICATORS}.custom_all_reduce")
+    custom._can_p2p, custom.torch_symm_mem = lambda *_: True, None
     triton = load("vllm.triton_utils")
     if w.on_gpu:
         triton.triton, triton.tl = load("triton"), load("triton.language")
-    kernel = load(f"{vllm_parts.MOE}.modular_kernel")
+    kernel = load(f"{MOE}.modular_kernel")
     kernel.FusedMoEPrepareAndFinalizeModular = kernel.TopKWeightAndReduce = object
-    load(f"{vllm_parts.MOE}.utils").moe_kernel_quantize_input = lambda x, *_, **__: (x, None)
+    load(f"{MOE}.utils").moe_kernel_quantize_input = lambda x, *_, **__: (x, None)
 
 
 def the_cuda_communicator_sums_gathers_and_scatters(w):
@@ -79,6 +97,58 @@ def the_cuda_communicator_sums_gathers_and_scatters(w):
     assert communicator.ca_comm.custom_all_reduce(cases[0].x) is None
 
 
+def commd_takes_what_the_kernel_would_have_had(w):
+    make, kernels = (
+        load(f"{COMMUNICATORS}.custom_all_reduce").CustomAllreduce,
+        load("vllm")._custom_ops,
+    )
+    small, large = w.case(31, 4096), w.case(32, 4096)
+    reducer = make(w.group, w.device, max_size=256 << 10)
+    assert (reducer.fully_connected, reducer.max_size, len(reducer.meta_ptrs)) == (
+        True,
+        256 << 10,
+        2,
+    )
+    small.check_sum(reducer.custom_all_reduce(small.x))
+    assert reducer.custom_all_reduce(large.x) is None
+    with mock.patch.dict(os.environ, COMMD_MAX_MIB=" 0.25"):
+        large.check_sum(make(w.group, w.device, max_size=1024).custom_all_reduce(large.x))
+    assert not kernels.all_reduce.called
+
+    with mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
+        reducer, case = make(w.group, w.device, max_size=1024), w.case(1100, 4096)
+    case.check_sum(reducer.custom_all_reduce(case.x))
+    assert_identical(reducer.custom_all_reduce(case.x[:3]), case.total[:3])
+
+
+def the_default_moe_path_reaches_commd(w):
+    communicator = load(f"{COMMUNICATORS}.cuda_communicator").CudaCommunicator(
+        w.group, torch.device(w.device), unique_name="dp:0"
+    )
+    nccl = communicator.pynccl_comm = mock.Mock(disabled=False)
+    for sizes in ([5, 0], [3, 3], [1, 200]):
+        t, results = Tokens(w, sizes, 2048), []
+        case = w.case(sum(sizes), 2048)
+
+        def step(t=t, case=case, sizes=sizes, results=results):
+            results[:] = communicator.all_gatherv([t.x, t.weights, t.ids], 0, sizes)
+            results.append(communicator.reduce_scatterv(case.x, 0, sizes))
+
+        step()
+        w.replayable(step)()
+        wanted = [torch.cat(each) for each in (t.all_x, t.all_weights, t.all_ids)]
+        for got, right in zip(results, [*wanted, case.total.split(sizes)[w.rank]], strict=True):
+            assert torch.equal(got.cpu(), right)
+    assert not nccl.method_calls
+    t = Tokens(w, [1, 600], 2048)
+    communicator.all_gatherv(t.x, 0, [1, 600])
+    communicator.reduce_scatterv(w.case(601, 2048).x, 0, [1, 600])
+    assert nccl.all_gatherv.called
+    assert nccl.reduce_scatterv.called
+    w.sync()
+    communicator.destroy()
+
+
 def its_flashinfer_class_falls_back_to_trtllm(w):
     module, case = load(f"{COMMUNICATORS}.flashinfer_all_reduce"), w.case(5, 1024)
     reducer = module.FlashInferAllReduce(w.group, w.device)
@@ -92,7 +162,11 @@ def its_flashinfer_class_falls_back_to_trtllm(w):
 
 def its_beam_module_is_taken_over(w):
     module, case = load("vllm.models.beam.nvidia.allreduce"), w.case(5, 1024)
-    workspace = module.BeamAllReduceWorkspace.create(w.group, 1024, 8, torch.bfloat16)
+    arguments = w.group, 1024, 8, torch.bfloat16
+    if w.on_gpu:  # The model's kernel is not there, so it would take its plain all-reduce.
+        assert module.BeamAllReduceWorkspace.create(*arguments) is None
+    with mock.patch.dict(os.environ, COMMD_MAX_MIB="1" * w.on_gpu):
+        workspace = module.BeamAllReduceWorkspace.create(*arguments)
     hidden, normed = module.beam_allreduce_norm_residual_norm(
         case.x, case.residual, None, None, case.weight, EPS, (1.0, 1.0), workspace=workspace
     )
@@ -103,8 +177,8 @@ def its_beam_module_is_taken_over(w):
 def run_layer(w, exchange, graph):
     t = Tokens(w, [7, 5], 2048)
     y = torch.empty_like(t.x)
-    delegate = load(f"{vllm_parts.MOE}.topk_weight_and_reduce").TopKWeightAndReduceDelegate()
-    reduced = load(f"{vllm_parts.MOE}.topk_weight_and_reduce").TopKWeightAndReduceNoOP()
+    delegate = load(f"{MOE}.topk_weight_and_reduce").TopKWeightAndReduceDelegate()
+    reduced = load(f"{MOE}.topk_weight_and_reduce").TopKWeightAndReduceNoOP()
 
     def step():
         x, _, _, ids, weights = exchange.prepare(
@@ -127,7 +201,7 @@ def run_layer(w, exchange, graph):
 
 
 def its_deep_ep_managers_and_adapters_run_a_layer(w):
-    managers, adapters = load(f"{COMMUNICATORS}.all2all"), f"{vllm_parts.MOE}.prepare_finalize"
+    managers, adapters = load(f"{COMMUNICATORS}.all2all"), f"{MOE}.prepare_finalize"
     first = w.rank * EXPERTS // 2
     manager = managers.DeepEPHTAll2AllManager(w.group)
     manager.set_num_sms(16)
@@ -167,6 +241,8 @@ def test_its_classes(fast_node, monkeypatch):
     scenarios = [
         set_up,
         the_cuda_communicator_sums_gathers_and_scatters,
+        commd_takes_what_the_kernel_would_have_had,
+        the_default_moe_path_reaches_commd,
         its_flashinfer_class_falls_back_to_trtllm,
         its_beam_module_is_taken_over,
         its_deep_ep_managers_and_adapters_run_a_layer,

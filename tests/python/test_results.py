@@ -47,6 +47,7 @@ def options_do_not_change_the_bits(w):
             {"sm_budget": 3},
             {"sm_budget": 1000},
             {"pdl": True},
+            {"pdl": "start"},
         ]:
             assert_identical(case.run(tp, **options)[0], expected)
     if w.relayed:

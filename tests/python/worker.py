@@ -121,13 +121,13 @@ def _in_group(worker, store, env, scenarios, args):
     return result
 
 
-def run_group(node, world_size, scenarios, *args, launch="inline", **env):
+def run_group(node, world_size, scenarios, *args, launch="inline", may_die=(), **env):
     """Like `run_workers`, with a gloo group in `worker.group`. Faults raise."""
     usual = {"COMMD_ON_FAULT": "raise", "COMMD_TIMEOUT": "30", "COMMD_JOIN_TIMEOUT": "30"}
     env = usual | {"COMMD_LAUNCH": launch, "GLOO_SOCKET_IFNAME": "lo"} | env
     with tempfile.TemporaryDirectory() as folder:
         shared = f"{folder}/store", env, scenarios, args
-        return run_workers(node, launch, world_size, [_in_group], *shared)
+        return run_workers(node, launch, world_size, [_in_group], *shared, may_die=may_die)
 
 
 def run_workers(node, launch, world_size, scenarios, *args, may_die=()):
@@ -135,4 +135,6 @@ def run_workers(node, launch, world_size, scenarios, *args, may_die=()):
     barrier = multiprocessing.get_context("spawn").Barrier(world_size)
     shared = (scenarios, world_size, launch, barrier, node.sockets, args)
     limits = {"mps": node.mps, "may_die": may_die, "timeout": 120 * len(node.sockets)}
-    return run_ranks(_main, world_size, *shared, env=node.env, **limits)
+    # A drop-in leaves a process that uses a GPU to its engine, if the daemon has none.
+    env = node.env | ({"CUDA_VISIBLE_DEVICES": ""} if node.backend == "host" else {})
+    return run_ranks(_main, world_size, *shared, env=env, **limits)

@@ -13,7 +13,7 @@ namespace {
 using ::testing::ElementsAre;
 
 /// Clients and daemons of different ages share these. A change needs a new layout version.
-TEST(LayoutVersion5, StaysAsItIs) {
+TEST(LayoutVersion6, StaysAsItIs) {
   EXPECT_THAT((std::array{sizeof(RankStatus), sizeof(Fault), sizeof(StatusPage), sizeof(Mailbox),
                           sizeof(Gate), sizeof(Stakes)}),
               ElementsAre(128, 56, 4352, 384, 1792, 40));

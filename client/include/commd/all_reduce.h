@@ -41,6 +41,8 @@ struct CallOptions {
   int sm_budget = 0;
   /// Programmatic dependent launch. It takes effect on sm_90 and later.
   bool pdl = false;
+  /// With `pdl`: this kernel may start early, but the next one waits until it has ended.
+  bool holds_next_kernel = false;
 };
 
 /// An MoE layer's output before its finalize. With s the FP32 sum, in order, of a token's rows

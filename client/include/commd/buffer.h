@@ -24,7 +24,8 @@ enum class Launch : std::uint8_t { kAuto, kDaemon, kInline };
 
 enum class OnFault : std::uint8_t {
   kRaise,  ///< The next call throws.
-  kExit,   ///< The process ends with the message, for engines that only replay graphs.
+  kExit,   ///< The process ends with the message, for engines that only replay graphs. After a
+           ///< peer's death it does so only once an operation of its own has failed.
 };
 
 /// A contiguous [tokens, hidden] array that the caller owns. A vector has one row.
@@ -66,6 +67,11 @@ struct JoinOptions {
   std::vector<int> first_ranks{};
   /// For a buffer that spans nodes: from Client::make_join_token(), the same on every rank.
   std::string join_token{};
+  /// Lets each MoE call have its own number of experts, and as many tokens as the memory holds.
+  /// Under inline launch a call then needs no more memory than the buffer had at joining, but for a
+  /// third of it that bounds the tokens. Ranks may also differ between kFlat and kGrouped. All
+  /// ranks must give the same.
+  bool any_shape = false;
 };
 
 /// One rank's handle on a buffer. Every rank makes the same calls in the same order. On a GPU a
@@ -123,6 +129,10 @@ class COMMD_API Buffer {
   [[nodiscard]] int device() const;
   /// Never kAuto.
   [[nodiscard]] Launch launch() const;
+  /// Whether several ranks are on one GPU.
+  [[nodiscard]] bool shares_gpu() const;
+  /// Whether NCCL carries its traffic, between nodes or for want of peer access.
+  [[nodiscard]] bool is_relayed() const;
 
  protected:
   [[nodiscard]] const Impl& impl() const { return *impl_; }

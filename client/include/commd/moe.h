@@ -60,6 +60,8 @@ struct MoeOptions {
   bool pdl = false;
   /// Only send. The outputs are valid after receive(), and until then the inputs must not change.
   bool hook = false;
+  /// With `pdl`: this kernel may start early, but the next one waits until it has ended.
+  bool holds_next_kernel = false;
 };
 
 /// Where tokens go.
@@ -67,6 +69,7 @@ struct Routes {
   Tensor topk_idx;  ///< [tokens, top_k], int32 or int64. -1 chooses nothing.
   /// An int32 vector. If it is there, an id other than -1 stands for expert placement[id].
   std::optional<Tensor> placement{};
+  std::optional<int> num_experts{};  ///< With JoinOptions::any_shape. By default, the buffer's.
 };
 
 /// Where a dispatch puts rows. Ranks agree on `layout`, and may differ in the rest.

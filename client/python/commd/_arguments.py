@@ -10,6 +10,7 @@ Algorithm = Literal["auto", "one_shot", "two_shot"]
 Backend = Literal["host", "cuda"]
 Launch = Literal["auto", "daemon", "inline"]
 OnFault = Literal["raise", "exit"]
+Pdl = bool | Literal["start"]
 Role = Literal["mixed", "prefill", "decode"]
 Layout = Literal["flat", "batched", "grouped", "rank_major"]
 Quantisation = Literal[
@@ -46,6 +47,13 @@ def choice(name: str, value: object, choices: tuple[str, ...]) -> int:
     if value not in choices:
         raise InvalidArgumentError(f"{name} {value!r} is not one of {', '.join(choices)}")
     return choices.index(value)
+
+
+def pdl_flags(pdl: object) -> tuple[bool, bool]:
+    """Whether the kernel may start early, and whether the next must wait until it has ended."""
+    if isinstance(pdl, str) and pdl != "start":
+        raise InvalidArgumentError(f"pdl {pdl!r} is not True, False or 'start'")
+    return bool(pdl), isinstance(pdl, str)
 
 
 def dtype_name(dtype: object) -> str:

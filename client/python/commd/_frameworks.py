@@ -1,10 +1,12 @@
 """The little that commd needs to know of each tensor library. It imports none unasked."""
 
+import contextlib
 import functools
 import importlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from commd import _native
@@ -68,6 +70,14 @@ class Framework(ABC):
 
     def current_device(self) -> int:
         return int(self.module.cuda.current_device())
+
+    def uses_gpu(self) -> bool:
+        """Whether this process has begun to. Asking does not make it."""
+        return False
+
+    def outside_inference_mode(self) -> AbstractContextManager[object]:
+        """For making tensors that any later code may change."""
+        return contextlib.nullcontext()
 
     def is_capturing(self, device: int | None) -> bool:
         return device is not None and bool(self.module.cuda.is_current_stream_capturing())
@@ -135,10 +145,19 @@ class _Torch(_TorchLike):
     def device(self, tensor: Any) -> int | None:
         return int(tensor.device.index) if tensor.is_cuda else None
 
+    def uses_gpu(self) -> bool:
+        return bool(self.module.cuda.is_initialized())
+
+    def outside_inference_mode(self) -> AbstractContextManager[object]:
+        return self.module.inference_mode(False) if self._is_torch else contextlib.nullcontext()
+
 
 class _Paddle(_TorchLike):
     def device(self, tensor: Any) -> int | None:
         return int(tensor.place.gpu_device_id()) if tensor.place.is_gpu_place() else None
+
+    def uses_gpu(self) -> bool:
+        return bool(self.module.device.get_device().startswith("gpu"))
 
     def tensor(self, values: Sequence[int], dtype: str, device: int | None) -> Any:
         place = "cpu" if device is None else f"gpu:{device}"

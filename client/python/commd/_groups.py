@@ -1,10 +1,12 @@
 """An engine's process group, of whichever framework."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from commd import _frameworks
 from commd._frameworks import FrameworkName
 from commd.errors import InvalidArgumentError
 
@@ -14,6 +16,8 @@ class Members(NamedTuple):
     world_size: int
     gather: Callable[[Any], list[Any]]
     framework: FrameworkName | None
+    name: str = ""
+    """PyTorch's for the group, which is the same in every run of a program."""
 
 
 ALONE = Members(0, 1, lambda value: [value], None)
@@ -39,7 +43,8 @@ def members_of(group: Any) -> Members:
             rank, size = library.get_rank(group), library.get_world_size(group)
         if rank < 0:
             raise InvalidArgumentError("this process is not in the group")
-        return Members(rank, size, functools.partial(_gather, library, group, size, name), name)
+        gather = functools.partial(_gather, library, group, size, name)
+        return Members(rank, size, gather, name, _name_of(library, group))
     if group is None:
         raise InvalidArgumentError("group is None, and there is no default process group")
     raise InvalidArgumentError(
@@ -47,9 +52,17 @@ def members_of(group: Any) -> Members:
     )
 
 
-def _gather(library: Any, group: Any, size: int, name: str, value: Any) -> list[Any]:
+def _name_of(library: Any, group: Any) -> str:
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return str((library.group.WORLD if group is None else group).group_name)
+    return ""
+
+
+def _gather(library: Any, group: Any, size: int, name: FrameworkName, value: Any) -> list[Any]:
     if size == 1:
         return [value]
     values = [None] * size if name == "torch" else []
-    library.all_gather_object(values, value, group=group)
+    # Gloo writes the results from a thread of its own, which is not in inference mode.
+    with _frameworks.named(name).outside_inference_mode():
+        library.all_gather_object(values, value, group=group)
     return values

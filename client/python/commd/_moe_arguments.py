@@ -45,8 +45,12 @@ def count_slots(prefetch: object, balanced: bool) -> int:
     return counts.pop()
 
 
-def routes_of(topk_idx: object, placement: object) -> list[object]:
-    return [export_optional("topk_idx", topk_idx), export_optional("placement", placement)]
+def routes_of(topk_idx: object, placement: object, num_experts: object = None) -> list[object]:
+    return [
+        export_optional("topk_idx", topk_idx),
+        export_optional("placement", placement),
+        optional_integer("num_experts", num_experts, 32),
+    ]
 
 
 def arrangement_of(

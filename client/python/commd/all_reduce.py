@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from commd import _arguments, _frameworks, _fused, _native
-from commd._arguments import Algorithm
+from commd._arguments import Algorithm, Pdl
 from commd._frameworks import export
 from commd._native import CallOptions
 from commd._refusals import operation
@@ -33,12 +33,13 @@ class AllReduceBuffer(Buffer):
         out: Tensor | None = None,
         algorithm: Algorithm = "auto",
         sm_budget: int = 0,
-        pdl: bool = False,
+        pdl: Pdl = False,
     ) -> Tensor:
         """Sums `x` over the ranks, in float32 and rank order. `out` may be `x`.
 
         `sm_budget` caps the SMs used; 0 uses half the GPU. `pdl` allows programmatic dependent
-        launch. All ranks must pass the same `algorithm` and `sm_budget`.
+        launch; with "start", this kernel may start early but the next may not. All ranks must pass
+        the same `algorithm` and `sm_budget`.
         """
         try:
             options = self._options(x, algorithm, sm_budget, pdl)
@@ -64,7 +65,7 @@ class AllReduceBuffer(Buffer):
         residual_out: Tensor | None = None,
         algorithm: Algorithm = "auto",
         sm_budget: int = 0,
-        pdl: bool = False,
+        pdl: Pdl = False,
     ) -> tuple[Any, Tensor]:
         """Returns `(rms_norm(h) * (weight_bias + weight), h)` for `h = all_reduce(x) + residual`.
 
@@ -112,7 +113,7 @@ class AllReduceBuffer(Buffer):
         residual_out: Tensor | None = None,
         algorithm: Algorithm = "auto",
         sm_budget: int = 0,
-        pdl: bool = False,
+        pdl: Pdl = False,
     ) -> tuple[Any, Tensor]:
         """Returns `(next_norm(h), h)`, or `(None, h)` if there is no next norm.
 
@@ -139,7 +140,7 @@ class AllReduceBuffer(Buffer):
         out: Tensor | Quantised | None = None,
         residual_out: Tensor | None = None,
         sm_budget: int = 0,
-        pdl: bool = False,
+        pdl: Pdl = False,
     ) -> tuple[Any, Tensor]:
         """`all_reduce_sandwich` with `all_gather(x, counts)` in place of the sum."""
         call = _fused.Call(
@@ -155,7 +156,7 @@ class AllReduceBuffer(Buffer):
         *,
         out: Tensor | None = None,
         sm_budget: int = 0,
-        pdl: bool = False,
+        pdl: Pdl = False,
     ) -> Tensor:
         """Returns every rank's tokens, in rank order. `x` may be this rank's slice of `out`.
 
@@ -171,7 +172,7 @@ class AllReduceBuffer(Buffer):
         *,
         out: Tensor | None = None,
         sm_budget: int = 0,
-        pdl: bool = False,
+        pdl: Pdl = False,
     ) -> Tensor:
         """Returns this rank's tokens of `all_reduce(x)`. `out` may be that slice of `x`.
 
@@ -190,7 +191,7 @@ class AllReduceBuffer(Buffer):
             stream = 0 if self.device is None else library.stream(self.device)
         except InvalidArgumentError as error:
             self._reject(None, error)
-        self._native.barrier(CallOptions(stream, 0, 0, False))
+        self._native.barrier(CallOptions(stream, 0, 0, False, False))
 
     def resize(
         self,
@@ -210,7 +211,7 @@ class AllReduceBuffer(Buffer):
     def _run_fused(
         self,
         call: _fused.Call,
-        choices: tuple[str, int, bool],
+        choices: tuple[str, int, Pdl],
         *,
         sandwich: bool = True,
         gathers: bool = False,
@@ -233,7 +234,7 @@ class AllReduceBuffer(Buffer):
         counts: object,
         out: Tensor | None,
         sm_budget: int,
-        pdl: bool,
+        pdl: Pdl,
     ) -> Tensor:
         like: Any = x
         try:
@@ -253,20 +254,20 @@ class AllReduceBuffer(Buffer):
         self._native.exchange(gathers, source, target, split, options)
         return result
 
-    def _options(self, x: object, algorithm: str, sm_budget: int, pdl: bool) -> CallOptions:
+    def _options(self, x: object, algorithm: str, sm_budget: int, pdl: Pdl) -> CallOptions:
         stream = 0 if self.device is None else _frameworks.of("input", x).stream(self.device)
         # Only values of these types are sure to hash, and to stay as they are.
-        is_plain = type(algorithm) is str and type(sm_budget) is int
+        is_plain = type(algorithm) is str and type(sm_budget) is int and type(pdl) in (bool, str)
         make = _known_options if is_plain else _make_options
-        return make(stream, algorithm, sm_budget, bool(pdl))
+        return make(stream, algorithm, sm_budget, pdl)
 
 
-def _make_options(stream: int, algorithm: str, sm_budget: int, pdl: bool) -> CallOptions:
+def _make_options(stream: int, algorithm: str, sm_budget: int, pdl: Pdl) -> CallOptions:
     return CallOptions(
         stream,
         _arguments.choice("algorithm", algorithm, _arguments.ALGORITHMS),
         _arguments.integer("sm_budget", sm_budget, 32),
-        pdl,
+        *_arguments.pdl_flags(pdl),
     )
 
 

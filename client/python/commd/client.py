@@ -137,6 +137,7 @@ class Client:
         timeout: float | None = None,
         join_timeout: float | None = None,
         on_fault: OnFault | None = None,
+        _any_shape: bool = False,
     ) -> MoeBuffer:
         """Like `all_reduce_buffer`, for expert-parallel dispatch and combine.
 
@@ -178,6 +179,7 @@ class Client:
             bool(mask_lost),
             bool(shared_arenas),
             founders,
+            _any_shape,
         )
         return MoeBuffer(native, name, place, self._native)
 

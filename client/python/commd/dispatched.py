@@ -60,6 +60,11 @@ class RowCounts:
         """Where each of those experts' rows would start, aligned, and then where the last ends."""
         return self._counts(3)
 
+    @property
+    def members(self) -> Any:
+        """One number: the ranks that took part, a bit each. It is negative if it was spoiled."""
+        return self._counts(5)
+
     def read(self) -> HostCounts:
         """Waits for the current stream, and brings the counts to the host in one copy."""
         spans = [self._native.find_counts(which) for which in range(len(HostCounts._fields))]
@@ -92,11 +97,6 @@ class Handle(RowCounts):
         self._overwritten = False
         self._plan: Plan | None = None
 
-    @property
-    def members(self) -> Any:
-        """One number: the ranks that took part, a bit each. It is negative if it was spoiled."""
-        return self._counts(5)
-
     def _own_ids(self) -> Any:
         """A copy of the ids that this rank sent, after any placement."""
         first, shape = self._native.find_tables()[0], [self._native.tokens, self._native.top_k]
@@ -106,26 +106,36 @@ class Handle(RowCounts):
 
     def _sources(self) -> Any:
         """Works out what `sources=True` would have given, with several PyTorch or Paddle calls."""
-        _, by_token, by_choice, repeated = self._native.find_tables()
-        words, most, ranks = self._words, self.max_tokens, self._native.world_size
-        width = self._native.top_k if self.layout in ("batched", "grouped") else 1
-        entries = words.new_ones([ranks * most]).cumsum(0, dtype=words.dtype) - 1
-        was_sent = entries[:most][None] < self.rank_tokens[:, None]
-        rows = words[by_token : by_token + ranks * most][:, None]
-        in_use = was_sent.reshape([-1, 1]) & (rows >= 0)
-        if self.layout in ("batched", "grouped"):
-            rows = words[by_choice : by_choice + ranks * most * width].reshape([-1, width])
-        count = math.prod(self._row_shape)
-        # One more place takes what has no row.
-        rows = (rows % repeated).masked_fill(~(in_use & (rows >= 0)), count)
-        sources = words.new_full([count + 1], -1)
-        sources[rows] = entries[:, None].expand(rows.shape)
-        return sources[:count].reshape(self._row_shape)
+        return by_row(*self._choice_rows(), math.prod(self._row_shape)).reshape(self._row_shape)
+
+    def _choice_rows(self) -> tuple[Any, Any]:
+        """Each source rank * max_tokens + token, and the row here of each of its choices, or -1."""
+        _, _, first, repeated = self._native.find_tables()
+        words, top_k = self._words, self._native.top_k
+        count = self._native.world_size * self.max_tokens
+        entries = words.new_ones([count]).cumsum(0, dtype=words.dtype) - 1
+        was_sent = entries[: self.max_tokens][None] < self.rank_tokens[:, None]
+        rows = words[first : first + count * top_k].reshape([count, top_k])
+        return entries, (rows % repeated).masked_fill(
+            ~(was_sent.reshape([-1, 1]) & (rows >= 0)), -1
+        )
+
+    def _with_rows(self, rows: int) -> "Handle":
+        """For outputs that have been cut to the rows in use."""
+        return Handle(self._native.with_rows(rows), self._words, self._id_dtype, [rows])
 
     def _arrangement(self) -> dict[str, Any]:
         native = self._native.arrangement
         sizes = {"max_tokens": self.max_tokens, "alignment": native.alignment, "rows": native.rows}
         return {"layout": self.layout, **sizes}
+
+
+def by_row(values: Any, choice_rows: Any, count: int) -> Any:
+    """Puts each token's value at the rows of its choices, and -1 at all others."""
+    placed = values.new_full([count + 1], -1)  # The last takes what has no row.
+    places = choice_rows.masked_fill(choice_rows < 0, count)
+    placed[places] = values[:, None].expand(choice_rows.shape)
+    return placed[:count]
 
 
 class Plan(Handle):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from commd import _arguments, _frameworks, _native
-from commd._arguments import Layout, Quantisation, Role, choice, integer
+from commd._arguments import Layout, Pdl, Quantisation, Role, choice, integer
 from commd._frameworks import FrameworkName, export, export_optional
 from commd._moe_arguments import (
     arrangement_of,
@@ -30,9 +30,9 @@ class MoeBuffer(ElasticBuffer):
     """Made by `Client.moe_buffer`.
 
     Operations take these options. `sm_budget` caps the SMs used, and must be the same on all ranks;
-    0 uses at most 32. `pdl` allows programmatic dependent launch. With `hook`, the call only sends:
-    its outputs are valid after the hook has been called, and until then its inputs must not change.
-    The buffer's next operation calls a hook that is still due.
+    0 uses at most 32. `pdl` is as in `AllReduceBuffer.all_reduce`. With `hook`, the call only
+    sends: its outputs are valid after the hook has been called, and until then its inputs must not
+    change. The buffer's next operation calls a hook that is still due.
     """
 
     def __init__(self, native: Any, name: str, place: Place, client: _native.Client) -> None:
@@ -79,7 +79,7 @@ class MoeBuffer(ElasticBuffer):
         out: Dispatched | None = None,
         hook: bool = False,
         sm_budget: int = 0,
-        pdl: bool = False,
+        pdl: Pdl = False,
     ) -> Dispatched:
         """Sends each row of `x`, once, to every rank that has one of its experts.
 
@@ -173,7 +173,8 @@ class MoeBuffer(ElasticBuffer):
         extras: Sequence[Any] = (),
         arena: bool = False,
         out: Dispatched | None = None,
-        pdl: bool = False,
+        pdl: Pdl = False,
+        num_experts: int | None = None,
     ) -> Dispatched:
         """With the layout, max_tokens, alignment and rows settled. The drop-ins start here."""
         try:
@@ -182,7 +183,7 @@ class MoeBuffer(ElasticBuffer):
             if scales is not None:
                 scales = _frameworks.of("scales", scales).contiguous(scales)
             call = _native.DispatchCall(
-                routes_of(topk_idx, placement),
+                routes_of(topk_idx, placement, num_experts),
                 None if handle is None else native_handle(handle),
                 arrangement_of(*arrangement),
                 choice("quantise", quantise or "none", _arguments.QUANTISATIONS),
@@ -246,7 +247,7 @@ class MoeBuffer(ElasticBuffer):
         out: Any = None,
         hook: bool = False,
         sm_budget: int = 0,
-        pdl: bool = False,
+        pdl: Pdl = False,
     ) -> Any:
         """Sums each token's rows of `x`, which is laid out as the dispatch's, on the token's rank.
 
@@ -293,16 +294,18 @@ class MoeBuffer(ElasticBuffer):
         alignment: int = 1,
         placement: Any = None,
         sm_budget: int = 0,
+        pdl: Pdl = False,
+        _num_experts: int | None = None,
     ) -> RowCounts:
         """What a dispatch would bring this rank. All ranks call it.
 
         `max_tokens` may exceed the buffer's, to hear from ranks that have just grown it.
         """
         try:
-            routes = [export("topk_idx", topk_idx), export_optional("placement", placement)]
-            options = self._options(topk_idx, sm_budget, False, False)
-            arrangement = arrangement_of(layout, max_tokens, alignment, None)
             int32 = _frameworks.of("topk_idx", topk_idx).dtype("int32")
+            options = self._options(topk_idx, sm_budget, pdl, False)
+            routes = routes_of(topk_idx, placement, _num_experts)
+            arrangement = arrangement_of(layout, max_tokens, alignment, None)
             words = self._maker(topk_idx, False)([_native.count_words], int32)
         except Exception as error:
             self._reject(topk_idx, error)
@@ -373,18 +376,19 @@ class MoeBuffer(ElasticBuffer):
         """
         return ExpertWeights(self, shape, dtype, slots, framework)
 
-    def count_tokens(self, topk_idx: Any, *, placement: Any = None) -> TokenCounts:
+    def count_tokens(
+        self, topk_idx: Any, *, placement: Any = None, _num_experts: int | None = None
+    ) -> TokenCounts:
         """What this rank would send. Other ranks need not call it."""
         library, empty = _frameworks.of("topk_idx", topk_idx), self._maker(topk_idx, False)
+        routes = routes_of(topk_idx, placement, _num_experts)
         counts = TokenCounts(
             empty([self.world_size], library.dtype("int32")),
-            empty([self.num_experts], library.dtype("int32")),
+            empty([max(_num_experts or self.num_experts, 0)], library.dtype("int32")),
             empty([*topk_idx.shape[:-1], self.world_size], library.dtype("bool")),
         )
         targets = [export("counts", tensor) for tensor in counts]
-        self._native.count_tokens(
-            routes_of(topk_idx, placement), targets, self._stream("topk_idx", topk_idx)
-        )
+        self._native.count_tokens(routes, targets, self._stream("topk_idx", topk_idx))
         return counts
 
     def resize(
@@ -406,9 +410,9 @@ class MoeBuffer(ElasticBuffer):
         """
         self._resize(max_tokens, hidden, dtype, arena_bytes, num_experts, top_k, role)
 
-    def _options(self, x: object, sm_budget: int, pdl: bool, hook: bool) -> MoeOptions:
+    def _options(self, x: object, sm_budget: int, pdl: Pdl, hook: bool) -> MoeOptions:
         budget = integer("sm_budget", sm_budget, 32)
-        return MoeOptions(self._stream("x", x), budget, bool(pdl), bool(hook))
+        return MoeOptions(self._stream("x", x), budget, *_arguments.pdl_flags(pdl), bool(hook))
 
     def _maker(self, like: object, arena: bool) -> Callable[[Sequence[int], Any], Any]:
         library = _frameworks.of("x", like)

@@ -1,4 +1,4 @@
-"""Drop-in modules, for engines that were written for FlashInfer, DeepEP or vLLM's own kernels."""
+"""Drop-in modules, for engines that were written for FlashInfer, DeepEP or kernels of their own."""
 
 from commd.compat._one_call import allreduce_residual_rmsnorm, cleanup_workspaces
 from commd.compat._takeover import install

@@ -4,7 +4,8 @@ import argparse
 import os
 import sys
 
-from commd.compat._takeover import disabled_libraries, pass_to_children
+from commd.compat import _settings
+from commd.compat._takeover import pass_to_children
 from commd.errors import Error
 
 
@@ -17,16 +18,16 @@ def main() -> None:
     parser.add_argument(
         "--no-fallback",
         action="store_true",
-        help="never leave a group to the original library, even one that spans nodes",
+        help="make it an error if commd cannot serve a group, which would take its own path",
     )
     parser.add_argument("command")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     try:
-        disabled_libraries()
+        _settings.check()
     except Error as error:
         parser.error(str(error))
-    pass_to_children(fallback=not options.no_fallback)
+    pass_to_children(fallback=False if options.no_fallback else None)
     try:
         os.execvp(options.command, [options.command, *options.arguments])
     except OSError as error:

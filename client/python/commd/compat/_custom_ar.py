@@ -1,48 +1,56 @@
 """vLLM's custom all-reduce, as FlashInfer exposes it.
 
-commd reads any tensor where it is, so there is nothing to share or to register. A shared buffer
-only tells `init_custom_ar` its group.
+commd reads any tensor where it is, so it has nothing to register, and a shared buffer only tells
+`init_custom_ar` its group. Other kernels use shared buffers too, so FlashInfer makes them if it
+can.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from commd import _frameworks
-from commd._groups import members_of
-from commd._peers import Peers
+from commd._groups import Members, members_of
 from commd._refusals import layer_call
 from commd.compat import _reducer
+from commd.compat._fallback import Offer
 from commd.compat._reducer import Reducer
-from commd.compat._takeover import FLASHINFER, fallback_for, owner_of_foreign
+from commd.compat._takeover import FLASHINFER, original, owner_of_foreign
 from commd.errors import InvalidArgumentError
 
 _META_BYTES = 3456
 
 
 class _Shared(NamedTuple):
-    peers: Peers
+    members: Members
     size: int
-    memory: Any  # Callers zero it.
+    memory: Any  # Callers zero it. None if the buffer is FlashInfer's.
 
 
-_shared: dict[int, _Shared] = {}
+_shared: dict[tuple[int, ...], _Shared] = {}
+_handles = itertools.count(1)  # FlashInfer's own are addresses.
 _reducers: dict[int, Reducer] = {}
+_disposed: set[int] = set()
 
 
 def create_shared_buffer(size_in_bytes: int, group: Any = None) -> list[int]:
-    peers = Peers(members_of(group))
-    if original := fallback_for(peers, FLASHINFER, "create_shared_buffer"):
-        return list(original(size_in_bytes, group))
-    library = _frameworks.named(peers.framework)
-    device = library.current_device() if peers.client().backend == "cuda" else None
-    like = library.tensor([], "uint8", device)
-    memory = like.new_zeros([max(size_in_bytes, 1)])
-    _shared[memory.data_ptr()] = _Shared(peers, size_in_bytes, memory)
-    return [memory.data_ptr() if rank == peers.rank else 0 for rank in range(peers.world_size)]
+    members = members_of(group)
+    library = _frameworks.named(members.framework)
+    on_gpu, memory = library.uses_gpu(), None
+    if on_gpu and (create := original(FLASHINFER, "create_shared_buffer")):
+        pointers = list(create(size_in_bytes, group))
+    else:
+        like = library.tensor([], "uint8", library.current_device() if on_gpu else None)
+        memory = like.new_zeros([max(size_in_bytes, 1)])
+        pointers = [0] * members.world_size
+        pointers[members.rank] = memory.data_ptr()
+    _shared[tuple(pointers)] = _Shared(members, size_in_bytes, memory)
+    return pointers
 
 
 def free_shared_buffer(pointers: Sequence[int], group: Any = None) -> None:
-    if _shared.pop(max(pointers, default=0), None) is None:
+    shared = _shared.pop(tuple(pointers), None)
+    if shared is None or shared.memory is None:
         owner_of_foreign(FLASHINFER, "free_shared_buffer", "pointers")(pointers, group)
 
 
@@ -51,15 +59,25 @@ def meta_size() -> int:
 
 
 def init_custom_ar(ipc_tensors: Sequence[int], rank_data: Any, rank: int, full_nvlink: bool) -> int:
-    shared = _shared.get(max(ipc_tensors, default=0))
-    if shared is None:
-        original = owner_of_foreign(FLASHINFER, "vllm_init_custom_ar", "ipc_tensors")
-        return int(original(ipc_tensors, rank_data, rank, full_nvlink))
-    if rank != shared.peers.rank:
-        raise InvalidArgumentError(f"rank is {rank}, but is {shared.peers.rank} in the group")
-    reducer = Reducer.for_bytes(shared.peers, "the custom all-reduce", shared.size)
-    _reducers[reducer.key] = reducer
-    return reducer.key
+    shared = _shared.get(tuple(ipc_tensors))
+    if shared is not None and (reducer := _offer(shared, rank)):
+        _reducers[handle := next(_handles)] = reducer
+        return handle
+    init = owner_of_foreign(FLASHINFER, "vllm_init_custom_ar", "ipc_tensors")
+    return int(init(ipc_tensors, rank_data, rank, full_nvlink))
+
+
+def _offer(shared: _Shared, rank: int) -> Reducer | None:
+    if rank != shared.members.rank:
+        raise InvalidArgumentError(f"rank is {rank}, but is {shared.members.rank} in the group")
+
+    def serve(offer: Offer) -> Reducer:
+        reducer = Reducer.for_bytes(offer, shared.size)
+        offer.announce(reducer.buffer, "every call on its handle")
+        return reducer
+
+    owner = "FlashInfer's custom all-reduce"
+    return Offer(shared.members, owner, lambda: shared.memory is None).take(serve)
 
 
 def register_buffer(fa: int, fake_ipc_ptrs: Sequence[int]) -> None:
@@ -70,7 +88,9 @@ def register_buffer(fa: int, fake_ipc_ptrs: Sequence[int]) -> None:
 
 
 def _count_refusal(given: list[Any]) -> None:
-    _reducer.count_refusal(next((fa for fa in given if isinstance(fa, int)), None), given)
+    handle = next((fa for fa in given if isinstance(fa, int)), None)
+    if handle in _reducers:
+        _reducer.count_refusal(_reducers[handle].key, given)
 
 
 @layer_call(_count_refusal)
@@ -80,7 +100,7 @@ def all_reduce(
     if fa not in _reducers:
         _pass_on("all_reduce", fa, inp, out, reg_buffer, reg_buffer_sz_bytes, num_ctas)
     else:
-        _reducer.all_reduce(fa, inp, out)
+        _reducer.all_reduce(_reducers[fa].key, inp, out)
 
 
 def get_graph_buffer_ipc_meta(fa: int) -> Any:
@@ -99,6 +119,7 @@ def dispose(fa: int) -> None:
     if fa not in _reducers:
         _pass_on("dispose", fa)
     else:
+        _disposed.add(fa)
         _reducers.pop(fa).buffer.close()
 
 
@@ -109,6 +130,6 @@ def _check_count(fa: int, name: str, items: Sequence[Any]) -> None:
 
 
 def _pass_on(name: str, fa: int, *arguments: Any) -> Any:
-    if _reducer.was_key(fa):
+    if fa in _disposed:
         raise InvalidArgumentError(f"{name}: handle {fa} has been disposed of")
     return owner_of_foreign(FLASHINFER, f"vllm_{name}", "the handle")(fa, *arguments)

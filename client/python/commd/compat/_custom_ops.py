@@ -1,17 +1,30 @@
-"""Makes operations PyTorch custom ops, which only compiled code pays for."""
+"""Makes operations PyTorch custom ops, which only compiled code pays for.
+
+They are defined as soon as PyTorch is imported, since code from a compile cache calls them without
+having been traced. For the same reason their arguments must mean the same in every run.
+"""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
+
+from commd.compat import _imports
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _declared: dict[str, tuple[str, Callable[..., None]]] = {}
-_registered: dict[str, Any] = {}
-_constants: list[Callable[..., Any]] = []
+_defined: dict[str, Any] = {}
+_torch: Any = None
 _library: Any = None
 _is_compiling: Callable[[], bool] = bool
+
+
+def is_compiling() -> bool:
+    return _is_compiling()
+
+
+def torch_module() -> Any:
+    return _torch
 
 
 def custom_op(name: str, parameters: str) -> Callable[[Function], Function]:
@@ -20,12 +33,12 @@ def custom_op(name: str, parameters: str) -> Callable[[Function], Function]:
     def declare(function: Function) -> Function:
         _declared[name] = f"{name}({parameters}) -> ()", function
         if _library is not None:
-            register_if_torch_is_loaded()
+            _define(name)
 
         @functools.wraps(function)
         def call(*arguments: Any) -> None:
             if _is_compiling():
-                _registered[name](*arguments)
+                _defined[name](*arguments)
             else:
                 function(*arguments)
 
@@ -34,26 +47,25 @@ def custom_op(name: str, parameters: str) -> Callable[[Function], Function]:
     return declare
 
 
-def constant(function: Function) -> Function:
-    """For a function that the compiler should call, and not look into."""
-    _constants.append(function)
-    return function
+def _define(name: str) -> None:
+    schema, function = _declared[name]
+    _library.define(schema)
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    _library.impl(name, lambda *arguments: None, "Meta")
+    _defined[name] = getattr(_torch.ops.commd, name).default
 
 
-def register_if_torch_is_loaded() -> None:
-    """Defines `torch.ops.commd`."""
-    global _library, _is_compiling
-    torch: Any = sys.modules.get("torch")
+def _define_all(torch: Any) -> None:
+    global _torch, _library, _is_compiling
     # Paddle can put a likeness of itself under that name.
-    if not getattr(getattr(torch, "Tensor", None), "__module__", "").startswith("torch"):
+    if _library or not getattr(getattr(torch, "Tensor", None), "__module__", "").startswith(
+        "torch"
+    ):
         return
-    _library = _library or torch.library.Library("commd", "DEF")
+    _torch, _library = torch, torch.library.Library("commd", "DEF")
     _is_compiling = torch.compiler.is_compiling
-    for function in _constants:
-        torch.compiler.assume_constant_result(function)
-    for name in _declared.keys() - _registered.keys():
-        schema, function = _declared[name]
-        _library.define(schema)
-        _library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"commd::{name}", lambda *arguments: None, lib=_library)
-        _registered[name] = getattr(torch.ops.commd, name).default
+    for name in _declared:
+        _define(name)
+
+
+_imports.watch("torch", _imports.Hook(_define_all))

@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from commd import _arguments, _frameworks, _native
-from commd._arguments import Algorithm, NormQuantisation, ScaleLayout
+from commd._arguments import NormQuantisation, Pdl, ScaleLayout
 from commd.compat._custom_ops import custom_op
-from commd.compat._reducer import as_rows, buffer_of
+from commd.compat._reducer import PDL, as_rows, buffer_of
 from commd.errors import InvalidArgumentError
 from commd.stages import ExpertRows, Quantise, Quantised
 
@@ -25,6 +25,9 @@ class AllReduceFusionPattern:
     kARResidualRMSNormOutPerTokenGroupFP8PackedQuant = 9
     kARResidualRMSNormDynamicFP8Quant = 10
     kARResidualRMSNormOutDynamicFP8Quant = 11
+    kMoEFinalizeARResidualRMSNormFP8Quant = 12
+    kARResidualRMSNormMXFP8Quant = 13
+    kARResidualRMSNormOutMXFP8Quant = 14
 
 
 class QuantizationSFLayout:
@@ -45,8 +48,9 @@ _NORMS: dict[int, tuple[NormQuantisation | None, bool]] = {
     10: ("fp8_token", False),
     11: ("fp8_token", True),
 }
+LEFT_PATTERNS = (12, 13, 14)
+"""Those that commd has no kernel for."""
 _LAYOUTS: dict[int | None, ScaleLayout] = {None: "128x4", 0: "128x4", 1: "8x4", 2: "linear"}
-_ALGORITHMS: dict[bool | None, Algorithm] = {None: "auto", True: "one_shot", False: "two_shot"}
 
 _OUTPUTS = "Tensor(a!)? sum_out, Tensor(b!)? residual_out, Tensor(c!)? norm_out, "
 _OUTPUTS += "Tensor(d!)? quant_out, Tensor(e!)? scale_out"
@@ -62,11 +66,11 @@ def split_factor(scale_factor: Any) -> tuple[Any, float | None]:
 
 @custom_op(
     "all_reduce_fusion",
-    f"int key, int pattern, Tensor x, SymInt hidden, {_NORM}, {_SCALE}, int? group_size, "
-    f"{_OUTPUTS}, bool? one_shot, bool pdl",
+    f"str key, int pattern, Tensor x, SymInt hidden, {_NORM}, {_SCALE}, int? group_size, "
+    f"{_OUTPUTS}, bool releases_early",
 )
 def fuse(
-    key: int,
+    key: str,
     pattern: int,
     x: Any,
     hidden: int,
@@ -83,13 +87,13 @@ def fuse(
     norm_out: Any,
     quant_out: Any,
     scale_out: Any,
-    one_shot: bool | None,
-    pdl: bool,
+    releases_early: bool,
 ) -> None:
+    """`releases_early` lets the next kernel start before this one has ended."""
     buffer = buffer_of(key)
+    pdl: Pdl = releases_early or PDL
     try:
         x = as_rows("the input", x, hidden)
-        algorithm = _ALGORITHMS[one_shot if one_shot is None else bool(one_shot)]
         quantise = None
         if pattern == AllReduceFusionPattern.kAllReduce:
             out = as_rows("allreduce_out", _required("allreduce_out", sum_out, pattern), hidden)
@@ -105,12 +109,14 @@ def fuse(
                 quantise = _quantise(name, x, factor, host_factor, layout, group_size)
                 codes = _required("quant_out", quant_out, pattern)
                 out = _quantised(quantise, x.shape[0], hidden, codes, scale_out, out)
+        elif pattern in LEFT_PATTERNS:
+            raise InvalidArgumentError(f"commd has no kernel for pattern {pattern}")
         else:
             raise InvalidArgumentError(f"pattern {pattern!r} is not one that this call takes")
     except Exception as error:
         buffer._reject(x, error)
     if pattern == AllReduceFusionPattern.kAllReduce:
-        buffer.all_reduce(x, out=out, algorithm=algorithm, pdl=pdl)
+        buffer.all_reduce(x, out=out, pdl=pdl)
     else:
         buffer.all_reduce_rmsnorm(
             x,
@@ -121,18 +127,17 @@ def fuse(
             quantise=quantise,
             out=out,
             residual_out=residual_out,
-            algorithm=algorithm,
             pdl=pdl,
         )
 
 
 @custom_op(
     "moe_all_reduce_fusion",
-    "int key, Tensor rows, Tensor? row_map, SymInt? experts, Tensor? weights, Tensor? shared, "
+    "str key, Tensor rows, Tensor? row_map, SymInt? experts, Tensor? weights, Tensor? shared, "
     f"float? routed_scale, {_NORM}, {_SCALE}, {_OUTPUTS}",
 )
 def fuse_experts(
-    key: int,
+    key: str,
     rows: Any,
     row_map: Any,
     experts: int | None,
@@ -184,7 +189,7 @@ def fuse_experts(
             out = _quantised(quantise, tokens, hidden, quant_out, scale_out, out)
     except Exception as error:
         buffer._reject(residual, error)
-    total = None if sum_out is None else buffer.all_reduce_sandwich(x, None)[1]
+    total = None if sum_out is None else buffer.all_reduce_sandwich(x, None, pdl=PDL)[1]
     buffer.all_reduce_rmsnorm(
         x,
         residual,
@@ -194,6 +199,7 @@ def fuse_experts(
         quantise=quantise,
         out=out,
         residual_out=residual_out,
+        pdl=PDL,
     )
     if total is not None:
         sum_out[:] = total  # Last, since it may be one of the inputs.

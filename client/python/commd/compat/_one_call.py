@@ -8,7 +8,7 @@ from commd import _frameworks
 from commd._groups import members_of
 from commd._refusals import layer_call
 from commd.compat import _trtllm
-from commd.compat._custom_ops import constant, custom_op, register_if_torch_is_loaded
+from commd.compat._custom_ops import custom_op, is_compiling, torch_module
 from commd.compat._reducer import count_refusal
 from commd.errors import ConflictError, InvalidArgumentError
 
@@ -29,13 +29,13 @@ _groups: list[_Group] = []
 
 def _count_refusal(given: list[Any]) -> None:
     try:
-        number = _number_of(given[0])
+        known = _known(given[0])
     except (IndexError, InvalidArgumentError):  # There is no group to tell.
         return
-    if number >= 0 and _groups[number].table is None:
-        _groups[number].early_refusals += 1
-    elif number >= 0:
-        count_refusal(_groups[number].table.commd_key, given)
+    if known.table is None:
+        known.early_refusals += 1
+    else:
+        count_refusal(getattr(known.table, "commd_key", None), given)
 
 
 @layer_call(_count_refusal)
@@ -54,15 +54,24 @@ def allreduce_residual_rmsnorm(
 
     `group` is a process group, None for the default one, or FastDeploy's config.
     """
-    number = _number_of(group)
-    if number < 0:
+    group, is_compiled = _unwrapped(group), is_compiling()
+    if is_compiled:
+        world_size = torch_module().distributed.get_world_size(group)
+    else:
+        known = _known(group)
+        world_size = known.world_size
+    if world_size == 1:
         return None, None
     if input_tensor is None:
         raise InvalidArgumentError("input_tensor is None")
     shape = input_tensor.shape
     normed, summed = input_tensor.new_empty(shape), input_tensor.new_empty(shape)
-    options = max_token_num, use_oneshot, trigger_completion_at_end
-    _run(number, input_tensor, residual, weight, eps, normed, summed, *options)
+    operands = input_tensor, residual, weight, eps, normed, summed
+    if is_compiled:
+        name = "" if group is None else group.group_name
+        _run_on_named(name, *operands, max_token_num, trigger_completion_at_end)
+    else:
+        _run(known, *operands, max_token_num, trigger_completion_at_end)
     return normed, summed
 
 
@@ -77,24 +86,33 @@ def cleanup_workspaces() -> None:
         known.handles = known.table = None
 
 
-@constant
-def _number_of(group: Any) -> int:
-    """-1 for a group of one."""
-    group = group.parallel_config.tp_group if hasattr(group, "parallel_config") else group
-    for number, known in enumerate(_groups):
+def _known(group: Any) -> _Group:
+    group = _unwrapped(group)
+    for known in _groups:
         if known.group is group:
-            return number if known.world_size > 1 else -1
+            return known
     _groups.append(_Group(group, *members_of(group)[:2]))
-    return _number_of(group)
+    return _groups[-1]
+
+
+def _unwrapped(group: Any) -> Any:
+    if is_compiling() and isinstance(group, torch_module().distributed.ProcessGroup):
+        return group  # The compiler cannot ask one for an attribute that it lacks.
+    return group.parallel_config.tp_group if hasattr(group, "parallel_config") else group
 
 
 @custom_op(
     "allreduce_residual_rmsnorm",
-    "int number, Tensor x, Tensor residual, Tensor weight, float eps, Tensor(a!) normed, "
-    "Tensor(b!) summed, int max_tokens, bool? one_shot, bool triggers_at_end",
+    "str group_name, Tensor x, Tensor residual, Tensor weight, float eps, Tensor(a!) normed, "
+    "Tensor(b!) summed, int max_tokens, bool triggers_at_end",
 )
+def _run_on_named(group_name: str, *arguments: Any) -> None:
+    resolve = torch_module().distributed.distributed_c10d._resolve_process_group
+    _run(_known(resolve(group_name) if group_name else None), *arguments)
+
+
 def _run(
-    number: int,
+    known: _Group,
     x: Any,
     residual: Any,
     weight: Any,
@@ -102,10 +120,8 @@ def _run(
     normed: Any,
     summed: Any,
     max_tokens: int,
-    one_shot: bool | None,
     triggers_at_end: bool,
 ) -> None:
-    known = _groups[number]
     *leading, hidden = x.shape
     if known.table is None:
         library = _frameworks.of("input_tensor", x)
@@ -115,13 +131,10 @@ def _run(
             known.rank, known.world_size, max_tokens, hidden, x.element_size() == 4, known.group
         )
         for _ in range(known.early_refusals):
-            count_refusal(known.table.commd_key, [x])
+            count_refusal(getattr(known.table, "commd_key", None), [x])
         known.early_refusals = 0
     _trtllm.trtllm_allreduce_fusion(
         *(x, known.world_size, known.rank, math.prod(leading), hidden, known.table),
-        *(True, triggers_at_end, True, 1, one_shot),
+        *(True, triggers_at_end, True, 1, None),
         *(None, residual, summed, normed, None, None, weight, eps, None, None),
     )
-
-
-register_if_torch_is_loaded()

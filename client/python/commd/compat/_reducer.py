@@ -1,58 +1,67 @@
 """The all-reduce buffer behind a drop-in, and the plain sum on it."""
 
+import collections
 import functools
-import itertools
 import math
 import weakref
 from typing import Any
 
 from commd import _frameworks
+from commd._arguments import Pdl
 from commd._native import max_hidden
-from commd._peers import Peers
 from commd._refusals import layer_call
 from commd.all_reduce import AllReduceBuffer
 from commd.compat import _custom_ops
-from commd.compat._takeover import drop_in_options, log
+from commd.compat._fallback import Offer
 from commd.errors import AbortedError, InvalidArgumentError
+
+PDL: Pdl = "start"
+"""Always safe. A kernel that follows may count on this one having ended, as its original would."""
 
 _ROW_VALUES = 8192
 
-_keys = itertools.count(1)
-_buffers: "weakref.WeakValueDictionary[int, AllReduceBuffer]" = weakref.WeakValueDictionary()
+_made: collections.Counter[str] = collections.Counter()
+_buffers: "weakref.WeakValueDictionary[str, AllReduceBuffer]" = weakref.WeakValueDictionary()
 
 
 class Reducer:
-    """Takes any size and dtype. A custom op cannot take an object, and so takes its `key`."""
+    """Takes any size and dtype.
+
+    A custom op cannot take an object, and so takes its `key`. That names the group, so compiled
+    code from another run of the program finds the like buffer, and never another group's.
+    """
 
     def __init__(
-        self, peers: Peers, owner: str, max_tokens: int, hidden: int, dtype: object = "bfloat16"
+        self, offer: Offer, max_tokens: int, hidden: int, dtype: object = "bfloat16"
     ) -> None:
-        self.buffer = peers.client().all_reduce_buffer(
-            peers.new_name("sum"),
+        self.buffer = offer.join(
+            offer.peers.client().all_reduce_buffer,
+            "sum",
             max_tokens=max_tokens,
             hidden=hidden,
             dtype=dtype,
             any_dtype=True,
-            **drop_in_options(peers),
         )
-        self.key = next(_keys)
+        kind = f"{offer.owner} of group {offer.peers.group_name}"
+        _made[kind] += 1
+        self.key = f"{kind}, number {_made[kind]}"
         _buffers[self.key] = self.buffer
-        _custom_ops.register_if_torch_is_loaded()
-        log(f'rank {peers.rank} of {peers.world_size}: buffer "{self.buffer.name}" serves {owner}')
 
     @classmethod
-    def for_bytes(cls, peers: Peers, owner: str, size: int) -> "Reducer":
-        return cls(peers, owner, max(-(-size // (2 * _ROW_VALUES)), 1), _ROW_VALUES)
+    def for_bytes(cls, offer: Offer, size: int) -> "Reducer":
+        """Slots stop growing long before the most that this asks for."""
+        tokens = -(-size // (2 * _ROW_VALUES))
+        return cls(offer, min(max(tokens, 1), 2048), _ROW_VALUES)
 
 
-def buffer_of(key: int) -> AllReduceBuffer:
+def buffer_of(key: str) -> AllReduceBuffer:
     buffer = _buffers.get(key)
     if buffer is None:
-        raise AbortedError("the workspace has been freed")
+        raise AbortedError(f"there is no workspace for {key}; it was freed, or never made")
     return buffer
 
 
-def count_refusal(key: int | None, given: list[Any]) -> None:
+def count_refusal(key: str | None, given: list[Any]) -> None:
     if key is not None and key in _buffers:
         _buffers[key]._count_refusal(*given)
 
@@ -65,9 +74,9 @@ workspace_call = layer_call(_count_on_workspace)
 """For a collective call, one of whose arguments has its buffer's key as `commd_key`."""
 
 
-def was_key(key: int) -> bool:
-    """Another library's handles are addresses, and so never this small."""
-    return 0 <= key < 1 << 24
+def count_bytes(tensor: Any) -> int:
+    size: int = math.prod(tensor.shape) * tensor.element_size()
+    return size
 
 
 @functools.lru_cache(256)
@@ -109,8 +118,8 @@ def _in_memory_order(name: str, tensor: Any) -> Any:
     return tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
 
 
-@_custom_ops.custom_op("all_reduce", "int key, Tensor x, Tensor(a!) out")
-def all_reduce(key: int, x: Any, out: Any) -> None:
+@_custom_ops.custom_op("all_reduce", "str key, Tensor x, Tensor(a!) out")
+def all_reduce(key: str, x: Any, out: Any) -> None:
     """Sums the values in memory order, whatever the shapes."""
     buffer = buffer_of(key)
     try:
@@ -123,4 +132,4 @@ def all_reduce(key: int, x: Any, out: Any) -> None:
             out = as_rows("out", _in_memory_order("out", out), width)
     except Exception as error:
         buffer._reject(x, error)
-    buffer.all_reduce(x, out=out)
+    buffer.all_reduce(x, out=out, pdl=PDL)

@@ -1,95 +1,100 @@
 """Puts commd's names in other libraries' modules as those are imported."""
 
+import functools
 import importlib
-import importlib.abc
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from commd._peers import Peers
+from commd.compat import _imports, _settings
+from commd.compat._fallback import log
 from commd.errors import InvalidArgumentError
 
 FLASHINFER = "flashinfer.comm"
 DEEP_EP = "deep_ep"
 PADDLE_DEEP_EP = "paddle.distributed.communication.deep_ep"
-VLLM = "vllm.distributed.device_communicators.custom_all_reduce"
 BEAM = "vllm.models.beam.nvidia.allreduce"
+
+_ENGINES = ("vllm", "sglang")
+_VLLM = "vllm.distributed.device_communicators"
+_SGLANG = "sglang.srt.distributed.device_communicators"
+_STARTUP = str(Path(__file__).with_name("_startup"))
 
 
 class _Target(NamedTuple):
     library: str
     ours: str | None
-    stands_in: bool = True  # If there is no such module, or it cannot be imported.
+    """A module here. It has `EXTENSIONS` for the classes that it extends, or else `__all__`."""
+    stands_in: bool = False  # If there is no such module, or it cannot be imported.
     patches: bool = True  # Otherwise.
 
 
 _TARGETS = {
-    "flashinfer": _Target("flashinfer", None, patches=False),
-    FLASHINFER: _Target("flashinfer", "flashinfer_comm"),
-    DEEP_EP: _Target("deep_ep", "deep_ep"),
-    f"{DEEP_EP}.buffer": _Target("deep_ep", "deep_ep", patches=False),
-    f"{DEEP_EP}.utils": _Target("deep_ep", "deep_ep", patches=False),
-    PADDLE_DEEP_EP: _Target("deep_ep", "paddle_deep_ep"),
-    VLLM: _Target("vllm", "vllm", stands_in=False),
-    BEAM: _Target("beam", "beam", stands_in=False),
+    "flashinfer": _Target("flashinfer", None, stands_in=True, patches=False),
+    FLASHINFER: _Target("flashinfer", "flashinfer_comm", stands_in=True),
+    DEEP_EP: _Target("deep_ep", "deep_ep", stands_in=True),
+    f"{DEEP_EP}.buffer": _Target("deep_ep", "deep_ep", stands_in=True, patches=False),
+    f"{DEEP_EP}.utils": _Target("deep_ep", "deep_ep", stands_in=True, patches=False),
+    PADDLE_DEEP_EP: _Target("deep_ep", "paddle_deep_ep", stands_in=True),
+    f"{_VLLM}.custom_all_reduce": _Target("vllm", "vllm"),
+    f"{_VLLM}.cuda_communicator": _Target("vllm", "_vllm_moe"),
+    f"{_SGLANG}.custom_all_reduce": _Target("sglang", "_sglang"),
+    f"{_SGLANG}.custom_all_reduce_v2": _Target("sglang", "_sglang"),
+    BEAM: _Target("beam", "beam"),
 }
-_STARTUP = str(Path(__file__).with_name("_startup"))
-_NO_FALLBACK = "_COMMD_NO_FALLBACK"
 
 replaced: dict[tuple[str, str], Any] = {}
 """What each module had under each name."""
+
+_installed = False
 
 
 def install(*, fallback: bool | None = None) -> None:
     """Makes this process, and the Python processes that it starts, use commd's drop-in modules.
 
-    Call it before the engine is imported. A group that one daemon cannot serve goes to the original
-    library, unless `fallback` is False. COMMD_DISABLE lists libraries to leave alone, or is "1".
+    A group that commd cannot serve takes the engine's own path, unless `fallback` is False.
+    COMMD_DISABLE lists libraries to leave alone, or is "1".
     """
-    disabled = disabled_libraries()
+    global _installed
+    _settings.check()
     pass_to_children(fallback)
-    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+    if _installed:
         return
-    targets = {name: target for name, target in _TARGETS.items() if target.library not in disabled}
-    if "flashinfer" in targets and importlib.util.find_spec("vllm") is not None:
-        del targets["flashinfer"]  # It would take a stand-in for all of FlashInfer.
-    sys.meta_path.insert(0, _Finder(targets))
-    for name, target in targets.items():
-        if name in sys.modules and target.patches:
-            _patch(sys.modules[name], target)
+    _installed = True
+    disabled = _settings.disabled_libraries()
+    has_engine = any(map(_is_installed, _ENGINES))
+    for name, target in _TARGETS.items():
+        if target.library in disabled:
+            continue
+        patch = functools.partial(_patch, target)
+        hook = _imports.Hook(patch if target.patches else None)
+        if has_engine and target.library == "flashinfer":
+            # An engine would take a stand-in for all of FlashInfer, and does well without any.
+            hook = hook._replace(failed=_report_as_missing)
+        elif target.stands_in:
+            hook = hook._replace(stand_in=patch, failed=_report_stand_in)
+        _imports.watch(name, hook)
 
 
 def pass_to_children(fallback: bool | None) -> None:
     if fallback is not None:
-        os.environ[_NO_FALLBACK] = "" if fallback else "1"
+        os.environ[_settings.NO_FALLBACK] = "" if fallback else "1"
     folders = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
     if _STARTUP not in folders:
         os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP, *folders])
 
 
 def original(module: str, name: str) -> Any:
-    """The library's own, or None if it is not installed."""
+    """The library's own, or None if it is not installed or cannot be imported."""
     try:
         found = getattr(importlib.import_module(module), name, None)
-    except ImportError:
+    except Exception:
         return None
     found = replaced.get((module, name), found)
     return None if getattr(found, "__module__", "").startswith("commd.") else found
-
-
-def fallback_for(peers: Peers, module: str, name: str) -> Any:
-    """The library's own if the group is to be left to it, or else None."""
-    if not peers.too_wide or os.environ.get(_NO_FALLBACK):
-        return None
-    found = original(module, name)
-    if found is not None:
-        log(f"rank {peers.rank} leaves {name} to {module}: {peers.too_wide}")
-    return found
 
 
 def owner_of_foreign(module: str, name: str, argument: str) -> Any:
@@ -100,85 +105,60 @@ def owner_of_foreign(module: str, name: str, argument: str) -> Any:
     return found
 
 
-def drop_in_options(peers: Peers) -> dict[str, Any]:
-    """An engine that only replays graphs would never hear of a fault."""
-    return peers.options() | {"on_fault": None if os.environ.get("COMMD_ON_FAULT") else "exit"}
+@functools.cache
+def extend(base: type, extension: type) -> type:
+    """A subclass of `base` with the methods of `extension` in front, under the same name."""
+    return type(base.__name__, (extension, base), {"__module__": extension.__module__})
 
 
-def log(message: str) -> None:
-    sys.stderr.write(f"commd: {message}\n")
+def _is_installed(package: str) -> bool:
+    """A mere folder of that name is not."""
+    if package in sys.modules:
+        return getattr(sys.modules[package], "__file__", None) is not None
+    spec = importlib.util.find_spec(package)
+    return spec is not None and spec.origin is not None
 
 
-def disabled_libraries() -> set[str]:
-    libraries = {target.library for target in _TARGETS.values()}
-    listed = {word.strip() for word in os.environ.get("COMMD_DISABLE", "").split(",")} - {"", "0"}
-    if "1" in listed:
-        return libraries
-    if unknown := listed - libraries:
-        raise InvalidArgumentError(
-            f"COMMD_DISABLE has {min(unknown)!r}, not 1 or any of {', '.join(sorted(libraries))}"
-        )
-    return listed
+def _report_stand_in(name: str, error: Exception) -> None:
+    log(f"standing in for {name}, which cannot be imported: {error or repr(error)}")
 
 
-def _patch(module: ModuleType, target: _Target) -> None:
+def _report_as_missing(name: str, error: Exception) -> None:
+    log(f"the engine goes on without {name}, which cannot be imported: {error!r}")
+    if not isinstance(error, ImportError):
+        raise ImportError(f"{name} cannot be imported: {error!r}", name=name) from error
+
+
+def _patch(target: _Target, module: ModuleType) -> None:
     if target.ours is None:
         return
     ours = importlib.import_module(f"commd.compat.{target.ours}")
-    # The library's own helpers stay, since a group that falls back to it needs them.
-    helpers = getattr(ours, "HELPERS", ())
-    for name in ours.__all__:
-        if hasattr(module, name) and name in helpers:
-            continue
-        if hasattr(module, name):
-            replaced[module.__name__, name] = getattr(module, name)
-        setattr(module, name, getattr(ours, name))
+    theirs = vars(module)
+    if hasattr(ours, "EXTENSIONS"):
+        names = {n: extend(theirs[n], e) for n, e in ours.EXTENSIONS.items() if n in theirs}
+    else:
+        # The library's own helpers stay, since a group that falls back to it needs them.
+        helpers = getattr(ours, "HELPERS", ())
+        names = {n: getattr(ours, n) for n in ours.__all__ if n not in helpers or n not in theirs}
+    successors = {}
+    for name, value in names.items():
+        if name in theirs:
+            replaced[module.__name__, name] = theirs[name]
+            successors[id(theirs[name])] = theirs[name], value
+        theirs[name] = value
+    _rebind(successors)
 
 
-class _Loader(importlib.abc.Loader):
-    def __init__(self, target: _Target, real: Any) -> None:
-        self._target, self._real = target, real
+def _rebind(successors: dict[int, tuple[Any, Any]]) -> None:
+    """Replaces the originals where they are defined too, and where an engine has imported them.
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        target, real = self._target, self._real
-        if real is not None:
-            blank = dict(vars(module))
-            try:
-                real.exec_module(module)
-            except ImportError as error:
-                if not target.stands_in:
-                    raise
-                log(f"standing in for {module.__name__}, which cannot be imported: {error}")
-                vars(module).clear()
-                vars(module).update(blank, __path__=[])
-                real = None
-        if real is None or target.patches:
-            _patch(module, target)
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, targets: dict[str, _Target]) -> None:
-        self._targets = targets
-        self._asking: set[str] = set()  # Another finder may ask all the rest, as this one does.
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, module: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        target = self._targets.get(name)
-        if target is None or name in self._asking:
-            return None
-        self._asking.add(name)
-        try:
-            specs = (finder.find_spec(name, path, module) for finder in list(sys.meta_path))
-            spec = next((spec for spec in specs if spec is not None), None)
-        finally:
-            self._asking.discard(name)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(target, spec.loader)
-            return spec
-        if not target.stands_in:
-            return None
-        return ModuleSpec(name, _Loader(target, None), is_package=True)
+    An engine loads its plugins only after many of its own modules.
+    """
+    homes = {key: getattr(old, "__module__", None) for key, (old, _) in successors.items()}
+    for name, module in list(sys.modules.items()):
+        is_engine = name.partition(".")[0] in _ENGINES
+        if is_engine or name in homes.values():
+            names = getattr(module, "__dict__", {})
+            for key, value in list(names.items()):
+                if id(value) in successors and (is_engine or homes[id(value)] == name):
+                    names[key] = successors[id(value)][1]

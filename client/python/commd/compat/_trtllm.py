@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
+from commd.compat._fallback import Offer
 from commd.compat._fusion import fuse, fuse_experts, split_factor
 from commd.compat._reducer import Reducer, workspace_call
-from commd.compat._takeover import FLASHINFER, fallback_for, owner_of_foreign
-from commd.compat._workspaces import join, make_table
+from commd.compat._takeover import FLASHINFER, owner_of_foreign
+from commd.compat._workspaces import make_metadata, make_table, offer_workspace
 from commd.errors import InvalidArgumentError
 
 
@@ -29,21 +30,20 @@ def trtllm_create_ipc_workspace_for_all_reduce_fusion(
 ) -> Any:
     arguments = dict(locals())
     name = "trtllm_create_ipc_workspace_for_all_reduce_fusion"
-    peers = join(group, comm_backend, tp_rank, tp_size)
-    if original := fallback_for(peers, FLASHINFER, name):
-        return original(**arguments)
-    dtype = "float32" if use_fp32_lamport else "bfloat16"
-    handles = _Handles([0] * tp_size for _ in range(3))
-    handles.reducer = Reducer(
-        peers, "FlashInfer's fused all-reduce", max_token_num, hidden_dim, dtype
-    )
-    results = [handles, make_table(peers, handles.reducer)]
-    if create_metadata:
-        known = ("tp_rank", "tp_size", "max_token_num", "hidden_dim", "use_fp32_lamport")
-        if use_symm_dev_mem:
-            results.append([])
-        results.append({key: arguments[key] for key in known})
-    return tuple(results)
+
+    def serve(offer: Offer) -> tuple[Any, ...]:
+        dtype = "float32" if use_fp32_lamport else "bfloat16"
+        handles = _Handles([0] * tp_size for _ in range(3))
+        handles.reducer = reducer = Reducer(offer, max_token_num, hidden_dim, dtype)
+        offer.announce(reducer.buffer, "every call on its workspace")
+        results = handles, make_table(offer, reducer)
+        if not create_metadata:
+            return results
+        metadata = make_metadata(reducer, max_token_num, hidden_dim, use_fp32_lamport)
+        return (*results, [], metadata) if use_symm_dev_mem else (*results, metadata)
+
+    served = offer_workspace(name, group, comm_backend, tp_rank, tp_size).take(serve)
+    return served or owner_of_foreign(FLASHINFER, name, "the group")(**arguments)
 
 
 def trtllm_destroy_ipc_workspace_for_all_reduce_fusion(workspace: Any, group: Any = None) -> None:
@@ -100,7 +100,6 @@ def trtllm_allreduce_fusion(
         *(residual_in, rms_gamma, rms_eps, weight_bias),
         *(*split_factor(scale_factor), layout_code, block_quant_group_size),
         *(allreduce_out, residual_out, norm_out, quant_out, scale_out),
-        use_oneshot,
         launch_with_pdl and not trigger_completion_at_end,
     )
 
@@ -128,6 +127,8 @@ def trtllm_moe_allreduce_fusion(
     quant_out: Any,
     scale_out: Any,
     weight_bias: float | None = None,
+    *,
+    backend: str = "trtllm",
 ) -> None:
     if not hasattr(workspace_ptrs, "commd_key"):
         return _pass_on("trtllm_moe_allreduce_fusion", locals())
@@ -162,6 +163,8 @@ def trtllm_moe_finalize_allreduce_fusion(
     expert_scale_factor: Any,
     routed_scaling_factor: float | None,
     weight_bias: float | None = None,
+    *,
+    backend: str = "trtllm",
 ) -> None:
     if not hasattr(workspace_ptrs, "commd_key"):
         return _pass_on("trtllm_moe_finalize_allreduce_fusion", locals())
@@ -181,11 +184,13 @@ def trtllm_moe_finalize_allreduce_fusion(
 def _pass_on(name: str, arguments: dict[str, Any]) -> None:
     if arguments["workspace_ptrs"] is None:
         raise InvalidArgumentError(f"{name}: workspace_ptrs is None")
+    if arguments.get("backend") == "trtllm":  # Older releases have no such argument.
+        del arguments["backend"]
     owner_of_foreign(FLASHINFER, name, "workspace_ptrs")(**arguments)
 
 
-def _key_of(table: Any, rank: int, world_size: int) -> int:
-    key: int = table.commd_key
+def _key_of(table: Any, rank: int, world_size: int) -> str:
+    key: str = table.commd_key
     if rank != table.commd_rank or world_size != table.commd_world_size:
         made_for = f"rank {table.commd_rank} of {table.commd_world_size}"
         given = f"world_rank is {rank} and world_size {world_size}"

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from commd._groups import members_of
-from commd._peers import Peers
+from commd import _frameworks
+from commd._groups import Members, members_of
+from commd.compat import _settings, _switch
 from commd.compat._custom_ops import custom_op
-from commd.compat._reducer import Reducer, buffer_of, workspace_call
-from commd.compat._takeover import BEAM, fallback_for, owner_of_foreign
+from commd.compat._fallback import Offer
+from commd.compat._reducer import PDL, Reducer, buffer_of, workspace_call
+from commd.compat._takeover import BEAM, owner_of_foreign, replaced
 from commd.stages import ExpertRows, Norm
 
 __all__ = [
@@ -29,24 +31,32 @@ class BeamAllReduceWorkspace:
     def create(
         cls, group: Any, hidden_size: int, max_tokens: int, dtype: Any, *, device_group: Any = None
     ) -> Any:
-        """None if there is only one rank."""
+        """None sends the model to its plain all-reduce, as it does if there is only one rank."""
         members = members_of(group)
         if members.world_size == 1:
             return None
-        peers = Peers(members)
-        if original := fallback_for(peers, BEAM, "BeamAllReduceWorkspace"):
+        own_class, own, objection = replaced.get((BEAM, "BeamAllReduceWorkspace")), None, None
+        if own_class is not None:
             options = {} if device_group is None else {"device_group": device_group}
-            return original.create(group, hidden_size, max_tokens, dtype, **options)
-        workspace = cls(peers, hidden_size, max_tokens, dtype)
-        workspace.device_group = device_group
-        return workspace
+            own = own_class.create(group, hidden_size, max_tokens, dtype, **options)
+            on_gpu = _frameworks.named(members.framework).uses_gpu()
+            if own is None and on_gpu and not _settings.given_bytes():
+                objection = "the model turns its kernel off for this group; see COMMD_MAX_MIB"
 
-    def __init__(self, peers: Peers, hidden_size: int, max_tokens: int, dtype: Any) -> None:
-        self._reducer = Reducer(peers, "Beam's all-reduce", max_tokens, hidden_size, dtype)
-        self.commd_key = self._reducer.key
-        self.world_size, self.rank = peers.world_size, peers.rank
+        def serve(offer: Offer) -> Any:
+            reducer = Reducer(offer, max_tokens, hidden_size, dtype)
+            workspace = own or cls(members, hidden_size, max_tokens, device_group)
+            _switch.attach(offer, reducer, workspace, shares=own is not None)
+            return workspace
+
+        return Offer(members, "Beam's all-reduce", lambda: own_class).take(serve, objection) or own
+
+    def __init__(
+        self, members: Members, hidden_size: int, max_tokens: int, device_group: Any
+    ) -> None:
+        self.world_size, self.rank = members.world_size, members.rank
         self.hidden_size, self.max_tokens = hidden_size, max_tokens
-        self.device_group = None
+        self.device_group = device_group
         row_bytes = 2 * hidden_size
         round_bytes = self.world_size * row_bytes
         # Two slots, which stop growing at 30 MiB.
@@ -73,7 +83,7 @@ def beam_allreduce_norm_residual_norm(
 ) -> Any:
     """Returns the new residual, and its norm or None. An eps, not a weight, turns a norm on."""
     norms = post_weight, post_eps, next_weight, next_eps, scales
-    if not isinstance(workspace, BeamAllReduceWorkspace):
+    if not _switch.serves(workspace, residual):
         original = owner_of_foreign(BEAM, "beam_allreduce_norm_residual_norm", "workspace")
         return original(x, residual, *norms, workspace)
     return _run(workspace, (x, None, None, 1.0), residual, *norms)
@@ -95,7 +105,7 @@ def beam_finalize_allreduce_norm_residual_norm(
 ) -> Any:
     """The same for experts' rows that have not been finalized."""
     norms = post_weight, post_eps, next_weight, next_eps, scales
-    if not isinstance(workspace, BeamAllReduceWorkspace):
+    if not _switch.serves(workspace, residual):
         original = owner_of_foreign(BEAM, "beam_finalize_allreduce_norm_residual_norm", "workspace")
         options = {"oneshot_max_tokens": oneshot_max_tokens} if oneshot_max_tokens else {}
         return original(x, residual, *norms, workspace, routed_scale, **options)
@@ -104,7 +114,7 @@ def beam_finalize_allreduce_norm_residual_norm(
 
 
 def _run(
-    workspace: BeamAllReduceWorkspace,
+    workspace: Any,
     source: tuple[Any, Any, Any, float],
     residual: Any,
     post_weight: Any,
@@ -122,12 +132,12 @@ def _run(
 
 @custom_op(
     "all_reduce_sandwich",
-    "int key, Tensor x, Tensor? row_map, Tensor? weights, float routed_scale, Tensor residual, "
+    "str key, Tensor x, Tensor? row_map, Tensor? weights, float routed_scale, Tensor residual, "
     "Tensor? post_weight, float? post_eps, Tensor? next_weight, float? next_eps, float[]? scales, "
     "Tensor(a!) hidden, Tensor(b!)? normed",
 )
 def _sandwich(
-    key: int,
+    key: str,
     x: Any,
     row_map: Any,
     weights: Any,
@@ -149,4 +159,5 @@ def _sandwich(
         next_norm=None if next_eps is None else Norm(next_weight, next_eps),
         out=normed,
         residual_out=hidden,
+        pdl=PDL,
     )

@@ -7,9 +7,9 @@ from typing import Any
 from commd._arguments import Quantisation
 from commd.compat._takeover import PADDLE_DEEP_EP
 from commd.compat.deep_ep import _buffer, _events
-from commd.compat.deep_ep._channels import decode_call, need_rows
 from commd.compat.deep_ep._config import Config
 from commd.compat.deep_ep._events import EventOverlap
+from commd.compat.deep_ep._joining import collective, need_rows
 from commd.errors import InvalidArgumentError
 
 HELPERS = ("Config", "EventHandle", "EventOverlap")
@@ -31,7 +31,7 @@ class Buffer(_buffer.Buffer):
         numbers = re.findall(r"\d+", importlib.import_module("paddle").__version__)[:3]
         self._has_short_handles = (0, 0, 0) < tuple(map(int, numbers)) <= (3, 1, 0)
 
-    @decode_call
+    @collective
     def low_latency_dispatch(  # type: ignore[override]
         self,
         x: Any,
@@ -59,7 +59,7 @@ class Buffer(_buffer.Buffer):
             x, topk_idx, sizes, quantise, expertwise_scale, None, async_finish, return_recv_hook
         )
 
-    @decode_call
+    @collective
     def low_latency_combine(  # type: ignore[override]
         self,
         x: Any,
@@ -75,12 +75,6 @@ class Buffer(_buffer.Buffer):
             x, topk_idx, topk_weights, handle, False, zero_copy, async_finish, return_recv_hook, out
         )
 
+    @collective
     def barrier_all(self) -> None:
-        """Later work on the stream waits until every rank's has come here."""
-        with self._channels.lock:
-            buffer = self._channels.first()
-            if buffer is None:
-                self._peers.gather(None)
-            else:
-                library = self._overlap.library
-                buffer.count_rows(library.tensor([], "int32", buffer.device).reshape([0, 1]))
+        self._channel.barrier()

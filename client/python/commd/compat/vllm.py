@@ -1,137 +1,115 @@
-"""In place of the `CustomAllreduce` of vLLM's own communicator."""
+"""vLLM's `CustomAllreduce`, with commd in front. Imported from here, it needs no vLLM."""
 
-import contextlib
-import math
-from collections.abc import Iterator
+import os
 from typing import Any
 
-from commd import _arguments, _frameworks
-from commd._groups import members_of
-from commd._peers import Peers
-from commd.compat._reducer import Reducer, all_reduce, as_rows, is_dense, row_values, workspace_call
-from commd.compat._takeover import VLLM, fallback_for
+from commd.compat._custom_sums import CustomSums
+from commd.compat._fallback import describe_bytes
+from commd.compat._reducer import PDL, as_rows, count_bytes, row_values, workspace_call
+from commd.compat._settings import MIB
+from commd.compat._takeover import extend
 from commd.errors import AbortedError
 
 __all__ = ["CustomAllreduce"]
 
-_MIB = 1 << 20
+
+def is_batch_invariant() -> bool:
+    return os.environ.get("VLLM_BATCH_INVARIANT", "").strip() not in ("", "0")
 
 
-class CustomAllreduce:
-    """Tensors above the sizes given are left to vLLM's next choice, as in its own class."""
+class _Extension(CustomSums):
+    commd_owner = "vLLM's custom all-reduce"
 
-    # Some models read these to decide on kernels of their own, which commd cannot vouch for.
+    @workspace_call
+    def all_reduce(self, inp: Any, *, out: Any = None, registered: bool = False) -> Any:
+        if self._commd is not None:
+            return self._sum(inp, out)
+        if self.disabled:
+            raise AbortedError("this CustomAllreduce is disabled or closed")
+        return super().all_reduce(inp, out=out, registered=registered)
+
+    def should_custom_all_gather(self, inp: Any) -> bool:
+        return self._serves_gather(inp) or self._ask_own("should_custom_all_gather", inp)
+
+    @workspace_call
+    def custom_all_gather(self, inp: Any) -> Any:
+        if self._commd is None or not self._serves_gather(inp):
+            return super().custom_all_gather(inp) if self._has_kernel else None
+        out = inp.new_empty([inp.shape[0] * self.world_size, *inp.shape[1:]])
+        width = row_values(inp.numel())
+        rows = as_rows("inp", inp, width)
+        self._commd.buffer.all_gather(rows, out=as_rows("out", out, width), pdl=PDL)
+        return out
+
+    def should_custom_reduce_scatter(self, inp: Any) -> bool:
+        return self._serves_scatter(inp) or self._ask_own("should_custom_reduce_scatter", inp)
+
+    def should_mnnvl_multimem_reduce_scatter(self, inp: Any) -> bool:
+        return self._ask_own("should_mnnvl_multimem_reduce_scatter", inp)
+
+    @workspace_call
+    def custom_reduce_scatter(self, inp: Any) -> Any:
+        if self._commd is None or not self._serves_scatter(inp):
+            return super().custom_reduce_scatter(inp) if self._has_kernel else None
+        out = inp.new_empty([inp.shape[0] // self.world_size, *inp.shape[1:]])
+        width = row_values(out.numel())
+        rows = as_rows("inp", inp, width)
+        self._commd.buffer.reduce_scatter(rows, out=as_rows("out", out, width), pdl=PDL)
+        return out
+
+    def _ask_own(self, question: str, inp: Any) -> bool:
+        return self._has_kernel and bool(getattr(super(), question)(inp))
+
+    def _serves_gather(self, inp: Any) -> bool:
+        if not (self._can_serve(inp) and inp.ndim > 0 and inp.is_contiguous()):
+            return False
+        whole_bytes = count_bytes(inp) * self.world_size
+        return whole_bytes <= self._added_bytes or self._ask_own("should_custom_all_gather", inp)
+
+    def _serves_scatter(self, inp: Any) -> bool:
+        """In batch-invariant mode vLLM's kernel takes none, and what is added is all."""
+        if not (self._can_serve(inp) and inp.ndim > 0 and inp.is_contiguous()):
+            return False
+        if inp.shape[0] % self.world_size:
+            return False
+        return count_bytes(inp) <= self._added_bytes or (
+            self._ask_own("should_custom_reduce_scatter", inp)
+            and not self.should_mnnvl_multimem_reduce_scatter(inp)
+        )
+
+    def _describe_own(self) -> str:
+        sizes = "of any size" if is_batch_invariant() else f"under {describe_bytes(self.max_size)}"
+        return f"sums {sizes}, and gathers and scatters, as its kernel would"
+
+    def _stand_in_bytes(self, on_gpu: bool) -> int:
+        return self.max_size if isinstance(self, _NoKernel) else super()._stand_in_bytes(on_gpu)
+
+    def _is_batch_invariant(self) -> bool:
+        return is_batch_invariant()
+
+
+class _NoKernel:
+    """vLLM's class, as it is where its kernel is off."""
+
     fully_connected = False
     mnnvl_multicast_ptr = mnnvl_lamport_ag_multicast_ptr = 0
-
-    _peers: Peers | None
-
-    def __new__(cls, group: Any, *arguments: Any, **options: Any) -> Any:
-        members = members_of(group)
-        peers = Peers(members) if members.world_size > 1 else None
-        if peers and (original := fallback_for(peers, VLLM, "CustomAllreduce")):
-            return _make_original(original, group, arguments, options)
-        made = super().__new__(cls)
-        made._peers = peers
-        return made
 
     def __init__(
         self,
         group: Any,
         device: Any,
-        max_size: int = 8 * _MIB,
-        max_all_gather_size: int = 2 * _MIB,
+        max_size: int = 8 * MIB,
+        max_all_gather_size: int = 2 * MIB,
         max_mnnvl_all_gather_size: int | None = None,
-        max_reduce_scatter_size: int = 16 * _MIB,
-        max_mnnvl_reduce_scatter_size: int = 16 * _MIB,
-        max_mnnvl_multimem_reduce_scatter_size: int = 64 * _MIB,
+        max_reduce_scatter_size: int = 16 * MIB,
+        max_mnnvl_reduce_scatter_size: int = 16 * MIB,
+        max_mnnvl_multimem_reduce_scatter_size: int = 64 * MIB,
         symm_mem_enabled: bool = False,
         *,
         register_graph_buffers: bool = True,
     ) -> None:
-        self.group, self.device, self.max_size = group, device, max_size
-        self.max_all_gather_size = max_all_gather_size
-        self.max_reduce_scatter_size = max_reduce_scatter_size
-        self.rank, self.world_size, _, _ = members_of(group)
-        self.disabled = True
-        self.commd_key = 0
-        if self._peers is None:
-            return
-        on_gpu = self._peers.client().backend == "cuda"
-        torch = _frameworks.named("torch").module
-        with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
-            self._reducer = Reducer.for_bytes(self._peers, "vLLM's custom all-reduce", max_size)
-        self.commd_key, self.disabled = self._reducer.key, False
-        self._dtypes = [getattr(torch, name) for name in _arguments.DTYPES]
-        self._device_type = "cuda" if on_gpu else "cpu"
-
-    @contextlib.contextmanager
-    def capture(self) -> Iterator[None]:
-        yield
-
-    def register_graph_buffers(self) -> None:
-        """commd reads any tensor where it is."""
-
-    def should_custom_ar(self, inp: Any) -> bool:
-        return self._takes(inp, self.max_size - 1) and is_dense(inp)
-
-    @workspace_call
-    def all_reduce(self, inp: Any, *, out: Any = None, registered: bool = False) -> Any:
-        if self.disabled:
-            raise AbortedError("this CustomAllreduce is disabled or closed")
-        if out is None:
-            out = inp.new_empty_strided(inp.shape, inp.stride())
-        all_reduce(self.commd_key, inp, out)
-        return out
-
-    @workspace_call
-    def custom_all_reduce(self, input: Any) -> Any:
-        return self.all_reduce(input) if self.should_custom_ar(input) else None
-
-    def should_custom_all_gather(self, inp: Any) -> bool:
-        return self._takes(inp, self.max_all_gather_size) and inp.ndim > 0 and inp.is_contiguous()
-
-    @workspace_call
-    def custom_all_gather(self, inp: Any) -> Any:
-        if not self.should_custom_all_gather(inp):
-            return None
-        out = inp.new_empty([inp.shape[0] * self.world_size, *inp.shape[1:]])
-        width = row_values(inp.numel())
-        self._reducer.buffer.all_gather(as_rows("inp", inp, width), out=as_rows("out", out, width))
-        return out
-
-    def should_custom_reduce_scatter(self, inp: Any) -> bool:
-        takes = self._takes(inp, self.max_reduce_scatter_size) and inp.is_contiguous()
-        return takes and inp.ndim > 0 and inp.shape[0] % self.world_size == 0
-
-    def should_mnnvl_multimem_reduce_scatter(self, inp: Any) -> bool:
-        return False
-
-    @workspace_call
-    def custom_reduce_scatter(self, inp: Any) -> Any:
-        if not self.should_custom_reduce_scatter(inp):
-            return None
-        out = inp.new_empty([inp.shape[0] // self.world_size, *inp.shape[1:]])
-        width = row_values(out.numel())
-        self._reducer.buffer.reduce_scatter(
-            as_rows("inp", inp, width), out=as_rows("out", out, width)
-        )
-        return out
-
-    def close(self) -> None:
-        if not self.disabled:
-            self.disabled = True
-            self._reducer.buffer.close()
-
-    def _takes(self, inp: Any, most_bytes: int) -> bool:
-        if self.disabled or inp.dtype not in self._dtypes or inp.device.type != self._device_type:
-            return False
-        return bool(math.prod(inp.shape) * inp.element_size() <= most_bytes)
+        self.group, self.device, self.max_size, self.disabled = group, device, max_size, True
 
 
-def _make_original(original: Any, group: Any, arguments: Any, options: Any) -> Any:
-    """Its constructor looks its own constants up under the name that is now this module's."""
-    for name, value in vars(original).items():
-        if name.isupper():
-            setattr(CustomAllreduce, name, value)
-    return original(group, *arguments, **options)
+EXTENSIONS = {"CustomAllreduce": _Extension}
+CustomAllreduce: Any = extend(_NoKernel, _Extension)

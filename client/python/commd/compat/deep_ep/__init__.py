@@ -4,12 +4,19 @@ import importlib.util
 from typing import Any
 
 from commd import _frameworks
+from commd._groups import members_of
 from commd.compat.deep_ep._buffer import Buffer
 from commd.compat.deep_ep._config import Config
-from commd.compat.deep_ep._elastic import ElasticBuffer, EPHandle
+from commd.compat.deep_ep._elastic import ElasticBuffer
+from commd.compat.deep_ep._ep_handle import EPHandle
 from commd.compat.deep_ep._events import EventHandle, EventOverlap
 
-HELPERS = ("Config", "EPHandle", "EventHandle", "EventOverlap", "topk_idx_t")
+__version__ = "2.1.0"
+
+HELPERS = (
+    *("Config", "EPHandle", "EventHandle", "EventOverlap", "__version__", "topk_idx_t"),
+    *("get_logical_domain_size", "get_physical_domain_size"),
+)
 
 __all__ = [
     "Buffer",
@@ -18,8 +25,20 @@ __all__ = [
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
+    "__version__",
+    "get_logical_domain_size",
+    "get_physical_domain_size",
     "topk_idx_t",
 ]
+
+
+def get_physical_domain_size(group: Any) -> tuple[int, int]:
+    """The nodes, and the ranks on each."""
+    return 1, members_of(group).world_size
+
+
+def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
+    return get_physical_domain_size(group)
 
 
 def __getattr__(name: str) -> Any:

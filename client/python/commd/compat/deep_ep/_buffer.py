@@ -4,10 +4,9 @@ import math
 from typing import Any, ClassVar
 
 from commd._frameworks import FrameworkName
-from commd._groups import members_of
-from commd._peers import Peers
-from commd.compat._takeover import DEEP_EP, fallback_for, replaced
-from commd.compat.deep_ep._channels import Channels
+from commd.compat import _settings, _sglang
+from commd.compat._takeover import DEEP_EP, original, replaced
+from commd.compat.deep_ep import _joining
 from commd.compat.deep_ep._config import Config, low_latency_size_hint, round_up
 from commd.compat.deep_ep._events import EventHandle, EventOverlap, Overlap
 from commd.compat.deep_ep._high_throughput import HighThroughputCalls
@@ -15,27 +14,29 @@ from commd.compat.deep_ep._low_latency import LowLatencyCalls
 from commd.compat.deep_ep._masks import Masks
 from commd.errors import InvalidArgumentError
 
+# DeepEP's. An engine waits longer than this for a stalled rank to be masked, and then gives up.
+_SHRINK_SECONDS = 100
+
 
 class Buffer(HighThroughputCalls, LowLatencyCalls):
-    """It takes no memory until its first call, and then only what the calls need.
-
-    Where the original library is installed, the static helpers are its own, since their results
-    may go to one of its buffers.
-    """
+    """Where the original library is installed, the static helpers are its own, since their results
+    may go to one of its buffers."""
 
     num_sms = 20
     _module: ClassVar[str] = DEEP_EP
     _framework: ClassVar[FrameworkName | None] = None
-    _peers: Peers
 
-    def __new__(cls, group: Any, *arguments: Any, **options: Any) -> Any:
-        comm = arguments[8] if len(arguments) > 8 else options.get("comm")
-        peers = Peers(members_of(comm if group is None else group))
-        if original := fallback_for(peers, cls._module, "Buffer"):
-            return original(group, *arguments, **options)
-        made = super().__new__(cls)
-        made._peers = peers
-        return made
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        given, home = _joining.bind(Buffer.__init__, arguments, options), (cls._module, "Buffer")
+        objection = None
+        if given["low_latency_mode"] and not given["allow_nvlink_for_low_latency_mode"]:
+            objection = "allow_nvlink_for_low_latency_mode=False needs RDMA, which commd lacks"
+        elif given["low_latency_mode"] and _sglang.overlaps_combine() and original(*home):
+            objection = "single-batch overlap needs a combine that runs beside the matmul"
+        shrinks = bool(given["enable_shrink"])
+        timeout = _settings.unless_set("COMMD_TIMEOUT", _SHRINK_SECONDS if shrinks else None)
+        made = _joining.make(cls, home, given, objection, mask_lost=shrinks, timeout=timeout)
+        return made or original(*home)(*arguments, **options)
 
     def __init__(
         self,
@@ -49,27 +50,22 @@ class Buffer(HighThroughputCalls, LowLatencyCalls):
         explicitly_destroy: bool = False,
         enable_shrink: bool = False,
         comm: Any = None,
+        *,
+        use_fabric: bool | None = None,
+        **unknown: Any,
     ) -> None:
-        if low_latency_mode and not allow_nvlink_for_low_latency_mode:
-            raise InvalidArgumentError(
-                "allow_nvlink_for_low_latency_mode=False is not supported: commd has no RDMA path"
-            )
-        peers = self._peers
-        self.rank, self.group_size = peers.rank, peers.world_size
+        channel = self._channel
+        self.rank, self.group_size = channel.buffer.rank, channel.buffer.world_size
         self.group = comm if group is None else group
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
         self.enable_shrink = enable_shrink
-        self._overlap = Overlap(
-            self._framework or peers.framework, peers.client().backend == "cuda"
-        )
-        library, device = self._overlap.library, self._overlap.device
-        self._channels = Channels(peers, "DeepEP's Buffer", library, mask_lost=bool(enable_shrink))
-        self._masks = Masks(library, self.group_size, device) if enable_shrink else None
+        self._overlap = Overlap(channel.library, channel.buffer.device)
+        self._masks = Masks(channel) if enable_shrink else None
         self._scratch: dict[bool, Any] = {}
 
     def destroy(self) -> None:
-        self._channels.close()
+        self._channel.buffer.close()
 
     def get_comm_stream(self) -> Any:
         return self._overlap.stream()
@@ -99,38 +95,47 @@ class Buffer(HighThroughputCalls, LowLatencyCalls):
         if new_num_sms < 2 or new_num_sms % 2:
             raise InvalidArgumentError(f"new_num_sms {new_num_sms} is not even and positive")
         cls.num_sms = new_num_sms
-        if original := cls._original():
-            original.set_num_sms(new_num_sms)
+        if own := cls._original():
+            own.set_num_sms(new_num_sms)
 
     @classmethod
     def capture(cls) -> Any:
-        original = cls._original()
-        return original.capture() if original else EventOverlap(EventHandle(cls._framework))
+        own = cls._original()
+        return own.capture() if own else EventOverlap(EventHandle(cls._framework))
 
     @classmethod
     def get_low_latency_rdma_size_hint(
         cls, num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
         sizes = num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts
-        if original := cls._original():
-            return int(original.get_low_latency_rdma_size_hint(*sizes))
+        if own := cls._original():
+            return int(own.get_low_latency_rdma_size_hint(*sizes))
         return low_latency_size_hint(num_max_dispatch_tokens_per_rank, hidden, num_experts)
 
     @classmethod
     def get_dispatch_config(cls, num_ranks: int) -> Any:
-        if (original := cls._original()) and _is_tuned(num_ranks):
-            return original.get_dispatch_config(num_ranks)
+        if (own := cls._original()) and _is_tuned(num_ranks):
+            return own.get_dispatch_config(num_ranks)
         return Config(cls.num_sms, 6, 256, 6, 128)
 
     @classmethod
     def get_combine_config(cls, num_ranks: int) -> Any:
-        if (original := cls._original()) and _is_tuned(num_ranks):
-            return original.get_combine_config(num_ranks)
+        if (own := cls._original()) and _is_tuned(num_ranks):
+            return own.get_combine_config(num_ranks)
         return Config(cls.num_sms, 4, 256, 6, 128)
 
     @classmethod
     def _original(cls) -> Any:
         return replaced.get((cls._module, "Buffer"))
+
+
+_joining.refuse(
+    Buffer,
+    (DEEP_EP, "Buffer"),
+    "it is for several nodes",
+    "internode_dispatch",
+    "internode_combine",
+)
 
 
 def _is_tuned(num_ranks: int) -> bool:

@@ -1,73 +1,41 @@
 """DeepEP's second interface."""
 
-import os
 from typing import Any
 
+from commd._arguments import Layout
 from commd._groups import members_of
-from commd._peers import Peers
-from commd.compat._takeover import DEEP_EP, fallback_for, replaced
-from commd.compat.deep_ep._channels import Channels, need_rows, prefill_call
+from commd.compat import _settings
+from commd.compat._channel import Channel
+from commd.compat._takeover import DEEP_EP, original, replaced
+from commd.compat.deep_ep import _joining
 from commd.compat.deep_ep._config import aligned, round_up
+from commd.compat.deep_ep._dispatch import Dispatch
+from commd.compat.deep_ep._ep_handle import EPHandle
 from commd.compat.deep_ep._events import EventHandle, EventOverlap, Overlap, wait_for
 from commd.compat.deep_ep._high_throughput import combine_with_weights, split_pair
-from commd.dispatched import Dispatched, Handle
+from commd.compat.deep_ep._joining import collective
+from commd.compat.deep_ep._routes import Tokens
 from commd.errors import InvalidArgumentError
 
-
-class EPHandle:
-    """Its tensors are made on the current stream each time that they are read."""
-
-    event = EventOverlap()
-
-    def __init__(self, native: Handle, experts: int, alignment: int, counts: list[int]) -> None:
-        self.native, self.num_experts, self.expert_alignment = native, experts, alignment
-        self.num_max_tokens_per_rank = native.max_tokens
-        self.do_expand = native.layout == "grouped"
-        self.num_recv_tokens_per_expert_list = counts
-
-    @property
-    def topk_idx(self) -> Any:
-        self.event.current_stream_wait()
-        return self.native._own_ids()
-
-    @property
-    def psum_num_recv_tokens_per_scaleup_rank(self) -> Any:
-        self.event.current_stream_wait()
-        rows = self.native.rank_rows
-        return rows.cumsum(0, dtype=rows.dtype)
-
-    @property
-    def num_unaligned_recv_tokens_per_expert(self) -> Any:
-        self.event.current_stream_wait()
-        return self.native.expert_rows
-
-    @property
-    def psum_num_recv_tokens_per_expert(self) -> Any:
-        rows, step = self.num_unaligned_recv_tokens_per_expert, self.expert_alignment
-        if self.do_expand:
-            return self.native.expert_offsets[:-1] + rows
-        return ((rows + (step - 1)) // step * step).cumsum(0, dtype=rows.dtype)
-
-    @property
-    def recv_src_metadata(self) -> Any:
-        """One column: each row's source rank * num_max_tokens_per_rank + its token, or -1."""
-        self.event.current_stream_wait()
-        return self.native._sources()[:, None]
-
-    def record_stream(self, stream: Any) -> None:
-        self.native._words.record_stream(stream)
+_HOME = DEEP_EP, "ElasticBuffer"
+# If outputs for any routing would be larger, a dispatch counts first.
+_SMALL_BYTES = 128 * _settings.MIB
 
 
 class ElasticBuffer:
-    _peers: Peers
+    num_scaleout_ranks = num_rdma_ranks = 1
+    scaleout_rank_idx = 0
+    _channel: Channel
 
-    def __new__(cls, group: Any, *arguments: Any, **options: Any) -> Any:
-        peers = Peers(members_of(group))
-        if original := fallback_for(peers, DEEP_EP, "ElasticBuffer"):
-            return original(group, *arguments, **options)
-        made = super().__new__(cls)
-        made._peers = peers
-        return made
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        given = _joining.bind(ElasticBuffer.__init__, arguments, options)
+        objection = None
+        if given["num_cpu_bytes"]:
+            objection = "num_cpu_bytes needs host storage, which commd lacks"
+        seconds = max(given["num_cpu_timeout_secs"], given["num_gpu_timeout_secs"])
+        timeout = _settings.unless_set("COMMD_TIMEOUT", seconds)
+        made = _joining.make(cls, _HOME, given, objection, timeout=timeout)
+        return made or original(*_HOME)(*arguments, **options)
 
     def __init__(
         self,
@@ -87,17 +55,21 @@ class ElasticBuffer:
         num_cpu_timeout_secs: int = 300,
         num_gpu_timeout_secs: int = 100,
         explicitly_destroy: bool = False,
+        **unknown: Any,
     ) -> None:
-        if num_cpu_bytes:
-            raise InvalidArgumentError("num_cpu_bytes is not supported: commd has no host storage")
-        peers = self._peers
-        self.group, self.rank_idx, self.num_ranks = group, peers.rank, peers.world_size
-        self.num_bytes, self.num_max_tokens_per_rank = num_bytes, num_max_tokens_per_rank
+        buffer = self._channel.buffer
+        self.group, self.num_max_tokens_per_rank = group, num_max_tokens_per_rank
+        self.rank_idx = self.scaleup_rank_idx = buffer.rank
+        self.num_ranks = self.num_scaleup_ranks = self.num_nvlink_ranks = buffer.world_size
+        self.num_bytes = num_bytes or _size_hint(
+            buffer.world_size * num_max_tokens_per_rank, hidden, num_topk
+        )
+        self.deterministic, self.explicitly_destroy = deterministic, explicitly_destroy
+        self.allow_hybrid_mode = allow_hybrid_mode
+        self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
-        timeout = max(num_cpu_timeout_secs, num_gpu_timeout_secs)
-        self._overlap = Overlap(peers.framework, peers.client().backend == "cuda")
-        deadline = None if os.environ.get("COMMD_TIMEOUT") else timeout
-        self._channels = Channels(peers, "DeepEP's ElasticBuffer", self._overlap.library, deadline)
+        self.num_allocated_qps = num_allocated_qps or (65 if allow_hybrid_mode else 17)
+        self._overlap = Overlap(self._channel.library, buffer.device)
 
     @staticmethod
     def get_buffer_size_hint(
@@ -110,15 +82,14 @@ class ElasticBuffer:
         allow_multiple_reduction: bool = True,
     ) -> int:
         arguments = dict(locals())
-        if original := replaced.get((DEEP_EP, "ElasticBuffer")):
-            return int(original.get_buffer_size_hint(**arguments))
-        rows = members_of(group).world_size * num_max_tokens_per_rank
-        return round_up(max(rows * (2 * hidden + 8 * num_topk), 1), 2 << 20)
+        if own := replaced.get(_HOME):
+            return int(own.get_buffer_size_hint(**arguments))
+        return _size_hint(members_of(group).world_size * num_max_tokens_per_rank, hidden, num_topk)
 
     @staticmethod
     def capture() -> Any:
-        original = replaced.get((DEEP_EP, "ElasticBuffer"))
-        return original.capture() if original else EventHandle()
+        own = replaced.get(_HOME)
+        return own.capture() if own else EventHandle()
 
     def get_theoretical_num_sms(
         self, num_experts: int, num_topk: int, *bandwidths: float, **more_bandwidths: float
@@ -126,13 +97,34 @@ class ElasticBuffer:
         """The most that a call takes with num_sms=0."""
         return self._budget(0) or 32
 
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        """commd has no queue pairs, and takes any number."""
+        return min(num_sms, self.num_allocated_qps)
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        return 1, self.num_ranks
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        return 1, self.num_ranks
+
     def get_comm_stream(self) -> Any:
         return self._overlap.stream()
 
     def destroy(self) -> None:
-        self._channels.close()
+        self._channel.buffer.close()
 
-    @prefill_call
+    @collective
+    def barrier(
+        self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
+    ) -> None:
+        channel = self._channel
+        channel.barrier()
+        if with_cpu_sync:
+            if channel.buffer.device is not None:
+                channel.library.module.cuda.synchronize(channel.buffer.device)
+            channel.buffer.check()
+
+    @collective
     def dispatch(
         self,
         x: Any,
@@ -155,7 +147,7 @@ class ElasticBuffer:
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
     ) -> tuple[Any, ...]:
-        channels, budget = self._channels, self._budget(num_sms)
+        channel, budget = self._channel, self._budget(num_sms)
         data, scales = split_pair(x)
         statistics = cumulative_local_expert_recv_stats
         tokens = num_max_tokens_per_rank or self.num_max_tokens_per_rank
@@ -178,50 +170,58 @@ class ElasticBuffer:
         elif topk_idx is None or not experts or not tokens:
             needs = "topk_idx, num_experts and num_max_tokens_per_rank, or a handle"
             raise InvalidArgumentError(f"a dispatch needs {needs}")
-        else:
-            need_rows("x", data)
-            need_rows("topk_idx", topk_idx)
+        sent = Tokens(data, scales, topk_idx, topk_weights)
 
-        def send() -> tuple[Dispatched, EPHandle]:
-            rows, counts = None, []
-            if do_cpu_sync is None or do_cpu_sync:
-                counted = channels.count(experts, data, topk_idx, budget)
-                counts = aligned(counted.expert_rows, alignment)
-                rows = sum(counts) if do_expand else counted.rows
-            most = max(tokens, self.num_max_tokens_per_rank)
-            arrangement = "grouped" if do_expand else "flat", tokens, alignment, rows
-            got = channels.fit("prefill", experts, most, data, topk_idx.shape[-1])._dispatch(
-                data, topk_idx, topk_weights, arrangement, budget, scales, do_zero_padding
+        def send() -> tuple[Tokens, EPHandle]:
+            layout: Layout = "grouped" if do_expand else "flat"
+            dispatch = Dispatch(channel, sent, experts, budget, layout, alignment, do_zero_padding)
+            syncs = do_cpu_sync is None or do_cpu_sync
+            if len(topk_idx) > tokens:
+                raise InvalidArgumentError(
+                    f"there are {len(topk_idx)} tokens, but num_max_tokens_per_rank is {tokens}"
+                )
+            counts_first = self._counts_first(sent, tokens, experts)
+            if not syncs:
+                got, route = dispatch.run_bounded(tokens, None, counts_first)
+                came = self.num_ranks * route.handle.max_tokens
+            else:
+                got, route = dispatch.run_exact() if counts_first else dispatch.run_and_cut(tokens)
+                came = sum(sum(counts.rank_rows) for counts in dispatch.counts)
+            expert_rows = aligned(dispatch.expert_rows(), alignment)
+            return got, EPHandle(
+                route,
+                self.rank_idx,
+                None if do_handle_copy else topk_idx,
+                do_expand=bool(do_expand),
+                num_experts=experts,
+                expert_alignment=alignment,
+                num_max_tokens_per_rank=tokens,
+                num_sms=num_sms or self.get_theoretical_num_sms(experts, route.top_k),
+                num_recv_tokens=came,
+                num_expanded_tokens=route.rows if do_expand else sum(expert_rows),
+                num_recv_tokens_per_expert_list=expert_rows,
             )
-            return got, EPHandle(got.handle, experts, alignment, counts)
-
-        def send_again(earlier: EPHandle) -> tuple[Dispatched, EPHandle]:
-            buffer = channels.fit_handle("prefill", earlier.native, data)
-            options = {"scales": scales, "sources": do_zero_padding, "sm_budget": budget}
-            return buffer.dispatch(
-                data, None, topk_weights, handle=earlier.native, **options
-            ), earlier
 
         def call() -> tuple[Any, ...]:
             wait_for(previous_event_before_epilogue)
-            with channels.lock:
-                got, made = send() if handle is None else send_again(handle)
+            with channel.lock:
+                if handle is None:
+                    got, made = send()
+                else:
+                    got, made = handle.route.send(channel, sent, budget, do_zero_padding), handle
             if statistics is not None:
-                statistics.add_(got.handle.expert_rows)
-            if do_zero_padding:
-                got._zero_unused(got.x, got.scales)
+                statistics.add_(made.route.expert_rows())
             if use_tma_aligned_col_major_sf and scales is not None:
-                got.scales = _column_major(got.scales)
-            received = got.x if scales is None else (got.x, got.scales)
-            return received, got.topk_idx, got.topk_weights, made
+                got = got._replace(scales=_column_major(got.scales))
+            return got.payload(), got.ids, got.weights, made
 
         inputs = data, scales, topk_idx, topk_weights, statistics, handle
         results, event = self._overlap.run(call, inputs, previous_event, async_with_compute_stream)
         if handle is None:
-            results[-1].event = event
+            results[-1].event = EventOverlap(event.event)
         return (*results, event)
 
-    @prefill_call
+    @collective
     def combine(
         self,
         x: Any,
@@ -235,24 +235,48 @@ class ElasticBuffer:
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Any, EventOverlap]:
-        channels, budget = self._channels, self._budget(num_sms)
+        channel, budget = self._channel, self._budget(num_sms)
         _check_handle(handle)
-        if topk_weights is not None and handle.do_expand:
+        is_spread = topk_weights is not None and handle.do_expand
+        if is_spread and tuple(topk_weights.shape) != (handle.route.rows,):
             raise InvalidArgumentError(
-                "topk_weights is not supported in the combine of an expanded dispatch"
+                f"topk_weights has shape {list(topk_weights.shape)}, not [{handle.route.rows}]"
             )
 
         def call() -> tuple[Any, Any]:
             wait_for(previous_event_before_epilogue)
-            with channels.lock:
-                return combine_with_weights(channels, handle, x, topk_weights, bias, budget)
+            weights = handle.spread_weights(topk_weights) if is_spread else topk_weights
+            return combine_with_weights(channel, handle.route, x, weights, bias, budget)
 
         inputs = x, handle, topk_weights, tuple(bias) if isinstance(bias, list) else bias
         results, event = self._overlap.run(call, inputs, previous_event, async_with_compute_stream)
         return (*results, event)
 
     def _budget(self, num_sms: int) -> int:
-        return num_sms or (0 if self.prefer_overlap_with_compute else 64)
+        return self._channel.sm_budget(num_sms or (0 if self.prefer_overlap_with_compute else 64))
+
+    def _counts_first(self, sent: Tokens, most: int, experts: int) -> bool:
+        """The same on every rank, whether or not it waits for counts, and whatever its layout."""
+        top_k = sent.ids.shape[-1]
+        rows = self.num_ranks * most * min(top_k, -(-experts // self.num_ranks))
+        is_large = rows * sent.x.shape[-1] * sent.x.element_size() > _SMALL_BYTES
+        return bool(is_large or most > self._channel.most_tokens(top_k))
+
+
+_joining.refuse(
+    ElasticBuffer,
+    _HOME,
+    "commd only dispatches and combines; COMMD_DISABLE=deep_ep leaves all to DeepEP",
+    *("engram_write", "engram_fetch", "get_engram_storage_size_hint"),
+    *("pp_set_config", "pp_send", "pp_recv", "get_pp_buffer_size_hint"),
+    *("create_agrs_session", "destroy_agrs_session", "agrs_new_session", "agrs_set_config"),
+    *("agrs_get_inplace_tensor", "all_gather"),
+    *("get_agrs_num_max_session_bytes", "get_agrs_buffer_size_hint"),
+)
+
+
+def _size_hint(rows: int, hidden: int, top_k: int) -> int:
+    return round_up(max(rows * (2 * hidden + 8 * top_k), 1), 2 * _settings.MIB)
 
 
 def _check_handle(handle: object) -> None:

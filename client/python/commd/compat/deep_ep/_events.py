@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from commd import _frameworks
-from commd._frameworks import FrameworkName
+from commd._frameworks import Framework, FrameworkName
+from commd.errors import InvalidArgumentError
 
 Result = TypeVar("Result")
 
@@ -12,31 +13,49 @@ Result = TypeVar("Result")
 class EventHandle:
     """Marks where the current stream is. Without a GPU there is nothing to mark."""
 
-    def __init__(self, framework: FrameworkName | None = None) -> None:
-        self._cuda = getattr(_frameworks.named(framework).module, "cuda", None)
+    def __init__(self, framework: FrameworkName | Framework | None = None) -> None:
+        library = framework if isinstance(framework, Framework) else _frameworks.named(framework)
         self._event = None
-        if self._cuda is not None and self._cuda.is_available():
+        if library.uses_gpu():
+            self._cuda = library.module.cuda
             self._event = self._cuda.Event()
             self._event.record()
 
     def current_stream_wait(self) -> None:
-        if self._cuda is not None and self._event is not None:
+        if self._event is not None:
             self._cuda.current_stream().wait_event(self._event)
 
 
 class EventOverlap:
     def __init__(self, event: Any = None, extra_tensors: Any = None) -> None:
         self.event, self.extra_tensors = event, extra_tensors
+        self.hook_after_wait: Callable[[], object] | None = None
+        self._releases_at_exit = False
 
-    def current_stream_wait(self) -> None:
+    def current_stream_wait(self, release_handle: bool = False) -> None:
         if self.event is not None:
             self.event.current_stream_wait()
+        hook, self.hook_after_wait = self.hook_after_wait, None
+        if hook is not None:
+            hook()
+        if release_handle:
+            self.event = None
+
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
+        if self.hook_after_wait is not None:
+            raise InvalidArgumentError("this EventOverlap has a hook already")
+        self.hook_after_wait = hook_after_wait
+
+    def __call__(self, release_handle: bool = False) -> "EventOverlap":
+        self._releases_at_exit = release_handle
+        return self
 
     def __enter__(self) -> "EventOverlap":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.current_stream_wait()
+        self.current_stream_wait(self._releases_at_exit)
+        self._releases_at_exit = False
 
 
 def wait_for(event: Any) -> bool:
@@ -50,12 +69,9 @@ def wait_for(event: Any) -> bool:
 class Overlap:
     """Runs a call on the current stream, or for PyTorch on a stream of its own."""
 
-    def __init__(self, framework: FrameworkName | None, on_gpu: bool) -> None:
-        self._framework = framework
-        self.library = _frameworks.named(framework)
-        module = self.library.module
-        self.device = self.library.current_device() if on_gpu else None
-        has_stream = on_gpu and module.__name__ == "torch"
+    def __init__(self, library: Framework, device: int | None) -> None:
+        self.library, self.device, module = library, device, library.module
+        has_stream = device is not None and module.__name__ == "torch"
         self._stream = module.cuda.Stream(priority=-1) if has_stream else None
 
     def stream(self) -> Any:
@@ -71,7 +87,7 @@ class Overlap:
         if not asynchronous or stream is None:
             wait_for(previous_event)
             result = call()
-            return result, EventOverlap(EventHandle(self._framework) if asynchronous else None)
+            return result, EventOverlap(EventHandle(self.library) if asynchronous else None)
         cuda = self.library.module.cuda
         caller = cuda.current_stream()
         cuda.set_stream(stream)
@@ -79,7 +95,7 @@ class Overlap:
             if not wait_for(previous_event):
                 stream.wait_stream(caller)
             result = call()
-            event = EventHandle(self._framework)
+            event = EventHandle(self.library)
         finally:
             cuda.set_stream(caller)
         for tensor in _tensors_in((inputs, result)):

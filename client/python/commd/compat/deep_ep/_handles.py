@@ -1,19 +1,20 @@
 """DeepEP's first handles are tuples of tensors. These make each tensor only if it is read."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from commd import _frameworks
-from commd.dispatched import Dispatched
+from commd.compat.deep_ep._routes import Route
+from commd.dispatched import by_row
 from commd.errors import InvalidArgumentError
 
 
 class LazyHandle(Sequence[Any]):
     event: Any = None
 
-    def __init__(self, got: Dispatched) -> None:
-        self.native, self.hook = got.handle, got.hook
+    def __init__(self, route: Route, hook: Callable[[], None] | None = None) -> None:
+        self.route, self.hook = route, hook
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
@@ -29,10 +30,7 @@ class LazyHandle(Sequence[Any]):
         return item
 
     def record_stream(self, stream: Any) -> None:
-        self.native._words.record_stream(stream)
-
-    def _source_tokens(self) -> Any:
-        return self.native._sources() % self.native.max_tokens
+        self.route.record_stream(stream)
 
     @abstractmethod
     def _item(self, place: int) -> Any: ...
@@ -47,12 +45,13 @@ class FlatHandle(LazyHandle):
 
     def _item(self, place: int) -> Any:
         if place == 0:
-            rows = self.native.rank_rows
+            rows = self.route.rank_rows()
             matrix = rows.new_zeros([rows.shape[0], rows.shape[0]])
             matrix[:, self.rank] = rows.cumsum(0, dtype=rows.dtype)
             return matrix
         if place == 3:
-            return self._source_tokens()
+            _, tokens, rows = self.route.choices()
+            return by_row(tokens, rows, self.route.rows)
         return self.is_token_in_rank if place == 4 else None
 
 
@@ -66,9 +65,11 @@ class BatchedHandle(LazyHandle):
         return 2 + len(self.sizes)
 
     def _item(self, place: int) -> Any:
-        if place != 1:
-            return self._source_tokens() if place == 0 else self.sizes[place - 2]
-        sources, most = self.native._sources(), self.native.max_tokens
+        if place > 1:
+            return self.sizes[place - 2]
+        sources, most = self.route.handle._sources(), self.route.handle.max_tokens
+        if place == 0:
+            return sources % most
         ends = range(0, sources.shape[-1] + 1, most)
         edges = [((sources >= 0) & (sources < end)).sum(-1) for end in ends]
         stacked = _frameworks.of("the handle", sources).module.stack(edges, -1)

@@ -3,13 +3,15 @@
 from typing import Any
 
 from commd import _frameworks
-from commd.compat.deep_ep._channels import Channels, most_tokens, need_rows, prefill_call
+from commd.compat._channel import Channel
 from commd.compat.deep_ep._config import aligned
+from commd.compat.deep_ep._dispatch import Dispatch
 from commd.compat.deep_ep._events import EventOverlap, Overlap
 from commd.compat.deep_ep._handles import FlatHandle, find_handle
+from commd.compat.deep_ep._joining import collective, need_rows
+from commd.compat.deep_ep._routes import Route, Tokens
 from commd.dispatched import TokenCounts
 from commd.errors import InvalidArgumentError
-from commd.routing import experts_by_rank
 
 _PAIRS = (tuple, list)
 
@@ -22,7 +24,7 @@ class HighThroughputCalls:
     num_sms: int
     rank: int
     group_size: int
-    _channels: Channels
+    _channel: Channel
     _overlap: Overlap
 
     def get_dispatch_layout(
@@ -34,15 +36,12 @@ class HighThroughputCalls:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, None, Any, Any, EventOverlap]:
         def call() -> Any:
-            buffer = self._channels.find("prefill", num_experts)
-            if buffer is None:  # Making one would wait for the other ranks.
-                return _count_tokens(topk_idx, num_experts, self.group_size)
-            return buffer.count_tokens(topk_idx)
+            return _count_tokens(self._channel, topk_idx, num_experts)
 
         counts, event = self._overlap.run(call, topk_idx, previous_event, async_finish)
         return counts.per_rank, None, counts.per_expert, counts.in_rank, event
 
-    @prefill_call
+    @collective
     def dispatch(
         self,
         x: Any,
@@ -60,9 +59,8 @@ class HighThroughputCalls:
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, ...]:
-        channels = self._channels
+        channel, budget = self._channel, self._budget(config)
         data, scales = split_pair(x)
-        budget = getattr(config, "num_sms", self.num_sms)
         if handle is not None:
             if topk_idx is not None or topk_weights is not None:
                 raise InvalidArgumentError(
@@ -77,43 +75,30 @@ class HighThroughputCalls:
             raise InvalidArgumentError("topk_weights needs topk_idx")
         if expert_alignment < 1:
             raise InvalidArgumentError(f"expert_alignment {expert_alignment} is not positive")
-        need_rows("x", data)
-        if topk_idx is not None:
-            need_rows("topk_idx", topk_idx)
         experts = num_tokens_per_expert.shape[0]
 
         def call() -> tuple[Any, ...]:
             ids = topk_idx if topk_idx is not None else self._ids_for(is_token_in_rank, experts)
-            top_k = ids.shape[-1]
-            with channels.lock:
+            dispatch = Dispatch(channel, Tokens(data, scales, ids, topk_weights), experts, budget)
+            with channel.lock:
                 if num_worst_tokens > 0:
-                    rows, expert_rows = num_worst_tokens, []
-                    tokens = min(num_worst_tokens, most_tokens(top_k))
+                    got, route = dispatch.run_bounded(num_worst_tokens, num_worst_tokens, True)
                 else:
-                    counts = channels.count(experts, data, ids, budget)
-                    rows, expert_rows = counts.rows, counts.expert_rows
-                    tokens = max(*counts.rank_tokens, 1)
+                    got, route = dispatch.run_exact()
+                expert_rows = dispatch.expert_rows()
                 if topk_idx is None:
                     expert_rows = self._sum_counts(num_tokens_per_expert, budget)
-                got = channels.fit("prefill", experts, tokens, data, top_k)._dispatch(
-                    data, ids, topk_weights, ("flat", tokens, 1, rows), budget, scales
-                )
-            made = FlatHandle(got)
+            made = FlatHandle(route)
             made.rank, made.is_token_in_rank = self.rank, is_token_in_rank
-            return (
-                got.x if scales is None else (got.x, got.scales),
-                None if topk_idx is None else got.topk_idx,
-                got.topk_weights,
-                aligned(expert_rows, expert_alignment),
-                made,
-            )
+            ids = None if topk_idx is None else got.ids
+            return got.payload(), ids, got.weights, aligned(expert_rows, expert_alignment), made
 
         inputs = data, scales, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert
         results, event = self._overlap.run(call, inputs, previous_event, async_finish)
-        results[-1].event = event
+        results[-1].event = EventOverlap(event.event)
         return (*results, event)
 
-    @prefill_call
+    @collective
     def combine(
         self,
         x: Any,
@@ -125,16 +110,17 @@ class HighThroughputCalls:
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Any, EventOverlap]:
-        found = find_handle(handle, FlatHandle)
-        budget = getattr(config, "num_sms", self.num_sms)
+        found, budget = find_handle(handle, FlatHandle), self._budget(config)
 
         def call() -> tuple[Any, Any]:
-            with self._channels.lock:
-                return combine_with_weights(self._channels, found, x, topk_weights, bias, budget)
+            return combine_with_weights(self._channel, found.route, x, topk_weights, bias, budget)
 
         inputs = x, found, topk_weights, tuple(bias) if isinstance(bias, list) else bias
         (summed, weights), event = self._overlap.run(call, inputs, previous_event, async_finish)
         return summed, weights, event
+
+    def _budget(self, config: Any) -> int:
+        return self._channel.sm_budget(getattr(config, "num_sms", self.num_sms))
 
     def _dispatch_again(
         self, x: Any, scales: Any, handle: Any, budget: int, previous_event: Any, later: bool
@@ -142,10 +128,9 @@ class HighThroughputCalls:
         found = find_handle(handle, FlatHandle)
 
         def call() -> Any:
-            with self._channels.lock:
-                buffer = self._channels.fit_handle("prefill", found.native, x)
-                got = buffer.dispatch(x, handle=found.native, scales=scales, sm_budget=budget)
-            return got.x if scales is None else (got.x, got.scales)
+            with self._channel.lock:
+                tokens = Tokens(x, scales, None, None)
+                return found.route.send(self._channel, tokens, budget, False).payload()
 
         received, event = self._overlap.run(call, (x, scales, found), previous_event, later)
         return received, None, None, None, None, event
@@ -166,27 +151,26 @@ class HighThroughputCalls:
         experts, ranks = per_expert.shape[0], self.group_size
         rows = per_expert.reshape([ranks, experts // ranks])
         ids = self._first_experts(per_expert, experts)[:, None]
-        buffer = self._channels.fit("prefill", experts, ranks, rows, 1)
-        got = buffer.dispatch(rows, ids, max_tokens=ranks, rows=ranks, sm_budget=budget)
+        dispatch = Dispatch(self._channel, Tokens(rows, None, ids, None), experts, budget)
+        got, _ = dispatch.run_bounded(ranks, ranks, counts=False)
         return list(_frameworks.of("x", rows).to_list(got.x.sum(0)))
 
 
 def combine_with_weights(
-    channels: Channels, handle: Any, x: Any, weights: Any, bias: Any, budget: int
+    channel: Channel, route: Route, x: Any, weights: Any, bias: Any, budget: int
 ) -> tuple[Any, Any]:
     """DeepEP does not apply the weights. It sums them as a payload of their own."""
-    buffer = channels.fit_handle("prefill", handle.native, x)
-    summed = buffer.combine(x, handle.native, bias=bias, sm_budget=budget)
-    if weights is None:
-        return summed, None
-    return summed, buffer.combine(weights, handle.native, sm_budget=budget)
+    with channel.lock:
+        summed = route.combine(channel, x, bias, budget)
+        return summed, None if weights is None else route.combine(channel, weights, None, budget)
 
 
-def _count_tokens(topk_idx: Any, experts: int, ranks: int) -> TokenCounts:
-    library = _frameworks.of("topk_idx", topk_idx)
-    every = topk_idx.new_ones([experts]).cumsum(0, dtype=topk_idx.dtype) - 1
-    chosen = (topk_idx[..., None] == every).any(-2)
-    by_rank = [chosen[:, own.start : own.stop].any(-1) for own in experts_by_rank(experts, ranks)]
-    in_rank = library.module.stack(by_rank, -1)
-    int32 = library.dtype("int32")
-    return TokenCounts(in_rank.sum(0).to(int32), chosen.sum(0).to(int32), in_rank)
+def _count_tokens(channel: Channel, ids: Any, experts: int) -> TokenCounts:
+    need_rows("topk_idx", ids)
+    step = channel.most_tokens(ids.shape[-1])
+    windows = [ids] if len(ids) <= step else [ids[i : i + step] for i in range(0, len(ids), step)]
+    counts = [channel.buffer.count_tokens(window, _num_experts=experts) for window in windows]
+    if len(counts) == 1:
+        return counts[0]
+    per_rank, per_expert, in_rank = zip(*counts, strict=True)
+    return TokenCounts(sum(per_rank), sum(per_expert), channel.library.module.concat(in_rank))

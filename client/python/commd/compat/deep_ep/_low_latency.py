@@ -4,23 +4,27 @@ from collections.abc import Callable
 from typing import Any
 
 from commd._arguments import Quantisation
-from commd.compat.deep_ep._channels import Channels, decode_call, need_rows
+from commd.compat._channel import Channel, row_bytes
+from commd.compat._reducer import PDL
 from commd.compat.deep_ep._events import EventOverlap, Overlap
 from commd.compat.deep_ep._handles import BatchedHandle, find_handle
+from commd.compat.deep_ep._joining import collective, need_rows
 from commd.compat.deep_ep._masks import Masks
+from commd.compat.deep_ep._routes import Route
 from commd.errors import InvalidArgumentError
+from commd.moe_buffer import MoeBuffer
 
 _USUAL_TOP_K = 8
 
 
 class LowLatencyCalls:
     group_size: int
-    _channels: Channels
+    _channel: Channel
     _overlap: Overlap
     _masks: Masks | None
     _combine_input: Any = None
 
-    @decode_call
+    @collective
     def low_latency_dispatch(
         self,
         x: Any,
@@ -34,6 +38,9 @@ class LowLatencyCalls:
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        x_global_scale: Any = None,
+        use_nvfp4: bool = False,
     ) -> tuple[Any, ...]:
         if dispatch_wait_recv_cost_stats is not None:
             raise _no_wait_stats("dispatch_wait_recv_cost_stats")
@@ -41,7 +48,11 @@ class LowLatencyCalls:
             raise InvalidArgumentError("use_ue8m0 needs use_fp8 and round_scale")
         need_rows("x", x)
         quantise: Quantisation | None = None
-        if use_fp8:
+        factor = None
+        if use_nvfp4:
+            quantise = "nvfp4"
+            factor = None if x_global_scale is None else x_global_scale.reshape([-1])[:1]
+        elif use_fp8:
             quantise = "fp8_block_pow2" if round_scale else "fp8_block"
             quantise = "fp8_block_ue8m0" if use_ue8m0 else quantise
         return self._dispatch_batched(
@@ -49,13 +60,13 @@ class LowLatencyCalls:
             topk_idx,
             (num_max_dispatch_tokens_per_rank, x.shape[-1], num_experts),
             quantise,
-            None,
+            factor,
             cumulative_local_expert_recv_stats,
             async_finish,
             return_recv_hook,
         )
 
-    @decode_call
+    @collective
     def low_latency_combine(
         self,
         x: Any,
@@ -68,8 +79,22 @@ class LowLatencyCalls:
         return_recv_hook: bool = False,
         out: Any = None,
         combine_wait_recv_cost_stats: Any = None,
+        overlap: bool = False,
+        src_signals: Any = None,
+        src_signal_expect_value: int = 0,
+        *,
+        packed_recv_count: Any = None,
+        comp_signal: Any = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 3,
     ) -> tuple[Any, EventOverlap, Callable[[], None] | None]:
-        channels = self._channels
+        """The arguments after `overlap` count only with it."""
+        channel = self._channel
+        if overlap:
+            raise InvalidArgumentError(
+                "overlap is not supported: commd's combine cannot start before x is complete"
+            )
         if combine_wait_recv_cost_stats is not None:
             raise _no_wait_stats("combine_wait_recv_cost_stats")
         if async_finish and return_recv_hook:
@@ -85,11 +110,14 @@ class LowLatencyCalls:
             x, self._combine_input = self._combine_input, None
 
         def call() -> Any:
-            with channels.lock:
-                buffer = channels.fit_handle("decode", found.native, x)
-                return buffer.combine(
-                    x, found.native, topk_weights, topk_idx=topk_idx, out=out, hook=return_recv_hook
+            need_rows("x", x)
+            native = found.route.handle
+            options = {"topk_idx": topk_idx, "out": out, "hook": return_recv_hook, "pdl": PDL}
+            with channel.lock:
+                buffer = self._fit(
+                    native.max_tokens, found.sizes[-1], row_bytes(x), found.route.top_k
                 )
+                return buffer.combine(x, native, topk_weights, **options)
 
         inputs = x, topk_idx, topk_weights, found
         result, event = self._overlap.run(call, inputs, None, async_finish)
@@ -98,23 +126,18 @@ class LowLatencyCalls:
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Any:
         found = find_handle(handle, BatchedHandle)
-        self._combine_input = found.native._words.new_empty(
-            [*found.native._row_shape, found.hidden], dtype=found.dtype
+        self._combine_input = found.route.words.new_empty(
+            [*found.route.handle._row_shape, found.hidden], dtype=found.dtype
         )
         return self._combine_input
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """There is nothing to clean, so this only makes room."""
-        with self._channels.lock:
-            self._channels.reserve(
-                "decode",
-                num_experts,
-                num_max_dispatch_tokens_per_rank,
-                hidden,
-                min(_USUAL_TOP_K, num_experts),
-            )
+        """There is nothing to clean, so this only makes room under daemon launch."""
+        with self._channel.lock:
+            top_k = min(_USUAL_TOP_K, num_experts)
+            self._fit(num_max_dispatch_tokens_per_rank, num_experts, 2 * hidden, top_k)
             if self._masks is not None:
                 self._masks.placement(num_experts)
 
@@ -124,7 +147,7 @@ class LowLatencyCalls:
     def low_latency_query_mask_buffer(self, mask_status: Any) -> None:
         if tuple(getattr(mask_status, "shape", ())) != (self.group_size,):
             raise InvalidArgumentError(f"mask_status must be a tensor of {self.group_size} values")
-        mask_status[:] = self._need_masks().read(self._channels.all_of("decode"))
+        mask_status[:] = self._need_masks().read()
 
     def low_latency_clean_mask_buffer(self) -> None:
         self._need_masks().update(range(self.group_size), False)
@@ -133,6 +156,10 @@ class LowLatencyCalls:
         if self._masks is None:
             raise InvalidArgumentError("masks need a buffer that was made with enable_shrink")
         return self._masks
+
+    def _fit(self, tokens: int, experts: int, size: int, top_k: int) -> MoeBuffer:
+        rows = self.group_size * tokens * min(top_k, -(-experts // self.group_size))
+        return self._channel.fit(tokens, rows, size, top_k)
 
     def _dispatch_batched(
         self,
@@ -146,7 +173,7 @@ class LowLatencyCalls:
         hook: bool,
     ) -> tuple[Any, ...]:
         """`sizes` starts with the most tokens, ends with the experts, and goes in the handle."""
-        channels, tokens, experts = self._channels, sizes[0], sizes[-1]
+        tokens, experts = sizes[0], sizes[-1]
         need_rows("topk_idx", topk_idx)
         own_tokens, top_k = topk_idx.shape[-2:]
         if tokens is None or own_tokens > tokens:
@@ -156,11 +183,11 @@ class LowLatencyCalls:
             raise InvalidArgumentError(problem)
         if async_finish and hook:
             raise InvalidArgumentError("return_recv_hook excludes async_finish")
-        has_scales = quantise is not None and factors is None
+        is_fp8 = quantise is not None and quantise.startswith("fp8_block")
 
         def call() -> tuple[Any, ...]:
-            with channels.lock:
-                got = channels.fit("decode", experts, tokens, x, top_k)._dispatch(
+            with self._channel.lock:
+                got = self._fit(tokens, experts, row_bytes(x), top_k)._dispatch(
                     x,
                     topk_idx,
                     None,
@@ -168,20 +195,26 @@ class LowLatencyCalls:
                     placement=self._masks and self._masks.placement(experts),
                     quantise=quantise,
                     factors=factors,
-                    column_major_scales=has_scales,
+                    column_major_scales=is_fp8,
                     hook=hook,
+                    pdl=PDL,
+                    num_experts=experts,
                 )
             counts = got.handle.expert_rows
+            received = (got.x, got.scales) if is_fp8 else got.x
             if statistics is not None:
-                got.hook = _add_once_received(got.hook, statistics, counts)
-            made = BatchedHandle(got)
+                got.hook = _after(got.hook, lambda: statistics.add_(counts))
+            if quantise == "nvfp4":
+                tiles, fill = _as_tiles(got.scales)
+                received, got.hook = (got.x.permute(1, 2, 0), tiles), _after(got.hook, fill)
+            made = BatchedHandle(Route(got.handle), got.hook)
             made.sizes = sizes
             made.hidden, made.dtype = x.shape[-1], x.dtype
-            return (got.x, got.scales) if has_scales else got.x, counts, made
+            return received, counts, made
 
         inputs = x, topk_idx, factors, statistics
         (received, counts, made), event = self._overlap.run(call, inputs, None, async_finish)
-        made.event = event
+        made.event = EventOverlap(event.event)
         return received, counts, made, event, made.hook
 
 
@@ -189,17 +222,35 @@ def _no_wait_stats(name: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{name} is not supported; `commctl describe` shows who is late")
 
 
-def _add_once_received(
-    hook: Callable[[], None] | None, statistics: Any, counts: Any
-) -> Callable[[], None] | None:
-    due = [counts]
+def _after(hook: Callable[[], None] | None, work: Callable[[], None]) -> Callable[[], None] | None:
+    """Does the work now, or once, when the rows have been received."""
+    if hook is None:
+        work()
+        return None
+    due = [work]
 
     def receive() -> None:
-        if hook is not None:
-            hook()
+        hook()
         if due:
-            statistics.add_(due.pop())
+            due.pop()()
 
-    if hook is None:
-        receive()
-    return hook and receive
+    return receive
+
+
+def _as_tiles(scales: Any) -> tuple[Any, Callable[[], None]]:
+    """NVFP4 scales as a masked grouped matmul reads them, and the work of filling those in.
+
+    Each expert's are in tiles of 128 rows and 4 columns, with a row's 32 apart side by side.
+    """
+    experts, rows, columns = scales.shape
+    down, across = -(-rows // 128), -(-columns // 4)
+    tiles = scales.new_empty([experts, down, across, 32, 4, 4])
+
+    def fill() -> None:
+        padded = scales
+        if (rows, columns) != (down * 128, across * 4):
+            padded = scales.new_zeros([experts, down * 128, across * 4])
+            padded[:, :rows, :columns] = scales
+        tiles.copy_(padded.view(experts, down, 4, 32, across, 4).permute(0, 1, 4, 3, 2, 5))
+
+    return tiles.permute(3, 4, 1, 5, 2, 0), fill
