@@ -6,6 +6,7 @@ add_library(commd_client OBJECT
   arena.cc
   attachment.cc
   buffer.cc
+  buffer_impl.cc
   capacity.cc
   change_request.cc
   commd.cc
@@ -26,6 +27,7 @@ add_library(commd_client OBJECT
   rank_memory.cc
   reach.cc
   remodel.cc
+  reset_news.cc
   roster_watch.cc
   router.cc
   settings.cc

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 
+#include "client/fork_safety.h"
 #include "proto/ipc/segments.h"
 
 namespace commd::client {
@@ -35,6 +36,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
   std::mutex mutex_;
   std::map<std::int64_t, std::int64_t> taken_;  // From each block's start to its end.
   std::int64_t pinned_bytes_ = 0;
+  // A child inherits the tensors but not the memory.
+  ChildAction cover_in_child_{[this] { mapping_.cover_in_child(pinned_bytes_); }};
 };
 
 }  // namespace commd::client

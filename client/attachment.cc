@@ -6,10 +6,14 @@
 #include <bit>
 #include <climits>
 #include <filesystem>
+#include <fstream>
+#include <sstream>
 
 #include "client/log.h"
+#include "client/reach.h"
 #include "client/remodel.h"
 #include "kernels/core/fail.h"
+#include "kernels/core/interruption.h"
 #include "kernels/core/text.h"
 #include "proto/convert.h"
 #include "proto/ipc/fd_passing.h"
@@ -33,6 +37,8 @@ v1::AttachRequest::Join describe_worker(const AttachParameters& parameters) {
   join.set_node(parameters.spec.nodes() > 1 ? rank / parameters.spec.world_size() : 0);
   join.set_rank(rank - join.node() * parameters.spec.world_size());
   join.set_join_token(parameters.options.join_token);
+  join.mutable_job()->set_name(plain(job_name(parameters.options)));
+  join.mutable_job()->set_group_token(plain(parameters.options.group_token));
   join.set_pid(getpid());
   std::array<char, HOST_NAME_MAX + 1> host{};
   gethostname(host.data(), host.size() - 1);
@@ -41,6 +47,28 @@ v1::AttachRequest::Join describe_worker(const AttachParameters& parameters) {
   join.set_newest_layout_version(kNewestLayoutVersion);
   *join.mutable_spec() = parameters.spec;
   return join;
+}
+
+std::int64_t process_age_ms() {
+  constexpr int kStartField = 22;  // Of proc_pid_stat(5). The second may have spaces.
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line);
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  for (int field = 3; field < kStartField; ++field) fields >> line;
+  std::int64_t start_ticks = 0;
+  fields >> start_ticks;
+  timespec now{};
+  clock_gettime(CLOCK_BOOTTIME, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000 - start_ticks * 1000 / sysconf(_SC_CLK_TCK);
+}
+
+std::unique_ptr<Lease> open_lease(const std::string& socket) {
+  try {
+    return std::make_unique<Lease>(socket);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kUnavailable) throw;
+    throw DaemonAway(error.what());
+  }
 }
 
 int choose_device(const Platform& platform, std::optional<int> wanted) {
@@ -93,9 +121,7 @@ v1::Problem to_problem(const Error& error) {
 
 // Whatever goes wrong here is told to the daemon first, so that the other ranks hear why.
 Attachment::Attachment(const AttachParameters& parameters)
-    : socket(anchored(parameters.client.socket)),
-      join(describe_worker(parameters)),
-      lease(std::make_unique<Lease>(socket)) {
+    : socket(anchored(parameters.client.socket)), join(describe_worker(parameters)) {
   const JoinOptions& options = parameters.options;
   Platform* platform = nullptr;
   int device = 0;
@@ -111,26 +137,53 @@ Attachment::Attachment(const AttachParameters& parameters)
   } catch (const Error& error) {
     join.set_problem(error.what());
     try {
-      lease->exchange(as_request(join), Lease::Clock::now() + kDaemonPatience, nullptr);
+      Lease(socket).exchange(as_request(join), Lease::Clock::now() + kDaemonPatience);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the daemon only repeats the problem
     }
     fail(error.code(), "buffer {}: {}", quote(name()), error.what());
   }
 
-  const std::chrono::nanoseconds join_timeout(settings.join_timeout_ns);
-  const auto deadline = Lease::Clock::now() + join_timeout + kDaemonPatience;
+  const auto deadline = Lease::Clock::now() + std::chrono::nanoseconds(settings.join_timeout_ns);
   join.mutable_spec()->set_launch(settings.launch);
-  join.set_join_timeout_ms(std::chrono::ceil<std::chrono::milliseconds>(join_timeout).count());
   *join.mutable_device() = platform->devices().at(device);
+  while (true) {
+    try {
+      try_to_join(*platform, device, deadline);
+      return;
+    } catch (const DaemonAway&) {
+      // The page says whether the others have begun. If so, the next daemon adopts this rank too.
+      if (launcher &&
+          memory->page.host().change.settle(membership.revision(), ChangeVerdict::kCalledOff))
+        return;
+      if (Lease::Clock::now() >= deadline) throw;
+    }
+    launcher.reset();
+    memory.reset();
+    lease.reset();
+    std::this_thread::sleep_for(Interruption::kInterval);
+    ClientOptions client = parameters.client;
+    const std::chrono::duration<double> left = deadline - Lease::Clock::now();
+    client.wait_s = std::clamp(left.count(), 0.0, client.wait_s.value_or(0));
+    reach_daemon(client);
+  }
+}
+
+void Attachment::try_to_join(Platform& platform, int device, Lease::Clock::time_point deadline) {
+  using std::chrono::milliseconds;
+  lease = open_lease(socket);
+  join.set_join_timeout_ms(
+      std::max(std::chrono::ceil<milliseconds>(deadline - Lease::Clock::now()), milliseconds(1))
+          .count());
+  join.set_age_ms(process_age_ms());
   const v1::AttachResponse::Grant grant =
-      lease->exchange(as_request(join), deadline, options.while_waiting).grant();
+      lease->exchange(as_request(join), deadline + kDaemonPatience).grant();
   membership = grant.membership();
 
   v1::AttachRequest request;
   request.mutable_mapped();
   try {
     std::vector<UniqueFd> fds = redeem_token(socket, grant.token());
-    memory = std::make_unique<RankMemory>(*platform, device, join.rank(), membership, fds);
+    memory = std::make_unique<RankMemory>(platform, device, join.rank(), membership, fds);
     Remodel(*memory, membership, std::span(fds).subspan(kFirstChunkFd), only(join.rank()), 0)
         .apply();
     store_shared(memory->own_status().timeout_ns, settings.timeout_ns);
@@ -139,22 +192,22 @@ Attachment::Attachment(const AttachParameters& parameters)
   } catch (const Error& error) {
     *request.mutable_mapped()->mutable_problem() = to_problem(error);
   }
-  lease->exchange(request, deadline, options.while_waiting);
-  if (options.rank == std::countr_one(membership.layout().absent_ranks()) &&
+  lease->exchange(request, deadline + kDaemonPatience);
+  if (memory->rank == std::countr_one(membership.layout().absent_ranks()) &&
       !grant.warning().empty())
     log(name(), grant.warning());
 }
 
-void Attachment::reattach(const std::function<void()>& while_waiting) {
+void Attachment::reattach() {
   v1::AttachRequest request = as_request(join);
   *request.mutable_join()->mutable_returning() = membership;
   // Patience could only end in a lease that is dropped, which a slow daemon would take for a death.
   const auto never = Lease::Clock::time_point::max();
-  lease = std::make_unique<Lease>(socket);
-  const v1::AttachResponse offer = lease->exchange(request, never, while_waiting);
+  lease = open_lease(socket);
+  const v1::AttachResponse offer = lease->exchange(request, never);
   redeem_token(socket, offer.handback().token(), memory->fds_to_hand_back());
   request.mutable_mapped();
-  lease->exchange(request, never, while_waiting);
+  lease->exchange(request, never);
 }
 
 }  // namespace commd::client

@@ -17,12 +17,13 @@ struct AttachParameters {
   const JoinOptions& options;
 };
 
-/// A rank's hold on a buffer. Building one goes through the first steps of Attach.
+/// A rank's hold on a buffer. Building one goes through the first steps of Attach, and starts
+/// again if the daemon restarts meanwhile.
 struct Attachment {
   explicit Attachment(const AttachParameters& parameters);
 
   /// Finds a new daemon and hands it the buffer. `membership` must be current.
-  void reattach(const std::function<void()>& while_waiting);
+  void reattach();
 
   [[nodiscard]] const std::string& name() const { return join.key().name(); }
 
@@ -33,6 +34,9 @@ struct Attachment {
   v1::Membership membership;
   std::unique_ptr<RankMemory> memory;
   std::unique_ptr<Launcher> launcher;
+
+ private:
+  void try_to_join(Platform& platform, int device, Lease::Clock::time_point deadline);
 };
 
 v1::Problem to_problem(const Error& error);

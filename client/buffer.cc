@@ -38,8 +38,19 @@ void Buffer::resize(const NewSizes& sizes) {
 void Buffer::suspend() { impl_->with_rank(&Rank::suspend); }
 void Buffer::resume() { impl_->with_rank(&Rank::resume); }
 
-void Buffer::reset(const std::string& join_token) {
-  impl_->with_rank([&](Rank& open) { open.reset(join_token); });
+std::vector<Stop> Buffer::reset(const ResetOptions& options) {
+  return impl_->with_rank([&](Rank& open) { return open.reset(options); });
+}
+
+std::vector<Stop> Buffer::reset(const std::string& join_token) {
+  return reset(ResetOptions{join_token});
+}
+
+std::vector<Stop> Buffer::stops() const { return impl_->with_rank(&Rank::stops); }
+
+void Buffer::synchronize(void* stream) {
+  // Closing has waited for all of its work.
+  if (!impl_->is_closed()) impl_->with_rank([&](Rank& open) { open.synchronize(stream); });
 }
 
 void Buffer::close() noexcept {

@@ -4,7 +4,6 @@
 #include <shared_mutex>
 
 #include "client/fork_safety.h"
-#include "client/log.h"
 #include "client/rank.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
@@ -12,19 +11,25 @@
 namespace commd {
 namespace client {
 
-/// The buffer that this thread is inside. JoinOptions::while_waiting may try to use it again, as a
-/// Python signal handler does, and would wait for its own locks.
-inline thread_local const void* in_call = nullptr;
-
+/// Marks a buffer that this thread is inside. JoinOptions::while_waiting may try to use it again,
+/// as a Python signal handler does, and would wait for its own locks.
 class InCall {
  public:
-  explicit InCall(const void* buffer) : outer_(std::exchange(in_call, buffer)) {}
-  ~InCall() { in_call = outer_; }
+  explicit InCall(const void* buffer) : buffer_(buffer), outer_(std::exchange(innermost, this)) {}
+  ~InCall() { innermost = outer_; }
   InCall(const InCall&) = delete;
   InCall& operator=(const InCall&) = delete;
 
+  static bool of(const void* buffer) {
+    const InCall* call = innermost;
+    while (call != nullptr && call->buffer_ != buffer) call = call->outer_;
+    return call != nullptr;
+  }
+
  private:
-  const void* outer_;
+  static inline thread_local const InCall* innermost = nullptr;
+  const void* buffer_;
+  const InCall* outer_;
 };
 
 }  // namespace client
@@ -32,68 +37,61 @@ class InCall {
 /// A Rank, until it is closed.
 class Buffer::Impl {
  public:
-  explicit Impl(const client::AttachParameters& parameters)
-      : open_(std::make_unique<client::Rank>(parameters)),
-        last_spec_(parameters.spec),
-        name(parameters.name),
-        rank(parameters.options.rank),
-        device(open_->device()),
-        launch(open_->launch()),
-        shares_gpu(open_->shares_gpu()) {}
+  explicit Impl(const client::AttachParameters& parameters);
 
-  /// Calls `use(rank)` unless the buffer is closed.
+  /// Calls `use(rank)` unless the buffer is closed. close() and JoinOptions::while_waiting can end
+  /// its waits.
   template <class Use>
   auto with_rank(Use use) const {
-    if (in_forked_child())
-      fail(ErrorCode::kAborted, "buffer {} belongs to the process that this one was forked from",
-           quote(name));
-    if (client::in_call == this)
-      fail(ErrorCode::kConflict, "buffer {} cannot be used while one of its calls is waiting",
-           quote(name));
+    require_usable();
+    const DeferredClose deferred{*this};
     const std::shared_lock lock(mutex_);
     const client::InCall marked(this);
     if (!open_) fail(ErrorCode::kAborted, "buffer {} is closed", quote(name));
-    return std::invoke(use, *open_);
-  }
-
-  [[nodiscard]] v1::BufferSpec spec() const {
-    if (in_forked_child()) return last_spec_;
-    if (client::in_call == this) return open_->spec();
-    const std::shared_lock lock(mutex_);
-    return open_ ? open_->spec() : last_spec_;
-  }
-
-  /// If this returns false, the buffer is still open and must not be destroyed.
-  bool close() noexcept {
-    // In a forked child the threads do not exist, and the lease is the parent's.
-    if (in_forked_child()) return false;
-    if (client::in_call == this) {
-      client::log(name, "it cannot be closed while one of its calls is waiting, and stays open");
-      return false;
-    }
-    const std::unique_lock lock(mutex_);
-    if (!open_) return true;
+    const Interruption interruption([this] { poll(0); });
+    // An interruption is the cause of any error, and must not be lost if the call ends well.
     try {
-      if (!open_->finish_calls()) {
-        client::log(name, "it cannot be closed during graph capture, and stays open");
-        return false;
+      if constexpr (std::is_void_v<std::invoke_result_t<Use, client::Rank&>>) {
+        std::invoke(use, *open_);
+        Interruption::rethrow();
+      } else {
+        auto result = std::invoke(use, *open_);
+        Interruption::rethrow();
+        return result;
       }
-      last_spec_ = open_->spec();
-      open_->leave();
-    } catch (const std::exception& error) {
-      client::log(name, error.what());
+    } catch (const Error&) {
+      Interruption::rethrow();
+      throw;
     }
-    open_.reset();
-    return true;
   }
+
+  [[nodiscard]] v1::BufferSpec spec() const;
+  [[nodiscard]] bool is_closed() const;
+  /// If this returns false, the buffer is still open and must not be destroyed.
+  bool close() const noexcept;
 
  private:
+  /// Carries out a close() that `while_waiting` asked for from within a call.
+  struct DeferredClose {
+    const Impl& buffer;
+    ~DeferredClose() {
+      if (buffer.close_deferred_) buffer.close();
+    }
+  };
+
+  void require_usable() const;
+  /// Throws to end a wait. `own_closers` is 1 for the wait of close() itself.
+  void poll(int own_closers) const;
+  bool close_alone() const;
   [[nodiscard]] bool in_forked_child() const { return client::fork_generation() != generation_; }
 
   unsigned generation_ = client::fork_generation();
-  mutable std::shared_mutex mutex_;
-  std::unique_ptr<client::Rank> open_;
-  v1::BufferSpec last_spec_;
+  mutable std::shared_timed_mutex mutex_;
+  mutable std::atomic<int> closers_ = 0;
+  mutable std::atomic<bool> close_deferred_ = false;
+  const std::function<void()> while_waiting_;
+  mutable std::unique_ptr<client::Rank> open_;
+  mutable v1::BufferSpec last_spec_;
 
  public:
   const std::string name;

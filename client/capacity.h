@@ -15,6 +15,8 @@ struct Capacity {
   std::int64_t arena_bytes = 0;
   bool suspended = false;
   std::uint64_t generation = 0;
+  std::uint64_t joint_changes = 0;     ///< As in Membership.
+  std::int64_t asked_arena_bytes = 0;  ///< Before it was rounded up.
 
   static Capacity of(const v1::Membership& membership);
 
@@ -22,7 +24,7 @@ struct Capacity {
   [[nodiscard]] bool covers(const Capacity& other) const {
     return shape.max_tokens >= other.shape.max_tokens && shape.hidden >= other.shape.hidden &&
            shape.top_k >= other.shape.top_k && shape.is_like(other.shape) &&
-           shape.role == other.shape.role && arena_bytes >= other.arena_bytes;
+           shape.role == other.shape.role && asked_arena_bytes >= other.asked_arena_bytes;
   }
 };
 

@@ -27,6 +27,11 @@ class Captures {
     return held;
   }
 
+  [[nodiscard]] bool is_empty() {
+    const std::lock_guard lock(mutex_);
+    return std::ranges::all_of(live_, [](const auto& reach) { return reach.expired(); });
+  }
+
   Reach furthest() {
     const std::lock_guard lock(mutex_);
     std::erase_if(live_, [](const auto& reach) { return reach.expired(); });

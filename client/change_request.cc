@@ -1,10 +1,11 @@
 #include "client/change_request.h"
 
-#include <future>
 #include <thread>
 
 #include "client/connection.h"
 #include "kernels/core/fail.h"
+#include "kernels/core/interruption.h"
+#include "kernels/core/text.h"
 #include "proto/convert.h"
 
 namespace commd::client {
@@ -20,39 +21,24 @@ void ask(const Requester& requester,
          Request request = {}) {
   const Clock::time_point deadline = Clock::now() + requester.timeout;
   *request.mutable_key() = requester.key;
-  v1::ChangeOptions::Participant participant;
-  participant.set_group_id(requester.group_id);
-  participant.set_rank(requester.rank);
+  v1::ChangeOptions::Participant participant = requester.participant;
   while (true) {
-    requester.while_waiting();
+    requester.before_try();
     const auto left =
         std::max(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()), 1ms);
     participant.set_timeout_ms(left.count());
     if constexpr (requires { request.options(); })
       *request.mutable_options()->mutable_participant() = participant;
-    std::optional<Error> problem;
-    grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + left + Connection::kPatience<Request>);
-    std::future<void> answered = std::async(std::launch::async, [&] {
-      try {
-        const Connection connection(requester.socket);
-        Response response;
-        connection.check((connection.stub().*method)(&context, request, &response), context);
-      } catch (const Error& error) {
-        problem = error;
-      }
-    });
     try {
-      while (answered.wait_for(100ms) != std::future_status::ready) requester.while_waiting();
-    } catch (...) {
-      context.TryCancel();
-      throw;
+      Connection(requester.socket).call(method, request, left + Connection::kPatience<Request>);
+      return;
+    } catch (const Error& error) {
+      // There is no daemon, or this rank is not back with it yet.
+      const bool between_daemons =
+          error.code() == ErrorCode::kUnavailable || error.code() == ErrorCode::kNotFound;
+      if (!between_daemons || Clock::now() >= deadline) throw;
     }
-    if (!problem) return;
-    // There is no daemon, or this rank is not back with it yet.
-    const bool between_daemons =
-        problem->code() == ErrorCode::kUnavailable || problem->code() == ErrorCode::kNotFound;
-    if (!between_daemons || Clock::now() >= deadline) throw Error(*problem);
+    Interruption::check();
     std::this_thread::sleep_for(20ms);
   }
 }
@@ -75,9 +61,10 @@ void request_resize(const Requester& requester, const NewSizes& sizes, bool grow
 void request_suspend(const Requester& requester) { ask(requester, &Stub::SuspendBuffer); }
 void request_resume(const Requester& requester) { ask(requester, &Stub::ResumeBuffer); }
 
-void request_reset(const Requester& requester, const std::string& join_token) {
+void request_reset(const Requester& requester, const ResetOptions& options) {
   v1::ResetBufferRequest request;
-  request.set_join_token(join_token);
+  request.set_join_token(options.join_token);
+  request.set_group_token(plain(options.group_token));
   ask(requester, &Stub::ResetBuffer, request);
 }
 

@@ -14,17 +14,16 @@ namespace commd::client {
 struct Requester {
   const std::string& socket;
   const v1::BufferKey& key;
-  std::uint64_t group_id;
-  int rank;
+  v1::ChangeOptions::Participant participant;  ///< Without its timeout.
   std::chrono::nanoseconds timeout;
-  /// Called now and then, and before each try. It may throw to give up.
-  std::function<void()> while_waiting;
+  /// Called before each try. It may throw to give up.
+  std::function<void()> before_try;
 };
 
 void request_resize(const Requester& requester, const NewSizes& sizes, bool grow_only);
 void request_suspend(const Requester& requester);
 void request_resume(const Requester& requester);
-void request_reset(const Requester& requester, const std::string& join_token);
+void request_reset(const Requester& requester, const ResetOptions& options);
 void request_members(const Requester& requester, std::span<const int> add,
                      std::span<const int> remove);
 /// This one needs no other rank.

@@ -16,6 +16,7 @@ std::unique_ptr<Buffer::Impl> join(const ClientOptions& client, Backend backend,
   spread_over(message, spec.nodes);
   if (spec.nodes > 1) require_range("rank", options.rank, 0, spec.world_size - 1);
   client::reach_daemon(client);
+  const Interruption interruption(options.while_waiting);
   return std::make_unique<Buffer::Impl>(
       client::AttachParameters{client, backend, name, message, options});
 }
@@ -80,6 +81,7 @@ std::string Client::make_join_token(int nodes) const {
   v1::CreateJoinTokenRequest request;
   request.set_nodes(nodes);
   client::reach_daemon(options_);
+  const Interruption interruption(options_.while_waiting);
   return client::Connection(options_.socket)
       .call(&client::Connection::Stub::CreateJoinToken, request)
       .join_token();
@@ -93,6 +95,7 @@ bool Client::destroy(const std::string& name, bool force) const {
   request.mutable_key()->set_name(name);
   request.set_force(force);
   client::reach_daemon(options_);
+  const Interruption interruption(options_.while_waiting);
   return client::Connection(options_.socket)
       .call(&client::Connection::Stub::DestroyBuffer, request)
       .existed();

@@ -3,13 +3,14 @@
 #include <fcntl.h>
 #include <grpcpp/create_channel_posix.h>
 #include <grpcpp/grpcpp.h>
-#include <poll.h>
 #include <sys/socket.h>
 
 #include <atomic>
+#include <future>
 #include <mutex>
 
 #include "kernels/core/fail.h"
+#include "kernels/core/interruption.h"
 #include "kernels/core/text.h"
 #include "proto/convert.h"
 #include "proto/ipc/sockets.h"
@@ -49,18 +50,26 @@ Connection::Connection(std::string socket_path) : socket_path_(std::move(socket_
   stub_ = v1::BufferService::NewStub(grpc::CreateInsecureChannelFromFd("commd", socket.release()));
 }
 
-bool Connection::has_hung_up() const {
-  pollfd socket{watched_.fd().get(), POLLRDHUP, 0};
-  return poll(&socket, 1, 0) > 0;
+void Connection::finish(grpc::ClientContext& context,
+                        const std::function<grpc::Status()>& request) const {
+  if (!Interruption::is_possible()) return check(request(), context);
+  std::future<grpc::Status> status = std::async(std::launch::async, request);
+  while (status.wait_for(Interruption::kInterval) != std::future_status::ready) {
+    if (!Interruption::is_requested()) continue;
+    context.TryCancel();
+    Interruption::rethrow();
+  }
+  check(status.get(), context);
 }
 
 void Connection::check(const grpc::Status& status, const grpc::ClientContext& context) const {
   if (status.ok()) return;
   const ErrorCode code = error_code(status.error_code());
   const bool from_transport = !context.GetServerTrailingMetadata().contains(kOwnErrorKey);
-  if (from_transport && (code == ErrorCode::kUnavailable || code == ErrorCode::kTimeout)) {
-    fail(ErrorCode::kUnavailable, "the daemon at {} did not answer: {}", quote(socket_path_),
-         status.error_message());
+  if (from_transport && (code == ErrorCode::kUnavailable || code == ErrorCode::kTimeout ||
+                         status.error_code() == grpc::CANCELLED)) {
+    throw DaemonAway(fmt::format("the daemon at {} did not answer: {}", quote(socket_path_),
+                                 status.error_message()));
   }
   throw Error(code, status.error_message());
 }

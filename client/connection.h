@@ -3,17 +3,25 @@
 #include <grpcpp/client_context.h>
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <string>
 #include <type_traits>
 
 #include "client/fork_safety.h"
+#include "commd/error.h"
 #include "commd/v1/buffer_service.grpc.pb.h"
 
 namespace commd::client {
 
 /// gRPC's threads do not survive a fork, so such a process cannot connect.
 bool was_forked_after_connecting();
+
+/// No daemon answered, or it asked to be tried again. A later try may succeed.
+class DaemonAway : public Error {
+ public:
+  explicit DaemonAway(const std::string& message) : Error(ErrorCode::kUnavailable, message) {}
+};
 
 /// One connection to the daemon. It does not reconnect.
 class Connection {
@@ -41,17 +49,20 @@ class Connection {
     grpc::ClientContext context;
     context.set_deadline(std::chrono::system_clock::now() + patience);
     Response response;
-    check((stub().*method)(&context, request, &response), context);
+    finish(context, [&] { return (stub().*method)(&context, request, &response); });
     return response;
   }
 
-  /// Whether the daemon has closed its end. This asks the kernel, not gRPC.
-  [[nodiscard]] bool has_hung_up() const;
+  /// For polling whether the daemon has closed its end.
+  [[nodiscard]] int socket() const { return watched_.fd().get(); }
 
   /// Throws the Error that a failed status stands for.
   void check(const grpc::Status& status, const grpc::ClientContext& context) const;
 
  private:
+  /// Runs `request`, and cancels it at an Interruption.
+  void finish(grpc::ClientContext& context, const std::function<grpc::Status()>& request) const;
+
   std::string socket_path_;
   PrivateFd watched_;
   std::unique_ptr<Stub> stub_;

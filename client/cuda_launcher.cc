@@ -1,6 +1,7 @@
 #include <cuda_runtime_api.h>
 
 #include <chrono>
+#include <future>
 #include <optional>
 #include <thread>
 
@@ -8,6 +9,7 @@
 #include "client/staging.h"
 #include "commd/error.h"
 #include "kernels/all_reduce/cuda.h"
+#include "kernels/core/interruption.h"
 #include "kernels/core/sleep.h"
 #include "kernels/moe/cuda.h"
 #include "kernels/router/cuda.h"
@@ -253,10 +255,28 @@ class CudaLauncher final : public Launcher {
     return load_shared(memory_.own_status().gate_answer);
   }
 
-  /// Graphs may be replaying on streams that this library has never seen.
-  bool drain() override {
+  void synchronize(void* stream) override {
     const gpu::DeviceScope scope(memory_.device);
-    const CUresult result = gpu::driver().cuCtxSynchronize();
+    const auto spin_until = std::chrono::steady_clock::now() + Interruption::kInterval;
+    while (!is_done(cudaStreamQuery(static_cast<Stream>(stream)))) {
+      if (std::chrono::steady_clock::now() < spin_until) continue;
+      Interruption::check();
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+  }
+
+  /// Graphs may be replaying on streams that this library has never seen. The driver's wait for
+  /// those cannot be ended, so it has a thread that can be left behind.
+  bool drain() override {
+    std::packaged_task<CUresult()> wait([device = memory_.device] {
+      const gpu::DeviceScope scope(device);
+      return gpu::driver().cuCtxSynchronize();
+    });
+    std::future<CUresult> waited = wait.get_future();
+    std::thread(std::move(wait)).detach();
+    while (waited.wait_for(Interruption::kInterval) != std::future_status::ready)
+      Interruption::check();
+    const CUresult result = waited.get();
     if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return false;
     gpu::check(result, "finish the buffer's operations");
     return true;

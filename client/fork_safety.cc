@@ -19,6 +19,7 @@ struct Descriptors {
   // gRPC closes a socket when it likes, so the inode tells whether a number still means it.
   std::map<int, ino_t> inodes;
   std::set<int> private_fds;
+  std::map<const ChildAction*, std::function<void()>> actions;
   std::atomic<unsigned> generation{0};
 
   static Descriptors& get() {
@@ -39,6 +40,7 @@ struct Descriptors {
       if (socket_inode(fd) == inode) dup3(dead.get(), fd, O_CLOEXEC);
     }
     for (const int fd : private_fds) dup3(dead.get(), fd, O_CLOEXEC);
+    for (const auto& [owner, action] : actions) action();
     mutex.unlock();
   }
 };
@@ -62,6 +64,17 @@ PrivateFd::~PrivateFd() {
   const std::lock_guard lock(Descriptors::get().mutex);
   Descriptors::get().private_fds.erase(fd_.get());
   fd_ = {};
+}
+
+ChildAction::ChildAction(std::function<void()> action) {
+  const std::lock_guard lock(Descriptors::get().mutex);
+  Descriptors::get().actions.emplace(this, std::move(action));
+}
+
+ChildAction::~ChildAction() {
+  decltype(Descriptors::actions)::node_type action;  // What it holds goes after the lock.
+  const std::lock_guard lock(Descriptors::get().mutex);
+  action = Descriptors::get().actions.extract(this);
 }
 
 unsigned fork_generation() { return Descriptors::get().generation; }

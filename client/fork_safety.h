@@ -1,6 +1,8 @@
 // A forked child inherits this library's descriptors but none of its threads.
 #pragma once
 
+#include <functional>
+
 #include "proto/ipc/unique_fd.h"
 
 namespace commd::client {
@@ -16,13 +18,25 @@ class PrivateFd {
   PrivateFd() = default;
   explicit PrivateFd(UniqueFd fd);
   PrivateFd(PrivateFd&&) noexcept = default;
-  PrivateFd& operator=(PrivateFd&&) noexcept = default;
+  PrivateFd& operator=(PrivateFd&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
   ~PrivateFd();
 
   [[nodiscard]] const UniqueFd& fd() const { return fd_; }
 
  private:
   UniqueFd fd_;
+};
+
+/// For as long as this lives, each forked child runs `action` at once.
+class ChildAction {
+ public:
+  explicit ChildAction(std::function<void()> action);
+  ~ChildAction();
+  ChildAction(const ChildAction&) = delete;
+  ChildAction& operator=(const ChildAction&) = delete;
 };
 
 /// Differs between a process and its forked children.

@@ -76,6 +76,7 @@ class HostLauncher final : public Launcher {
   // Operations end within run().
   [[nodiscard]] bool is_capturing(void* /*stream*/) const override { return false; }
   [[nodiscard]] bool has_queued_calls() const override { return false; }
+  void synchronize(void* /*stream*/) override {}
   bool drain() override { return true; }
 
  private:

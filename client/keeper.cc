@@ -14,16 +14,23 @@ using namespace std::chrono_literals;
 
 constexpr auto kRetryInterval = 50ms;
 
+/// Other errors may pass: either side may be short of descriptors or memory, or be misconfigured.
+bool is_final_refusal(ErrorCode code) {
+  return code == ErrorCode::kAborted || code == ErrorCode::kConflict ||
+         code == ErrorCode::kMismatch || code == ErrorCode::kInvalidArgument;
+}
+
 }  // namespace
 
 Keeper::Keeper(Attachment& attachment, Turnstile& turnstile, Watchdog& watchdog,
-               RosterWatch& roster)
+               RosterWatch& roster, ResetNews& resets)
     : attachment_(attachment),
       memory_(*attachment.memory),
       launcher_(*attachment.launcher),
       turnstile_(turnstile),
       watchdog_(watchdog),
       roster_(roster),
+      resets_(resets),
       spec_(attachment.membership.spec()),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -89,6 +96,7 @@ void Keeper::follow(const v1::AttachResponse& step) {
     settle();
     answer.mutable_finished();
   } else {
+    watchdog_.wake();
     if (step.has_masked()) follow_roster();
     if (!step.has_destroyed()) return;
     settle();
@@ -120,6 +128,7 @@ void Keeper::prepare(Pending& change, v1::AttachRequest::Prepared& answer) {
   // A reset forgets who was masked.
   roster_.look();
   if (step.drains() && !drain(change)) return answer.set_busy(true);
+  if (change.resets) resets_.record_stop(step.next().revision(), change.ticket);
   const int experts = step.next().spec().moe().num_experts();
   if (experts != memory_.num_experts) memory_.clear_loads(experts);
   std::vector<UniqueFd> fds;
@@ -194,6 +203,7 @@ void Keeper::apply(Pending& change) {
   store_shared(memory_.own_status().usable_bytes, memory_.usable_bytes(capacity));
   if (change.resets) {
     watchdog_.forget_fault();
+    resets_.note_reset(step.next().revision(), change.failed_gate && !step.in_step());
     // A graph that began before the reset must not pair its later operations with others' first.
     if (launcher_.order_gate({GateOrder::kRestart, change.ticket}) == GateOrder::kBusy) {
       memory_.report(FaultKind::kReset);
@@ -207,11 +217,14 @@ void Keeper::apply(Pending& change) {
   turnstile_.release_from_call(capacity, load_shared(memory_.page.host().change.first_call));
 }
 
-/// The guard stays for as long as a graph could reach memory that is not there.
+/// The guard stays for as long as a graph could reach memory that is not there, or the rank may be
+/// behind its peers after an operator's reset.
 void Keeper::open_gate() {
   const std::int64_t usable_bytes = memory_.usable_bytes(Capacity::of(attachment_.membership));
   store_shared(memory_.own_status().usable_bytes, usable_bytes);
-  if (!guarded_ || usable_bytes == 0 || memory_.captures.furthest().bytes > usable_bytes) return;
+  if (!guarded_ || usable_bytes == 0 || memory_.captures.furthest().bytes > usable_bytes ||
+      load_shared(memory_.own_status().untold) != 0)
+    return;
   launcher_.order_gate({GateOrder::kUnguard});
   guarded_ = false;
 }
@@ -241,25 +254,32 @@ bool Keeper::reattach(const std::stop_token& stop) {
   if (memory_.relay) memory_.report(FaultKind::kDaemonLost);
   watchdog_.set_daemon_away(true);
   log(attachment_.name(), "the daemon has gone; waiting for the next");
-  const auto give_up_on_stop = [&] {
+  const Interruption interruption([&] {
     if (stop.stop_requested()) fail(ErrorCode::kUnavailable, "it is being closed");
-  };
-  for (; !stop.stop_requested(); std::this_thread::sleep_for(kRetryInterval)) {
+  });
+  std::string logged;
+  for (auto pause = kRetryInterval;;) {
     try {
-      attachment_.reattach(give_up_on_stop);
+      attachment_.reattach();
       watchdog_.set_daemon_away(false);
       log(attachment_.name(), "a new daemon has adopted it");
       return true;
     } catch (const Error& error) {
-      if (error.code() == ErrorCode::kUnavailable) continue;
-      log(fmt::format("the new daemon did not adopt {}", error.what()));
-      cut_off({ErrorCode::kUnavailable, fmt::format("the daemon did not adopt {}", error.what())});
-      // An inline buffer needs no daemon once it is mapped.
-      if (!memory_.is_inline()) memory_.report(FaultKind::kDaemonLost);
-      return false;
+      if (is_final_refusal(error.code())) {
+        log(fmt::format("the new daemon did not adopt {}", error.what()));
+        cut_off(
+            {ErrorCode::kUnavailable, fmt::format("the daemon did not adopt {}", error.what())});
+        // An inline buffer needs no daemon once it is mapped.
+        if (!memory_.is_inline()) memory_.report(FaultKind::kDaemonLost);
+        return false;
+      }
+      const bool is_away = error.code() == ErrorCode::kUnavailable;
+      pause = is_away ? kRetryInterval : std::min(2 * pause, 1000ms);
+      if (!is_away && std::exchange(logged, error.what()) != error.what())
+        log(attachment_.name(), fmt::format("it will try the daemon again, after: {}", logged));
     }
+    if (!sleep_unless_stopped(stop, pause)) return false;
   }
-  return false;
 }
 
 void Keeper::refuse_calls() {

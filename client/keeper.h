@@ -7,6 +7,7 @@
 
 #include "client/attachment.h"
 #include "client/remodel.h"
+#include "client/reset_news.h"
 #include "client/turnstile.h"
 #include "client/watchdog.h"
 
@@ -17,7 +18,8 @@ namespace commd::client {
 /// runs, the attachment's lease, membership and mappings are its alone.
 class Keeper {
  public:
-  Keeper(Attachment& attachment, Turnstile& turnstile, Watchdog& watchdog, RosterWatch& roster);
+  Keeper(Attachment& attachment, Turnstile& turnstile, Watchdog& watchdog, RosterWatch& roster,
+         ResetNews& resets);
 
   [[nodiscard]] v1::BufferSpec spec();
   /// Why no daemon will ever change the buffer again, if that is so.
@@ -58,6 +60,7 @@ class Keeper {
   Turnstile& turnstile_;
   Watchdog& watchdog_;
   RosterWatch& roster_;
+  ResetNews& resets_;
   std::optional<Pending> pending_;
   std::uint64_t drained_operation_ = 0;
   bool guarded_ = false;

@@ -40,6 +40,8 @@ class Launcher {
   [[nodiscard]] virtual bool has_queued_calls() const = 0;
   /// Returns the gate's answer, which for kUnguard and kFollowRoster means nothing.
   virtual std::uint64_t order_gate(GateOrder order) = 0;
+  /// This and drain() end at an Interruption.
+  virtual void synchronize(void* stream) = 0;
   /// Waits for every operation that this process has started. False if it cannot, because a
   /// graph is being captured. If it throws, the GPU has stopped running them.
   virtual bool drain() = 0;

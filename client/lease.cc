@@ -1,6 +1,12 @@
 #include "client/lease.h"
 
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <array>
+
 #include "kernels/core/fail.h"
+#include "kernels/core/interruption.h"
 #include "kernels/core/text.h"
 
 namespace commd::client {
@@ -8,18 +14,21 @@ namespace commd::client {
 Lease::Lease(const std::string& socket_path)
     : connection_(socket_path),
       stream_(connection_.stub().Attach(&context_)),
-      reader_([this] { read(); }) {}
+      news_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (!news_) fail_errno("create an eventfd");
+  reader_ = std::jthread([this] { read(); });
+}
 
 Lease::~Lease() { context_.TryCancel(); }
 
 void Lease::read() {
-  for (v1::AttachResponse answer; stream_->Read(&answer); changed_.notify_all()) {
+  for (v1::AttachResponse answer; stream_->Read(&answer); eventfd_write(news_.get(), 1)) {
     const std::lock_guard lock(mutex_);
     answers_.push_back(answer);
   }
   const std::lock_guard lock(mutex_);
   status_ = stream_->Finish();
-  changed_.notify_all();
+  eventfd_write(news_.get(), 1);
 }
 
 /// A write must not overlap Finish. It does not block: a lease sends only small answers to what the
@@ -29,39 +38,46 @@ void Lease::send(const v1::AttachRequest& request) {
   if (!status_) stream_->Write(request);
 }
 
+/// gRPC hears of a hang-up through a single edge-triggered event. Should that be lost, the read
+/// would never end. So this watches the socket too, and gives gRPC a moment for the last words.
 std::optional<v1::AttachResponse> Lease::receive(Clock::time_point deadline,
                                                  const std::stop_token& stop) {
-  constexpr std::chrono::milliseconds kLookInterval{250};
-  const auto has_news = [&] { return !answers_.empty() || status_; };
-  std::unique_lock lock(mutex_);
-  while (!changed_.wait_until(lock, stop, std::min(deadline, Clock::now() + kLookInterval),
-                              has_news)) {
-    // gRPC hears of a hang-up through a single edge-triggered event. Should that be lost, the read
-    // would never end. It gets one interval in which to deliver the daemon's last words.
-    if (std::exchange(hung_up_, connection_.has_hung_up())) context_.TryCancel();
-    if (stop.stop_requested() || Clock::now() >= deadline) break;
+  using std::chrono::milliseconds;
+  constexpr milliseconds kLastWords{250};
+  const std::stop_callback wake(stop, [&] { eventfd_write(news_.get(), 1); });
+  while (true) {
+    eventfd_t ignored = 0;
+    eventfd_read(news_.get(), &ignored);
+    if (const std::lock_guard lock(mutex_); !answers_.empty()) {
+      v1::AttachResponse answer = std::move(answers_.front());
+      answers_.pop_front();
+      return answer;
+    }
+    const Clock::time_point now = Clock::now();
+    if (ended() || stop.stop_requested() || now >= deadline) return std::nullopt;
+    if (last_words_until_ && now >= *last_words_until_) context_.TryCancel();
+    const milliseconds nap = std::min<milliseconds>(
+        std::chrono::ceil<milliseconds>(deadline - now),
+        last_words_until_ ? kLastWords : milliseconds(std::chrono::hours(1)));
+    std::array<pollfd, 2> watched{{{news_.get(), POLLIN, 0}, {connection_.socket(), POLLRDHUP, 0}}};
+    poll(watched.data(), last_words_until_ ? 1 : 2, static_cast<int>(nap.count()));
+    if (watched[1].revents != 0) last_words_until_ = Clock::now() + kLastWords;
   }
-  if (answers_.empty()) return std::nullopt;
-  v1::AttachResponse answer = std::move(answers_.front());
-  answers_.pop_front();
-  return answer;
 }
 
-v1::AttachResponse Lease::exchange(const v1::AttachRequest& request, Clock::time_point deadline,
-                                   const std::function<void()>& while_waiting) {
-  constexpr std::chrono::milliseconds kInterval{100};
+v1::AttachResponse Lease::exchange(const v1::AttachRequest& request, Clock::time_point deadline) {
   send(request);
   while (!ended()) {
     // Read first, so that time spent stopped does not count against an answer that has come.
     const bool overdue = Clock::now() > deadline;
-    if (auto answer = receive(Clock::now() + kInterval)) return std::move(*answer);
+    if (auto answer = receive(Clock::now() + Interruption::kInterval)) return std::move(*answer);
     if (overdue)
       fail(ErrorCode::kUnavailable, "the daemon at {} stopped answering",
            quote(connection_.socket_path()));
-    if (while_waiting) while_waiting();
+    Interruption::check();
   }
   connection_.check(status_.value_or(grpc::Status::CANCELLED), context_);
-  fail(ErrorCode::kUnavailable, "the daemon ended the lease");
+  throw DaemonAway("the daemon ended the lease");
 }
 
 void Lease::leave() {
@@ -69,8 +85,10 @@ void Lease::leave() {
   v1::AttachRequest request;
   request.mutable_leave();
   send(request);
-  std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, kPatience, [&] { return status_.has_value(); });
+  const Clock::time_point deadline = Clock::now() + kPatience;
+  do {
+    receive(Clock::now() + Interruption::kInterval);
+  } while (!ended() && Clock::now() < deadline && !Interruption::is_requested());
 }
 
 bool Lease::ended() {

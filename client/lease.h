@@ -1,9 +1,7 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <deque>
-#include <functional>
 #include <mutex>
 #include <optional>
 #include <stop_token>
@@ -30,8 +28,7 @@ class Lease {
                                             const std::stop_token& stop = {});
 
   /// Sends `request` and returns the answer, or throws the daemon's verdict.
-  v1::AttachResponse exchange(const v1::AttachRequest& request, Clock::time_point deadline,
-                              const std::function<void()>& while_waiting);
+  v1::AttachResponse exchange(const v1::AttachRequest& request, Clock::time_point deadline);
 
   /// Says goodbye, and waits briefly for the daemon to act on it.
   void leave();
@@ -46,10 +43,10 @@ class Lease {
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientReaderWriter<v1::AttachRequest, v1::AttachResponse>> stream_;
   std::mutex mutex_;
-  std::condition_variable_any changed_;
+  UniqueFd news_;  // An eventfd.
   std::deque<v1::AttachResponse> answers_;
   std::optional<grpc::Status> status_;
-  bool hung_up_ = false;
+  std::optional<Clock::time_point> last_words_until_;
   std::jthread reader_;
 };
 

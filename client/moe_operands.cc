@@ -80,12 +80,14 @@ class Builder {
     op.dtype = x.dtype;
     op.hidden = checked_size("hidden size", x.hidden, 1, kMaxHidden);
     take(MoeOp::kInput, "x", x, {}, rows, op.hidden);
+    note_type(0, x);
   }
 
   void take_side(int plane, std::string_view name, const Tensor& tensor) {
     const int columns = checked_size(name, tensor.hidden, 1, kMaxPlaneBytes);
     op.side_bytes[plane - 1] = columns * static_cast<int>(element_bytes(tensor.dtype));
     take(MoeOp::kInput + plane, name, tensor, {}, op.tokens, columns);
+    note_type(plane, tensor);
   }
 
   MoeOp finish(const MoeOptions& options) {
@@ -101,6 +103,12 @@ class Builder {
   MoeOp op;
 
  private:
+  void note_type(int plane, const Tensor& tensor) {
+    const auto type = static_cast<std::uint8_t>(
+        static_cast<int>(tensor.dtype) + (tensor.dtype == DType::kByte ? tensor.byte_type : 0));
+    op.plane_types |= std::uint64_t{type} << (8 * plane);
+  }
+
   [[nodiscard]] bool takes_experts(int experts) const {
     return site_.any_shape || experts == site_.shape.num_experts;
   }

@@ -1,5 +1,7 @@
 #include "client/rank.h"
 
+#include <sys/eventfd.h>
+
 #include "client/log.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/fault_report.h"
@@ -14,12 +16,12 @@ Rank::Rank(const AttachParameters& parameters)
       group_id_(attachment_.membership.group_id()),
       any_dtype_(parameters.options.any_dtype),
       any_shape_(parameters.options.any_shape),
-      while_waiting_(parameters.options.while_waiting),
       turnstile_(Capacity::of(attachment_.membership)),
       roster_(attachment_.name(), memory(), attachment_.membership.layout().absent_ranks()),
+      resets_(attachment_.name(), memory(), attachment_.membership.revision()),
       watchdog_(std::make_unique<Watchdog>(attachment_.name(), memory(), roster_,
                                            attachment_.settings.on_fault)),
-      keeper_(std::make_unique<Keeper>(attachment_, turnstile_, *watchdog_, roster_)) {
+      keeper_(std::make_unique<Keeper>(attachment_, turnstile_, *watchdog_, roster_, resets_)) {
   if (any_shape_ && memory().is_inline() && !attachment_.membership.suspended())
     memory().share.ring_bytes = ring_bytes_within(turnstile_.latest().slot_bytes);
 }
@@ -28,23 +30,54 @@ Error Rank::blame(const Error& error) const {
   return {error.code(), fmt::format("buffer {}: {}", quote(attachment_.name()), error.what())};
 }
 
-void Rank::check() const {
-  const auto fault = read_stop(memory().status(), memory().group.rank, attachment_.name());
-  if (!fault) return;
-  if (fault->code() != ErrorCode::kTimeout || memory().is_inline() || !watchdog_->is_daemon_away())
-    throw Error(*fault);
-  fail(ErrorCode::kTimeout, "{}; there is no daemon: start commd, then reset", fault->what());
+Rank::Lock Rank::lock_launches() {
+  Lock lock(launch_mutex_, std::try_to_lock);
+  // On the system clock, since ThreadSanitizer does not know the call that the steady one needs.
+  while (!lock && !lock.try_lock_until(std::chrono::system_clock::now() + Interruption::kInterval))
+    Interruption::check();
+  return lock;
 }
 
-void Rank::check_call() const {
+void Rank::note_long_wait() { watchdog_->wake(); }
+
+void Rank::abandon() const {
+  const Group& group = memory().group;
+  memory().status().abandon(Reporter::client(group.rank), group.rank, group.world_size);
+  if (!memory().is_inline()) eventfd_write(memory().doorbell.fd().get(), 1);
+}
+
+void Rank::check() {
+  if (const auto fault = resets_.take_fault()) raise(*fault);
+}
+
+void Rank::raise(const Error& fault) const {
+  if (fault.code() != ErrorCode::kTimeout || memory().is_inline() || !watchdog_->is_daemon_away())
+    throw Error(fault);
+  fail(ErrorCode::kTimeout, "{}; there is no daemon: start commd, then reset", fault.what());
+}
+
+void Rank::check_call() {
   if (memory().status().stops(memory().group.rank)) watchdog_->note_failed_call();
   check();
 }
 
+void Rank::check_new_call() {
+  const std::optional<Error> error = resets_.refuse_call();
+  if (!error) return;
+  if (memory().status().stops(memory().group.rank)) watchdog_->note_failed_call();
+  raise(*error);
+}
+
 void Rank::check_steps() {
   check();
+  if (const auto news = resets_.take_news()) throw Error(*news);
   if (!memory().shape.elastic) return;
   if (const auto report = roster_.take_report()) throw Error(*report);
+}
+
+void Rank::require_admissible(const Capacity& capacity) {
+  if (resets_.may_be_behind()) check_new_call();
+  require_awake(capacity);
 }
 
 void Rank::require_awake(const Capacity& capacity) {
@@ -122,7 +155,7 @@ bool Rank::run_hook(void* stream) {
 }
 
 void Rank::receive(void* stream) {
-  const std::lock_guard lock(launch_mutex_);
+  const Turn turn(*this);
   if (!hook_) launcher().follow(stream);
   if (!run_hook(stream))
     throw blame({ErrorCode::kAborted, "it was reset between a call and its hook"});
@@ -130,7 +163,7 @@ void Rank::receive(void* stream) {
 }
 
 void Rank::follow(void* stream) {
-  const std::lock_guard lock(launch_mutex_);
+  const Turn turn(*this);
   launcher().follow(stream);
 }
 
@@ -140,17 +173,27 @@ void Rank::count_tokens(const TokenCountsOp& op, void* stream) {
 }
 
 void Rank::reject_call(void* stream) {
-  const std::lock_guard lock(launch_mutex_);
+  const Turn turn(*this);
   run_hook(stream);
-  check();
+  check_new_call();
   const Turnstile::Pass pass = admit_any_size(launcher().is_capturing(stream));
   if (!pass.capacity.suspended) launcher().reject(stream);
+}
+
+void Rank::synchronize(void* stream) {
+  try {
+    launcher().synchronize(stream);
+  } catch (...) {
+    if (Interruption::has_happened()) abandon();
+    throw;
+  }
 }
 
 bool Rank::finish_calls() {
   try {
     run_hook(nullptr);
   } catch (const Error& error) {
+    Interruption::rethrow();
     log(error.what());
   }
   return launcher().drain();
@@ -185,7 +228,11 @@ std::shared_ptr<std::byte> Rank::view_peer(int peer, const void* own, std::int64
     const std::shared_ptr<Mapping>& theirs = memory().peer_arenas.at(peer);
     if (!theirs)
       fail(kBad, "under daemon launch, reading another rank's weights needs shared_arenas");
-    return {theirs, theirs->base() + offset};
+    memory().viewed_bytes = std::max(memory().viewed_bytes.load(), offset + bytes);
+    // A forked child inherits the view but not the memory.
+    return {std::make_shared<ChildAction>(
+                [theirs, end = offset + bytes] { theirs->cover_in_child(end); }),
+            theirs->base() + offset};
   } catch (const Error& error) {
     throw blame(error);
   }
@@ -200,8 +247,9 @@ void Rank::leave() {
   watchdog_.reset();
   // In the page too, for when there is no daemon to tell.
   std::atomic_ref(memory().status().departed) |= only(memory().group.rank);
+  if (!memory().captures.is_empty()) launcher().order_gate({GateOrder::kGuardAndFail});
   attachment_.launcher.reset();
-  attachment_.memory.reset();
+  release(std::move(attachment_.memory));
   attachment_.lease->leave();
 }
 

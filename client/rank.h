@@ -21,8 +21,8 @@ class Rank {
   /// `make_op(site)` gives the call's valid operation, or throws.
   template <class MakeOp>
   void call(void* stream, MakeOp make_op) {
-    const std::lock_guard lock(launch_mutex_);
-    check_call();
+    const Turn turn(*this);
+    check_new_call();
     const auto fits = [&](const Capacity& capacity) {
       try {
         return launcher().fits(make_op(all_reduce_site(capacity)), capacity);
@@ -32,7 +32,7 @@ class Rank {
     };
     const Turnstile::Pass pass =
         launcher().is_capturing(stream) ? turnstile_.admit_capture() : turnstile_.admit_call(fits);
-    require_awake(pass.capacity);
+    require_admissible(pass.capacity);
     AllReduceOp op;
     try {
       op = make_op(all_reduce_site(pass.capacity));
@@ -47,12 +47,12 @@ class Rank {
   /// the same capacity, so each takes its latest.
   template <class MakeOp>
   MoeOp call_moe(const MoeOptions& options, MakeOp make_op) {
-    const std::lock_guard lock(launch_mutex_);
+    const Turn turn(*this);
     run_hook(options.stream);
-    check_call();
+    check_new_call();
     const bool capturing = launcher().is_capturing(options.stream);
     const Turnstile::Pass pass = admit_any_size(capturing);
-    require_awake(pass.capacity);
+    require_admissible(pass.capacity);
     const MoeCall call = [&] {
       try {
         const Capacity capacity = turnstile_.latest();
@@ -88,18 +88,24 @@ class Rank {
   void count_tokens(const TokenCountsOp& op, void* stream);
 
   void reject_call(void* stream);
+  void synchronize(void* stream);
+  /// For the Interruption of a call that is blocked.
+  void note_long_wait();
+  /// Fails the buffer, for a rank that has given up a call and so is out of step.
+  void abandon() const;
   std::shared_ptr<std::byte> allocate(std::int64_t bytes);
   /// Throws if no operation can succeed.
-  void check() const;
-  /// Also throws, once, if a mask may have spoiled a step. A call must not, since then this rank
-  /// would be a call behind the others.
+  void check();
+  /// Also throws, once, if a mask may have spoiled a step or an operator has cleared a fault. A
+  /// call must not, since then this rank would be a call behind the others.
   void check_steps();
   void set_timeout(double timeout_s) const;
 
   void resize(const NewSizes& sizes);
   void suspend();
   void resume();
-  void reset(const std::string& join_token);
+  std::vector<Stop> reset(const ResetOptions& options);
+  [[nodiscard]] std::vector<Stop> stops() { return resets_.stops(); }
 
   // rank_members.cc: for an elastic buffer.
   [[nodiscard]] Members members() const;
@@ -133,11 +139,34 @@ class Rank {
     bool captured;
   };
 
+  using Lock = std::unique_lock<std::timed_mutex>;
+
+  /// An operation's hold on the launch mutex. One that is interrupted abandons the buffer.
+  class Turn {
+   public:
+    explicit Turn(Rank& rank) : watch_{rank}, lock_(rank.lock_launches()) {}
+
+   private:
+    struct Watch {
+      Rank& rank;
+      ~Watch() {
+        if (Interruption::has_happened()) rank.abandon();
+      }
+    } watch_;
+    Lock lock_;
+  };
+
+  Lock lock_launches();
   [[nodiscard]] Launcher& launcher() const { return *attachment_.launcher; }
   [[nodiscard]] RankMemory& memory() const { return *attachment_.memory; }
   [[nodiscard]] Error blame(const Error& error) const;
+  [[noreturn]] void raise(const Error& fault) const;
   /// check(), for an operation.
-  void check_call() const;
+  void check_call();
+  /// The same, before it has reached the gate.
+  void check_new_call();
+  /// For a call that has been let through the turnstile, where a change may have held it.
+  void require_admissible(const Capacity& capacity);
   void require_awake(const Capacity& capacity);
   Turnstile::Pass admit_any_size(bool capturing);
   [[nodiscard]] MoeSite site(const Capacity& capacity) const;
@@ -167,11 +196,11 @@ class Rank {
   const std::uint64_t group_id_;
   const bool any_dtype_;
   const bool any_shape_;
-  const std::function<void()> while_waiting_;
-  std::mutex launch_mutex_;
+  std::timed_mutex launch_mutex_;
   std::optional<Hook> hook_;
   Turnstile turnstile_;
   RosterWatch roster_;
+  ResetNews resets_;
   std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<Keeper> keeper_;
 };

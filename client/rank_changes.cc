@@ -5,13 +5,13 @@
 namespace commd::client {
 
 Requester Rank::requester(std::uint64_t timeout_ns) {
-  return {attachment_.socket,
-          attachment_.join.key(),
-          group_id_,
-          memory().group.rank,
-          std::chrono::nanoseconds(timeout_ns),
-          [this] {
-            if (while_waiting_) while_waiting_();
+  v1::ChangeOptions::Participant participant;
+  participant.set_group_id(group_id_);
+  participant.set_rank(memory().group.rank);
+  participant.set_joint_changes(turnstile_.settled().joint_changes);
+  participant.set_calls(turnstile_.calls_since_reset());
+  return {attachment_.socket, attachment_.join.key(), participant,
+          std::chrono::nanoseconds(timeout_ns), [this] {
             if (const auto reason = keeper_->cut_off_reason()) throw blame(*reason);
           }};
 }
@@ -38,32 +38,46 @@ void Rank::resize(const NewSizes& sizes) {
   shape.num_experts = sizes.num_experts.value_or(shape.num_experts);
   shape.top_k = sizes.top_k.value_or(shape.top_k);
   shape.role = sizes.role.value_or(shape.role);
-  wanted.arena_bytes = sizes.arena_bytes.value_or(wanted.arena_bytes);
+  wanted.asked_arena_bytes = sizes.arena_bytes.value_or(wanted.asked_arena_bytes);
   if (wanted.covers(turnstile_.agreed()) && !memory().relay) {
     request_resize(requester(), sizes, true);
     return turnstile_.agree_on(wanted);
   }
-  const std::lock_guard lock(launch_mutex_);
+  const Lock lock = lock_launches();
   finish_own_work(memory().relay ? "resize" : "shrink");
   request_resize(requester(), sizes, false);
   turnstile_.agree_on(wanted);
 }
 
 void Rank::suspend() {
-  const std::lock_guard lock(launch_mutex_);
+  const Lock lock = lock_launches();
   finish_own_work("suspend");
   request_suspend(requester());
 }
 
 void Rank::resume() {
-  const std::lock_guard lock(launch_mutex_);
+  const Lock lock = lock_launches();
   request_resume(requester());
 }
 
-void Rank::reset(const std::string& join_token) {
-  const std::lock_guard lock(launch_mutex_);
-  finish_own_work("reset");
-  request_reset(requester(attachment_.settings.join_timeout_ns), join_token);
+std::vector<Stop> Rank::reset(const ResetOptions& options) {
+  Lock lock;
+  try {
+    lock = lock_launches();
+    finish_own_work("reset");
+    resets_.set_step(options.step);
+    request_reset(requester(attachment_.settings.join_timeout_ns), options);
+    turnstile_.settled();
+  } catch (...) {
+    // Its caller meant to start again, so its peers must not pair their next calls with its own.
+    resets_.set_step(std::nullopt);
+    memory().status().report(Reporter::client(memory().group.rank),
+                             {FaultKind::kInterrupted, only(memory().group.rank)});
+    std::atomic_ref(memory().status().resetting) &= ~only(memory().group.rank);
+    throw;
+  }
+  resets_.set_step(std::nullopt);
+  return stops();
 }
 
 }  // namespace commd::client

@@ -53,7 +53,7 @@ void Rank::change_members(std::span<const int> add, std::span<const int> remove,
                           std::optional<double> timeout_s) {
   const std::uint64_t timeout_ns =
       timeout_s ? to_nanoseconds("timeout", *timeout_s) : attachment_.settings.join_timeout_ns;
-  const std::lock_guard lock(launch_mutex_);
+  const Lock lock = lock_launches();
   finish_own_work("change its members");
   let_go(remove, [&] { request_members(requester(timeout_ns), add, remove); });
 }

@@ -68,6 +68,10 @@ RankMemory::RankMemory(Platform& platform, int device, int local_rank,
   if (group.elastic) platform.copy(device, &group.gate->outsiders, &outsiders, sizeof outsiders);
   group.spoiled = &group.status->ranks[local_rank].spoiled;
   store_shared(own_status().spoiled, std::uint64_t{0});
+  store_shared(own_status().untold, 0U);
+  Stakes& stakes = page.host().stakes[local_rank];
+  store_shared(stakes.staging_room_bytes, staging.bytes());
+  store_shared(stakes.arena_room_bytes, arena->mapping().bytes());
   group.loads = find_loads(platform, control.base(), page.host());
   if (is_moe()) clear_loads(shape.num_experts);
   publish_stakes();
@@ -111,6 +115,13 @@ PeerArenas RankMemory::arenas_for(const Capacity& capacity) const {
   return arenas;
 }
 
+void RankMemory::cover_arenas() noexcept {
+  arena->mapping().cover(arena->pinned_bytes());
+  for (const auto& peer_arena : peer_arenas) {
+    if (peer_arena.use_count() > 1) peer_arena->cover(viewed_bytes);
+  }
+}
+
 void RankMemory::publish_stakes() {
   const std::lock_guard lock(stakes_mutex_);
   Stakes& stakes = page.host().stakes[group.rank];
@@ -128,6 +139,21 @@ std::vector<int> RankMemory::fds_to_hand_back() const {
     for (const PrivateFd& chunk : region) fds.push_back(chunk.fd().get());
   }
   return fds;
+}
+
+void release(std::unique_ptr<RankMemory> memory) {
+  memory->slots.reset();
+  memory->staging.unmap(0, memory->staging.bytes());
+  memory->arena.reset();
+  memory->peer_arenas = {};
+  memory->chunk_fds = {};
+  memory->presence = {};
+
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<std::unique_ptr<RankMemory>>;
+  const std::lock_guard lock(mutex);
+  kept->push_back(std::move(memory));
+  std::erase_if(*kept, [](const auto& closed) { return closed->captures.is_empty(); });
 }
 
 }  // namespace commd::client

@@ -32,6 +32,9 @@ struct RankMemory {
     return is_inline() ? capacity.slot_bytes : capacity.staging_bytes;
   }
 
+  /// Tensors of a suspended buffer, or views of a rank that has left, may still be printed or
+  /// inspected. That must not crash.
+  void cover_arenas() noexcept;
   /// Tells the daemon what this rank would lose if memory went away.
   void publish_stakes();
   void report(FaultKind kind) const { status().report(Reporter::client(group.rank), {kind}); }
@@ -66,6 +69,8 @@ struct RankMemory {
   std::array<std::shared_ptr<Mapping>, kMaxRanks> peer_arenas;
   /// The chunks of staging and of the arena that the next daemon will need.
   std::array<std::vector<PrivateFd>, 2> chunk_fds;
+  /// How far views of peers' arenas have reached.
+  std::atomic<std::int64_t> viewed_bytes = 0;
   Captures captures;
   Group group;  ///< Without a slot size, which depends on the call.
   GpuShare share;
@@ -76,5 +81,9 @@ struct RankMemory {
  private:
   std::mutex stakes_mutex_;
 };
+
+/// Frees the memory. If a graph is still alive, the gate and the page stay mapped, so that a replay
+/// finds the failed gate and poisons its outputs. A later release() frees those.
+void release(std::unique_ptr<RankMemory> memory);
 
 }  // namespace commd::client

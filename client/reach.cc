@@ -4,6 +4,7 @@
 
 #include "client/log.h"
 #include "kernels/core/fail.h"
+#include "kernels/core/interruption.h"
 #include "kernels/core/text.h"
 
 namespace commd::client {
@@ -12,6 +13,7 @@ v1::ListDevicesResponse reach_daemon(const ClientOptions& options,
                                      std::chrono::milliseconds patience) {
   using namespace std::chrono_literals;
   const std::chrono::duration<double> wait(options.wait_s.value_or(0));
+  const Interruption interruption(options.while_waiting);
   const auto start = std::chrono::steady_clock::now();
   for (bool logged = false;; std::this_thread::sleep_for(50ms)) {
     try {
@@ -26,7 +28,7 @@ v1::ListDevicesResponse reach_daemon(const ClientOptions& options,
                         quote(options.socket)));
       }
     }
-    if (options.while_waiting) options.while_waiting();
+    Interruption::check();
   }
 }
 

@@ -90,6 +90,7 @@ void Remodel::undo() noexcept {
     const std::int64_t offset = range.begin + piece.place.offset;
     if (piece.mapped) range.mapping.unmap(offset, offset + 1);
   }
+  memory_.cover_arenas();
 }
 
 void Remodel::apply() {
@@ -125,6 +126,7 @@ void Remodel::apply() {
   }
   arena_bytes_ = size_bytes(layout_.arena());
   show_mapped(slot_bytes_, arena_bytes_);
+  memory_.cover_arenas();
 }
 
 }  // namespace commd::client

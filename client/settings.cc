@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
+#include <filesystem>
 
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
@@ -40,7 +41,7 @@ v1::Launch launch_of(std::optional<Launch> given) {
 
 OnFault on_fault_of(std::optional<OnFault> given) {
   if (given) return *given;
-  const std::string_view text = environment("COMMD_ON_FAULT", "raise");
+  const std::string text = lower_case(environment("COMMD_ON_FAULT", "raise"));
   if (text != "raise" && text != "exit")
     fail(kBad, "COMMD_ON_FAULT is {}, not raise or exit", quote(text));
   return text == "exit" ? OnFault::kExit : OnFault::kRaise;
@@ -52,6 +53,27 @@ Settings Settings::from(const JoinOptions& options) {
   return {launch_of(options.launch), duration("timeout", options.timeout_s, "COMMD_TIMEOUT"),
           duration("join_timeout", options.join_timeout_s, "COMMD_JOIN_TIMEOUT"),
           on_fault_of(options.on_fault)};
+}
+
+std::string job_name(const JoinOptions& options) {
+  if (options.job) return *options.job;
+  if (const auto name = environment("COMMD_JOB", ""); !name.empty()) return std::string(name);
+  // No two jobs can meet at one address. A loopback address means one only in a network namespace.
+  if (const auto port = environment("MASTER_PORT", ""); !port.empty()) {
+    const std::string_view host = environment("MASTER_ADDR", "localhost");
+    const bool is_loopback = host == "localhost" || host == "::1" || host.starts_with("127.");
+    std::error_code ignored;
+    return fmt::format(
+        "MASTER={}:{}",
+        is_loopback ? std::filesystem::read_symlink("/proc/self/ns/net", ignored).native() : host,
+        port);
+  }
+  for (const char* variable : {"PADDLE_MASTER", "PMIX_NAMESPACE", "RAY_JOB_ID"}) {
+    if (const auto value = environment(variable, ""); !value.empty())
+      return fmt::format("{}={}", variable, value);
+  }
+  const std::string_view job = environment("SLURM_JOB_ID", "");
+  return job.empty() ? "" : fmt::format("SLURM={}.{}", job, environment("SLURM_STEP_ID", "batch"));
 }
 
 ClientOptions with_defaults(ClientOptions options) {

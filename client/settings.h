@@ -19,6 +19,9 @@ struct Settings {
   static Settings from(const JoinOptions& options);
 };
 
+/// JoinOptions::job, or else what the environment says. It may be empty.
+std::string job_name(const JoinOptions& options);
+
 ClientOptions with_defaults(ClientOptions options);
 
 /// Throws unless `seconds` is above 0. Infinity becomes some decades.

@@ -9,7 +9,7 @@ Turnstile::Pass::~Pass() {
 
 Turnstile::Pass Turnstile::admit_capture() {
   std::unique_lock lock(mutex_);
-  released_.wait(lock, [&] { return hold_ != Hold::kAll; });
+  await(lock, [&] { return hold_ != Hold::kAll; });
   ++passes_;
   const Capacity* capacity = &current_;
   for (const Coming& next : coming_) {
@@ -20,7 +20,7 @@ Turnstile::Pass Turnstile::admit_capture() {
 
 Turnstile::Pass Turnstile::admit_other() {
   std::unique_lock lock(mutex_);
-  released_.wait(lock, [&] { return hold_ != Hold::kAll; });
+  await(lock, [&] { return hold_ != Hold::kAll; });
   ++passes_;
   return {*this, newest()};
 }
@@ -28,6 +28,17 @@ Turnstile::Pass Turnstile::admit_other() {
 Capacity Turnstile::latest() {
   const std::lock_guard lock(mutex_);
   return newest();
+}
+
+Capacity Turnstile::settled() {
+  std::unique_lock lock(mutex_);
+  await(lock, [&] { return hold_ == Hold::kNone; });
+  return newest();
+}
+
+std::uint64_t Turnstile::calls_since_reset() {
+  const std::lock_guard lock(mutex_);
+  return calls_since_reset_;
 }
 
 Turnstile::Count Turnstile::hold(bool all_calls) {
@@ -55,6 +66,7 @@ void Turnstile::release_in_step(const Capacity& next) {
     const std::lock_guard lock(mutex_);
     coming_.clear();
     calls_ = 0;
+    if (next.generation != current_.generation) calls_since_reset_ = 0;
     agreed_ = current_ = next;
   }
   release();

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "client/capacity.h"
+#include "kernels/core/interruption.h"
 
 namespace commd::client {
 
@@ -41,12 +42,13 @@ class Turnstile {
   template <class Fits>
   Pass admit_call(Fits fits) {
     std::unique_lock lock(mutex_);
-    released_.wait(lock, [&] {
+    await(lock, [&] {
       take_up_due();
       return hold_ == Hold::kNone ||
              (hold_ == Hold::kOversize && !current_.suspended && fits(current_));
     });
     ++calls_;
+    ++calls_since_reset_;
     ++passes_;
     return {*this, current_};
   }
@@ -59,6 +61,10 @@ class Turnstile {
   Pass admit_other();
   /// Under a Pass, this is at least as large as the pass's own.
   [[nodiscard]] Capacity latest();
+
+  /// Waits until no change is between its hold and its verdict, and returns latest().
+  Capacity settled();
+  [[nodiscard]] std::uint64_t calls_since_reset();
 
   Count hold(bool all_calls);
   /// Ends the hold with no change.
@@ -84,6 +90,14 @@ class Turnstile {
     return coming_.empty() ? current_ : coming_.back().capacity;
   }
 
+  template <class Ready>
+  void await(std::unique_lock<std::mutex>& lock, Ready ready) {
+    while (!ready() && !released_.wait_for(lock, Interruption::kInterval, ready)) {
+      lock.unlock();
+      Interruption::check();
+      lock.lock();
+    }
+  }
   void take_up_due() {
     for (; !coming_.empty() && coming_.front().first_call <= calls_ + 1; coming_.pop_front()) {
       agreed_ = current_ = coming_.front().capacity;
@@ -96,6 +110,7 @@ class Turnstile {
   Capacity agreed_;
   std::deque<Coming> coming_;
   std::uint64_t calls_ = 0;
+  std::uint64_t calls_since_reset_ = 0;
   int passes_ = 0;
   Hold hold_ = Hold::kNone;
 };

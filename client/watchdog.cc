@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 
@@ -27,19 +26,31 @@ void Watchdog::forget_fault() {
   awaited_ = 0;
 }
 
+void Watchdog::wake() {
+  const std::lock_guard lock(news_mutex_);
+  has_news_ = true;
+  woken_.notify_one();
+}
+
 void Watchdog::run(const std::stop_token& stop) {
-  std::condition_variable_any stopped;
-  std::unique_lock lock(mutex_);
-  while (!stop.stop_requested()) {
-    // A failed stream needs one wake for each operation that is queued on it.
-    const bool releasing = memory_.waits_on_stream && fault_logged_;
-    stopped.wait_for(lock, stop, std::chrono::milliseconds(releasing ? 1 : 20),
-                     [] { return false; });
+  using namespace std::chrono_literals;
+  // A GPU's graph replays make no call that could wake this.
+  const bool polls = memory_.platform.backend() != v1::BACKEND_HOST;
+  for (bool releasing = false; !stop.stop_requested();) {
+    {
+      std::unique_lock lock(news_mutex_);
+      const std::chrono::milliseconds nap = releasing ? 1ms : polls || daemon_away_ ? 20ms : 1h;
+      woken_.wait_for(lock, stop, nap, [&] { return has_news_; });
+      has_news_ = false;
+    }
+    const std::lock_guard lock(mutex_);
     try {
       look();
     } catch (const std::exception& error) {
       log(error.what());
     }
+    // A failed stream needs one wake for each operation that is queued on it.
+    releasing = memory_.waits_on_stream && fault_logged_;
   }
 }
 
@@ -98,9 +109,14 @@ void Watchdog::handle_fault() {
   if (exits) std::_Exit(kSoftwareFailure);
 }
 
-/// A peer that has gone may only have finished its work, and then this rank has too.
+/// A peer that has gone may only have finished its work, and then this rank has too. A rank that
+/// gave up its own call has been told by that.
 bool Watchdog::has_failed_operation() const {
-  if (fault_kind(memory_.status()) != FaultKind::kRankLost || has_failed_call_) return true;
+  const FaultKind kind = fault_kind(memory_.status());
+  if (kind == FaultKind::kInterrupted &&
+      fault_culprits(memory_.status()) == only(memory_.group.rank))
+    return false;
+  if (kind != FaultKind::kRankLost || has_failed_call_) return true;
   return Ticket{load_shared(memory_.page.host().gates[memory_.group.rank].ticket)}.failed();
 }
 

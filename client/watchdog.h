@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -19,10 +20,17 @@ class Watchdog {
   Watchdog(std::string name, RankMemory& memory, RosterWatch& roster, OnFault on_fault);
 
   /// Meanwhile no lease tells of a peer's death, so this looks for itself.
-  void set_daemon_away(bool away) { daemon_away_ = away; }
+  void set_daemon_away(bool away) {
+    daemon_away_ = away;
+    wake();
+  }
   [[nodiscard]] bool is_daemon_away() const { return daemon_away_; }
   /// For a call that was refused, or cut short, because the buffer has failed.
-  void note_failed_call() { has_failed_call_ = true; }
+  void note_failed_call() {
+    if (!has_failed_call_.exchange(true)) wake();
+  }
+  /// On the host it looks only when there may be news: from the daemon, or from a call that waits.
+  void wake();
   /// For a reset, while no operation is queued.
   void forget_fault();
 
@@ -40,6 +48,9 @@ class Watchdog {
   OnFault on_fault_;
   std::atomic<bool> daemon_away_ = false;
   std::atomic<bool> has_failed_call_ = false;
+  std::mutex news_mutex_;
+  std::condition_variable_any woken_;
+  bool has_news_ = true;
   std::mutex mutex_;
   bool fault_logged_ = false;
   std::uint64_t late_logged_ = 0;

@@ -6,21 +6,29 @@ pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 
 add_library(commd_daemon STATIC
   access.cc
+  allowance.cc
+  backend_choice.cc
+  calls.cc
   change.cc
   config.cc
+  config_check.cc
   config_table.cc
   connections.cc
   entry.cc
   executor.cc
   feed.cc
+  growth_log.cc
   host_runner.cc
   housekeeper.cc
   launch_choice.cc
+  leases.cc
   ledger.cc
   linger/lingering.cc
   linger/terms.cc
   listener.cc
+  log_sink.cc
   logging.cc
+  message_cap.cc
   metrics.cc
   multicast.cc
   negotiation.cc
@@ -29,6 +37,8 @@ add_library(commd_daemon STATIC
   records.cc
   registry.cc
   registry_change.cc
+  registry_config.cc
+  registry_gather.cc
   registry_join.cc
   registry_members.cc
   registry_recover.cc
@@ -64,7 +74,7 @@ endif()
 
 commd_batch(commd_daemon)
 
-add_executable(commd_main main.cc)
+add_executable(commd_main main.cc server.cc)
 set_target_properties(commd_main PROPERTIES OUTPUT_NAME commd)
 target_link_libraries(commd_main PRIVATE commd_daemon ${GRPC_REFLECTION} CLI11::CLI11)
 

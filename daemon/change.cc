@@ -41,6 +41,12 @@ void apply(const v1::ResizeBufferRequest& sizes, v1::BufferSpec& spec) {
   spec = std::move(asked);
 }
 
+void apply(const Change& change, v1::Record::State& state) {
+  if (change.kind == Change::kResize) apply(change.sizes, *state.mutable_spec());
+  if (change.kind == Change::kSuspend || change.kind == Change::kResume)
+    state.set_suspended(change.kind == Change::kSuspend);
+}
+
 /// Only those that will be members keep memory, and an incoming worker brings its own device.
 void plan_members(const Session& session, const Change& change, ChangePlan& plan) {
   v1::Record& record = plan.record;
@@ -71,6 +77,19 @@ void add_traffic(Objections& objections, Session& session, bool forced) {
   }
 }
 
+/// A worker that replaces a lost one may come before the loss is noticed, and so look like a rival.
+void add_rivals(Objections& objections, const Session& session) {
+  constexpr std::chrono::seconds kNoticeTime{1};
+  for (const Member* rival : session.rivals) {
+    if (!includes(session.attached(), rival->rank())) continue;
+    return objections.push_back(
+        {Clock::now() - rival->since < kNoticeTime ? Objection::kPassing : Objection::kLasting,
+         fmt::format("pid {} waits for rank {}, which has a worker, so the new workers may be "
+                     "another job's; give each job its own COMMD_JOB or buffer name",
+                     rival->join.pid(), number_of(rival->join))});
+  }
+}
+
 }  // namespace
 
 std::string Change::label() const {
@@ -93,6 +112,12 @@ std::string Change::label() const {
                      fmt::join(parts, ", "));
 }
 
+void keep_operators_state(const v1::Record& before, v1::Record& after) {
+  if (!before.persistent() || before.has_without_workers()) return;
+  *after.mutable_without_workers()->mutable_spec() = before.spec();
+  after.mutable_without_workers()->set_suspended(before.suspended());
+}
+
 ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t granularity) {
   ChangePlan plan{.record = entry.record};
   v1::BufferSpec& spec = *plan.record.mutable_spec();
@@ -108,15 +133,19 @@ ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t gr
       fail(kBad, "{} cannot be both added and removed", name_ranks(change.add & change.remove));
     if (!running && !entry.awaits_return()) fail(ErrorCode::kConflict, "no group is running on it");
   }
+  if (plan.record.has_without_workers() && !change.options.has_participant())
+    apply(change, *plan.record.mutable_without_workers());
   plan.needed = plan.record.SerializeAsString() != entry.record.SerializeAsString();
+  if (plan.needed && change.options.has_participant())
+    keep_operators_state(entry.record, plan.record);
   if (running) plan_members(*session, change, plan);
 
   v1::Layout current = entry.storage ? entry.storage->layout() : v1::Layout();
   if (change.kind == Change::kReset) {
     const RankSet absent = plan.record.absent_ranks();
     plan.needed = plan.drains =
-        running && (session->has_failed() || plan.incoming != 0 || !change.join_token.empty() ||
-                    absent != current.absent_ranks());
+        running && (session->has_failed() || change.is_joint_reset() || plan.incoming != 0 ||
+                    !change.join_token.empty() || absent != current.absent_ranks());
     current.clear_slot();  // A lost rank may still be writing to the old ones.
   }
   plan.layout = plan_layout(spec, plan.record.suspended(), granularity, current);
@@ -131,6 +160,14 @@ ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t gr
 
 Objections find_objections(const Entry& entry, const Change& change, const ChangePlan& plan) {
   Session& session = *entry.session;
+  const Shape now = shape_of(entry.record.spec());
+  const Shape next = shape_of(plan.record.spec());
+  if (!change.options.has_participant() &&
+      (now.dtype != next.dtype || now.num_experts != next.num_experts || now.top_k != next.top_k)) {
+    return {{Objection::kLasting,
+             "its workers compute with its dtype, experts and top_k, so only their own resize() "
+             "may change those"}};
+  }
   if (!session.is_running()) {
     const bool can_change = entry.record.persistent() && !session.has_started();
     return can_change ? Objections() : Objections{{Objection::kPassing, "its ranks are joining"}};
@@ -161,6 +198,7 @@ Objections find_objections(const Entry& entry, const Change& change, const Chang
                             "would pair with their next; have them change the members, or force it "
                             "while they are between steps"});
     }
+    if (plan.incoming != 0) add_rivals(objections, session);
     if ((session.attached() & staying) == 0)
       objections.push_back({Objection::kLasting, "none of its workers would stay"});
   } else {
@@ -170,6 +208,21 @@ Objections find_objections(const Entry& entry, const Change& change, const Chang
   if (plan.drains && !change.is_collective())
     add_traffic(objections, session, change.may_fail_traffic());
   return objections;
+}
+
+void require_addresses(const Session& session, const ChangePlan& plan) {
+  for (int rank = 0; rank < session.world_size(); ++rank) {
+    if (!includes(session.attached(), rank)) continue;
+    const Stakes& stakes = session.page().stakes[rank];
+    for (const auto& [room_bytes, bytes] :
+         {std::pair(load_shared(stakes.staging_room_bytes), size_bytes(plan.layout.staging())),
+          std::pair(load_shared(stakes.arena_room_bytes), size_bytes(plan.layout.arena()))}) {
+      if (room_bytes <= 0 || bytes <= room_bytes) continue;
+      fail(ErrorCode::kOutOfMemory,
+           "{} reserved addresses for {} when it joined, and {} is too much; join again",
+           session.name(only(rank)), human_bytes(room_bytes), human_bytes(bytes));
+    }
+  }
 }
 
 Objections find_stakes(const Entry& entry, const Change& change, const ChangePlan& plan) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,10 +19,16 @@ struct Change {
   /// For a reset that changes an elastic buffer's members.
   RankSet add = 0;
   RankSet remove = 0;
-  std::string join_token{};  ///< For a reset.
+  // For a reset.
+  std::string join_token{};
+  std::string group_token{};
 
   [[nodiscard]] bool is_collective() const {
     return options.has_participant() && !sizes.grow_only();
+  }
+  /// A worker's reset(). It meets the others even if the buffer is sound.
+  [[nodiscard]] bool is_joint_reset() const {
+    return kind == kReset && is_collective() && (add | remove) == 0;
   }
   /// For adding ranks, force only vouches that the workers are between steps.
   [[nodiscard]] bool may_fail_traffic() const { return options.force() && add == 0; }
@@ -40,6 +47,10 @@ struct Gathering {
   RankSet arrived = 0;
   RankSet newcomers = 0;  ///< That have been seen waiting.
   bool underway = false;
+  bool gave_way = false;  ///< It was a shrink, and has become each rank's growth.
+  Clock::time_point since = Clock::now();
+  /// Of the requests that are waiting in it.
+  std::set<std::pair<int, const Cancelled*>> requests{};
   std::optional<Outcome> outcome{};
   std::optional<Error> error{};
 };
@@ -53,6 +64,9 @@ struct ChangePlan {
   /// The ranks that get a new worker.
   RankSet incoming = 0;
 };
+
+/// For a change of the workers' own. A persistent buffer's next job must not inherit it.
+void keep_operators_state(const v1::Record& before, v1::Record& after);
 
 /// Throws kInvalidArgument if the resulting spec is not valid.
 ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t granularity);
@@ -71,6 +85,9 @@ using Objections = std::vector<Objection>;
 
 /// From what the daemon can see without disturbing the workers. Needs a session.
 Objections find_objections(const Entry& entry, const Change& change, const ChangePlan& plan);
+
+/// Throws kOutOfMemory if a region would outgrow the addresses that a worker has for it.
+void require_addresses(const Session& session, const ChangePlan& plan);
 
 /// Those about graphs and arena tensors, which are final once the workers hold their calls.
 Objections find_stakes(const Entry& entry, const Change& change, const ChangePlan& plan);

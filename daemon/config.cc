@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
+#include <fstream>
 #include <limits>
+#include <sstream>
 
 #include "daemon/config_table.h"
 #include "daemon/requests.h"
@@ -99,12 +101,8 @@ void read_buffer(Value table, Config& config) {
     set_shape(spec, shape);
     spread_over(spec, nodes);
     validate(buffer.request);
-    if (std::ranges::any_of(config.buffers, [&](const StartupBuffer& other) {
-          return Key::from(other.request.key()) == Key::from(key);
-        })) {
+    if (!config.buffers.emplace(Key::from(key), buffer).second)
       fail(kBad, "{} comes twice", Key::from(key).label());
-    }
-    config.buffers.push_back(buffer);
   };
   read_table(
       table, "buffer",
@@ -139,8 +137,18 @@ toml::table parse(const std::string& path) {
   if (!std::filesystem::is_regular_file(path, error) || access(path.c_str(), R_OK) != 0) {
     fail(kBad, "the config {} is not a file that this user can read", quote(path));
   }
+  constexpr std::int64_t kMaxBytes = kMiB;
+  if (std::filesystem::file_size(path, error) > kMaxBytes)
+    fail(kBad, "the config {} is over {}, which is the limit", quote(path), human_bytes(kMaxBytes));
+  std::ostringstream contents;
+  contents << std::ifstream(path).rdbuf();
+  const std::string text = contents.str();
+  // Each dot of a key is a level of the parser's recursion.
+  constexpr int kMaxDots = 8192;
+  if (std::ranges::count(text, '.') > kMaxDots)
+    fail(kBad, "the config {} has over {} dots, which is the limit", quote(path), kMaxDots);
   try {
-    return toml::parse_file(path);
+    return toml::parse(text, path);
   } catch (const toml::parse_error& problem) {
     fail(kBad, "{}:{}: {}; the file must be TOML in UTF-8", path,
          std::max<int>(static_cast<int>(problem.source().begin.line), 1),

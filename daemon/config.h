@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "commd/v1/buffer_service.pb.h"
+#include "daemon/requests.h"
 #include "proto/ipc/nccl.h"
 
 namespace commd::daemon {
@@ -54,7 +55,7 @@ struct Config {
   std::set<uid_t> admin_uids{0, geteuid()};
   Limits limits;
   std::map<uid_t, UserRule> users;
-  std::vector<StartupBuffer> buffers;
+  std::map<Key, StartupBuffer> buffers;
 };
 
 /// Throws kInvalidArgument, naming the file, the line and the key.

@@ -46,10 +46,10 @@ std::string ConfigValue::text() const {
 }
 
 std::string ConfigValue::one_of(std::initializer_list<std::string_view> choices) const {
-  if (std::ranges::count(choices, text()) == 0) {
+  if (std::ranges::count(choices, lower_case(text())) == 0) {
     refuse(fmt::format("one of {}", fmt::join(choices, ", ")));
   }
-  return text();
+  return lower_case(text());
 }
 
 bool ConfigValue::flag() const {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "commd/v1/record.pb.h"
+#include "daemon/allowance.h"
 #include "daemon/served_buffer.h"
 #include "daemon/session.h"
 
@@ -19,6 +20,7 @@ struct Entry {
   /// Null until all ranks have joined, unless it is persistent; and if allocating it failed.
   std::shared_ptr<Storage> storage{};
   Ledger::Charge charge{};
+  Allowance::Hold descriptors{};
   std::shared_ptr<Session> session{};
   /// Under daemon launch, while operations can run.
   std::shared_ptr<ServedBuffer> served{};
@@ -27,6 +29,8 @@ struct Entry {
 
   /// A change is waiting for workers.
   bool changing = false;
+  /// Workers' requests and masks that wait for it to end. No slow newcomer may hold those up.
+  int urgent_requests = 0;
   bool removed = false;
   /// With no session: when to stop waiting for workers that were lost, or that an earlier daemon
   /// had.
@@ -39,6 +43,7 @@ struct Entry {
     span.reset();
   }
   [[nodiscard]] bool awaits_return() const { return !session && record.group_id() != 0; }
+  [[nodiscard]] bool is_in_use() const { return session || awaits_return(); }
   [[nodiscard]] bool has_group() const { return session && session->has_started(); }
   [[nodiscard]] v1::Buffer describe() const;
   /// Needs has_group(). Empty if multicast is in use, or was not asked for.

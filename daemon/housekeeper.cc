@@ -12,11 +12,12 @@
 
 namespace commd::daemon {
 
-UniqueFd catch_stop_signals() {
+UniqueFd catch_signals() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGTERM);
   sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGHUP);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   UniqueFd caught(signalfd(-1, &signals, SFD_CLOEXEC));
   if (!caught) fail_errno("watch for signals");
@@ -24,12 +25,16 @@ UniqueFd catch_stop_signals() {
 }
 
 Housekeeper::Housekeeper(Registry& registry, const UniqueFd& signals,
-                         std::chrono::milliseconds drain, std::function<void()> on_stopping)
-    : registry_(registry), signals_(signals), drain_(drain), stop_(eventfd(0, EFD_CLOEXEC)) {
+                         std::chrono::milliseconds drain, Duties duties)
+    : registry_(registry),
+      signals_(signals),
+      drain_(drain),
+      duties_(std::move(duties)),
+      stop_(eventfd(0, EFD_CLOEXEC)) {
   if (!stop_) fail_errno("create an eventfd");
-  thread_ = std::jthread([this, on_stopping = std::move(on_stopping)](const std::stop_token& stop) {
+  thread_ = std::jthread([this](const std::stop_token& stop) {
     const int signal = tick_until([&] { return stop.stop_requested(); });
-    on_stopping();
+    duties_.on_stopping();
     if (signal == SIGTERM) drain_workers(stop);
     eventfd_write(stop_.get(), 1);
   });
@@ -40,9 +45,15 @@ int Housekeeper::tick_until(const std::function<bool()>& done) {
   while (!done()) {
     pollfd watched{signals_.get(), POLLIN, 0};
     signalfd_siginfo signal{};
-    if (poll(&watched, 1, kIntervalMs) > 0 && read(signals_.get(), &signal, sizeof signal) > 0)
+    if (poll(&watched, 1, kIntervalMs) > 0 && read(signals_.get(), &signal, sizeof signal) > 0 &&
+        signal.ssi_signo != SIGHUP)
       return static_cast<int>(signal.ssi_signo);
     try {
+      if (signal.ssi_signo == SIGHUP) duties_.on_hang_up();
+      if (Clock::now() >= next_second_) {
+        next_second_ = Clock::now() + std::chrono::seconds(1);
+        duties_.every_second();
+      }
       registry_.tick();
     } catch (const std::exception& error) {
       // Cleaning up could wait on the broken context for ever. Workers take this as they take a

@@ -25,9 +25,14 @@ std::vector<int> without_gaps(std::span<const int> devices) {
 }  // namespace
 
 Ledger::Ledger(const Platform& platform, const Config& config)
-    : platform_(platform), config_(config), uses_(platform.devices().size()) {
-  if (!config.limits.bytes_per_device) return;
-  for (v1::DeviceUse& use : uses_) use.set_limit_bytes(*config.limits.bytes_per_device);
+    : platform_(platform), config_(config), uses_(platform.devices().size()) {}
+
+std::vector<v1::DeviceUse> Ledger::uses() const {
+  std::vector<v1::DeviceUse> uses = uses_;
+  if (const auto limit = config_.limits.bytes_per_device) {
+    for (v1::DeviceUse& use : uses) use.set_limit_bytes(*limit);
+  }
+  return uses;
 }
 
 void Ledger::require_room(uid_t uid, std::span<const int> of_ranks, std::int64_t rank_bytes) const {
@@ -42,6 +47,15 @@ void Ledger::require_room(uid_t uid, std::span<const int> of_ranks, std::int64_t
   require_within(own ? own : config_.limits.bytes_per_uid,
                  used == user_bytes_.end() ? 0 : used->second, rank_bytes * std::ssize(devices),
                  fmt::format("uid {}", uid), own ? "user.max_bytes" : "limits.bytes_per_uid");
+  const std::int64_t wanted = rank_bytes * std::ssize(devices);
+  const std::int64_t promised = uses_.front().used_bytes();
+  if (const auto room = platform_.promisable_bytes(promised + wanted);
+      wanted > 0 && room && wanted > *room - promised) {
+    fail(ErrorCode::kOutOfMemory,
+         "no room for {} more: the host has {} available, of which buffers were promised {}; free "
+         "one, or lower max_tokens or arena_bytes",
+         human_bytes(wanted), human_bytes(*room), human_bytes(promised));
+  }
 }
 
 std::optional<std::int64_t> Ledger::own_limit(uid_t uid) const {

@@ -34,7 +34,7 @@ class Ledger {
   Charge charge(uid_t uid, std::span<const int> devices, std::int64_t rank_bytes,
                 bool pinned = false);
 
-  [[nodiscard]] const std::vector<v1::DeviceUse>& uses() const { return uses_; }
+  [[nodiscard]] std::vector<v1::DeviceUse> uses() const;
   /// Of those who have any memory.
   [[nodiscard]] std::vector<UserUse> user_uses() const;
 

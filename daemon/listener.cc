@@ -51,7 +51,8 @@ UniqueFd take_lock(const std::string& path) {
 }
 
 /// With the lock held, a socket at the path is a dead daemon's. Anything else is somebody's file.
-UniqueFd replace_socket(const std::string& path, int type, const Config& config) {
+UniqueFd replace_socket(const std::string& path, int type, mode_t mode,
+                        std::optional<gid_t> group) {
   struct stat info{};
   if (lstat(path.c_str(), &info) == 0) {
     if (!S_ISSOCK(info.st_mode))
@@ -60,12 +61,18 @@ UniqueFd replace_socket(const std::string& path, int type, const Config& config)
   }
   UniqueFd socket = bind_to(path, type);
   // Nobody can connect before it listens.
-  if (config.socket_group && lchown(path.c_str(), -1, *config.socket_group) != 0) {
-    fail_errno(fmt::format("give the socket to group {}", *config.socket_group));
+  if (group && lchown(path.c_str(), -1, *group) != 0) {
+    fail_errno(fmt::format("give the socket to group {}", *group));
   }
-  if (chmod(path.c_str(), config.socket_mode) != 0) fail_errno("set the socket's mode");
+  if (chmod(path.c_str(), mode) != 0) fail_errno("set the socket's mode");
   if (listen(socket.get(), SOMAXCONN) != 0) fail_errno("listen on the socket");
   return socket;
+}
+
+/// 0 if there is no such file.
+ino_t inode_at(const std::string& path) {
+  struct stat info{};
+  return lstat(path.c_str(), &info) == 0 ? info.st_ino : 0;
 }
 
 UniqueFd accept_from(const UniqueFd& socket) {
@@ -105,25 +112,73 @@ void receive(std::list<Visitor>& visitors, UniqueFd connection) {
 }  // namespace
 
 Listener::Listener(const Config& config)
-    : path_(config.socket),
-      lock_(take_lock(path_)),
-      fd_socket_(replace_socket(fd_socket_path(path_), SOCK_SEQPACKET, config)),
-      grpc_socket_(replace_socket(path_, SOCK_STREAM, config)) {}
+    : path_(config.socket), mode_(config.socket_mode), group_(config.socket_group) {
+  claim_path();
+}
 
 Listener::~Listener() {
+  if (!holds_lock()) return;
   unlink(path_.c_str());
   unlink(fd_socket_path(path_).c_str());
 }
 
+bool Listener::holds_lock() const {
+  return lock_inode_ != 0 && inode_at(path_ + ".lock") == lock_inode_;
+}
+
+bool Listener::may_have_orphans() const { return lseek(lock_.get(), 0, SEEK_END) > 0; }
+
+void Listener::note_workers(bool may_have_any) const {
+  std::ignore = ftruncate(lock_.get(), may_have_any ? 1 : 0);
+}
+
+void Listener::claim_path() {
+  const bool is_new = !holds_lock();
+  if (is_new) {
+    lock_ = take_lock(path_);
+    lock_inode_ = inode_at(path_ + ".lock");
+  }
+  // First, so that it is there for whoever finds the other.
+  if (is_new || inode_at(fd_socket_path(path_)) == 0)
+    fd_socket_ = replace_socket(fd_socket_path(path_), SOCK_SEQPACKET, mode_, group_);
+  if (is_new || inode_at(path_) == 0)
+    grpc_socket_ = replace_socket(path_, SOCK_STREAM, mode_, group_);
+}
+
+bool Listener::mend() {
+  if (holds_lock() && inode_at(path_) != 0 && inode_at(fd_socket_path(path_)) != 0) return true;
+  try {
+    claim_path();
+    note_workers(true);
+    spdlog::warn("files of {} were deleted, and have been made again", quote(path_));
+    problem_.clear();
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::kConflict && !holds_lock()) {
+      spdlog::error(
+          "{} was deleted, and another commd has taken it; leaving the workers to that one",
+          quote(path_));
+      return false;
+    }
+    if (std::exchange(problem_, error.what()) != error.what())
+      spdlog::error("{} was deleted, so no client can connect: {}", quote(path_), problem_);
+  }
+  return true;
+}
+
 void Listener::serve(const std::function<void(UniqueFd)>& on_connection, Tokens& tokens,
                      const UniqueFd& stop) {
+  constexpr std::chrono::milliseconds kLookInterval{500};
   std::list<Visitor> visitors;
-  while (true) {
+  for (Clock::time_point next_look;;) {
     std::vector<pollfd> watched{
         {stop.get(), POLLIN, 0}, {grpc_socket_.get(), POLLIN, 0}, {fd_socket_.get(), POLLIN, 0}};
     for (const Visitor& visitor : visitors) watched.push_back({visitor.socket.get(), POLLIN, 0});
-    poll(watched.data(), watched.size(), visitors.empty() ? -1 : 1000);
+    poll(watched.data(), watched.size(), static_cast<int>(kLookInterval.count()));
     if (watched.front().revents != 0) break;
+    if (Clock::now() >= next_look) {
+      next_look = Clock::now() + kLookInterval;
+      if (!mend()) break;
+    }
 
     if (UniqueFd connection = accept_from(grpc_socket_)) on_connection(std::move(connection));
     if (UniqueFd connection = accept_from(fd_socket_)) receive(visitors, std::move(connection));

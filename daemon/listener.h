@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <string>
 
@@ -19,15 +20,31 @@ class Listener {
   Listener& operator=(const Listener&) = delete;
 
   /// Hands each gRPC connection to `on_connection`, and redeems tokens, until `stop` is readable.
-  /// Then it refuses new connections, but keeps the lock.
+  /// Then it refuses new connections, but keeps the lock. If its files are deleted it makes them
+  /// again, or returns if another daemon was quicker.
   void serve(const std::function<void(UniqueFd)>& on_connection, Tokens& tokens,
              const UniqueFd& stop);
+  /// Whether the path is still this daemon's. Any thread may ask.
+  [[nodiscard]] bool holds_lock() const;
+  /// Whether an earlier daemon may have left workers, whatever became of its records.
+  [[nodiscard]] bool may_have_orphans() const;
+  /// Tells the next daemon. The mark is the lock file's size, which a full disk can change too.
+  void note_workers(bool may_have_any) const;
 
  private:
-  std::string path_;
+  /// Makes whichever of the files are not there.
+  void claim_path();
+  /// False if another daemon has the path.
+  bool mend();
+
+  const std::string path_;
+  const mode_t mode_;
+  const std::optional<gid_t> group_;
   UniqueFd lock_;
-  UniqueFd fd_socket_;  // First, so that it is there for whoever finds the other.
+  std::atomic<ino_t> lock_inode_ = 0;
+  UniqueFd fd_socket_;
   UniqueFd grpc_socket_;
+  std::string problem_;
 };
 
 }  // namespace commd::daemon

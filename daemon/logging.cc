@@ -1,9 +1,9 @@
 #include "daemon/logging.h"
 
 #include <spdlog/pattern_formatter.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 
+#include "daemon/log_sink.h"
 #include "kernels/core/text.h"
 
 namespace commd::daemon {
@@ -37,9 +37,8 @@ void set_up_logging(const std::string& format, const std::string& level) {
   auto formatter = std::make_unique<spdlog::pattern_formatter>(spdlog::pattern_time_type::utc);
   formatter->add_flag<PlainMessage>('*', json).set_pattern(
       json ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l","message":"%*"})"
-           : "%Y-%m-%dT%H:%M:%S.%eZ %^%l%$: %*");
-  auto logger = std::make_shared<spdlog::logger>(
-      "commd", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+           : "%Y-%m-%dT%H:%M:%S.%eZ %l: %*");
+  auto logger = std::make_shared<spdlog::logger>("commd", LogSink::get());
   logger->set_formatter(std::move(formatter));
   logger->set_level(spdlog::level::from_str(level));
   spdlog::set_default_logger(std::move(logger));

@@ -19,15 +19,19 @@ namespace commd::daemon {
 /// gRPC does not signal a cancelled call, so waits look for it this often.
 inline constexpr std::chrono::milliseconds kCancelCheck{20};
 
+/// Whether the caller has given up on its request.
+using Cancelled = std::function<bool()>;
+
 class Session;
 
 /// One worker's lease. The registry's mutex guards what is not constant, but for the outbox.
 struct Member {
-  Member(Caller caller, Join join, std::function<bool()> cancelled)
+  Member(Caller caller, Join join, Cancelled cancelled, std::function<void()> on_step = {})
       : caller(caller),
         join(std::move(join)),
         key(Key::from(this->join.key())),
-        cancelled(std::move(cancelled)) {}
+        cancelled(std::move(cancelled)),
+        outbox(std::move(on_step)) {}
 
   [[nodiscard]] int rank() const { return join.rank(); }
   [[nodiscard]] Clock::time_point deadline() const {
@@ -47,7 +51,7 @@ struct Member {
   const Caller caller;
   const Join join;
   const Key key;
-  const std::function<bool()> cancelled;
+  const Cancelled cancelled;
   const Clock::time_point since = Clock::now();
 
   // Attaching: an offer is made, the worker answers it, and then it is ready or refused.
@@ -57,6 +61,7 @@ struct Member {
   std::optional<v1::AttachRequest::Mapped> mapped;
   bool ready = false;
   std::optional<Error> refusal;
+  bool may_try_again = false;  ///< The refusal was no fault of the worker's.
   /// Once ready, and not changed afterwards, so the lease's thread may read it with no lock.
   std::weak_ptr<const Page> page;
 

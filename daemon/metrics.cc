@@ -154,7 +154,10 @@ struct Server {
   prometheus::Exposer exposer;
 
   Server(const std::string& address, std::shared_ptr<Collector> source)
-      : collector(std::move(source)), exposer(address) {
+      : collector(std::move(source)),
+        exposer(std::vector<std::string>{
+            // A connection that says nothing keeps a thread until its time is up.
+            "listening_ports", address, "num_threads", "32", "request_timeout_ms", "1000"}) {
     exposer.RegisterCollectable(collector);
   }
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "daemon/growth_log.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 #include "proto/convert.h"
@@ -14,6 +15,8 @@ using namespace std::chrono_literals;
 constexpr std::chrono::milliseconds kAnswerPatience = 5s;
 // A new worker may have to open a CUDA context and load its kernels.
 constexpr std::chrono::milliseconds kNewcomerPatience = 60s;
+// It fetches its descriptors before that.
+constexpr std::chrono::milliseconds kFetchPatience = 3s;
 
 /// When one rank grows the buffer, its peers may be waiting for its next operation, in a way that
 /// keeps them from starting any GPU work. So it does theirs.
@@ -31,8 +34,9 @@ RankSet slots_to_ready(const Session& session, const Change& change, bool drains
 void offer_grant(Member& member, Tokens& tokens, const v1::Membership& membership,
                  const std::shared_ptr<const Storage>& storage, const std::string& warning) {
   const ChunkOwners owners = ChunkOwners::mapped_by(member.rank(), membership);
-  member.token =
-      tokens.issue({member.caller.uid, storage->granted_fds(member.rank(), owners), storage});
+  Claim claim{member.caller.uid, storage->granted_fds(member.rank(), owners), storage};
+  member.handed_back = claim.handed_back.get_future();
+  member.token = tokens.issue(std::move(claim));
   v1::AttachResponse::Grant& grant = *member.offer.emplace().mutable_grant();
   *grant.mutable_membership() = membership;
   *grant.mutable_membership()->mutable_layout() = storage->layout();
@@ -44,6 +48,18 @@ void throw_any_problem(const Member& member, const v1::Problem& problem, std::st
   if (problem.message().empty()) return;
   fail(error_code(problem.code()), "rank {} could not {}: {}", number_of(member.join), step,
        quote(problem.message()));
+}
+
+Negotiation::Negotiation(std::shared_ptr<Session> session, v1::Membership next, RankSet incoming,
+                         Tokens& tokens, std::unique_lock<std::mutex>& lock,
+                         std::condition_variable& changed)
+    : session_(std::move(session)),
+      tokens_(tokens),
+      lock_(lock),
+      changed_(changed),
+      next_(std::move(next)),
+      incoming_(incoming) {
+  next_.set_revision(session_->page().change.open());
 }
 
 Negotiation::~Negotiation() {
@@ -85,15 +101,12 @@ Objections Negotiation::collect(std::optional<Answer> Member::* answer) {
   return {};
 }
 
-Objections Negotiation::prepare(v1::Membership next, const std::shared_ptr<const Storage>& storage,
+Objections Negotiation::prepare(const std::shared_ptr<const Storage>& storage,
                                 const ChangePlan& plan, const Change& change) {
   const bool drains = plan.drains;
   const RankSet absent = plan.layout.absent_ranks();
   const RankSet renewed = change.kind == Change::kReset ? plan.incoming | absent : 0;
-  incoming_ = plan.incoming;
-  next_ = std::move(next);
-  next_.set_revision(session_->page().change.open());
-  const auto patience = 3 * kAnswerPatience + (incoming_ == 0 ? 0s : kNewcomerPatience);
+  const auto patience = 3 * kAnswerPatience;
   for (const auto& member : session_->members()) {
     if (!member || includes(absent, member->rank())) continue;
     v1::AttachResponse step;
@@ -147,7 +160,9 @@ Objections Negotiation::compare_operations() const {
   return {};
 }
 
-void Negotiation::bring_in_replacements(const std::shared_ptr<const Storage>& storage) {
+Objections Negotiation::bring_in_newcomers(const std::shared_ptr<const Storage>& storage,
+                                           Clock::time_point deadline,
+                                           const std::function<bool()>& must_yield) {
   for (int rank = 0; rank < session_->world_size(); ++rank) {
     const auto& member = session_->replacements.at(rank);
     if (includes(incoming_, rank) &&
@@ -162,17 +177,31 @@ void Negotiation::bring_in_replacements(const std::shared_ptr<const Storage>& st
     offer_grant(*member, tokens_, next_, storage, "");
   }
   changed_.notify_all();
-  const RankSet silent = await(newcomers_, kNewcomerPatience,
-                               [](const Member& member) { return member.mapped.has_value(); });
-  if (silent != 0) {
-    fail(ErrorCode::kTimeout, "{} did not map the memory in {} s",
-         name_ranks(silent, session_->first_rank()), kNewcomerPatience / 1s);
+  const Clock::time_point start = Clock::now();
+  const auto members = [&] {
+    return std::pair(session_->attached(), session_->page().status.roster().bits);
+  };
+  const auto planned_for = members();
+  while (const RankSet slow = await(newcomers_, kCancelCheck, [](const Member& member) {
+           return member.mapped.has_value();
+         })) {
+    const std::string names = name_ranks(slow, session_->first_rank());
+    if (must_yield()) return {{Objection::kPassing, names + " has yet to map the memory"}};
+    const bool is_silent = std::ranges::any_of(newcomers_, [](const auto& member) {
+      return member->handed_back.wait_for(0s) != std::future_status::ready;
+    });
+    const std::chrono::duration<double> waited = Clock::now() - start;
+    if (waited >= (is_silent ? kFetchPatience : kNewcomerPatience) || Clock::now() >= deadline) {
+      fail(ErrorCode::kTimeout, "{} did not map the memory in {:.1f} s, and may be stopped", names,
+           waited.count());
+    }
   }
   for (const auto& member : newcomers_) {
     throw_any_problem(*member, member->mapped.value_or(v1::AttachRequest::Mapped()).problem(),
                       "map it");
   }
-  await(asked_, 0s, [](const Member&) { return true; });
+  if (members() != planned_for) return {{Objection::kPassing, "it lost a member meanwhile"}};
+  return {};
 }
 
 bool Negotiation::take() {
@@ -187,6 +216,8 @@ bool Negotiation::take() {
   if (!taken_) return false;
 
   const bool resets = next_.generation() != session_->membership.generation();
+  if (resets || next_.joint_changes() != session_->membership.joint_changes())
+    forget_growths(*session_);
   session_->membership = next_;
   for (const auto& member : newcomers_) session_->seat(member);
   if (resets) session_->clear_page(incoming_);
@@ -208,6 +239,7 @@ void Negotiation::announce() {
     member->token.reset();
     member->ready = taken_;
     if (taken_) continue;
+    member->may_try_again = !member->mapped || member->mapped->problem().message().empty();
     member->refusal =
         member->key.blame({ErrorCode::kAborted, "the reset that was to let it in failed"});
   }

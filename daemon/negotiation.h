@@ -11,21 +11,24 @@ namespace commd::daemon {
 /// the registry's lock.
 class Negotiation {
  public:
-  Negotiation(std::shared_ptr<Session> session, Tokens& tokens, std::unique_lock<std::mutex>& lock,
-              std::condition_variable& changed)
-      : session_(std::move(session)), tokens_(tokens), lock_(lock), changed_(changed) {}
+  /// The change is to `next`, in which the `incoming` ranks have new workers.
+  Negotiation(std::shared_ptr<Session> session, v1::Membership next, RankSet incoming,
+              Tokens& tokens, std::unique_lock<std::mutex>& lock, std::condition_variable& changed);
   /// Calls the change off unless it was taken, and tells the workers either way.
   ~Negotiation();
   Negotiation(const Negotiation&) = delete;
   Negotiation& operator=(const Negotiation&) = delete;
 
-  /// Asks the ranks that stay to get ready for `next`. Throws if one cannot.
-  Objections prepare(v1::Membership next, const std::shared_ptr<const Storage>& storage,
-                     const ChangePlan& plan, const Change& change);
+  /// Has the new workers map the buffer, while the members still run. Throws if one cannot, or not
+  /// by `deadline`. It objects to any that is not done when it `must_yield`.
+  Objections bring_in_newcomers(const std::shared_ptr<const Storage>& storage,
+                                Clock::time_point deadline,
+                                const std::function<bool()>& must_yield);
+  /// Asks the ranks that stay to get ready. Throws if one cannot.
+  Objections prepare(const std::shared_ptr<const Storage>& storage, const ChangePlan& plan,
+                     const Change& change);
   /// Once all are prepared, has them hold whatever the change would affect.
   Objections hold();
-  /// Has the workers of the incoming ranks map the buffer. Throws if one cannot.
-  void bring_in_replacements(const std::shared_ptr<const Storage>& storage);
   /// Gives the verdict, seats the replacements and tells the workers. False if a worker has called
   /// the change off.
   bool take();
@@ -46,7 +49,7 @@ class Negotiation {
   std::unique_lock<std::mutex>& lock_;
   std::condition_variable& changed_;
   v1::Membership next_;
-  RankSet incoming_ = 0;
+  RankSet incoming_;
   std::vector<std::shared_ptr<Member>> asked_;
   std::vector<std::shared_ptr<Member>> newcomers_;
   bool taken_ = false;

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <optional>
 
@@ -12,12 +13,16 @@ namespace commd::daemon {
 template <class Message>
 class Outbox {
  public:
-  /// Returns how many are waiting.
-  std::size_t push(Message message) {
-    const std::lock_guard lock(mutex_);
-    if (!closed_) messages_.push_back(std::move(message));
-    changed_.notify_all();
-    return messages_.size();
+  /// `on_push` is for a reader that does not wait in pop().
+  explicit Outbox(std::function<void()> on_push = {}) : on_push_(std::move(on_push)) {}
+
+  void push(Message message) {
+    {
+      const std::lock_guard lock(mutex_);
+      if (!closed_) messages_.push_back(std::move(message));
+      changed_.notify_all();
+    }
+    if (on_push_) on_push_();
   }
 
   /// Drops what is waiting, and all that comes later.
@@ -36,7 +41,8 @@ class Outbox {
   /// Empty if it is closed, or if nothing comes in time.
   std::optional<Message> pop(std::chrono::milliseconds patience) {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, patience, [&] { return closed_ || !messages_.empty(); });
+    if (patience.count() > 0)
+      changed_.wait_for(lock, patience, [&] { return closed_ || !messages_.empty(); });
     if (messages_.empty()) return std::nullopt;
     Message message = std::move(messages_.front());
     messages_.pop_front();
@@ -44,6 +50,7 @@ class Outbox {
   }
 
  private:
+  const std::function<void()> on_push_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Message> messages_;

@@ -10,23 +10,27 @@
 
 namespace commd::daemon {
 
-Registry::Registry(Platform& platform, const Config& config, Tokens& tokens, Records records)
+Registry::Registry(Platform& platform, Config config, Tokens& tokens, Records records,
+                   bool may_have_orphans)
     : platform_(platform),
-      config_(config),
+      config_(std::move(config)),
       tokens_(tokens),
       records_(std::move(records)),
-      executor_(platform, config.linger),
-      fabric_(platform, config, executor_),
-      ledger_(platform, config),
-      feed_(config) {
+      executor_(platform, config_.linger),
+      fabric_(platform, config_, executor_),
+      ledger_(platform, config_),
+      feed_(config_),
+      has_inherited_(may_have_orphans) {
   restore();
 }
 
-v1::Buffer Registry::create(Caller caller, const v1::CreateBufferRequest& request) {
+v1::Buffer Registry::create(Caller caller, const v1::CreateBufferRequest& request,
+                            const Cancelled& cancelled) {
   const Key key = Key::from(request.key());
   const Lock lock(mutex_);
   try {
     require_serving();
+    require_wanted(cancelled);
     validate(request);
     if (const EntryPtr entry = find(key)) {
       require_use(config_, caller, entry->record);
@@ -40,35 +44,47 @@ v1::Buffer Registry::create(Caller caller, const v1::CreateBufferRequest& reques
       }
       return entry->describe();
     }
-    const EntryPtr entry = draft(key, caller.uid, request.spec());
-    entry->record.set_persistent(true);
-    place_ranks(*entry, request);
-    static_cast<void>(choose_path(entry->record));
-    allocate(*entry);
-    records_.save(entry->record);
-    entries_.emplace(key, entry);
-    spdlog::info("{}: {} created it for {}", key.label(), caller.label(),
-                 summarise(request.spec()));
-    publish(*entry);
-    return entry->describe();
+    return create_entry(caller, request, false)->describe();
   } catch (const Error& error) {
     throw key.blame(error);
   }
 }
 
-bool Registry::destroy(Caller caller, const Key& key, bool force) {
+Registry::EntryPtr Registry::create_entry(Caller caller, const v1::CreateBufferRequest& request,
+                                          bool from_config) {
+  const Key key = Key::from(request.key());
+  EntryPtr entry = draft(key, caller.uid, request.spec());
+  entry->record.set_persistent(true);
+  entry->record.set_from_config(from_config);
+  place_ranks(*entry, request);
+  static_cast<void>(choose_path(entry->record));
+  allocate(*entry);
+  // The file would make its own again.
+  from_config ? try_save(*entry) : records_.save(entry->record);
+  entries_.emplace(key, entry);
+  spdlog::info("{}: {} created it for {}", key.label(), caller.label(), summarise(request.spec()));
+  publish(*entry);
+  return entry;
+}
+
+bool Registry::destroy(Caller caller, const Key& key, bool force, const Cancelled& cancelled) {
   const Lock lock(mutex_);
   require_serving();
-  refusals_.erase({caller.uid, key});
+  require_wanted(cancelled);
+  std::erase_if(refusals_, [&](const auto& item) {
+    return std::get<uid_t>(item.first) == caller.uid && std::get<Key>(item.first) == key;
+  });
   const EntryPtr entry = find(key);
   if (!entry || !may_use(config_, caller, entry->record)) return false;
   const std::shared_ptr<Session> session = entry->session;
-  if (!force && (session || entry->awaits_return())) {
+  if (!force && entry->is_in_use()) {
     fail(ErrorCode::kConflict, "{} is in use by {}; stop them, or force it to fail them",
          key.label(),
          session ? name_ranks(session->attached() | session->absent(), session->first_rank())
                  : "workers of the last daemon");
   }
+  // Or the next daemon would bring it back.
+  if (entry->record.persistent()) records_.remove(key);
   const std::string ending = "destroyed by " + caller.label();
   if (entry->has_group()) {
     session->abort(FaultKind::kDestroyed);
@@ -99,7 +115,8 @@ void Registry::shut_down() {
     entry->stop_serving();
     if (!entry->session) continue;
     // A group that is still forming will not come back.
-    if (!entry->session->is_running() && !entry->record.persistent()) records_.remove(key);
+    if (!entry->session->is_running() && !entry->record.persistent())
+      records_.remove_when_possible(key);
     entry->session->end(key.blame({ErrorCode::kUnavailable, "the daemon is stopping"}));
   }
   changed_.notify_all();
@@ -107,6 +124,10 @@ void Registry::shut_down() {
 
 void Registry::require_serving() const {
   if (stopping_) fail(ErrorCode::kUnavailable, "the daemon is stopping");
+}
+
+void Registry::require_wanted(const Cancelled& cancelled) {
+  if (cancelled && cancelled()) fail(ErrorCode::kAborted, "its caller has given up");
 }
 
 Registry::EntryPtr Registry::find(const Key& key) const {
@@ -128,6 +149,14 @@ Registry::EntryPtr Registry::draft(const Key& key, uid_t owner, const v1::Buffer
     fail(ErrorCode::kOutOfMemory,
          "the daemon has {} buffers, and its limit is {}; destroy one, or raise limits.buffers",
          entries_.size(), config_.limits.buffers);
+  }
+  const auto is_owners = [&](const auto& item) { return item.second->record.owner_uid() == owner; };
+  const std::int64_t share = share_of(config_.limits.buffers);
+  if (std::ssize(entries_) >= share && !config_.admin_uids.contains(owner) &&
+      std::ranges::count_if(entries_, is_owners) >= share) {
+    fail(ErrorCode::kOutOfMemory,
+         "uid {} has {} buffers, which is one user's share; destroy one, or raise limits.buffers",
+         owner, share);
   }
   v1::Record record;
   *record.mutable_key() = key.to_proto();
@@ -174,6 +203,7 @@ void Registry::allocate(Entry& entry) {
   layout.set_absent_ranks(record.absent_ranks());
   std::vector<int> devices = devices_of(record);
   ledger_.require_room(record.owner_uid(), devices, total_bytes(memory_use(layout)));
+  descriptors_.require(record.owner_uid(), count_descriptors(layout, record.spec().world_size()));
   set_storage(entry, Storage::create(platform_, std::move(devices), layout));
 }
 
@@ -181,6 +211,9 @@ void Registry::set_storage(Entry& entry, std::shared_ptr<Storage> storage) {
   entry.charge =
       storage ? ledger_.charge(entry.record.owner_uid(), storage->devices(), storage->rank_bytes())
               : nullptr;
+  entry.descriptors = descriptors_.hold(
+      entry.record.owner_uid(),
+      storage ? count_descriptors(storage->layout(), entry.record.spec().world_size()) : 0);
   entry.storage = std::move(storage);
   pin_masked(entry, entry.record.absent_ranks());
 }
@@ -196,12 +229,9 @@ std::int64_t Registry::lasting_bytes(const v1::Layout& layout) {
 }
 
 /// For a buffer with workers, who can tell the next daemon all but who owns it and for how long.
-void Registry::try_save(const Entry& entry) const {
-  try {
-    records_.save(entry.record);
-  } catch (const Error& error) {
-    spdlog::error("{}: {}", entry.key.label(), error.what());
-  }
+void Registry::try_save(const Entry& entry) {
+  records_.save_when_possible(entry.record);
+  note_problem("records", records_.problem());
 }
 
 void Registry::remove(Entry& entry) {
@@ -211,7 +241,7 @@ void Registry::remove(Entry& entry) {
   entry.stop_serving();
   entry.session.reset();
   set_storage(entry, nullptr);
-  records_.remove(entry.key);
+  records_.remove_when_possible(entry.key);
   entries_.erase(entry.key);
   changed_.notify_all();
 }

@@ -33,17 +33,19 @@ struct Census {
 /// Every buffer of the daemon. Thread-safe. A caller finds only the buffers that it may use.
 class Registry {
  public:
-  /// Takes over the buffers in the records, then creates those in the config.
-  Registry(Platform& platform, const Config& config, Tokens& tokens, Records records);
+  /// Takes over the buffers in the records, then makes those of the config. If one of those cannot
+  /// be made, it throws, unless it has_inherited().
+  Registry(Platform& platform, Config config, Tokens& tokens, Records records,
+           bool may_have_orphans = false);
 
-  v1::Buffer create(Caller caller, const v1::CreateBufferRequest& request);
+  v1::Buffer create(Caller caller, const v1::CreateBufferRequest& request,
+                    const Cancelled& cancelled = {});
   v1::Buffer get(Caller caller, const Key& key);
   std::vector<v1::Buffer> list(Caller caller, const std::string& name_space);
   /// True if it existed.
-  bool destroy(Caller caller, const Key& key, bool force);
-  Outcome change(Caller caller, const Key& key, const Change& change,
-                 const std::function<bool()>& cancelled);
-  v1::Buffer mask(Caller caller, const Key& key, RankSet ranks);
+  bool destroy(Caller caller, const Key& key, bool force, const Cancelled& cancelled = {});
+  Outcome change(Caller caller, const Key& key, const Change& change, const Cancelled& cancelled);
+  v1::Buffer mask(Caller caller, const Key& key, RankSet ranks, const Cancelled& cancelled);
   std::string make_join_token(Caller caller, int nodes);
   [[nodiscard]] std::uint64_t daemon_id() const { return fabric_.daemon_id(); }
   std::shared_ptr<Watcher> watch(Caller caller, const v1::WatchBuffersRequest& filter);
@@ -63,6 +65,18 @@ class Registry {
   void receive(Member& member, const v1::AttachRequest& answer);
   void depart(Member& member, bool cleanly);
 
+  /// Whether it began with workers or buffers that need it to serve, whatever else is wrong.
+  [[nodiscard]] bool has_inherited() const { return has_inherited_; }
+  /// Takes the config's buffers, limits, users and grace time.
+  void reconfigure(const Config& config);
+  /// Tries again what it serves without: its records and the config's buffers.
+  void mend();
+  /// Logs `text`, and shows it until the topic's next. An empty one says that all is well.
+  void report_problem(const std::string& topic, const std::string& text);
+  std::vector<std::string> problems();
+  Allowance& descriptors() { return descriptors_; }
+  [[nodiscard]] bool is_stopping() const { return stopping_; }
+
   /// Notices faults and progress, and ends grace times. Throws if the daemon must exit.
   void tick();
   /// Finishes running operations and fails nothing, so that a successor can go on.
@@ -72,17 +86,21 @@ class Registry {
   using Lock = std::unique_lock<std::mutex>;
   using EntryPtr = std::shared_ptr<Entry>;
 
+  /// A user, a buffer, and a job's token or else its name.
+  using Applicant = std::tuple<uid_t, Key, std::string>;
+  static Applicant applicant_of(const Member& member);
+
   /// A join that failed, kept for the ranks that had not arrived to hear it.
   struct Refusal {
     Error error;
     RankSet told;
-    Clock::time_point expires;
+    Clock::time_point time;
   };
 
   struct Request {
     Caller caller;
     const Change& change;
-    const std::function<bool()>& cancelled;
+    const Cancelled& cancelled;
     Clock::time_point deadline;  // For ranks that are late or away.
   };
 
@@ -97,24 +115,33 @@ class Registry {
   [[nodiscard]] EntryPtr find_visible(Caller caller, const Key& key) const;
   [[nodiscard]] EntryPtr draft(const Key& key, uid_t owner, const v1::BufferSpec& spec) const;
   [[nodiscard]] std::vector<int> devices_of(const v1::Record& record) const;
+  EntryPtr create_entry(Caller caller, const v1::CreateBufferRequest& request, bool from_config);
   void place_ranks(Entry& entry, const v1::CreateBufferRequest& request) const;
   void allocate(Entry& entry);
   void set_storage(Entry& entry, std::shared_ptr<Storage> storage);
   void pin(Member& member, uid_t owner, std::int64_t bytes);
   /// What a worker maps until it closes the buffer, whatever becomes of that.
   static std::int64_t lasting_bytes(const v1::Layout& layout);
-  void try_save(const Entry& entry) const;
+  void try_save(const Entry& entry);
   void remove(Entry& entry);
   void require_serving() const;
+  static void require_wanted(const Cancelled& cancelled);
+
+  // registry_config.cc
+  void follow_config(bool must_succeed);
+  void apply_config(const Key& key);
+  void make_as_configured(const StartupBuffer& wanted, const EntryPtr& old);
 
   // registry_report.cc: what operators see.
   void publish(Entry& entry);
   void note_fault(const Entry& entry);
   void remember(Past past);
+  void note_problem(const std::string& topic, const std::string& text);
 
   // registry_join.cc: how workers come and go.
   void drop_stale_refusals(const Member& member);
   void refuse(const Member& member, const Error& error);
+  [[nodiscard]] const Refusal* find_refusal(const Member& member) const;
   void admit(const std::shared_ptr<Member>& member);
   void start_group(Entry& entry);
   void begin_running(Entry& entry);
@@ -140,10 +167,15 @@ class Registry {
   void follow_group(Entry& entry, bool lost);
   void serve(Entry& entry, const GpuShare& share);
 
-  // registry_change.cc
+  // registry_gather.cc: changes that workers ask for.
+  Outcome take_request(Lock& lock, Entry& entry, const Request& request);
+  Outcome grow(Lock& lock, Entry& entry, const Request& request);
   Outcome gather(Lock& lock, Entry& entry, const Request& request);
-  void advance(Lock& lock, Entry& entry, const Session& session, const Request& request,
+  void advance(Lock& lock, Entry& entry, Session& session, const Request& request,
                Gathering& gathering);
+
+  // registry_change.cc
+  void await_turn(Lock& lock, Entry& entry, const Cancelled& cancelled, bool is_urgent);
   Outcome carry_out(Lock& lock, Entry& entry, const Request& request);
   Objections attempt(Lock& lock, Entry& entry, const Request& request, const ChangePlan& plan);
   void change_idle(Entry& entry, const ChangePlan& plan);
@@ -163,7 +195,7 @@ class Registry {
                                         std::span<const Join> joins) const;
 
   Platform& platform_;
-  const Config& config_;
+  Config config_;  // The mutex guards what reconfigure() takes.
   Tokens& tokens_;
   Records records_;
   Executor executor_;
@@ -171,9 +203,14 @@ class Registry {
   std::mutex mutex_;
   std::condition_variable changed_;
   Ledger ledger_;
+  Allowance descriptors_{"file descriptors", "close or destroy buffers, or raise its `ulimit -n`",
+                         descriptors_for_clients};
   Feed feed_;
   std::map<Key, EntryPtr> entries_;
-  std::map<std::pair<uid_t, Key>, Refusal> refusals_;
+  std::map<Applicant, Refusal> refusals_;
+  std::set<Key> unapplied_;  // Buffers that are not yet as the config has them.
+  std::map<std::string, std::string> problems_;
+  bool has_inherited_;
   std::deque<Past> history_;
   std::map<FaultKind, std::uint64_t> faults_;
   std::atomic<bool> stopping_ = false;

@@ -4,6 +4,7 @@
 
 #include "daemon/negotiation.h"
 #include "daemon/registry.h"
+#include "daemon/sizing.h"
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
 #include "kernels/core/trace_range.h"
@@ -66,7 +67,7 @@ std::vector<int> of_new_ranks(const Entry& entry, std::vector<int> devices) {
 }  // namespace
 
 Outcome Registry::change(Caller caller, const Key& key, const Change& change,
-                         const std::function<bool()>& cancelled) {
+                         const Cancelled& cancelled) {
   const TraceRange range("change");
   Lock lock(mutex_);
   const EntryPtr entry = find_visible(caller, key);
@@ -76,8 +77,8 @@ Outcome Registry::change(Caller caller, const Key& key, const Change& change,
                               : kPatience;
     follow_roster(*entry);
     const Request request{caller, change, cancelled, Clock::now() + patience};
-    return change.is_collective() ? gather(lock, *entry, request)
-                                  : carry_out(lock, *entry, request);
+    return change.options.has_participant() ? take_request(lock, *entry, request)
+                                            : carry_out(lock, *entry, request);
   } catch (const Error& error) {
     require_serving();  // If that is the cause, the caller may ask the next daemon.
     spdlog::warn("{}: refused {}: {}", key.label(), caller.label(), error.what());
@@ -85,87 +86,18 @@ Outcome Registry::change(Caller caller, const Key& key, const Change& change,
   }
 }
 
-Outcome Registry::gather(Lock& lock, Entry& entry, const Request& request) {
-  const Change& change = request.change;
-  const v1::ChangeOptions::Participant& participant = change.options.participant();
-  const int rank = participant.rank();
-  const std::shared_ptr<Session> session = entry.session;
-  if (!session || session->membership.group_id() != participant.group_id() || rank < 0 ||
-      rank >= session->world_size() || !includes(session->attached(), rank)) {
-    fail(ErrorCode::kUnavailable, "this rank is not attached to the daemon");
-  }
-  if (change.options.dry_run()) return carry_out(lock, entry, request);
-  const ChangePlan plan = plan_change(entry, change, platform_.granularity());
-  if (!plan.needed && !entry.changing) return {entry.describe(), report_on(entry, plan)};
-
-  // A rank that is released from one request may bring its next before the first is wound up.
-  changed_.wait(lock, [&] { return !session->gathering || !session->gathering->underway; });
-  if (!session->gathering) session->gathering = std::make_shared<Gathering>(Gathering{change});
-  const std::shared_ptr<Gathering> gathering = session->gathering;
-  if (gathering->change.label() != change.label()) {
-    gathering->error.emplace(
-        ErrorCode::kMismatch,
-        fmt::format("{} asked to {}, but rank {} to {}",
-                    name_ranks(gathering->arrived, session->first_rank()),
-                    gathering->change.label(), session->first_rank() + rank, change.label()));
-  } else if (gathering->change.join_token != change.join_token) {
-    gathering->error.emplace(ErrorCode::kMismatch, "its ranks gave different join tokens");
-  }
-  gathering->arrived |= only(rank);
-  while (!gathering->outcome && !gathering->error) {
-    if (!gathering->underway && request.cancelled()) {
-      gathering->arrived &= ~only(rank);
-      if (gathering->arrived == 0) session->gathering.reset();
-      fail(ErrorCode::kAborted, "rank {} gave up", session->first_rank() + rank);
-    }
-    if (!gathering->underway) advance(lock, entry, *session, request, *gathering);
-    if (!gathering->outcome && !gathering->error) changed_.wait_for(lock, kCancelCheck);
-  }
-  if (session->gathering == gathering) session->gathering.reset();
-  changed_.notify_all();
-  if (gathering->error) throw Error(*gathering->error);
-  return gathering->outcome.value_or(Outcome());
-}
-
-/// Settles the gathering if it can be.
-void Registry::advance(Lock& lock, Entry& entry, const Session& session, const Request& request,
-                       Gathering& gathering) {
-  const Change& change = request.change;
-  const Clock::time_point deadline = request.deadline;
-  try {
-    if (session.has_ended()) fail(ErrorCode::kAborted, "it was destroyed while in use");
-    follow_roster(entry);
-    const ChangePlan plan = plan_change(entry, change, platform_.granularity());
-    const RankSet silent = (session.attached() | session.absent()) & ~gathering.arrived;
-    const RankSet unreplaced = session.unreplaced(plan.incoming);
-    gathering.newcomers |= change.add & session.waiting();
-    if ((unreplaced & gathering.newcomers) != 0 && silent == 0) {
-      fail(ErrorCode::kAborted, "the worker that was to be {} went away",
-           name_ranks(unreplaced & gathering.newcomers));
-    }
-    const bool hopeless = change.kind != Change::kReset && session.vacant() != 0;
-    // An operator may have done it meanwhile.
-    if ((silent | unreplaced) == 0 || hopeless || !plan.needed) {
-      gathering.underway = true;
-      gathering.outcome = carry_out(lock, entry, request);
-    } else if (Clock::now() >= deadline && silent != 0) {
-      fail(ErrorCode::kTimeout, "{} did not ask to {} in time; every rank must",
-           session.name(silent), change.label());
-    } else if (Clock::now() >= deadline && (unreplaced & session.enrolled()) == 0) {
-      fail(ErrorCode::kTimeout, "no worker joined in time as {}", name_ranks(unreplaced));
-    } else if (Clock::now() >= deadline) {
-      fail(ErrorCode::kTimeout, "no worker joined in time in place of {}",
-           session.name(unreplaced));
-    }
-  } catch (const Error& error) {
-    gathering.error = error;
-  }
+void Registry::await_turn(Lock& lock, Entry& entry, const Cancelled& cancelled, bool is_urgent) {
+  entry.urgent_requests += is_urgent ? 1 : 0;
+  while (entry.changing && !cancelled()) changed_.wait_for(lock, kCancelCheck);
+  entry.urgent_requests -= is_urgent ? 1 : 0;
+  require_wanted(cancelled);
 }
 
 Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
   const Change& change = request.change;
   const bool force = change.may_fail_traffic();
-  changed_.wait(lock, [&] { return !entry.changing; });
+  const bool is_urgent = change.options.has_participant();
+  await_turn(lock, entry, request.cancelled, is_urgent);
   const Clock::time_point start = Clock::now();
   for (auto pause = 1ms;; pause = std::min(2 * pause, kCancelCheck)) {
     require_serving();
@@ -202,7 +134,7 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
                                                          : FaultKind::kSuspended);
     }
     changed_.wait_for(lock, pause, [] { return false; });
-    changed_.wait(lock, [&] { return !entry.changing; });
+    await_turn(lock, entry, request.cancelled, is_urgent);
   }
 }
 
@@ -231,8 +163,14 @@ Objections Registry::attempt(Lock& lock, Entry& entry, const Request& request,
   ledger_.require_room(entry.record.owner_uid(), devices, rank_bytes);
   ledger_.require_room(entry.record.owner_uid(), of_new_ranks(entry, devices),
                        total_bytes(memory_use(plan.layout)));
+  const int world_size = entry.record.spec().world_size();
+  descriptors_.require(
+      entry.record.owner_uid(),
+      count_descriptors(plan.layout, world_size) -
+          (entry.storage ? count_descriptors(entry.storage->layout(), world_size) : 0));
+  if (entry.has_group()) require_addresses(*entry.session, plan);
   if (dry_run || !objections.empty()) {
-    platform_.check_room(rank_bytes * entry.record.spec().world_size());
+    platform_.check_room(rank_bytes * world_size);
     return objections;
   }
   if (entry.has_group()) return change_group(lock, entry, request, plan);
@@ -256,6 +194,8 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
   entry.changing = true;
   const std::shared_ptr<void> at_end(&entry, [&](void*) {
     entry.changing = false;
+    // As it is now, whether or not the change was saved, or made.
+    if (!entry.removed) try_save(entry);
     changed_.notify_all();
   });
   const std::shared_ptr<Session> session = entry.session;
@@ -279,6 +219,8 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
   *next.mutable_device_uuids() = plan.record.device_uuids();
   next.set_suspended(plan.record.suspended());
   next.set_generation(next.generation() + (resets ? 1 : 0));
+  next.set_joint_changes(next.joint_changes() + (change.is_collective() ? 1 : 0));
+  if (!change.group_token.empty()) next.mutable_job()->set_group_token(change.group_token);
   Past past{resets ? entry.dump("it was reset") : v1::Dump(), 0};
 
   std::vector<Join> joins = session->joins();
@@ -297,13 +239,18 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
   std::shared_ptr<const Lanes> lanes =
       serves && relayed ? fabric_.load(storage, next, share) : nullptr;
 
-  Negotiation negotiation(session, tokens_, lock, changed_);
-  Objections objections = negotiation.prepare(next, storage, plan, change);
-  // Before the hold, which no slow newcomer may prolong.
-  if (objections.empty() && resets) negotiation.bring_in_replacements(storage);
+  Negotiation negotiation(session, std::move(next), plan.incoming, tokens_, lock, changed_);
+  Objections objections = negotiation.bring_in_newcomers(
+      storage, change.is_collective() ? request.deadline : Clock::time_point::max(),
+      [&] { return entry.urgent_requests > 0 || request.cancelled(); });
+  if (objections.empty()) objections = negotiation.prepare(storage, plan, change);
   if (objections.empty()) objections = negotiation.hold();
   if (objections.empty()) objections = find_stakes(entry, change, plan);
   if (!objections.empty()) return objections;
+  require_wanted(request.cancelled);
+  // Workers tell the next daemon of any other change.
+  if (entry.record.persistent() && !resets && !change.options.has_participant())
+    records_.save(plan.record);
   note_fault(entry);
   Span::Remains earlier;
   if (resets) {

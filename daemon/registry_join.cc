@@ -35,6 +35,9 @@ v1::Membership first_membership(const Entry& entry, const LaunchChoice& choice) 
   v1::Membership membership;
   membership.set_group_id(random_id());
   membership.set_generation(1);
+  *membership.mutable_job() = entry.session->membership.job();
+  // A worker that loses the daemon now learns from the verdict whether the others have begun.
+  membership.set_revision(entry.storage->page()->shared().change.open());
   std::vector<Join> joins;
   for (const auto& member : entry.session->members()) {
     if (member) joins.push_back(member->join);
@@ -65,6 +68,7 @@ v1::BufferSpec with_asked_launch(v1::BufferSpec spec, const Session& session) {
 v1::AttachResponse Registry::join(const std::shared_ptr<Member>& member) {
   Lock lock(mutex_);
   const bool returning = member->join.has_returning();
+  require_wanted(member->cancelled);
   try {
     if (!returning) drop_stale_refusals(*member);
     validate(member->join);
@@ -77,6 +81,8 @@ v1::AttachResponse Registry::join(const std::shared_ptr<Member>& member) {
       if (!member->session) admit(member);
     }
   } catch (const Error& error) {
+    // A returning worker tries again many times a second.
+    if (returning && error.code() == ErrorCode::kUnavailable) throw member->key.blame(error);
     spdlog::warn("{}: refused rank {} to {}: {}", member->key.label(), number_of(member->join),
                  member->caller.label(), error.what());
     if (!returning) refuse(*member, error);
@@ -86,18 +92,32 @@ v1::AttachResponse Registry::join(const std::shared_ptr<Member>& member) {
   return member->offer.value_or(v1::AttachResponse());
 }
 
+Registry::Applicant Registry::applicant_of(const Member& member) {
+  const v1::Job& job = member.join.job();
+  return {member.caller.uid, member.key,
+          job.group_token().empty() ? job.name() : job.group_token()};
+}
+
 /// A rank that comes after its group was refused must not wait long for peers that have given up.
 /// If one of those tries again, though, the refusal no longer says anything.
 void Registry::drop_stale_refusals(const Member& member) {
-  const std::pair own(member.caller.uid, member.key);
-  std::erase_if(refusals_, [&, now = Clock::now()](const auto& item) {
-    return item.second.expires < now ||
+  std::erase_if(refusals_, [&, own = applicant_of(member), now = Clock::now()](const auto& item) {
+    return item.second.time + kRefusalLife < now ||
            (item.first == own && (item.second.told & as_set(member.rank())) != 0);
   });
 }
 
+/// A process that began after a refusal is of a job that has started again.
+const Registry::Refusal* Registry::find_refusal(const Member& member) const {
+  const auto found = refusals_.find(applicant_of(member));
+  if (found == refusals_.end()) return nullptr;
+  const auto before_join =
+      std::chrono::floor<std::chrono::milliseconds>(member.since - found->second.time);
+  return before_join.count() <= member.join.age_ms() ? &found->second : nullptr;
+}
+
 /// One bad join fails the ranks that are waiting for the group to fill, but never a full group, nor
-/// another user's.
+/// another user's or another job's.
 void Registry::refuse(const Member& member, const Error& error) {
   fabric_.withdraw_token(member.join.join_token(), member.caller.uid);
   const EntryPtr entry = find(member.key);
@@ -106,33 +126,33 @@ void Registry::refuse(const Member& member, const Error& error) {
   if (stopping_ || comes_later ||
       (entry && (entry->has_group() || !may_use(config_, member.caller, entry->record))))
     return;
-  const bool forming = entry && entry->session;
+  const bool forming = entry && entry->session && entry->session->is_of_job(member.join.job());
   const RankSet told = as_set(member.rank()) | (forming ? entry->session->attached() : 0);
   if (forming) end_session(*entry, member.key.blame(error), "", false);
   if (refusals_.size() >= kMaxRefusals) return;
-  refusals_.insert_or_assign({member.caller.uid, member.key},
-                             Refusal{error, told, Clock::now() + kRefusalLife});
+  refusals_.insert_or_assign(applicant_of(member), Refusal{error, told, Clock::now()});
 }
 
 void Registry::admit(const std::shared_ptr<Member>& member) {
   const v1::BufferSpec& wanted = member->join.spec();
   EntryPtr entry = find(member->key);
-  // A buffer in its grace time gives way to any other.
+  if (entry && entry->session) entry->session->require_job(member->join.job());
+  // A buffer in its grace time passes on its room, and nothing else.
+  std::shared_ptr<Storage> room;
   if (entry && !entry->session && !entry->record.persistent()) {
-    v1::Record& record = entry->record;
-    if (find_difference(record, wanted) || !has_same_options(record.first_spec(), wanted)) {
-      remove(*std::exchange(entry, nullptr));
-    } else {
-      // What was chosen for the last group is chosen anew.
-      record.mutable_spec()->set_launch(wanted.launch());
-      record.mutable_spec()->set_no_peer_access(wanted.no_peer_access());
-    }
+    if (entry->record.owner_uid() == member->caller.uid) room = entry->storage;
+    remove(*std::exchange(entry, nullptr));
   }
-  if (!entry) entry = entries_[member->key] = draft(member->key, member->caller.uid, wanted);
+  if (!entry) {
+    entry = draft(member->key, member->caller.uid, wanted);
+    entries_[member->key] = entry;
+    set_storage(*entry, room);
+  }
   if (auto difference = find_difference(entry->record, wanted)) throw Error(*difference);
   if (!entry->session)
-    entry->session = std::make_shared<Session>(member->key, wanted.world_size(),
-                                               founders(member->join), member->join.node());
+    entry->session =
+        std::make_shared<Session>(member->key, wanted.world_size(), founders(member->join),
+                                  member->join.node(), member->join.job());
   Session& session = *entry->session;
   v1::BufferSpec launch_only = entry->record.spec();
   launch_only.set_launch(wanted.launch());
@@ -197,7 +217,7 @@ void Registry::start_group(Entry& entry) {
         fmt::format("{}multicast is off, because {}", choice.warning.empty() ? "" : "; ", obstacle);
   for (const auto& member : session.members()) {
     if (!member) continue;
-    refusals_.erase({member->caller.uid, entry.key});
+    refusals_.erase(applicant_of(*member));
     offer_grant(*member, tokens_, session.membership, entry.storage, choice.warning);
   }
   changed_.notify_all();
@@ -215,6 +235,7 @@ void Registry::begin_running(Entry& entry) {
       end_session(entry, entry.key.blame(*cause), cause->what(), false);
     return;
   }
+  if (!session.page().change.settle(session.membership.revision(), ChangeVerdict::kTaken)) return;
   session.mark_running();
   for (const auto& peer : session.members()) {
     if (peer) peer->ready = true;
@@ -234,11 +255,10 @@ void Registry::await_others(Lock& lock, const Member& member, const std::functio
     const RankSet missing =
         joining ? session.vacant()
                 : session.attached_where([](const Member& peer) { return !peer.mapped; });
-    const auto refusal = refusals_.find({member.caller.uid, member.key});
+    const Refusal* refusal = find_refusal(member);
     std::optional<Error> verdict;
-    if (joining && refusal != refusals_.end() &&
-        Clock::now() - member.since >= kPatienceAfterRefusal) {
-      const Error& cause = refusal->second.error;
+    if (joining && refusal != nullptr && Clock::now() - member.since >= kPatienceAfterRefusal) {
+      const Error& cause = refusal->error;
       verdict.emplace(cause.code(),
                       fmt::format("{} did not join after this refusal: {}",
                                   name_ranks(missing, session.first_rank()), cause.what()));
@@ -341,9 +361,13 @@ void Registry::end_session(Entry& entry, const Error& verdict, const std::string
   std::exchange(entry.session, nullptr)->end(verdict);
   entry.stop_serving();
   changed_.notify_all();
-  if (used) return become_idle(entry, lost);
-  if (!entry.record.persistent() && !entry.expires) return remove(entry);
-  publish(entry);
+  const Key key = entry.key;
+  if (used) {
+    become_idle(entry, lost);
+  } else {
+    entry.record.persistent() ? publish(entry) : remove(entry);
+  }
+  apply_config(key);
 }
 
 void Registry::become_idle(Entry& entry, bool lost) {
@@ -354,6 +378,11 @@ void Registry::become_idle(Entry& entry, bool lost) {
   }
   record.set_group_id(0);
   if (record.persistent()) record.clear_absent_ranks();
+  if (record.has_without_workers()) {
+    *record.mutable_spec() = record.without_workers().spec();
+    record.set_suspended(record.without_workers().suspended());
+    record.clear_without_workers();
+  }
   entry.expires.reset();
   if (!record.persistent()) {
     entry.expires = Clock::now() + config_.grace;

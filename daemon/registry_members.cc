@@ -63,13 +63,17 @@ std::optional<std::string> Registry::find_obstacle(Entry& entry,
   const std::optional<Error> difference = find_difference(entry.record, member->join.spec());
   if (!entry.session) return difference ? difference->what() : "none is back yet";
   follow_roster(entry);
-  const Session& session = *entry.session;
+  Session& session = *entry.session;
   const int rank = member->rank();
   const bool whole = session.vacant() == 0 && session.absent() == 0 && !session.has_failed();
   const bool is_new = !includes(session.enrolled(), rank);
   if (whole && !is_new) return std::nullopt;
   try {
+    // A reset that expected it may have ended.
+    if (!session.is_of_job(member->join.job())) session.forget(*member);
+    session.require_job(member->join.job());
     if (difference) throw Error(*difference);
+    if (includes(session.attached(), rank)) session.rivals.insert(member.get());
     if (includes(session.absent(), rank)) return "its rank's worker may still come back";
     if (session.replacements.at(rank) != member) {
       session.require_free(*member);
@@ -88,6 +92,7 @@ std::optional<std::string> Registry::find_obstacle(Entry& entry,
 void Registry::queue(Entry& entry, const std::shared_ptr<Member>& member) {
   require_replaceable(entry, *member);
   entry.session->replacements.at(member->rank()) = member;
+  entry.session->rivals.erase(member.get());
   spdlog::info("{}: {} waits to {} rank {}", member->key.label(), member->caller.label(),
                includes(entry.session->enrolled(), member->rank()) ? "replace" : "join as",
                number_of(member->join));
@@ -133,13 +138,14 @@ void Registry::require_replaceable(const Entry& entry, const Member& member) con
   }
 }
 
-v1::Buffer Registry::mask(Caller caller, const Key& key, RankSet ranks) {
+v1::Buffer Registry::mask(Caller caller, const Key& key, RankSet ranks,
+                          const Cancelled& cancelled) {
   Lock lock(mutex_);
   const EntryPtr entry = find_visible(caller, key);
   try {
     require_elastic(entry->record.spec(), ranks);
     if (ranks == 0) fail(kBad, "no rank was named");
-    changed_.wait(lock, [&] { return !entry->changing; });
+    await_turn(lock, *entry, cancelled, true);
     require_serving();
     if (entry->awaits_return()) fail(ErrorCode::kUnavailable, "its workers are not back yet");
     if (!entry->session || !entry->session->is_running())

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 #include <sys/stat.h>
 
+#include "daemon/config_check.h"
 #include "daemon/negotiation.h"
 #include "daemon/registry.h"
 #include "daemon/sizing.h"
@@ -66,21 +67,16 @@ void Registry::restore() {
   for (v1::Record& record : records_.load()) {
     const Key key = Key::from(record.key());
     Entry& entry = *(entries_[key] = std::make_shared<Entry>(Entry{key, std::move(record)}));
+    has_inherited_ = has_inherited_ || entry.awaits_return() || !entry.record.from_config();
     if (entry.awaits_return()) {
       entry.expires = Clock::now() + kReturnPatience;
     } else {
       become_idle(entry, true);
     }
   }
-  for (const StartupBuffer& buffer : config_.buffers) {
-    try {
-      create({buffer.owner, getpid()}, buffer.request);
-    } catch (const Error& error) {
-      // The one that is there may have workers, who need this daemon to start.
-      if (!find(Key::from(buffer.request.key()))) throw;
-      spdlog::error("the config's {}; the one from before the restart stays", error.what());
-    }
-  }
+  note_problem("records", records_.problem());
+  if (!has_inherited_) check_consistency(config_);
+  follow_config(!has_inherited_);
 }
 
 void Registry::offer_handback(Member& member) {
@@ -101,9 +97,18 @@ Registry::EntryPtr Registry::find_adoptable(const Member& member) const {
   }
   EntryPtr entry = find(member.key);
   if (!entry) return nullptr;
-  require_use(config_, member.caller, entry->record);
   const v1::Record& record = entry->record;
-  const bool idle = !entry->session && !entry->awaits_return();
+  // The record is an earlier group's if the last daemon could not write this one's.
+  if (entry->awaits_return() && record.group_id() != group.group_id())
+    fail(ErrorCode::kUnavailable, "another group's workers may still come back to it");
+  const bool idle = !entry->is_in_use();
+  const bool is_unlike = find_difference(record, member.join.spec()) ||
+                         !std::ranges::equal(record.device_uuids(), group.device_uuids());
+  if (idle && !record.persistent() && (record.owner_uid() != member.caller.uid || is_unlike))
+    return nullptr;
+  require_use(config_, member.caller, record);
+  // An edit of the config was taken up before this worker came. It can wait until it has left.
+  if (idle && record.from_config() && is_unlike) return nullptr;
   // The last change of members may not have been recorded.
   const bool may_move = record.spec().moe().elastic() && !record.persistent() &&
                         record.spec().world_size() == group.spec().world_size();
@@ -142,7 +147,13 @@ void Registry::adopt(const std::shared_ptr<Member>& member) {
          number_of(member->join));
   }
 
-  if (!entry) entry = draft(member->key, member->caller.uid, group.spec());
+  if (!entry) {
+    if (const EntryPtr stale = find(member->key)) remove(*stale);
+    if (config_.buffers.contains(member->key)) unapplied_.insert(member->key);
+    entry = draft(member->key, member->caller.uid, group.spec());
+    // A replacement asks for what this worker asked for.
+    *entry->record.mutable_first_spec() = member->join.spec();
+  }
   std::shared_ptr<Storage> storage = entry->storage;
   v1::Record record = entry->record;
   if (first) {
@@ -158,6 +169,9 @@ void Registry::adopt(const std::shared_ptr<Member>& member) {
     record.set_absent_ranks(layout.absent_ranks());
     record.set_suspended(group.suspended());
     record.set_group_id(group.group_id());
+    if (record.suspended() != entry->record.suspended() ||
+        record.spec().SerializeAsString() != entry->record.spec().SerializeAsString())
+      keep_operators_state(entry->record, record);
     storage = std::make_shared<Storage>(
         platform_, devices_of(record), layout,
         std::make_shared<Page>(std::move(fds[kPageFd]), std::move(fds[kDoorbellFd])));
@@ -165,8 +179,10 @@ void Registry::adopt(const std::shared_ptr<Member>& member) {
     const v1::Layout allowed =
         plan_layout(entry->record.spec(), entry->record.suspended(), platform_.granularity());
     const bool recorded = entry->awaits_return() || entry->storage;
+    const std::int64_t allowed_bytes = with_padding(total_bytes(memory_use(allowed)),
+                                                    std::ssize(kRegions) * platform_.granularity());
     ledger_.require_room(record.owner_uid(), storage->devices(),
-                         storage->rank_bytes() - (recorded ? total_bytes(memory_use(allowed)) : 0));
+                         storage->rank_bytes() - (recorded ? allowed_bytes : 0));
     for (const std::string& uuid : record.device_uuids()) {
       if (!uuid.empty() &&
           (!recorded || std::ranges::count(entry->record.device_uuids(), uuid) == 0))

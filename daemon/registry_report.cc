@@ -26,11 +26,9 @@ std::vector<v1::Buffer> Registry::list(Caller caller, const std::string& name_sp
 }
 
 std::shared_ptr<Watcher> Registry::watch(Caller caller, const v1::WatchBuffersRequest& filter) {
-  auto watcher = std::make_shared<Watcher>();
-  watcher->caller = caller;
-  watcher->filter = filter;
+  auto watcher = std::make_shared<Watcher>(caller, filter);
   const Lock lock(mutex_);
-  for (const auto& [key, entry] : entries_) feed_.tell(*watcher, entry->describe(), false);
+  for (const auto& [key, entry] : entries_) feed_.introduce(*watcher, entry->describe());
   feed_.subscribe(watcher);
   return watcher;
 }
@@ -75,9 +73,28 @@ Census Registry::census() {
 
 std::int64_t Registry::count_in_use() {
   const Lock lock(mutex_);
-  return std::ranges::count_if(entries_, [](const auto& item) {
-    return item.second->session || item.second->awaits_return();
-  });
+  return std::ranges::count_if(entries_, [](const auto& item) { return item.second->is_in_use(); });
+}
+
+std::vector<std::string> Registry::problems() {
+  const Lock lock(mutex_);
+  std::vector<std::string> texts;
+  for (const auto& [topic, text] : problems_) texts.push_back(text);
+  return texts;
+}
+
+void Registry::report_problem(const std::string& topic, const std::string& text) {
+  const Lock lock(mutex_);
+  note_problem(topic, text);
+}
+
+/// Only the start of a problem is logged, since its words may change with each try.
+void Registry::note_problem(const std::string& topic, const std::string& text) {
+  if (text.empty()) {
+    problems_.erase(topic);
+  } else if (problems_.insert_or_assign(topic, text).second) {
+    spdlog::error("{}", text);
+  }
 }
 
 /// Tells watchers, unless nothing but the counts of traffic has changed.
@@ -106,6 +123,11 @@ void Registry::note_fault(const Entry& entry) {
   const std::optional<Error> fault = read_fault(status, entry.key.name);
   if (!fault) return;
   entry.session->fault_noted = true;
+  v1::AttachResponse step;
+  step.mutable_failed();
+  for (const auto& member : entry.session->members()) {
+    if (member) member->outbox.push(step);
+  }
   ++faults_[fault_kind(status)];
   spdlog::warn("namespace \"{}\", {}", entry.key.name_space, fault->what());
 }

@@ -52,8 +52,17 @@ void Registry::tick() {
       if (entry->session->is_running() && entry->session->has_news()) follow_group(*entry, true);
     } else if (entry->expires && now >= *entry->expires) {
       become_idle(*entry, entry->awaits_return());
+      apply_config(entry->key);
     }
   }
+}
+
+void Registry::mend() {
+  const Lock lock(mutex_);
+  records_.mend();
+  note_problem("records", records_.problem());
+  if (stopping_) return;
+  for (const Key& key : std::set(unapplied_)) apply_config(key);
 }
 
 void Registry::serve(Entry& entry, const GpuShare& share) {

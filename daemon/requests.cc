@@ -108,6 +108,10 @@ void validate(const Join& join) {
          quote(join.problem()));
   }
   require_common_layout(join);
+  constexpr int kMaxJobLength = 256;
+  require_range("the length of the job's name", std::ssize(join.job().name()), 0, kMaxJobLength);
+  require_range("the length of the group token", std::ssize(join.job().group_token()), 0,
+                kMaxJobLength);
   validate(join.spec());
   require_range("rank", join.rank(), 0, join.spec().world_size() - 1);
   require_range("node", join.node(), 0, count_nodes(join.spec()) - 1);
@@ -188,13 +192,6 @@ std::optional<Error> find_difference(const v1::Record& record, const v1::BufferS
   const bool as_it_began = !find_difference(record.first_spec(), wanted) &&
                            shape_of(wanted).is_like(shape_of(record.spec()));
   return as_it_began ? std::nullopt : find_difference(record.spec(), wanted);
-}
-
-bool has_same_options(const v1::BufferSpec& one, const v1::BufferSpec& other) {
-  return one.has_arena_bytes() == other.has_arena_bytes() && one.launch() == other.launch() &&
-         one.no_peer_access() == other.no_peer_access() &&
-         shape_of(one).one_shot_max_bytes == shape_of(other).one_shot_max_bytes &&
-         std::ranges::is_permutation(one.allowed_uids(), other.allowed_uids());
 }
 
 }  // namespace commd::daemon

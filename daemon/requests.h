@@ -56,7 +56,4 @@ void validate(const Join& join);
 std::optional<Error> find_difference(const v1::BufferSpec& existing, const v1::BufferSpec& wanted);
 /// A worker that starts again knows nothing of resizes, so the sizes before them do too.
 std::optional<Error> find_difference(const v1::Record& record, const v1::BufferSpec& wanted);
-/// Of those that may be left unset. An arena need only be given by both or by neither.
-bool has_same_options(const v1::BufferSpec& one, const v1::BufferSpec& other);
-
 }  // namespace commd::daemon

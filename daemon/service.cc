@@ -1,61 +1,48 @@
 #include "daemon/service.h"
 
-#include <spdlog/spdlog.h>
-
-#include <charconv>
-
 #include "daemon/sizing.h"
 #include "kernels/core/fail.h"
 #include "proto/convert.h"
 
 namespace commd::daemon {
-namespace {
 
-/// gRPC names a connection that it was handed "fd:N".
-int socket_of(const grpc::ServerContext& context) {
-  constexpr std::string_view kPrefix = "fd:";
-  const std::string peer = context.peer();
-  int fd = -1;
-  if (peer.starts_with(kPrefix))
-    std::from_chars(&peer[kPrefix.size()], peer.data() + peer.size(), fd);
-  return fd;
-}
-
-}  // namespace
-
-/// The one place where a caller is identified, and where an exception becomes a status.
+/// `handler` takes the caller and, if it changes anything, a Cancelled.
 template <class Handler>
-grpc::Status Service::answer(Context& context, Handler handler) {
+grpc::Status Service::answer(Context& context, Handler handler, bool is_change) {
   try {
-    const Caller caller = connections_.identify(socket_of(context));
+    const Connections::Peer peer = calls_.identify(context, is_change);
     // If the connection had been closed, its number could have been someone else's by then.
     if (context.IsCancelled()) return grpc::Status::CANCELLED;
-    handler(caller);
+    if constexpr (std::is_invocable_v<Handler, Caller>) {
+      handler(peer.caller);
+    } else {
+      const Allowance::Hold thread = calls_.hold_thread(peer);
+      // A daemon that had stalled reads a request before the news that its caller has gone.
+      handler(peer.caller, [&] { return context.IsCancelled() || peer.has_hung_up(); });
+    }
     return grpc::Status::OK;
-  } catch (const Error& error) {
-    context.AddTrailingMetadata(kOwnErrorKey, "1");
-    return {status_code(error.code()), error.what()};
-  } catch (const std::exception& error) {
-    spdlog::error("a request failed: {}", error.what());
-    return {grpc::INTERNAL, error.what()};
+  } catch (...) {
+    return calls_.refuse(context);
   }
 }
 
 template <class Request, class Response>
 grpc::Status Service::answer_change(Context& context, Change change, const Request& request,
                                     Response& response) {
-  return answer(context, [&](Caller caller) {
-    change.options = request.options();
-    if constexpr (std::is_same_v<Request, v1::ChangeMembersRequest>) {
-      change.add = to_rank_set(request.add());
-      change.remove = to_rank_set(request.remove());
-      if ((change.add | change.remove) == 0) fail(kBad, "no rank was named");
-    }
-    Outcome outcome = registry_.change(caller, Key::from(request.key()), change,
-                                       [&] { return context.IsCancelled(); });
-    *response.mutable_buffer() = std::move(outcome.buffer);
-    *response.mutable_report() = std::move(outcome.report);
-  });
+  return answer(
+      context,
+      [&](Caller caller, const Cancelled& cancelled) {
+        change.options = request.options();
+        if constexpr (std::is_same_v<Request, v1::ChangeMembersRequest>) {
+          change.add = to_rank_set(request.add());
+          change.remove = to_rank_set(request.remove());
+          if ((change.add | change.remove) == 0) fail(kBad, "no rank was named");
+        }
+        Outcome outcome = registry_.change(caller, Key::from(request.key()), change, cancelled);
+        *response.mutable_buffer() = std::move(outcome.buffer);
+        *response.mutable_report() = std::move(outcome.report);
+      },
+      true);
 }
 
 grpc::Status Service::ListDevices(Context* context, const v1::ListDevicesRequest* /*request*/,
@@ -66,14 +53,15 @@ grpc::Status Service::ListDevices(Context* context, const v1::ListDevicesRequest
     response->set_daemon_version(COMMD_VERSION);
     response->set_daemon_id(registry_.daemon_id());
     response->set_draining(draining_);
+    for (std::string& problem : registry_.problems()) response->add_problems(std::move(problem));
     for (v1::DeviceUse& use : registry_.device_uses()) *response->add_uses() = std::move(use);
   });
 }
 
 grpc::Status Service::CreateBuffer(Context* context, const v1::CreateBufferRequest* request,
                                    v1::CreateBufferResponse* response) {
-  return answer(*context, [&](Caller caller) {
-    *response->mutable_buffer() = registry_.create(caller, *request);
+  return answer(*context, [&](Caller caller, const Cancelled& cancelled) {
+    *response->mutable_buffer() = registry_.create(caller, *request, cancelled);
   });
 }
 
@@ -116,9 +104,13 @@ grpc::Status Service::CreateJoinToken(Context* context, const v1::CreateJoinToke
 
 grpc::Status Service::DestroyBuffer(Context* context, const v1::DestroyBufferRequest* request,
                                     v1::DestroyBufferResponse* response) {
-  return answer(*context, [&](Caller caller) {
-    response->set_existed(registry_.destroy(caller, Key::from(request->key()), request->force()));
-  });
+  return answer(
+      *context,
+      [&](Caller caller, const Cancelled& cancelled) {
+        response->set_existed(
+            registry_.destroy(caller, Key::from(request->key()), request->force(), cancelled));
+      },
+      true);
 }
 
 grpc::Status Service::ResizeBuffer(Context* context, const v1::ResizeBufferRequest* request,
@@ -138,7 +130,10 @@ grpc::Status Service::ResumeBuffer(Context* context, const v1::ResumeBufferReque
 
 grpc::Status Service::ResetBuffer(Context* context, const v1::ResetBufferRequest* request,
                                   v1::ResetBufferResponse* response) {
-  return answer_change(*context, {.kind = Change::kReset, .join_token = request->join_token()},
+  return answer_change(*context,
+                       {.kind = Change::kReset,
+                        .join_token = request->join_token(),
+                        .group_token = request->group_token()},
                        *request, *response);
 }
 
@@ -149,9 +144,9 @@ grpc::Status Service::ChangeMembers(Context* context, const v1::ChangeMembersReq
 
 grpc::Status Service::MaskRanks(Context* context, const v1::MaskRanksRequest* request,
                                 v1::MaskRanksResponse* response) {
-  return answer(*context, [&](Caller caller) {
+  return answer(*context, [&](Caller caller, const Cancelled& cancelled) {
     *response->mutable_buffer() =
-        registry_.mask(caller, Key::from(request->key()), to_rank_set(request->ranks()));
+        registry_.mask(caller, Key::from(request->key()), to_rank_set(request->ranks()), cancelled);
   });
 }
 
@@ -165,64 +160,16 @@ grpc::Status Service::DumpBuffer(Context* context, const v1::DumpBufferRequest* 
 
 grpc::Status Service::WatchBuffers(Context* context, const v1::WatchBuffersRequest* request,
                                    grpc::ServerWriter<v1::WatchBuffersResponse>* stream) {
-  return answer(*context, [&](Caller caller) {
+  return answer(*context, [&](Caller caller, const Cancelled& cancelled) {
+    watches_.require(caller.uid, 1);
+    const Allowance::Hold watch = watches_.hold(caller.uid, 1);
     const std::shared_ptr<Watcher> watcher = registry_.watch(caller, *request);
     stream->SendInitialMetadata();
-    while (!context->IsCancelled()) {
-      const auto event = watcher->events.pop(5 * kCancelCheck);
+    while (!cancelled()) {
+      const auto event = watcher->next(10 * kCancelCheck);
       if (event && !stream->Write(*event)) return;
-      if (watcher->events.is_closed()) {
-        fail(ErrorCode::kOutOfMemory, "the watcher fell too far behind; watch again");
-      }
     }
   });
-}
-
-grpc::Status Service::Attach(Context* context, AttachStream* stream) {
-  return answer(*context, [&](Caller caller) {
-    v1::AttachRequest request;
-    if (!stream->Read(&request) || !request.has_join()) {
-      fail(ErrorCode::kInvalidArgument, "an Attach stream must start with Join");
-    }
-    const auto member = std::make_shared<Member>(caller, request.join(),
-                                                 [context] { return context->IsCancelled(); });
-    bool cleanly = false;
-    try {
-      cleanly = hold_lease(*context, member, *stream);
-    } catch (...) {
-      registry_.depart(*member, false);
-      throw;
-    }
-    registry_.depart(*member, cleanly);
-  });
-}
-
-bool Service::hold_lease(Context& context, const std::shared_ptr<Member>& member,
-                         AttachStream& stream) {
-  v1::AttachRequest request;
-  v1::AttachResponse response = registry_.join(member);
-  if (!stream.Write(response) || !stream.Read(&request)) return false;
-  if (!request.has_mapped()) fail(ErrorCode::kInvalidArgument, "Mapped must come second");
-  registry_.await_ready(member, request.mapped());
-  response.mutable_ready();
-  if (!stream.Write(response)) return false;
-
-  std::future<void> writing = std::async(std::launch::async, [&] {
-    while (!member->outbox.is_closed()) {
-      const auto step = member->outbox.pop(std::chrono::hours(1));
-      if (step && !stream.Write(*step)) return;
-    }
-  });
-  const std::shared_ptr<void> at_end(&writing, [&](void*) {
-    member->outbox.close();
-    // A write waits for ever on a worker that does not read.
-    if (writing.wait_for(5 * kCancelCheck) != std::future_status::ready) context.TryCancel();
-  });
-  while (stream.Read(&request)) {
-    if (request.has_leave()) return true;
-    registry_.receive(*member, request);
-  }
-  return false;
 }
 
 }  // namespace commd::daemon

@@ -3,21 +3,20 @@
 #include <atomic>
 
 #include "commd/v1/buffer_service.grpc.pb.h"
-#include "daemon/connections.h"
-#include "daemon/registry.h"
+#include "daemon/calls.h"
 
 namespace commd::daemon {
 
-class Service final : public v1::BufferService::Service {
+/// The calls other than Attach, which is for Leases.
+class Service final : public v1::BufferService::WithAsyncMethod_Attach<v1::BufferService::Service> {
  public:
-  Service(const Platform& platform, Registry& registry, Connections& connections)
-      : platform_(platform), registry_(registry), connections_(connections) {}
+  Service(const Platform& platform, Registry& registry, Calls& calls)
+      : platform_(platform), registry_(registry), calls_(calls) {}
 
   void mark_draining() { draining_ = true; }
 
  private:
   using Context = grpc::ServerContext;
-  using AttachStream = grpc::ServerReaderWriter<v1::AttachResponse, v1::AttachRequest>;
 
 #define COMMD_UNARY(name)                                               \
   grpc::Status name(Context* context, const v1::name##Request* request, \
@@ -39,19 +38,17 @@ class Service final : public v1::BufferService::Service {
 #undef COMMD_UNARY
   grpc::Status WatchBuffers(Context* context, const v1::WatchBuffersRequest* request,
                             grpc::ServerWriter<v1::WatchBuffersResponse>* stream) override;
-  grpc::Status Attach(Context* context, AttachStream* stream) override;
 
   template <class Handler>
-  grpc::Status answer(Context& context, Handler handler);
+  grpc::Status answer(Context& context, Handler handler, bool is_change = false);
   template <class Request, class Response>
   grpc::Status answer_change(Context& context, Change change, const Request& request,
                              Response& response);
-  /// Takes a member from its Join to the end of its lease. True if it said goodbye.
-  bool hold_lease(Context& context, const std::shared_ptr<Member>& member, AttachStream& stream);
 
   const Platform& platform_;
   Registry& registry_;
-  Connections& connections_;
+  Calls& calls_;
+  Allowance watches_{"watches", "end some", [] { return 256; }};
   std::atomic<bool> draining_ = false;
 };
 

@@ -10,22 +10,47 @@
 
 namespace commd::daemon {
 
-Session::Session(Key key, int world_size, RankSet founders, int node)
+Session::Session(Key key, int world_size, RankSet founders, int node, const v1::Job& job)
     : replacements(world_size),
       key_(std::move(key)),
       node_(node),
       enrolled_(founders),
       members_(world_size),
       masked_(world_size),
-      joins_(world_size) {}
+      joins_(world_size) {
+  *membership.mutable_job() = job;
+}
 
 Session::Session(Key key, v1::Membership membership, std::shared_ptr<const Page> page)
     : Session(std::move(key), membership.spec().world_size(),
               first_ranks(membership.spec().world_size()) & ~membership.layout().absent_ranks(),
-              membership.node()) {
+              membership.node(), membership.job()) {
   running_ = true;
   start(std::move(membership), std::move(page));
   absent_ = enrolled_;
+}
+
+/// A replacement cannot be in the process group that its predecessor was in, so it goes by name.
+bool Session::is_of_job(const v1::Job& job) const {
+  const v1::Job& own = membership.job();
+  const std::string& token = job.group_token();
+  if (!token.empty()) return token == own.group_token() || token == expected_token;
+  return job.name() == own.name() && (running_ || own.group_token().empty());
+}
+
+void Session::require_job(const v1::Job& job) const {
+  if (is_of_job(job)) return;
+  const auto name = [](const v1::Job& some) {
+    return some.name().empty() ? "a job with no name" : "the job " + quote(some.name());
+  };
+  const v1::Job& own = membership.job();
+  fail(ErrorCode::kConflict, "{}; give each job its own buffer name or COMMD_NAMESPACE{}",
+       job.name() == own.name() || !job.group_token().empty()
+           ? "another process group has it"
+           : fmt::format("{} has it, and this worker is of {}", name(own), name(job)),
+       job.name() == own.name() || !job.group_token().empty()
+           ? ""
+           : ", or the workers of one job the same COMMD_JOB");
 }
 
 void Session::require_free(const Member& member) const {
@@ -92,6 +117,7 @@ void Session::forget(const Member& member) {
   const auto is_this = [&](const std::shared_ptr<Member>& other) { return other.get() == &member; };
   std::ranges::replace_if(replacements, is_this, nullptr);
   std::ranges::replace_if(masked_, is_this, nullptr);
+  rivals.erase(&member);
 }
 
 void Session::look_for_absent() {
@@ -126,6 +152,7 @@ void Session::clear_page(RankSet replaced) {
   store_shared(shared.started, 0U);
   store_shared(shared.lingers, 0U);
   store_shared(shared.status.departed, RankSet{0});
+  store_shared(shared.status.resetting, RankSet{0});
   store_shared(shared.status.abort, 0U);
   progress_->restart();
   fault_noted = false;
@@ -141,6 +168,7 @@ void Session::end(const Error& verdict) {
       member.reset();
     }
   }
+  rivals.clear();
   absent_ = 0;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "daemon/member.h"
@@ -15,10 +16,13 @@ struct Gathering;
 class Session {
  public:
   /// A group of `founders` that is forming.
-  Session(Key key, int world_size, RankSet founders, int node);
+  Session(Key key, int world_size, RankSet founders, int node, const v1::Job& job);
   /// A group that an earlier daemon knew, none of whose ranks is back yet.
   Session(Key key, v1::Membership membership, std::shared_ptr<const Page> page);
 
+  [[nodiscard]] bool is_of_job(const v1::Job& job) const;
+  /// Throws kConflict unless it is.
+  void require_job(const v1::Job& job) const;
   /// Throws if the rank is taken.
   void require_free(const Member& member) const;
   void seat(const std::shared_ptr<Member>& member);
@@ -93,7 +97,11 @@ class Session {
   v1::Membership membership;
   /// For each rank, a worker that waits for a reset to take it.
   std::vector<std::shared_ptr<Member>> replacements;
+  /// Workers that seem to be of its job, and wait for a rank that has a worker.
+  std::set<const Member*> rivals;
   std::shared_ptr<Gathering> gathering;
+  /// The group token of the replacements that the gathering expects.
+  std::string expected_token;
   /// Whether this generation's fault has been logged and counted.
   bool fault_noted = false;
 

@@ -1,6 +1,8 @@
 #include "daemon/sizing.h"
 
 #include <algorithm>
+#include <bit>
+#include <limits>
 
 #include "kernels/all_reduce/op.h"
 #include "kernels/core/fail.h"
@@ -55,21 +57,37 @@ std::int64_t wanted_bytes(const v1::BufferSpec& spec, Region region) {
                    : Staging::bytes_for(tensor_bytes(shape));
 }
 
-v1::Layout::Region refit(const v1::Layout::Region& current, std::int64_t bytes) {
+// Each growth adds a chunk, and each chunk is a file descriptor and a mapping in every process. So
+// after the first few, each adds at least an eighth, and no size that is valid reaches the most.
+constexpr int kExactChunks = 32;
+constexpr int kMaxChunks = 256;
+
+v1::Layout::Region refit(const v1::Layout::Region& current, std::int64_t bytes,
+                         std::int64_t granularity, std::int64_t most_bytes) {
   v1::Layout::Region next;
+  std::int64_t kept_bytes = 0;
   for (const std::int64_t chunk_bytes : current.chunk_bytes()) {
-    if (chunk_bytes > bytes) break;
+    const bool is_padding = next.chunk_bytes_size() >= kExactChunks && kept_bytes < bytes &&
+                            kept_bytes + chunk_bytes <= with_padding(bytes, granularity);
+    if (kept_bytes + chunk_bytes > bytes && !is_padding) break;
     next.add_chunk_bytes(chunk_bytes);
-    bytes -= chunk_bytes;
+    kept_bytes += chunk_bytes;
   }
   next.set_kept(next.chunk_bytes_size());
-  if (bytes > 0) next.add_chunk_bytes(bytes);
-  if (next.chunk_bytes_size() > kMaxChunks) {
-    fail(ErrorCode::kOutOfMemory,
-         "it has grown {} times, which is the limit; suspend and resume it to join the pieces",
-         kMaxChunks - 1);
-  }
+  if (kept_bytes >= bytes) return next;
+  const std::int64_t padded_bytes =
+      std::min(round_up(kept_bytes + kept_bytes / 8, granularity), most_bytes);
+  next.add_chunk_bytes(std::max(bytes, next.kept() < kExactChunks ? 0 : padded_bytes) - kept_bytes);
   return next;
+}
+
+std::int64_t relay_bytes(const v1::BufferSpec& spec, const v1::Layout& layout, bool suspended) {
+  if (!is_relayed(spec) || suspended) return 0;
+  const std::int64_t granularity = layout.control_bytes();
+  // A worker cuts an all-reduce into parts of which two fit in staging.
+  const std::int64_t bytes = spec.has_moe() ? room_of(topology_of(spec), shape_of(spec)).bytes
+                                            : size_bytes(layout.staging()) / 2;
+  return round_up(bytes, granularity) + 2 * epilogue_slot_bytes(spec, granularity);
 }
 
 }  // namespace
@@ -96,14 +114,19 @@ v1::Layout plan_layout(const v1::BufferSpec& spec, bool suspended, std::int64_t 
   for (const Region region : kRegions) {
     region_of(layout, region) =
         refit(region_of(current, region),
-              suspended ? 0 : round_up(wanted_bytes(spec, region), granularity));
+              suspended ? 0 : round_up(wanted_bytes(spec, region), granularity), granularity,
+              is_slot(region) ? Slot::kMaxBytes : std::numeric_limits<std::int64_t>::max());
   }
-  if (!is_relayed(spec) || suspended) return layout;
-  // A worker cuts an all-reduce into parts of which two fit in staging.
-  const std::int64_t bytes = spec.has_moe() ? room_of(topology_of(spec), shape_of(spec)).bytes
-                                            : size_bytes(layout.staging()) / 2;
-  layout.set_relay_bytes(round_up(bytes, granularity) + 2 * epilogue_slot_bytes(spec, granularity));
+  layout.set_relay_bytes(relay_bytes(spec, layout, suspended));
   return layout;
+}
+
+std::int64_t count_descriptors(const v1::Layout& layout, int world_size) {
+  constexpr int kForPages = 3;
+  const RankSet present = first_ranks(world_size) & ~layout.absent_ranks();
+  return kForPages + std::popcount(present) +
+         static_cast<std::int64_t>(
+             count_chunks(with_nothing_kept(layout), ChunkOwners::all_of(present)));
 }
 
 bool takes_memory(const v1::Layout& current, const v1::Layout& next) {
@@ -125,11 +148,12 @@ void validate_layout(const v1::Membership& membership, std::int64_t granularity)
                                  return chunk_bytes > 0 && chunk_bytes <= bytes &&
                                         chunk_bytes % granularity == 0;
                                }) &&
-           size_bytes(chunks) == bytes &&
+           size_bytes(chunks) >= bytes && size_bytes(chunks) <= with_padding(bytes, granularity) &&
+           (!is_slot(region) || size_bytes(chunks) <= std::max(bytes, Slot::kMaxBytes)) &&
            (!is_slot(region) || bytes == 0 || chunks.chunk_bytes(0) >= Slot::kPayloadOffset);
   };
-  if (layout.control_bytes() != whole.control_bytes() ||
-      layout.relay_bytes() != whole.relay_bytes() || !std::ranges::all_of(kRegions, fits)) {
+  if (layout.control_bytes() != whole.control_bytes() || !std::ranges::all_of(kRegions, fits) ||
+      layout.relay_bytes() != relay_bytes(membership.spec(), layout, membership.suspended())) {
     fail(ErrorCode::kInvalidArgument, "the worker's chunks do not add up to {}",
          summarise(membership.spec()));
   }

@@ -7,9 +7,6 @@
 
 namespace commd::daemon {
 
-/// Each growth adds a chunk, and each chunk is a file descriptor and a mapping in every process.
-inline constexpr int kMaxChunks = 256;
-
 std::int64_t wanted_arena_bytes(const v1::BufferSpec& spec);
 
 /// Each of the two slots among a layout's relay bytes.
@@ -18,6 +15,14 @@ std::int64_t epilogue_slot_bytes(const v1::BufferSpec& spec, std::int64_t granul
 /// The layout for a valid `spec` that keeps as much of `current` as fits.
 v1::Layout plan_layout(const v1::BufferSpec& spec, bool suspended, std::int64_t granularity,
                        const v1::Layout& current = {});
+
+/// How many the daemon needs for a buffer.
+std::int64_t count_descriptors(const v1::Layout& layout, int world_size);
+
+/// The most that a region of `wanted_bytes` may have, after many small growths.
+constexpr std::int64_t with_padding(std::int64_t wanted_bytes, std::int64_t granularity) {
+  return wanted_bytes + wanted_bytes / 8 + granularity;
+}
 
 /// Whether going from `current` to `next` unmaps anything.
 bool takes_memory(const v1::Layout& current, const v1::Layout& next);

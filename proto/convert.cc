@@ -128,7 +128,7 @@ std::string_view name_of(v1::Launch launch) {
 
 v1::Launch parse_launch(std::string_view text) {
   for (const v1::Launch launch : {v1::LAUNCH_UNSPECIFIED, v1::LAUNCH_DAEMON, v1::LAUNCH_INLINE}) {
-    if (text == name_of(launch)) return launch;
+    if (lower_case(text) == name_of(launch)) return launch;
   }
   fail(ErrorCode::kInvalidArgument, "launch {} is not auto, daemon or inline", quote(text));
 }

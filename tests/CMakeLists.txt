@@ -14,6 +14,7 @@ add_executable(unit_tests
   unit/layout_test.cc
   unit/linger_test.cc
   unit/mailbox_test.cc
+  unit/message_cap_test.cc
   unit/moe_test.cc
   unit/plan_test.cc
   unit/rig.cc
@@ -31,6 +32,8 @@ add_library(host_nccl MODULE support/host_nccl.cc)
 target_link_libraries(host_nccl PRIVATE commd_kernels ${CMAKE_DL_LIBS})
 
 if(COMMD_CUDA)
+  add_library(broken_driver MODULE support/broken_driver.cc)
+  target_link_libraries(broken_driver PRIVATE commd_proto CUDA::toolkit)
   add_library(gpu_fault MODULE support/gpu_fault.cc)
   target_link_libraries(gpu_fault PRIVATE CUDA::toolkit ${CMAKE_DL_LIBS} Threads::Threads)
 endif()

@@ -49,6 +49,8 @@ class Checkup {
     }
     note("daemon", "ok", "commd {} at {}, {} backend", daemon_.daemon_version(),
          globals_.client.socket, backend_name(daemon_.backend()));
+    for (const std::string& problem : daemon_.problems())
+      note("daemon", "fail", "{}", plain(problem));
     return true;
   }
 

@@ -3,6 +3,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/reach.h"
+#include "kernels/core/text.h"
 #include "proto/convert.h"
 
 namespace commd::cli {
@@ -21,6 +22,9 @@ bool health(const Globals& globals, const HealthFlags& flags) {
     fmt::print("commd {} is {} at {}, on the {} backend\n", daemon.daemon_version(), status,
                options.socket, backend_name(daemon.backend()));
   }
+  // These are no reason for a probe to restart it.
+  for (const std::string& problem : daemon.problems())
+    fmt::print(stderr, "commctl: warning: {}\n", plain(problem));
   return !daemon.draining();
 }
 

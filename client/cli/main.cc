@@ -134,7 +134,7 @@ void add_bench_flags(CLI::App& command, BenchFlags& flags) {
   command.add_option("--dtype", flags.dtype, "bfloat16, float16 or float32")->capture_default_str();
   command.add_option("--launch", flags.launches, "Launch modes")
       ->delimiter(',')
-      ->check(CLI::IsMember({"inline", "daemon"}))
+      ->transform(CLI::IsMember({"inline", "daemon"}, CLI::ignore_case))
       ->capture_default_str();
 }
 
@@ -289,7 +289,9 @@ int run(int argc, char** argv, Globals& globals) {
 int run_and_report(int argc, char** argv) {
   Globals globals;
   try {
-    return run(argc, argv, globals);
+    const int status = run(argc, argv, globals);
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) fail_errno("write the output");
+    return status;
   } catch (const Error& error) {
     return report(globals, error.code(), error.what());
   }

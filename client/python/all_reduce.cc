@@ -18,7 +18,7 @@ void all_reduce(AllReduceBuffer& buffer, nb::handle input, nb::handle out,
   const auto [from, to] = or_reject(buffer, options.stream, [&] {
     return std::pair{held.read("input", input), held.write("out", out)};
   });
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   buffer.all_reduce(from, to, options);
 }
 
@@ -35,7 +35,7 @@ void all_reduce_rmsnorm(AllReduceBuffer& buffer, nb::handle input, nb::handle re
         held.write("out", out),
         held.write("residual_out", residual_out)};
   });
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   buffer.all_reduce_rmsnorm(operands, options);
 }
 
@@ -47,7 +47,7 @@ void exchange(AllReduceBuffer& buffer, bool gathers, nb::handle input, nb::handl
   const auto [from, to] = or_reject(buffer, options.stream, [&] {
     return std::pair{held.read_vector("input", input), held.write_floats("out", out)};
   });
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   gathers ? buffer.all_gather(from, to, counts, options)
           : buffer.reduce_scatter(from, to, counts, options);
 }
@@ -105,7 +105,7 @@ void fused(AllReduceBuffer& buffer, nb::handle call, bool sandwich,
   Operands held;
   const SandwichOperands all =
       or_reject(buffer, options.stream, [&] { return read_fused(held, call); });
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   if (counts) return buffer.all_gather_sandwich(all, *counts, options);
   if (sandwich) return buffer.all_reduce_sandwich(all, options);
   const SandwichOperands::Norm norm = all.next_norm.value_or(SandwichOperands::Norm{});

@@ -30,6 +30,8 @@ class Array {
   [[nodiscard]] Sizes shape() const { return {view_.shape, static_cast<std::size_t>(view_.ndim)}; }
   [[nodiscard]] Sizes strides() const { return {view_.strides, shape().size()}; }
   [[nodiscard]] bool is_empty() const;
+  /// Whether it is of the type that is read directly.
+  [[nodiscard]] bool is_direct() const { return tensor_.is_valid(); }
 
  private:
   nanobind::dlpack::dltensor view_;

@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <cstdint>
 
@@ -13,7 +14,27 @@
 
 namespace commd::python {
 
-using Unlocked = nanobind::call_guard<nanobind::gil_scoped_release>;
+/// Releases the GIL for its scope.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  /// Python ends a daemon thread that wants the GIL while the interpreter exits. Unwinding through
+  /// a destructor would abort the process, so such a thread sleeps until the end instead.
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+using Unlocked = nanobind::call_guard<WithoutGil>;
 
 inline void* as_stream(std::uintptr_t stream) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give the stream as an integer
@@ -26,7 +47,7 @@ auto or_reject(Buffer& buffer, void* stream, Convert convert) {
   try {
     return convert();
   } catch (const Error& error) {
-    const nanobind::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     buffer.reject_call(stream);
     throw Error(error.code(), "buffer \"" + buffer.name() + "\": " + error.what());
   }

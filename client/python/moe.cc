@@ -68,7 +68,7 @@ class DispatchCall {
         read.extras.push_back(required(held_.write_any("an extra's output", extra)));
       return read;
     });
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     return buffer.dispatch(inputs_, outputs, options);
   }
 
@@ -89,7 +89,7 @@ void combine(MoeBuffer& buffer, const MoeHandle& handle, const nb::list& tensors
       read.biases.push_back(required(held.read_any("bias", bias)));
     return read;
   });
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   buffer.combine(operands, options);
 }
 
@@ -99,7 +99,7 @@ MoeHandle count_rows(MoeBuffer& buffer, const nb::list& routes, const Arrangemen
   const auto [from, to] = or_reject(buffer, options.stream, [&] {
     return std::pair{routes_of(held, routes), required(held.write_any("words", words))};
   });
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return buffer.count_rows(from, arrangement, to, options);
 }
 
@@ -110,7 +110,7 @@ void count_tokens(MoeBuffer& buffer, const nb::list& routes, const nb::list& cou
   const TokenCounts to{required(held.write_any("per_rank", counts[0])),
                        required(held.write_any("per_expert", counts[1])),
                        held.write_any("in_rank", counts[2])};
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   buffer.count_tokens(from, to, as_stream(stream));
 }
 
@@ -123,7 +123,7 @@ DispatchShape balance_shape(const MoeBuffer& buffer, const nb::list& routes, int
                             const Arrangement& arrangement) {
   Operands held;
   const BalanceInputs inputs = balance_inputs(held, routes, slots, arrangement);
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return buffer.shape_of(inputs);
 }
 
@@ -137,7 +137,7 @@ MoeHandle balance(MoeBuffer& buffer, const nb::list& routes, int slots,
                                     required(held.write_any("groups", tensors[1])),
                                     required(held.write_any("slot_experts", tensors[2]))}};
   });
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   return buffer.balance(inputs, outputs, options);
 }
 
@@ -148,7 +148,7 @@ void prefetch(MoeBuffer& buffer, const nb::list& tensors, const MoeOptions& opti
                             required(held.read_any("weights", tensors[1])),
                             required(held.write_any("slots", tensors[2]))};
   });
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   buffer.prefetch(operands, options);
 }
 
@@ -169,7 +169,7 @@ std::uintptr_t address_of(nb::handle tensor) {
 void read_mask(MoeBuffer& buffer, nb::handle out, std::uintptr_t stream) {
   Operands held;
   const Tensor masked = required(held.write_any("out", out));
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   buffer.read_mask(masked, as_stream(stream));
 }
 
@@ -179,7 +179,7 @@ void replace_tables(MoeBuffer& buffer, const nb::list& tensors, const ReplicaLis
   const ExpertTables tables{held.write_any("placement", tensors[0]),
                             held.write_any("replicas", tensors[1]),
                             held.write_any("replica_counts", tensors[2])};
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   buffer.replace_tables(tables, replicas, as_stream(stream));
 }
 
@@ -234,7 +234,7 @@ void route(const nb::list& tensors, bool normalise,
     replicas = {required(held.read_any("replicas", tables[0])),
                 required(held.read_any("replica_counts", tables[1])),
                 held.write_any("loads", tables[2])};
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   if (!groups) return route_softmax(operands, replicas, as_stream(stream));
   const auto [count, kept, scale] = *groups;
   route_grouped(operands, {count, kept, scale}, replicas, as_stream(stream));

@@ -23,14 +23,53 @@ std::optional<Enum> as_enum(std::optional<int> value) {
   return value ? std::optional(static_cast<Enum>(*value)) : std::nullopt;
 }
 
+/// For the close() that the thread is in, which throws nothing itself.
+struct Closing {
+  bool may_wait;
+  std::exception_ptr interrupt{};
+};
+thread_local Closing* closing = nullptr;
+
 void allow_interrupt() {
+  if (closing != nullptr && !closing->may_wait)
+    throw Error(ErrorCode::kAborted, "the program has failed, and is exiting");
+  // Python runs signal handlers only there.
+  if (gettid() != getpid()) return;
   const nb::gil_scoped_acquire locked;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  if (PyErr_CheckSignals() == 0) return;
+  const std::exception_ptr interrupt = std::make_exception_ptr(nb::python_error());
+  if (closing != nullptr) closing->interrupt = interrupt;
+  std::rethrow_exception(interrupt);
+}
+
+void close_buffer(Buffer& buffer, bool may_wait) {
+  Closing own{may_wait};
+  Closing* outer = std::exchange(closing, &own);
+  {
+    const WithoutGil unlocked;
+    buffer.close();
+  }
+  closing = outer;
+  if (own.interrupt) std::rethrow_exception(own.interrupt);
+}
+
+using Stops = std::vector<std::tuple<int, std::uint64_t, std::optional<std::int64_t>>>;
+
+Stops as_tuples(const std::vector<Stop>& stops) {
+  Stops tuples;
+  for (const Stop& stop : stops) tuples.emplace_back(stop.rank, stop.completed, stop.step);
+  return tuples;
+}
+
+Stops reset(Buffer& buffer, const std::string& join_token, const std::string& group_token,
+            std::optional<std::int64_t> step) {
+  return as_tuples(buffer.reset(ResetOptions{join_token, group_token, step}));
 }
 
 /// The arguments that every kind of buffer is joined with.
 struct Joining {
   Joining(int rank, int world_size, int nodes, const std::string& join_token,
+          const std::string& group_token, const std::optional<std::string>& job,
           std::int64_t max_tokens, std::int64_t hidden, int dtype,
           std::optional<std::int64_t> arena_bytes, const std::vector<std::uint32_t>& allowed_uids,
           std::optional<int> device, std::optional<int> launch, std::optional<double> timeout_s,
@@ -42,6 +81,8 @@ struct Joining {
     spec.nodes = nodes;
     spec.peer_access = peer_access;
     options.join_token = join_token;
+    options.group_token = group_token;
+    options.job = job;
   }
 
   AllReduceSpec spec;
@@ -107,8 +148,14 @@ void bind(nb::module_& module) {
       .def("resize", &resize, maybe, maybe, maybe, maybe, maybe, maybe, maybe, Unlocked())
       .def("suspend", &Buffer::suspend, Unlocked())
       .def("resume", &Buffer::resume, Unlocked())
-      .def("reset", &Buffer::reset, Unlocked())
-      .def("close", &Buffer::close, Unlocked())
+      .def("reset", &reset, nb::arg(), nb::arg(), maybe, Unlocked())
+      .def(
+          "stops", [](const Buffer& self) { return as_tuples(self.stops()); }, Unlocked())
+      .def(
+          "synchronize",
+          [](Buffer& self, std::uintptr_t stream) { self.synchronize(as_stream(stream)); },
+          Unlocked())
+      .def("close", &close_buffer)
       .def_prop_ro("device", &Buffer::device)
       .def_prop_ro("shares_gpu", &Buffer::shares_gpu)
       .def("is_relayed", &Buffer::is_relayed, Unlocked())
@@ -118,19 +165,20 @@ void bind(nb::module_& module) {
   bind_moe(module);
 
   nb::class_<Joining>(module, "Joining")
-      .def(nb::init<int, int, int, const std::string&, std::int64_t, std::int64_t, int,
+      .def(nb::init<int, int, int, const std::string&, const std::string&,
+                    const std::optional<std::string>&, std::int64_t, std::int64_t, int,
                     std::optional<std::int64_t>, const std::vector<std::uint32_t>&,
                     std::optional<int>, std::optional<int>, std::optional<double>,
                     std::optional<double>, std::optional<int>, bool>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe,
-           nb::arg(), maybe, maybe, maybe, maybe, maybe, nb::arg());
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe, nb::arg(), nb::arg(),
+           nb::arg(), maybe, nb::arg(), maybe, maybe, maybe, maybe, maybe, nb::arg());
 
   nb::class_<Client>(module, "Client")
       .def(
           "__init__",
           [](Client* self, const std::string& socket, const std::string& name_space,
              std::optional<double> wait_s) {
-            const nb::gil_scoped_release unlocked;
+            const WithoutGil unlocked;
             new (self) Client({socket, name_space, wait_s, allow_interrupt});
           },
           nb::arg(), nb::arg(), maybe)

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <string>
+
+#include "client/python/binding.h"
 
 namespace nb = nanobind;
 
@@ -37,6 +40,13 @@ std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
                                 : std::optional(static_cast<DType>(found - kDTypes.begin()));
 }
 
+/// DLPack has fewer than 24 kinds, and their widths are powers of two up to 16 bytes.
+std::uint8_t byte_type_of(nb::dlpack::dtype dtype) {
+  const unsigned bytes = (dtype.bits * dtype.lanes + 7U) / 8;
+  if (dtype == kDTypes.back()) return 0;
+  return static_cast<std::uint8_t>((1 + 5 * dtype.code + std::countr_zero(bytes)) % 128);
+}
+
 int device_of(const char* name, const Array& array) {
   const int type = array.device().device_type;
   if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return kHostDevice;
@@ -58,8 +68,8 @@ Tensor view(const char* name, const Array& array) {
   }
   const std::optional<DType> dtype = dtype_of(array.dtype());
   const std::int64_t width = dtype ? 1 : (array.dtype().bits * array.dtype().lanes + 7) / 8;
-  return {array.data(), dtype.value_or(DType::kByte), tokens, shape.back() * width,
-          device_of(name, array)};
+  return {array.data(),         dtype.value_or(DType::kByte), tokens,
+          shape.back() * width, device_of(name, array),       byte_type_of(array.dtype())};
 }
 
 Tensor view_floats(const char* name, const Array& array) {
@@ -71,17 +81,21 @@ Tensor view_floats(const char* name, const Array& array) {
   refuse(name, "is " + kind + std::to_string(dtype.bits) + ", not bfloat16, float16 or float32");
 }
 
-/// PyTorch can put off a change of sign, which DLPack does not show. Its public calls leave such a
-/// view contiguous only if that is complex or has one element.
-void require_resolved(const char* name, nb::handle object, const Array& array) {
-  if (array.dtype().code != static_cast<std::uint8_t>(dtype_code::Complex) &&
-      std::ranges::any_of(array.shape(), [](std::int64_t size) { return size != 1; })) {
-    return;
-  }
-  for (const char* question : {"is_conj", "is_neg"}) {
-    if (nb::hasattr(object, question) && nb::cast<bool>(object.attr(question)()))
-      refuse(name, "is a conjugated or negated view; clone it");
-  }
+/// Refuses what a PyTorch tensor can be without DLPack showing it.
+void require_plain_memory(const char* name, nb::handle object, const Array& array) {
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  if (!array.is_direct()) return;
+  const bool is_complex = array.dtype().code == static_cast<std::uint8_t>(dtype_code::Complex);
+  if (object.attr(is_neg)().is(Py_True) || (is_complex && object.attr("is_conj")().is(Py_True)))
+    refuse(name, "is a conjugated or negated view; clone it");
+  // With no storage, its address is only its offset. Real memory is seldom so low, so that is asked
+  // for seldom.
+  constexpr std::uintptr_t kUsualAddresses = std::uintptr_t{1} << 44;
+  const auto address = reinterpret_cast<std::uintptr_t>(array.data());
+  if (address < kUsualAddresses && !array.is_empty() &&
+      address == nb::cast<std::uintptr_t>(object.attr("storage_offset")()) *
+                     nb::cast<std::uintptr_t>(object.attr("element_size")()))
+    refuse(name, "has no storage; it is a wrapper or a fake tensor, or its memory was freed");
 }
 
 }  // namespace
@@ -89,7 +103,7 @@ void require_resolved(const char* name, nb::handle object, const Array& array) {
 const Array& Operands::hold(const char* name, nb::handle object) {
   std::optional<Array> array = Array::of(object, false);
   if (!array) refuse(name, "cannot be read through DLPack; check its dtype, layout and byte order");
-  require_resolved(name, object, *array);
+  require_plain_memory(name, object, *array);
   return held_.emplace_back(std::move(*array));
 }
 
@@ -108,7 +122,7 @@ Tensor Operands::read(const char* name, nb::handle object) {
 const Array& Operands::hold_writable(const char* name, nb::handle object) {
   std::optional<Array> array = Array::of(object, true);
   if (!array) refuse(name, "cannot be written through DLPack; is it read-only, or not dense?");
-  require_resolved(name, object, *array);
+  require_plain_memory(name, object, *array);
   return held_.emplace_back(std::move(*array));
 }
 
@@ -166,7 +180,7 @@ nb::ndarray<nb::array_api> wrap(
   using Block = std::shared_ptr<std::byte>;
   auto block = std::make_unique<Block>();
   {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     *block = find(bytes);
   }
   void* data = block->get();

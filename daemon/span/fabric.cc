@@ -132,7 +132,8 @@ std::shared_ptr<Span> Fabric::start(const std::string& name, const v1::Membershi
       std::move(lanes),
       nullptr,
       deadline,
-      std::move(earlier)};
+      std::move(earlier),
+      group.revision()};
   if (token.empty()) start.site.token.set_span_id(random_id());
   if (auto issued = issued_.extract(token))
     start.rendezvous = std::move(issued.mapped().rendezvous);

@@ -30,7 +30,9 @@ std::int64_t Round::node_bytes(std::int64_t cargo_bytes) const {
 }
 
 std::span<const std::byte> Round::say(const Standing& standing, std::span<const RankClaim> claims,
-                                      std::span<const std::byte> cargo) {
+                                      std::span<const std::byte> cargo,
+                                      std::span<const StopRecord> stops) {
+  static_assert(sizeof(StopRecord) <= offsetof(RankClaim, counts));
   own_.resize(node_bytes(std::ssize(cargo)));
   std::ranges::copy(cargo, own_.begin() + head_bytes_);
   std::memcpy(own_.data(), &standing, sizeof standing);
@@ -38,6 +40,8 @@ std::span<const std::byte> Round::say(const Standing& standing, std::span<const 
     std::memcpy(&own_.at(at), &claim, claim_bytes_);
     at += claim_bytes_;
   }
+  std::ranges::copy(std::as_bytes(stops), own_.begin() + sizeof standing);
+  stops_.resize(stops.size() * site_.nodes);
   ++number_;
   const std::uint64_t seal = seal_of(own_);
   std::memcpy(&own_.at(own_.size() - sizeof seal), &seal, sizeof seal);
@@ -65,6 +69,9 @@ bool Round::hear(std::span<const std::byte> all) {
     const std::uint64_t seal = seal_of(words);
     if (std::memcmp(words.last(sizeof seal).data(), &seal, sizeof seal) != 0) return false;
     std::memcpy(&standings_[node], words.data(), sizeof(Standing));
+    if (stops_.empty()) continue;
+    std::memcpy(&stops_.at(std::size_t{1} * node * site_.ranks()), &words[sizeof(Standing)],
+                site_.ranks() * sizeof(StopRecord));
   }
   if (!is_ready()) return true;
   for (int rank = 0; RankClaim& claim : claims_) {
@@ -129,15 +136,23 @@ void Round::compare_calls(std::uint64_t operation) const {
   const RankClaim& first = claims_.front();
   for (int rank = 0; const RankClaim& claim : claims_) {
     const std::string name = fmt::format("rank {} on node {}", rank, rank / site_.ranks());
-    ++rank;
+    const Standing& standing = standings_[rank / site_.ranks()];
+    const std::uint32_t refusals = standing.rejections[rank++ % site_.ranks()];
     if (!(claim.signature == first.signature)) {
       fail(ErrorCode::kMismatch, "ranks disagree at #{}: {}", operation,
            describe_mismatch(first.signature, claim.signature, "rank 0", name));
     }
+    // A signature has only the low bits of this count.
+    if (refusals != standings_.front().rejections[0]) {
+      fail(ErrorCode::kMismatch,
+           "ranks disagree at #{}: rank 0 has had {} calls refused for bad arguments, and {} {}",
+           operation, standings_.front().rejections[0], name, refusals);
+    }
     if (claim.widths == first.widths) continue;
     fail(ErrorCode::kMismatch, "ranks disagree at #{}: rank 0 and {} {}", operation, name,
-         is_moe(first.signature.kind()) ? "dispatched scales or extras of different widths"
-                                        : "have buffers of different sizes");
+         is_moe(first.signature.kind())
+             ? "dispatched rows, scales or extras of different widths or dtypes"
+             : "have buffers of different sizes");
   }
 }
 

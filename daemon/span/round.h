@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "daemon/span/trip.h"
+#include "proto/ipc/shared_page.h"
 
 namespace commd::daemon {
 
@@ -28,7 +29,7 @@ struct Standing {
   std::uint64_t next_turn;
   std::uint64_t newcomer;
   std::uint64_t ballot;  ///< Stands for the change that it is ready for, or 0.
-  std::uint8_t rejections[kMaxRanks];
+  std::uint32_t rejections[kMaxRanks];
 };
 
 class Round {
@@ -40,15 +41,18 @@ class Round {
   [[nodiscard]] std::int64_t cargo_offset(int node) const {
     return node * std::ssize(own_) + head_bytes_;
   }
-  /// `claims` may be empty. Every node must have as much `cargo`.
+  /// `claims` may be empty. Every node must have as much `cargo`. While the nodes link, all give
+  /// `stops` in place of claims.
   std::span<const std::byte> say(const Standing& standing, std::span<const RankClaim> claims,
-                                 std::span<const std::byte> cargo);
+                                 std::span<const std::byte> cargo,
+                                 std::span<const StopRecord> stops);
   /// False if a node's words are not whole, or not of this round. A kernel that is aborted may pass
   /// on anything. Throws if a node has said what none could.
   [[nodiscard]] bool hear(std::span<const std::byte> all);
 
   [[nodiscard]] const std::vector<Standing>& standings() const { return standings_; }
   [[nodiscard]] const std::vector<RankClaim>& claims() const { return claims_; }
+  [[nodiscard]] const std::vector<StopRecord>& stops() const { return stops_; }
   /// The first in that state.
   [[nodiscard]] std::optional<int> find(Standing::State state) const;
   [[nodiscard]] bool is_ready() const;
@@ -69,6 +73,7 @@ class Round {
   std::vector<std::byte> own_;  // A Standing, the claims, any cargo, and a seal.
   std::vector<Standing> standings_;
   std::vector<RankClaim> claims_;
+  std::vector<StopRecord> stops_;
 };
 
 }  // namespace commd::daemon

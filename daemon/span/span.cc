@@ -120,7 +120,20 @@ void Span::link() {
     all_linked = !round_.find(Standing::kLinking);
   }
   network_->close_rendezvous();
+  show_stops();
   linked_ = true;
+}
+
+/// Each daemon numbers its own revisions.
+void Span::show_stops() {
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return;
+  for (int rank = 0; StopRecord stop : round_.stops()) {
+    if (stop.revision != 0) stop.revision = start_.revision;
+    if (rank / site_.ranks() != site_.node) page_.stops[rank] = stop;
+    ++rank;
+  }
+  std::atomic_ref(page_.traded_stops).store(start_.revision);
 }
 
 /// If the other nodes will hear it, this throws as close_round() does.
@@ -217,7 +230,12 @@ void Span::open_round(Standing::State state, std::span<const RankClaim> claims) 
     }
   }
   rounds_next_ = false;
-  network_->speak(round_.say(own, claims, network_->cargo_on_host().first(cargo_bytes_)));
+  std::vector<StopRecord> stops;
+  for (int local = 0; !linked_ && local < site_.ranks(); ++local) {
+    const StopRecord stop = page_.stops[site_.first_rank() + local];
+    stops.push_back(stop.revision == start_.revision ? stop : StopRecord{});
+  }
+  network_->speak(round_.say(own, claims, network_->cargo_on_host().first(cargo_bytes_), stops));
 }
 
 void Span::close_round() {

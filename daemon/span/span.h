@@ -31,6 +31,7 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
     std::unique_ptr<Rendezvous> rendezvous;
     Clock::time_point deadline;  ///< For the other nodes to join.
     Remains earlier;             ///< Of the generation before.
+    std::uint64_t revision;      ///< Of the join or reset that starts it.
   };
 
   Span(Start start, LaunchOrder& order);
@@ -77,6 +78,7 @@ class Span final : private Trip, public std::enable_shared_from_this<Span> {
   void run();
   void outwait_earlier();
   void link();
+  void show_stops();
   void serve();
   void link_and_serve();
   bool read_posts();

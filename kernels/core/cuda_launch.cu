@@ -10,10 +10,10 @@
 namespace commd::gpu {
 namespace {
 
-__global__ void count_rejection(Gate* gate, RankStatus* status) {
-  const Ticket ticket{load_shared(gate->ticket)};
-  fetch_xor(gate->ticket, ticket.next_rejection());
-  store_shared(status->rejections, ticket.rejections() + 1U);
+__global__ void count_rejection(const __grid_constant__ Group group) {
+  const Fault fault =
+      count_refusal(*group.gate, *group.status, group.rank, group.world_size, Pause());
+  if (fault.kind != FaultKind::kNone) raise_fault(*group.gate, *group.status, group.rank, fault);
 }
 
 __global__ void order_gate(const __grid_constant__ Group group, GateOrder order,
@@ -74,7 +74,7 @@ void load_gate_kernels() {
 }
 
 void launch_rejection(const Group& group, Stream stream) {
-  count_rejection<<<1, 1, 0, stream>>>(group.gate, &group.status->ranks[group.rank]);
+  count_rejection<<<1, 1, 0, stream>>>(group);
   check_runtime(cudaGetLastError(), "record a refused call");
 }
 

@@ -7,6 +7,7 @@
 
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
+#include "kernels/core/verdict.h"
 
 namespace commd {
 namespace {
@@ -109,9 +110,9 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
     case FaultKind::kOtherPayload:
       return {
           ErrorCode::kMismatch,
-          fmt::format(
-              "ranks disagree at #{}: {} and {} dispatched scales or extras of different widths",
-              fault.operation, name_ranks(only(reporter % kMaxRanks), &status), culprits)};
+          fmt::format("ranks disagree at #{}: {} and {} dispatched rows, scales or extras of "
+                      "different widths or dtypes",
+                      fault.operation, name_ranks(only(reporter % kMaxRanks), &status), culprits)};
     case FaultKind::kUnpairedHook:
       return {ErrorCode::kConflict, fmt::format("{} failed: the sends and hooks of {} did not "
                                                 "alternate; capture a hook along with its call",
@@ -134,6 +135,22 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
           fmt::format("ranks disagree at #{}: the expert weights of {} and {} differ in size or "
                       "in their place in the arena; allocate them first, in one order",
                       fault.operation, name_ranks(only(reporter % kMaxRanks), &status), culprits)};
+    case FaultKind::kInterrupted:
+      return {ErrorCode::kAborted,
+              fmt::format("{} gave up a call that was waiting for its peers", culprits)};
+    case FaultKind::kRankResets:
+      return {ErrorCode::kAborted,
+              fmt::format("{} failed: {} called reset() instead; every rank must", call, culprits)};
+    case FaultKind::kUntold:
+      return {ErrorCode::kAborted,
+              fmt::format("{} replayed {} after an operator's reset, and may be behind its peers; "
+                          "start all ranks from one step, and reset it",
+                          culprits, call)};
+    case FaultKind::kTooManyRefusals:
+      return {ErrorCode::kMismatch,
+              fmt::format("{} had over {} more calls refused for bad arguments than {}",
+                          name_ranks(only(reporter % kMaxRanks), &status), kMostRefusalsAhead,
+                          culprits)};
     case FaultKind::kRelay:
       return {to_error_code(first), read_note(status)};
     case FaultKind::kNone:
@@ -155,14 +172,20 @@ FaultKind fault_kind(const StatusPage& status) {
   return fault_of(status, load_shared(status.abort)).kind;
 }
 
+RankSet fault_culprits(const StatusPage& status) {
+  return fault_of(status, load_shared(status.abort)).culprits;
+}
+
 std::string_view name_of(FaultKind kind) {
-  constexpr std::array kNames{"overwritten",   "timeout",      "mismatch",      "rejected",
-                              "rank_left",     "rank_lost",    "overlap",       "destroyed",
-                              "daemon_lost",   "bad_post",     "launch_failed", "suspended",
-                              "outgrown",      "reset",        "bad_expert",    "too_many_tokens",
-                              "too_many_rows", "stale_handle", "other_payload", "unpaired_hook",
-                              "bad_offer",     "bad_row",      "other_counts",  "other_choice",
-                              "other_weights", "relay"};
+  constexpr std::array kNames{
+      "overwritten",       "timeout",      "mismatch",      "rejected",
+      "rank_left",         "rank_lost",    "overlap",       "destroyed",
+      "daemon_lost",       "bad_post",     "launch_failed", "suspended",
+      "outgrown",          "reset",        "bad_expert",    "too_many_tokens",
+      "too_many_rows",     "stale_handle", "other_payload", "unpaired_hook",
+      "bad_offer",         "bad_row",      "other_counts",  "other_choice",
+      "other_weights",     "interrupted",  "rank_resets",   "untold",
+      "too_many_refusals", "relay"};
   static_assert(kNames.size() == static_cast<std::size_t>(kLastFaultKind) + 1);
   return kNames.at(static_cast<std::size_t>(kind));
 }

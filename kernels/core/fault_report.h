@@ -26,6 +26,7 @@ std::optional<Error> read_fault(const StatusPage& status, std::string_view buffe
 
 /// That error's kind. kNone if there is none, or if the page holds garbage.
 FaultKind fault_kind(const StatusPage& status);
+RankSet fault_culprits(const StatusPage& status);
 /// "rank_lost"
 std::string_view name_of(FaultKind kind);
 

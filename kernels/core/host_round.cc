@@ -14,12 +14,19 @@ std::uint64_t now_ns() {
 
 namespace {
 
-bool may_pass_guard(StatusPage& status, const Waiter& waiter, std::int64_t reach_bytes) {
-  Fault fault;
-  const bool passed = pass_guard(status, waiter, reach_bytes, fault, [start_ns = now_ns()] {
+/// For waits on the status page: sleeps briefly, and returns the time waited so far.
+struct Pause {
+  std::uint64_t start_ns = now_ns();
+
+  std::uint64_t operator()() const {
     std::this_thread::sleep_for(std::chrono::microseconds(200));
     return now_ns() - start_ns;
-  });
+  }
+};
+
+bool may_pass_guard(StatusPage& status, const Waiter& waiter, std::int64_t reach_bytes) {
+  Fault fault;
+  const bool passed = pass_guard(status, waiter, reach_bytes, fault, Pause());
   if (fault.kind != FaultKind::kNone) status.report(Reporter::kernel(waiter.rank), fault);
   return passed;
 }
@@ -42,9 +49,9 @@ Visit::~Visit() { fetch_add(gate_.exits, Ticket::kOperation); }
 void Visit::note_success() const { gate_.trail.end(waiter_.operation, now_ns()); }
 
 void count_rejection(const Group& group) {
-  const Ticket ticket{load_shared(group.gate->ticket)};
-  fetch_xor(group.gate->ticket, ticket.next_rejection());
-  store_shared(group.status->ranks[group.rank].rejections, ticket.rejections() + 1U);
+  const Fault fault =
+      count_refusal(*group.gate, *group.status, group.rank, group.world_size, Pause());
+  if (fault.kind != FaultKind::kNone) group.status->report(Reporter::kernel(group.rank), fault);
 }
 
 Round::Round(const Group& group, Signature signature, std::int64_t input_bytes,

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/core/group.h"
+#include "kernels/core/interruption.h"
 #include "kernels/core/verdict.h"
 
 namespace commd::host {
@@ -39,6 +40,11 @@ template <class Arrived>
 bool may_keep_waiting(StatusPage& status, int reporter, const Waiter& waiter,
                       std::uint64_t waited_ns, Arrived arrived) {
   if (status.aborted()) return false;
+  if (std::chrono::nanoseconds(waited_ns) >= Interruption::kInterval &&
+      Interruption::is_requested()) {
+    status.abandon(reporter, waiter.rank, waiter.world_size);
+    return false;
+  }
   const Fault fault = judge_wait(status, waiter, waited_ns, arrived);
   if (fault.kind != FaultKind::kNone) status.report(reporter, fault);
   status.grant_wish(waiter.rank);

@@ -237,7 +237,10 @@ class BasicRound {
     // Thread 0 speaks for the block, so the stores that followed the last sync() must be done.
     if (failed_ || completion.is_wanted()) sync();
     if (thread() != 0) return;
-    if (failed_) raise_stall(args_);
+    if (failed_) {
+      raise_stall(args_);
+      args_.group.gate->trail.fail(operation());
+    }
     if (!failed_ && completion.shares != nullptr) {
       // The worker's kernels are on this GPU, so device scope orders the outputs before this. The
       // fence also makes the exit below a release, for a kernel that lingers.

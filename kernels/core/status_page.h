@@ -57,15 +57,19 @@ enum class FaultKind : std::uint32_t {  // NOLINT(performance-enum-size): a shar
   kTooManyTokens,  ///< A peer's token count, and the most that this rank's outputs were made for.
   kTooManyRows,    ///< The rows that came, and those that the outputs have.
   kStaleHandle,
-  kOtherPayload,  ///< A peer's scales or extras have other widths.
+  kOtherPayload,  ///< A peer's planes have other widths or element types.
   kUnpairedHook,  ///< A send and its receive did not alternate.
   kBadOffer,      ///< A peer named memory that is not there.
   kBadRow,        ///< A token, and the expert row that its map names.
   kOtherCounts,   ///< A peer's TokenClaim is not what this rank expects.
   kOtherChoice,   ///< A token, and an id that a combine has for it but its dispatch did not.
   kOtherWeights,  ///< A peer has its expert weights elsewhere in its arena.
-  kRelay,         ///< An ErrorCode, for the words in StatusPage::note.
-  kMasked,        ///< The rank itself is no longer a member. This fails no other.
+  kInterrupted,   ///< A rank gave up a call or a reset that was waiting.
+  kRankResets,    ///< A peer is in reset() instead of making the call.
+  kUntold,        ///< A graph was replayed while RankStatus::untold was set.
+  kTooManyRefusals,
+  kRelay,   ///< An ErrorCode, for the words in StatusPage::note.
+  kMasked,  ///< The rank itself is no longer a member. This fails no other.
 };
 
 inline constexpr FaultKind kLastFaultKind = FaultKind::kRelay;
@@ -100,7 +104,7 @@ struct alignas(64) RankStatus {
 
   std::uint64_t timeout_ns;
   std::uint64_t late;  ///< The last wait to pass kLateAfterNs: operation << 16 | missing ranks.
-  std::uint32_t rejections;
+  std::uint32_t rejections;  ///< Since the last reset. A Signature has only the low bits.
   std::int32_t pid;
   /// For a launch that finds the gate guarded: how much of the slots, or of staging under daemon
   /// launch, is there. 0 if the buffer is suspended.
@@ -111,7 +115,10 @@ struct alignas(64) RankStatus {
   /// How much this rank has mapped of each slot and arena. A graph knows only its day's sizes.
   std::int64_t mapped_slot_bytes;
   std::int64_t mapped_arena_bytes;
-  RankSet mapped_ranks;   ///< Whose slots those are.
+  RankSet mapped_ranks;  ///< Whose slots those are.
+  /// Not 0 if, after an operator's reset, this rank has yet to fail the calls that its peers have
+  /// dropped. Launches that find the gate guarded must not go on.
+  std::uint32_t untold;
   std::uint64_t spoiled;  ///< The last operation that a mask spoiled, until that is reported.
 };
 
@@ -132,6 +139,7 @@ struct StatusPage {
 
   std::uint32_t abort;  ///< 0, or 1 + the Reporter whose fault failed the buffer.
   RankSet departed;     ///< Ranks that finished their operations and closed.
+  RankSet resetting;    ///< Ranks that finished their operations, and wait in reset().
   std::uint64_t roster_bits;
   std::uint32_t masks_lost;  ///< Not 0 if a rank that dies, closes or meets the deadline is masked.
   std::int32_t first_rank;   ///< What users call rank 0 of this node.
@@ -180,6 +188,12 @@ struct StatusPage {
     lost &= ~roster().outsiders();
     if (lost != 0 && !(may_mask && mask(lost, world_size)))
       report(reporter, {FaultKind::kRankLost, lost});
+  }
+
+  /// For a rank that gives up a call. It is then out of step, as if it had died.
+  void abandon(int reporter, int rank, int world_size) {
+    if (load_shared(masks_lost) == 0 || !mask(only(rank), world_size))
+      report(reporter, {FaultKind::kInterrupted, only(rank)});
   }
 
   /// The first fault is the cause, so later ones are dropped. Two that race are both first-hand.

@@ -60,17 +60,25 @@ std::string_view name_of(NormQuantisation quantisation) {
               "an unknown quantisation");
 }
 
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return lower;
+}
+
 Role parse_role(std::string_view text) {
   for (const Role role : {Role::kMixed, Role::kPrefill, Role::kDecode}) {
-    if (text == name_of(role)) return role;
+    if (lower_case(text) == name_of(role)) return role;
   }
   fail(ErrorCode::kInvalidArgument, "role {} is not mixed, prefill or decode", quote(text));
 }
 
 DType parse_dtype(std::string_view text) {
-  if (text == "bfloat16" || text == "bf16") return DType::kBFloat16;
-  if (text == "float16" || text == "fp16") return DType::kFloat16;
-  if (text == "float32" || text == "fp32") return DType::kFloat32;
+  const std::string name = lower_case(text);
+  if (name == "bfloat16" || name == "bf16") return DType::kBFloat16;
+  if (name == "float16" || name == "fp16") return DType::kFloat16;
+  if (name == "float32" || name == "fp32") return DType::kFloat32;
   fail(ErrorCode::kInvalidArgument, "dtype {} is not bfloat16, float16 or float32", quote(text));
 }
 
@@ -90,10 +98,8 @@ std::int64_t parse_bytes(std::string_view text) {
   long double count = 0;
   const auto [end, error] =
       std::from_chars(text.begin(), text.begin() + digits, count, std::chars_format::fixed);
-  std::string unit;
-  for (const char letter : text.substr(digits)) {
-    if (letter != ' ') unit += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
+  std::string unit = lower_case(text.substr(digits));
+  std::erase(unit, ' ');
   if (unit.ends_with('b')) unit.pop_back();
   const bool binary = unit.size() == 2 && unit.back() == 'i';
   if (binary) unit.pop_back();

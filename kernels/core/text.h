@@ -18,6 +18,8 @@ std::string_view name_of(Layout layout);
 std::string_view name_of(Quantisation quantisation);
 std::string_view name_of(NormQuantisation quantisation);
 
+/// Users' choices are taken in any letter case.
+std::string lower_case(std::string_view text);
 /// Takes "bfloat16" or "bf16", and likewise for the others.
 DType parse_dtype(std::string_view text);
 Role parse_role(std::string_view text);

@@ -6,8 +6,9 @@
 
 namespace commd {
 
-/// A rank's latest operations, for `commctl dump` and the metrics. No result depends on it, so it
-/// is written without fences, and a reader may find an entry that is half new.
+/// A rank's latest operations, for `commctl dump`, the metrics and the account that a reset gives.
+/// No result depends on it, so it is written without fences, and a reader may find an entry that is
+/// half new.
 struct Trail {
   static constexpr int kLength = 16;
 
@@ -19,6 +20,8 @@ struct Trail {
   };
 
   std::uint64_t input_bytes;  ///< Of every operation so far.
+  /// The first operation in which a block failed, or 0. Another block may have ended its entry.
+  std::uint64_t first_failed;
   Entry entries[kLength];
 
   COMMD_HOST_DEVICE void begin(std::uint64_t operation, Signature signature, std::int64_t bytes,
@@ -36,7 +39,21 @@ struct Trail {
     store_shared(entries[operation % kLength].end_ns, now_ns);
   }
 
+  COMMD_HOST_DEVICE void fail(std::uint64_t operation) {
+    if (load_shared(first_failed) == 0) store_shared(first_failed, operation);
+  }
+
+  /// The last operation whose outputs are whole. None may be running.
+  [[nodiscard]] std::uint64_t last_completed() const {
+    std::uint64_t last = 0;
+    for (const Entry& entry : entries) {
+      if (entry.end_ns != 0) last = greater(last, entry.operation);
+    }
+    return first_failed == 0 ? last : lesser(last, first_failed - 1);
+  }
+
   COMMD_HOST_DEVICE void clear() {
+    store_shared(first_failed, std::uint64_t{0});
     store_shared(input_bytes, std::uint64_t{0});
     for (Entry& entry : entries) store_shared(entry.operation, std::uint64_t{0});
   }

@@ -4,9 +4,12 @@
 
 #include <cstdint>
 
+#include "kernels/core/gate.h"
 #include "kernels/core/status_page.h"
 
 namespace commd {
+
+inline constexpr int kMostRefusalsAhead = 127;
 
 /// The operation that a rank is waiting in.
 struct Waiter {
@@ -35,6 +38,7 @@ COMMD_HOST_DEVICE Fault judge_wait(StatusPage& status, const Waiter& waiter,
   // A peer leaves or rejects a call only after its earlier operations are complete. So read those
   // first: if it then still has not arrived, it never will.
   const RankSet departed = load_shared(status.departed);
+  const RankSet resetting = load_shared(status.resetting);
   const Roster roster = status.roster();
   if (includes(roster.outsiders(), waiter.rank))
     return waiter.fault(FaultKind::kMasked, only(waiter.rank));
@@ -60,6 +64,7 @@ COMMD_HOST_DEVICE Fault judge_wait(StatusPage& status, const Waiter& waiter,
     }
   }
   if ((missing & rejected) != 0) return waiter.fault(FaultKind::kRejected, missing & rejected);
+  if ((missing & resetting) != 0) return waiter.fault(FaultKind::kRankResets, missing & resetting);
   const bool masks = load_shared(status.masks_lost) != 0;
   if ((missing & departed) != 0 && !masks)
     return waiter.fault(FaultKind::kRankLeft, missing & departed);
@@ -97,10 +102,36 @@ COMMD_HOST_DEVICE bool pass_guard(StatusPage& status, const Waiter& waiter,
   }
   fence_system();
   if (status.aborted()) return false;
+  if (load_shared(own.untold) != 0) {
+    fault = waiter.fault(FaultKind::kUntold, only(waiter.rank));
+    return false;
+  }
   if (usable_bytes > 0 && usable_bytes >= reach_bytes) return true;
   fault = waiter.fault(usable_bytes > 0 ? FaultKind::kOutgrown : FaultKind::kSuspended,
                        only(waiter.rank));
   return false;
+}
+
+/// Counts a call that `rank` refused, so that no peer waits for it or pairs it with a later one.
+/// Signatures compare these counts in 8 bits, so a rank must not run further ahead than those can
+/// show. It gives its peers a moment to refuse the same calls, and otherwise returns a fault.
+/// `pause` is as for pass_guard().
+template <class Pause>
+COMMD_HOST_DEVICE Fault count_refusal(Gate& gate, StatusPage& status, int rank, int world_size,
+                                      Pause pause) {
+  constexpr std::uint64_t kPatienceNs = 2'000'000'000;
+  const std::uint32_t count = load_shared(status.ranks[rank].rejections) + 1;
+  COMMD_NO_UNROLL
+  for (int peer = 0; peer < world_size; ++peer) {
+    while (static_cast<std::int32_t>(count - load_shared(status.ranks[peer].rejections)) >
+               kMostRefusalsAhead &&
+           !status.stops(peer) && !includes(load_shared(status.departed), peer)) {
+      if (pause() >= kPatienceNs) return {FaultKind::kTooManyRefusals, only(peer)};
+    }
+  }
+  fetch_xor(gate.ticket, Ticket{load_shared(gate.ticket)}.next_rejection());
+  store_shared(status.ranks[rank].rejections, count);
+  return {};
 }
 
 }  // namespace commd

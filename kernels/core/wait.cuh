@@ -92,17 +92,22 @@ __device__ bool may_keep_waiting(Gate& gate, StatusPage& status, const Waiter& w
   return false;
 }
 
+/// For waits on the status page: sleeps briefly, and returns the time waited so far.
+struct Pause {
+  std::uint64_t start_ns = now_ns();
+
+  __device__ std::uint64_t operator()() const {
+    constexpr unsigned kPauseNs = 50'000;
+    __nanosleep(kPauseNs);
+    return now_ns() - start_ns;
+  }
+};
+
 /// Applies pass_guard(), and fails the rank if that refuses.
 __device__ inline bool may_pass_guard(Gate& gate, StatusPage& status, const Waiter& waiter,
                                       std::int64_t reach_bytes) {
-  constexpr unsigned kPauseNs = 50'000;
   Fault fault;
-  if (pass_guard(status, waiter, reach_bytes, fault, [start_ns = now_ns()] {
-        __nanosleep(kPauseNs);
-        return now_ns() - start_ns;
-      })) {
-    return true;
-  }
+  if (pass_guard(status, waiter, reach_bytes, fault, Pause())) return true;
   if (mark_failed(gate) && fault.kind != FaultKind::kNone) {
     status.report(Reporter::kernel(waiter.rank), fault);
   }

@@ -28,10 +28,12 @@ class Dispatch {
     const bool scans = needs_largest();
     if (scans) {
       for (std::int64_t token = own_.first + warp(); token < own_.first + own_.count;
-           token += kEnvoy + 1)
+           token += kEnvoy + 1) {
+        if (!is_routed(plan_.ids, op_.top_k, token)) continue;
         atomicMax(&state().largest,
                   largest_of_row(op_.dtype, op_.at[MoeOp::kInput] + token * plan_.input_bytes,
                                  plan_.input_bytes));
+      }
     }
     if (!round.sync()) return false;
     // The counts travel, and the peers plan, while the rows are staged.

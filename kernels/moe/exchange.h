@@ -19,7 +19,7 @@ inline constexpr int kMaxCounts = kMaxExperts + 2 * kMaxRanks;
 
 /// Where a peer finds what a rank has for it.
 struct Offer {
-  std::uint32_t planes;      ///< Stands for the widths of the planes.
+  std::uint32_t planes;      ///< Stands for the widths and element types of the planes.
   std::uint32_t stamp;       ///< Of the handle that the call was given.
   std::uint32_t new_stamp;   ///< All ranks give a new handle that of the first member's.
   RankSet members;           ///< Whom the block takes to be in the operation.

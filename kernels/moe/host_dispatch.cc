@@ -16,9 +16,7 @@ class Dispatch {
 
   void run() {
     if (!write_table()) return;
-    if (op_.needs_tensor_largest())
-      largest_ = quant::find_largest(op_.dtype, op_.at[MoeOp::kInput],
-                                     std::int64_t{op_.tokens} * op_.hidden);
+    if (op_.needs_tensor_largest()) find_largest();
     stage(0);
     if (!link_.trade_offers() || !place_runs() || op_.kind == OpKind::kCountRows) return;
     link_.stream([&](int first) { stage(first); }, [&](int first) { pull(first); });
@@ -46,6 +44,14 @@ class Dispatch {
       if (op_.kind == OpKind::kDispatch) handle()[plan_.handle.own_ids + index] = expert;
     }
     return true;
+  }
+
+  void find_largest() {
+    for (std::int64_t token = 0; token < op_.tokens; ++token) {
+      if (!is_routed(plan_.ids, op_.top_k, token)) continue;
+      const std::byte* row = op_.at[MoeOp::kInput] + token * plan_.input_bytes;
+      largest_ = std::max(largest_, quant::find_largest(op_.dtype, row, op_.hidden));
+    }
   }
 
   void stage(int first) const {

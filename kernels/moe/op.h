@@ -68,6 +68,8 @@ struct MoeOp {
   int placement_size = 0;
   int slots = 0;
   int side_bytes[kMaxPlanes - 1] = {};  ///< A row of each input plane after the first, or 0.
+  /// For a dispatch, a byte for the element type of each input plane. Ranks only compare it.
+  std::uint64_t plane_types = 0;
   std::byte* at[kOperands] = {};
 
   template <class T>
@@ -122,6 +124,15 @@ struct MoeOp {
     return operand == kHandle || (kind == OpKind::kBalance && operand == kGroups) ? 0 : 0xFF;
   }
 };
+
+/// Whether the token goes to any expert. One that does not is padding, and may hold anything.
+COMMD_HOST_DEVICE inline bool is_routed(const ExpertIds& ids, int top_k, std::int64_t token) {
+  COMMD_NO_UNROLL
+  for (int k = 0; k < top_k; ++k) {
+    if (ids.place(ids.load(static_cast<int>(token) * top_k + k)) >= 0) return true;
+  }
+  return false;
+}
 
 /// The rows that `layout` needs whatever the routing. Only those fields of `op` must be valid that
 /// describe the routing.

@@ -29,7 +29,9 @@ void lay_out_record(const MoeOp& op, MoePlan& plan) {
     plan.output_bytes[plane] = op.output_bytes(plane);
     plan.plane_starts[plane + 1] =
         plan.plane_starts[plane] + round_up(plan.wire_bytes[plane], kPacketBytes);
+    const auto type = static_cast<std::uint8_t>(op.plane_types >> (8 * plane));
     plan.offer.planes = (plan.offer.planes ^ plan.wire_bytes[plane]) * kPrime;
+    plan.offer.planes = (plan.offer.planes ^ type) * kPrime;
   }
   plan.record_bytes = plan.plane_starts[kMaxPlanes];
 }

@@ -32,6 +32,7 @@ struct FindLargest : MoeCall {
 
   template <class Crew>
   COMMD_JOB_CODE void operator()(Crew crew, std::int64_t token) const {
+    if (!is_routed(plan.ids, op.top_k, token)) return;
     crew.raise_largest(scratch().largest, op, op.at[MoeOp::kInput] + token * plan.input_bytes);
   }
 };

@@ -8,6 +8,7 @@
 
 #include "kernels/core/cuda_launch.h"
 #include "kernels/core/fail.h"
+#include "kernels/core/text.h"
 
 namespace commd::gpu {
 namespace {
@@ -19,8 +20,12 @@ const char* describe(const Driver& api, CUresult result) {
 
 Driver load_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr)
-    fail(ErrorCode::kUnavailable, "no NVIDIA driver: libcuda.so.1 was not found");
+  if (library == nullptr) {
+    const std::string reason = dlerror();  // NOLINT(concurrency-mt-unsafe): it is per thread
+    if (reason.starts_with("libcuda.so.1:"))
+      throw NoGpu("no NVIDIA driver: libcuda.so.1 was not found");
+    fail(ErrorCode::kUnavailable, "the NVIDIA driver cannot be loaded: {}", plain(reason));
+  }
   const auto find = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(dlsym(library, name));
     if (function == nullptr && !std::string_view(name).starts_with("cuMulticast"))
@@ -33,7 +38,10 @@ Driver load_driver() {
   COMMD_MULTICAST_FUNCTIONS(COMMD_FIND)
 
   if (const CUresult result = api.cuInit(0); result != CUDA_SUCCESS) {
-    fail(ErrorCode::kUnavailable, "the NVIDIA driver did not start: {}", describe(api, result));
+    const std::string message =
+        fmt::format("the NVIDIA driver did not start: {}", describe(api, result));
+    if (result == CUDA_ERROR_NO_DEVICE || result == CUDA_ERROR_STUB_LIBRARY) throw NoGpu(message);
+    throw Error(ErrorCode::kUnavailable, message);
   }
   int version = 0;
   api.cuDriverGetVersion(&version);

@@ -78,7 +78,7 @@ class CudaPlatform final : public Platform {
   CudaPlatform() {
     int count = 0;
     check(driver().cuDeviceGetCount(&count), "count devices");
-    if (count == 0) fail(ErrorCode::kUnavailable, "the NVIDIA driver shows no GPU");
+    if (count == 0) throw NoGpu("the NVIDIA driver shows no GPU");
     for (int device = 0; device < count; ++device) {
       devices_.push_back(describe_device(device, count));
       const CUmemAllocationProp properties = shareable_on(device);
@@ -94,6 +94,10 @@ class CudaPlatform final : public Platform {
   [[nodiscard]] const std::vector<v1::Device>& devices() const override { return devices_; }
   [[nodiscard]] std::int64_t granularity() const override { return granularity_; }
   void check_room(std::int64_t /*bytes*/) const override {}
+  [[nodiscard]] std::optional<std::int64_t> promisable_bytes(
+      std::int64_t /*enough_bytes*/) const override {
+    return {};
+  }
   /// The driver refuses to import anything else, or to map more than there is.
   void check_foreign(int /*fd*/, std::int64_t /*bytes*/) const override {}
 

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "kernels/core/fail.h"
+#include "kernels/core/interruption.h"
 #include "proto/ipc/sockets.h"
 
 namespace commd {
@@ -89,12 +90,14 @@ std::vector<UniqueFd> redeem_token(const std::string& socket_path, const std::st
   const UniqueFd socket = connect_to(fd_socket_path(socket_path), SOCK_SEQPACKET);
   send_transfer(socket.get(), token, handed_back);
   TransferReader answer;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(kTimeoutSeconds);
   while (!answer.is_complete()) {
     pollfd readable{socket.get(), POLLIN, 0};
-    if (TEMP_FAILURE_RETRY(poll(&readable, 1, kTimeoutSeconds * 1000)) == 0) {
+    poll(&readable, 1, static_cast<int>(Interruption::kInterval.count()));
+    if (answer.read_packet(socket.get())) continue;
+    Interruption::check();
+    if (std::chrono::steady_clock::now() > deadline)
       fail(ErrorCode::kUnavailable, "the daemon sent no file descriptors in {} s", kTimeoutSeconds);
-    }
-    answer.read_packet(socket.get());
   }
   return std::move(answer.fds());
 }

@@ -7,8 +7,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <limits>
+#include <map>
 
 #include "kernels/core/fail.h"
 #include "kernels/core/text.h"
@@ -19,8 +21,23 @@ namespace {
 
 constexpr int kUnbacked = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
+/// The pages that have been touched, of the allocations that this process has open.
+std::int64_t resident_bytes() {
+  std::map<ino_t, std::int64_t> blocks;
+  std::error_code error;
+  for (const auto& file : std::filesystem::directory_iterator("/proc/self/fd", error)) {
+    struct stat info{};
+    if (read_symlink(file, error).native().starts_with("/memfd:commd") &&
+        stat(file.path().c_str(), &info) == 0)
+      blocks[info.st_ino] = info.st_blocks;
+  }
+  std::int64_t bytes = 0;
+  for (const auto& [inode, count] : blocks) bytes += count * S_BLKSIZE;
+  return bytes;
+}
+
 std::int64_t available_bytes() {
-  std::int64_t available = std::numeric_limits<std::int64_t>::max();
+  std::int64_t available = std::numeric_limits<std::int64_t>::max() / 2;
   std::ifstream meminfo("/proc/meminfo");
   for (std::string word; meminfo >> word;) {
     std::int64_t kib = 0;
@@ -55,6 +72,12 @@ class HostPlatform final : public Platform {
     if (bytes > available) {
       fail(ErrorCode::kOutOfMemory, "the host has {} available", human_bytes(available));
     }
+  }
+
+  [[nodiscard]] std::optional<std::int64_t> promisable_bytes(
+      std::int64_t enough_bytes) const override {
+    const std::int64_t available = available_bytes();
+    return available >= enough_bytes ? available : available + resident_bytes();
   }
 
   UniqueFd allocate(int /*device*/, std::int64_t bytes) override {
@@ -93,6 +116,8 @@ class HostPlatform final : public Platform {
     if (mmap(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
       fail_errno("map shared memory");
     }
+    // Or a forked child would keep the memory, long after the daemon counts it as free.
+    madvise(at, bytes, MADV_DONTFORK);
   }
 
   void unmap(int /*device*/, std::byte* at, std::int64_t bytes) noexcept override {

@@ -14,8 +14,9 @@ namespace {
 constexpr int kRowsWord = 5;
 constexpr int kWakeShift = 40;
 
-// An MoE call has its sizes up to kRowsWord, and then its operands.
-constexpr int kFirstOperand = kRowsWord + 1;
+// An MoE call has its sizes up to kRowsWord, then its planes' types, and then its operands.
+constexpr int kTypesWord = kRowsWord + 1;
+constexpr int kFirstOperand = kTypesWord + 1;
 constexpr int kMoeWords = kFirstOperand + MoeOp::kOperands;
 
 // An all-reduce has its plain operands, its fields as a stream of bits, and its other operands.
@@ -71,6 +72,8 @@ void for_each_size(Op& op, Visit visit) {
   visit(op.layout, kRowsWord, 35, 2);
   visit(op.own_layout, kRowsWord, 37, 1);
   visit(op.counts_loads, kRowsWord, 38, 1);
+  visit(op.plane_types, kTypesWord, 0, 8 * kMaxPlanes);
+  static_assert(8 * kMaxPlanes <= Tagged::kPayloadBits);
 }
 
 /// Calls `visit(field, first_bit, bits)` for each field of an all-reduce that the signature lacks.

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/core/portable.h"
 #include "proto/ipc/platform.h"
 
 namespace commd {
@@ -30,6 +31,7 @@ class Mapping {
   Mapping& operator=(const Mapping&) = delete;
 
   ~Mapping() {
+    uncover();
     unmap(0, bytes_);
     platform_.release(users_.front(), base_, bytes_);
   }
@@ -44,6 +46,7 @@ class Mapping {
   }
 
   void map(std::int64_t offset, const UniqueFd& fd, std::int64_t bytes) {
+    uncover();
     platform_.map(base_ + offset, fd.get(), bytes, users_);
     chunks_.emplace(offset, bytes);
   }
@@ -57,11 +60,44 @@ class Mapping {
     }
   }
 
+  /// Until the next map(), lets the first `bytes` of an empty range be read, as NaN. One small
+  /// chunk stands behind all of them. If there is no memory even for that, they stay inaccessible.
+  void cover(std::int64_t bytes) noexcept {
+    constexpr std::int64_t kMostPieces = 1024;
+    if (bytes <= 0 || covered_bytes_ > 0 || !chunks_.empty()) return;
+    piece_bytes_ = round_up(ceil_div(bytes, kMostPieces), platform_.granularity());
+    try {
+      const UniqueFd piece = platform_.allocate(users_.front(), piece_bytes_);
+      for (; covered_bytes_ < std::min(bytes, bytes_ - piece_bytes_ + 1);
+           covered_bytes_ += piece_bytes_)
+        platform_.map(base_ + covered_bytes_, piece.get(), piece_bytes_, users_);
+      platform_.fill(users_.front(), base_, 0xFF, piece_bytes_);
+    } catch (const std::exception&) {
+      uncover();
+    }
+  }
+
+  /// For a forked child, which has inherited none of the memory, and cannot use a GPU.
+  void cover_in_child(std::int64_t bytes) noexcept {
+    if (platform_.backend() != v1::BACKEND_HOST) return;
+    // Not clear(): a thread that the child lacks may have been changing it.
+    std::construct_at(&chunks_);
+    covered_bytes_ = 0;
+    cover(bytes);
+  }
+
  private:
+  void uncover() noexcept {
+    for (; covered_bytes_ > 0; covered_bytes_ -= piece_bytes_)
+      platform_.unmap(users_.front(), base_ + covered_bytes_ - piece_bytes_, piece_bytes_);
+  }
+
   Platform& platform_;
   std::vector<int> users_;
   std::int64_t bytes_;
   std::byte* base_;
+  std::int64_t covered_bytes_ = 0;
+  std::int64_t piece_bytes_ = 0;
   std::map<std::int64_t, std::int64_t> chunks_;  // From each one's offset to its size.
 };
 

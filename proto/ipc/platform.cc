@@ -23,7 +23,7 @@ Platform& platform_for(v1::Backend backend) {
 #ifdef COMMD_CUDA
   return gpu::cuda_platform();
 #else
-  fail(ErrorCode::kUnavailable, "this commd was built without CUDA; install a toolkit and rebuild");
+  throw NoGpu("this commd was built without CUDA; install a toolkit and rebuild");
 #endif
 }
 

@@ -4,10 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "commd/error.h"
 #include "commd/v1/buffer.pb.h"
 #include "proto/ipc/unique_fd.h"
 
@@ -27,6 +29,10 @@ class Platform {
 
   /// Throws kOutOfMemory if the allocations to come plainly cannot fit, and would not say so.
   virtual void check_room(std::int64_t bytes) const = 0;
+  /// How much may be allocated in all, or at least `enough_bytes`. Empty if allocating takes the
+  /// memory, and so tells.
+  [[nodiscard]] virtual std::optional<std::int64_t> promisable_bytes(
+      std::int64_t enough_bytes) const = 0;
   /// The memory lives as long as the descriptor or any mapping of it. Opens no CUDA context.
   virtual UniqueFd allocate(int device, std::int64_t bytes) = 0;
 
@@ -49,6 +55,12 @@ class Platform {
 
   /// Throws kNotFound.
   [[nodiscard]] int find_device(const std::string& uuid) const;
+};
+
+/// Neither a driver nor this build shows a GPU, as is right on a machine that has none.
+class NoGpu : public Error {
+ public:
+  explicit NoGpu(const std::string& message) : Error(ErrorCode::kUnavailable, message) {}
 };
 
 /// Throws kUnavailable, with the reason, if this process cannot use `backend`.

@@ -42,11 +42,37 @@ struct Stakes {
   std::int64_t served_slot_bytes;
   /// How far into the arena tensors have been handed out.
   std::int64_t pinned_bytes;
+  /// How far the addresses that it reserved let those two regions grow.
+  std::int64_t staging_room_bytes;
+  std::int64_t arena_room_bytes;
+};
+
+/// Where a worker was when a reset drained it.
+struct StopRecord {
+  std::uint64_t revision;  ///< Of that reset.
+  std::uint64_t completed;
+  std::int64_t step;
+  std::int64_t calls;  ///< Since the last reset, with those that failed.
+  std::uint32_t has_step;
+  std::uint32_t missed_fault;  ///< 1 if it has had neither an error nor poisoned outputs.
+};
+
+/// A worker's latest requests to grow, as the daemon noted them; see daemon/growth_log.h.
+struct GrowthLog {
+  static constexpr int kLength = 16;
+
+  struct Entry {
+    std::uint64_t request;  ///< A digest, or 0.
+    std::uint64_t calls;
+  };
+
+  std::uint32_t count;
+  Entry entries[kLength];
 };
 
 /// A buffer's host memory, which all of its processes map. Zero at first.
 struct SharedPage {
-  static constexpr std::int64_t kBytes = 64 * kKiB;
+  static constexpr std::int64_t kBytes = 128 * kKiB;
 
   /// How long a worker of a failed buffer still waits for an operation that is_running().
   static constexpr std::uint64_t kGraceNs = 1'000'000'000;
@@ -59,12 +85,16 @@ struct SharedPage {
   RankSet announced;  ///< Ranks whose presence can be looked up; see presence.h.
   RankSet waiting;    ///< Ranks for which a worker waits to be let in.
   Stakes stakes[kMaxRanks];
+  GrowthLog growths[kMaxRanks];
   Mailbox mailboxes[kMaxRanks];
   /// The host backend's gates. For a GPU, a copy that the worker refreshes now and then.
   Gate gates[kMaxRanks];
   ExpertLoads loads;  ///< Likewise.
   /// How many experts `loads` is laid out for, if the workers' calls say that. Otherwise 0.
   std::int32_t called_experts;
+  /// By the rank's number over all nodes. The daemon fills in those of other nodes.
+  StopRecord stops[kMaxWorld];
+  std::uint64_t traded_stops;  ///< The revision for which it has.
 
   /// The daemon announces an operation and then reads the abort word; a worker does the reverse.
   /// So either the operation never starts, or the worker knows not to reuse its operands yet.

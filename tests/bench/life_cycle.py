@@ -57,7 +57,7 @@ def measure_kills(daemon, group, launch, repeats):
         times.append(time.monotonic() - start)
         group[0].kill()
         group[0] = Scripted(daemon).begin_join(0, RANKS, **SPEC)
-        assert [*together(group[1:], "tp.reset()"), group[0].result()] == [None] * RANKS
+        assert [*together(group[1:], "tp.reset() and None"), group[0].result()] == [None] * RANKS
     show(f"`{launch}`: from a kill until every survivor has its error", times)
 
 

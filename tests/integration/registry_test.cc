@@ -49,7 +49,8 @@ class Worker {
         if (step->has_prepare()) answer.mutable_prepared();
         if (step->has_hold()) answer.mutable_held();
         if (step->has_finish()) answer.mutable_finished();
-        if (!step->has_destroyed()) registry_.receive(*member_, answer);
+        if (answer.step_case() != v1::AttachRequest::STEP_NOT_SET)
+          registry_.receive(*member_, answer);
       }
     });
   }

@@ -41,7 +41,8 @@ struct Worker {
   Turnstile turnstile{Capacity::of(attachment.membership)};
   RosterWatch roster{"tp", *attachment.memory, 0};
   Watchdog watchdog{"tp", *attachment.memory, roster, OnFault::kRaise};
-  Keeper keeper{attachment, turnstile, watchdog, roster};
+  ResetNews resets{attachment.name(), *attachment.memory, attachment.membership.revision()};
+  Keeper keeper{attachment, turnstile, watchdog, roster, resets};
 };
 
 class Graph {
@@ -188,6 +189,7 @@ TEST_P(Replays, KeepAShrinkFromSpoilingThemUnlessItIsForced) {
     resize(512);
     EXPECT_EQ(replay(large), 3);
   }
+  for (const auto& worker : workers) worker->watchdog.wake();  // On a GPU it looks by itself.
   std::this_thread::sleep_for(100ms);
   EXPECT_TRUE(resize(16).needed());
   EXPECT_EQ(replay(small), 3);

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 
 import pytest
 
@@ -326,3 +327,23 @@ def moonep_runs_a_layer(w):
 def test_tables_and_the_backends_that_use_all_this(fast_node, launch):
     scenarios = [moonep_runs_a_layer, nixl_grows_and_shrinks, redundant_experts_take_over]
     run_group(fast_node, 3, scenarios, launch=launch)
+
+
+def the_weights_of_a_rank_that_has_left_read_as_nan(w):
+    ep = w.join_moe(elastic=True, shared_arenas=True)
+    weights = ep.expert_weights([8], slots=1)
+    weights.local.fill_(7)
+    w.sync()
+    w.meet()
+    theirs = weights.of_rank(1)
+    assert (theirs == 7).all()
+    if not w.on_gpu:
+        array = theirs.view(torch.int16).numpy()
+        child = os.fork() or os._exit(int((array == -1).all()))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+    ep.change_members(remove=[1])
+    assert w.rank == 1 or theirs.isnan().all()
+
+
+def test_a_view_outlasts_its_owner(plain_node, launch):
+    run_workers(plain_node, launch, 2, [the_weights_of_a_rank_that_has_left_read_as_nan])

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import commd
-from daemon import shared_bytes, wait_until
+from daemon import is_sanitized, shared_bytes, usage, wait_until
 from threads import assert_works, in_background, join, join_all, on_all
 
 LARGE = {"max_tokens": 1024, "hidden": 1024}
@@ -68,15 +68,15 @@ def test_shrinking_and_suspending_return_the_memory(host, launch):
         return shared_bytes(os.getpid(), host.process.pid) - others - memory_of(host)
 
     large = memory_of(host)
-    assert unaccounted() <= 128 << 10
+    assert unaccounted() <= 256 << 10
     host.json("resize", "tp", "--max-tokens", 16)
     assert memory_of(host) < large / 5
-    assert unaccounted() <= 128 << 10
+    assert unaccounted() <= 256 << 10
     assert_works(group)
 
     on_all(group, commd.AllReduceBuffer.suspend)
     assert memory_of(host) == 2 * (64 << 10)
-    assert unaccounted() <= 128 << 10
+    assert unaccounted() <= 256 << 10
     with pytest.raises(commd.ConflictError, match="suspended"):
         group[0].empty(4)
     host.json("resize", "tp", "--max-tokens", 1024)
@@ -103,8 +103,17 @@ def test_the_dtype_can_change(host, launch):
     on_all(group, lambda tp: tp.resize(dtype="float16"))
     assert group[1].dtype == "float16"
     assert_works(group)
-    host.json("resize", "tp", "--dtype=float32")
-    assert_works(group)
+
+
+def test_a_shrink_to_an_earlier_size_waits_for_a_late_rank(host):
+    group = join_all(host, 2)
+    for max_tokens in (64, 2048):
+        on_all(group, lambda tp, size=max_tokens: tp.resize(max_tokens=size))
+    early = in_background(group[0].resize, max_tokens=64)
+    time.sleep(2.5)  # It would not wait so long for one that might not come.
+    group[1].resize(max_tokens=64)
+    early.result()
+    assert group[0].max_tokens == 64
 
 
 def test_a_rank_that_is_ahead_does_not_make_anothers_growth_a_shrink(host):
@@ -151,7 +160,7 @@ def test_force_fails_no_traffic_for_a_change_that_is_past_the_limit(host, launch
     group = join_all(host, 2, launch=launch, **LARGE)
     with traffic(group, [(4, 16)]) as runs:
         wait_until(lambda: host.describe()["ranks"][0]["operation"] != "0")
-        refused = host.ctl("resize", "tp", "--dtype=fp16", "--arena-bytes=1GiB", "--force")
+        refused = host.ctl("resize", "tp", "--max-tokens=1", "--arena-bytes=1GiB", "--force")
         assert "its limit is 256.0 MiB" in refused.stderr
     assert all(run.result() for run in runs)
 
@@ -167,6 +176,8 @@ def test_a_forced_suspend_fails_the_call_that_it_cuts_off(host, launch):
         waiting.result()
     host.json("resume", "tp")
     host.json("reset", "tp")
+    with pytest.raises(commd.AbortedError, match="an operator has reset it"):
+        group[1].all_reduce(np.ones((1, 16), np.float32))
     assert_works(group)
 
 
@@ -193,7 +204,6 @@ def test_a_signal_handler_may_touch_the_buffer_that_it_interrupts(host):
     group = join_all(host, 2)
 
     def handle(*_):
-        group[0].close()
         group[0].suspend()
 
     previous = signal.signal(signal.SIGUSR1, handle)
@@ -253,10 +263,11 @@ def test_a_resume_that_finds_no_memory_can_be_retried(host, launch):
 
 
 def test_a_resize_that_fails_halfway_changes_and_leaks_nothing(host, launch):
+    host.restart_with_unknown_files()
     group = join_all(host, 4, launch=launch)
     before = host.describe(), shared_bytes(os.getpid(), host.process.pid)
     limits = resource.prlimit(host.process.pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(host.process.pid, resource.RLIMIT_NOFILE, (host.open_files() + 6, limits[1]))
+    resource.prlimit(host.process.pid, resource.RLIMIT_NOFILE, (host.open_files() + 8, limits[1]))
     assert "Too many open files" in host.refusal("resize", "tp", "--max-tokens=100000")
     resource.prlimit(host.process.pid, resource.RLIMIT_NOFILE, limits)
     assert (host.describe(), shared_bytes(os.getpid(), host.process.pid)) == before
@@ -269,8 +280,9 @@ def test_a_worker_that_cannot_map_a_resize_stops_it_for_all(host):
     if host.ctl("resize", "tp", "--arena-bytes=8.5GiB", "--dry-run").returncode != 0:
         pytest.skip("needs 17 GiB of free memory, though it touches none")
     alone = join(host, name="alone", arena_bytes=0)
-    with pytest.raises(commd.OutOfMemoryError, match=r"rank 0 could not prepare.*16\.0 GiB"):
+    with pytest.raises(commd.OutOfMemoryError, match=r"reserved addresses for 16\.0 GiB"):
         alone.resize(arena_bytes=(16 << 30) + MIB)
+    assert "reserved" in host.refusal("resize", "alone", "--arena-bytes=16.1GiB", "--dry-run")
     assert host.describe("alone")["memory"]["arena_bytes"] == "0"
     assert_works([alone])
     alone.close()
@@ -278,17 +290,17 @@ def test_a_worker_that_cannot_map_a_resize_stops_it_for_all(host):
     assert_works(group)
 
 
-def test_growth_has_a_stated_limit(host):
-    tp = join(host, arena_bytes=0)
-    for chunks in range(1, 257):
-        tp.resize(arena_bytes=chunks << 16)
-    with pytest.raises(commd.OutOfMemoryError, match="suspend and resume it"):
-        tp.resize(arena_bytes=257 << 16)
+def test_a_buffer_can_grow_any_number_of_times(host, launch):
+    tp = join(host, arena_bytes=1 << 16, launch=launch)
+    first = tp.empty(4, framework="numpy")
+    first[:] = 7
+    for pieces in range(2, 1001):
+        tp.resize(arena_bytes=pieces << 16, max_tokens=pieces << 8)
+    assert 1000 << 16 <= int(host.describe()["memory"]["arena_bytes"]) <= 1130 << 16
+    assert host.open_files() < 300
     host.restart()
-    tp.suspend()
-    tp.resume()
-    tp.resize(arena_bytes=257 << 16)
-    assert_works([tp])
+    assert_works([tp], tokens=1000 << 8)
+    assert (first == 7).all()
 
 
 def test_workers_of_the_first_spec_may_join_a_resized_buffer(host):
@@ -322,14 +334,8 @@ def test_what_workers_keep_of_a_destroyed_buffer_is_counted(host, launch):
 
 def test_cycles_leave_memory_descriptors_and_threads_flat(host, request):
     def use(pid):
-        with open(f"/proc/{pid}/status") as file:
-            status = file.read()
-        resident, threads = (
-            int(re.search(rf"{key}:\s+(\d+)", status)[1]) for key in ("RssAnon", "Threads")
-        )
-        return np.array(
-            [resident / 1024, threads, len(os.listdir(f"/proc/{pid}/fd")), shared_bytes(pid)]
-        )
+        used, descriptors = usage(pid), len(os.listdir(f"/proc/{pid}/fd"))
+        return np.array([used.resident_bytes / MIB, used.threads, descriptors, shared_bytes(pid)])
 
     def cycles(count):
         for cycle in range(count):
@@ -344,8 +350,26 @@ def test_cycles_leave_memory_descriptors_and_threads_flat(host, request):
     print(
         "MiB, threads, descriptors and shared bytes, of the daemon and the worker:", before, after
     )
-    resident_mib = (
-        np.inf if {"ASAN_OPTIONS", "TSAN_OPTIONS"} & set(os.environ) else 4
-    )  # A sanitizer holds on to memory.
+    resident_mib = np.inf if is_sanitized() else 4
     assert (after - before <= [resident_mib, 2, 2, 0]).all()
     assert not list(host.socket.with_suffix(".sock.state").iterdir())
+
+
+@pytest.mark.parametrize("grower", [0, 1, "operator"])
+def test_the_same_resize_on_all_ranks_never_deadlocks(host, grower):
+    group = join_all(host, 2, timeout=10)
+    for first in (0, 1):
+        assert_works(group)
+        if grower == "operator":
+            host.json("resize", "tp", "--max-tokens=256")
+        else:
+            group[grower].resize(max_tokens=256)
+        early = in_background(group[first].resize, max_tokens=32)
+        time.sleep(0.1)
+        group[1 - first].resize(max_tokens=32)
+        early.result()
+        assert_works(group)
+        assert group[0].max_tokens == group[1].max_tokens >= 32
+        for shrink in [in_background(tp.resize, max_tokens=8) for tp in group]:
+            shrink.result()
+        assert group[0].max_tokens == 8

@@ -1,6 +1,7 @@
-"""Seeded kills, stops, changes and restarts under checked traffic: no wrong result and no hang."""
+"""Seeded mishaps under checked traffic: no wrong result and no hang."""
 
 import collections
+import contextlib
 import os
 import random
 import signal
@@ -11,7 +12,10 @@ import time
 import numpy as np
 import pytest
 
+import chaos_worker
+import commd
 from daemon import BIN, ROOT, wait_until
+from threads import in_background
 
 WORLD_SIZE = 3
 
@@ -25,6 +29,7 @@ class Chaos:
         self.counts = np.memmap(folder / "counts", np.int64, "w+", shape=WORLD_SIZE)
         self.workers = [self.start(rank) for rank in range(WORLD_SIZE)]
         self.requests = []
+        self.strangers = []
         self.granted = collections.Counter()
 
     def start(self, rank):
@@ -60,8 +65,8 @@ class Chaos:
     def victim(self):
         return self.random.randrange(WORLD_SIZE)
 
-    def kill(self):
-        rank = self.victim()
+    def kill(self, rank=None):
+        rank = self.victim() if rank is None else rank
         assert self.workers[rank].poll() is None
         self.workers[rank].kill()
         self.workers[rank].wait()
@@ -83,6 +88,44 @@ class Chaos:
     def suspend(self):
         self.request("suspend", "--force")
 
+    def reset(self):
+        """Half of the time, while a rank that is stopped misses the fault."""
+        if self.random.random() < 0.5:
+            return self.request("reset", "--force")
+        sleeper = self.random.randrange(WORLD_SIZE)
+        self.workers[sleeper].send_signal(signal.SIGSTOP)
+        self.workers[sleeper - 1].send_signal(signal.SIGURG)
+        self.request("reset", "--force")
+        time.sleep(self.random.random() * 0.2)
+        self.workers[sleeper].send_signal(signal.SIGCONT)
+
+    def refuse_call(self):
+        self.random.choice(self.workers).send_signal(signal.SIGWINCH)
+
+    def interrupt(self):
+        """Its peers are often waiting, for one that is stopped."""
+        late, waiting = self.random.sample(self.workers, 2)
+        late.send_signal(self.random.choice([signal.SIGSTOP, signal.SIGCONT]))
+        time.sleep(self.random.random() * 0.02)
+        waiting.send_signal(signal.SIGURG)
+        time.sleep(self.random.random() * 0.1)
+        late.send_signal(signal.SIGCONT)
+
+    def start_second_job(self):
+        """One of its ranks, and often just as that rank is vacant."""
+        rank = self.victim()
+        options = {"launch": self.launch, "job": "other", "join_timeout": 0.3}
+        client = commd.connect(self.node.socket)
+        joining = in_background(chaos_worker.join, client, rank, WORLD_SIZE, self.kind, **options)
+        self.strangers.append(joining)
+        if self.random.random() < 0.5:
+            self.kill(rank)
+
+    def fill_or_clear_disk(self):
+        draft = self.node.socket.with_suffix(".sock.state") / "draft"  # Of each record.
+        with contextlib.suppress(FileExistsError):
+            draft.unlink() if draft.is_symlink() else draft.symlink_to("/dev/full")
+
     def restart(self):
         self.node.restart(self.random.choice([signal.SIGINT, signal.SIGKILL]))
 
@@ -90,6 +133,8 @@ class Chaos:
         for name, process in self.requests:
             self.granted[name] += process.wait(120) == 0
         self.requests.clear()
+        while self.strangers:
+            assert isinstance(self.strangers.pop().exception(120), commd.Error)
         goal = self.counts + 10
 
         def has_progressed():
@@ -153,6 +198,8 @@ def test_elastic_chaos(plain_node, launch, tmp_path, request):
 def test_chaos(plain_node, kind, launch, tmp_path, request):
     chaos = Chaos(plain_node, kind, launch, tmp_path, request.config.getoption("--chaos-seed"))
     events = [chaos.kill, chaos.stop, chaos.resize, chaos.resize, chaos.suspend, chaos.restart]
+    events += [chaos.reset, chaos.refuse_call, chaos.interrupt, chaos.start_second_job]
+    events += [chaos.fill_or_clear_disk]
     with chaos:
         chaos.require_progress()
         for undisturbed in (["suspend", "--force"], ["resize", "--max-tokens=8", "--force"]):

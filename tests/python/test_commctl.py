@@ -2,8 +2,9 @@ import json
 import os
 import re
 import socket
+import subprocess
 
-from daemon import commctl, shared_bytes
+from daemon import BIN, commctl, shared_bytes
 from threads import join
 
 SPEC = ["--world-size", 8, "--max-tokens", 2048, "--hidden", 7168]
@@ -110,3 +111,18 @@ def test_bench_checks_and_times_both_modes(host):
         ("daemon", 5),
     ]
     assert all(row["latency_us"] > 0 for row in results)
+
+
+def test_output_that_cannot_be_written_is_a_failure(host):
+    host.json("create", "tp", *SPEC)
+    for command in (["list"], ["--json", "describe", "tp"], ["health"], ["watch"]):
+        with open("/dev/full", "w") as full:
+            result = subprocess.run(
+                [BIN / "commctl", *command],
+                env=host.env,
+                stdout=full,
+                stderr=subprocess.PIPE,
+                timeout=20,
+                check=False,
+            )
+        assert (result.returncode, b"No space left" in result.stderr) == (6, True), command

@@ -254,6 +254,11 @@ def the_custom_all_reduce_registers_and_replays(w):
     out = nans(turned)
     comm.all_reduce(handle, turned, out, data[w.rank], 4096, 8)
     cases[1].check_sum(out.permute(1, 2, 0))
+    # Each rank lays out its input and its output in its own way.
+    x = turned.contiguous() if w.rank == 0 else turned
+    out = nans(turned.contiguous() if w.rank < 2 else turned)
+    comm.all_reduce(handle, x, out, 0, 0, 8)
+    cases[1].check_sum(out.permute(1, 2, 0))
     with pytest.raises(commd.InvalidArgumentError, match="inp has gaps"):
         comm.all_reduce(handle, turned[::2], out[::2], 0, 0, 8)
     with pytest.raises(commd.InvalidArgumentError, match="has 1 entries"):

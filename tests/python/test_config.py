@@ -1,13 +1,23 @@
 """The config file."""
 
+import json
 import re
+import shutil
+import signal
+import socket
 import subprocess
 
 import pytest
 
-from daemon import BIN, ROOT
+import commd
+from daemon import BIN, ROOT, scrape, wait_until
+from threads import assert_works, join, join_all, on_all
 
 BUFFER = '[[buffer]]\nname = "tp"\nworld_size = 2\nmax_tokens = 8\nhidden = 16\n'
+
+
+def named(name):
+    return BUFFER.replace('"tp"', f'"{name}"')
 
 
 def check(tmp_path, content, *flags):
@@ -82,8 +92,7 @@ def test_a_buffer_of_the_config_keeps_its_resize_across_restarts(host):
     host.json("resize", "tp", "--max-tokens=999")
     host.restart()
     assert "error" not in host.log()
-    host.restart(config=BUFFER.replace("16", "32"))
-    assert "the one from before the restart stays" in host.log()
+    host.reload(BUFFER + named("other"))
     assert host.describe()["spec"]["all_reduce"]["max_tokens"] == "999"
 
 
@@ -91,3 +100,145 @@ def test_a_buffer_that_cannot_be_created_stops_the_start(tmp_path):
     text = BUFFER + 'devices = ["GPU-1", "GPU-1"]'
     result = check(tmp_path, text, "--backend=host", "--socket", tmp_path / "s")
     assert (result.returncode, '"GPU-1" is not among host' in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[limits]\nbuffers = 1\n" + BUFFER + named("b"), "2 buffers, but limits.buffers is 1"),
+        (BUFFER + "owner_uid = 5\n[[user]]\nuid = 5\ndevices = []", "uid 5 may use no device"),
+        ('[limits]\nbytes_per_uid = "1KiB"\n' + BUFFER, "limits.bytes_per_uid is 1.0 KiB"),
+        ('[limits]\nbytes_per_device = "1KiB"\n' + BUFFER, "limits.bytes_per_device is 1.0 KiB"),
+        (".".join("a" * 200000) + " = 1", "dots"),
+        ("a = " + "[" * 100000, "nested"),
+        ("".join(named(f"b{number}") for number in range(40000)), "1.0 MiB"),
+    ],
+    ids=["buffers", "devices", "uid", "device", "dots", "depth", "size"],
+)
+def test_what_could_not_start_fails_the_check(tmp_path, text, words):
+    for flags in ([], ["--backend=host", "--socket", tmp_path / "s"]):
+        result = check(tmp_path, text, *flags)
+        assert (result.returncode, words in result.stderr) == (1, True), result.stderr
+
+
+def test_choices_are_taken_in_any_letter_case(host, tmp_path, monkeypatch):
+    text = f'backend = "CUDA"\nlog_format = "JSON"\nlog_level = "Info"\n{BUFFER}'
+    text += 'dtype = "BFloat16"\nlaunch = "Inline"'
+    assert check(tmp_path, text, "--check-config", "--backend=HOST").returncode == 0
+    host.restart(config=text)
+    assert json.loads(host.log().splitlines()[-1])["level"] == "info"
+    host.json("resize", "tp", "--dtype=FP32")
+    monkeypatch.setenv("COMMD_LAUNCH", "Daemon")
+    monkeypatch.setenv("COMMD_ON_FAULT", "RAISE")
+    assert join(host, name="own").launch == "daemon"
+
+
+@pytest.fixture(params=["restart", "reload"])
+def edit(request, host):
+    return lambda config: getattr(host, request.param)(config=config)
+
+
+def hidden_of(host, name="tp"):
+    return int(host.describe(name)["spec"]["all_reduce"]["hidden"])
+
+
+def test_the_file_is_the_truth_for_its_buffers_and_limits(host, edit):
+    host.json("create", "own", "--world-size=1", "--max-tokens=8", "--hidden=16")
+    edit(BUFFER + named("old"))
+    assert host.buffers() == ["old", "own", "tp"]
+    edit("[limits]\nbuffers = 2\n" + BUFFER.replace("16", "32"))
+    assert (host.buffers(), hidden_of(host)) == (["own", "tp"], 32)
+    with pytest.raises(commd.OutOfMemoryError, match=r"limits\.buffers"):
+        join(host, name="third")
+
+
+def test_a_buffer_with_workers_follows_the_file_when_they_leave(host, edit):
+    spec = BUFFER + 'dtype = "float32"\n'
+    edit(spec + spec.replace('"tp"', '"old"'))
+    groups = [join_all(host, 2, name=name) for name in ("tp", "old")]
+    edit(spec.replace("16", "32"))
+    for group in groups:
+        assert_works(group)
+    assert (host.buffers(), hidden_of(host)) == (["old", "tp"], 16)
+    for group in groups:
+        on_all(group, commd.Buffer.close)
+    assert (host.buffers(), hidden_of(host)) == (["tp"], 32)
+
+
+def test_a_bad_file_at_sighup_changes_nothing_and_is_named(host):
+    host.reload(BUFFER)
+    host.reload("sokcet = 1")
+    health = host.ctl("health")
+    assert (health.returncode, ":1: sokcet" in health.stderr, host.buffers()) == (0, True, ["tp"])
+    host.reload(BUFFER + "\n")
+    assert host.ctl("health").stderr == ""
+
+
+def test_a_restart_adopts_workers_though_a_buffer_of_the_file_does_not_fit(host):
+    large = named("pre") + 'arena_bytes = "20MiB"\n'
+    host.restart(config=f'[limits]\nbytes_per_device = "64MiB"\n{large}')
+    group = join_all(host, 2)
+    host.json("destroy", "pre")
+    host.json(
+        "create", "hog", "--world-size=1", "--max-tokens=1", "--hidden=1", "--arena-bytes=40Mi"
+    )
+    host.restart()
+    assert_works(group)
+    assert 'the config\'s buffer "pre"' in host.ctl("health").stderr
+    host.json("destroy", "hog")
+    wait_until(lambda: host.buffers() == ["pre", "tp"])
+
+
+def test_a_restart_adopts_workers_though_the_metrics_port_is_taken(host):
+    group = join_all(host, 2)
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        host.restart(config=f'metrics_address = "127.0.0.1:{port}"')
+        assert_works(group)
+        assert str(port) in host.ctl("health").stderr
+    wait_until(lambda: not host.ctl("health").stderr)
+    assert "commd_" in scrape(port)
+
+
+def test_memory_moves_between_buffers_in_one_edit(host, edit):
+    def config(first, second):
+        arenas = {"a": first, "b": second}
+        buffers = (f'{named(name)}arena_bytes = "{size}Mi"\n' for name, size in arenas.items())
+        return '[limits]\nbytes_per_uid = "150Mi"\n' + "".join(buffers)
+
+    edit(config(1, 50))
+    edit(config(50, 1))
+    assert host.describe("a")["memory"]["arena_bytes"] == str(50 << 20)
+    assert host.ctl("health").stderr == ""
+
+
+def test_the_first_job_after_a_crash_finds_the_edited_buffer(host, spawn_group):
+    spec = BUFFER + 'dtype = "float32"\n'
+    host.restart(config=spec)
+    group = spawn_group(2)
+    host.process.send_signal(signal.SIGSTOP)
+    for worker in group:
+        worker.kill()
+    host.restart(signal.SIGKILL, spec.replace("= 8", "= 64"))
+    assert_works(join_all(host, 2, max_tokens=64))
+
+
+@pytest.mark.parametrize("has_records", [True, False])
+@pytest.mark.parametrize("change", ["limit", "ranks", "port"])
+def test_no_valid_setting_keeps_a_restart_from_adopting_workers(host, has_records, change):
+    spec = BUFFER + 'dtype = "float32"\n'
+    host.restart(config=spec)
+    group = join_all(host, 2)
+    host.stop()
+    if not has_records:
+        shutil.rmtree(host.socket.with_suffix(".sock.state"))
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        host.config = {
+            "limit": "[limits]\nbuffers = 1\n" + spec + named("z"),
+            "ranks": spec.replace("world_size = 2", "world_size = 3"),
+            "port": f'metrics_address = "127.0.0.1:{other.getsockname()[1]}"\n{spec}',
+        }[change]
+        host.start()
+        assert_works(group)
+    on_all(group, commd.Buffer.close)
+    assert host.describe()["spec"]["world_size"] == (3 if change == "ranks" else 2)

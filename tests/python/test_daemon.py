@@ -1,5 +1,7 @@
 """commd as a process and as a gRPC server."""
 
+import os
+import queue
 import socket
 import subprocess
 
@@ -12,9 +14,9 @@ from daemon import BIN, wait_until
 from threads import in_background, join
 
 
-def start_another(*args):
+def start_another(*args, env=None):
     return subprocess.run(
-        [BIN / "commd", *args], capture_output=True, text=True, timeout=20, check=False
+        [BIN / "commd", *args], env=env, capture_output=True, text=True, timeout=20, check=False
     )
 
 
@@ -25,11 +27,11 @@ def test_a_second_daemon_leaves_the_first_alone(host):
     assert host.buffers() == []
 
 
-def test_stopping_tells_joining_ranks_and_removes_the_sockets(host):
-    waiting = in_background(join, host, 0, 2)
+def test_stopping_removes_the_sockets_and_a_join_waits_only_for_its_timeout(host):
+    waiting = in_background(join, host, 0, 2, join_timeout=2)
     wait_until(lambda: host.buffers() == ["tp"])
     assert host.stop() == 0
-    with pytest.raises(commd.UnavailableError, match="the daemon is stopping"):
+    with pytest.raises(commd.UnavailableError, match="cannot reach a daemon"):
         waiting.result()
     assert not [path for path in host.socket.parent.iterdir() if path.is_socket()]
 
@@ -108,8 +110,8 @@ def test_plain_grpc_creates_a_buffer_and_gets_status_codes(host, channel, messag
 JOIN = {
     "key": {"name": "tp"},
     "spec": SPEC,
-    "oldest_layout_version": 5,
-    "newest_layout_version": 5,
+    "oldest_layout_version": 6,
+    "newest_layout_version": 6,
     "join_timeout_ms": 20000,
     "device": {"uuid": "host"},
 }
@@ -118,22 +120,23 @@ JOIN = {
 def attach(channel, messages, **fields):
     """The first answer to a Join, or its error."""
     request = json_format.ParseDict({"join": JOIN | fields}, messages("AttachRequest")())
-    call = channel.stream_stream("/commd.v1.BufferService/Attach")
+    call, requests = channel.stream_stream("/commd.v1.BufferService/Attach"), queue.Queue()
+    requests.put(request.SerializeToString())
     try:
-        return messages("AttachResponse").FromString(
-            next(call(iter([request.SerializeToString()])))
-        )
+        return messages("AttachResponse").FromString(next(call(iter(requests.get, None))))
     except grpc.RpcError as error:
         return error.details()
+    finally:
+        requests.put(None)  # A stream that ends has given up.
 
 
 def test_client_and_daemon_agree_on_a_layout_or_say_which_to_upgrade(channel, messages):
     def speaking(oldest, newest):
         return attach(channel, messages, oldest_layout_version=oldest, newest_layout_version=newest)
 
-    assert speaking(1, 1).endswith("versions 1 to 1 and the daemon 5 to 5; upgrade the client")
-    assert speaking(6, 9).endswith("upgrade the daemon")
-    assert speaking(1, 9).grant.membership.layout_version == 5
+    assert speaking(1, 1).endswith("versions 1 to 1 and the daemon 6 to 6; upgrade the client")
+    assert speaking(7, 9).endswith("upgrade the daemon")
+    assert speaking(1, 9).grant.membership.layout_version == 6
 
 
 def test_a_returning_worker_is_not_taken_at_its_word(host, channel, messages):
@@ -184,3 +187,20 @@ def test_a_token_buys_descriptors_once(host, channel, messages):
     assert [redeem(bytes(16)), redeem(token + b"x"), redeem(token), redeem(token)] == [0, 0, 5, 0]
     finished = True
     wait_until(lambda: host.buffers() == [])
+
+
+@pytest.mark.parametrize(
+    ("result", "words"),
+    [(3, "did not start"), (802, "did not start"), (803, "did not start"), (None, "be loaded")],
+    ids=["uninitialised", "not_ready", "mismatch", "damaged"],
+)
+def test_auto_does_not_serve_from_the_cpu_if_the_driver_is_broken(tmp_path, result, words):
+    driver = BIN.parent / "lib/libbroken_driver.so"
+    if not driver.exists():
+        pytest.skip("needs the tests' build, with CUDA")
+    (tmp_path / "libcuda.so.1").write_bytes(driver.read_bytes()[: None if result else 20])
+    env = {"LD_LIBRARY_PATH": str(tmp_path), "BROKEN_DRIVER_RESULT": str(result)}
+    daemon = start_another("--socket", tmp_path / "s", env=os.environ | env)
+    assert daemon.returncode == 1
+    assert words in daemon.stderr
+    assert "--backend host" in daemon.stderr

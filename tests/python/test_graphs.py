@@ -1,5 +1,6 @@
 """What was captured before a change replays after it. Real processes, on every backend."""
 
+import contextlib
 import gc
 import time
 
@@ -11,11 +12,11 @@ from threads import in_background
 from worker import run_workers, torch
 
 
-def captured(w, tp, tokens=16):
+def captured(w, tp, tokens=16, **options):
     """Returns a function that replays a graph and checks its result."""
     case = w.case(tokens, 1024)
     out, hidden = torch.empty_like(case.x), torch.empty_like(case.x)
-    replay = w.replayable(lambda: case.run(tp, out=out, residual_out=hidden))
+    replay = w.replayable(lambda: case.run(tp, out=out, residual_out=hidden, **options))
 
     def check():
         out.zero_()
@@ -135,7 +136,8 @@ def a_shrink_spares_a_graph_unless_forced(w):
     if not w.on_gpu:
         return
     with w.join(max_tokens=4096) as tp:
-        small, large = captured(w, tp), captured(w, tp, 4096)
+        # A small grid's ring would fit in the smallest slot.
+        small, large = captured(w, tp), captured(w, tp, 4096, sm_budget=1000)
         w.meet()
         refusal = commctl("resize", "tp", "--max-tokens", 16).stderr
         assert "has captured all_reduce_rmsnorm of 4096 x 1024 bfloat16" in refusal
@@ -157,6 +159,41 @@ def a_shrink_spares_a_graph_unless_forced(w):
         small()
 
 
+def a_close_during_a_capture_leaves_the_buffer_open(w):
+    if not w.on_gpu:
+        return
+    with w.join() as tp:
+        case = w.case(16, 1024)
+        with contextlib.suppress(RuntimeError):  # CUDA may end the capture for it.
+            w.replayable(lambda: (case.x + 1, tp.close()))
+        tp.check()
+
+
+def a_replay_after_close_gives_nan(w):
+    if not w.on_gpu:
+        return
+    x = torch.ones(300, 1024, dtype=torch.bfloat16, device=w.device)
+    ids = torch.zeros(4, 1, dtype=torch.int64, device=w.device)
+    sums, combined = [torch.zeros_like(x[:4]), torch.zeros_like(x)], torch.zeros_like(x[:4, :256])
+    with w.join() as tp, w.join_moe() as ep:
+
+        def step():
+            for out in sums:
+                tp.all_reduce(x[: len(out)], out=out)
+            got = ep.dispatch(x[0].view(4, 256), ids, hook=True)
+            got.hook()
+            ep.combine(got.x, got.handle, out=combined)
+
+        replay = w.replayable(step)
+        replay()
+        assert (sums[1] == w.world_size).all()
+    with w.join() as successor:
+        for _ in range(2):
+            replay()
+            assert all(out.isnan().all() for out in [*sums, combined])
+        captured(w, successor)()
+
+
 def test_graphs_outlast_every_change(node, launch):
     scenarios = [
         workers_resize_and_suspend,
@@ -167,6 +204,8 @@ def test_graphs_outlast_every_change(node, launch):
         a_timeout_is_reset,
         suspending_returns_the_gpus_memory,
         a_shrink_spares_a_graph_unless_forced,
+        a_replay_after_close_gives_nan,
+        a_close_during_a_capture_leaves_the_buffer_open,
     ]
     run_workers(node, launch, 2, scenarios)
     assert node.buffers() == []

@@ -105,7 +105,7 @@ def test_the_join_timeout_names_who_is_missing(host):
 def test_no_memory_fails_every_rank_and_leaks_nothing(node):
     huge = {"max_tokens": 2**26, "hidden": 32768}
     assert (
-        "no room for 2 x"
+        "no room for"
         in node.ctl(
             "create", "tp", "--world-size=2", "--max-tokens=67108864", "--hidden=32768"
         ).stderr
@@ -113,12 +113,13 @@ def test_no_memory_fails_every_rank_and_leaks_nothing(node):
     assert node.buffers() == []
     if node.backend == "host":
         for rank in [in_background(join, node, rank, 2, **huge) for rank in range(2)]:
-            with pytest.raises(commd.OutOfMemoryError, match=r"no room for 2 x 48\.0 TiB"):
+            with pytest.raises(commd.OutOfMemoryError, match=r"no room for 96\.0 TiB"):
                 rank.result()
         assert node.buffers() == []
 
 
 def test_running_out_of_descriptors_midway_leaks_none(host):
+    host.restart_with_unknown_files()
     before = host.open_files()
     _, hard = resource.prlimit(host.process.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(host.process.pid, resource.RLIMIT_NOFILE, (before + 20, hard))

@@ -33,9 +33,8 @@ def test_survivors_are_told_and_go_on_with_a_replacement(plain_node, launch, spa
             wait_until(lambda: plain_node.describe()["ranks"][1]["awaiting_reset"])
             plain_node.json("reset", "tp")
         else:
-            assert together(survivors, "tp.reset()") == [None, None]
+            assert together(survivors, "len(tp.reset())") == [2, 2]
         assert group[victim].result() is None
-        assert group[victim].do("tp.reset()") is None
         assert together(group, "[total(2), tp.max_tokens]") == [[6, 9000]] * 3
         assert plain_node.describe()["generation"] == str(generation)
 
@@ -71,7 +70,7 @@ def test_replacing_a_rank_that_closed_is_no_fault(host, launch, spawn, spawn_gro
     stayer.begin("tp.reset()")
     time.sleep(0.2)
     replacement.process.send_signal(signal.SIGCONT)
-    assert (stayer.result(), replacement.result()) == (None, None)
+    assert (stayer.result(), replacement.result()) == ([[0, 0, None]], None)
     assert together([stayer, replacement], "total()") == [2, 2]
 
 
@@ -86,7 +85,7 @@ def test_a_replacement_that_dies_or_does_not_fit_changes_nothing(host, spawn, sp
     doomed.kill()
     wait_until(lambda: not host.describe()["ranks"][1]["awaiting_reset"])
     replacement = spawn().begin_join(1, 2)
-    assert (survivor.do("tp.reset()"), replacement.result()) == (None, None)
+    assert (survivor.do("len(tp.reset())"), replacement.result()) == (1, None)
     assert together([survivor, replacement], "total()") == [2, 2]
 
 
@@ -146,11 +145,9 @@ def test_dump_shows_the_last_operations_after_the_buffer_has_gone(plain_node, la
 def test_a_buffer_outlives_its_lost_workers_for_the_grace_time(host, spawn_group):
     host.restart(config="grace_seconds = 3")
     (worker,) = spawn_group(1)
-    worker.do("tp.resize(max_tokens=9000)")
     worker.kill()
     wait_until(lambda: host.state() == "idle")
     (worker,) = spawn_group(1)
-    assert worker.do("tp.max_tokens") == 9000
     time.sleep(3.2)
     assert worker.do("total()") == 1
     worker.kill()

@@ -129,6 +129,15 @@ def ranks_that_disagree(worker, ep):
             traffic.dispatch(**options if worker.rank else {"out": got})
     if worker.rank == 0:
         assert_poisoned(got)
+    e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
+    side = traffic.weights.view((torch.float32, torch.int32)[worker.rank])
+    for x, options in [
+        (traffic.x.to((e4m3, e5m2)[worker.rank]), {}),
+        (traffic.x.to(e4m3), {"scales": side}),
+        (traffic.x, {"extras": [side]}),
+    ]:
+        with fails(worker, ep, commd.MismatchError, "different widths or dtypes"):
+            ep.dispatch(x, traffic.ids, **options)
     with fails(worker, ep, commd.MismatchError, "with weights"):
         ep.dispatch(traffic.x, traffic.ids, traffic.weights if worker.rank else None)
     with fails(worker, ep, (TypeError, commd.MismatchError), "quantize|refused for bad arguments"):
@@ -259,6 +268,7 @@ def a_reset_cuts_off_a_hook(worker, ep):
     with pytest.raises(commd.AbortedError, match="reset between a call and its hook"):
         got.hook()
     assert_poisoned(got)
+    ep.reset()
     Traffic(worker, ep, 5).round_trip()
 
 

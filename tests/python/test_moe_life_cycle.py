@@ -138,7 +138,7 @@ def test_a_replacement_and_its_peers_read_each_others_arenas(
     group[1].kill()
     assert "rank 1" in group[0].result()
     group[1] = spawn().begin_join(1, 2, **spec)
-    assert group[0].do("tp.reset()") is None
+    assert group[0].do("len(tp.reset())") == 1
     assert group[1].result() is None
     assert together(group, "round_trip(5, 6000)") == [10, 10]
 
@@ -165,7 +165,8 @@ def test_an_operator_creates_and_changes_it(host):
     buffers = [join.result() for join in joins]
     assert "num_experts 5000 is outside" in host.refusal("resize", "ep", "--num-experts", 5000)
     assert "needs no change" in host.ctl("resize", "ep", "--role", "mixed").stdout
-    host.json("resize", "ep", "--num-experts", 6, "--role", "decode")
+    host.json("resize", "ep", "--role", "decode")
+    on_all(buffers, lambda ep: ep.resize(num_experts=6))
     assert [(ep.local_experts, ep.role) for ep in buffers] == [
         (range(3), "decode"),
         (range(3, 6), "decode"),

@@ -135,6 +135,19 @@ def a_nan_is_not_quantised_away(worker):
             assert rows == (worker.world_size if ep.num_experts - 1 in ep.local_experts else 0)
 
 
+def padding_does_not_touch_the_scale_of_real_rows(worker):
+    with worker.join_moe() as ep:
+        traffic = Traffic(worker, ep, 6, routing="one_expert")
+        traffic.ids[4:] = -1
+        codes, scales = zip(*(quantised(x[:4], "fp8_tensor") for x in traffic.all_x), strict=True)
+        for padding in (torch.nan, torch.inf, 3e38):
+            traffic.x[4:] = padding
+            got = traffic.dispatch(quantise="fp8_tensor")
+            if ep.num_experts - 1 in ep.local_experts:
+                assert_same(got.x[: 4 * len(codes)].cpu(), torch.cat(codes))
+                assert_same(got.scales[: 4 * len(codes)].cpu(), torch.cat(scales))
+
+
 def opaque_payloads_pass_through(worker):
     with worker.join_moe() as ep:
         for layout in LAYOUTS:
@@ -280,6 +293,7 @@ EVERYTHING = [
     weights_and_biases,
     wire_formats,
     a_nan_is_not_quantised_away,
+    padding_does_not_touch_the_scale_of_real_rows,
     opaque_payloads_pass_through,
     counts_and_exact_sizes,
     placement_tables,

@@ -34,7 +34,11 @@ def join(cluster, workers, world_size=None, options_of=lambda rank: {}, **option
 
 
 def reset(cluster, workers):
-    assert together(workers, f"tp.reset(join_token={cluster.token()!r})") == [None] * len(workers)
+    accounts = together(workers, f"tp.reset(step=tp.rank * 10, join_token={cluster.token()!r})")
+    assert accounts == accounts[:1] * len(workers)
+    assert [(rank, step) for rank, _, step in accounts[0]] == [
+        (r, 10 * r) for r in range(len(workers))
+    ]
     assert together(workers, "total()") == [len(workers)] * len(workers)
 
 
@@ -138,8 +142,9 @@ def test_a_rank_at_fault_is_named_on_every_node(make_cluster, kind):
     assert_all_say(f"node 1 reports: {lost}", together(workers[:2], "total()"))
     assert lost in workers[2].do("total()")
     workers[3] = cluster.spawn(1).begin_join(3, 4, nodes=2)
-    together(workers[:3], f"tp.reset(join_token={cluster.token()!r})")
+    together(workers[:3], f"tp.reset(step=7, join_token={cluster.token()!r})")
     assert workers[3].result() is None
+    assert together(workers, "tp.stops") == [[[rank, 1, 7] for rank in range(3)]] * 4
     assert together(workers, "total(2)") == [8] * 4
 
     together(workers[2:], "tp.close()")
@@ -208,6 +213,7 @@ def test_operators_change_it_on_every_node_or_on_none(make_cluster, kind):
         ["reset", "tp", "--token", cluster.token()],
     ):
         assert on_all(*command) == ["", ""]
+    assert_all_say("an operator has reset it", together(workers, "total()"))
     assert together(workers, "total()") == [2, 2]
     cluster.nodes[1].json("destroy", "tp", "--force")
     assert "node 1 reports: it was destroyed" in workers[0].do("total()")

@@ -80,7 +80,7 @@ def test_a_worker_that_dies_between_daemons_is_noticed(plain_node, launch, spawn
     assert f"rank 1 (pid {victim.process.pid}) went away" in survivor.result()
     plain_node.start()
     replacement = spawn().begin_join(1, 2)
-    assert (survivor.do("tp.reset()"), replacement.result()) == (None, None)
+    assert (survivor.do("len(tp.reset())"), replacement.result()) == (1, None)
     assert together([survivor, replacement], "total()") == [2, 2]
 
 
@@ -203,3 +203,11 @@ def test_a_record_of_format_1_opens_and_a_later_one_is_left_alone(host):
         assert host.buffers() == buffers
         assert ("reads up to 1; upgrade it" in host.log()) == (version == 2)
         assert record_of(host).exists()
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_join_goes_on_over_a_restart(host, how):
+    early = in_background(join, host, 0, 2)
+    wait_until(lambda: host.buffers() == ["tp"])
+    host.restart(how)
+    assert_works([join(host, 1, 2), early.result()])

@@ -164,3 +164,37 @@ def test_a_forked_child_cannot_use_or_end_its_parents_buffer(host, tp):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
     np.testing.assert_array_equal(tp.all_reduce(X), X)
     assert host.json("describe", "tp")["buffer"]["state"] == "BUFFER_STATE_READY"
+
+
+def test_a_tensor_that_is_not_plain_memory_is_refused(tp):
+    torch = pytest.importorskip("torch")
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    with FakeTensorMode():
+        fake = torch.ones(4, 16)[2:]
+    freed = torch.ones(4, 16)[2:]
+    freed.untyped_storage().resize_(0)
+    negated = torch.ones(2, 16, dtype=torch.complex64).conj().imag.as_strided((2, 16), (16, 1))
+    for x in (fake, freed, AsyncCollectiveTensor(torch.ones(4, 16))[2:], negated):
+        for operands in ({"x": x, "out": torch.ones(2, 16)}, {"x": torch.ones(2, 16), "out": x}):
+            with pytest.raises(commd.InvalidArgumentError, match=r"no storage|negated|cannot be"):
+                tp.all_reduce(**operands)
+
+
+def test_arena_tensors_read_as_nan_while_suspended(plain_node, launch, spawn_group):
+    (worker,) = spawn_group(1, launch=launch, arena_bytes=16 << 20)
+    worker.do("x = tp.empty(3 << 20)")
+    for _ in range(2):
+        worker.do("tp.suspend()")
+        assert worker.do("int((x != x).sum())") == 3 << 20
+        worker.do("tp.resume(); x[:] = 1; x[-1] = 2")
+        assert worker.do("[float(x[0]), float(x[-1]), float(x[x.shape[0] // 3 - 1])]") == [1, 2, 1]
+
+
+def test_a_forked_child_keeps_no_memory_and_reads_nan(host, spawn_group):
+    (worker,) = spawn_group(1, arena_bytes=64 << 20)
+    worker.do("x = tp.empty(8 << 20); x[:] = 1; from daemon import shared_bytes")
+    child = "os._exit(int(np.isnan(x).all()) + 2 * (shared_bytes(os.getpid()) < 1 << 20))"
+    assert worker.do(f"os.waitstatus_to_exitcode(os.waitpid(os.fork() or {child}, 0)[1])") == 3
+    assert worker.do("float(x.min())") == 1

@@ -1,11 +1,15 @@
 """One rank of the chaos test: checked calls for ever, and a reset after every fault.
 
 Usage: chaos_worker.py RANK WORLD_SIZE KIND LAUNCH COUNTS_FILE
+
+SIGURG interrupts its call, and SIGWINCH makes its next call a bad one. Both are harmless to a
+process that is still starting.
 """
 
 import itertools
 import mmap
 import os
+import signal
 import sys
 import time
 
@@ -33,18 +37,20 @@ class GpuCalls:
 
         self.torch, self.tp = torch, tp
         self.x, self.out = (torch.zeros(SHAPES[0], device="cuda") for _ in range(2))
-        self.graph = None
+        self.graph = torch.cuda.CUDAGraph()
+        while error_of(self.capture):  # While it has failed or is suspended.
+            self.graph = torch.cuda.CUDAGraph()
+            persist(tp.reset)
+
+    def capture(self):
+        with self.torch.cuda.graph(self.graph):
+            self.tp.all_reduce(self.x, out=self.out)
 
     def run(self, x, out):
         torch = self.torch
         if x.shape != SHAPES[0]:
             total = self.tp.all_reduce(torch.from_numpy(x).cuda())
         else:
-            if self.graph is None:
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph):
-                    self.tp.all_reduce(self.x, out=self.out)
-                self.graph = graph
             self.x.copy_(torch.from_numpy(x))
             self.graph.replay()
             total = self.out
@@ -78,10 +84,33 @@ class MoeCalls:
         ep.check()
 
 
+class Signals:
+    may_interrupt = False
+    spoils_next_call = False
+
+    def interrupt(self, *_):
+        if self.may_interrupt:
+            self.may_interrupt = False
+            raise commd.AbortedError("interrupted")
+
+    def spoil(self, *_):
+        self.spoils_next_call = True
+
+    def allow_interrupt(self, action, *args):
+        try:
+            self.may_interrupt = True
+            return action(*args)
+        finally:
+            self.may_interrupt = False
+
+
+SIGNALS = Signals()
+
+
 def persist(action):
     while True:
         try:
-            return action()
+            return SIGNALS.allow_interrupt(action)
         except commd.Error as error:
             print(f"{os.getpid()} tries again after: {error}", flush=True)
             time.sleep(0.01)
@@ -89,7 +118,7 @@ def persist(action):
 
 def error_of(action, *args):
     try:
-        action(*args)
+        SIGNALS.allow_interrupt(action, *args)
     except commd.Error as error:
         return error
     return None
@@ -102,30 +131,42 @@ def run_until_fault(tp, calls, shapes, counts):
         base = (np.arange(shape[0] * shape[1], dtype=np.float32) % 251).reshape(shape) + step % 9973
         expected = base * sum(range(1, tp.world_size + 1))
         out = np.full(shape, np.nan, np.float32)
+        if SIGNALS.spoils_next_call:
+            SIGNALS.spoils_next_call = False
+            refusal = error_of(tp.dispatch if shapes is MOE_SHAPES else tp.all_reduce, None)
+            if isinstance(refusal, commd.InvalidArgumentError):
+                continue  # It is now a step ahead.
+            return
         error = error_of(calls.run, base * (tp.rank + 1), out)
         if error is None:
             assert (out == expected).all(), f"a wrong sum at step {step}"
             counts[tp.rank] += 1
         else:
             assert ((out == expected) | np.isnan(out)).all(), f"garbage at step {step}: {error}"
-            if error_of(tp.check):
+            is_suspended = isinstance(error, commd.ConflictError) and "suspended" in str(error)
+            if not is_suspended or error_of(tp.check):
                 return
-            assert "suspended" in str(error), error
         time.sleep(0.001)
+
+
+def join(client, rank, world_size, kind, **options):
+    spec = {"max_tokens": 64, "hidden": 1024, "dtype": "float32"} | options
+    spec |= {"rank": rank, "world_size": world_size}
+    if kind == "moe":
+        return client.moe_buffer("tp", num_experts=world_size, top_k=world_size, **spec)
+    return client.all_reduce_buffer("tp", **spec)
 
 
 def main(rank, world_size, kind, launch, counts_path):
     with open(counts_path, "r+b") as file:
         counts = np.frombuffer(mmap.mmap(file.fileno(), 0), np.int64)
-    spec = {"max_tokens": 64, "hidden": 1024, "dtype": "float32", "launch": launch}
-    spec |= {"rank": rank, "world_size": world_size}
+    tp = persist(lambda: join(commd.connect(), rank, world_size, kind, launch=launch, job="chaos"))
     if kind == "moe":
-        spec |= {"num_experts": world_size, "top_k": world_size}
-        tp = persist(lambda: commd.connect().moe_buffer("tp", **spec))
         calls, shapes = MoeCalls(tp), MOE_SHAPES
     else:
-        tp = persist(lambda: commd.connect().all_reduce_buffer("tp", **spec))
         calls, shapes = HostCalls(tp) if tp.device is None else GpuCalls(tp), SHAPES
+    signal.signal(signal.SIGURG, SIGNALS.interrupt)
+    signal.signal(signal.SIGWINCH, SIGNALS.spoil)
     while True:
         run_until_fault(tp, calls, shapes, counts)
         persist(tp.reset)

@@ -12,6 +12,7 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("COMMD_BUILD", ROOT / "build")).resolve() / "bin"
@@ -42,6 +43,30 @@ def shared_bytes(*pids):
     return sum(sizes.values())
 
 
+class Usage(NamedTuple):
+    resident_bytes: int  # Without files and shared memory.
+    peak_bytes: int
+    threads: int
+    wakes: int  # Of the threads that are there now.
+
+
+def usage(pid):
+    def read(folder, key):
+        return int(re.search(rf"(?m)^{key}:\s+(\d+)", (folder / "status").read_text())[1])
+
+    process, wakes = Path(f"/proc/{pid}"), 0
+    for thread in (process / "task").iterdir():
+        with contextlib.suppress(OSError):
+            wakes += read(thread, "voluntary_ctxt_switches")
+    kib = [read(process, key) << 10 for key in ("RssAnon", "VmHWM")]
+    return Usage(*kib, read(process, "Threads"), wakes)
+
+
+def is_sanitized():
+    """A sanitizer holds on to memory."""
+    return bool({"ASAN_OPTIONS", "TSAN_OPTIONS"} & set(os.environ))
+
+
 @functools.cache
 def has_gpu():
     """And a build that can use it."""
@@ -53,7 +78,7 @@ def has_gpu():
 
 def scrape(port):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{port}/metrics") as reply:
+    with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=10) as reply:
         return reply.read().decode()
 
 
@@ -62,6 +87,7 @@ class Daemon:
         self.preload = preload
         self.backend = backend
         self.mps = mps
+        self.prefix = []
         self.config = config
         self.folder = tempfile.TemporaryDirectory(prefix="commd")
         self.socket = Path(self.folder.name) / "commd.sock"
@@ -81,7 +107,14 @@ class Daemon:
         config_path = self.socket.with_name("commd.toml")
         config_path.write_text(self.config)
         with self.log_path.open("w") as log:
-            command = [BIN / "commd", "--backend", self.backend, "--config", config_path]
+            command = [
+                *self.prefix,
+                BIN / "commd",
+                "--backend",
+                self.backend,
+                "--config",
+                config_path,
+            ]
             env = os.environ | self.env | (extra_env or {})
             if self.preload:  # A sanitizer's runtime stays alone, or it would call into this.
                 env.setdefault("LD_PRELOAD", self.preload)
@@ -99,6 +132,13 @@ class Daemon:
         self.config = self.config if config is None else config
         self.start()
 
+    def reload(self, config):
+        self.config = config
+        self.socket.with_name("commd.toml").write_text(config)
+        count = self.log().count("SIGHUP")
+        self.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: self.log().count("SIGHUP") > count)
+
     def serve_metrics(self, more_config=""):
         """Restarts with that, and returns the port."""
         self.restart(config=f'metrics_address = "127.0.0.1:0"\n{more_config}')
@@ -109,6 +149,12 @@ class Daemon:
 
     def open_files(self):
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
+    def restart_with_unknown_files(self):
+        """It cannot then foresee running out of descriptors."""
+        script = 'for _ in {1..400}; do exec {file}</dev/null; done; exec "$@"'
+        self.prefix = ["bash", "-c", script, "bash"]
+        self.restart()
 
     def ctl(self, *args):
         return commctl(*args, env=self.env)

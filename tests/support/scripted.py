@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 PROGRAM = """
-import json, os, sys, time, numpy as np, commd
+import json, os, signal, sys, threading, time, numpy as np, commd
+signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.path.append(sys.argv[2])
 if sys.argv[1] == "cuda":
     import torch
@@ -26,6 +27,10 @@ def round_trip(value=1.0, tokens=2):
     last = float(tp.combine(got.x, got.handle)[-1, -1])
     tp.check()
     return last
+def wait_for_counts():
+    ids = np.zeros((1, 1), "int64")
+    counts = tp.count_rows(ids if tp.device is None else torch.from_numpy(ids).cuda())
+    return counts.read().rows
 def make_steps():
     from elastic_steps import Steps
     return Steps(tp)
@@ -45,6 +50,8 @@ for line in sys.stdin:
         reply = scope["result"] if isinstance(scope["result"], (float, int, str, list)) else None
     except commd.Error as error:
         reply = f"{type(error).__name__}: {error}"
+    except KeyboardInterrupt:
+        reply = "KeyboardInterrupt"
     print(json.dumps(reply), flush=True)
 """
 

@@ -16,11 +16,11 @@ using ::testing::ElementsAre;
 TEST(LayoutVersion6, StaysAsItIs) {
   EXPECT_THAT((std::array{sizeof(RankStatus), sizeof(Fault), sizeof(StatusPage), sizeof(Mailbox),
                           sizeof(Gate), sizeof(Stakes)}),
-              ElementsAre(128, 56, 4352, 384, 1792, 40));
+              ElementsAre(128, 56, 4352, 384, 1792, 56));
   EXPECT_THAT((std::array{offsetof(SharedPage, started), offsetof(SharedPage, change),
                           offsetof(SharedPage, announced), offsetof(SharedPage, stakes),
                           offsetof(SharedPage, mailboxes), offsetof(SharedPage, gates)}),
-              ElementsAre(4352, 4416, 4432, 4440, 5120, 11264));
+              ElementsAre(4352, 4416, 4432, 4440, 9600, 15744));
   EXPECT_THAT((std::array{offsetof(Slot, barrier), offsetof(Slot, headers), offsetof(Slot, steps),
                           offsetof(Slot, partials), offsetof(Slot, claims)}),
               ElementsAre(1792, 2560, 2816, 35584, 166656));

@@ -35,6 +35,26 @@ struct Tensor {
   std::int64_t tokens = 0;
   std::int64_t hidden = 0;
   int device = kHostDevice;
+  /// For DType::kByte: any number below 128 that tells the real element type from others. The ranks
+  /// of a dispatch must give the same, or one would read another's bytes as its own type.
+  std::uint8_t byte_type = 0;
+};
+
+/// Where a rank that survived a reset had stopped.
+struct Stop {
+  int rank = 0;
+  /// Its last operation whose outputs were whole. They count from 1 after each reset.
+  std::uint64_t completed = 0;
+  std::optional<std::int64_t> step{};  ///< What it gave to reset().
+};
+
+struct ResetOptions {
+  /// For a buffer that spans nodes: a fresh one, the same on every rank.
+  std::string join_token{};
+  /// Lets in the workers that join with this JoinOptions::group_token. The same on every rank.
+  std::string group_token{};
+  /// The caller's own count of where it is, for the other ranks to see.
+  std::optional<std::int64_t> step{};
 };
 
 /// What is unset stays as it is.
@@ -57,8 +77,8 @@ struct JoinOptions {
   std::optional<double> timeout_s{};       ///< COMMD_TIMEOUT: 600. For each operation.
   std::optional<double> join_timeout_s{};  ///< COMMD_JOIN_TIMEOUT: 600.
   std::optional<OnFault> on_fault{};       ///< COMMD_ON_FAULT: raise.
-  /// Called now and then while other ranks are awaited, in joining and in later changes. It may
-  /// throw to give up.
+  /// Called now and then while a call is blocked. It may throw to give up. An operation that is
+  /// given up fails the buffer.
   std::function<void()> while_waiting{};
   /// Lets an all-reduce have any of the three dtypes. The buffer's then only sizes its memory.
   bool any_dtype = false;
@@ -72,6 +92,11 @@ struct JoinOptions {
   /// third of it that bounds the tokens. Ranks may also differ between kFlat and kGrouped. All
   /// ranks must give the same.
   bool any_shape = false;
+  /// Ranks form a group only with those of their own job, and only those may replace them.
+  /// COMMD_JOB, or else what the launcher's variables say.
+  std::optional<std::string> job{};
+  /// A fresh text that the ranks have passed among themselves. It stands in for `job`.
+  std::string group_token{};
 };
 
 /// One rank's handle on a buffer. Every rank makes the same calls in the same order. On a GPU a
@@ -100,10 +125,13 @@ class COMMD_API Buffer {
   /// check.
   void check() const;
 
+  /// Waits for the work on a GPU's `stream`. Unlike CUDA's own wait, close() and `while_waiting`
+  /// can end it.
+  void synchronize(void* stream = nullptr);
   /// Applies to running and captured operations too.
   void set_timeout(double timeout_s);
 
-  // These four take effect on every rank or on none, and do nothing if there is nothing to do.
+  // These four take effect on every rank or on none.
   // Addresses stay the same, so captured graphs stay valid.
 
   /// Any one rank may grow the buffer, under traffic, and gets at least the sizes that it asks for.
@@ -111,17 +139,20 @@ class COMMD_API Buffer {
   /// two calls.
   void resize(const NewSizes& sizes);
   /// Every rank calls it. Returns all memory but the control words; arena tensors lose their values
-  /// and must not be touched until resume().
+  /// and reads as NaN until resume().
   void suspend();
   /// Every rank calls it. If there is no memory, it throws and the buffer stays suspended.
   void resume();
-  /// Every surviving rank calls it. Waits for workers to join in place of those that have gone,
-  /// then clears the fault. Each rank's next call pairs with every other's. Across nodes, every
-  /// rank gives the same fresh join token.
-  void reset(const std::string& join_token = {});
+  /// Every surviving rank calls it, and one that makes an operation instead fails. Waits for
+  /// workers to join in place of those that have gone, then clears the fault. Each rank's next call
+  /// pairs with every other's. Returns stops().
+  std::vector<Stop> reset(const ResetOptions& options);
+  std::vector<Stop> reset(const std::string& join_token = {});
+  /// Where the survivors of the last reset had stopped. Replacements get the same answer.
+  [[nodiscard]] std::vector<Stop> stops() const;
 
-  /// Waits for this process's GPU work, then leaves. Graphs that hold the buffer's operations must
-  /// not be replayed afterwards. The destructor does the same.
+  /// Waits for this process's GPU work, then leaves. A graph that is replayed afterwards gives
+  /// NaN. It ends any call that is blocked. The destructor does the same.
   void close() noexcept;
 
   [[nodiscard]] const std::string& name() const;

@@ -18,7 +18,7 @@ struct ClientOptions {
   /// How long to wait for a daemon that is starting, here and at each join. 0 tries once. The
   /// default is COMMD_JOIN_TIMEOUT if that is set, or else 30.
   std::optional<double> wait_s{};
-  /// Called now and then during that wait. It may throw to end it.
+  /// Called now and then while the daemon is awaited. It may throw to end it.
   std::function<void()> while_waiting{};
 };
 

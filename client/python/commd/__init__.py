@@ -4,7 +4,7 @@ from commd import _native, moe
 from commd.all_reduce import AllReduceBuffer
 from commd.arena_pool import ArenaPool
 from commd.balanced import ExpertWeights
-from commd.buffer import Buffer
+from commd.buffer import Buffer, Stop
 from commd.client import Client, connect
 from commd.dispatched import Dispatched, Handle, HostCounts, Plan, RowCounts, TokenCounts
 from commd.elastic import ExpertTables, Members
@@ -59,6 +59,7 @@ __all__ = [
     "Quantised",
     "RowCounts",
     "SpoiledError",
+    "Stop",
     "TokenCounts",
     "UnavailableError",
     "connect",

@@ -82,13 +82,14 @@ class Framework(ABC):
     def is_capturing(self, device: int | None) -> bool:
         return device is not None and bool(self.module.cuda.is_current_stream_capturing())
 
-    def to_list(self, tensor: Any) -> Any:
-        """Waits first, since a copy that waited would keep the buffer from growing meanwhile."""
+    def to_list(self, tensor: Any, buffer: _native.Buffer) -> Any:
+        """For an output of `buffer`. A copy that waited for it could not be interrupted, and would
+        keep the buffer from growing meanwhile."""
         device = self.device(tensor)
         if self.is_capturing(device):
             raise ConflictError("reading counts waits for the GPU, and so cannot be captured")
         if device is not None:
-            self.current_stream(device).synchronize()
+            buffer.synchronize(self.stream(device))
         return tensor.tolist()
 
     def current_stream(self, device: int) -> Any:

@@ -1,5 +1,6 @@
 """Finds the nodes of a process group, and passes a join token among them."""
 
+import uuid
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -17,6 +18,8 @@ class Place(NamedTuple):
     world_size: int
     nodes: int
     join_token: str
+    group_token: str = ""
+    """Tells this process group's ranks from any others that use the buffer's name."""
 
 
 def _gather(members: Members, find: Callable[[], T]) -> list[T]:
@@ -44,8 +47,10 @@ def place_in(client: _native.Client, group: object) -> Place:
             "each node must have as many, and consecutive ones"
         )
     makes = members.rank == 0 and len(order) > 1
-    token = _gather(members, lambda: client.make_join_token(len(order)) if makes else "")[0]
-    return Place(members.rank, members.world_size, len(order), token)
+    tokens = _gather(
+        members, lambda: (client.make_join_token(len(order)) if makes else "", uuid.uuid4().hex)
+    )
+    return Place(members.rank, members.world_size, len(order), *tokens[0])
 
 
 def place_of(

@@ -80,7 +80,8 @@ class Peers:
         return f"{purpose}-{self._token}-{next(self._names)}"
 
     def options(self) -> dict[str, Any]:
-        return engine_options(self.rank, self.world_size)
+        # An engine's ranks may differ in their launcher's variables.
+        return engine_options(self.rank, self.world_size) | {"job": self._token}
 
 
 def engine_options(rank: int, world_size: int) -> dict[str, Any]:

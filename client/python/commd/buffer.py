@@ -1,8 +1,10 @@
 """What every kind of buffer has."""
 
+import sys
+import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from commd import _arguments, _frameworks, _native, _nodes
 from commd._arguments import Launch, optional_integer
@@ -12,6 +14,22 @@ from commd.arena_pool import ArenaPool, free_pools, retire_pools
 from commd.errors import InvalidArgumentError
 
 Self = TypeVar("Self", bound="Buffer")
+
+
+class Stop(NamedTuple):
+    """Where a rank that survived a reset had stopped."""
+
+    rank: int
+    completed: int
+    """Its last operation whose outputs were whole. They count from 1 after each reset."""
+    step: int | None
+    """What it gave to `reset`."""
+
+
+def _close_dropped(native: _native.Buffer) -> None:
+    """A program that is dying of an exception does not wait for its late peers."""
+    is_dying = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
+    native.close(not is_dying)
 
 
 class Buffer:
@@ -26,13 +44,13 @@ class Buffer:
         self, native: _native.Buffer, name: str, place: _nodes.Place, client: _native.Client
     ) -> None:
         self.name = name
-        self.rank, self.world_size, self.nodes, _ = place
+        self.rank, self.world_size, self.nodes = place[:3]
         self.launch: Launch = _arguments.LAUNCHES[native.launch]
         self.device: int | None = native.device if native.device >= 0 else None
         self._native = native
         self._client = client
         # Also runs at exit, so that peers do not take the end of a script for a crash.
-        weakref.finalize(self, native.close)
+        weakref.finalize(self, _close_dropped, native)
 
     @property
     def max_tokens(self) -> int:
@@ -88,7 +106,7 @@ class Buffer:
     def suspend(self) -> None:
         """Returns all memory but the control words. Every rank calls it.
 
-        Arena tensors lose their values, and must not be touched until `resume`.
+        Arena tensors lose their values, and read as NaN until `resume`.
         """
         self._native.suspend()
 
@@ -99,22 +117,36 @@ class Buffer:
         """
         self._native.resume()
 
-    def reset(self, *, group: object = None, join_token: str | None = None) -> None:
-        """Clears a fault. Every surviving rank calls it, and their graphs stay valid.
+    def reset(
+        self, *, step: int | None = None, group: object = None, join_token: str | None = None
+    ) -> list[Stop]:
+        """Clears a fault, and returns `stops`. Every surviving rank calls it; graphs stay valid.
 
-        Waits for workers to join in place of those that have gone. Each rank's next call then pairs
-        with every other's. Across nodes it needs a fresh `join_token`, or a `group` to pass one
-        through, with which the new workers join.
+        It waits for the other survivors, and fails any that makes an operation instead. It also
+        waits for workers to join in place of those that have gone. Each rank's next call then pairs
+        with every other's. `step` is the caller's own count of where it is, for all to see.
+
+        `group` is a new process group, with which the new workers join. Across nodes it needs that,
+        or a fresh `join_token`.
         """
         if group is not None and join_token is not None:
             raise InvalidArgumentError("give group or join_token, but not both")
+        tokens = _arguments.text("join_token", join_token or ""), ""
         if group is not None:
-            join_token = _nodes.place_in(self._client, group).join_token
-        self._native.reset(_arguments.text("join_token", join_token or ""))
+            tokens = _nodes.place_in(self._client, group)[3:]
+        return [Stop(*stop) for stop in self._native.reset(*tokens, optional_integer("step", step))]
+
+    @property
+    def stops(self) -> list[Stop]:
+        """Where the survivors of the last reset had stopped. Replacements see the same."""
+        return [Stop(*stop) for stop in self._native.stops()]
 
     def close(self) -> None:
-        """Waits for this process's GPU work, then leaves. Do not replay its graphs afterwards."""
-        self._native.close()
+        """Waits for this process's GPU work, then leaves. Its graphs give NaN from then on.
+
+        It ends any call that is blocked in another thread, or that a signal handler interrupted.
+        """
+        self._native.close(True)
         free_pools(self._native)
 
     def __enter__(self: Self) -> Self:

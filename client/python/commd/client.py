@@ -13,6 +13,7 @@ from commd.moe_buffer import MoeBuffer
 def _joining(
     place: _nodes.Place,
     *,
+    job: str | None,
     max_tokens: int,
     hidden: int,
     dtype: object,
@@ -27,6 +28,7 @@ def _joining(
 ) -> _native.Joining:
     return _native.Joining(
         *place,
+        None if job is None else _arguments.text("job", job),
         integer("max_tokens", max_tokens),
         integer("hidden", hidden),
         _arguments.dtype_index(dtype),
@@ -57,6 +59,7 @@ class Client:
         rank: int | None = None,
         world_size: int | None = None,
         group: object = None,
+        job: str | None = None,
         max_tokens: int,
         hidden: int,
         dtype: object = "bfloat16",
@@ -88,10 +91,14 @@ class Client:
         A PyTorch, Paddle or MPI `group` stands for `rank` and `world_size`, and may span nodes.
         Without one, a buffer that does needs `nodes` and a `join_token`. Without `peer_access`,
         NCCL carries the traffic within a node too.
+
+        Ranks form a group only with those of the same `group`, or else of the same `job`: by
+        default COMMD_JOB, or what the launcher's variables say. So must a replacement.
         """
         place = _nodes.place_of(self._native, group, rank, world_size, nodes, join_token)
         joining = _joining(
             place,
+            job=job,
             max_tokens=max_tokens,
             hidden=hidden,
             dtype=dtype,
@@ -117,6 +124,7 @@ class Client:
         rank: int | None = None,
         world_size: int | None = None,
         group: object = None,
+        job: str | None = None,
         max_tokens: int,
         hidden: int,
         num_experts: int,
@@ -157,6 +165,7 @@ class Client:
         place = _nodes.place_of(self._native, group, rank, world_size, nodes, join_token)
         joining = _joining(
             place,
+            job=job,
             max_tokens=max_tokens,
             hidden=hidden,
             dtype=dtype,

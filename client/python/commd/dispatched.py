@@ -31,7 +31,8 @@ class HostCounts(NamedTuple):
 class RowCounts:
     """What this rank receives."""
 
-    def __init__(self, native: _native.MoeHandle, words: Any) -> None:
+    def __init__(self, buffer: _native.Buffer, native: _native.MoeHandle, words: Any) -> None:
+        self._buffer = buffer
         self._native = native
         self._words = words
 
@@ -69,14 +70,14 @@ class RowCounts:
         """Waits for the current stream, and brings the counts to the host in one copy."""
         spans = [self._native.find_counts(which) for which in range(len(HostCounts._fields))]
         words = self._words[: max(end for _, end in spans)]
-        numbers = _frameworks.of("the handle", words).to_list(words)
+        numbers = _frameworks.of("the handle", words).to_list(words, self._buffer)
         rows, *others = (numbers[start:end] for start, end in spans)
         return HostCounts(rows[0], *others)
 
     def _exact_rows(self) -> int | None:
         """None if a mask spoiled the count. Its dispatch may then be whole, and needs room."""
         (start, _), (members, end) = (self._native.find_counts(which) for which in (0, 5))
-        head = _frameworks.of("the handle", self._words).to_list(self._words[:end])
+        head = _frameworks.of("the handle", self._words).to_list(self._words[:end], self._buffer)
         return head[start] if head[members] >= 0 else None
 
     def _counts(self, which: int) -> Any:
@@ -87,9 +88,14 @@ class Handle(RowCounts):
     """A dispatch's routing, for its combine or for another dispatch. Any number may be in use."""
 
     def __init__(
-        self, native: _native.MoeHandle, words: Any, id_dtype: Any, row_shape: list[int]
+        self,
+        buffer: _native.Buffer,
+        native: _native.MoeHandle,
+        words: Any,
+        id_dtype: Any,
+        row_shape: list[int],
     ) -> None:
-        super().__init__(native, words)
+        super().__init__(buffer, native, words)
         self.layout: Layout = _arguments.LAYOUTS[native.arrangement.layout]
         self.max_tokens: int = native.arrangement.max_tokens
         self._id_dtype = id_dtype
@@ -122,7 +128,9 @@ class Handle(RowCounts):
 
     def _with_rows(self, rows: int) -> "Handle":
         """For outputs that have been cut to the rows in use."""
-        return Handle(self._native.with_rows(rows), self._words, self._id_dtype, [rows])
+        return Handle(
+            self._buffer, self._native.with_rows(rows), self._words, self._id_dtype, [rows]
+        )
 
     def _arrangement(self) -> dict[str, Any]:
         native = self._native.arrangement
@@ -146,9 +154,15 @@ class Plan(Handle):
     """
 
     def __init__(
-        self, native: _native.MoeHandle, words: Any, id_dtype: Any, groups: Any, slot_experts: Any
+        self,
+        buffer: _native.Buffer,
+        native: _native.MoeHandle,
+        words: Any,
+        id_dtype: Any,
+        groups: Any,
+        slot_experts: Any,
     ) -> None:
-        super().__init__(native, words, id_dtype, [native.arrangement.rows])
+        super().__init__(buffer, native, words, id_dtype, [native.arrangement.rows])
         self.cu_seqlens = groups[0]
         """Where each group ends, with its padding, and so where the next begins."""
         self.group_rows = groups[1]

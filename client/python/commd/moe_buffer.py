@@ -222,7 +222,7 @@ class MoeBuffer(ElasticBuffer):
         with self._lock:
             native = call.run(self._native, targets, extra_targets, options)
             receive = self._hook(x, (call, handle, outputs) if hook else None)
-        made = Handle(native, outputs.words, id_dtype, list(outputs.x.shape[:-1]))
+        made = Handle(self._native, native, outputs.words, id_dtype, list(outputs.x.shape[:-1]))
         if handle is not None:
             made._plan = handle if isinstance(handle, Plan) else handle._plan
         if out is None:
@@ -312,7 +312,7 @@ class MoeBuffer(ElasticBuffer):
         with self._lock:
             native = self._native.count_rows(routes, arrangement, export("words", words), options)
             self._hook(topk_idx, None)
-        return RowCounts(native, words)
+        return RowCounts(self._native, native, words)
 
     @operation
     def balance(
@@ -344,7 +344,7 @@ class MoeBuffer(ElasticBuffer):
         with self._lock:
             native = self._native.balance(routes, slots, shape.arrangement, outputs, options)
             self._hook(topk_idx, None)
-        return Plan(native, words, topk_idx.dtype, groups, lent)
+        return Plan(self._native, native, words, topk_idx.dtype, groups, lent)
 
     @operation
     def prefetch(self, plan: Handle, weights: ExpertWeights, *, sm_budget: int = 0) -> None:

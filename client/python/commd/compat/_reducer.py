@@ -109,27 +109,29 @@ def is_dense(tensor: Any) -> bool:
     return True
 
 
-def _in_memory_order(name: str, tensor: Any) -> Any:
+def _in_order(name: str, tensor: Any) -> Any:
+    """A copy if it is transposed, since a peer's or the output may be laid out otherwise."""
     if tensor.is_contiguous():
         return tensor
     if not is_dense(tensor):
         raise InvalidArgumentError(f"{name} has gaps: its strides are {list(tensor.stride())}")
-    strides = tensor.stride()
-    return tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
+    return tensor.contiguous()
 
 
 @_custom_ops.custom_op("all_reduce", "str key, Tensor x, Tensor(a!) out")
 def all_reduce(key: str, x: Any, out: Any) -> None:
-    """Sums the values in memory order, whatever the shapes."""
-    buffer = buffer_of(key)
+    """Sums the values in row-major order, whatever the shapes."""
+    buffer, rows, summed = buffer_of(key), out, out
     try:
         _frameworks.of("out", out)
         shape = x.shape
         plain = x.is_contiguous() and out.is_contiguous() and out.shape == shape
         if not (plain and len(shape) > 1 and 256 <= shape[-1] <= max_hidden):
             width = row_values(math.prod(shape))
-            x = as_rows("inp", _in_memory_order("inp", x), width)
-            out = as_rows("out", _in_memory_order("out", out), width)
+            x, summed = as_rows("inp", _in_order("inp", x), width), _in_order("out", out)
+            rows = as_rows("out", summed, width)
     except Exception as error:
         buffer._reject(x, error)
-    buffer.all_reduce(x, out=out, pdl=PDL)
+    buffer.all_reduce(x, out=rows, pdl=PDL)
+    if summed is not out:
+        out.copy_(summed)

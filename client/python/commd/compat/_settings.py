@@ -19,7 +19,8 @@ def check() -> None:
 
 
 def disabled_libraries() -> set[str]:
-    listed = {word.strip() for word in os.environ.get("COMMD_DISABLE", "").split(",")} - {"", "0"}
+    words = os.environ.get("COMMD_DISABLE", "").lower().split(",")
+    listed = {word.strip() for word in words} - {"", "0"}
     if "1" in listed:
         return set(LIBRARIES)
     if unknown := listed.difference(LIBRARIES):

@@ -128,7 +128,9 @@ class PrepareFinalize:
         asked = peers.gather((self.backend, self.layout, parallel.placement, self.wire_format))
         if len(set(asked)) > 1:
             raise MismatchError(f"ranks differ in (backend, layout, placement, format): {asked}")
-        return peers.client().moe_buffer(peers.new_name("moe"), **options)
+        return peers.client().moe_buffer(
+            peers.new_name("moe"), job=peers.options()["job"], **options
+        )
 
     @_collective
     def prepare(

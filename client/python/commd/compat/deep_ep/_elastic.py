@@ -121,6 +121,7 @@ class ElasticBuffer:
         channel.barrier()
         if with_cpu_sync:
             if channel.buffer.device is not None:
+                channel.buffer._native.synchronize(channel.library.stream(channel.buffer.device))
                 channel.library.module.cuda.synchronize(channel.buffer.device)
             channel.buffer.check()
 

@@ -153,7 +153,7 @@ class HighThroughputCalls:
         ids = self._first_experts(per_expert, experts)[:, None]
         dispatch = Dispatch(self._channel, Tokens(rows, None, ids, None), experts, budget)
         got, _ = dispatch.run_bounded(ranks, ranks, counts=False)
-        return list(_frameworks.of("x", rows).to_list(got.x.sum(0)))
+        return list(_frameworks.of("x", rows).to_list(got.x.sum(0), self._channel.buffer._native))
 
 
 def combine_with_weights(
