@@ -116,7 +116,8 @@ std::int64_t rows_per_handoff(const Capacity& capacity, const AllReduceOp& op) {
   if (finest.format == NormQuantisation::kFp8Group) finest.group = 1;
   const std::int64_t narrow_bytes =
       finest.applies() ? finest.code_bytes(op.hidden) + finest.grid(op.hidden).columns : 0;
-  return Staging::rows(capacity.staging_bytes, op.row_bytes(), narrow_bytes);
+  return Staging::rows(capacity.staging_bytes, std::max<std::int64_t>(op.row_bytes(), 1),
+                       narrow_bytes);
 }
 
 }  // namespace commd::client

@@ -19,7 +19,8 @@ void Watcher::push(const Event& event, bool first) {
   constexpr std::int64_t kMaxBacklogBytes = 1 << 20;
   if (first) first_bytes_ += std::ssize(*event);
   events_.push(event);
-  if ((backlog_bytes_ += std::ssize(*event)) > first_bytes_ + kMaxBacklogBytes) events_.close();
+  backlog_bytes_ += std::ssize(*event);
+  if (backlog_bytes_ > first_bytes_ + kMaxBacklogBytes) events_.close();
 }
 
 std::optional<v1::WatchBuffersResponse> Watcher::next(std::chrono::milliseconds patience) {

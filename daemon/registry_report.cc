@@ -79,6 +79,7 @@ std::int64_t Registry::count_in_use() {
 std::vector<std::string> Registry::problems() {
   const Lock lock(mutex_);
   std::vector<std::string> texts;
+  texts.reserve(problems_.size());
   for (const auto& [topic, text] : problems_) texts.push_back(text);
   return texts;
 }
