@@ -5,3 +5,6 @@ lint:
 breaking:
   use:
     - FILE
+  # Only a daemon and a client of one layout version speak this.
+  ignore:
+    - commd/v1/attach.proto

@@ -1,11 +1,8 @@
 import contextlib
-import signal
 
 import pytest
 
-from cluster import Cluster
-from daemon import Daemon, has_gpu
-from mps import Mps
+from backends import EVERY_KIND, FAST_KINDS, PLAIN_KINDS, start, start_cluster
 from scripted import Scripted
 
 
@@ -15,48 +12,20 @@ def pytest_addoption(parser):
     parser.addoption("--cycles", type=int, default=300, help="of creating and destroying")
 
 
-def stop_soundly(daemons):
-    print(*(daemon.log() for daemon in daemons), sep="\n")
-    for daemon in daemons:
-        assert daemon.stop() in (0, -signal.SIGKILL), "the daemon crashed"
-
-
-def require(kind):
-    if kind != "host" and not has_gpu():
-        pytest.skip("no GPU")
-    if kind == "mps" and not Mps.available():
-        pytest.skip("no MPS")
-    if kind == "cuda" and Mps.inherited():
-        pytest.skip("the environment turns MPS on")
-
-
-@contextlib.contextmanager
-def start(kind):
-    require(kind)
-    with contextlib.ExitStack() as stack:
-        mps = stack.enter_context(Mps()) if kind == "mps" else None
-        daemon = stack.enter_context(Daemon("host" if kind == "host" else "cuda", mps))
-        yield daemon
-        stop_soundly([daemon])
-
-
-@pytest.fixture(params=["host", "cuda", "mps"])
+@pytest.fixture(params=EVERY_KIND)
 def node(request):
-    """A daemon on each backend; on the GPU, without MPS and with it."""
     with start(request.param) as daemon:
         yield daemon
 
 
-@pytest.fixture(params=["host", "cuda"])
+@pytest.fixture(params=PLAIN_KINDS)
 def plain_node(request):
-    """For tests that kill processes, which MPS does not allow."""
     with start(request.param) as daemon:
         yield daemon
 
 
-@pytest.fixture(params=["host", "mps"])
+@pytest.fixture(params=FAST_KINDS)
 def fast_node(request):
-    """For tests whose many inline calls would crawl on a GPU without MPS."""
     with start(request.param) as daemon:
         yield daemon
 
@@ -78,12 +47,7 @@ def make_cluster():
     """Starts `count` daemons of a kind, and gives a way to start scripted workers on them."""
 
     def make(kind, count, config=""):
-        require(kind)
-        mps = stack.enter_context(Mps()) if kind == "mps" else None
-        cluster = stack.enter_context(
-            Cluster("host" if kind == "host" else "cuda", count, mps, config)
-        )
-        stack.callback(stop_soundly, cluster.nodes)
+        cluster = stack.enter_context(start_cluster(kind, count, config))
 
         def spawn_on(node):
             worker = Scripted(cluster.nodes[node])
@@ -95,6 +59,14 @@ def make_cluster():
 
     with contextlib.ExitStack() as stack:
         yield make
+
+
+@pytest.fixture(scope="module")
+def pool():
+    from pool import Pool  # It needs PyTorch.
+
+    with contextlib.closing(Pool()) as shared:
+        yield shared
 
 
 @pytest.fixture(params=["inline", "daemon"])

@@ -6,9 +6,11 @@ import functools
 import pytest
 
 import commd
+from backends import FAST_KINDS
 from commd import _native
+from pool import cases
 from threads import in_background, join
-from worker import assert_identical, run_workers, torch
+from worker import assert_identical, torch
 
 ARENA_BYTES = 64 << 20
 
@@ -71,12 +73,15 @@ def a_pool_is_refused_while_it_is_in_use_or_has_no_memory(w):
         x.clone()
 
 
-def test_pools_on_two_ranks(fast_node):
-    scenarios = [
+@cases(
+    [
         a_pool_is_refused_while_it_is_in_use_or_has_no_memory,
         matmuls_write_into_the_arena,
-    ]
-    run_workers(fast_node, "daemon", 2, scenarios)
+    ],
+    FAST_KINDS,
+)
+def test_pools_on_two_ranks(pool, kind, scenario):
+    pool.run(scenario, kind, "daemon", 2)
 
 
 def test_the_allocator_serves_the_threads_buffer_and_takes_its_blocks_back(host):

@@ -7,9 +7,11 @@ import os
 import pytest
 
 import commd
+from backends import FAST_KINDS
 from commd.moe import LayerConfig, ParallelConfig, QuantConfig, make_prepare_finalize
 from daemon import wait_until
-from worker import assert_identical, run_group, run_workers, torch
+from pool import cases, run_workers
+from worker import assert_identical, torch
 
 HIDDEN, WIDTH = 64, 24
 
@@ -209,11 +211,15 @@ def bad_calls_are_refused(w):
     assert all(plan.cu_seqlens.count_nonzero() == 0 for plan in plans)
 
 
-def test_balanced_dispatch(fast_node, launch):
-    scenarios = [plans_follow_the_rule, bad_calls_are_refused, a_layer_matches_the_unsharded_one]
-    in_slots, remote = zip(*run_workers(fast_node, launch, 4, scenarios), strict=True)
-    assert sum(in_slots) > 0
-    assert sum(remote) > 0, "no borrowed expert was left without a slot"
+@cases(
+    [plans_follow_the_rule, bad_calls_are_refused, a_layer_matches_the_unsharded_one], FAST_KINDS
+)
+def test_balanced_dispatch(pool, kind, launch, scenario):
+    results = pool.run(scenario, kind, launch, 4)
+    if scenario is a_layer_matches_the_unsharded_one:
+        in_slots, remote = zip(*results, strict=True)
+        assert sum(in_slots) > 0
+        assert sum(remote) > 0, "no borrowed expert was left without a slot"
 
 
 def redundant_experts_take_over(w):
@@ -324,9 +330,9 @@ def moonep_runs_a_layer(w):
     w.meet()
 
 
-def test_tables_and_the_backends_that_use_all_this(fast_node, launch):
-    scenarios = [moonep_runs_a_layer, nixl_grows_and_shrinks, redundant_experts_take_over]
-    run_group(fast_node, 3, scenarios, launch=launch)
+@cases([moonep_runs_a_layer, nixl_grows_and_shrinks, redundant_experts_take_over], FAST_KINDS)
+def test_tables_and_the_backends_that_use_all_this(pool, kind, launch, scenario):
+    pool.run(scenario, kind, launch, 3, group=True)
 
 
 def the_weights_of_a_rank_that_has_left_read_as_nan(w):

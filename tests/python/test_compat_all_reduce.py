@@ -9,11 +9,13 @@ import pytest
 
 import commd
 import commd.compat
+from backends import FAST_KINDS
 from commd.compat import beam, vllm
 from commd.compat import flashinfer_comm as comm
 from daemon import shared_bytes, wait_until
 from fused_reference import assert_is_norm, assert_is_quantised, finalize, rank_order_sum, times
-from worker import EPS, assert_identical, run_group, torch
+from pool import cases, run_group
+from worker import EPS, assert_identical, torch
 
 FORMATS = {2: "fp8_static", 3: "nvfp4", 8: "fp8_group", 10: "fp8_token"}
 FORMATS |= {4: "fp8_static", 5: "nvfp4", 9: "fp8_group", 11: "fp8_token"}
@@ -405,8 +407,9 @@ SCENARIOS = [
 ]
 
 
-def test_each_librarys_calls(fast_node, launch):
-    run_group(fast_node, 3, SCENARIOS, launch=launch, PYTORCH_ALLOC_CONF="expandable_segments:True")
+@cases(SCENARIOS, FAST_KINDS)
+def test_each_librarys_calls(pool, kind, launch, scenario):
+    pool.run(scenario, kind, launch, 3, group=True, PYTORCH_ALLOC_CONF="expandable_segments:True")
 
 
 def test_calls_compile(fast_node):

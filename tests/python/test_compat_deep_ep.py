@@ -8,11 +8,13 @@ import weakref
 import pytest
 
 import commd
+from backends import FAST_KINDS
 from commd.compat import deep_ep
 from daemon import shared_bytes, wait_until
 from exact_tokens import EXPERTS, Tokens
 from moe_reference import assert_same
-from worker import run_group, torch
+from pool import cases, run_group
+from worker import torch
 
 
 def dispatch(buffer, t, x=None, **options):
@@ -404,8 +406,9 @@ SCENARIOS = [
 ]
 
 
-def test_each_call(fast_node, launch):
-    run_group(fast_node, 3, SCENARIOS, launch=launch)
+@cases(SCENARIOS, FAST_KINDS)
+def test_each_call(pool, kind, launch, scenario):
+    pool.run(scenario, kind, launch, 3, group=True)
 
 
 def test_size_hints_are_deep_eps():

@@ -9,12 +9,14 @@ from unittest import mock
 import pytest
 
 import commd
+from backends import FAST_KINDS
 from commd.compat import deep_ep
 from commd.compat._channel import Channel
 from exact_tokens import EXPERTS, Tokens
 from moe_reference import assert_same
+from pool import cases, run_group
 from test_compat_deep_ep import check_metadata, dispatch
-from worker import run_group, torch
+from worker import torch
 
 
 def decode(buffer, t):
@@ -139,8 +141,8 @@ def different_kinds_of_call_are_a_mismatch(w):
     w.meet()
 
 
-def test_ranks_that_differ(fast_node, launch):
-    scenarios = [
+@cases(
+    [
         each_rank_chooses_whether_it_waits,
         windows_are_merged,
         a_rank_has_131072_tokens,
@@ -149,8 +151,11 @@ def test_ranks_that_differ(fast_node, launch):
         the_first_call_may_be_captured,
         the_barrier_holds,
         different_kinds_of_call_are_a_mismatch,
-    ]
-    run_group(fast_node, 3, scenarios, launch=launch)
+    ],
+    FAST_KINDS,
+)
+def test_ranks_that_differ(pool, kind, launch, scenario):
+    pool.run(scenario, kind, launch, 3, group=True)
 
 
 def no_call_needs_the_daemon_and_a_death_is_told(w, daemon_pid):

@@ -11,7 +11,8 @@ import pytest
 
 import commd.compat
 from daemon import Daemon
-from worker import EPS, run_group, torch
+from pool import run_group
+from worker import EPS, torch
 
 DOUBLES = {
     "deep_ep.py": """

@@ -11,7 +11,8 @@ import time
 import pytest
 
 import commd.compat
-from worker import run_group, torch
+from pool import run_group
+from worker import torch
 
 LAUNCHER = [sys.executable, "-m", "commd.compat"]
 

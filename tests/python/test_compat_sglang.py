@@ -9,8 +9,10 @@ import pytest
 
 import commd_plugin
 import engine_parts
+from backends import FAST_KINDS
 from exact_tokens import EXPERTS, Tokens
-from worker import EPS, run_group, torch
+from pool import cases
+from worker import EPS, torch
 
 pytestmark = pytest.mark.skipif(
     not engine_parts.SOURCES.exists(), reason="tests/run fetches SGLang"
@@ -156,13 +158,15 @@ def its_deep_ep_dispatchers_run_a_layer(w):
         run_layer(w, dispatcher, expanded_experts, is_prefill)
 
 
-def test_its_modules(fast_node, monkeypatch):
-    monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")  # Mocks keep their arguments for good.
-    scenarios = [
-        set_up,
+@cases(
+    [
         its_fusion_stays_on,
         its_first_custom_all_reduce_is_served,
         its_second_leaves_the_switch_its_sizes,
         its_deep_ep_dispatchers_run_a_layer,
-    ]
-    run_group(fast_node, 2, scenarios)
+    ],
+    FAST_KINDS,
+)
+def test_its_modules(pool, kind, scenario, monkeypatch):
+    monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")  # Mocks keep their arguments for good.
+    pool.run(scenario, kind, "inline", 2, group=True, set_up=set_up)

@@ -10,9 +10,11 @@ import pytest
 
 import commd.compat
 import engine_parts
+from backends import FAST_KINDS
 from exact_tokens import EXPERTS, Tokens
 from fused_reference import assert_is_norm
-from worker import EPS, assert_identical, run_group, torch
+from pool import cases
+from worker import EPS, assert_identical, torch
 
 pytestmark = pytest.mark.skipif(not engine_parts.SITE.exists(), reason="tests/run fetches vLLM")
 load = importlib.import_module
@@ -236,15 +238,17 @@ def its_deep_ep_managers_and_adapters_run_a_layer(w):
     manager.destroy()
 
 
-def test_its_classes(fast_node, monkeypatch):
-    monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")  # Mocks keep their arguments for good.
-    scenarios = [
-        set_up,
+@cases(
+    [
         the_cuda_communicator_sums_gathers_and_scatters,
         commd_takes_what_the_kernel_would_have_had,
         the_default_moe_path_reaches_commd,
         its_flashinfer_class_falls_back_to_trtllm,
         its_beam_module_is_taken_over,
         its_deep_ep_managers_and_adapters_run_a_layer,
-    ]
-    run_group(fast_node, 2, scenarios)
+    ],
+    FAST_KINDS,
+)
+def test_its_classes(pool, kind, scenario, monkeypatch):
+    monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")  # Mocks keep their arguments for good.
+    pool.run(scenario, kind, "inline", 2, group=True, set_up=set_up)

@@ -8,7 +8,8 @@ import pytest
 
 import commd
 from daemon import commctl, wait_until
-from worker import run_workers, torch
+from pool import cases, run_workers
+from worker import torch
 
 
 def expect_failure(w, tp, x, error, words):
@@ -113,8 +114,8 @@ def overlapping_graphs_are_refused(w):
         w.meet()
 
 
-def test_failed_calls_poison_their_outputs_and_say_why(node, launch):
-    scenarios = [
+@cases(
+    [
         a_missing_rank_is_named,
         ranks_that_disagree_are_told,
         a_refused_call_fails_the_peers_that_made_it,
@@ -123,8 +124,10 @@ def test_failed_calls_poison_their_outputs_and_say_why(node, launch):
         a_graph_survives_a_forced_destroy,
         overlapping_graphs_are_refused,
     ]
-    run_workers(node, launch, 2, scenarios)
-    assert node.buffers() == []
+)
+def test_failed_calls_poison_their_outputs_and_say_why(pool, kind, launch, scenario):
+    pool.run(scenario, kind, launch, 2)
+    assert pool.node.buffers() == []
 
 
 def die_with_a_forked_child_alive(w):

@@ -10,8 +10,8 @@ import pytest
 import commd
 from commd import ExpertRows, Norm, Quantise, Quantised
 from fused_reference import Fused
+from pool import cases
 from threads import assert_works, in_background, join_all
-from worker import run_workers
 
 X = np.ones((4, 16), np.float32)
 WEIGHT = X[0].copy()
@@ -196,5 +196,6 @@ FAILURES = [
 ]
 
 
-def test_failures_are_named_and_poison_the_outputs(node, launch):
-    run_workers(node, launch, 3, FAILURES)
+@cases(FAILURES)
+def test_failures_are_named_and_poison_the_outputs(pool, kind, launch, scenario):
+    pool.run(scenario, kind, launch, 3)

@@ -8,7 +8,8 @@ import pytest
 from commd import Norm, Quantise
 from fused_reference import Fused, assert_is_quantised
 from moe_reference import assert_same
-from worker import EPS, assert_identical, run_workers, torch
+from pool import cases
+from worker import EPS, assert_identical, torch
 
 STATIC = Quantise("fp8_static", torch.tensor(0.011))
 TOKEN = Quantise("fp8_token")
@@ -235,12 +236,12 @@ EVERYTHING = [
 ]
 
 
-def test_three_ranks_get_every_stage_right(node, launch):
-    run_workers(node, launch, 3, EVERYTHING)
+@cases(EVERYTHING)
+def test_three_ranks_get_every_stage_right(pool, kind, launch, scenario):
+    pool.run(scenario, kind, launch, 3)
 
 
-@pytest.mark.parametrize("node", ["mps"], indirect=True)
+@cases([every_stage_in_every_shape, gathered_sandwiches, gathers_and_scatters], ["mps"])
 @pytest.mark.parametrize("world_size", [1, 2, 8])
-def test_other_rank_counts_get_every_shape_right(node, world_size):
-    scenarios = [every_stage_in_every_shape, gathered_sandwiches, gathers_and_scatters]
-    run_workers(node, "inline", world_size, scenarios)
+def test_other_rank_counts_get_every_shape_right(pool, kind, world_size, scenario):
+    pool.run(scenario, kind, "inline", world_size)

@@ -8,8 +8,9 @@ import pytest
 
 import commd
 from daemon import commctl
+from pool import cases
 from threads import in_background
-from worker import run_workers, torch
+from worker import torch
 
 
 def captured(w, tp, tokens=16, **options):
@@ -194,8 +195,8 @@ def a_replay_after_close_gives_nan(w):
         captured(w, successor)()
 
 
-def test_graphs_outlast_every_change(node, launch):
-    scenarios = [
+@cases(
+    [
         workers_resize_and_suspend,
         an_operator_does,
         one_rank_grows_it_under_queued_calls,
@@ -207,5 +208,7 @@ def test_graphs_outlast_every_change(node, launch):
         a_replay_after_close_gives_nan,
         a_close_during_a_capture_leaves_the_buffer_open,
     ]
-    run_workers(node, launch, 2, scenarios)
-    assert node.buffers() == []
+)
+def test_graphs_outlast_every_change(pool, kind, launch, scenario):
+    pool.run(scenario, kind, launch, 2)
+    assert pool.node.buffers() == []

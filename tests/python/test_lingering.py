@@ -7,7 +7,8 @@ import pytest
 
 import commd
 from daemon import scrape
-from worker import EPS, run_workers, torch
+from pool import run_workers
+from worker import EPS, torch
 
 HIDDEN = 2048
 
@@ -108,14 +109,17 @@ def a_mismatch_is_named_with_its_number(w, _port):
         case.check_sum(total)
 
 
-def test_kernels_that_linger(mps_node):
-    scenarios = [
+@pytest.mark.parametrize(
+    "scenario",
+    [
         calls_give_what_a_launch_gives,
         growth_does_not_stop_traffic,
         a_mismatch_is_named_with_its_number,
-    ]
+    ],
+)
+def test_kernels_that_linger(mps_node, scenario):
     port = mps_node.serve_metrics("grace_seconds = 0\nlinger_microseconds = 2000")
-    run_workers(mps_node, "daemon", 3, scenarios, port)
+    run_workers(mps_node, "daemon", 3, [scenario], port)
 
 
 def nothing_lingers(w, port):

@@ -3,6 +3,7 @@
 import pytest
 
 import commd
+from backends import FAST_KINDS
 from commd.moe import (
     BACKENDS,
     ExpertParallel,
@@ -15,7 +16,8 @@ from commd.moe import (
     round_up_hidden,
 )
 from exact_tokens import Tokens
-from worker import run_group, torch
+from pool import cases
+from worker import torch
 
 LAYER = LayerConfig(hidden=256, num_experts=12, top_k=3, max_tokens=8)
 BLOCK = QuantConfig("fp8", (128, 128))
@@ -213,15 +215,18 @@ def runners_share_a_buffer_that_can_be_cleared(w):
         ExpertParallel(w.group, LAYER, "decode").runner("prefill")
 
 
-def test_backends_and_runners(fast_node):
-    scenarios = [
+@cases(
+    [
         every_backend_gives_the_whole_layer,
         layouts_and_ids_are_each_backends,
         options_and_graphs,
         mistakes_are_named,
         runners_share_a_buffer_that_can_be_cleared,
-    ]
-    run_group(fast_node, 3, scenarios)
+    ],
+    FAST_KINDS,
+)
+def test_backends_and_runners(pool, kind, scenario):
+    pool.run(scenario, kind, "inline", 3, group=True)
 
 
 def test_sizes():

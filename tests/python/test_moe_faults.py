@@ -1,13 +1,14 @@
 """Bad MoE calls give an error that says why, poison their outputs, and pass after a reset."""
 
 import contextlib
+import functools
 
 import pytest
 
 import commd
 from daemon import commctl, wait_until
 from moe_reference import Traffic, torch
-from worker import run_workers
+from pool import cases
 
 
 @contextlib.contextmanager
@@ -272,21 +273,23 @@ def a_reset_cuts_off_a_hook(worker, ep):
     Traffic(worker, ep, 5).round_trip()
 
 
-def all_faults(worker):
+def with_buffer(scenario, worker):
     with worker.join_moe() as ep:
-        for scenario in (
-            bad_ids,
-            too_many_tokens,
-            stale_handles,
-            ranks_that_disagree,
-            bad_arguments,
-            a_missing_rank_meets_the_deadline,
-            a_scribbled_handle_stays_in_bounds,
-            a_graph_without_its_hook_fails,
-            a_reset_cuts_off_a_hook,
-        ):
-            scenario(worker, ep)
+        scenario(worker, ep)
 
 
-def test_faults(node, launch):
-    run_workers(node, launch, 2, [all_faults])
+@cases(
+    [
+        bad_ids,
+        too_many_tokens,
+        stale_handles,
+        ranks_that_disagree,
+        bad_arguments,
+        a_missing_rank_meets_the_deadline,
+        a_scribbled_handle_stays_in_bounds,
+        a_graph_without_its_hook_fails,
+        a_reset_cuts_off_a_hook,
+    ]
+)
+def test_faults(pool, kind, launch, scenario):
+    pool.run(functools.partial(with_buffer, scenario), kind, launch, 2)

@@ -8,9 +8,9 @@ import pytest
 import commd
 from daemon import commctl, wait_until
 from moe_reference import Traffic, torch
+from pool import cases, run_workers
 from scripted import together
 from threads import in_background, on_all
-from worker import run_workers
 
 SPEC = {"max_tokens": 8, "hidden": 16, "num_experts": 2, "top_k": 2, "dtype": "float32"}
 FLAGS = ["--world-size", 8, "--max-tokens", 128, "--hidden", 7168, "--num-experts", 256]
@@ -93,13 +93,15 @@ def a_hook_that_is_due_runs_at_close(worker):
     traffic.check_dispatch(got)
 
 
-def test_changes(node, launch):
-    scenarios = [
+@cases(
+    [
         changes,
         an_old_graph_reads_memory_that_came_later,
         a_hook_that_is_due_runs_at_close,
     ]
-    run_workers(node, launch, 2, scenarios)
+)
+def test_changes(pool, kind, launch, scenario):
+    pool.run(scenario, kind, launch, 2)
 
 
 def an_operator_may_not_spoil_a_graph(worker):

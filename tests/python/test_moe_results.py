@@ -7,7 +7,7 @@ import pytest
 
 import commd
 from moe_reference import LAYOUTS, Traffic, assert_same, quantised, quantised_by_expert, torch
-from worker import run_workers
+from pool import cases
 
 
 def every_layout_and_routing(worker):
@@ -304,14 +304,16 @@ EVERYTHING = [
 ]
 
 
-def test_three_ranks(node, launch):
-    run_workers(node, launch, 3, EVERYTHING)
+@cases(EVERYTHING)
+def test_three_ranks(pool, kind, launch, scenario):
+    pool.run(scenario, kind, launch, 3)
 
 
+@cases([every_layout_and_routing, calls_larger_than_the_ring])
 @pytest.mark.parametrize(
     ("world_size", "launch"), [(1, "inline"), (1, "daemon"), (8, "inline"), (16, "inline")]
 )
-def test_other_rank_counts(node, launch, world_size):
-    if world_size > 1 and not node.mps:
+def test_other_rank_counts(pool, kind, launch, world_size, scenario):
+    if world_size > 1 and kind != "mps":
         pytest.skip("too many processes to take turns; the kernels' tests have these")
-    run_workers(node, launch, world_size, [every_layout_and_routing, calls_larger_than_the_ring])
+    pool.run(scenario, kind, launch, world_size)

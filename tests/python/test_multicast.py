@@ -3,7 +3,8 @@
 import re
 
 from daemon import commctl
-from worker import SPREAD, run_workers
+from pool import run_workers
+from worker import SPREAD
 
 
 def sums_before_and_after_changes(w):

@@ -1,5 +1,6 @@
 """Buffers that NCCL relays give the right numbers: over real NCCL on a GPU, else a stand-in."""
 
+import functools
 import os
 import threading
 
@@ -9,29 +10,26 @@ import commd
 import test_fused_results
 import test_moe_results
 import test_results
+from backends import FAST_KINDS
 from moe_reference import LAYOUTS, Traffic
+from pool import cases
 from threads import in_background
-from worker import EPS, SPREAD, Worker, assert_identical, run_group, torch
+from worker import EPS, SPREAD, Worker, assert_identical, torch
 
-KINDS = pytest.mark.parametrize("kind", ["host", "mps"])
 QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
-def spread(w, lanes, peer_access):
+def spread(lanes, peer_access, scenario, w):
     w.place = {"group": w.group, "peer_access": peer_access}
     w.relayed, w.lanes = True, lanes
+    scenario(w)
 
 
-def run(cluster, world_size, scenarios, peer_access=True):
-    lanes = world_size // len(cluster.nodes) if peer_access else 1
-    run_group(cluster, world_size, [_run], scenarios, lanes, peer_access, launch="daemon")
-    assert not any(node.buffers() for node in cluster.nodes)
-
-
-def _run(w, scenarios, lanes, peer_access):
-    spread(w, lanes, peer_access)
-    for scenario in scenarios:
-        scenario(w)
+def run(pool, scenario, kind, nodes, world_size, peer_access=True, **env):
+    lanes = world_size // nodes if peer_access else 1
+    scenario = functools.partial(spread, lanes, peer_access, scenario)
+    pool.run(scenario, kind, "daemon", world_size, nodes=nodes, group=True, **env)
+    assert not any(node.buffers() for node in pool.node.nodes)
 
 
 def all_ranks_get_the_same_bits(w):
@@ -110,15 +108,16 @@ def graphs_outlast_changes(w):
         traffic.round_trip()
 
 
-@KINDS
-@pytest.mark.parametrize("suite", [test_results, test_fused_results, test_moe_results])
-def test_two_nodes_pass_the_tests_of_one(make_cluster, kind, suite):
-    run(make_cluster(kind, 2), 4, suite.EVERYTHING)
+@cases(
+    test_results.EVERYTHING + test_fused_results.EVERYTHING + test_moe_results.EVERYTHING,
+    FAST_KINDS,
+)
+def test_two_nodes_pass_the_tests_of_one(pool, kind, scenario):
+    run(pool, scenario, kind, 2, 4)
 
 
-@KINDS
-def test_three_nodes(make_cluster, kind):
-    scenarios = [
+@cases(
+    [
         all_ranks_get_the_same_bits,
         test_moe_results.every_layout_and_routing,
         test_moe_results.weights_and_biases,
@@ -126,25 +125,28 @@ def test_three_nodes(make_cluster, kind):
         test_fused_results.gathered_sandwiches,
         graphs_outlast_changes,
         buffers_whose_calls_come_in_any_order_do_not_deadlock,
-    ]
-    run(make_cluster(kind, 3), 6, scenarios)
+    ],
+    FAST_KINDS,
+)
+def test_three_nodes(pool, kind, scenario):
+    run(pool, scenario, kind, 3, 6)
 
 
-@KINDS
-def test_four_buffers_at_once(make_cluster, kind):
-    cluster = make_cluster(kind, 2)
-    cluster.env = cluster.env | {QUEUES: "4"}
-    run(cluster, 4, [buffers_whose_calls_come_in_any_order_do_not_deadlock])
+@cases([buffers_whose_calls_come_in_any_order_do_not_deadlock], FAST_KINDS)
+def test_four_buffers_at_once(pool, kind, scenario):
+    run(pool, scenario, kind, 2, 4, **{QUEUES: "4"})
 
 
 @pytest.mark.parametrize(
+    "scenario", [all_ranks_get_the_same_bits, test_moe_results.every_layout_and_routing]
+)
+@pytest.mark.parametrize(
     ("kind", "nodes", "world_size"), [("host", 1, 3), ("host", 2, 4), ("mps", 2, 2)]
 )
-def test_gpus_without_peer_access(make_cluster, kind, nodes, world_size):
+def test_gpus_without_peer_access(pool, kind, nodes, world_size, scenario):
     if kind != "host" and SPREAD:
         nodes = 1  # NCCL takes two ranks of one process only if each has a GPU.
-    scenarios = [all_ranks_get_the_same_bits, test_moe_results.every_layout_and_routing]
-    run(make_cluster(kind, nodes), world_size, scenarios, peer_access=False)
+    run(pool, scenario, kind, nodes, world_size, peer_access=False)
 
 
 class ThreadWorker:

@@ -9,8 +9,9 @@ import commd
 from commd import compat
 from commd.compat import beam, deep_ep, flashinfer_comm, vllm
 from commd.moe import ExpertParallel, LayerConfig, ParallelConfig, make_prepare_finalize
+from pool import cases
 from threads import join
-from worker import run_group, torch
+from worker import torch
 
 LAYER = LayerConfig(hidden=8, num_experts=4, top_k=1, max_tokens=4)
 X, IDS, WEIGHTS = torch.ones(2, 8).bfloat16(), torch.zeros(2, 1).long(), torch.ones(2, 1)
@@ -152,9 +153,18 @@ def a_refusal_counts_once_at_any_depth(w):
         assert torch.equal(runner.combine(got.x, got), X)
 
 
-def test_every_layer_counts_what_it_refuses(host):
-    layers = [deep_ep_calls, all_reduce_drop_ins, prepare_and_finalize, runners]
-    run_group(host, 2, [*layers, a_refusal_counts_once_at_any_depth])
+@cases(
+    [
+        deep_ep_calls,
+        all_reduce_drop_ins,
+        prepare_and_finalize,
+        runners,
+        a_refusal_counts_once_at_any_depth,
+    ],
+    ["host"],
+)
+def test_every_layer_counts_what_it_refuses(pool, kind, scenario):
+    pool.run(scenario, kind, "inline", 2, group=True)
 
 
 def test_a_refusal_does_not_keep_the_tensors(host):

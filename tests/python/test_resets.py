@@ -9,9 +9,10 @@ import pytest
 
 import commd
 from daemon import commctl, wait_until
+from pool import run_workers
 from scripted import together
 from threads import assert_works, in_background, join, join_all, on_all
-from worker import run_workers, torch
+from worker import torch
 
 ONES = np.ones((1, 16), np.float32)
 

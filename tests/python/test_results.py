@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from worker import EPS, SPREAD, assert_identical, run_workers, torch
+from pool import cases, run_workers
+from worker import EPS, SPREAD, assert_identical, torch
 
 
 def any_dtype_and_shape(w):
@@ -200,14 +201,16 @@ EVERYTHING = [
 ]
 
 
-def test_three_ranks_get_every_kind_of_call_right(node, launch):
-    run_workers(node, launch, 3, EVERYTHING)
-    assert node.buffers() == []
+@cases(EVERYTHING)
+def test_three_ranks_get_every_kind_of_call_right(pool, kind, launch, scenario):
+    pool.run(scenario, kind, launch, 3)
+    assert pool.node.buffers() == []
 
 
+@cases([options_do_not_change_the_bits, special_values])
 @pytest.mark.parametrize("world_size", [1, 6, 8])
-def test_other_rank_counts_work_in_both_modes(node, world_size):
-    run_workers(node, "inline", world_size, [options_do_not_change_the_bits, special_values])
+def test_other_rank_counts_work_in_both_modes(pool, kind, world_size, scenario):
+    pool.run(scenario, kind, "inline", world_size)
 
 
 def report_launch(w):

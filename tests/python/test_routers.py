@@ -108,18 +108,22 @@ def logits_that_are_not_numbers(device):
     assert (ids[1] % 2 == 1).all()
 
 
-def all_routers(_, device):
-    for scenario in (softmax, grouped, replicas, logits_that_are_not_numbers):
-        scenario(device)
+ROUTERS = [softmax, grouped, replicas, logits_that_are_not_numbers]
 
 
-def test_on_the_cpu():
-    all_routers(0, "cpu")
+def on_the_gpu(_, scenario):
+    scenario("cuda")
+
+
+@pytest.mark.parametrize("scenario", ROUTERS)
+def test_on_the_cpu(scenario):
+    scenario("cpu")
 
 
 @pytest.mark.skipif(not has_gpu(), reason="no GPU")
-def test_on_the_gpu():
-    run_ranks(all_routers, 1, "cuda")
+@pytest.mark.parametrize("scenario", ROUTERS)
+def test_on_the_gpu(scenario):
+    run_ranks(on_the_gpu, 1, scenario)
 
 
 def test_bad_arguments():

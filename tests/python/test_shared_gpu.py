@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from worker import run_workers, torch
+from pool import run_workers
+from worker import torch
 
 
 def a_late_rank_can_run_its_matmul(w):

@@ -1,14 +1,11 @@
 """What the tests' worker processes share: PyTorch tensors, and results to expect."""
 
 import itertools
-import multiprocessing
 import os
-import tempfile
 
 import pytest
 
 import commd
-from ranks import run_ranks
 
 torch = pytest.importorskip("torch")
 
@@ -32,6 +29,11 @@ class Worker:
         self.seeds = itertools.count()
         self.place = {"rank": rank, "world_size": world_size}
         self.relayed, self.lanes = False, 1
+
+    def with_first_seed(self):
+        """So that a scenario gets the same cases whichever ran before it."""
+        self.seeds = itertools.count()
+        return self
 
     def join(self, name="tp", **options):
         spec = {"max_tokens": 16, "hidden": 1024, "launch": self.launch, "timeout": 60} | options
@@ -103,38 +105,3 @@ def assert_identical(actual, expected):
     actual = actual.cpu()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     assert ((actual.signbit() == expected.signbit()) | expected.isnan()).all()
-
-
-def _main(rank, scenarios, world_size, launch, barrier, sockets, args):
-    os.environ["COMMD_SOCKET"] = str(sockets[rank * len(sockets) // world_size])
-    worker = Worker(rank, world_size, launch, barrier)
-    return [scenario(worker, *args) for scenario in scenarios][-1]
-
-
-def _in_group(worker, store, env, scenarios, args):
-    os.environ.update(env)
-    place = {"rank": worker.rank, "world_size": worker.world_size}
-    torch.distributed.init_process_group("gloo", init_method=f"file://{store}", **place)
-    worker.group = torch.distributed.group.WORLD
-    result = [scenario(worker, *args) for scenario in scenarios][-1]
-    torch.distributed.destroy_process_group()
-    return result
-
-
-def run_group(node, world_size, scenarios, *args, launch="inline", may_die=(), **env):
-    """Like `run_workers`, with a gloo group in `worker.group`. Faults raise."""
-    usual = {"COMMD_ON_FAULT": "raise", "COMMD_TIMEOUT": "30", "COMMD_JOIN_TIMEOUT": "30"}
-    env = usual | {"COMMD_LAUNCH": launch, "GLOO_SOCKET_IFNAME": "lo"} | env
-    with tempfile.TemporaryDirectory() as folder:
-        shared = f"{folder}/store", env, scenarios, args
-        return run_workers(node, launch, world_size, [_in_group], *shared, may_die=may_die)
-
-
-def run_workers(node, launch, world_size, scenarios, *args, may_die=()):
-    """Runs each scenario on every rank. They share processes because starting those is slow."""
-    barrier = multiprocessing.get_context("spawn").Barrier(world_size)
-    shared = (scenarios, world_size, launch, barrier, node.sockets, args)
-    limits = {"mps": node.mps, "may_die": may_die, "timeout": 120 * len(node.sockets)}
-    # A drop-in leaves a process that uses a GPU to its engine, if the daemon has none.
-    env = node.env | ({"CUDA_VISIBLE_DEVICES": ""} if node.backend == "host" else {})
-    return run_ranks(_main, world_size, *shared, env=env, **limits)
