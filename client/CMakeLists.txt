@@ -1,43 +1,45 @@
 # commctl and the tests link these objects, not libcommd: they use the protobuf messages too, and a
 # process can register those only once.
 add_library(commd_client OBJECT
-  all_reduce.cc
-  all_reduce_operands.cc
-  arena.cc
-  attachment.cc
-  buffer.cc
-  buffer_impl.cc
-  capacity.cc
-  change_request.cc
-  commd.cc
-  connection.cc
-  fork_safety.cc
-  host_launcher.cc
-  keeper.cc
-  lease.cc
-  log.cc
-  moe.cc
-  moe_call.cc
-  moe_operands.cc
-  moe_tables.cc
-  operands.cc
-  rank.cc
-  rank_changes.cc
-  rank_members.cc
-  rank_memory.cc
-  reach.cc
-  remodel.cc
-  reset_news.cc
-  roster_watch.cc
-  router.cc
-  settings.cc
-  staging.cc
-  turnstile.cc
-  watchdog.cc)
+  api/all_reduce.cc
+  api/buffer.cc
+  api/buffer_impl.cc
+  api/commd.cc
+  api/moe.cc
+  api/rank.cc
+  api/rank_changes.cc
+  api/rank_members.cc
+  api/router.cc
+  control/attachment.cc
+  control/change_request.cc
+  control/connection.cc
+  control/keeper.cc
+  control/lease.cc
+  control/reach.cc
+  control/reset_news.cc
+  control/roster_watch.cc
+  control/watchdog.cc
+  launch/host_launcher.cc
+  launch/moe_call.cc
+  launch/staging.cc
+  memory/arena.cc
+  memory/capacity.cc
+  memory/rank_memory.cc
+  memory/remodel.cc
+  memory/turnstile.cc
+  ops/all_reduce_operands.cc
+  ops/moe_operands.cc
+  ops/moe_tables.cc
+  ops/operands.cc
+  process/fork_safety.cc
+  process/log.cc
+  process/settings.cc)
 target_include_directories(commd_client PUBLIC include)
 target_link_libraries(commd_client PUBLIC commd_proto)
 if(COMMD_CUDA)
-  target_sources(commd_client PRIVATE cuda_launcher.cc)
+  target_sources(commd_client PRIVATE handoff/handoff.cc handoff/handoff_kernels.cu
+    launch/cuda_launcher.cc)
+  set_source_files_properties(handoff/handoff_kernels.cu PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 commd_batch(commd_client)
 
@@ -48,7 +50,7 @@ target_link_options(commd PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefine
 target_compile_features(commd INTERFACE cxx_std_20)
 target_include_directories(commd INTERFACE
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/core/public>)
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/base/public>)
 
 add_subdirectory(cli)
 if(COMMD_PYTHON)

@@ -11,7 +11,7 @@ set_target_properties(commd PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PR
 set_target_properties(commd commd_main commctl PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
 install(TARGETS commd_main commctl)
 install(TARGETS commd EXPORT commd LIBRARY DESTINATION lib INCLUDES DESTINATION include)
-install(DIRECTORY client/include/ kernels/core/public/ DESTINATION include)
+install(DIRECTORY client/include/ kernels/base/public/ DESTINATION include)
 install(EXPORT commd NAMESPACE commd:: FILE commdConfig.cmake DESTINATION lib/cmake/commd)
 write_basic_package_version_file(commdConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/commdConfigVersion.cmake DESTINATION lib/cmake/commd)

@@ -5,76 +5,76 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 
 add_library(commd_daemon STATIC
-  access.cc
-  allowance.cc
-  backend_choice.cc
-  calls.cc
-  change.cc
-  config.cc
-  config_check.cc
-  config_table.cc
-  connections.cc
-  entry.cc
-  executor.cc
-  feed.cc
-  growth_log.cc
-  host_runner.cc
-  housekeeper.cc
-  launch_choice.cc
-  leases.cc
-  ledger.cc
-  linger/lingering.cc
-  linger/terms.cc
-  listener.cc
-  log_sink.cc
-  logging.cc
-  message_cap.cc
-  metrics.cc
-  multicast.cc
-  negotiation.cc
-  notify.cc
-  progress.cc
-  records.cc
-  registry.cc
-  registry_change.cc
-  registry_config.cc
-  registry_gather.cc
-  registry_join.cc
-  registry_members.cc
-  registry_recover.cc
-  registry_relay.cc
-  registry_report.cc
-  registry_upkeep.cc
-  requests.cc
-  served_buffer.cc
-  service.cc
-  session.cc
-  sizing.cc
-  span/ends.cc
-  span/fabric.cc
-  span/join_token.cc
-  span/lanes.cc
-  span/launch_order.cc
-  span/network.cc
-  span/ports.cc
-  span/queue.cc
-  span/relay_all_reduce.cc
-  span/relay_moe.cc
-  span/round.cc
-  span/span.cc
-  span/witness.cc
-  storage.cc
-  task_queue.cc
-  tokens.cc)
+  auth/access.cc
+  auth/tokens.cc
+  buffer/change.cc
+  buffer/entry.cc
+  buffer/feed.cc
+  buffer/growth_log.cc
+  buffer/negotiation.cc
+  buffer/records.cc
+  config/config.cc
+  config/config_table.cc
+  executor/executor.cc
+  executor/host_runner.cc
+  executor/persistent/lingering.cc
+  executor/persistent/terms.cc
+  executor/served_buffer.cc
+  executor/task_queue.cc
+  group/progress.cc
+  group/session.cc
+  memory/allowance.cc
+  memory/ledger.cc
+  memory/multicast.cc
+  memory/storage.cc
+  registry/config_check.cc
+  registry/registry.cc
+  registry/registry_change.cc
+  registry/registry_config.cc
+  registry/registry_gather.cc
+  registry/registry_join.cc
+  registry/registry_members.cc
+  registry/registry_recover.cc
+  registry/registry_relay.cc
+  registry/registry_report.cc
+  registry/registry_upkeep.cc
+  relay/ends.cc
+  relay/fabric.cc
+  relay/join_token.cc
+  relay/lanes.cc
+  relay/launch_order.cc
+  relay/network.cc
+  relay/ports.cc
+  relay/queue.cc
+  relay/relay_all_reduce.cc
+  relay/relay_moe.cc
+  relay/round.cc
+  relay/span.cc
+  relay/witness.cc
+  server/backend_choice.cc
+  server/calls.cc
+  server/connections.cc
+  server/housekeeper.cc
+  server/leases.cc
+  server/listener.cc
+  server/log_sink.cc
+  server/logging.cc
+  server/message_cap.cc
+  server/metrics.cc
+  server/notify.cc
+  server/service.cc
+  spec/launch_choice.cc
+  spec/requests.cc
+  spec/sizing.cc)
 target_link_libraries(commd_daemon PUBLIC commd_proto spdlog::spdlog
   PRIVATE tomlplusplus::tomlplusplus PkgConfig::PROMETHEUS)
 if(COMMD_CUDA)
-  target_sources(commd_daemon PRIVATE cuda_runner.cc linger/cuda.cu)
+  target_sources(commd_daemon PRIVATE executor/cuda_runner.cc executor/persistent/cuda.cu)
 endif()
 
 commd_batch(commd_daemon)
 
-add_executable(commd_main main.cc server.cc)
+add_executable(commd_main main.cc server/server.cc)
 set_target_properties(commd_main PROPERTIES OUTPUT_NAME commd)
 target_link_libraries(commd_main PRIVATE commd_daemon ${GRPC_REFLECTION} CLI11::CLI11)
 

@@ -5,12 +5,12 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "daemon/config_check.h"
-#include "daemon/housekeeper.h"
-#include "daemon/logging.h"
-#include "daemon/server.h"
-#include "kernels/core/fail.h"
-#include "kernels/core/text.h"
+#include "daemon/registry/config_check.h"
+#include "daemon/server/housekeeper.h"
+#include "daemon/server/logging.h"
+#include "daemon/server/server.h"
+#include "kernels/base/fail.h"
+#include "kernels/base/text.h"
 #include "proto/ipc/sockets.h"
 
 namespace commd::daemon {

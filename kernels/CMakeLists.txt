@@ -1,13 +1,14 @@
 add_library(commd_kernels STATIC
-  core/fault_report.cc
-  core/host_round.cc
-  core/host_wait.cc
-  core/text.cc
   all_reduce/host.cc
   all_reduce/host_rows.cc
   all_reduce/op.cc
   all_reduce/operands.cc
   all_reduce/plan.cc
+  base/text.cc
+  core/fault_report.cc
+  core/host_round.cc
+  core/host_wait.cc
+  core/names.cc
   moe/host.cc
   moe/host_combine.cc
   moe/host_dispatch.cc
@@ -20,7 +21,7 @@ add_library(commd_kernels STATIC
   relay/moe_room.cc
   router/host.cc
   router/op.cc)
-target_include_directories(commd_kernels PUBLIC ${PROJECT_SOURCE_DIR} core/public)
+target_include_directories(commd_kernels PUBLIC ${PROJECT_SOURCE_DIR} base/public)
 target_link_libraries(commd_kernels PUBLIC fmt::fmt Threads::Threads)
 # No fused multiply-add, so that every vector width gives the same bits.
 set_source_files_properties(all_reduce/host_rows.cc moe/host_records.cc quant/host.cc PROPERTIES

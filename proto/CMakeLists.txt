@@ -21,22 +21,20 @@ add_library(commd_proto STATIC
   ${generated}
   convert.cc
   ipc/fd_passing.cc
-  ipc/host_platform.cc
   ipc/layout.cc
   ipc/mailbox.cc
-  ipc/nccl.cc
-  ipc/platform.cc
   ipc/presence.cc
   ipc/segments.cc
   ipc/shared_page.cc
-  ipc/sockets.cc)
+  ipc/sockets.cc
+  platform/host_platform.cc
+  platform/nccl.cc
+  platform/platform.cc)
 target_include_directories(commd_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(commd_proto PUBLIC commd_kernels PkgConfig::GRPC ${CMAKE_DL_LIBS})
 
 if(COMMD_CUDA)
-  target_sources(commd_proto PRIVATE
-    ipc/cuda_driver.cc ipc/cuda_platform.cc ipc/handoff.cc ipc/handoff_kernels.cu)
+  target_sources(commd_proto PRIVATE platform/cuda_driver.cc platform/cuda_platform.cc)
 endif()
 commd_batch(commd_proto)
-set_source_files_properties(${generated} ipc/handoff_kernels.cu PROPERTIES
-  SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(${generated} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

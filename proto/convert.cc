@@ -5,8 +5,8 @@
 #include <cctype>
 #include <utility>
 
-#include "kernels/core/fail.h"
-#include "kernels/core/text.h"
+#include "kernels/base/fail.h"
+#include "kernels/base/text.h"
 
 namespace commd {
 namespace {

@@ -6,7 +6,7 @@
 #include <chrono>
 
 #include "client/cli/screen.h"
-#include "kernels/core/sleep.h"
+#include "kernels/base/sleep.h"
 
 namespace commd::cli {
 

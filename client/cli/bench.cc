@@ -5,8 +5,8 @@
 
 #include "client/cli/output.h"
 #include "client/cli/trial.h"
-#include "kernels/core/text.h"
-#include "proto/ipc/nccl.h"
+#include "kernels/base/text.h"
+#include "proto/platform/nccl.h"
 
 namespace commd::cli {
 namespace {

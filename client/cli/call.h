@@ -4,7 +4,7 @@
 #include "client/cli/activity.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
-#include "client/connection.h"
+#include "client/control/connection.h"
 
 namespace commd::cli {
 

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <span>
 
-#include "kernels/core/text.h"
+#include "kernels/core/names.h"
 #include "proto/convert.h"
 
 namespace commd::cli {

@@ -5,9 +5,9 @@
 
 #include "client/cli/output.h"
 #include "client/cli/trial.h"
-#include "client/connection.h"
+#include "client/control/connection.h"
 #include "proto/convert.h"
-#include "proto/ipc/platform.h"
+#include "proto/platform/platform.h"
 
 namespace commd::cli {
 namespace {

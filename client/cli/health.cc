@@ -2,8 +2,8 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
-#include "client/reach.h"
-#include "kernels/core/text.h"
+#include "client/control/reach.h"
+#include "kernels/base/text.h"
 #include "proto/convert.h"
 
 namespace commd::cli {

@@ -9,8 +9,8 @@
 
 #include "client/cli/output.h"
 #include "client/cli/trial.h"
-#include "client/settings.h"
-#include "kernels/core/text.h"
+#include "client/process/settings.h"
+#include "kernels/base/text.h"
 
 namespace commd::cli {
 namespace {

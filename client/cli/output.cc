@@ -7,7 +7,7 @@
 #include <cctype>
 #include <cmath>
 
-#include "kernels/core/fail.h"
+#include "kernels/base/fail.h"
 
 namespace commd::cli {
 

@@ -11,7 +11,7 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "kernels/core/fail.h"
+#include "kernels/base/fail.h"
 
 namespace commd::cli {
 namespace {

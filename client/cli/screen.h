@@ -8,7 +8,7 @@
 #include <optional>
 #include <string_view>
 
-#include "proto/ipc/unique_fd.h"
+#include "kernels/base/unique_fd.h"
 
 namespace commd::cli {
 

@@ -12,11 +12,11 @@
 #include <sstream>
 
 #include "client/cli/activity.h"
-#include "client/connection.h"
-#include "kernels/core/fail.h"
-#include "kernels/core/text.h"
-#include "proto/ipc/nccl.h"
-#include "proto/ipc/platform.h"
+#include "client/control/connection.h"
+#include "kernels/base/fail.h"
+#include "kernels/base/text.h"
+#include "proto/platform/nccl.h"
+#include "proto/platform/platform.h"
 
 namespace commd::cli {
 namespace {

@@ -7,17 +7,17 @@
 #include <functional>
 
 #include "client/cli/trial.h"
+#include "kernels/base/fail.h"
+#include "kernels/base/text.h"
 #include "kernels/core/cuda_launch.h"
-#include "kernels/core/fail.h"
 #include "kernels/core/host_formats.h"
-#include "kernels/core/text.h"
-#include "proto/ipc/nccl.h"
-#include "proto/ipc/platform.h"
+#include "proto/platform/nccl.h"
+#include "proto/platform/platform.h"
 
 #ifdef COMMD_CUDA
 #include <cuda_runtime_api.h>
 
-#include "proto/ipc/cuda_driver.h"
+#include "proto/platform/cuda_driver.h"
 #endif
 
 namespace commd::cli {

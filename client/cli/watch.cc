@@ -4,8 +4,8 @@
 
 #include "client/cli/call.h"
 #include "client/cli/descriptions.h"
-#include "kernels/core/fail.h"
-#include "kernels/core/text.h"
+#include "kernels/base/fail.h"
+#include "kernels/base/text.h"
 #include "proto/convert.h"
 
 namespace commd::cli {

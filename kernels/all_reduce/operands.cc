@@ -5,8 +5,8 @@
 #include <cmath>
 #include <span>
 
-#include "kernels/core/fail.h"
-#include "kernels/core/text.h"
+#include "kernels/base/fail.h"
+#include "kernels/core/names.h"
 
 namespace commd {
 namespace {

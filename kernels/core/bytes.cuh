@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/base/portable.h"
 #include "kernels/core/access.cuh"
-#include "kernels/core/portable.h"
 
 namespace commd::gpu {
 

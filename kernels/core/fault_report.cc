@@ -5,8 +5,8 @@
 #include <array>
 #include <bit>
 
-#include "kernels/core/fail.h"
-#include "kernels/core/text.h"
+#include "kernels/base/fail.h"
+#include "kernels/core/names.h"
 #include "kernels/core/verdict.h"
 
 namespace commd {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kernels/core/portable.h"
+#include "kernels/base/portable.h"
 #include "kernels/core/trail.h"
 
 namespace commd {

@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/base/interruption.h"
 #include "kernels/core/group.h"
-#include "kernels/core/interruption.h"
 #include "kernels/core/verdict.h"
 
 namespace commd::host {

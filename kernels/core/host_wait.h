@@ -4,7 +4,7 @@
 #include <chrono>
 #include <cstdint>
 
-#include "kernels/core/portable.h"
+#include "kernels/base/portable.h"
 
 namespace commd::host {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "commd/types.h"
-#include "kernels/core/portable.h"
+#include "kernels/base/portable.h"
 
 namespace commd {
 

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "commd/types.h"
-#include "kernels/core/portable.h"
+#include "kernels/base/portable.h"
 #include "kernels/core/signature.h"
 
 namespace commd {

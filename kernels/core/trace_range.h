@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/core/text.h"
+#include "kernels/core/names.h"
 
 #ifdef COMMD_CUDA
 #include <nvtx3/nvToolsExt.h>

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "commd/types.h"
-#include "kernels/core/portable.h"
+#include "kernels/base/portable.h"
 
 namespace commd {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/core/fail.h"
+#include "kernels/base/fail.h"
+#include "kernels/base/text.h"
 #include "kernels/core/group.h"
-#include "kernels/core/text.h"
 
 namespace commd {
 namespace {

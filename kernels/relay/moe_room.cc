@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "kernels/core/fail.h"
-#include "kernels/core/text.h"
+#include "kernels/base/fail.h"
+#include "kernels/core/names.h"
 
 namespace commd::relay {
 

@@ -1,6 +1,6 @@
 #include "kernels/router/op.h"
 
-#include "kernels/core/fail.h"
+#include "kernels/base/fail.h"
 
 namespace commd {
 

@@ -7,8 +7,8 @@
 #include <array>
 #include <cstring>
 
-#include "kernels/core/fail.h"
-#include "kernels/core/interruption.h"
+#include "kernels/base/fail.h"
+#include "kernels/base/interruption.h"
 #include "proto/ipc/sockets.h"
 
 namespace commd {

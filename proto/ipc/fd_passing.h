@@ -12,7 +12,7 @@
 #include <string_view>
 #include <vector>
 
-#include "proto/ipc/unique_fd.h"
+#include "kernels/base/unique_fd.h"
 
 namespace commd {
 

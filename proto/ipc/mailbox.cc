@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "kernels/all_reduce/operands.h"
-#include "kernels/core/fail.h"
+#include "kernels/base/fail.h"
 
 namespace commd {
 namespace {

@@ -3,8 +3,8 @@
 // file, which the kernel drops when the process ends but not when it is stopped.
 #pragma once
 
+#include "kernels/base/unique_fd.h"
 #include "proto/ipc/shared_page.h"
-#include "proto/ipc/unique_fd.h"
 
 namespace commd {
 

@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "kernels/core/group.h"
-#include "proto/ipc/mapping.h"
 #include "proto/ipc/shared_page.h"
+#include "proto/platform/mapping.h"
 
 namespace commd {
 

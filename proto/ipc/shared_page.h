@@ -57,7 +57,7 @@ struct StopRecord {
   std::uint32_t missed_fault;  ///< 1 if it has had neither an error nor poisoned outputs.
 };
 
-/// A worker's latest requests to grow, as the daemon noted them; see daemon/growth_log.h.
+/// A worker's latest requests to grow, as the daemon noted them; see daemon/buffer/growth_log.h.
 struct GrowthLog {
   static constexpr int kLength = 16;
 

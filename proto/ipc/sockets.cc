@@ -6,8 +6,8 @@
 
 #include <cstdlib>
 
-#include "kernels/core/fail.h"
-#include "kernels/core/text.h"
+#include "kernels/base/fail.h"
+#include "kernels/base/text.h"
 
 namespace commd {
 namespace {

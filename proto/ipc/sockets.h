@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "proto/ipc/unique_fd.h"
+#include "kernels/base/unique_fd.h"
 
 namespace commd {
 

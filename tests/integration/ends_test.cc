@@ -1,4 +1,4 @@
-#include "daemon/span/ends.h"
+#include "daemon/relay/ends.h"
 
 #include <gmock/gmock.h>
 

@@ -1,5 +1,5 @@
 // Seeded runs of requests against the registry, each checked against a model of what it must do.
-#include "daemon/registry.h"
+#include "daemon/registry/registry.h"
 
 #include <gtest/gtest.h>
 #include <rapidcheck.h>

@@ -8,8 +8,8 @@
 #include <future>
 #include <random>
 
-#include "client/keeper.h"
-#include "client/staging.h"
+#include "client/control/keeper.h"
+#include "client/launch/staging.h"
 #include "kernels/core/fault_report.h"
 #include "tests/support/folder.h"
 

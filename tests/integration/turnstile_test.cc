@@ -1,4 +1,4 @@
-#include "client/turnstile.h"
+#include "client/memory/turnstile.h"
 
 #include <gtest/gtest.h>
 

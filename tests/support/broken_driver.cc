@@ -2,7 +2,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "proto/ipc/cuda_driver.h"
+#include "proto/platform/cuda_driver.h"
 
 #define STRING(name) #name
 #define FAIL(name)                                                               \

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "kernels/core/fail.h"
+#include "kernels/base/fail.h"
 
 namespace commd::testing {
 

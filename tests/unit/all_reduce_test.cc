@@ -1,7 +1,7 @@
 #include <cmath>
 #include <limits>
 
-#include "kernels/core/text.h"
+#include "kernels/base/text.h"
 #include "tests/unit/rig.h"
 
 namespace commd::testing {

@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "commd/error.h"
-#include "daemon/tokens.h"
-#include "proto/ipc/platform.h"
+#include "daemon/auth/tokens.h"
+#include "proto/platform/platform.h"
 
 namespace commd {
 namespace {

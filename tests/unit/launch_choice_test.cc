@@ -1,5 +1,5 @@
 // One GPU cannot show the layouts that users have, so these describe them.
-#include "daemon/launch_choice.h"
+#include "daemon/spec/launch_choice.h"
 
 #include <gmock/gmock.h>
 

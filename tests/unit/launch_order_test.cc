@@ -1,4 +1,4 @@
-#include "daemon/span/launch_order.h"
+#include "daemon/relay/launch_order.h"
 
 #include <gmock/gmock.h>
 

@@ -1,8 +1,8 @@
 #include <gmock/gmock.h>
 
 #include "commd/error.h"
-#include "daemon/sizing.h"
-#include "kernels/core/text.h"
+#include "daemon/spec/sizing.h"
+#include "kernels/base/text.h"
 #include "kernels/moe/exchange.h"
 #include "proto/convert.h"
 #include "proto/ipc/segments.h"

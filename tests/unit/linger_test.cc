@@ -4,7 +4,7 @@
 #include <array>
 #include <new>
 
-#include "daemon/linger/lingering.h"
+#include "daemon/executor/persistent/lingering.h"
 #include "tests/unit/rig.h"
 
 namespace commd::testing {

@@ -1,4 +1,4 @@
-#include "daemon/message_cap.h"
+#include "daemon/server/message_cap.h"
 
 #include <gmock/gmock.h>
 

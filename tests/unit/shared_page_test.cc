@@ -5,8 +5,8 @@
 #include <array>
 #include <memory>
 
-#include "proto/ipc/platform.h"
 #include "proto/ipc/presence.h"
+#include "proto/platform/platform.h"
 
 namespace commd {
 namespace {

@@ -1,0 +1,256 @@
+#include "client/api/rank.h"
+
+#include <sys/eventfd.h>
+
+#include "client/process/log.h"
+#include "kernels/base/fail.h"
+#include "kernels/base/text.h"
+#include "kernels/core/fault_report.h"
+#include "proto/convert.h"
+
+namespace commd::client {
+
+Rank::Rank(const AttachParameters& parameters)
+    : attachment_(parameters),
+      device_(parameters.backend == Backend::kHost ? kHostDevice : memory().device),
+      group_id_(attachment_.membership.group_id()),
+      any_dtype_(parameters.options.any_dtype),
+      any_shape_(parameters.options.any_shape),
+      turnstile_(Capacity::of(attachment_.membership)),
+      roster_(attachment_.name(), memory(), attachment_.membership.layout().absent_ranks()),
+      resets_(attachment_.name(), memory(), attachment_.membership.revision()),
+      watchdog_(std::make_unique<Watchdog>(attachment_.name(), memory(), roster_,
+                                           attachment_.settings.on_fault)),
+      keeper_(std::make_unique<Keeper>(attachment_, turnstile_, *watchdog_, roster_, resets_)) {
+  if (any_shape_ && memory().is_inline() && !attachment_.membership.suspended())
+    memory().share.ring_bytes = ring_bytes_within(turnstile_.latest().slot_bytes);
+}
+
+Error Rank::blame(const Error& error) const {
+  return {error.code(), fmt::format("buffer {}: {}", quote(attachment_.name()), error.what())};
+}
+
+Rank::Lock Rank::lock_launches() {
+  Lock lock(launch_mutex_, std::try_to_lock);
+  // On the system clock, since ThreadSanitizer does not know the call that the steady one needs.
+  while (!lock && !lock.try_lock_until(std::chrono::system_clock::now() + Interruption::kInterval))
+    Interruption::check();
+  return lock;
+}
+
+void Rank::note_long_wait() { watchdog_->wake(); }
+
+void Rank::abandon() const {
+  const Group& group = memory().group;
+  memory().status().abandon(Reporter::client(group.rank), group.rank, group.world_size);
+  if (!memory().is_inline()) eventfd_write(memory().doorbell.fd().get(), 1);
+}
+
+void Rank::check() {
+  if (const auto fault = resets_.take_fault()) raise(*fault);
+}
+
+void Rank::raise(const Error& fault) const {
+  if (fault.code() != ErrorCode::kTimeout || memory().is_inline() || !watchdog_->is_daemon_away())
+    throw Error(fault);
+  fail(ErrorCode::kTimeout, "{}; there is no daemon: start commd, then reset", fault.what());
+}
+
+void Rank::check_call() {
+  if (memory().status().stops(memory().group.rank)) watchdog_->note_failed_call();
+  check();
+}
+
+void Rank::check_new_call() {
+  const std::optional<Error> error = resets_.refuse_call();
+  if (!error) return;
+  if (memory().status().stops(memory().group.rank)) watchdog_->note_failed_call();
+  raise(*error);
+}
+
+void Rank::check_steps() {
+  check();
+  if (const auto news = resets_.take_news()) throw Error(*news);
+  if (!memory().shape.elastic) return;
+  if (const auto report = roster_.take_report()) throw Error(*report);
+}
+
+void Rank::require_admissible(const Capacity& capacity) {
+  if (resets_.may_be_behind()) check_new_call();
+  require_awake(capacity);
+}
+
+void Rank::require_awake(const Capacity& capacity) {
+  if (!capacity.suspended) return;
+  check();
+  const bool resumed = !turnstile_.admit_other().capacity.suspended;
+  if (resumed)
+    throw blame({ErrorCode::kConflict,
+                 "another rank made this call while it was suspended, so it fails on all"});
+  const std::string& name_space = attachment_.join.key().namespace_();
+  const std::string flag = name_space == kDefaultNamespace ? "" : " --namespace " + name_space;
+  throw blame({ErrorCode::kConflict,
+               fmt::format("it is suspended; call resume(), or run `commctl{} resume {}`", flag,
+                           attachment_.name())});
+}
+
+/// Some of the call may have been enqueued, so this rank no longer knows where its peers are.
+void Rank::fail_launch(const Error& error) {
+  memory().report(FaultKind::kLaunchFailed);
+  launcher().order_gate({GateOrder::kGuardAndFail});
+  throw blame(error);
+}
+
+Turnstile::Pass Rank::admit_any_size(bool capturing) {
+  return capturing ? turnstile_.admit_capture()
+                   : turnstile_.admit_call([](const Capacity&) { return true; });
+}
+
+MoeSite Rank::site(const Capacity& capacity) const {
+  return {capacity.shape, memory().rank,      memory().world_size,
+          device_,        attachment_.name(), any_shape_};
+}
+
+AllReduceSite Rank::all_reduce_site(const Capacity& capacity) const {
+  return {capacity.shape.dtype,
+          device_,
+          memory().rank,
+          memory().world_size,
+          capacity.shape.one_shot_max_bytes,
+          any_dtype_,
+          memory().relay.has_value()};
+}
+
+/// This runs even if the buffer has failed, since it is what poisons the outputs. False if a reset
+/// has cut the call off.
+bool Rank::run_hook(void* stream) {
+  if (!hook_) return true;
+  const bool capturing = launcher().is_capturing(stream);
+  if (capturing && !hook_->captured)
+    throw blame({ErrorCode::kConflict, "run the hook of the last call before capturing a graph"});
+  Hook hook = *hook_;
+  hook_.reset();
+  // The graph has ended without it, and will say so when it is replayed.
+  if (hook.captured && !capturing) return true;
+  const Turnstile::Pass pass = turnstile_.admit_other();
+  if (!hook.captured && pass.capacity.generation != hook.generation) {
+    log(attachment_.name(),
+        "a reset came between a call and its hook, so its outputs are poisoned");
+    launcher().poison_outputs(hook.call.op, stream);
+    return false;
+  }
+  if (device_ == kHostDevice) {
+    // Nothing has been sent, so the memory may have changed.
+    try {
+      require_awake(pass.capacity);
+      hook.call = plan_call(memory(), pass.capacity, hook.call.op, false);
+    } catch (const Error&) {
+      launcher().poison_outputs(hook.call.op, stream);
+      if (!pass.capacity.suspended) launcher().reject(stream);
+      throw;
+    }
+  }
+  run(hook.call.op.kind, [&] { return launcher().run(hook.call, Half::kReceive, stream); });
+  return true;
+}
+
+void Rank::receive(void* stream) {
+  const Turn turn(*this);
+  if (!hook_) launcher().follow(stream);
+  if (!run_hook(stream))
+    throw blame({ErrorCode::kAborted, "it was reset between a call and its hook"});
+  check_call();
+}
+
+void Rank::follow(void* stream) {
+  const Turn turn(*this);
+  launcher().follow(stream);
+}
+
+void Rank::count_tokens(const TokenCountsOp& op, void* stream) {
+  check();
+  run(OpKind::kCountTokens, [&] { return launcher().run(op, stream); });
+}
+
+void Rank::reject_call(void* stream) {
+  const Turn turn(*this);
+  run_hook(stream);
+  check_new_call();
+  const Turnstile::Pass pass = admit_any_size(launcher().is_capturing(stream));
+  if (!pass.capacity.suspended) launcher().reject(stream);
+}
+
+void Rank::synchronize(void* stream) {
+  try {
+    launcher().synchronize(stream);
+  } catch (...) {
+    if (Interruption::has_happened()) abandon();
+    throw;
+  }
+}
+
+bool Rank::finish_calls() {
+  try {
+    run_hook(nullptr);
+  } catch (const Error& error) {
+    Interruption::rethrow();
+    log(error.what());
+  }
+  return launcher().drain();
+}
+
+std::shared_ptr<std::byte> Rank::allocate(std::int64_t bytes) {
+  check();
+  const Turnstile::Pass pass = turnstile_.admit_other();
+  require_awake(pass.capacity);
+  try {
+    std::shared_ptr<std::byte> block = memory().arena->allocate(bytes, pass.capacity.arena_bytes);
+    memory().publish_stakes();
+    return block;
+  } catch (const Error& error) {
+    throw blame(error);
+  }
+}
+
+std::shared_ptr<std::byte> Rank::view_peer(int peer, const void* own, std::int64_t bytes) {
+  check();
+  const Turnstile::Pass pass = turnstile_.admit_other();
+  require_awake(pass.capacity);
+  try {
+    if (memory().relay) fail(kBad, "a buffer that NCCL relays shares no weights");
+    require_range("the rank", peer, 0, memory().group.world_size - 1);
+    Mapping& arena = memory().arena->mapping();
+    const auto offset = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(own) -
+                                                  reinterpret_cast<std::uintptr_t>(arena.base()));
+    if (offset < 0 || bytes < 0 || offset > pass.capacity.arena_bytes - bytes)
+      fail(kBad, "the expert weights are not in the buffer's arena");
+    if (peer == memory().group.rank) return {memory().arena, arena.base() + offset};
+    const std::shared_ptr<Mapping>& theirs = memory().peer_arenas.at(peer);
+    if (!theirs)
+      fail(kBad, "under daemon launch, reading another rank's weights needs shared_arenas");
+    memory().viewed_bytes = std::max(memory().viewed_bytes.load(), offset + bytes);
+    // A forked child inherits the view but not the memory.
+    return {std::make_shared<ChildAction>(
+                [theirs, end = offset + bytes] { theirs->cover_in_child(end); }),
+            theirs->base() + offset};
+  } catch (const Error& error) {
+    throw blame(error);
+  }
+}
+
+void Rank::set_timeout(double timeout_s) const {
+  store_shared(memory().own_status().timeout_ns, to_nanoseconds("timeout", timeout_s));
+}
+
+void Rank::leave() {
+  keeper_.reset();
+  watchdog_.reset();
+  // In the page too, for when there is no daemon to tell.
+  std::atomic_ref(memory().status().departed) |= only(memory().group.rank);
+  if (!memory().captures.is_empty()) launcher().order_gate({GateOrder::kGuardAndFail});
+  attachment_.launcher.reset();
+  release(std::move(attachment_.memory));
+  attachment_.lease->leave();
+}
+
+}  // namespace commd::client

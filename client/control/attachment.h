@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "client/control/lease.h"
+#include "client/launch/launcher.h"
+#include "client/process/settings.h"
+
+namespace commd::client {
+
+struct AttachParameters {
+  const ClientOptions& client;
+  Backend backend;
+  const std::string& name;
+  const v1::BufferSpec& spec;
+  const JoinOptions& options;
+};
+
+/// A rank's hold on a buffer. Building one goes through the first steps of Attach, and starts
+/// again if the daemon restarts meanwhile.
+struct Attachment {
+  explicit Attachment(const AttachParameters& parameters);
+
+  /// Finds a new daemon and hands it the buffer. `membership` must be current.
+  void reattach();
+
+  [[nodiscard]] const std::string& name() const { return join.key().name(); }
+
+  const std::string socket;
+  v1::AttachRequest::Join join;
+  std::unique_ptr<Lease> lease;
+  Settings settings;
+  v1::Membership membership;
+  std::unique_ptr<RankMemory> memory;
+  std::unique_ptr<Launcher> launcher;
+
+ private:
+  void try_to_join(Platform& platform, int device, Clock::time_point deadline);
+};
+
+v1::Problem to_problem(const Error& error);
+
+}  // namespace commd::client

@@ -1,0 +1,73 @@
+#include "client/launch/moe_call.h"
+
+#include "client/launch/staging.h"
+#include "kernels/base/fail.h"
+#include "kernels/core/names.h"
+
+namespace commd::client {
+namespace {
+
+RowsInUse rows_in_use(const MoeOp& op, const std::byte* handle) {
+  if (!op.moves_tokens()) return {};
+  const auto* head = reinterpret_cast<const HandleHead*>(handle);
+  const auto* words = reinterpret_cast<const std::int32_t*>(handle);
+  if (op.layout == Layout::kRankMajor)
+    return {words + op.handle_layout().rank_rows, op.world_size, op.run_rows(), &head->members};
+  if (op.layout != Layout::kBatched) return {&head->rows, 1, op.rows, &head->members};
+  return {words + op.handle_layout().expert_rows, op.ranges().count(op.rank), op.run_rows(),
+          &head->members};
+}
+
+/// 0 unless the operand has received rows, of which only those in use matter.
+int received_row_bytes(const MoeOp& op, int operand) {
+  if (op.kind == OpKind::kCombine) return operand == MoeOp::kInput ? op.input_bytes(0) : 0;
+  const int plane = operand - MoeOp::kOutput;
+  const bool by_rows = plane >= 0 && plane < kMaxPlanes && !(plane == 1 && op.column_major_scales);
+  return by_rows ? op.output_bytes(plane) : 0;
+}
+
+Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const MoeOp& op) {
+  Stager stager(memory, capacity);
+  Handoff& handoff = stager.handoff;
+  MoeOp posted = op;
+  for (int operand = 0; operand < MoeOp::kOperands; ++operand) {
+    const std::int64_t offset = round_up(handoff.reach_bytes, Staging::kAlignment);
+    const int row_bytes = received_row_bytes(op, operand);
+    posted.at[operand] = operand < MoeOp::kOutput
+                             ? stager.stage_in(op.at[operand], op.bytes(operand), offset, row_bytes)
+                             : stager.stage_out(op.at[operand], op.bytes(operand), offset,
+                                                row_bytes, op.poison(operand));
+  }
+  if (handoff.reach_bytes > capacity.staging_bytes) {
+    fail(ErrorCode::kInvalidArgument,
+         "under daemon launch, this {} {} needs {} of staging for its tensors outside the arena, "
+         "and there is {}; put them in the arena, make them smaller with rows or max_tokens, or "
+         "resize the buffer{}",
+         name_of(op.layout), name_of(op.kind), human_bytes(handoff.reach_bytes),
+         human_bytes(capacity.staging_bytes),
+         capacity.shape.role == Role::kDecode ? "" : ", for one to role decode");
+  }
+  handoff.in_use = rows_in_use(
+      op, op.kind == OpKind::kCombine ? op.at[MoeOp::kOldHandle] : posted.at[MoeOp::kHandle]);
+  handoff.post = Post::encode(posted, stager.regions, memory.waits_on_stream);
+  handoff.input_bytes = op.bytes(MoeOp::kInput);
+  return handoff;
+}
+
+}  // namespace
+
+MoeCall plan_call(const RankMemory& memory, const Capacity& capacity, const MoeOp& op, bool split) {
+  const Group group = memory.group_for(capacity);
+  const PeerArenas arenas = memory.arenas_for(capacity);
+  if (memory.relay) {
+    room_of(*memory.relay, capacity.shape).require_fit(op);
+    return {op, group, arenas, plan_records(op), plan_handoff(memory, capacity, op)};
+  }
+  // The daemon makes its own plan, which needs no more of a slot than this one.
+  MoeCall call{op, group, arenas,
+               make_plan(op, group, memory.share, arenas, split && memory.is_inline())};
+  if (!memory.is_inline()) call.handoff = plan_handoff(memory, capacity, op);
+  return call;
+}
+
+}  // namespace commd::client

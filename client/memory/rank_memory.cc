@@ -1,0 +1,159 @@
+#include "client/memory/rank_memory.h"
+
+#include "kernels/base/fail.h"
+#include "proto/ipc/presence.h"
+
+namespace commd::client {
+namespace {
+
+/// Addresses cost nothing until memory is behind them, and they bound how far a region can grow.
+std::int64_t room_to_grow(const v1::Layout::Region& region) {
+  constexpr std::int64_t kAmpleBytes = 16 * kKiB * kMiB;
+  return std::max(kAmpleBytes, 4 * size_bytes(region));
+}
+
+UniqueFd take(std::span<UniqueFd> fds, GrantedFd which) {
+  if (fds.size() <= which) fail(ErrorCode::kInternal, "the daemon sent too few descriptors");
+  return std::move(fds[which]);
+}
+
+}  // namespace
+
+RankMemory::RankMemory(Platform& platform, int device, int local_rank,
+                       const v1::Membership& membership, std::span<UniqueFd> fds)
+    : platform(platform),
+      device(device),
+      shape(shape_of(membership.spec())),
+      rank(first_rank_of(membership) + local_rank),
+      world_size(count_ranks(membership.spec())),
+      relay(is_relayed(membership.spec()) ? std::optional(topology_of(membership.spec()))
+                                          : std::nullopt),
+      page_fd(take(fds, kPageFd)),
+      doorbell(take(fds, kDoorbellFd)),
+      control_fd(take(fds, kControlFd)),
+      page(platform, device, page_fd.fd()),
+      presence(announce_presence(page_fd.fd(), page.host(), local_rank)),
+      control(platform, device, membership.layout().control_bytes(), control_fd.fd()),
+      staging(platform, {device}, room_to_grow(membership.layout().staging())),
+      arena(std::make_shared<Arena>(platform, device, room_to_grow(membership.layout().arena()))),
+      group{nullptr,    reinterpret_cast<Gate*>(control.base()), &page.device()->status, 0,
+            local_rank, membership.spec().world_size()},
+      share{membership.sm_count(), membership.ranks_per_gpu()},
+      waits_on_stream(platform.backend() == v1::BACKEND_CUDA &&
+                      membership.launch() == v1::LAUNCH_DAEMON &&
+                      !membership.concurrent_with_daemon()),
+      num_experts(shape.num_experts) {
+  if (membership.launch() == v1::LAUNCH_INLINE) {
+    slots = std::make_unique<Mapping>(platform, std::vector{device},
+                                      Group::slot_offset(group.world_size, 0));
+    group.slots = slots->base();
+    group.elastic = shape.elastic;
+    share.waits_for_late_ranks = true;
+  }
+  const RankSet peers =
+      ChunkOwners::mapped_by(local_rank, membership).of_arenas & ~only(local_rank);
+  for (int peer = 0; peer < group.world_size; ++peer) {
+    if (includes(peers, peer))
+      peer_arenas.at(peer) =
+          std::make_shared<Mapping>(platform, std::vector{device}, arena->mapping().bytes());
+  }
+  wipe_chunk(platform, device, control.base(), control.bytes());
+  // The page may hold the gate of a worker that this one replaces.
+  Gate& shown = page.host().gates[local_rank];
+  for (std::uint64_t* word : {&shown.ticket, &shown.exits, &shown.occupants})
+    store_shared(*word, std::uint64_t{0});
+  shown.trail.clear();
+  if (platform.backend() == v1::BACKEND_HOST) group.gate = &shown;
+  const std::uint64_t outsiders = membership.layout().absent_ranks();
+  if (group.elastic) platform.copy(device, &group.gate->outsiders, &outsiders, sizeof outsiders);
+  group.spoiled = &group.status->ranks[local_rank].spoiled;
+  store_shared(own_status().spoiled, std::uint64_t{0});
+  store_shared(own_status().untold, 0U);
+  Stakes& stakes = page.host().stakes[local_rank];
+  store_shared(stakes.staging_room_bytes, staging.bytes());
+  store_shared(stakes.arena_room_bytes, arena->mapping().bytes());
+  group.loads = find_loads(platform, control.base(), page.host());
+  if (is_moe()) clear_loads(shape.num_experts);
+  publish_stakes();
+}
+
+std::pair<int, int> RankMemory::own_loads(int experts) const {
+  const ExpertRanges ranges(experts, world_size);
+  return {ExpertLoads::start(group.rank, ranges.first(rank)), 1 + ranges.count(rank)};
+}
+
+void RankMemory::clear_loads(int experts) const {
+  const auto [first, count] = own_loads(experts);
+  if (platform.backend() != v1::BACKEND_HOST)
+    platform.fill(device, reinterpret_cast<std::byte*>(group.loads + first), 0,
+                  count * std::int64_t{sizeof *group.loads});
+  for (int word = first; word < first + count; ++word)
+    store_shared(page.host().loads.words[word], std::uint64_t{0});
+}
+
+bool RankMemory::counts_loads_of(int experts) {
+  std::int32_t& called = page.host().called_experts;
+  if (load_shared(called) == 0) store_shared(called, experts);
+  return load_shared(called) == experts;
+}
+
+int RankMemory::counted_experts() const {
+  const int called = std::min(load_shared(page.host().called_experts), kMaxExperts);
+  return called > 0 ? called : num_experts.load();
+}
+
+Group RankMemory::group_for(const Capacity& capacity) const {
+  Group sized = group;
+  sized.slot_bytes = capacity.slot_bytes;
+  return sized;
+}
+
+PeerArenas RankMemory::arenas_for(const Capacity& capacity) const {
+  PeerArenas arenas{.bytes = capacity.arena_bytes};
+  for (int peer = 0; peer < group.world_size; ++peer)
+    arenas.bases[peer] = (peer_arenas.at(peer) ? *peer_arenas.at(peer) : arena->mapping()).base();
+  return arenas;
+}
+
+void RankMemory::cover_arenas() noexcept {
+  arena->mapping().cover(arena->pinned_bytes());
+  for (const auto& peer_arena : peer_arenas) {
+    if (peer_arena.use_count() > 1) peer_arena->cover(viewed_bytes);
+  }
+}
+
+void RankMemory::publish_stakes() {
+  const std::lock_guard lock(stakes_mutex_);
+  Stakes& stakes = page.host().stakes[group.rank];
+  const Captures::Reach reach = captures.furthest();
+  store_shared(stakes.captured_call.shape, reach.call.shape);
+  store_shared(stakes.captured_call.call, reach.call.call);
+  store_shared(stakes.captured_bytes, reach.bytes);
+  store_shared(stakes.served_slot_bytes, reach.served_slot_bytes);
+  store_shared(stakes.pinned_bytes, arena->pinned_bytes());
+}
+
+std::vector<int> RankMemory::fds_to_hand_back() const {
+  std::vector fds{page_fd.fd().get(), doorbell.fd().get(), control_fd.fd().get()};
+  for (const std::vector<PrivateFd>& region : chunk_fds) {
+    for (const PrivateFd& chunk : region) fds.push_back(chunk.fd().get());
+  }
+  return fds;
+}
+
+void release(std::unique_ptr<RankMemory> memory) {
+  memory->slots.reset();
+  memory->staging.unmap(0, memory->staging.bytes());
+  memory->arena.reset();
+  memory->peer_arenas = {};
+  memory->chunk_fds = {};
+  memory->presence = {};
+
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<std::unique_ptr<RankMemory>>;
+  const std::lock_guard lock(mutex);
+  kept->push_back(std::move(memory));
+  std::erase_if(*kept, [](const auto& closed) { return closed->captures.is_empty(); });
+}
+
+}  // namespace commd::client

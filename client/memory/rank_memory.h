@@ -1,0 +1,89 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "client/memory/arena.h"
+#include "client/memory/capacity.h"
+#include "client/memory/captures.h"
+#include "client/process/fork_safety.h"
+#include "kernels/moe/exchange.h"
+#include "proto/ipc/layout.h"
+#include "proto/ipc/relay.h"
+
+namespace commd::client {
+
+/// One rank's ranges of addresses for a buffer, which never move. A Remodel fills and empties them.
+struct RankMemory {
+  /// Takes the first descriptors of a Grant.
+  RankMemory(Platform& platform, int device, int local_rank, const v1::Membership& membership,
+             std::span<UniqueFd> fds);
+
+  [[nodiscard]] bool is_inline() const { return slots != nullptr; }
+  [[nodiscard]] bool is_moe() const { return shape.moe; }
+  [[nodiscard]] StatusPage& status() const { return page.host().status; }
+  [[nodiscard]] RankStatus& own_status() const { return status().ranks[group.rank]; }
+  [[nodiscard]] Mailbox& mailbox() const { return page.host().mailboxes[group.rank]; }
+  [[nodiscard]] Group group_for(const Capacity& capacity) const;
+  [[nodiscard]] PeerArenas arenas_for(const Capacity& capacity) const;
+  /// How much there is of the memory that launches check at a guarded gate.
+  [[nodiscard]] std::int64_t usable_bytes(const Capacity& capacity) const {
+    return is_inline() ? capacity.slot_bytes : capacity.staging_bytes;
+  }
+
+  /// Tensors of a suspended buffer, or views of a rank that has left, may still be printed or
+  /// inspected. That must not crash.
+  void cover_arenas() noexcept;
+  /// Tells the daemon what this rank would lose if memory went away.
+  void publish_stakes();
+  void report(FaultKind kind) const { status().report(Reporter::client(group.rank), {kind}); }
+  /// This rank's part of ExpertLoads, in words.
+  [[nodiscard]] std::pair<int, int> own_loads(int experts) const;
+  void clear_loads(int experts) const;
+  /// For a call that has its own number of experts. The first such number is the one whose tokens
+  /// are counted; true if this is it.
+  bool counts_loads_of(int experts);
+  /// The number of experts that ExpertLoads is laid out for.
+  [[nodiscard]] int counted_experts() const;
+  /// In the order of a Grant.
+  [[nodiscard]] std::vector<int> fds_to_hand_back() const;
+
+  Platform& platform;
+  int device;
+  const Shape shape;  ///< As it was at joining. Its kind and its options do not change.
+  /// Over all nodes. Those of `group` are on this one.
+  const int rank;
+  const int world_size;
+  const std::optional<relay::Topology> relay;  ///< If NCCL relays the buffer.
+  PrivateFd page_fd;
+  PrivateFd doorbell;
+  PrivateFd control_fd;
+  PageView page;
+  PrivateFd presence;
+  Mapping control;
+  Mapping staging;
+  std::shared_ptr<Arena> arena;
+  std::unique_ptr<Mapping> slots;  ///< Only for inline launch.
+  /// Only for MoE, if it is inline or shares them. Views of peers' weights keep them mapped.
+  std::array<std::shared_ptr<Mapping>, kMaxRanks> peer_arenas;
+  /// The chunks of staging and of the arena that the next daemon will need.
+  std::array<std::vector<PrivateFd>, 2> chunk_fds;
+  /// How far views of peers' arenas have reached.
+  std::atomic<std::int64_t> viewed_bytes = 0;
+  Captures captures;
+  Group group;  ///< Without a slot size, which depends on the call.
+  GpuShare share;
+  /// Whether operations wait with a stream memory operation, which has no deadline of its own.
+  bool waits_on_stream;
+  std::atomic<int> num_experts;
+
+ private:
+  std::mutex stakes_mutex_;
+};
+
+/// Frees the memory. If a graph is still alive, the gate and the page stay mapped, so that a replay
+/// finds the failed gate and poisons its outputs. A later release() frees those.
+void release(std::unique_ptr<RankMemory> memory);
+
+}  // namespace commd::client

@@ -1,0 +1,95 @@
+// What a resize, suspend, resume or reset would do to a buffer, and what stands in its way.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "daemon/buffer/entry.h"
+
+namespace commd::daemon {
+
+struct Change {
+  enum Kind : std::uint8_t { kResize, kSuspend, kResume, kReset };
+
+  Kind kind = kResize;
+  v1::ChangeOptions options{};
+  v1::ResizeBufferRequest sizes{};  ///< Its key and options do not count.
+  /// For a reset that changes an elastic buffer's members.
+  RankSet add = 0;
+  RankSet remove = 0;
+  // For a reset.
+  std::string join_token{};
+  std::string group_token{};
+
+  [[nodiscard]] bool is_collective() const {
+    return options.has_participant() && !sizes.grow_only();
+  }
+  /// A worker's reset(). It meets the others even if the buffer is sound.
+  [[nodiscard]] bool is_joint_reset() const {
+    return kind == kReset && is_collective() && (add | remove) == 0;
+  }
+  /// For adding ranks, force only vouches that the workers are between steps.
+  [[nodiscard]] bool may_fail_traffic() const { return options.force() && add == 0; }
+  /// "suspend", or "resize to max_tokens 8192"
+  [[nodiscard]] std::string label() const;
+};
+
+struct Outcome {
+  v1::Buffer buffer;
+  v1::ChangeReport report;
+};
+
+/// The ranks of a group that have asked for one change together.
+struct Gathering {
+  Change change;
+  RankSet arrived = 0;
+  RankSet newcomers = 0;  ///< That have been seen waiting.
+  bool underway = false;
+  bool gave_way = false;  ///< It was a shrink, and has become each rank's growth.
+  Clock::time_point since = Clock::now();
+  /// Of the requests that are waiting in it.
+  std::set<std::pair<int, const Cancelled*>> requests{};
+  std::optional<Outcome> outcome{};
+  std::optional<Error> error{};
+};
+
+struct ChangePlan {
+  bool needed = false;
+  /// No operation may be running or queued.
+  bool drains = false;
+  v1::Record record;
+  v1::Layout layout;
+  /// The ranks that get a new worker.
+  RankSet incoming = 0;
+};
+
+/// For a change of the workers' own. A persistent buffer's next job must not inherit it.
+void keep_operators_state(const v1::Record& before, v1::Record& after);
+
+/// Throws kInvalidArgument if the resulting spec is not valid.
+ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t granularity);
+
+struct Objection {
+  enum Kind : std::uint8_t {
+    kTraffic,  ///< Force overcomes it by failing the traffic.
+    kPassing,  ///< It may be gone in a moment.
+    kLasting,
+  };
+
+  Kind kind;
+  std::string text;
+};
+using Objections = std::vector<Objection>;
+
+/// From what the daemon can see without disturbing the workers. Needs a session.
+Objections find_objections(const Entry& entry, const Change& change, const ChangePlan& plan);
+
+/// Throws kOutOfMemory if a region would outgrow the addresses that a worker has for it.
+void require_addresses(const Session& session, const ChangePlan& plan);
+
+/// Those about graphs and arena tensors, which are final once the workers hold their calls.
+Objections find_stakes(const Entry& entry, const Change& change, const ChangePlan& plan);
+
+}  // namespace commd::daemon

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "daemon/executor/served_buffer.h"
+
+namespace commd::daemon {
+
+/// Runs the operations of daemon-launch buffers. One thread decides their order, which every GPU
+/// follows, and an operation starts only when all its ranks have posted. So operations cannot
+/// deadlock on the shared streams, and a late rank holds up no other buffer.
+///
+/// Its caller makes one call at a time.
+class Executor {
+ public:
+  /// A kernel that lingers leaves when it has been idle for `linger`. With 0, none does.
+  explicit Executor(Platform& platform, std::chrono::nanoseconds linger = {});
+  ~Executor();
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+
+  /// Maps a buffer, ready for hand_over(). The result must not outlast the executor.
+  std::shared_ptr<ServedBuffer> load(std::shared_ptr<const Storage> storage, std::string label,
+                                     GpuShare share, const Shape& shape,
+                                     const ServedBuffer* earlier = nullptr);
+  /// Between two operations, asks `decide`; if it agrees, `to` goes on where `from` stops. Either
+  /// may be null. Posts only wait meanwhile.
+  bool hand_over(ServedBuffer* from, ServedBuffer* to, const std::function<bool()>& decide);
+  /// Makes it look at its buffers. Any thread may call this at any time.
+  void wake() const;
+  /// Throws if the daemon must exit.
+  void check_health();
+  /// While this is held, no operation is half launched. Any thread may ask for it.
+  std::shared_ptr<void> pause();
+  /// For what waits for a device and holds up its launches, which harms only ranks that share it.
+  /// Those launch nothing while this is held. It never waits for a pause to end, since that may be
+  /// waiting for a kernel which the caller is about to abort.
+  std::shared_ptr<void> hold_back_shared_gpus();
+
+ private:
+  void dispatch(const std::stop_token& stop);
+  void stop_serving(ServedBuffer* buffer);
+
+  Platform& platform_;
+  std::chrono::nanoseconds linger_;
+  std::unique_ptr<Runner> runner_;
+  UniqueFd epoll_;
+  UniqueFd wakeup_;
+  std::mutex mutex_;
+  std::atomic<int> pausers_{0};
+  std::atomic<bool> paused_{false};
+  std::atomic<int> holders_{0};
+  std::vector<ServedBuffer*> buffers_;
+  std::jthread thread_;
+};
+
+}  // namespace commd::daemon

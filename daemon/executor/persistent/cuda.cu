@@ -1,0 +1,72 @@
+#include <cuda_runtime.h>
+
+#include <array>
+
+#include "daemon/executor/persistent/usher.cuh"
+#include "kernels/all_reduce/epilogues.cuh"
+#include "kernels/all_reduce/kernel_table.cuh"
+
+namespace commd::gpu {
+namespace {
+
+struct LingerArgs {
+  AllReduceArgs first;
+  daemon::LingerTerms terms;
+};
+
+/// The block that greets the peers has no row, and so also votes.
+template <class Method, class Share, template <class> class Epilogue>
+COMMD_ALL_REDUCE_KERNEL all_reduce_lingering(const __grid_constant__ LingerArgs args) {
+  const AllReduceArgs& first = args.first;
+  Siblings::gather();
+  take_turn(first.round);
+  const Usher usher(first.round, args.terms, blockIdx.x == first.plan.rows && blockIdx.y == 0);
+  for (AllReduceArgs call = first;;) {
+    Round round = run_one_tile<Method, Share, ReadInput, Epilogue>(first, call, Stay::kManyRounds);
+    if (!round.ok() || !usher.admit_next(round)) break;
+    call.op.input = usher.operand(0);
+    call.op.residual = usher.operand(1);
+    call.op.norm.weight = usher.operand(2);
+    call.op.output = usher.operand(3);
+    call.op.residual_out = usher.operand(4);
+  }
+  usher.leave();
+  Siblings::outwait();
+}
+
+template <class Format, template <class> class Epilogue>
+constexpr std::array kForPlans{all_reduce_lingering<TwoShot, OneTile<Format, 1>, Epilogue>,
+                               all_reduce_lingering<OneShot, OneTile<Format, 1>, Epilogue>,
+                               all_reduce_lingering<OneShot, OneTile<Format, 2>, Epilogue>,
+                               all_reduce_lingering<Swap, OneTile<Format, 2>, Epilogue>};
+
+/// In kForPlans.
+int index_of(const Plan& plan) {
+  if (plan.algorithm == Algorithm::kTwoShot) return 0;
+  return plan.only_tile_packets == 2 && plan.has_one_peer ? 3 : plan.only_tile_packets;
+}
+
+/// Indexed by 2 * DType + has_residual.
+constexpr std::array kLingering{kForPlans<BFloat16, StoreSum>, kForPlans<BFloat16, ResidualRmsNorm>,
+                                kForPlans<Float16, StoreSum>, kForPlans<Float16, ResidualRmsNorm>};
+
+}  // namespace
+}  // namespace commd::gpu
+
+namespace commd::daemon {
+
+void load_lingering_kernels() {
+  for (const auto& kernels : gpu::kLingering) gpu::load_kernels(kernels);
+}
+
+void launch_lingering(const AllReduceOp& op, const Group& group, const GpuShare& share,
+                      gpu::Stream stream, const Completion& completion, const LingerTerms& terms) {
+  const gpu::LingerArgs args{gpu::make_args(op, group, share, completion), terms};
+  const gpu::Plan& plan = args.first.plan;
+  const auto kernel =
+      gpu::kLingering.at(2 * static_cast<int>(op.dtype) + (op.has_residual() ? 1 : 0))
+          .at(gpu::index_of(plan));
+  gpu::launch_as_planned(kernel, args, plan, op, stream);
+}
+
+}  // namespace commd::daemon

@@ -1,0 +1,69 @@
+#include "daemon/relay/ends.h"
+
+#include "kernels/base/fail.h"
+
+namespace commd::daemon {
+
+Ends::Ends(const Site& site) : site_(site), thread_([this] { run(); }) {}
+
+Ends::~Ends() { abort(); }
+
+std::unique_lock<std::mutex> Ends::lock_if_whole() const {
+  std::unique_lock lock(mutex_);
+  if (aborting_) fail(ErrorCode::kUnavailable, "NCCL did not finish in time");
+  return lock;
+}
+
+int Ends::add(const nccl::UniqueId& id, int size, int rank, void* stream) {
+  const std::unique_lock lock = lock_if_whole();
+  auto communicator = std::make_unique<nccl::Communicator>(site_.nccl, id, size, rank, stream);
+  all_.emplace_back().communicator = std::move(communicator);
+  return static_cast<int>(all_.size()) - 1;
+}
+
+Ends::Held Ends::hold(int index) const {
+  const End& end = all_.at(index);
+  std::unique_lock own(end.mutex);
+  const std::unique_lock lock = lock_if_whole();
+  return {std::move(own), *end.communicator};
+}
+
+void Ends::watch(std::optional<Clock::time_point> deadline) {
+  const std::unique_lock lock = lock_if_whole();
+  deadline_ = deadline;
+}
+
+void Ends::abort() {
+  const std::lock_guard lock(mutex_);
+  aborting_ = true;
+  asked_.notify_one();
+}
+
+/// The second is counted in looks, so that their owner has it even if the process was stopped.
+void Ends::await_abort() {
+  constexpr int kLooks = 10;
+  std::unique_lock lock(mutex_);
+  for (int late = 0; late < kLooks; late = deadline_ && Clock::now() >= *deadline_ ? late + 1 : 0) {
+    if (asked_.wait_for(lock, std::chrono::milliseconds(100), [&] { return aborting_; })) break;
+  }
+  aborting_ = true;
+}
+
+/// Aborting one can wait for the kernels of the others, so all go at once. It also frees memory,
+/// which holds up launches until the device is idle.
+void Ends::run() {
+  await_abort();
+  if (all_.empty()) return;
+  const auto held = site_.executor.hold_back_shared_gpus();
+  std::vector<std::jthread> threads;
+  threads.reserve(all_.size());
+  for (End& end : all_) {
+    threads.emplace_back([&end] {
+      std::unique_lock lock(end.mutex);
+      const auto aborted = std::move(end.communicator);
+      lock.unlock();
+    });
+  }
+}
+
+}  // namespace commd::daemon

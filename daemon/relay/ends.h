@@ -1,0 +1,60 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "daemon/relay/site.h"
+
+namespace commd::daemon {
+
+/// This node's ends of some communicators, and a thread that aborts them.
+///
+/// Only an abort ends a kernel whose peer has gone. Meanwhile, a thread that waits for the device
+/// can hold up any other's call of the driver. So nothing on the way to an abort needs the driver.
+class Ends {
+ public:
+  struct Held {
+    std::unique_lock<std::mutex> lock;
+    const nccl::Communicator& end;
+  };
+
+  explicit Ends(const Site& site);
+  /// Aborts, and waits for that, which needs the graphs of their calls to have gone.
+  ~Ends();
+  Ends(const Ends&) = delete;
+  Ends& operator=(const Ends&) = delete;
+
+  /// Does not wait. From then on, the other calls throw kUnavailable.
+  void abort();
+  /// Unless this is called again, they are aborted a second after `deadline`.
+  void watch(std::optional<Clock::time_point> deadline);
+
+  /// Returns its index. None of their kernels may be running.
+  int add(const nccl::UniqueId& id, int size, int rank, void* stream);
+  /// Keeps it from being aborted, so call no driver with it while its own kernel runs.
+  [[nodiscard]] Held hold(int index) const;
+  [[nodiscard]] bool is_ready(int index) const { return hold(index).end.is_ready(); }
+
+ private:
+  struct End {
+    mutable std::mutex mutex;
+    std::unique_ptr<nccl::Communicator> communicator;
+  };
+
+  [[nodiscard]] std::unique_lock<std::mutex> lock_if_whole() const;
+  void await_abort();
+  void run();
+
+  const Site& site_;
+  mutable std::mutex mutex_;
+  std::condition_variable asked_;
+  std::deque<End> all_;  // Only their owner adds to it, and not once they are being aborted.
+  std::optional<Clock::time_point> deadline_;
+  bool aborting_ = false;
+  std::jthread thread_;
+};
+
+}  // namespace commd::daemon

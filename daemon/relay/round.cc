@@ -1,0 +1,159 @@
+#include "daemon/relay/round.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <numeric>
+
+#include "kernels/base/fail.h"
+#include "kernels/core/fault_report.h"
+#include "kernels/core/names.h"
+
+namespace commd::daemon {
+namespace {
+
+constexpr std::size_t kSealStep = 64;
+
+}  // namespace
+
+Round::Round(const Site& site)
+    : site_(site),
+      claim_bytes_(offsetof(RankClaim, counts) + site.topology.islands * sizeof(RankClaim::Counts)),
+      head_bytes_(round_up<std::int64_t>(
+          static_cast<std::int64_t>(sizeof(Standing) + site.ranks() * claim_bytes_), kPacketBytes)),
+      standings_(site.nodes),
+      claims_(site.topology.world_size()) {}
+
+std::int64_t Round::node_bytes(std::int64_t cargo_bytes) const {
+  return round_up<std::int64_t>(head_bytes_ + cargo_bytes + std::int64_t{sizeof number_},
+                                kSealStep);
+}
+
+std::span<const std::byte> Round::say(const Standing& standing, std::span<const RankClaim> claims,
+                                      std::span<const std::byte> cargo,
+                                      std::span<const StopRecord> stops) {
+  static_assert(sizeof(StopRecord) <= offsetof(RankClaim, counts));
+  own_.resize(node_bytes(std::ssize(cargo)));
+  std::ranges::copy(cargo, own_.begin() + head_bytes_);
+  std::memcpy(own_.data(), &standing, sizeof standing);
+  for (std::size_t at = sizeof standing; const RankClaim& claim : claims) {
+    std::memcpy(&own_.at(at), &claim, claim_bytes_);
+    at += claim_bytes_;
+  }
+  std::ranges::copy(std::as_bytes(stops), own_.begin() + sizeof standing);
+  stops_.resize(stops.size() * site_.nodes);
+  ++number_;
+  const std::uint64_t seal = seal_of(own_);
+  std::memcpy(&own_.at(own_.size() - sizeof seal), &seal, sizeof seal);
+  return own_;
+}
+
+/// Of all but the last word. It follows several chains at once, since there may be 300 KiB.
+std::uint64_t Round::seal_of(std::span<const std::byte> words) const {
+  const auto mix = [](std::uint64_t seal, std::uint64_t word) {
+    return std::rotl((seal ^ word) * 0x9E3779B97F4A7C15, 29);
+  };
+  std::array<std::uint64_t, kSealStep / sizeof number_> chains{};
+  for (std::size_t at = 0; at < words.size(); at += kSealStep) {
+    decltype(chains) next;
+    std::memcpy(next.data(), &words[at], kSealStep);
+    if (at + kSealStep == words.size()) next.back() = number_;
+    for (std::size_t i = 0; i < chains.size(); ++i) chains[i] = mix(chains[i], next[i]);
+  }
+  return std::accumulate(chains.begin(), chains.end(), number_, mix);
+}
+
+bool Round::hear(std::span<const std::byte> all) {
+  for (int node = 0; node < site_.nodes; ++node) {
+    const std::span words = all.subspan(node * own_.size(), own_.size());
+    const std::uint64_t seal = seal_of(words);
+    if (std::memcmp(words.last(sizeof seal).data(), &seal, sizeof seal) != 0) return false;
+    std::memcpy(&standings_[node], words.data(), sizeof(Standing));
+    if (stops_.empty()) continue;
+    std::memcpy(&stops_.at(std::size_t{1} * node * site_.ranks()), &words[sizeof(Standing)],
+                site_.ranks() * sizeof(StopRecord));
+  }
+  if (!is_ready()) return true;
+  for (int rank = 0; RankClaim& claim : claims_) {
+    const int node = rank / site_.ranks();
+    std::memcpy(&claim,
+                &all[node * own_.size() + sizeof(Standing) + rank++ % site_.ranks() * claim_bytes_],
+                claim_bytes_);
+    const bool sound =
+        claim.first >= 0 && claim.tokens >= 0 &&
+        std::ranges::all_of(std::span(claim.counts).first(site_.topology.islands),
+                            [&](RankClaim::Counts counts) {
+                              return counts.own_tokens >= 0 && counts.own_tokens <= claim.tokens;
+                            });
+    if (!sound) fail(ErrorCode::kInternal, "node {} sent counts that cannot be", node);
+  }
+  return true;
+}
+
+std::optional<int> Round::find(Standing::State state) const {
+  const auto found = std::ranges::find(standings_, state, &Standing::state);
+  if (found == standings_.end()) return std::nullopt;
+  return found - standings_.begin();
+}
+
+bool Round::is_ready() const {
+  return std::ranges::count(standings_, Standing::kReady, &Standing::state) == site_.nodes;
+}
+
+std::string Round::describe_missing(Signature call, std::uint64_t operation) const {
+  constexpr int kMostNamed = 3;
+  std::string text;
+  int nodes = 0;
+  int ranks = 0;
+  for (int node = 0; node < site_.nodes; ++node) {
+    const Standing& standing = standings_[node];
+    const RankSet missing = first_ranks(site_.ranks()) & ~standing.posted;
+    RankSet rejected = 0;
+    for (int local = 0; local < site_.ranks(); ++local) {
+      if (static_cast<std::int8_t>(standing.rejections[local] - call.rejections()) > 0)
+        rejected |= only(local);
+    }
+    const auto name = [&](RankSet some) {
+      return fmt::format("{} on node {}", name_ranks(some, node * site_.ranks()), node);
+    };
+    if ((missing & rejected) != 0) {
+      fail(ErrorCode::kMismatch, "{} #{} failed: the call of {} was refused for bad arguments",
+           name_of(call.kind()), operation, name(missing & rejected));
+    }
+    if ((missing & standing.departed) != 0) {
+      fail(ErrorCode::kAborted, "{} #{} failed: {} closed the buffer", name_of(call.kind()),
+           operation, name(missing & standing.departed));
+    }
+    ranks += std::popcount(missing);
+    if (missing != 0 && ++nodes <= kMostNamed) text += (nodes > 1 ? " and " : "") + name(missing);
+  }
+  if (nodes == 0) return "";
+  if (nodes > kMostNamed) text += fmt::format(" and ranks on {} more", nodes - kMostNamed);
+  return fmt::format("{} {} still at #{}", text, ranks == 1 ? "is" : "are", operation - 1);
+}
+
+void Round::compare_calls(std::uint64_t operation) const {
+  const RankClaim& first = claims_.front();
+  for (int rank = 0; const RankClaim& claim : claims_) {
+    const std::string name = fmt::format("rank {} on node {}", rank, rank / site_.ranks());
+    const Standing& standing = standings_[rank / site_.ranks()];
+    const std::uint32_t refusals = standing.rejections[rank++ % site_.ranks()];
+    if (!(claim.signature == first.signature)) {
+      fail(ErrorCode::kMismatch, "ranks disagree at #{}: {}", operation,
+           describe_mismatch(first.signature, claim.signature, "rank 0", name));
+    }
+    // A signature has only the low bits of this count.
+    if (refusals != standings_.front().rejections[0]) {
+      fail(ErrorCode::kMismatch,
+           "ranks disagree at #{}: rank 0 has had {} calls refused for bad arguments, and {} {}",
+           operation, standings_.front().rejections[0], name, refusals);
+    }
+    if (claim.widths == first.widths) continue;
+    fail(ErrorCode::kMismatch, "ranks disagree at #{}: rank 0 and {} {}", operation, name,
+         is_moe(first.signature.kind())
+             ? "dispatched rows, scales or extras of different widths or dtypes"
+             : "have buffers of different sizes");
+  }
+}
+
+}  // namespace commd::daemon

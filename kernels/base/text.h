@@ -1,0 +1,51 @@
+// Names and numbers as users read and write them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "commd/types.h"
+
+namespace commd {
+
+/// `value` may come from shared memory, and so be anything.
+template <class Enum>
+std::string_view pick(Enum value, std::initializer_list<std::string_view> names,
+                      std::string_view unknown) {
+  const auto index = static_cast<std::size_t>(value);
+  return index < names.size() ? names.begin()[index] : unknown;
+}
+
+std::string_view name_of(DType dtype);
+std::string_view name_of(Algorithm algorithm);
+std::string_view name_of(Role role);
+std::string_view name_of(Layout layout);
+std::string_view name_of(Quantisation quantisation);
+std::string_view name_of(NormQuantisation quantisation);
+
+/// Users' choices are taken in any letter case.
+std::string lower_case(std::string_view text);
+/// Takes "bfloat16" or "bf16", and likewise for the others.
+DType parse_dtype(std::string_view text);
+Role parse_role(std::string_view text);
+
+/// "62.0 MiB"
+std::string human_bytes(std::int64_t bytes);
+
+/// Takes "1048576", "512MiB", "512Mi" or "1.5 GB". KB and K are 1000 bytes; KiB and Ki are 1024.
+std::int64_t parse_bytes(std::string_view text);
+
+std::string to_hex(std::string_view bytes);
+/// It stops at the first pair of letters that is no byte.
+std::string from_hex(std::string_view text);
+/// FNV-1a, and so the same in every build.
+std::uint64_t digest(std::string_view bytes);
+
+/// `text` with all but printable ASCII escaped.
+std::string plain(std::string_view text);
+
+/// `text` in quotes, cut short and plain.
+std::string quote(std::string_view text);
+
+}  // namespace commd
