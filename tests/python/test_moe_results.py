@@ -217,7 +217,9 @@ def handles_are_reused_and_hooks_overlap(worker):
         two = second.dispatch(hook=True, quantise="fp8_tensor")  # This runs the first hook.
         one.hook()
         two.hook()
-        second.check_plane(two, two.x, [quantised(x, "fp8_tensor")[0] for x in second.all_x])
+        routed = zip(second.all_x, second.all_ids, strict=True)
+        sent = [x * (ids >= 0).any(1, keepdim=True) for x, ids in routed]
+        second.check_plane(two, two.x, [quantised(x, "fp8_tensor")[0] for x in sent])
         two = ep.dispatch(second.x, None, second.weights, handle=two.handle)
         late, _ = ep.combine(second.run_experts(two), two.handle, hook=True)
         early, hook = ep.combine(first.run_experts(one), one.handle, first.weights, hook=True)
