@@ -13,20 +13,20 @@ add_library(commd_client OBJECT
   control/attachment.cc
   control/change_request.cc
   control/connection.cc
-  control/keeper.cc
+  control/control_thread.cc
   control/lease.cc
-  control/reach.cc
+  control/mask_watch.cc
   control/reset_news.cc
-  control/roster_watch.cc
+  control/wait_for_daemon.cc
   control/watchdog.cc
   launch/host_launcher.cc
   launch/moe_call.cc
   launch/staging.cc
   memory/arena.cc
+  memory/call_sequencer.cc
   memory/capacity.cc
+  memory/pending_remap.cc
   memory/rank_memory.cc
-  memory/remodel.cc
-  memory/turnstile.cc
   ops/all_reduce_operands.cc
   ops/moe_operands.cc
   ops/moe_tables.cc

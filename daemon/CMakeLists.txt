@@ -11,21 +11,21 @@ add_library(commd_daemon STATIC
   buffer/entry.cc
   buffer/feed.cc
   buffer/growth_log.cc
-  buffer/negotiation.cc
   buffer/records.cc
+  buffer/two_phase_commit.cc
   config/config.cc
   config/config_table.cc
   executor/executor.cc
   executor/host_runner.cc
-  executor/persistent/lingering.cc
-  executor/persistent/terms.cc
+  executor/persistent/persistent_kernel.cc
+  executor/persistent/post_template.cc
   executor/served_buffer.cc
   executor/task_queue.cc
   group/progress.cc
-  group/session.cc
+  group/worker_group.cc
   memory/allowance.cc
-  memory/ledger.cc
   memory/multicast.cc
+  memory/quota_tracker.cc
   memory/storage.cc
   registry/config_check.cc
   registry/registry.cc
@@ -39,7 +39,6 @@ add_library(commd_daemon STATIC
   registry/registry_report.cc
   registry/registry_upkeep.cc
   relay/ends.cc
-  relay/fabric.cc
   relay/join_token.cc
   relay/lanes.cc
   relay/launch_order.cc
@@ -47,18 +46,19 @@ add_library(commd_daemon STATIC
   relay/ports.cc
   relay/queue.cc
   relay/relay_all_reduce.cc
+  relay/relay_manager.cc
   relay/relay_moe.cc
+  relay/relayed_buffer.cc
   relay/round.cc
-  relay/span.cc
   relay/witness.cc
   server/backend_choice.cc
   server/calls.cc
   server/connections.cc
-  server/housekeeper.cc
   server/leases.cc
   server/listener.cc
   server/log_sink.cc
   server/logging.cc
+  server/main_loop.cc
   server/message_cap.cc
   server/metrics.cc
   server/notify.cc

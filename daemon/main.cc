@@ -6,8 +6,8 @@
 #include <cstdlib>
 
 #include "daemon/registry/config_check.h"
-#include "daemon/server/housekeeper.h"
 #include "daemon/server/logging.h"
+#include "daemon/server/main_loop.h"
 #include "daemon/server/server.h"
 #include "kernels/base/fail.h"
 #include "kernels/base/text.h"

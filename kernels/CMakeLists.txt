@@ -6,7 +6,7 @@ add_library(commd_kernels STATIC
   all_reduce/plan.cc
   base/text.cc
   core/fault_report.cc
-  core/host_round.cc
+  core/host_collective.cc
   core/host_wait.cc
   core/names.cc
   moe/host.cc

@@ -45,8 +45,7 @@ v1::DType to_proto(DType dtype) { return static_cast<v1::DType>(static_cast<int>
 
 DType from_proto(v1::DType dtype) {
   if (dtype == v1::D_TYPE_UNSPECIFIED || !v1::DType_IsValid(dtype)) {
-    fail(ErrorCode::kInvalidArgument, "dtype {} is not bfloat16, float16 or float32",
-         static_cast<int>(dtype));
+    fail_invalid("dtype {} is not bfloat16, float16 or float32", static_cast<int>(dtype));
   }
   return static_cast<DType>(dtype - 1);
 }
@@ -55,8 +54,7 @@ v1::Role to_proto(Role role) { return static_cast<v1::Role>(static_cast<int>(rol
 
 Role from_proto(v1::Role role) {
   if (!v1::Role_IsValid(role))
-    fail(ErrorCode::kInvalidArgument, "role {} is not mixed, prefill or decode",
-         static_cast<int>(role));
+    fail_invalid("role {} is not mixed, prefill or decode", static_cast<int>(role));
   return role == v1::ROLE_UNSPECIFIED ? Role::kMixed : static_cast<Role>(role - 1);
 }
 
@@ -82,7 +80,7 @@ void set_shape(v1::BufferSpec& spec, const Shape& shape) {
   };
   if (!shape.moe) {
     if (shape.elastic || shape.mask_lost || shape.shared_arenas)
-      fail(kBad, "only an MoE buffer can be elastic, mask lost ranks or share its arenas");
+      fail_invalid("only an MoE buffer can be elastic, mask lost ranks or share its arenas");
     v1::AllReduceSpec& sum = *spec.mutable_all_reduce();
     sum.set_multicast(shape.multicast);
     sum.clear_one_shot_max_bytes();
@@ -90,7 +88,8 @@ void set_shape(v1::BufferSpec& spec, const Shape& shape) {
     return set_common(sum);
   }
   if (shape.one_shot_max_bytes || shape.multicast)
-    fail(kBad, "{} is not for an MoE buffer", shape.multicast ? "multicast" : "one_shot_max_bytes");
+    fail_invalid("{} is not for an MoE buffer",
+                 shape.multicast ? "multicast" : "one_shot_max_bytes");
   v1::MoeSpec& moe = *spec.mutable_moe();
   set_common(moe);
   moe.set_num_experts(shape.num_experts);
@@ -116,7 +115,7 @@ void spread_over(v1::BufferSpec& spec, int nodes) {
   require_range("nodes", nodes, 1, kMaxIslands);
   if (nodes == 1) return;
   if (spec.world_size() < nodes || spec.world_size() % nodes != 0)
-    fail(kBad, "{} ranks do not divide evenly among {} nodes", spec.world_size(), nodes);
+    fail_invalid("{} ranks do not divide evenly among {} nodes", spec.world_size(), nodes);
   spec.set_world_size(spec.world_size() / nodes);
   spec.set_nodes(nodes);
 }
@@ -130,7 +129,7 @@ v1::Launch parse_launch(std::string_view text) {
   for (const v1::Launch launch : {v1::LAUNCH_UNSPECIFIED, v1::LAUNCH_DAEMON, v1::LAUNCH_INLINE}) {
     if (lower_case(text) == name_of(launch)) return launch;
   }
-  fail(ErrorCode::kInvalidArgument, "launch {} is not auto, daemon or inline", quote(text));
+  fail_invalid("launch {} is not auto, daemon or inline", quote(text));
 }
 
 std::string state_name(v1::BufferState state) {

@@ -22,7 +22,7 @@ add_executable(unit_tests
 target_link_libraries(unit_tests PRIVATE commd_test_support commd_daemon)
 
 add_executable(integration_tests integration/ends_test.cc integration/registry_test.cc
-  integration/replay_test.cc integration/turnstile_test.cc)
+  integration/replay_test.cc integration/call_sequencer_test.cc)
 target_link_libraries(integration_tests PRIVATE commd_test_support commd_daemon commd_client rapidcheck)
 target_compile_definitions(integration_tests PRIVATE COMMD_DAEMON="$<TARGET_FILE:commd_main>"
   COMMD_HOST_NCCL="$<TARGET_FILE:host_nccl>")

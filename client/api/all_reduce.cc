@@ -8,8 +8,8 @@ template <class... Operands>
 void run_all_reduce(const Buffer::Impl& buffer, const client::AllReduceCall& call,
                     const Operands&... operands) {
   buffer.with_rank([&](client::Rank& open) {
-    open.call(call.options.stream, [&](const client::AllReduceSite& site) {
-      return client::make_op(site, call, operands...);
+    open.call(call.options.stream, [&](const client::AllReduceContext& context) {
+      return client::make_op(context, call, operands...);
     });
   });
 }

@@ -1,7 +1,7 @@
 #include "commd/commd.h"
 
 #include "client/api/buffer_impl.h"
-#include "client/control/reach.h"
+#include "client/control/wait_for_daemon.h"
 
 namespace commd {
 namespace {
@@ -15,7 +15,7 @@ std::unique_ptr<Buffer::Impl> join(const ClientOptions& client, Backend backend,
   message.set_no_peer_access(!spec.peer_access);
   spread_over(message, spec.nodes);
   if (spec.nodes > 1) require_range("rank", options.rank, 0, spec.world_size - 1);
-  client::reach_daemon(client);
+  client::wait_for_daemon(client);
   const Interruption interruption(options.while_waiting);
   return std::make_unique<Buffer::Impl>(
       client::AttachParameters{client, backend, name, message, options});
@@ -58,7 +58,7 @@ MoeSpec MoeBuffer::spec() const {
 }
 
 Client::Client(ClientOptions options) : options_(client::with_defaults(std::move(options))) {
-  if (client::reach_daemon(options_).backend() == v1::BACKEND_CUDA) backend_ = Backend::kCuda;
+  if (client::wait_for_daemon(options_).backend() == v1::BACKEND_CUDA) backend_ = Backend::kCuda;
 }
 
 AllReduceBuffer Client::all_reduce_buffer(const std::string& name, const AllReduceSpec& spec,
@@ -80,21 +80,21 @@ MoeBuffer Client::moe_buffer(const std::string& name, const MoeSpec& spec,
 std::string Client::make_join_token(int nodes) const {
   v1::CreateJoinTokenRequest request;
   request.set_nodes(nodes);
-  client::reach_daemon(options_);
+  client::wait_for_daemon(options_);
   const Interruption interruption(options_.while_waiting);
   return client::Connection(options_.socket)
       .call(&client::Connection::Stub::CreateJoinToken, request)
       .join_token();
 }
 
-std::uint64_t Client::daemon_id() const { return client::reach_daemon(options_).daemon_id(); }
+std::uint64_t Client::daemon_id() const { return client::wait_for_daemon(options_).daemon_id(); }
 
 bool Client::destroy(const std::string& name, bool force) const {
   v1::DestroyBufferRequest request;
   request.mutable_key()->set_namespace_(options_.name_space);
   request.mutable_key()->set_name(name);
   request.set_force(force);
-  client::reach_daemon(options_);
+  client::wait_for_daemon(options_);
   const Interruption interruption(options_.while_waiting);
   return client::Connection(options_.socket)
       .call(&client::Connection::Stub::DestroyBuffer, request)

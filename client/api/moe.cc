@@ -5,7 +5,7 @@
 namespace commd {
 namespace {
 
-using client::MoeSite;
+using client::MoeContext;
 using client::Rank;
 
 Arrangement arrangement_of(const MoeOp& op) {
@@ -65,21 +65,21 @@ Tensor MoeHandle::expert_offsets() const {
 DispatchShape MoeBuffer::shape_of(const DispatchInputs& inputs) const {
   return impl().with_rank([&](Rank& open) {
     return open.inspect(
-        [&](const MoeSite& site) { return shape_for(describe_dispatch(site, inputs)); });
+        [&](const MoeContext& context) { return shape_for(describe_dispatch(context, inputs)); });
   });
 }
 
 DispatchShape MoeBuffer::shape_of(const BalanceInputs& inputs) const {
   return impl().with_rank([&](Rank& open) {
     return open.inspect(
-        [&](const MoeSite& site) { return shape_for(describe_balance(site, inputs)); });
+        [&](const MoeContext& context) { return shape_for(describe_balance(context, inputs)); });
   });
 }
 
 MoeHandle MoeBuffer::dispatch(const DispatchInputs& inputs, const DispatchOutputs& outputs,
                               const MoeOptions& options) {
-  const MoeOp op = call(impl(), options, [&](const MoeSite& site) {
-    return make_dispatch(site, inputs, outputs, options);
+  const MoeOp op = call(impl(), options, [&](const MoeContext& context) {
+    return make_dispatch(context, inputs, outputs, options);
   });
   MoeHandle handle = handle_of(op, outputs.handle, inputs.topk_weights.has_value());
   if (inputs.handle) {
@@ -91,8 +91,8 @@ MoeHandle MoeBuffer::dispatch(const DispatchInputs& inputs, const DispatchOutput
 
 MoeHandle MoeBuffer::balance(const BalanceInputs& inputs, const BalanceOutputs& outputs,
                              const MoeOptions& options) {
-  const MoeOp op = call(impl(), options, [&](const MoeSite& site) {
-    return make_balance(site, inputs, outputs, options);
+  const MoeOp op = call(impl(), options, [&](const MoeContext& context) {
+    return make_balance(context, inputs, outputs, options);
   });
   MoeHandle handle = handle_of(op, outputs.handle, false);
   handle.slots = op.slots;
@@ -101,7 +101,7 @@ MoeHandle MoeBuffer::balance(const BalanceInputs& inputs, const BalanceOutputs& 
 
 void MoeBuffer::prefetch(const PrefetchOperands& operands, const MoeOptions& options) {
   call(impl(), options,
-       [&](const MoeSite& site) { return make_prefetch(site, operands, options); });
+       [&](const MoeContext& context) { return make_prefetch(context, operands, options); });
 }
 
 std::shared_ptr<std::byte> MoeBuffer::view_peer(int rank, const void* own, std::int64_t bytes) {
@@ -129,7 +129,8 @@ void MoeBuffer::replace_tables(const ExpertTables& tables, const ReplicaLists& r
 }
 
 void MoeBuffer::combine(const CombineOperands& operands, const MoeOptions& options) {
-  call(impl(), options, [&](const MoeSite& site) { return make_combine(site, operands, options); });
+  call(impl(), options,
+       [&](const MoeContext& context) { return make_combine(context, operands, options); });
 }
 
 void MoeBuffer::receive(void* stream) {
@@ -142,17 +143,18 @@ void MoeBuffer::follow(void* stream) {
 
 MoeHandle MoeBuffer::count_rows(const Routes& routes, const Arrangement& arrangement,
                                 const Tensor& words, const MoeOptions& options) {
-  const MoeOp op = call(impl(), options, [&](const MoeSite& site) {
-    return make_count_rows(site, routes, arrangement, words, options);
+  const MoeOp op = call(impl(), options, [&](const MoeContext& context) {
+    return make_count_rows(context, routes, arrangement, words, options);
   });
   return handle_of(op, words, false);
 }
 
 void MoeBuffer::count_tokens(const Routes& routes, const TokenCounts& counts, void* stream) {
   impl().with_rank([&](Rank& open) {
-    open.count_tokens(
-        open.inspect([&](const MoeSite& site) { return make_token_counts(site, routes, counts); }),
-        stream);
+    open.count_tokens(open.inspect([&](const MoeContext& context) {
+      return make_token_counts(context, routes, counts);
+    }),
+                      stream);
   });
 }
 

@@ -16,17 +16,18 @@ Rank::Rank(const AttachParameters& parameters)
       group_id_(attachment_.membership.group_id()),
       any_dtype_(parameters.options.any_dtype),
       any_shape_(parameters.options.any_shape),
-      turnstile_(Capacity::of(attachment_.membership)),
-      roster_(attachment_.name(), memory(), attachment_.membership.layout().absent_ranks()),
+      sequencer_(Capacity::of(attachment_.membership)),
+      mask_watch_(attachment_.name(), memory(), attachment_.membership.layout().absent_ranks()),
       resets_(attachment_.name(), memory(), attachment_.membership.revision()),
-      watchdog_(std::make_unique<Watchdog>(attachment_.name(), memory(), roster_,
+      watchdog_(std::make_unique<Watchdog>(attachment_.name(), memory(), mask_watch_,
                                            attachment_.settings.on_fault)),
-      keeper_(std::make_unique<Keeper>(attachment_, turnstile_, *watchdog_, roster_, resets_)) {
+      control_thread_(std::make_unique<ControlThread>(attachment_, sequencer_, *watchdog_,
+                                                      mask_watch_, resets_)) {
   if (any_shape_ && memory().is_inline() && !attachment_.membership.suspended())
-    memory().share.ring_bytes = ring_bytes_within(turnstile_.latest().slot_bytes);
+    memory().share.ring_bytes = ring_bytes_within(sequencer_.latest().slot_bytes);
 }
 
-Error Rank::blame(const Error& error) const {
+Error Rank::with_context(const Error& error) const {
   return {error.code(), fmt::format("buffer {}: {}", quote(attachment_.name()), error.what())};
 }
 
@@ -72,7 +73,7 @@ void Rank::check_steps() {
   check();
   if (const auto news = resets_.take_news()) throw Error(*news);
   if (!memory().shape.elastic) return;
-  if (const auto report = roster_.take_report()) throw Error(*report);
+  if (const auto report = mask_watch_.take_report()) throw Error(*report);
 }
 
 void Rank::require_admissible(const Capacity& capacity) {
@@ -83,35 +84,35 @@ void Rank::require_admissible(const Capacity& capacity) {
 void Rank::require_awake(const Capacity& capacity) {
   if (!capacity.suspended) return;
   check();
-  const bool resumed = !turnstile_.admit_other().capacity.suspended;
+  const bool resumed = !sequencer_.admit_other().capacity.suspended;
   if (resumed)
-    throw blame({ErrorCode::kConflict,
-                 "another rank made this call while it was suspended, so it fails on all"});
+    throw with_context({ErrorCode::kConflict,
+                        "another rank made this call while it was suspended, so it fails on all"});
   const std::string& name_space = attachment_.join.key().namespace_();
   const std::string flag = name_space == kDefaultNamespace ? "" : " --namespace " + name_space;
-  throw blame({ErrorCode::kConflict,
-               fmt::format("it is suspended; call resume(), or run `commctl{} resume {}`", flag,
-                           attachment_.name())});
+  throw with_context({ErrorCode::kConflict,
+                      fmt::format("it is suspended; call resume(), or run `commctl{} resume {}`",
+                                  flag, attachment_.name())});
 }
 
 /// Some of the call may have been enqueued, so this rank no longer knows where its peers are.
 void Rank::fail_launch(const Error& error) {
   memory().report(FaultKind::kLaunchFailed);
   launcher().order_gate({GateOrder::kGuardAndFail});
-  throw blame(error);
+  throw with_context(error);
 }
 
-Turnstile::Pass Rank::admit_any_size(bool capturing) {
-  return capturing ? turnstile_.admit_capture()
-                   : turnstile_.admit_call([](const Capacity&) { return true; });
+CallSequencer::CallGuard Rank::admit_any_size(bool capturing) {
+  return capturing ? sequencer_.admit_capture()
+                   : sequencer_.admit_call([](const Capacity&) { return true; });
 }
 
-MoeSite Rank::site(const Capacity& capacity) const {
+MoeContext Rank::context(const Capacity& capacity) const {
   return {capacity.shape, memory().rank,      memory().world_size,
           device_,        attachment_.name(), any_shape_};
 }
 
-AllReduceSite Rank::all_reduce_site(const Capacity& capacity) const {
+AllReduceContext Rank::all_reduce_context(const Capacity& capacity) const {
   return {capacity.shape.dtype,
           device_,
           memory().rank,
@@ -127,13 +128,14 @@ bool Rank::run_hook(void* stream) {
   if (!hook_) return true;
   const bool capturing = launcher().is_capturing(stream);
   if (capturing && !hook_->captured)
-    throw blame({ErrorCode::kConflict, "run the hook of the last call before capturing a graph"});
+    throw with_context(
+        {ErrorCode::kConflict, "run the hook of the last call before capturing a graph"});
   Hook hook = *hook_;
   hook_.reset();
   // The graph has ended without it, and will say so when it is replayed.
   if (hook.captured && !capturing) return true;
-  const Turnstile::Pass pass = turnstile_.admit_other();
-  if (!hook.captured && pass.capacity.generation != hook.generation) {
+  const CallSequencer::CallGuard guard = sequencer_.admit_other();
+  if (!hook.captured && guard.capacity.generation != hook.generation) {
     log(attachment_.name(),
         "a reset came between a call and its hook, so its outputs are poisoned");
     launcher().poison_outputs(hook.call.op, stream);
@@ -142,11 +144,11 @@ bool Rank::run_hook(void* stream) {
   if (device_ == kHostDevice) {
     // Nothing has been sent, so the memory may have changed.
     try {
-      require_awake(pass.capacity);
-      hook.call = plan_call(memory(), pass.capacity, hook.call.op, false);
+      require_awake(guard.capacity);
+      hook.call = plan_call(memory(), guard.capacity, hook.call.op, false);
     } catch (const Error&) {
       launcher().poison_outputs(hook.call.op, stream);
-      if (!pass.capacity.suspended) launcher().reject(stream);
+      if (!guard.capacity.suspended) launcher().reject(stream);
       throw;
     }
   }
@@ -158,7 +160,7 @@ void Rank::receive(void* stream) {
   const Turn turn(*this);
   if (!hook_) launcher().follow(stream);
   if (!run_hook(stream))
-    throw blame({ErrorCode::kAborted, "it was reset between a call and its hook"});
+    throw with_context({ErrorCode::kAborted, "it was reset between a call and its hook"});
   check_call();
 }
 
@@ -176,8 +178,8 @@ void Rank::reject_call(void* stream) {
   const Turn turn(*this);
   run_hook(stream);
   check_new_call();
-  const Turnstile::Pass pass = admit_any_size(launcher().is_capturing(stream));
-  if (!pass.capacity.suspended) launcher().reject(stream);
+  const CallSequencer::CallGuard guard = admit_any_size(launcher().is_capturing(stream));
+  if (!guard.capacity.suspended) launcher().reject(stream);
 }
 
 void Rank::synchronize(void* stream) {
@@ -201,53 +203,53 @@ bool Rank::finish_calls() {
 
 std::shared_ptr<std::byte> Rank::allocate(std::int64_t bytes) {
   check();
-  const Turnstile::Pass pass = turnstile_.admit_other();
-  require_awake(pass.capacity);
+  const CallSequencer::CallGuard guard = sequencer_.admit_other();
+  require_awake(guard.capacity);
   try {
-    std::shared_ptr<std::byte> block = memory().arena->allocate(bytes, pass.capacity.arena_bytes);
-    memory().publish_stakes();
+    std::shared_ptr<std::byte> block = memory().arena->allocate(bytes, guard.capacity.arena_bytes);
+    memory().publish_memory_in_use();
     return block;
   } catch (const Error& error) {
-    throw blame(error);
+    throw with_context(error);
   }
 }
 
 std::shared_ptr<std::byte> Rank::view_peer(int peer, const void* own, std::int64_t bytes) {
   check();
-  const Turnstile::Pass pass = turnstile_.admit_other();
-  require_awake(pass.capacity);
+  const CallSequencer::CallGuard guard = sequencer_.admit_other();
+  require_awake(guard.capacity);
   try {
-    if (memory().relay) fail(kBad, "a buffer that NCCL relays shares no weights");
+    if (memory().relay) fail_invalid("a buffer that NCCL relays shares no weights");
     require_range("the rank", peer, 0, memory().group.world_size - 1);
     Mapping& arena = memory().arena->mapping();
     const auto offset = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(own) -
                                                   reinterpret_cast<std::uintptr_t>(arena.base()));
-    if (offset < 0 || bytes < 0 || offset > pass.capacity.arena_bytes - bytes)
-      fail(kBad, "the expert weights are not in the buffer's arena");
+    if (offset < 0 || bytes < 0 || offset > guard.capacity.arena_bytes - bytes)
+      fail_invalid("the expert weights are not in the buffer's arena");
     if (peer == memory().group.rank) return {memory().arena, arena.base() + offset};
     const std::shared_ptr<Mapping>& theirs = memory().peer_arenas.at(peer);
     if (!theirs)
-      fail(kBad, "under daemon launch, reading another rank's weights needs shared_arenas");
+      fail_invalid("under daemon launch, reading another rank's weights needs shared_arenas");
     memory().viewed_bytes = std::max(memory().viewed_bytes.load(), offset + bytes);
     // A forked child inherits the view but not the memory.
     return {std::make_shared<ChildAction>(
                 [theirs, end = offset + bytes] { theirs->cover_in_child(end); }),
             theirs->base() + offset};
   } catch (const Error& error) {
-    throw blame(error);
+    throw with_context(error);
   }
 }
 
 void Rank::set_timeout(double timeout_s) const {
-  store_shared(memory().own_status().timeout_ns, to_nanoseconds("timeout", timeout_s));
+  store_sys(memory().own_status().timeout_ns, to_nanoseconds("timeout", timeout_s));
 }
 
 void Rank::leave() {
-  keeper_.reset();
+  control_thread_.reset();
   watchdog_.reset();
   // In the page too, for when there is no daemon to tell.
   std::atomic_ref(memory().status().departed) |= only(memory().group.rank);
-  if (!memory().captures.is_empty()) launcher().order_gate({GateOrder::kGuardAndFail});
+  if (!memory().live_graphs.is_empty()) launcher().order_gate({GateOrder::kGuardAndFail});
   attachment_.launcher.reset();
   release(std::move(attachment_.memory));
   attachment_.lease->leave();

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "client/control/change_request.h"
-#include "client/control/keeper.h"
+#include "client/control/control_thread.h"
 #include "client/ops/all_reduce_operands.h"
 #include "client/ops/moe_operands.h"
 #include "client/ops/moe_tables.h"
@@ -25,22 +25,22 @@ class Rank {
     check_new_call();
     const auto fits = [&](const Capacity& capacity) {
       try {
-        return launcher().fits(make_op(all_reduce_site(capacity)), capacity);
+        return launcher().fits(make_op(all_reduce_context(capacity)), capacity);
       } catch (const Error&) {
         return true;
       }
     };
-    const Turnstile::Pass pass =
-        launcher().is_capturing(stream) ? turnstile_.admit_capture() : turnstile_.admit_call(fits);
-    require_admissible(pass.capacity);
+    const CallSequencer::CallGuard guard =
+        launcher().is_capturing(stream) ? sequencer_.admit_capture() : sequencer_.admit_call(fits);
+    require_admissible(guard.capacity);
     AllReduceOp op;
     try {
-      op = make_op(all_reduce_site(pass.capacity));
+      op = make_op(all_reduce_context(guard.capacity));
     } catch (const Error& error) {
       launcher().reject(stream);
-      throw blame(error);
+      throw with_context(error);
     }
-    run(op.kind, [&] { return launcher().run(op, pass.capacity, stream); });
+    run(op.kind, [&] { return launcher().run(op, guard.capacity, stream); });
   }
 
   /// `make_op(site)` gives the call's valid operation, or throws. Ranks need not plan MoE calls for
@@ -51,25 +51,25 @@ class Rank {
     run_hook(options.stream);
     check_new_call();
     const bool capturing = launcher().is_capturing(options.stream);
-    const Turnstile::Pass pass = admit_any_size(capturing);
-    require_admissible(pass.capacity);
+    const CallSequencer::CallGuard guard = admit_any_size(capturing);
+    require_admissible(guard.capacity);
     const MoeCall call = [&] {
       try {
-        const Capacity capacity = turnstile_.latest();
+        const Capacity capacity = sequencer_.latest();
         // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): a MoeOp keeps nothing of its site
-        MoeOp op = make_op(site(capacity));
+        MoeOp op = make_op(context(capacity));
         if (any_shape_ && op.kind == OpKind::kDispatch)
           op.counts_loads = memory().counts_loads_of(op.experts);
         return plan_call(memory(), capacity, op, options.hook);
       } catch (const Error& error) {
         launcher().reject(options.stream);
-        throw blame(error);
+        throw with_context(error);
       }
     }();
     run(call.op.kind, [&] {
       return launcher().run(call, options.hook ? Half::kSend : Half::kWhole, options.stream);
     });
-    if (options.hook) hook_ = Hook{call, pass.capacity.generation, capturing};
+    if (options.hook) hook_ = Hook{call, guard.capacity.generation, capturing};
     return call.op;
   }
 
@@ -77,9 +77,9 @@ class Rank {
   template <class Use>
   auto inspect(Use use) {
     try {
-      return use(site(turnstile_.latest()));
+      return use(context(sequencer_.latest()));
     } catch (const Error& error) {
-      throw blame(error);
+      throw with_context(error);
     }
   }
 
@@ -124,7 +124,7 @@ class Rank {
   /// After finish_calls(), and before the destructor. Otherwise the rank counts as lost.
   void leave();
 
-  [[nodiscard]] v1::BufferSpec spec() { return keeper_->spec(); }
+  [[nodiscard]] v1::BufferSpec spec() { return control_thread_->spec(); }
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] bool shares_gpu() const { return memory().share.ranks_per_gpu > 1; }
   [[nodiscard]] Launch launch() const {
@@ -159,18 +159,18 @@ class Rank {
   Lock lock_launches();
   [[nodiscard]] Launcher& launcher() const { return *attachment_.launcher; }
   [[nodiscard]] RankMemory& memory() const { return *attachment_.memory; }
-  [[nodiscard]] Error blame(const Error& error) const;
+  [[nodiscard]] Error with_context(const Error& error) const;
   [[noreturn]] void raise(const Error& fault) const;
   /// check(), for an operation.
   void check_call();
   /// The same, before it has reached the gate.
   void check_new_call();
-  /// For a call that has been let through the turnstile, where a change may have held it.
+  /// For a call that has been let through the sequencer, where a change may have held it.
   void require_admissible(const Capacity& capacity);
   void require_awake(const Capacity& capacity);
-  Turnstile::Pass admit_any_size(bool capturing);
-  [[nodiscard]] MoeSite site(const Capacity& capacity) const;
-  [[nodiscard]] AllReduceSite all_reduce_site(const Capacity& capacity) const;
+  CallSequencer::CallGuard admit_any_size(bool capturing);
+  [[nodiscard]] MoeContext context(const Capacity& capacity) const;
+  [[nodiscard]] AllReduceContext all_reduce_context(const Capacity& capacity) const;
   bool run_hook(void* stream);
   [[noreturn]] void fail_launch(const Error& error);
 
@@ -198,11 +198,11 @@ class Rank {
   const bool any_shape_;
   std::timed_mutex launch_mutex_;
   std::optional<Hook> hook_;
-  Turnstile turnstile_;
-  RosterWatch roster_;
+  CallSequencer sequencer_;
+  MaskWatch mask_watch_;
   ResetNews resets_;
   std::unique_ptr<Watchdog> watchdog_;
-  std::unique_ptr<Keeper> keeper_;
+  std::unique_ptr<ControlThread> control_thread_;
 };
 
 }  // namespace commd::client

@@ -24,10 +24,10 @@ Members Rank::members() const {
     std::iota(all.ranks.begin(), all.ranks.end(), 0);
     return all;
   }
-  const Roster roster = memory().status().roster();
+  const RankMask rank_mask = memory().status().rank_mask();
   const int world_size = memory().group.world_size;
-  return {roster.version(), list_of(~roster.outsiders(), world_size),
-          list_of(load_shared(memory().page.host().waiting), world_size)};
+  return {rank_mask.version(), list_of(~rank_mask.masked_ranks(), world_size),
+          list_of(load_sys(memory().page.host().waiting), world_size)};
 }
 
 /// Makes a request that takes `ranks` out. Their going is no news to the caller; and if this rank
@@ -38,15 +38,15 @@ void Rank::let_go(std::span<const int> ranks, Request request) {
   for (const int rank : ranks) going |= rank >= 0 && rank < kMaxRanks ? only(rank) : 0;
   const auto is_out = [&] { return memory().status().has_masked(memory().group.rank); };
   if (is_out()) check();
-  roster_.expect(going);
+  mask_watch_.expect(going);
   try {
     request();
   } catch (...) {
-    if (is_out() && roster_.has_asked_to_leave()) return;
-    roster_.expect(0);
+    if (is_out() && mask_watch_.has_asked_to_leave()) return;
+    mask_watch_.expect(0);
     throw;
   }
-  if (!is_out()) roster_.expect(0);
+  if (!is_out()) mask_watch_.expect(0);
 }
 
 void Rank::change_members(std::span<const int> add, std::span<const int> remove,
@@ -63,19 +63,19 @@ void Rank::mask(std::span<const int> ranks) {
 }
 
 void Rank::read_mask(const Tensor& masked, void* stream) {
-  std::byte* data = inspect([&](const MoeSite& site) {
-    if (memory().relay) fail(kBad, "a buffer that NCCL relays masks no rank, and has no mask");
-    return checked_data("out", masked, site.device, {DType::kInt32}, 1, site.world_size);
+  std::byte* data = inspect([&](const MoeContext& context) {
+    if (memory().relay) fail_invalid("a buffer that NCCL relays masks no rank, and has no mask");
+    return checked_data("out", masked, context.device, {DType::kInt32}, 1, context.world_size);
   });
   launcher().read_mask(reinterpret_cast<std::int32_t*>(data), stream);
 }
 
 void Rank::replace_tables(const ExpertTables& tables, const ReplicaLists& replicas, void* stream) {
   check();
-  const std::vector<FilledTable> filled = inspect([&](const MoeSite& site) {
+  const std::vector<FilledTable> filled = inspect([&](const MoeContext& context) {
     if (launcher().is_capturing(stream))
       fail(ErrorCode::kConflict, "tables cannot be replaced during graph capture");
-    return fill_tables(site, ~memory().status().roster().outsiders(), tables, replicas);
+    return fill_tables(context, ~memory().status().rank_mask().masked_ranks(), tables, replicas);
   });
   for (const FilledTable& table : filled) launcher().write(table.data, table.values, stream);
 }

@@ -1,6 +1,6 @@
 add_executable(commctl
   activity.cc bench.cc buffers.cc changes.cc descriptions.cc doctor.cc health.cc main.cc output.cc
-  screen.cc top.cc trial.cc trial_rank.cc watch.cc)
+  screen.cc top.cc self_test.cc self_test_rank.cc watch.cc)
 target_link_libraries(commctl PRIVATE commd_client CLI11::CLI11)
 commd_batch(commctl)
 # With this macro, protobuf's headers lay out maps differently from its library.

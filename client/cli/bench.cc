@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "client/cli/output.h"
-#include "client/cli/trial.h"
+#include "client/cli/self_test.h"
 #include "kernels/base/text.h"
 #include "proto/platform/nccl.h"
 
@@ -26,40 +26,40 @@ std::size_t best_cut(const std::vector<double>& one_shot, const std::vector<doub
   return best;
 }
 
-void print_times(const Globals& globals, const std::vector<Trial>& trials) {
+void print_times(const Globals& globals, const std::vector<SelfTest>& trials) {
   std::vector<Record> rows;
-  for (const Trial& trial : trials) {
-    const std::vector<double> times = run_trial(trial);
+  for (const SelfTest& self_test : trials) {
+    const std::vector<double> times = run_self_test(self_test);
     for (std::size_t i = 0; i < times.size(); ++i) {
-      rows.push_back({trial.launch, number(trial.world_size), number(trial.tokens[i]),
-                      number(trial.hidden), trial.dtype, times[i],
-                      trial.launch == kPlainNccl ? "correct, with no norm" : "correct"});
+      rows.push_back({self_test.launch, number(self_test.world_size), number(self_test.tokens[i]),
+                      number(self_test.hidden), self_test.dtype, times[i],
+                      self_test.launch == kPlainNccl ? "correct, with no norm" : "correct"});
     }
   }
   print_records(globals.json, "results",
                 {"launch", "ranks", "tokens", "hidden", "dtype", "latency_us", "result"}, rows);
 }
 
-void print_cutoffs(const Globals& globals, const std::vector<Trial>& trials) {
+void print_cutoffs(const Globals& globals, const std::vector<SelfTest>& trials) {
   std::vector<Record> rows;
   std::string settings;
-  for (Trial trial : trials) {
-    std::ranges::sort(trial.tokens);
-    trial.algorithm = Algorithm::kOneShot;
-    const std::vector<double> one_shot = run_trial(trial);
-    trial.algorithm = Algorithm::kTwoShot;
-    const std::vector<double> two_shot = run_trial(trial);
+  for (SelfTest self_test : trials) {
+    std::ranges::sort(self_test.tokens);
+    self_test.algorithm = Algorithm::kOneShot;
+    const std::vector<double> one_shot = run_self_test(self_test);
+    self_test.algorithm = Algorithm::kTwoShot;
+    const std::vector<double> two_shot = run_self_test(self_test);
     const std::size_t cut = best_cut(one_shot, two_shot);
-    const std::int64_t row_bytes = trial.hidden * element_bytes(parse_dtype(trial.dtype));
-    const std::int64_t cutoff_bytes = cut == 0 ? 0 : trial.tokens[cut - 1] * row_bytes;
-    for (std::size_t i = 0; i < trial.tokens.size(); ++i) {
-      rows.push_back({trial.launch, number(trial.world_size), number(trial.tokens[i]),
-                      number(trial.tokens[i] * row_bytes), one_shot[i], two_shot[i],
+    const std::int64_t row_bytes = self_test.hidden * element_bytes(parse_dtype(self_test.dtype));
+    const std::int64_t cutoff_bytes = cut == 0 ? 0 : self_test.tokens[cut - 1] * row_bytes;
+    for (std::size_t i = 0; i < self_test.tokens.size(); ++i) {
+      rows.push_back({self_test.launch, number(self_test.world_size), number(self_test.tokens[i]),
+                      number(self_test.tokens[i] * row_bytes), one_shot[i], two_shot[i],
                       number(cutoff_bytes)});
     }
-    const bool all_one_shot = cutoff_bytes == trial.tokens.back() * row_bytes;
+    const bool all_one_shot = cutoff_bytes == self_test.tokens.back() * row_bytes;
     settings +=
-        fmt::format("one_shot_max_bytes = {}  # for {} launch{}\n", cutoff_bytes, trial.launch,
+        fmt::format("one_shot_max_bytes = {}  # for {} launch{}\n", cutoff_bytes, self_test.launch,
                     all_one_shot ? "; it is the largest size tried, so try more --tokens" : "");
   }
   print_records(
@@ -92,7 +92,7 @@ void bench(const Globals& globals, const BenchFlags& flags) {
   if (tokens.empty() && flags.cutoff) tokens = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512};
   if (tokens.empty()) tokens = {1, 16, 128, 512};
 
-  std::vector<Trial> trials;
+  std::vector<SelfTest> trials;
   trials.reserve(flags.launches.size());
   for (const std::string& launch : flags.launches)
     trials.push_back({globals.client, launch, flags.dtype, flags.hidden, tokens, world_size});

@@ -13,7 +13,7 @@ namespace {
 v1::BufferSpec spec_of(const SpecFlags& flags) {
   const MoeFlags& moe = flags.moe;
   if (moe.any() && !(moe.num_experts && moe.top_k))
-    fail(ErrorCode::kInvalidArgument, "an MoE buffer needs both --num-experts and --top-k");
+    fail_invalid("an MoE buffer needs both --num-experts and --top-k");
   Shape shape{flags.max_tokens,
               flags.hidden,
               parse_dtype(flags.dtype),

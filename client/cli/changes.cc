@@ -18,7 +18,7 @@ void print_report(const v1::Buffer& buffer, const v1::ChangeReport& report, bool
   if (dry_run) tense = report.objections().empty() ? "would be " : "would not be ";
   fmt::print("{} {}{}: from {} to {} over all ranks\n", name, tense, done,
              human_bytes(report.bytes_before()), human_bytes(report.bytes_after()));
-  for (const std::string& objection : report.objections()) fmt::print("Refused: {}\n", objection);
+  for (const std::string& blocker : report.objections()) fmt::print("Refused: {}\n", blocker);
   if (dry_run && !report.workers().empty()) print_ranks(report.workers());
 }
 
@@ -43,9 +43,9 @@ void resize_buffer(const Globals& globals, const std::string& name, const SizeFl
                    const ChangeFlags& flags) {
   if (!sizes.max_tokens && !sizes.hidden && !sizes.dtype && !sizes.arena_bytes &&
       !sizes.moe.any()) {
-    fail(ErrorCode::kInvalidArgument,
-         "give --max-tokens, --hidden, --dtype or --arena-bytes, or for MoE --num-experts, --top-k "
-         "or --role");
+    fail_invalid(
+        "give --max-tokens, --hidden, --dtype or --arena-bytes, or for MoE --num-experts, --top-k "
+        "or --role");
   }
   auto request = request_for<v1::ResizeBufferRequest>(globals, name);
   if (sizes.max_tokens) request.set_max_tokens(*sizes.max_tokens);

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "client/cli/output.h"
-#include "client/cli/trial.h"
+#include "client/cli/self_test.h"
 #include "client/control/connection.h"
 #include "proto/convert.h"
 #include "proto/platform/platform.h"
@@ -133,7 +133,7 @@ class Checkup {
     try {
       const int world_size = default_world_size(globals_.client.socket);
       const std::vector<double> times =
-          run_trial({globals_.client, launch, "bfloat16", 4096, {1, 256}, world_size});
+          run_self_test({globals_.client, launch, "bfloat16", 4096, {1, 256}, world_size});
       note(launch + " launch", "ok", "{} ranks match the reference; one token takes {:.1f} us",
            world_size, times.front());
     } catch (const Error& error) {

@@ -2,7 +2,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
-#include "client/control/reach.h"
+#include "client/control/wait_for_daemon.h"
 #include "kernels/base/text.h"
 #include "proto/convert.h"
 
@@ -12,7 +12,8 @@ namespace commd::cli {
 bool health(const Globals& globals, const HealthFlags& flags) {
   ClientOptions options = globals.client;
   options.wait_s = flags.wait_s;
-  const v1::ListDevicesResponse daemon = client::reach_daemon(options, to_millis(flags.timeout_s));
+  const v1::ListDevicesResponse daemon =
+      client::wait_for_daemon(options, to_millis(flags.timeout_s));
   const std::string status = daemon.draining() ? "draining" : "serving";
   if (globals.json) {
     print_json(to_object(

@@ -8,7 +8,7 @@
 #include <map>
 
 #include "client/cli/output.h"
-#include "client/cli/trial.h"
+#include "client/cli/self_test.h"
 #include "client/process/settings.h"
 #include "kernels/base/text.h"
 
@@ -302,7 +302,7 @@ int run_and_report(int argc, char** argv) {
 
 int main(int argc, char** argv) try {
   if (argc > 1 && std::string_view(argv[1]) == commd::cli::kRankCommand) {
-    return commd::cli::trial_rank_main({argv + 2, argv + argc});
+    return commd::cli::self_test_rank_main({argv + 2, argv + argc});
   }
   return commd::cli::run_and_report(argc, argv);
 } catch (const std::exception& error) {

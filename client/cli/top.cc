@@ -23,13 +23,12 @@ struct Sample {
 };
 
 Sample take_sample(const Globals& globals, bool all_namespaces) {
-  constexpr std::chrono::seconds kPatience{2};
+  constexpr std::chrono::seconds kTimeout{2};
   v1::ListBuffersRequest request;
   if (!all_namespaces) request.set_namespace_(globals.client.name_space);
   const Connection connection(globals.client.socket);
-  return {connection.call(&Stub::ListDevices, {}, kPatience),
-          connection.call(&Stub::ListBuffers, request, kPatience),
-          std::chrono::steady_clock::now()};
+  return {connection.call(&Stub::ListDevices, {}, kTimeout),
+          connection.call(&Stub::ListBuffers, request, kTimeout), std::chrono::steady_clock::now()};
 }
 
 struct Totals {

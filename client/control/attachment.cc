@@ -9,8 +9,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "client/control/reach.h"
-#include "client/memory/remodel.h"
+#include "client/control/wait_for_daemon.h"
+#include "client/memory/pending_remap.h"
 #include "client/process/log.h"
 #include "kernels/base/fail.h"
 #include "kernels/base/interruption.h"
@@ -27,7 +27,7 @@ namespace commd::client {
 namespace {
 
 // The daemon enforces the join timeout and says who was missing. This is for a daemon that cannot.
-constexpr std::chrono::seconds kDaemonPatience{15};
+constexpr std::chrono::seconds kDaemonTimeout{15};
 
 v1::AttachRequest::Join describe_worker(const AttachParameters& parameters) {
   v1::AttachRequest::Join join;
@@ -74,17 +74,16 @@ std::unique_ptr<Lease> open_lease(const std::string& socket) {
 int choose_device(const Platform& platform, std::optional<int> wanted) {
   if (platform.backend() == v1::BACKEND_HOST) {
     if (!wanted || *wanted == kHostDevice) return 0;
-    fail(ErrorCode::kInvalidArgument, "cuda:{} was asked for, but the daemon runs the host backend",
-         *wanted);
+    fail_invalid("cuda:{} was asked for, but the daemon runs the host backend", *wanted);
   }
 #ifdef COMMD_CUDA
   if (!wanted) return gpu::current_device();
 #endif
   const int device = wanted.value_or(0);
   if (device < 0 || device >= std::ssize(platform.devices())) {
-    fail(ErrorCode::kInvalidArgument,
-         "the daemon runs the cuda backend, and device {} is not one of this process's {} GPUs",
-         device, platform.devices().size());
+    fail_invalid(
+        "the daemon runs the cuda backend, and device {} is not one of this process's {} GPUs",
+        device, platform.devices().size());
   }
   return device;
 }
@@ -137,7 +136,7 @@ Attachment::Attachment(const AttachParameters& parameters)
   } catch (const Error& error) {
     join.set_problem(error.what());
     try {
-      Lease(socket).exchange(as_request(join), Clock::now() + kDaemonPatience);
+      Lease(socket).exchange(as_request(join), Clock::now() + kDaemonTimeout);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the daemon only repeats the problem
     }
     fail(error.code(), "buffer {}: {}", quote(name()), error.what());
@@ -153,7 +152,7 @@ Attachment::Attachment(const AttachParameters& parameters)
     } catch (const DaemonAway&) {
       // The page says whether the others have begun. If so, the next daemon adopts this rank too.
       if (launcher &&
-          memory->page.host().change.settle(membership.revision(), ChangeVerdict::kCalledOff))
+          memory->page.host().change.settle(membership.revision(), ChangeDecision::kAborted))
         return;
       if (Clock::now() >= deadline) throw;
     }
@@ -164,7 +163,7 @@ Attachment::Attachment(const AttachParameters& parameters)
     ClientOptions client = parameters.client;
     const std::chrono::duration<double> left = deadline - Clock::now();
     client.wait_s = std::clamp(left.count(), 0.0, client.wait_s.value_or(0));
-    reach_daemon(client);
+    wait_for_daemon(client);
   }
 }
 
@@ -175,7 +174,7 @@ void Attachment::try_to_join(Platform& platform, int device, Clock::time_point d
       std::max(std::chrono::ceil<milliseconds>(deadline - Clock::now()), milliseconds(1)).count());
   join.set_age_ms(process_age_ms());
   const v1::AttachResponse::Grant grant =
-      lease->exchange(as_request(join), deadline + kDaemonPatience).grant();
+      lease->exchange(as_request(join), deadline + kDaemonTimeout).grant();
   membership = grant.membership();
 
   v1::AttachRequest request;
@@ -183,15 +182,15 @@ void Attachment::try_to_join(Platform& platform, int device, Clock::time_point d
   try {
     std::vector<UniqueFd> fds = redeem_token(socket, grant.token());
     memory = std::make_unique<RankMemory>(platform, device, join.rank(), membership, fds);
-    Remodel(*memory, membership, std::span(fds).subspan(kFirstChunkFd), only(join.rank()), 0)
+    PendingRemap(*memory, membership, std::span(fds).subspan(kFirstChunkFd), only(join.rank()), 0)
         .apply();
-    store_shared(memory->own_status().timeout_ns, settings.timeout_ns);
-    store_shared(memory->own_status().usable_bytes, memory->usable_bytes(Capacity::of(membership)));
+    store_sys(memory->own_status().timeout_ns, settings.timeout_ns);
+    store_sys(memory->own_status().usable_bytes, memory->usable_bytes(Capacity::of(membership)));
     launcher = make_launcher(*memory);
   } catch (const Error& error) {
     *request.mutable_mapped()->mutable_problem() = to_problem(error);
   }
-  lease->exchange(request, deadline + kDaemonPatience);
+  lease->exchange(request, deadline + kDaemonTimeout);
   if (memory->rank == std::countr_one(membership.layout().absent_ranks()) &&
       !grant.warning().empty())
     log(name(), grant.warning());

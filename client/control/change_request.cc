@@ -30,7 +30,7 @@ void ask(const Requester& requester,
     if constexpr (requires { request.options(); })
       *request.mutable_options()->mutable_participant() = participant;
     try {
-      Connection(requester.socket).call(method, request, left + Connection::kPatience<Request>);
+      Connection(requester.socket).call(method, request, left + Connection::kTimeout<Request>);
       return;
     } catch (const Error& error) {
       // There is no daemon, or this rank is not back with it yet.

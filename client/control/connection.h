@@ -30,7 +30,7 @@ class Connection {
 
   /// Longer than the daemon waits for the workers in answering `Request`.
   template <class Request>
-  static constexpr std::chrono::seconds kPatience{
+  static constexpr std::chrono::seconds kTimeout{
       std::is_same_v<Request, v1::ResetBufferRequest> ||
               std::is_same_v<Request, v1::ChangeMembersRequest>
           ? 90
@@ -45,9 +45,9 @@ class Connection {
   template <class Request, class Response>
   Response call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
                 const Request& request = {},
-                std::chrono::milliseconds patience = kPatience<Request>) const {
+                std::chrono::milliseconds timeout = kTimeout<Request>) const {
     grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + patience);
+    context.set_deadline(std::chrono::system_clock::now() + timeout);
     Response response;
     finish(context, [&] { return (stub().*method)(&context, request, &response); });
     return response;

@@ -81,11 +81,11 @@ v1::AttachResponse Lease::exchange(const v1::AttachRequest& request, Clock::time
 }
 
 void Lease::leave() {
-  constexpr std::chrono::seconds kPatience{5};
+  constexpr std::chrono::seconds kTimeout{5};
   v1::AttachRequest request;
   request.mutable_leave();
   send(request);
-  const Clock::time_point deadline = Clock::now() + kPatience;
+  const Clock::time_point deadline = Clock::now() + kTimeout;
   do {
     receive(Clock::now() + Interruption::kInterval);
   } while (!ended() && Clock::now() < deadline && !Interruption::is_requested());

@@ -63,21 +63,21 @@ void ResetNews::set_step(std::optional<std::int64_t> step) {
   step_ = step;
 }
 
-void ResetNews::record_stop(std::uint64_t revision, Ticket ticket) {
-  Trail trail{};
-  memory_.platform.copy(memory_.device, &trail, &memory_.group.gate->trail, sizeof trail);
+void ResetNews::record_stop(std::uint64_t revision, GateState gate_state) {
+  OpHistory history{};
+  memory_.platform.copy(memory_.device, &history, &memory_.group.gate->history, sizeof history);
   const std::optional<Error> cause = read_cause(memory_.status());
   const Lock lock(mutex_);
   fault_ = cause ? cause->what() : "none, but it has new ranks or new links";
-  const bool was_poisoned = ticket.begun() > trail.last_completed();
+  const bool was_poisoned = gate_state.begun() > history.last_completed();
   StopRecord& own = memory_.page.host().stops[memory_.rank];
-  store_shared(own.completed, trail.last_completed());
-  store_shared(own.calls, static_cast<std::int64_t>(ticket.begun()) + failed_calls_ +
-                              load_shared(memory_.own_status().rejections));
-  store_shared(own.step, step_.value_or(0));
-  store_shared(own.has_step, step_ ? 1U : 0U);
-  store_shared(own.missed_fault, has_thrown_ || was_poisoned ? 0U : 1U);
-  store_shared(own.revision, revision);
+  store_sys(own.completed, history.last_completed());
+  store_sys(own.calls, static_cast<std::int64_t>(gate_state.begun()) + failed_calls_ +
+                           load_sys(memory_.own_status().rejections));
+  store_sys(own.step, step_.value_or(0));
+  store_sys(own.has_step, step_ ? 1U : 0U);
+  store_sys(own.missed_fault, has_thrown_ || was_poisoned ? 0U : 1U);
+  store_sys(own.revision, revision);
 }
 
 void ResetNews::note_reset(std::uint64_t revision, bool by_operator) {
@@ -108,11 +108,11 @@ void ResetNews::read_records() {
   std::int64_t behind = 0;
   for (int rank = 0; rank < memory_.world_size; ++rank) {
     const StopRecord& record = records[rank];
-    if (load_shared(record.revision) != revision_) continue;
-    Stop& stop = stops_.emplace_back(Stop{rank, load_shared(record.completed)});
-    if (load_shared(record.has_step) != 0) stop.step = load_shared(record.step);
-    behind = std::max(behind, load_shared(record.calls) + load_shared(record.missed_fault) -
-                                  load_shared(records[memory_.rank].calls));
+    if (load_sys(record.revision) != revision_) continue;
+    Stop& stop = stops_.emplace_back(Stop{rank, load_sys(record.completed)});
+    if (load_sys(record.has_step) != 0) stop.step = load_sys(record.step);
+    behind = std::max(behind, load_sys(record.calls) + load_sys(record.missed_fault) -
+                                  load_sys(records[memory_.rank].calls));
   }
   if (by_operator_) failed_calls_ -= behind;
   has_records_ = true;
@@ -121,7 +121,7 @@ void ResetNews::read_records() {
 
 void ResetNews::show_whether_behind() {
   may_be_behind_ = by_operator_ && (!has_records_ || failed_calls_ < 0);
-  store_shared(memory_.own_status().untold, may_be_behind_ ? 1U : 0U);
+  store_sys(memory_.own_status().may_be_behind, may_be_behind_ ? 1U : 0U);
 }
 
 }  // namespace commd::client

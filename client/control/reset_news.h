@@ -32,8 +32,8 @@ class ResetNews {
   /// For as long as the caller is in reset().
   void set_step(std::optional<std::int64_t> step);
 
-  /// For a rank that the reset `revision` has drained at `ticket`.
-  void record_stop(std::uint64_t revision, Ticket ticket);
+  /// For a rank that the reset `revision` has drained at `gate state`.
+  void record_stop(std::uint64_t revision, GateState gate_state);
   /// Once that reset has been taken.
   void note_reset(std::uint64_t revision, bool by_operator);
 

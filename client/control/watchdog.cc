@@ -12,10 +12,10 @@
 
 namespace commd::client {
 
-Watchdog::Watchdog(std::string name, RankMemory& memory, RosterWatch& roster, OnFault on_fault)
+Watchdog::Watchdog(std::string name, RankMemory& memory, MaskWatch& rank_mask, OnFault on_fault)
     : name_(std::move(name)),
       memory_(memory),
-      roster_(roster),
+      mask_watch_(rank_mask),
       on_fault_(on_fault),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -64,22 +64,21 @@ void Watchdog::look() {
   }
   if (memory_.waits_on_stream) judge_stream_wait();
   if (memory_.shape.elastic) {
-    status.grant_wish(group.rank);
-    roster_.look();
+    status.apply_mask_request(group.rank);
+    mask_watch_.look();
   }
   if (status.stops(group.rank)) handle_fault();
-  const std::uint64_t late = load_shared(memory_.own_status().late);
+  const std::uint64_t late = load_sys(memory_.own_status().late);
   if (std::exchange(late_logged_, late) != late && late != 0 && !status.aborted()) {
     log(describe_lateness(status, name_, late));
   }
-  memory_.publish_stakes();
+  memory_.publish_memory_in_use();
 }
 
 void Watchdog::judge_stream_wait() {
   const Group& group = memory_.group;
   const Mailbox& mailbox = memory_.mailbox();
-  Waiter waiter{
-      group.rank, group.world_size, std::uint64_t{load_shared(mailbox.completed)} + 1, {}};
+  Waiter waiter{group.rank, group.world_size, std::uint64_t{load_sys(mailbox.completed)} + 1, {}};
   if (!mailbox.header.read(waiter.operation, waiter.signature)) return;
   const auto now = std::chrono::steady_clock::now();
   if (std::exchange(awaited_, waiter.operation) != waiter.operation) awaited_since_ = now;
@@ -92,8 +91,8 @@ void Watchdog::release_stream() {
   const auto now = std::chrono::steady_clock::now();
   if (!fault_logged_) failed_at_ = now;
   const bool in_grace = now - failed_at_ < std::chrono::nanoseconds(SharedPage::kGraceNs);
-  if (in_grace && memory_.page.host().is_running(load_shared(mailbox.completed) + 1)) return;
-  store_shared(mailbox.wake, 1U);
+  if (in_grace && memory_.page.host().is_running(load_sys(mailbox.completed) + 1)) return;
+  store_sys(mailbox.wake, 1U);
 }
 
 void Watchdog::handle_fault() {
@@ -101,7 +100,7 @@ void Watchdog::handle_fault() {
   const StatusPage& status = memory_.status();
   if (memory_.waits_on_stream) release_stream();
   const bool is_news = !std::exchange(fault_logged_, true);
-  if (status.has_masked(memory_.group.rank) && roster_.has_asked_to_leave()) return;
+  if (status.has_masked(memory_.group.rank) && mask_watch_.has_asked_to_leave()) return;
   const bool exits = on_fault_ == OnFault::kExit && has_failed_operation();
   if (!is_news && !exits) return;
   if (const auto fault = read_stop(status, memory_.group.rank, name_)) log(fault->what());
@@ -117,7 +116,7 @@ bool Watchdog::has_failed_operation() const {
       fault_culprits(memory_.status()) == only(memory_.group.rank))
     return false;
   if (kind != FaultKind::kRankLost || has_failed_call_) return true;
-  return Ticket{load_shared(memory_.page.host().gates[memory_.group.rank].ticket)}.failed();
+  return GateState{load_sys(memory_.page.host().gates[memory_.group.rank].state)}.failed();
 }
 
 }  // namespace commd::client

@@ -7,7 +7,7 @@
 #include <string>
 #include <thread>
 
-#include "client/control/roster_watch.h"
+#include "client/control/mask_watch.h"
 #include "commd/commd.h"
 
 namespace commd::client {
@@ -17,7 +17,7 @@ namespace commd::client {
 /// block it.
 class Watchdog {
  public:
-  Watchdog(std::string name, RankMemory& memory, RosterWatch& roster, OnFault on_fault);
+  Watchdog(std::string name, RankMemory& memory, MaskWatch& rank_mask, OnFault on_fault);
 
   /// Meanwhile no lease tells of a peer's death, so this looks for itself.
   void set_daemon_away(bool away) {
@@ -44,7 +44,7 @@ class Watchdog {
 
   std::string name_;
   RankMemory& memory_;
-  RosterWatch& roster_;
+  MaskWatch& mask_watch_;
   OnFault on_fault_;
   std::atomic<bool> daemon_away_ = false;
   std::atomic<bool> has_failed_call_ = false;

@@ -48,7 +48,7 @@ void launch_handoff(const Handoff& handoff, const Group& group, SharedPage* page
   const HandoffArgs args{handoff,
                          group,
                          page,
-                         new_badge(),
+                         new_launch_id(),
                          handoff.post.words_used(),
                          half,
                          is_moe(handoff.post.signature.kind()),

@@ -35,8 +35,8 @@ struct RowsInUse {
   [[nodiscard]] COMMD_HOST_DEVICE Transfer part_of(const Transfer& transfer, int part) const {
     if (transfer.row_bytes == 0) return transfer;
     const std::int64_t offset = std::int64_t{part} * rows * transfer.row_bytes;
-    const int used = load_shared(counts[part]);
-    const bool spoiled = load_shared(*members) == HandleHead::kSpoiled;
+    const int used = load_sys(counts[part]);
+    const bool spoiled = load_sys(*members) == HandleHead::kSpoiled;
     const std::int64_t count = spoiled ? rows : greater(lesser(used, rows), 0);
     return {transfer.from + offset, transfer.to + offset, count * transfer.row_bytes};
   }
@@ -95,7 +95,7 @@ struct Handoff {
   RowsInUse in_use;
   bool programmatic_launch = false;
   std::int64_t input_bytes = 0;
-  std::int64_t reach_bytes = 0;  ///< How much of staging the transfers touch.
+  std::int64_t extent_bytes = 0;  ///< How much of staging the transfers touch.
 };
 
 namespace gpu {

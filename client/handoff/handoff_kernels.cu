@@ -4,7 +4,7 @@
 #include <array>
 
 #include "client/handoff/handoff_kernels.h"
-#include "client/handoff/parcel.cuh"
+#include "client/handoff/register_copy.cuh"
 #include "kernels/all_reduce/finalize.cuh"
 #include "kernels/core/bytes.cuh"
 #include "kernels/core/dependent_launch.cuh"
@@ -56,31 +56,31 @@ __device__ void poison_outputs(const Handoff& handoff) {
                gridDim.x * blockDim.x);
 }
 
-__device__ Waiter waiter(const HandoffArgs& args, Ticket ticket) {
-  return {args.group.rank, args.group.world_size, ticket.operation(),
-          args.handoff.post.signature.after_rejections(ticket.rejections())};
+__device__ Waiter waiter(const HandoffArgs& args, GateState gate_state) {
+  return {args.group.rank, args.group.world_size, gate_state.operation(),
+          args.handoff.post.signature.after_rejections(gate_state.rejections())};
 }
 
 /// The staging area and the mailbox belong to one handoff from its first kernel to its last.
 /// False if another holds them.
 __device__ bool claim(const HandoffArgs& args) {
-  const std::uint64_t holder =
-      atomicCAS(reinterpret_cast<unsigned long long*>(&args.group.gate->occupants), 0, args.badge);
-  return holder == 0 || holder == args.badge;
+  const std::uint64_t holder = atomicCAS(
+      reinterpret_cast<unsigned long long*>(&args.group.gate->occupants), 0, args.launch_id);
+  return holder == 0 || holder == args.launch_id;
 }
 
-/// Returns `ticket`, marked failed unless the handoff may touch the buffer's memory.
-__device__ Ticket admit(const HandoffArgs& args, Ticket ticket, bool claimed) {
+/// Returns `gate state`, marked failed unless the handoff may touch the buffer's memory.
+__device__ GateState admit(const HandoffArgs& args, GateState gate_state, bool claimed) {
   const Group& group = args.group;
-  const Waiter self = waiter(args, ticket);
+  const Waiter self = waiter(args, gate_state);
   if (!claimed) {
     raise_fault(*group.gate, *group.status, group.rank,
                 self.fault(FaultKind::kConcurrentUse, only(group.rank)));
-  } else if (ticket.failed() || !ticket.guarded() ||
-             may_pass_guard(*group.gate, *group.status, self, args.handoff.reach_bytes)) {
-    return ticket;
+  } else if (gate_state.failed() || !gate_state.guarded() ||
+             may_pass_guard(*group.gate, *group.status, self, args.handoff.extent_bytes)) {
+    return gate_state;
   }
-  return {ticket.bits | Ticket::kFailed};
+  return {gate_state.bits | GateState::kFailed};
 }
 
 /// Thread 0's answer, for the whole block.
@@ -89,12 +89,13 @@ __device__ bool ask_once(Question question) {
   return __syncthreads_or(threadIdx.x == 0 && question()) != 0;
 }
 
-/// This takes no ticket, so it shows itself and then reads the gate. Gate::obey() does the reverse.
+/// This takes no gate state, so it shows itself and then reads the gate. Gate::obey() does the
+/// reverse.
 __device__ bool may_stage(const HandoffArgs& args) {
   return ask_once([&] {
     const bool claimed = claim(args);
     __threadfence();
-    return !admit(args, {load_shared(args.group.gate->ticket)}, claimed).failed();
+    return !admit(args, {load_sys(args.group.gate->state)}, claimed).failed();
   });
 }
 
@@ -127,7 +128,7 @@ __global__ void finalize_in(const __grid_constant__ HandoffArgs args) {
         });
     if (bad_row != -1) {
       const Group& group = args.group;
-      const Waiter self = waiter(args, {load_shared(group.gate->ticket)});
+      const Waiter self = waiter(args, {load_sys(group.gate->state)});
       raise_fault(
           *group.gate, *group.status, group.rank,
           self.fault(FaultKind::kBadRow, only(group.rank), experts.first_token + token, bad_row));
@@ -146,7 +147,7 @@ __device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
   const auto number = static_cast<std::uint32_t>(self.operation);
   // The results are read after a fence, or by later kernels.
   const auto completed = [&] {
-    return load_shared(gate.completed) == self.operation * Ticket::kOperation;
+    return load_sys(gate.completed) == self.operation * GateState::kOperation;
   };
   const auto arrived = [&](int peer, Signature& other) {
     return args.page->mailboxes[peer].has_reached(self.operation, other);
@@ -164,44 +165,44 @@ __device__ bool await_daemon(const HandoffArgs& args, const Waiter& self) {
   return may_complete(0) && spin_until(completed, may_complete);
 }
 
-/// A send leaves the gate, and its receive comes back in without a ticket of its own. That waits
-/// for the post even if the gate has failed since, as the daemon may be writing the outputs.
-__device__ Ticket take_ticket(const HandoffArgs& args) {
+/// A send leaves the gate, and its receive comes back in without a gate state of its own. That
+/// waits for the post even if the gate has failed since, as the daemon may be writing the outputs.
+__device__ GateState enter_gate(const HandoffArgs& args) {
   Gate& gate = *args.group.gate;
-  Ticket ticket{};
+  GateState gate_state{};
   if (args.half == Half::kReceive) {
     const bool claimed = claim(args);
-    fetch_add(gate.exits, 0 - Ticket::kOperation);
+    fetch_add(gate.exits, 0 - GateState::kOperation);
     __threadfence();
-    ticket = admit(
-        args,
-        {(load_shared(gate.ticket) - Ticket::kOperation) & ~(Ticket::kFailed | Ticket::kGuarded)},
-        claimed);
+    gate_state = admit(args,
+                       {(load_sys(gate.state) - GateState::kOperation) &
+                        ~(GateState::kFailed | GateState::kGuarded)},
+                       claimed);
   } else {
-    const Ticket taken{fetch_add(gate.ticket, Ticket::kOperation)};
-    ticket = admit(args, taken, claim(args));
+    const GateState taken{fetch_add(gate.state, GateState::kOperation)};
+    gate_state = admit(args, taken, claim(args));
   }
-  if (!args.may_split || alternate_halves(gate, args.half)) return ticket;
+  if (!args.may_split || alternate_halves(gate, args.half)) return gate_state;
   raise_fault(gate, *args.group.status, args.group.rank,
-              waiter(args, ticket).fault(FaultKind::kUnpairedHook, only(args.group.rank)));
-  return {ticket.bits | Ticket::kFailed};
+              waiter(args, gate_state).fault(FaultKind::kUnpairedHook, only(args.group.rank)));
+  return {gate_state.bits | GateState::kFailed};
 }
 
 __device__ void leave(Gate& gate) {
-  fetch_add(gate.exits, Ticket::kOperation);
-  store_shared(gate.occupants, std::uint64_t{0});
+  fetch_add(gate.exits, GateState::kOperation);
+  store_sys(gate.occupants, std::uint64_t{0});
 }
 
-/// Thread 0 takes the ticket, while the block's loads fly.
-__device__ Ticket take_ticket_and_stage(const HandoffArgs& args) {
-  Parcel parcel;
-  parcel.load(args.handoff.inputs, 0);
-  Ticket ticket{Ticket::kFailed};
-  if (threadIdx.x == 0) ticket = take_ticket(args);
-  if (ask_once([&] { return !ticket.failed(); }))
-    parcel.deliver(args.handoff.inputs, args.small.passes_in);
+/// Thread 0 takes the gate state, while the block's loads fly.
+__device__ GateState enter_gate_and_stage(const HandoffArgs& args) {
+  RegisterCopy registers;
+  registers.load(args.handoff.inputs, 0);
+  GateState gate_state{GateState::kFailed};
+  if (threadIdx.x == 0) gate_state = enter_gate(args);
+  if (ask_once([&] { return !gate_state.failed(); }))
+    registers.deliver(args.handoff.inputs, args.small.passes_in);
   __syncthreads();
-  return ticket;
+  return gate_state;
 }
 
 /// For the first warp. `staged` says that the block has written operands, which the post releases:
@@ -221,18 +222,18 @@ __device__ __forceinline__ void write_post(const HandoffArgs& args, const Waiter
                                                    : self.signature.call;
   const std::uint64_t word = Tagged::make(self.operation, payload);
   if (staged) fence_release_on_device();
-  if (threadIdx.x < Gate::kPostedWords) store_shared(args.group.gate->posted[threadIdx.x], word);
+  if (threadIdx.x < Gate::kPostedWords) store_sys(args.group.gate->posted[threadIdx.x], word);
   if (staged) fence_release();
   // One store for the whole warp, so that the post crosses PCIe in as few writes as possible.
   Mailbox& mailbox = args.page->mailboxes[args.group.rank];
-  store_shared(reinterpret_cast<std::uint64_t*>(&mailbox)[threadIdx.x], word);
+  store_sys(reinterpret_cast<std::uint64_t*>(&mailbox)[threadIdx.x], word);
 }
 
 /// The block has finished with staging when this returns.
 __device__ void fetch_small_outputs(const HandoffArgs& args) {
-  Parcel parcel;
-  parcel.load(args.handoff.outputs, 0);
-  parcel.deliver(args.handoff.outputs, args.small.passes_out);
+  RegisterCopy registers;
+  registers.load(args.handoff.outputs, 0);
+  registers.deliver(args.handoff.outputs, args.small.passes_out);
   __syncthreads();
 }
 
@@ -244,21 +245,21 @@ __global__ void __launch_bounds__(kCopies ? SmallCopy::kThreads : kPostThreads)
   wait_for_earlier_kernels();
   Gate& gate = *args.group.gate;
   Mailbox& mailbox = args.page->mailboxes[args.group.rank];
-  Ticket ticket{Ticket::kFailed};
+  GateState gate_state{GateState::kFailed};
   const bool stages = kCopies && args.small.passes_in > 0;
   if (stages) {
-    ticket = take_ticket_and_stage(args);
+    gate_state = enter_gate_and_stage(args);
   } else if (threadIdx.x == 0) {
-    ticket = take_ticket(args);
+    gate_state = enter_gate(args);
   }
-  ticket.bits = __shfl_sync(~0U, ticket.bits, 0);
-  const Waiter self = waiter(args, ticket);
+  gate_state.bits = __shfl_sync(~0U, gate_state.bits, 0);
+  const Waiter self = waiter(args, gate_state);
 
-  const bool posts = !ticket.failed() && args.half != Half::kReceive;
+  const bool posts = !gate_state.failed() && args.half != Half::kReceive;
   if (posts) write_post(args, self, stages);
   __syncwarp();
   if (threadIdx.x == 0 && posts) {
-    gate.trail.begin(self.operation, self.signature, args.handoff.input_bytes, now_ns());
+    gate.history.begin(self.operation, self.signature, args.handoff.input_bytes, now_ns());
   }
 
   if (threadIdx.x == 0 && args.half == Half::kSend) {
@@ -266,13 +267,13 @@ __global__ void __launch_bounds__(kCopies ? SmallCopy::kThreads : kPostThreads)
     leave(gate);
   }
   if (!args.spin) {
-    if (threadIdx.x == 0 && ticket.failed()) store_shared(mailbox.wake, 1U);
+    if (threadIdx.x == 0 && gate_state.failed()) store_sys(mailbox.wake, 1U);
     return;
   }
   if (args.half == Half::kSend) return;
   const bool fetches = kCopies && args.small.passes_out > 0;
   const bool completed = ask_once([&] {
-    const bool done = !ticket.failed() && await_daemon(args, self);
+    const bool done = !gate_state.failed() && await_daemon(args, self);
     if (fetches) __threadfence();  // Pairs with the release of Completion::shares.
     return done;
   });
@@ -280,7 +281,7 @@ __global__ void __launch_bounds__(kCopies ? SmallCopy::kThreads : kPostThreads)
   if (completed && fetches) fetch_small_outputs(args);
   if (!completed) poison_outputs(args.handoff);
   if (threadIdx.x != 0) return;
-  if (completed) gate.trail.end(self.operation, now_ns());
+  if (completed) gate.history.end(self.operation, now_ns());
   leave(gate);
 }
 
@@ -289,10 +290,10 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
   Gate& gate = *args.group.gate;
   Mailbox& mailbox = args.page->mailboxes[args.group.rank];
   const bool completed = ask_once([&] {
-    const Ticket next{load_shared(gate.ticket)};
+    const GateState next{load_sys(gate.state)};
     if (next.failed()) return false;
-    return args.spin ? load_shared(gate.completed) == next.entries()
-                     : load_shared(mailbox.completed) == static_cast<std::uint32_t>(next.begun());
+    return args.spin ? load_sys(gate.completed) == next.entries()
+                     : load_sys(mailbox.completed) == static_cast<std::uint32_t>(next.begun());
   });
   if (completed) {
     copy(args.handoff.outputs, args.handoff.in_use);
@@ -311,11 +312,11 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
       __nanosleep(50'000);
     raise_fault(gate, *args.group.status, args.group.rank, {FaultKind::kLaunchFailed});
   }
-  const std::uint64_t share = Ticket::share(blockIdx.x, gridDim.x);
-  if ((fetch_add(gate.exits, share) + share) % Ticket::kOperation != 0) return;
-  if (completed) gate.trail.end(Ticket{load_shared(gate.ticket)}.begun(), now_ns());
-  store_shared(gate.occupants, std::uint64_t{0});
-  if (!args.spin) store_shared(mailbox.wake, 0U);
+  const std::uint64_t share = GateState::share(blockIdx.x, gridDim.x);
+  if ((fetch_add(gate.exits, share) + share) % GateState::kOperation != 0) return;
+  if (completed) gate.history.end(GateState{load_sys(gate.state)}.begun(), now_ns());
+  store_sys(gate.occupants, std::uint64_t{0});
+  if (!args.spin) store_sys(mailbox.wake, 0U);
 }
 
 unsigned copy_blocks(std::int64_t bytes) {

@@ -20,7 +20,7 @@ struct HandoffArgs {
   Handoff handoff;
   Group group;
   SharedPage* page;
-  std::uint64_t badge;
+  std::uint64_t launch_id;
   int post_words;
   Half half;
   bool may_split;

@@ -67,17 +67,17 @@ class StreamOrder {
 /// it, is destroyed.
 class CaptureNotes {
  public:
-  void note(Stream stream, Captures& captures, const Captures::Reach& reach) {
+  void note(Stream stream, LiveGraphs& live_graphs, const LiveGraphs::Extent& extent) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long id = 0;
     cudaGraph_t graph = nullptr;
     check_runtime(cudaStreamGetCaptureInfo(stream, &status, &id, &graph), "inspect the stream");
-    const bool noted = id == id_ && reach.bytes <= last_.bytes &&
-                       reach.served_slot_bytes <= last_.served_slot_bytes;
+    const bool noted = id == id_ && extent.bytes <= last_.bytes &&
+                       extent.served_slot_bytes <= last_.served_slot_bytes;
     if (status != cudaStreamCaptureStatusActive || noted) return;
 
-    using Held = std::shared_ptr<const Captures::Reach>;
-    auto held = std::make_unique<Held>(captures.add(reach));
+    using Held = std::shared_ptr<const LiveGraphs::Extent>;
+    auto held = std::make_unique<Held>(live_graphs.add(extent));
     cudaUserObject_t object = nullptr;
     check_runtime(cudaUserObjectCreate(
                       &object, held.get(), [](void* owned) { delete static_cast<Held*>(owned); }, 1,
@@ -88,12 +88,12 @@ class CaptureNotes {
     if (result != cudaSuccess) cudaUserObjectRelease(object);
     check_runtime(result, "follow a graph");
     id_ = id;
-    last_ = reach;
+    last_ = extent;
   }
 
  private:
   std::optional<unsigned long long> id_;
-  Captures::Reach last_;
+  LiveGraphs::Extent last_;
 };
 
 /// Keeps SharedPage::gates and loads up to date until told to stop, and once more then. It has a
@@ -138,15 +138,15 @@ class CudaLauncher final : public Launcher {
     op.programmatic_launch = call.programmatic_launch && can_launch_early_;
     op.may_cluster = can_launch_early_;
     order_.run(stream, [&](bool capturing) {
-      const auto note = [&](std::int64_t reach_bytes) {
-        notes_.note(stream, memory_.captures, {reach_bytes, op.signature(op.algorithm, 0)});
+      const auto note = [&](std::int64_t extent_bytes) {
+        notes_.note(stream, memory_.live_graphs, {extent_bytes, op.signature(op.algorithm, 0)});
       };
       if (memory_.is_inline()) {
-        if (capturing) note(slot_reach(op, capacity.slot_bytes));
+        if (capturing) note(slot_extent(op, capacity.slot_bytes));
         return gpu::launch_all_reduce(op, memory_.group_for(capacity), memory_.share, stream);
       }
       for_each_handoff(memory_, capacity, op, [&](const Handoff& handoff) {
-        if (capturing) note(handoff.reach_bytes);
+        if (capturing) note(handoff.extent_bytes);
         gpu::launch_handoff(handoff, memory_.group, memory_.page.device(), stream);
       });
     });
@@ -160,16 +160,16 @@ class CudaLauncher final : public Launcher {
     op.programmatic_launch = op.programmatic_launch && can_launch_early_;
     order_.run(stream, [&](bool capturing) {
       if (!call.handoff) {
-        if (!capturing && half != Half::kReceive) catch_up_with_roster(stream);
+        if (!capturing && half != Half::kReceive) catch_up_with_mask(stream);
         if (capturing)
-          notes_.note(stream, memory_.captures, {call.plan.reach_bytes, op.signature(0)});
+          notes_.note(stream, memory_.live_graphs, {call.plan.extent_bytes, op.signature(0)});
         return gpu::launch_moe(op, call.plan, half, call.group, memory_.share, call.arenas, stream);
       }
       Handoff handoff = *call.handoff;
       handoff.programmatic_launch = op.programmatic_launch;
       if (capturing)
-        notes_.note(stream, memory_.captures,
-                    {handoff.reach_bytes, op.signature(0), call.plan.reach_bytes});
+        notes_.note(stream, memory_.live_graphs,
+                    {handoff.extent_bytes, op.signature(0), call.plan.extent_bytes});
       gpu::launch_handoff(handoff, memory_.group, memory_.page.device(), stream, half);
     });
     return true;
@@ -226,7 +226,7 @@ class CudaLauncher final : public Launcher {
   }
 
   [[nodiscard]] bool fits(const AllReduceOp& op, const Capacity& capacity) const override {
-    return memory_.is_inline() ? slot_reach(op, Slot::kMaxBytes) <= capacity.slot_bytes
+    return memory_.is_inline() ? slot_extent(op, Slot::kMaxBytes) <= capacity.slot_bytes
                                : op.tokens <= rows_per_handoff(capacity, op);
   }
 
@@ -236,9 +236,9 @@ class CudaLauncher final : public Launcher {
     return !is_done(cudaEventQuery(order_.last_eager_event()));
   }
 
-  /// The side stream may share a hardware queue with one that waits for a peer, hence the patience.
+  /// The side stream may share a hardware queue with one that waits for a peer, hence the timeout.
   std::uint64_t order_gate(GateOrder order) override {
-    constexpr std::chrono::seconds kPatience{1};
+    constexpr std::chrono::seconds kTimeout{1};
     const gpu::DeviceScope scope(memory_.device);
     const gpu::BesideCaptures beside;
     const std::lock_guard lock(side_mutex_);
@@ -246,13 +246,13 @@ class CudaLauncher final : public Launcher {
     std::uint32_t* wake = &memory_.page.device()->mailboxes[memory_.group.rank].wake;
     gpu::launch_gate_order(memory_.group, order, side_stream_.get(),
                            order.action == GateOrder::kRestart ? wake : nullptr);
-    if (order.action == GateOrder::kUnguard || order.action == GateOrder::kFollowRoster) return 0;
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    if (order.action == GateOrder::kUnguard || order.action == GateOrder::kFollowMask) return 0;
+    const auto deadline = std::chrono::steady_clock::now() + kTimeout;
     while (!is_done(cudaStreamQuery(side_stream_.get()))) {
       if (std::chrono::steady_clock::now() > deadline) return GateOrder::kBusy;
       std::this_thread::yield();
     }
-    return load_shared(memory_.own_status().gate_answer);
+    return load_sys(memory_.own_status().gate_answer);
   }
 
   void synchronize(void* stream) override {
@@ -284,21 +284,21 @@ class CudaLauncher final : public Launcher {
 
  private:
   /// So that a call made after a mask is never spoiled by it.
-  void catch_up_with_roster(Stream stream) {
+  void catch_up_with_mask(Stream stream) {
     if (!memory_.group.elastic) return;
-    const std::uint64_t roster = memory_.status().roster().bits;
-    if (std::exchange(followed_roster_, roster) != roster)
-      gpu::launch_gate_order(memory_.group, {GateOrder::kFollowRoster}, stream);
+    const std::uint64_t rank_mask = memory_.status().rank_mask().bits;
+    if (std::exchange(followed_mask_, rank_mask) != rank_mask)
+      gpu::launch_gate_order(memory_.group, {GateOrder::kFollowMask}, stream);
   }
 
-  [[nodiscard]] std::int64_t slot_reach(const AllReduceOp& op, std::int64_t slot_bytes) const {
-    return gpu::reach_bytes(
+  [[nodiscard]] std::int64_t slot_extent(const AllReduceOp& op, std::int64_t slot_bytes) const {
+    return gpu::extent_bytes(
         gpu::make_plan(op, memory_.group_for({.slot_bytes = slot_bytes}), memory_.share));
   }
 
   RankMemory& memory_;
   bool can_launch_early_ = false;
-  std::uint64_t followed_roster_ = 0;
+  std::uint64_t followed_mask_ = 0;
   StreamOrder order_;
   CaptureNotes notes_;
   std::mutex side_mutex_;

@@ -6,8 +6,8 @@
 #include "client/launch/staging.h"
 #include "kernels/all_reduce/host.h"
 #include "kernels/all_reduce/host_rows.h"
+#include "kernels/core/host_collective.h"
 #include "kernels/core/host_formats.h"
-#include "kernels/core/host_round.h"
 #include "kernels/core/host_wait.h"
 #include "kernels/moe/host.h"
 
@@ -61,9 +61,9 @@ class HostLauncher final : public Launcher {
     std::memcpy(to, from.data(), from.size_bytes());
   }
   void read_mask(std::int32_t* masked, void* /*stream*/) override {
-    const RankSet outsiders = memory_.status().roster().outsiders();
+    const RankSet masked_ranks = memory_.status().rank_mask().masked_ranks();
     for (int rank = 0; rank < memory_.group.world_size; ++rank)
-      masked[rank] = includes(outsiders, rank) ? 1 : 0;
+      masked[rank] = includes(masked_ranks, rank) ? 1 : 0;
   }
   void follow(void* /*stream*/) override {}
   void reject(void* /*stream*/) override { host::count_rejection(memory_.group); }
@@ -95,7 +95,7 @@ class HostLauncher final : public Launcher {
 
   [[nodiscard]] bool hand_off(Handoff handoff) const {
     const host::Visit visit(memory_.group, handoff.post.signature, handoff.input_bytes,
-                            handoff.reach_bytes);
+                            handoff.extent_bytes);
     if (!visit.admitted()) return false;
     const Waiter& waiter = visit.waiter();
     handoff.post.signature = waiter.signature;
@@ -106,15 +106,15 @@ class HostLauncher final : public Launcher {
     mailbox.write(waiter.operation, handoff.post);
     eventfd_write(memory_.doorbell.fd().get(), 1);
     const auto number = static_cast<std::uint32_t>(waiter.operation);
-    const auto await = [&](auto patient) {
-      return host::wait_for_change(mailbox.completed, number - 1, mailbox.sleepers, patient);
+    const auto await = [&](auto keep_waiting) {
+      return host::wait_for_change(mailbox.completed, number - 1, mailbox.sleepers, keep_waiting);
     };
     SharedPage& page = memory_.page.host();
     const bool completed =
         await([&](std::uint64_t waited_ns) { return may_await_daemon(page, waiter, waited_ns); }) ||
         (page.is_running(number) &&
          await([](std::uint64_t waited_ns) { return waited_ns < SharedPage::kGraceNs; }));
-    if (!completed || load_shared(mailbox.completed) != number) return false;
+    if (!completed || load_sys(mailbox.completed) != number) return false;
     copy(handoff.outputs, handoff.in_use);
     handoff.scales.run(0, 1);
     visit.note_success();

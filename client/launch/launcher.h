@@ -38,7 +38,7 @@ class Launcher {
   [[nodiscard]] virtual bool fits(const AllReduceOp& op, const Capacity& capacity) const = 0;
   /// Whether a call that has returned has yet to finish. Graph replays do not count.
   [[nodiscard]] virtual bool has_queued_calls() const = 0;
-  /// Returns the gate's answer, which for kUnguard and kFollowRoster means nothing.
+  /// Returns the gate's answer, which for kUnguard and kFollowMask means nothing.
   virtual std::uint64_t order_gate(GateOrder order) = 0;
   /// This and drain() end at an Interruption.
   virtual void synchronize(void* stream) = 0;

@@ -31,21 +31,21 @@ Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const M
   Handoff& handoff = stager.handoff;
   MoeOp posted = op;
   for (int operand = 0; operand < MoeOp::kOperands; ++operand) {
-    const std::int64_t offset = round_up(handoff.reach_bytes, Staging::kAlignment);
+    const std::int64_t offset = round_up(handoff.extent_bytes, Staging::kAlignment);
     const int row_bytes = received_row_bytes(op, operand);
     posted.at[operand] = operand < MoeOp::kOutput
                              ? stager.stage_in(op.at[operand], op.bytes(operand), offset, row_bytes)
                              : stager.stage_out(op.at[operand], op.bytes(operand), offset,
                                                 row_bytes, op.poison(operand));
   }
-  if (handoff.reach_bytes > capacity.staging_bytes) {
-    fail(ErrorCode::kInvalidArgument,
-         "under daemon launch, this {} {} needs {} of staging for its tensors outside the arena, "
-         "and there is {}; put them in the arena, make them smaller with rows or max_tokens, or "
-         "resize the buffer{}",
-         name_of(op.layout), name_of(op.kind), human_bytes(handoff.reach_bytes),
-         human_bytes(capacity.staging_bytes),
-         capacity.shape.role == Role::kDecode ? "" : ", for one to role decode");
+  if (handoff.extent_bytes > capacity.staging_bytes) {
+    fail_invalid(
+        "under daemon launch, this {} {} needs {} of staging for its tensors outside the arena, "
+        "and there is {}; put them in the arena, make them smaller with rows or max_tokens, or "
+        "resize the buffer{}",
+        name_of(op.layout), name_of(op.kind), human_bytes(handoff.extent_bytes),
+        human_bytes(capacity.staging_bytes),
+        capacity.shape.role == Role::kDecode ? "" : ", for one to role decode");
   }
   handoff.in_use = rows_in_use(
       op, op.kind == OpKind::kCombine ? op.at[MoeOp::kOldHandle] : posted.at[MoeOp::kHandle]);

@@ -44,7 +44,7 @@ bool Stager::needs_staging(const std::byte* operand, std::int64_t bytes) const {
 }
 
 std::byte* Stager::reserve(std::int64_t bytes, std::int64_t offset) {
-  handoff.reach_bytes = std::max(handoff.reach_bytes, offset + bytes);
+  handoff.extent_bytes = std::max(handoff.extent_bytes, offset + bytes);
   return regions.staging.data() + offset;
 }
 

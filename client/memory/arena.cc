@@ -8,7 +8,7 @@
 namespace commd::client {
 
 std::shared_ptr<std::byte> Arena::allocate(std::int64_t bytes, std::int64_t arena_bytes) {
-  if (bytes < 0) fail(ErrorCode::kInvalidArgument, "cannot allocate {} bytes", bytes);
+  if (bytes < 0) fail_invalid("cannot allocate {} bytes", bytes);
   // Capped first, so that rounding cannot overflow.
   const std::int64_t needed =
       round_up(std::clamp<std::int64_t>(bytes, 1, arena_bytes + 1), Staging::kAlignment);

@@ -60,21 +60,22 @@ RankMemory::RankMemory(Platform& platform, int device, int local_rank,
   wipe_chunk(platform, device, control.base(), control.bytes());
   // The page may hold the gate of a worker that this one replaces.
   Gate& shown = page.host().gates[local_rank];
-  for (std::uint64_t* word : {&shown.ticket, &shown.exits, &shown.occupants})
-    store_shared(*word, std::uint64_t{0});
-  shown.trail.clear();
+  for (std::uint64_t* word : {&shown.state, &shown.exits, &shown.occupants})
+    store_sys(*word, std::uint64_t{0});
+  shown.history.clear();
   if (platform.backend() == v1::BACKEND_HOST) group.gate = &shown;
-  const std::uint64_t outsiders = membership.layout().absent_ranks();
-  if (group.elastic) platform.copy(device, &group.gate->outsiders, &outsiders, sizeof outsiders);
+  const std::uint64_t masked_ranks = membership.layout().absent_ranks();
+  if (group.elastic)
+    platform.copy(device, &group.gate->masked_ranks, &masked_ranks, sizeof masked_ranks);
   group.spoiled = &group.status->ranks[local_rank].spoiled;
-  store_shared(own_status().spoiled, std::uint64_t{0});
-  store_shared(own_status().untold, 0U);
-  Stakes& stakes = page.host().stakes[local_rank];
-  store_shared(stakes.staging_room_bytes, staging.bytes());
-  store_shared(stakes.arena_room_bytes, arena->mapping().bytes());
+  store_sys(own_status().spoiled, std::uint64_t{0});
+  store_sys(own_status().may_be_behind, 0U);
+  MemoryInUse& memory_in_use = page.host().memory_in_use[local_rank];
+  store_sys(memory_in_use.staging_room_bytes, staging.bytes());
+  store_sys(memory_in_use.arena_room_bytes, arena->mapping().bytes());
   group.loads = find_loads(platform, control.base(), page.host());
   if (is_moe()) clear_loads(shape.num_experts);
-  publish_stakes();
+  publish_memory_in_use();
 }
 
 std::pair<int, int> RankMemory::own_loads(int experts) const {
@@ -88,17 +89,17 @@ void RankMemory::clear_loads(int experts) const {
     platform.fill(device, reinterpret_cast<std::byte*>(group.loads + first), 0,
                   count * std::int64_t{sizeof *group.loads});
   for (int word = first; word < first + count; ++word)
-    store_shared(page.host().loads.words[word], std::uint64_t{0});
+    store_sys(page.host().loads.words[word], std::uint64_t{0});
 }
 
 bool RankMemory::counts_loads_of(int experts) {
   std::int32_t& called = page.host().called_experts;
-  if (load_shared(called) == 0) store_shared(called, experts);
-  return load_shared(called) == experts;
+  if (load_sys(called) == 0) store_sys(called, experts);
+  return load_sys(called) == experts;
 }
 
 int RankMemory::counted_experts() const {
-  const int called = std::min(load_shared(page.host().called_experts), kMaxExperts);
+  const int called = std::min(load_sys(page.host().called_experts), kMaxExperts);
   return called > 0 ? called : num_experts.load();
 }
 
@@ -122,15 +123,15 @@ void RankMemory::cover_arenas() noexcept {
   }
 }
 
-void RankMemory::publish_stakes() {
-  const std::lock_guard lock(stakes_mutex_);
-  Stakes& stakes = page.host().stakes[group.rank];
-  const Captures::Reach reach = captures.furthest();
-  store_shared(stakes.captured_call.shape, reach.call.shape);
-  store_shared(stakes.captured_call.call, reach.call.call);
-  store_shared(stakes.captured_bytes, reach.bytes);
-  store_shared(stakes.served_slot_bytes, reach.served_slot_bytes);
-  store_shared(stakes.pinned_bytes, arena->pinned_bytes());
+void RankMemory::publish_memory_in_use() {
+  const std::lock_guard lock(in_use_mutex_);
+  MemoryInUse& memory_in_use = page.host().memory_in_use[group.rank];
+  const LiveGraphs::Extent extent = live_graphs.furthest();
+  store_sys(memory_in_use.captured_call.shape, extent.call.shape);
+  store_sys(memory_in_use.captured_call.call, extent.call.call);
+  store_sys(memory_in_use.captured_bytes, extent.bytes);
+  store_sys(memory_in_use.served_slot_bytes, extent.served_slot_bytes);
+  store_sys(memory_in_use.pinned_bytes, arena->pinned_bytes());
 }
 
 std::vector<int> RankMemory::fds_to_hand_back() const {
@@ -153,7 +154,7 @@ void release(std::unique_ptr<RankMemory> memory) {
   static auto* const kept = new std::vector<std::unique_ptr<RankMemory>>;
   const std::lock_guard lock(mutex);
   kept->push_back(std::move(memory));
-  std::erase_if(*kept, [](const auto& closed) { return closed->captures.is_empty(); });
+  std::erase_if(*kept, [](const auto& closed) { return closed->live_graphs.is_empty(); });
 }
 
 }  // namespace commd::client

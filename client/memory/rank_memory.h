@@ -6,7 +6,7 @@
 
 #include "client/memory/arena.h"
 #include "client/memory/capacity.h"
-#include "client/memory/captures.h"
+#include "client/memory/live_graphs.h"
 #include "client/process/fork_safety.h"
 #include "kernels/moe/exchange.h"
 #include "proto/ipc/layout.h"
@@ -14,7 +14,8 @@
 
 namespace commd::client {
 
-/// One rank's ranges of addresses for a buffer, which never move. A Remodel fills and empties them.
+/// One rank's ranges of addresses for a buffer, which never move. A PendingRemap fills and empties
+/// them.
 struct RankMemory {
   /// Takes the first descriptors of a Grant.
   RankMemory(Platform& platform, int device, int local_rank, const v1::Membership& membership,
@@ -36,7 +37,7 @@ struct RankMemory {
   /// inspected. That must not crash.
   void cover_arenas() noexcept;
   /// Tells the daemon what this rank would lose if memory went away.
-  void publish_stakes();
+  void publish_memory_in_use();
   void report(FaultKind kind) const { status().report(Reporter::client(group.rank), {kind}); }
   /// This rank's part of ExpertLoads, in words.
   [[nodiscard]] std::pair<int, int> own_loads(int experts) const;
@@ -71,7 +72,7 @@ struct RankMemory {
   std::array<std::vector<PrivateFd>, 2> chunk_fds;
   /// How far views of peers' arenas have reached.
   std::atomic<std::int64_t> viewed_bytes = 0;
-  Captures captures;
+  LiveGraphs live_graphs;
   Group group;  ///< Without a slot size, which depends on the call.
   GpuShare share;
   /// Whether operations wait with a stream memory operation, which has no deadline of its own.
@@ -79,7 +80,7 @@ struct RankMemory {
   std::atomic<int> num_experts;
 
  private:
-  std::mutex stakes_mutex_;
+  std::mutex in_use_mutex_;
 };
 
 /// Frees the memory. If a graph is still alive, the gate and the page stay mapped, so that a replay

@@ -14,11 +14,11 @@ namespace {
 /// Fills in an operation, a stage at a time.
 class OpBuilder {
  public:
-  OpBuilder(const AllReduceSite& site, const AllReduceCall& call)
-      : site_(site),
+  OpBuilder(const AllReduceContext& context, const AllReduceCall& call)
+      : context_(context),
         counts_(call.counts),
         op_{.kind = call.kind,
-            .dtype = site.dtype,
+            .dtype = context.dtype,
             .algorithm = call.options.algorithm,
             .sm_budget = call.options.sm_budget,
             .programmatic_launch = call.options.pdl,
@@ -51,8 +51,8 @@ class OpBuilder {
     experts.weight_dtype = input.weights->dtype;
     // With no tokens, any number of experts has no rows.
     const std::int64_t dense_experts = tokens == 0 ? input.weights->tokens : experts.top_k;
-    experts.weights = checked_data("the tensor of expert weights", *input.weights, site_.device, {},
-                                   input.row_map ? tokens : dense_experts,
+    experts.weights = checked_data("the tensor of expert weights", *input.weights, context_.device,
+                                   {}, input.row_map ? tokens : dense_experts,
                                    input.row_map ? experts.top_k : tokens);
   }
 
@@ -69,17 +69,18 @@ class OpBuilder {
       op_.input_scale = operands.scales->input;
       op_.residual_scale = operands.scales->residual;
     }
-    if (operands.out && !operands.next_norm) fail(kBad, "out is given, but there is no next norm");
-    if (!operands.out && operands.next_norm && !operands.quantise) fail(kBad, "out is missing");
+    if (operands.out && !operands.next_norm)
+      fail_invalid("out is given, but there is no next norm");
+    if (!operands.out && operands.next_norm && !operands.quantise) fail_invalid("out is missing");
     if (operands.out) take_output(*operands.out);
     if (operands.quantise) take_quantiser(*operands.quantise);
   }
 
   AllReduceOp finish() {
     validate(op_);
-    if (op_.algorithm == Algorithm::kAuto && site_.one_shot_max_bytes && !op_.is_split()) {
-      op_.algorithm = op_.tensor_bytes() <= *site_.one_shot_max_bytes ? Algorithm::kOneShot
-                                                                      : Algorithm::kTwoShot;
+    if (op_.algorithm == Algorithm::kAuto && context_.one_shot_max_bytes && !op_.is_split()) {
+      op_.algorithm = op_.tensor_bytes() <= *context_.one_shot_max_bytes ? Algorithm::kOneShot
+                                                                         : Algorithm::kTwoShot;
     }
     return op_;
   }
@@ -90,43 +91,44 @@ class OpBuilder {
     op_.hidden = checked_size("hidden size", hidden, 1, kMaxHidden);
     op_.tokens = checked_size("token count", tokens, 0, kMaxTokens);
     if (!op_.is_split()) return;
-    const int ranks = site_.world_size;
+    const int ranks = context_.world_size;
     if (!counts_.empty() && std::ssize(counts_) != ranks)
-      fail(kBad, "there are {} counts for {} ranks", counts_.size(), ranks);
+      fail_invalid("there are {} counts for {} ranks", counts_.size(), ranks);
     const std::int64_t equal = op_.gathers() ? tokens : equal_share(tokens);
-    const int parts = site_.relayed ? Split::kRelayedParts : ranks;
+    const int parts = context_.relayed ? Split::kRelayedParts : ranks;
     std::array<int, kMaxRanks> counts{};
     for (int owner = 0; owner < ranks; ++owner) {
-      const int beside = Split::kRelayedRank + std::clamp(owner - site_.rank, -1, 1);
-      int& count = counts.at(site_.relayed ? beside : owner);
+      const int beside = Split::kRelayedRank + std::clamp(owner - context_.rank, -1, 1);
+      int& count = counts.at(context_.relayed ? beside : owner);
       count += checked_size("a rank's token count", counts_.empty() ? equal : counts_[owner], 0,
                             kMaxRankTokens);
       require_range("the token count of the ranks before or after this one", count, 0,
                     kMaxRankTokens);
     }
-    op_.split =
-        Split::of(site_.relayed ? Split::kRelayedRank : site_.rank, std::span(counts).first(parts));
+    op_.split = Split::of(context_.relayed ? Split::kRelayedRank : context_.rank,
+                          std::span(counts).first(parts));
     op_.tokens = op_.split.ends[parts - 1];
     if (op_.input_range().count != tokens) {
-      fail(kBad, "the input has {} tokens, but {} {}", tokens,
-           op_.gathers() ? "this rank's count is" : "the counts add up to",
-           op_.input_range().count);
+      fail_invalid("the input has {} tokens, but {} {}", tokens,
+                   op_.gathers() ? "this rank's count is" : "the counts add up to",
+                   op_.input_range().count);
     }
   }
 
   void take_dtype(const Tensor& input) {
-    if (site_.any_dtype && input.dtype <= DType::kFloat32) op_.dtype = input.dtype;
+    if (context_.any_dtype && input.dtype <= DType::kFloat32) op_.dtype = input.dtype;
   }
 
   [[nodiscard]] std::int64_t equal_share(std::int64_t tokens) const {
-    if (counts_.empty() && tokens % site_.world_size != 0)
-      fail(kBad, "{} tokens do not divide among {} ranks; give counts", tokens, site_.world_size);
-    return tokens / site_.world_size;
+    if (counts_.empty() && tokens % context_.world_size != 0)
+      fail_invalid("{} tokens do not divide among {} ranks; give counts", tokens,
+                   context_.world_size);
+    return tokens / context_.world_size;
   }
 
   [[nodiscard]] std::int64_t own_tokens_of(std::int64_t all_tokens) const {
     if (!op_.gathers()) return all_tokens;
-    return site_.rank < std::ssize(counts_) ? counts_[site_.rank] : equal_share(all_tokens);
+    return context_.rank < std::ssize(counts_) ? counts_[context_.rank] : equal_share(all_tokens);
   }
 
   void take_map(const Tensor& row_map, int row_count, std::int64_t hidden) {
@@ -134,15 +136,15 @@ class OpBuilder {
     op_.experts.form = Experts::kMapped;
     op_.experts.rows = row_count;
     op_.experts.top_k = checked_size("the width of row_map", row_map.hidden, 0, kMaxExperts);
-    op_.experts.row_map = checked_data("row_map", row_map, site_.device, {DType::kInt32},
+    op_.experts.row_map = checked_data("row_map", row_map, context_.device, {DType::kInt32},
                                        row_map.tokens, row_map.hidden);
   }
 
   void take_dense(int row_count, std::int64_t tokens, std::int64_t hidden) {
     set_sizes(tokens, hidden);
     if (tokens == 0 ? row_count != 0 : row_count % tokens != 0) {
-      fail(kBad, "{} expert rows are not {} tokens for each expert; is row_map missing?", row_count,
-           tokens);
+      fail_invalid("{} expert rows are not {} tokens for each expert; is row_map missing?",
+                   row_count, tokens);
     }
     op_.experts.form = Experts::kDense;
     op_.experts.rows = static_cast<int>(tokens);
@@ -153,30 +155,30 @@ class OpBuilder {
     Quantiser& quantiser = op_.quantiser;
     quantiser = make_quantiser(quantise.to, op_.tokens, op_.hidden);
     const std::string_view format = name_of(quantiser.format);
-    quantiser.codes = checked_data("codes", quantise.codes, site_.device, {DType::kByte},
+    quantiser.codes = checked_data("codes", quantise.codes, context_.device, {DType::kByte},
                                    op_.tokens, quantiser.code_bytes(op_.hidden));
     const bool is_static = quantiser.format == NormQuantisation::kFp8Static;
-    if (is_static && !quantise.factor) fail(kBad, "{} needs a factor", format);
+    if (is_static && !quantise.factor) fail_invalid("{} needs a factor", format);
     if (quantise.factor) {
       if (!is_static && quantiser.format != NormQuantisation::kNvFp4)
-        fail(kBad, "{} takes no factor", format);
+        fail_invalid("{} takes no factor", format);
       quantiser.factor =
-          checked_data("factor", *quantise.factor, site_.device, {DType::kFloat32}, 1, 1);
+          checked_data("factor", *quantise.factor, context_.device, {DType::kFloat32}, 1, 1);
     }
     if (is_static == quantise.scales.has_value())
-      fail(kBad, "{} {} scales", format, is_static ? "has no" : "needs room for its");
+      fail_invalid("{} {} scales", format, is_static ? "has no" : "needs room for its");
     if (quantise.scales) take_scales(*quantise.scales);
   }
 
   void take_scales(const Tensor& scales) {
     Quantiser& quantiser = op_.quantiser;
-    require_device("scales", scales, site_.device);
+    require_device("scales", scales, context_.device);
     if (!quantiser.has_groups() && scales.dtype != DType::kFloat32)
-      fail(kBad, "scales is {}, but must be float32", name_of(scales.dtype));
+      fail_invalid("scales is {}, but must be float32", name_of(scales.dtype));
     const std::int64_t wanted = quantiser.grid(op_.hidden).bytes();
     if (const std::int64_t bytes = bytes_of(scales); bytes != wanted) {
-      fail(kBad, "scales has {} bytes, but {} of {} x {} needs {} in this layout", bytes,
-           name_of(quantiser.format), op_.tokens, op_.hidden, wanted);
+      fail_invalid("scales has {} bytes, but {} of {} x {} needs {} in this layout", bytes,
+                   name_of(quantiser.format), op_.tokens, op_.hidden, wanted);
     }
     quantiser.scales = static_cast<std::byte*>(scales.data);
   }
@@ -191,46 +193,46 @@ class OpBuilder {
 
   std::byte* rows(const char* name, const Tensor& tensor, std::int64_t tokens,
                   std::optional<std::int64_t> hidden = {}) const {
-    require_device(name, tensor, site_.device);
+    require_device(name, tensor, context_.device);
     if (tensor.dtype != op_.dtype) {
-      fail(kBad, "{} is {}, but the {} is for {}", name, name_of(tensor.dtype),
-           site_.any_dtype ? "call" : "buffer", name_of(op_.dtype));
+      fail_invalid("{} is {}, but the {} is for {}", name, name_of(tensor.dtype),
+                   context_.any_dtype ? "call" : "buffer", name_of(op_.dtype));
     }
     return data_of(name, tensor, tokens, hidden.value_or(op_.hidden));
   }
 
   std::byte* data_of(const char* name, const Tensor& tensor, std::int64_t tokens,
                      std::int64_t hidden) const {
-    require_device(name, tensor, site_.device);
+    require_device(name, tensor, context_.device);
     if (tensor.tokens != tokens || tensor.hidden != hidden) {
-      fail(kBad, "{} is {} x {}, but must be {} x {} to match the {}", name, tensor.tokens,
-           tensor.hidden, tokens, hidden, op_.is_split() ? "ranks' counts" : "input");
+      fail_invalid("{} is {} x {}, but must be {} x {} to match the {}", name, tensor.tokens,
+                   tensor.hidden, tokens, hidden, op_.is_split() ? "ranks' counts" : "input");
     }
-    return checked_data(name, tensor, site_.device, {}, tokens, hidden);
+    return checked_data(name, tensor, context_.device, {}, tokens, hidden);
   }
 
-  const AllReduceSite& site_;
+  const AllReduceContext& context_;
   const TokenSplit counts_;
   AllReduceOp op_;
 };
 
 }  // namespace
 
-AllReduceOp make_op(const AllReduceSite& site, const AllReduceCall& call) {
-  return OpBuilder(site, call).finish();
+AllReduceOp make_op(const AllReduceContext& context, const AllReduceCall& call) {
+  return OpBuilder(context, call).finish();
 }
 
-AllReduceOp make_op(const AllReduceSite& site, const AllReduceCall& call, const Tensor& input,
+AllReduceOp make_op(const AllReduceContext& context, const AllReduceCall& call, const Tensor& input,
                     const Tensor& out) {
-  OpBuilder builder(site, call);
+  OpBuilder builder(context, call);
   builder.take_input(input);
   builder.take_output(out);
   return builder.finish();
 }
 
-AllReduceOp make_op(const AllReduceSite& site, const AllReduceCall& call,
+AllReduceOp make_op(const AllReduceContext& context, const AllReduceCall& call,
                     const SandwichOperands& operands) {
-  OpBuilder builder(site, call);
+  OpBuilder builder(context, call);
   if (const auto* experts = std::get_if<ExpertRows>(&operands.input)) {
     builder.take_input(*experts, operands.residual_out.tokens);
   } else {
@@ -244,7 +246,7 @@ Quantiser make_quantiser(NarrowFormat format, std::int64_t tokens, std::int64_t 
   Quantiser quantiser{.format = format.format,
                       .layout = format.layout,
                       .all_rows = checked_size("token count", tokens, 0, kMaxTokens)};
-  if (!quantiser.applies()) fail(kBad, "the quantisation has no format");
+  if (!quantiser.applies()) fail_invalid("the quantisation has no format");
   if (format.format == NormQuantisation::kFp8Group) quantiser.group = format.group_size;
   if (format.format == NormQuantisation::kNvFp4) quantiser.group = quant::kNvFp4Values;
   validate_quantiser(quantiser, tokens, checked_size("hidden size", hidden, 1, kMaxHidden));

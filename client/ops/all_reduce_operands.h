@@ -10,7 +10,7 @@
 namespace commd::client {
 
 /// What a call must suit.
-struct AllReduceSite {
+struct AllReduceContext {
   DType dtype;
   int device;
   int rank;
@@ -27,10 +27,10 @@ struct AllReduceCall {
   TokenSplit counts{};
 };
 
-AllReduceOp make_op(const AllReduceSite& site, const AllReduceCall& call);
-AllReduceOp make_op(const AllReduceSite& site, const AllReduceCall& call, const Tensor& input,
+AllReduceOp make_op(const AllReduceContext& context, const AllReduceCall& call);
+AllReduceOp make_op(const AllReduceContext& context, const AllReduceCall& call, const Tensor& input,
                     const Tensor& out);
-AllReduceOp make_op(const AllReduceSite& site, const AllReduceCall& call,
+AllReduceOp make_op(const AllReduceContext& context, const AllReduceCall& call,
                     const SandwichOperands& operands);
 
 /// Without its pointers.

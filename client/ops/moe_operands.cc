@@ -12,32 +12,34 @@ constexpr std::initializer_list<DType> kIdTypes{DType::kInt32, DType::kInt64};
 /// Fills in an operation from tensors, whose sizes it checks against what it has so far.
 class Builder {
  public:
-  Builder(const MoeSite& site, const MoeOp& start) : op(start), site_(site) {
-    op.rank = site.rank;
-    op.world_size = site.world_size;
-    op.own_layout = site.any_shape;
+  Builder(const MoeContext& context, const MoeOp& start) : op(start), context_(context) {
+    op.rank = context.rank;
+    op.world_size = context.world_size;
+    op.own_layout = context.any_shape;
   }
 
   void take(int operand, std::string_view name, const std::optional<Tensor>& tensor,
             std::initializer_list<DType> dtypes, std::int64_t rows, std::int64_t columns) {
-    if (tensor) op.at[operand] = checked_data(name, *tensor, site_.device, dtypes, rows, columns);
+    if (tensor)
+      op.at[operand] = checked_data(name, *tensor, context_.device, dtypes, rows, columns);
   }
 
   /// For an operand whose shape and dtype are the caller's affair.
   void take_bytes(int operand, std::string_view name, const std::optional<Tensor>& tensor) {
     if (!tensor) return;
     if (bytes_of(*tensor) != op.bytes(operand))
-      fail(kBad, "{} is {} x {} {}, but must have {} bytes", name, tensor->tokens, tensor->hidden,
-           name_of(tensor->dtype), op.bytes(operand));
+      fail_invalid("{} is {} x {} {}, but must have {} bytes", name, tensor->tokens, tensor->hidden,
+                   name_of(tensor->dtype), op.bytes(operand));
     take(operand, name, tensor, {}, tensor->tokens, tensor->hidden);
   }
 
   void take_routes(const Routes& routes, std::int64_t most_tokens) {
-    op.experts = checked_size("the number of experts",
-                              routes.num_experts.value_or(site_.shape.num_experts), 1, kMaxExperts);
+    op.experts =
+        checked_size("the number of experts",
+                     routes.num_experts.value_or(context_.shape.num_experts), 1, kMaxExperts);
     if (!takes_experts(op.experts))
-      fail(kBad, "the call has {} experts and the buffer {}; resize it, or join with any_shape",
-           op.experts, site_.shape.num_experts);
+      fail_invalid("the call has {} experts and the buffer {}; resize it, or join with any_shape",
+                   op.experts, context_.shape.num_experts);
     op.tokens = checked_size("token count", routes.topk_idx.tokens, 0, kMaxTokens);
     op.top_k = checked_size("top_k", routes.topk_idx.hidden, 1, kMaxTopK);
     op.wide_ids = routes.topk_idx.dtype == DType::kInt64;
@@ -52,22 +54,22 @@ class Builder {
   void take_arrangement(const Arrangement& arrangement) {
     op.layout = arrangement.layout;
     op.max_tokens = checked_size(
-        "max_tokens", arrangement.max_tokens.value_or(site_.shape.max_tokens), 1, kMaxMoeTokens);
+        "max_tokens", arrangement.max_tokens.value_or(context_.shape.max_tokens), 1, kMaxMoeTokens);
     op.alignment = checked_size("alignment", arrangement.alignment, 1, kMaxAlignment);
     if (op.kind == OpKind::kCountRows) return;
-    require_capacity(op.max_tokens, site_.shape.max_tokens, "max_tokens");
+    require_capacity(op.max_tokens, context_.shape.max_tokens, "max_tokens");
     op.rows = checked_size("the number of rows", arrangement.rows.value_or(worst_case_rows(op)), 0,
                            HandleLayout::kRepeat - 1);
   }
 
   void take_handle(const MoeHandle& handle) {
-    if (handle.rank != site_.rank || handle.world_size != site_.world_size) {
-      fail(kBad, "the handle is from rank {} of {}, but this is rank {} of {}", handle.rank,
-           handle.world_size, site_.rank, site_.world_size);
+    if (handle.rank != context_.rank || handle.world_size != context_.world_size) {
+      fail_invalid("the handle is from rank {} of {}, but this is rank {} of {}", handle.rank,
+                   handle.world_size, context_.rank, context_.world_size);
     }
     if (!takes_experts(handle.num_experts))
-      fail(kBad, "the handle is stale: it is for {} experts, and the buffer has {}",
-           handle.num_experts, site_.shape.num_experts);
+      fail_invalid("the handle is stale: it is for {} experts, and the buffer has {}",
+                   handle.num_experts, context_.shape.num_experts);
     require_range("the handle's slots", handle.slots.value_or(0), 0, kMaxExpertSlots);
     op.experts = handle.groups();
     op.balanced = handle.slots.has_value();
@@ -92,7 +94,7 @@ class Builder {
 
   MoeOp finish(const MoeOptions& options) {
     if (options.hook && op.kind >= OpKind::kBalance)
-      fail(kBad, "{} takes no hook", name_of(op.kind));
+      fail_invalid("{} takes no hook", name_of(op.kind));
     op.sm_budget = options.sm_budget;
     op.programmatic_launch = options.pdl;
     op.holds_next_kernel = options.holds_next_kernel;
@@ -110,35 +112,35 @@ class Builder {
   }
 
   [[nodiscard]] bool takes_experts(int experts) const {
-    return site_.any_shape || experts == site_.shape.num_experts;
+    return context_.any_shape || experts == context_.shape.num_experts;
   }
 
   void require_capacity(std::int64_t tokens, std::int64_t most, const char* what) const {
-    if (tokens <= most || site_.any_shape) return;
-    fail(kBad, "{} of {} {} exceeds its capacity of {}; run `commctl resize {} --max-tokens {}`",
-         name_of(op.kind), tokens, what, most, site_.name, tokens);
+    if (tokens <= most || context_.any_shape) return;
+    fail_invalid("{} of {} {} exceeds its capacity of {}; run `commctl resize {} --max-tokens {}`",
+                 name_of(op.kind), tokens, what, most, context_.name, tokens);
   }
 
-  const MoeSite& site_;
+  const MoeContext& context_;
 };
 
 }  // namespace
 
-MoeOp describe_dispatch(const MoeSite& site, const DispatchInputs& inputs) {
-  Builder call(
-      site, {.quantisation = inputs.quantise, .column_major_scales = inputs.column_major_scales});
+MoeOp describe_dispatch(const MoeContext& context, const DispatchInputs& inputs) {
+  Builder call(context, {.quantisation = inputs.quantise,
+                         .column_major_scales = inputs.column_major_scales});
   const MoeOp& op = call.op;
   if (inputs.routes && !inputs.handle) {
-    call.take_routes(*inputs.routes, site.shape.max_tokens);
+    call.take_routes(*inputs.routes, context.shape.max_tokens);
     call.take_arrangement(inputs.arrangement);
   } else if (inputs.handle && !inputs.routes) {
     call.take_handle(*inputs.handle);
   } else {
-    fail(kBad, "a dispatch takes either topk_idx or a handle");
+    fail_invalid("a dispatch takes either topk_idx or a handle");
   }
   if (inputs.x.tokens != op.tokens) {
-    fail(kBad, "x has {} tokens, but {} has {} of top {}", inputs.x.tokens,
-         inputs.handle ? "the handle" : "topk_idx", op.tokens, op.top_k);
+    fail_invalid("x has {} tokens, but {} has {} of top {}", inputs.x.tokens,
+                 inputs.handle ? "the handle" : "topk_idx", op.tokens, op.top_k);
   }
   call.take_rows(inputs.x, op.tokens);
   if (inputs.scales) call.take_side(1, "scales", *inputs.scales);
@@ -151,24 +153,24 @@ MoeOp describe_dispatch(const MoeSite& site, const DispatchInputs& inputs) {
   call.take(MoeOp::kWeights, "topk_weights", inputs.topk_weights, {DType::kFloat32}, op.tokens,
             op.top_k);
   if (inputs.factors && op.bytes(MoeOp::kFactors) == 0)
-    fail(kBad, "quantise {} takes no factors", name_of(op.quantisation));
+    fail_invalid("quantise {} takes no factors", name_of(op.quantisation));
   call.take(MoeOp::kFactors, "factors", inputs.factors, {DType::kFloat32}, 1,
             op.bytes(MoeOp::kFactors) / 4);
   return op;
 }
 
-MoeOp make_dispatch(const MoeSite& site, const DispatchInputs& inputs,
+MoeOp make_dispatch(const MoeContext& context, const DispatchInputs& inputs,
                     const DispatchOutputs& outputs, const MoeOptions& options) {
-  Builder call(site, describe_dispatch(site, inputs));
+  Builder call(context, describe_dispatch(context, inputs));
   MoeOp& op = call.op;
   if (inputs.topk_weights) op.weighting = Weighting::kGiven;
   if (outputs.extras.size() != inputs.extras.size())
-    fail(kBad, "there are {} extras, but outputs for {}", inputs.extras.size(),
-         outputs.extras.size());
+    fail_invalid("there are {} extras, but outputs for {}", inputs.extras.size(),
+                 outputs.extras.size());
   if (outputs.topk_weights && !inputs.topk_weights)
-    fail(kBad, "out.topk_weights needs topk_weights");
+    fail_invalid("out.topk_weights needs topk_weights");
   if (outputs.topk_idx && op.is_expanded())
-    fail(kBad, "the {} layout gives no topk_idx", name_of(op.layout));
+    fail_invalid("the {} layout gives no topk_idx", name_of(op.layout));
   if (inputs.handle) op.wide_ids = outputs.topk_idx && outputs.topk_idx->dtype == DType::kInt64;
 
   call.take_bytes(MoeOp::kOutput, "out.x", outputs.x);
@@ -183,15 +185,15 @@ MoeOp make_dispatch(const MoeSite& site, const DispatchInputs& inputs,
   return call.finish(options);
 }
 
-MoeOp make_combine(const MoeSite& site, const CombineOperands& operands,
+MoeOp make_combine(const MoeContext& context, const CombineOperands& operands,
                    const MoeOptions& options) {
-  Builder call(site, {.kind = OpKind::kCombine});
+  Builder call(context, {.kind = OpKind::kCombine});
   MoeOp& op = call.op;
   if (operands.topk_weights) op.weighting = Weighting::kGiven;
   if (operands.use_dispatched_weights) {
     if (operands.topk_weights)
-      fail(kBad, "give topk_weights or use the dispatched ones, but not both");
-    if (!operands.handle.has_weights) fail(kBad, "the handle's dispatch had no topk_weights");
+      fail_invalid("give topk_weights or use the dispatched ones, but not both");
+    if (!operands.handle.has_weights) fail_invalid("the handle's dispatch had no topk_weights");
     op.weighting = Weighting::kDispatched;
   }
   call.take_handle(operands.handle);
@@ -201,8 +203,8 @@ MoeOp make_combine(const MoeSite& site, const CombineOperands& operands,
   call.take(MoeOp::kWeights, "topk_weights", operands.topk_weights, {DType::kFloat32}, op.tokens,
             op.top_k);
   if (operands.topk_idx) {
-    if (!operands.topk_weights) fail(kBad, "a combine takes topk_idx only with topk_weights");
-    if (op.balanced) fail(kBad, "the combine of a balanced dispatch takes no topk_idx");
+    if (!operands.topk_weights) fail_invalid("a combine takes topk_idx only with topk_weights");
+    if (op.balanced) fail_invalid("the combine of a balanced dispatch takes no topk_idx");
     op.wide_ids = operands.topk_idx->dtype == DType::kInt64;
     call.take(MoeOp::kIds, "topk_idx", operands.topk_idx, kIdTypes, op.tokens, op.top_k);
   }
@@ -213,27 +215,28 @@ MoeOp make_combine(const MoeSite& site, const CombineOperands& operands,
   return call.finish(options);
 }
 
-MoeOp make_count_rows(const MoeSite& site, const Routes& routes, const Arrangement& arrangement,
-                      const Tensor& words, const MoeOptions& options) {
-  Builder call(site, {.kind = OpKind::kCountRows});
-  call.take_routes(routes, site.shape.max_tokens);
+MoeOp make_count_rows(const MoeContext& context, const Routes& routes,
+                      const Arrangement& arrangement, const Tensor& words,
+                      const MoeOptions& options) {
+  Builder call(context, {.kind = OpKind::kCountRows});
+  call.take_routes(routes, context.shape.max_tokens);
   call.take_arrangement(arrangement);
   call.take(MoeOp::kHandle, "words", words, {DType::kInt32}, 1, MoeBuffer::kCountWords);
   return call.finish(options);
 }
 
-MoeOp describe_balance(const MoeSite& site, const BalanceInputs& inputs) {
-  Builder call(site, {.kind = OpKind::kBalance});
+MoeOp describe_balance(const MoeContext& context, const BalanceInputs& inputs) {
+  Builder call(context, {.kind = OpKind::kBalance});
   call.op.slots = checked_size("the number of slots", inputs.slots, 0, kMaxExpertSlots);
-  call.take_routes(inputs.routes, site.shape.max_tokens);
+  call.take_routes(inputs.routes, context.shape.max_tokens);
   call.take_arrangement(inputs.arrangement);
   validate_sizes(call.op);
   return call.op;
 }
 
-MoeOp make_balance(const MoeSite& site, const BalanceInputs& inputs, const BalanceOutputs& outputs,
-                   const MoeOptions& options) {
-  Builder call(site, describe_balance(site, inputs));
+MoeOp make_balance(const MoeContext& context, const BalanceInputs& inputs,
+                   const BalanceOutputs& outputs, const MoeOptions& options) {
+  Builder call(context, describe_balance(context, inputs));
   const MoeOp& op = call.op;
   call.take_bytes(MoeOp::kHandle, "out.handle", outputs.handle);
   call.take(MoeOp::kGroups, "groups", outputs.groups, {DType::kInt32}, 2, op.experts + op.slots);
@@ -243,17 +246,18 @@ MoeOp make_balance(const MoeSite& site, const BalanceInputs& inputs, const Balan
   return call.finish(options);
 }
 
-MoeOp make_prefetch(const MoeSite& site, const PrefetchOperands& operands,
+MoeOp make_prefetch(const MoeContext& context, const PrefetchOperands& operands,
                     const MoeOptions& options) {
-  Builder call(
-      site,
-      {.kind = OpKind::kPrefetch, .experts = site.shape.num_experts, .top_k = 1, .max_tokens = 1});
+  Builder call(context, {.kind = OpKind::kPrefetch,
+                         .experts = context.shape.num_experts,
+                         .top_k = 1,
+                         .max_tokens = 1});
   MoeOp& op = call.op;
   const Tensor& weights = operands.weights;
   const std::int64_t packet_values = kPacketBytes / element_bytes(weights.dtype);
   if (weights.hidden % packet_values != 0) {
-    fail(kBad, "an expert's weights are {} {}, which is not a multiple of {} bytes", weights.hidden,
-         name_of(weights.dtype), kPacketBytes);
+    fail_invalid("an expert's weights are {} {}, which is not a multiple of {} bytes",
+                 weights.hidden, name_of(weights.dtype), kPacketBytes);
   }
   op.rows = checked_size("an expert's weights, in units of 16 bytes,",
                          weights.hidden / packet_values, 1, HandleLayout::kRepeat - 1);
@@ -265,17 +269,17 @@ MoeOp make_prefetch(const MoeSite& site, const PrefetchOperands& operands,
   return call.finish(options);
 }
 
-TokenCountsOp make_token_counts(const MoeSite& site, const Routes& routes,
+TokenCountsOp make_token_counts(const MoeContext& context, const Routes& routes,
                                 const TokenCounts& counts) {
-  Builder call(site, {.kind = OpKind::kCountTokens});
+  Builder call(context, {.kind = OpKind::kCountTokens});
   const MoeOp& op = call.op;
   call.take_routes(routes, kMaxTokens);
   require_range("token count", op.tokens, 0, kMaxChoices);
   const auto vector = [&](const char* name, const Tensor& tensor, int size) {
     return reinterpret_cast<std::int32_t*>(
-        checked_data(name, tensor, site.device, {DType::kInt32}, 1, size));
+        checked_data(name, tensor, context.device, {DType::kInt32}, 1, size));
   };
-  std::byte* in_rank = counts.in_rank ? checked_data("in_rank", *counts.in_rank, site.device,
+  std::byte* in_rank = counts.in_rank ? checked_data("in_rank", *counts.in_rank, context.device,
                                                      {DType::kByte}, op.tokens, op.world_size)
                                       : nullptr;
   return {op.expert_ids(),

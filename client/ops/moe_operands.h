@@ -11,7 +11,7 @@
 namespace commd::client {
 
 /// The buffer and the rank that a call is made on.
-struct MoeSite {
+struct MoeContext {
   Shape shape;
   int rank;
   int world_size;
@@ -21,19 +21,21 @@ struct MoeSite {
 };
 
 /// Its sizes are valid, and it has no outputs yet.
-MoeOp describe_dispatch(const MoeSite& site, const DispatchInputs& inputs);
+MoeOp describe_dispatch(const MoeContext& context, const DispatchInputs& inputs);
 
-MoeOp make_dispatch(const MoeSite& site, const DispatchInputs& inputs,
+MoeOp make_dispatch(const MoeContext& context, const DispatchInputs& inputs,
                     const DispatchOutputs& outputs, const MoeOptions& options);
-MoeOp make_combine(const MoeSite& site, const CombineOperands& operands, const MoeOptions& options);
-MoeOp make_count_rows(const MoeSite& site, const Routes& routes, const Arrangement& arrangement,
-                      const Tensor& words, const MoeOptions& options);
-MoeOp describe_balance(const MoeSite& site, const BalanceInputs& inputs);
-MoeOp make_balance(const MoeSite& site, const BalanceInputs& inputs, const BalanceOutputs& outputs,
+MoeOp make_combine(const MoeContext& context, const CombineOperands& operands,
                    const MoeOptions& options);
-MoeOp make_prefetch(const MoeSite& site, const PrefetchOperands& operands,
+MoeOp make_count_rows(const MoeContext& context, const Routes& routes,
+                      const Arrangement& arrangement, const Tensor& words,
+                      const MoeOptions& options);
+MoeOp describe_balance(const MoeContext& context, const BalanceInputs& inputs);
+MoeOp make_balance(const MoeContext& context, const BalanceInputs& inputs,
+                   const BalanceOutputs& outputs, const MoeOptions& options);
+MoeOp make_prefetch(const MoeContext& context, const PrefetchOperands& operands,
                     const MoeOptions& options);
-TokenCountsOp make_token_counts(const MoeSite& site, const Routes& routes,
+TokenCountsOp make_token_counts(const MoeContext& context, const Routes& routes,
                                 const TokenCounts& counts);
 
 }  // namespace commd::client

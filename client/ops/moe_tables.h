@@ -15,7 +15,7 @@ struct FilledTable {
 };
 
 /// Throws kInvalidArgument unless every replica is one of the `members`' experts, and all fit.
-std::vector<FilledTable> fill_tables(const MoeSite& site, RankSet members,
+std::vector<FilledTable> fill_tables(const MoeContext& context, RankSet members,
                                      const ExpertTables& tables, const ReplicaLists& replicas);
 
 }  // namespace commd::client

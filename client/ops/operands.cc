@@ -13,8 +13,8 @@ void require_device(std::string_view name, const Tensor& tensor, int device,
     return number == kHostDevice ? "the CPU" : fmt::format("cuda:{}", number);
   };
   if (tensor.device != device)
-    fail(kBad, "{} is on {}, but {} is on {}", name, name_device(tensor.device), whose,
-         name_device(device));
+    fail_invalid("{} is on {}, but {} is on {}", name, name_device(tensor.device), whose,
+                 name_device(device));
 }
 
 std::byte* checked_data(std::string_view name, const Tensor& tensor, int device,
@@ -22,19 +22,19 @@ std::byte* checked_data(std::string_view name, const Tensor& tensor, int device,
                         std::int64_t columns, std::string_view whose) {
   require_device(name, tensor, device, whose);
   if (dtypes.size() > 0 && std::ranges::count(dtypes, tensor.dtype) == 0) {
-    fail(kBad, "{} is {}, but must be {}{}", name,
-         tensor.dtype == DType::kByte ? "of another dtype" : name_of(tensor.dtype),
-         name_of(*dtypes.begin()),
-         dtypes.size() == 1 ? "" : fmt::format(" or {}", name_of(dtypes.end()[-1])));
+    fail_invalid("{} is {}, but must be {}{}", name,
+                 tensor.dtype == DType::kByte ? "of another dtype" : name_of(tensor.dtype),
+                 name_of(*dtypes.begin()),
+                 dtypes.size() == 1 ? "" : fmt::format(" or {}", name_of(dtypes.end()[-1])));
   }
   if (tensor.tokens != rows || tensor.hidden != columns)
-    fail(kBad, "{} is {} x {}, but must be {} x {}", name, tensor.tokens, tensor.hidden, rows,
-         columns);
+    fail_invalid("{} is {} x {}, but must be {} x {}", name, tensor.tokens, tensor.hidden, rows,
+                 columns);
   if (rows == 0 || columns == 0) return nullptr;
-  if (tensor.data == nullptr) fail(kBad, "{} is a null pointer", name);
+  if (tensor.data == nullptr) fail_invalid("{} is a null pointer", name);
   if (reinterpret_cast<std::uintptr_t>(tensor.data) % element_bytes(tensor.dtype) != 0)
-    fail(kBad, "{} at {} is not aligned to its {}-byte elements", name, tensor.data,
-         element_bytes(tensor.dtype));
+    fail_invalid("{} at {} is not aligned to its {}-byte elements", name, tensor.data,
+                 element_bytes(tensor.dtype));
   return static_cast<std::byte*>(tensor.data);
 }
 

@@ -25,7 +25,7 @@ std::uint64_t duration(const char* name, std::optional<double> given, const char
   double seconds = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), seconds);
   if (error != std::errc() || end != text.end())
-    fail(kBad, "{} is {}, not a number of seconds", variable, quote(text));
+    fail_invalid("{} is {}, not a number of seconds", variable, quote(text));
   return to_nanoseconds(variable, seconds);
 }
 
@@ -35,7 +35,7 @@ v1::Launch launch_of(std::optional<Launch> given) {
   try {
     return parse_launch(given ? "auto" : environment("COMMD_LAUNCH", "auto"));
   } catch (const Error& error) {
-    fail(kBad, "COMMD_LAUNCH: {}", error.what());
+    fail_invalid("COMMD_LAUNCH: {}", error.what());
   }
 }
 
@@ -43,7 +43,7 @@ OnFault on_fault_of(std::optional<OnFault> given) {
   if (given) return *given;
   const std::string text = lower_case(environment("COMMD_ON_FAULT", "raise"));
   if (text != "raise" && text != "exit")
-    fail(kBad, "COMMD_ON_FAULT is {}, not raise or exit", quote(text));
+    fail_invalid("COMMD_ON_FAULT is {}, not raise or exit", quote(text));
   return text == "exit" ? OnFault::kExit : OnFault::kRaise;
 }
 
@@ -88,7 +88,8 @@ ClientOptions with_defaults(ClientOptions options) {
 
 std::uint64_t to_nanoseconds(std::string_view name, double seconds) {
   constexpr double kForever = 1e9;
-  if (!(seconds > 0)) fail(kBad, "{} is {}; it must be a number of seconds above 0", name, seconds);
+  if (!(seconds > 0))
+    fail_invalid("{} is {}; it must be a number of seconds above 0", name, seconds);
   return static_cast<std::uint64_t>(std::max(std::min(seconds, kForever) * 1e9, 1.0));
 }
 

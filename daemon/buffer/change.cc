@@ -16,7 +16,7 @@ namespace {
 void apply(const v1::ResizeBufferRequest& sizes, v1::BufferSpec& spec) {
   const Shape old = shape_of(spec);
   if (!old.moe && (sizes.has_num_experts() || sizes.has_top_k() || sizes.has_role()))
-    fail(ErrorCode::kInvalidArgument, "it is for all-reduce, and so has no experts, top_k or role");
+    fail_invalid("it is for all-reduce, and so has no experts, top_k or role");
   Shape shape = old;
   if (sizes.has_max_tokens()) shape.max_tokens = sizes.max_tokens();
   if (sizes.has_hidden()) shape.hidden = sizes.hidden();
@@ -48,42 +48,42 @@ void apply(const Change& change, v1::Record::State& state) {
 }
 
 /// Only those that will be members keep memory, and an incoming worker brings its own device.
-void plan_members(const Session& session, const Change& change, ChangePlan& plan) {
+void plan_members(const WorkerGroup& group, const Change& change, ChangePlan& plan) {
   v1::Record& record = plan.record;
-  const RankSet members = (session.enrolled() | change.add) & ~change.remove;
-  if (members == 0) fail(kBad, "that would leave it with no rank; destroy it instead");
-  if (change.kind == Change::kReset) plan.incoming = session.vacant(members);
-  if (!session.is_elastic()) return;
-  record.set_absent_ranks(first_ranks(session.world_size()) & ~members);
-  for (int rank = 0; !record.persistent() && rank < session.world_size(); ++rank) {
+  const RankSet members = (group.enrolled() | change.add) & ~change.remove;
+  if (members == 0) fail_invalid("that would leave it with no rank; destroy it instead");
+  if (change.kind == Change::kReset) plan.incoming = group.vacant(members);
+  if (!group.is_elastic()) return;
+  record.set_absent_ranks(first_ranks(group.world_size()) & ~members);
+  for (int rank = 0; !record.persistent() && rank < group.world_size(); ++rank) {
     if (!includes(members, rank)) record.set_device_uuids(rank, "");
-    if (includes(plan.incoming & session.waiting(), rank))
-      record.set_device_uuids(rank, session.replacements.at(rank)->join.device().uuid());
+    if (includes(plan.incoming & group.waiting(), rank))
+      record.set_device_uuids(rank, group.replacements.at(rank)->join.device().uuid());
   }
 }
 
-void add_traffic(Objections& objections, Session& session, bool forced) {
+void add_traffic(Blockers& blockers, WorkerGroup& group, bool forced) {
   // Longer than the gap between two steps of an engine.
   constexpr std::chrono::milliseconds kLull{200};
-  if (forced && session.has_failed()) return;
-  const Progress& progress = session.progress();
-  for (int index = 0; index < session.world_size(); ++index) {
+  if (forced && group.has_failed()) return;
+  const Progress& progress = group.progress();
+  for (int index = 0; index < group.world_size(); ++index) {
     const Progress::Rank& rank = progress.rank(index);
-    if (!includes(session.attached(), index)) continue;
+    if (!includes(group.attached(), index)) continue;
     if (!rank.inside && (forced || Clock::now() - rank.moved >= kLull)) continue;
-    return objections.push_back(
-        {Objection::kTraffic, fmt::format("{} is in mid-traffic, at operation #{}",
-                                          session.name(only(index)), rank.operation)});
+    return blockers.push_back(
+        {Blocker::kTraffic, fmt::format("{} is in mid-traffic, at operation #{}",
+                                        group.name(only(index)), rank.operation)});
   }
 }
 
 /// A worker that replaces a lost one may come before the loss is noticed, and so look like a rival.
-void add_rivals(Objections& objections, const Session& session) {
+void add_rivals(Blockers& blockers, const WorkerGroup& group) {
   constexpr std::chrono::seconds kNoticeTime{1};
-  for (const Member* rival : session.rivals) {
-    if (!includes(session.attached(), rival->rank())) continue;
-    return objections.push_back(
-        {Clock::now() - rival->since < kNoticeTime ? Objection::kPassing : Objection::kLasting,
+  for (const Worker* rival : group.rivals) {
+    if (!includes(group.attached(), rival->rank())) continue;
+    return blockers.push_back(
+        {Clock::now() - rival->since < kNoticeTime ? Blocker::kPassing : Blocker::kLasting,
          fmt::format("pid {} waits for rank {}, which has a worker, so the new workers may be "
                      "another job's; give each job its own COMMD_JOB or buffer name",
                      rival->join.pid(), number_of(rival->join))});
@@ -125,12 +125,12 @@ ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t gr
   if (change.kind == Change::kSuspend || change.kind == Change::kResume) {
     plan.record.set_suspended(change.kind == Change::kSuspend);
   }
-  const Session* session = entry.session.get();
-  const bool running = session != nullptr && session->is_running();
+  const WorkerGroup* group = entry.group.get();
+  const bool running = group != nullptr && group->is_running();
   if (const RankSet named = change.add | change.remove; named != 0) {
     require_elastic(spec, named);
     if ((change.add & change.remove) != 0)
-      fail(kBad, "{} cannot be both added and removed", name_ranks(change.add & change.remove));
+      fail_invalid("{} cannot be both added and removed", name_ranks(change.add & change.remove));
     if (!running && !entry.awaits_return()) fail(ErrorCode::kConflict, "no group is running on it");
   }
   if (plan.record.has_without_workers() && !change.options.has_participant())
@@ -138,13 +138,13 @@ ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t gr
   plan.needed = plan.record.SerializeAsString() != entry.record.SerializeAsString();
   if (plan.needed && change.options.has_participant())
     keep_operators_state(entry.record, plan.record);
-  if (running) plan_members(*session, change, plan);
+  if (running) plan_members(*group, change, plan);
 
   v1::Layout current = entry.storage ? entry.storage->layout() : v1::Layout();
   if (change.kind == Change::kReset) {
     const RankSet absent = plan.record.absent_ranks();
     plan.needed = plan.drains =
-        running && (session->has_failed() || change.is_joint_reset() || plan.incoming != 0 ||
+        running && (group->has_failed() || change.is_joint_reset() || plan.incoming != 0 ||
                     !change.join_token.empty() || absent != current.absent_ranks());
     current.clear_slot();  // A lost rank may still be writing to the old ones.
   }
@@ -158,78 +158,75 @@ ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t gr
   return plan;
 }
 
-Objections find_objections(const Entry& entry, const Change& change, const ChangePlan& plan) {
-  Session& session = *entry.session;
+Blockers find_blockers(const Entry& entry, const Change& change, const ChangePlan& plan) {
+  WorkerGroup& group = *entry.group;
   const Shape now = shape_of(entry.record.spec());
   const Shape next = shape_of(plan.record.spec());
   if (!change.options.has_participant() &&
       (now.dtype != next.dtype || now.num_experts != next.num_experts || now.top_k != next.top_k)) {
-    return {{Objection::kLasting,
+    return {{Blocker::kLasting,
              "its workers compute with its dtype, experts and top_k, so only their own resize() "
              "may change those"}};
   }
-  if (!session.is_running()) {
-    const bool can_change = entry.record.persistent() && !session.has_started();
-    return can_change ? Objections() : Objections{{Objection::kPassing, "its ranks are joining"}};
+  if (!group.is_running()) {
+    const bool can_change = entry.record.persistent() && !group.has_started();
+    return can_change ? Blockers() : Blockers{{Blocker::kPassing, "its ranks are joining"}};
   }
-  Objections objections = find_stakes(entry, change, plan);
-  const auto object = [&](RankSet ranks, Objection::Kind kind, std::string_view words) {
-    if (ranks != 0)
-      objections.push_back({kind, fmt::format(fmt::runtime(words), session.name(ranks))});
+  Blockers blockers = find_memory_in_use(entry, change, plan);
+  const auto object = [&](RankSet ranks, Blocker::Kind kind, std::string_view words) {
+    if (ranks != 0) blockers.push_back({kind, fmt::format(fmt::runtime(words), group.name(ranks))});
   };
   const RankSet staying = ~plan.layout.absent_ranks();
-  object(session.absent() & staying, Objection::kPassing,
+  object(group.absent() & staying, Blocker::kPassing,
          "{} did not come back after the daemon restarted");
-  object(
-      session.attached_where([](const Member& member) { return member.unanswered > 0; }) & staying,
-      Objection::kPassing, "{} did not answer the last change, and may be stopped");
+  object(group.attached_where([](const Worker& worker) { return worker.unanswered > 0; }) & staying,
+         Blocker::kPassing, "{} did not answer the last change, and may be stopped");
   if (change.kind == Change::kReset) {
-    const RankSet missing = session.unreplaced(plan.incoming);
-    object(missing & session.enrolled(), Objection::kPassing,
-           "no worker has joined in place of {}");
-    if ((missing & ~session.enrolled()) != 0) {
-      objections.push_back({Objection::kPassing, "no worker is waiting to join as " +
-                                                     name_ranks(missing & ~session.enrolled())});
+    const RankSet missing = group.unreplaced(plan.incoming);
+    object(missing & group.enrolled(), Blocker::kPassing, "no worker has joined in place of {}");
+    if ((missing & ~group.enrolled()) != 0) {
+      blockers.push_back({Blocker::kPassing, "no worker is waiting to join as " +
+                                                 name_ranks(missing & ~group.enrolled())});
     }
-    if (missing == 0 && (plan.incoming & ~session.enrolled()) != 0 && !change.is_collective() &&
-        !change.options.force() && !session.has_failed()) {
-      objections.push_back({Objection::kLasting,
-                            "only its workers know where a step ends, and a newcomer's first call "
-                            "would pair with their next; have them change the members, or force it "
-                            "while they are between steps"});
+    if (missing == 0 && (plan.incoming & ~group.enrolled()) != 0 && !change.is_collective() &&
+        !change.options.force() && !group.has_failed()) {
+      blockers.push_back({Blocker::kLasting,
+                          "only its workers know where a step ends, and a newcomer's first call "
+                          "would pair with their next; have them change the members, or force it "
+                          "while they are between steps"});
     }
-    if (plan.incoming != 0) add_rivals(objections, session);
-    if ((session.attached() & staying) == 0)
-      objections.push_back({Objection::kLasting, "none of its workers would stay"});
+    if (plan.incoming != 0) add_rivals(blockers, group);
+    if ((group.attached() & staying) == 0)
+      blockers.push_back({Blocker::kLasting, "none of its workers would stay"});
   } else {
-    object(session.vacant(), Objection::kLasting, "it is without {}, so replace and reset first");
+    object(group.vacant(), Blocker::kLasting, "it is without {}, so replace and reset first");
   }
   // Workers that ask together have finished their own operations.
   if (plan.drains && !change.is_collective())
-    add_traffic(objections, session, change.may_fail_traffic());
-  return objections;
+    add_traffic(blockers, group, change.may_fail_traffic());
+  return blockers;
 }
 
-void require_addresses(const Session& session, const ChangePlan& plan) {
-  for (int rank = 0; rank < session.world_size(); ++rank) {
-    if (!includes(session.attached(), rank)) continue;
-    const Stakes& stakes = session.page().stakes[rank];
+void require_addresses(const WorkerGroup& group, const ChangePlan& plan) {
+  for (int rank = 0; rank < group.world_size(); ++rank) {
+    if (!includes(group.attached(), rank)) continue;
+    const MemoryInUse& memory_in_use = group.page().memory_in_use[rank];
     for (const auto& [room_bytes, bytes] :
-         {std::pair(load_shared(stakes.staging_room_bytes), size_bytes(plan.layout.staging())),
-          std::pair(load_shared(stakes.arena_room_bytes), size_bytes(plan.layout.arena()))}) {
+         {std::pair(load_sys(memory_in_use.staging_room_bytes), size_bytes(plan.layout.staging())),
+          std::pair(load_sys(memory_in_use.arena_room_bytes), size_bytes(plan.layout.arena()))}) {
       if (room_bytes <= 0 || bytes <= room_bytes) continue;
       fail(ErrorCode::kOutOfMemory,
            "{} reserved addresses for {} when it joined, and {} is too much; join again",
-           session.name(only(rank)), human_bytes(room_bytes), human_bytes(bytes));
+           group.name(only(rank)), human_bytes(room_bytes), human_bytes(bytes));
     }
   }
 }
 
-Objections find_stakes(const Entry& entry, const Change& change, const ChangePlan& plan) {
-  Objections objections;
-  if (!plan.drains || change.kind == Change::kReset) return objections;
-  const Session& session = *entry.session;
-  const bool is_inline = session.membership.launch() == v1::LAUNCH_INLINE;
+Blockers find_memory_in_use(const Entry& entry, const Change& change, const ChangePlan& plan) {
+  Blockers blockers;
+  if (!plan.drains || change.kind == Change::kReset) return blockers;
+  const WorkerGroup& group = *entry.group;
+  const bool is_inline = group.membership.launch() == v1::LAUNCH_INLINE;
   const v1::Layout& current = entry.storage->layout();
   // What it will have when it is next resumed.
   const v1::Layout awake = plan_layout(plan.record.spec(), false, current.control_bytes());
@@ -240,37 +237,37 @@ Objections find_stakes(const Entry& entry, const Change& change, const ChangePla
   const std::int64_t safe_bytes =
       moves_arena ? kept_bytes(plan.layout.arena()) : size_bytes(awake.arena());
 
-  for (int rank = 0; rank < session.world_size(); ++rank) {
-    if (!includes(session.attached(), rank)) continue;
-    const Stakes& stakes = session.page().stakes[rank];
-    const std::int64_t pinned_bytes = load_shared(stakes.pinned_bytes);
+  for (int rank = 0; rank < group.world_size(); ++rank) {
+    if (!includes(group.attached(), rank)) continue;
+    const MemoryInUse& memory_in_use = group.page().memory_in_use[rank];
+    const std::int64_t pinned_bytes = load_sys(memory_in_use.pinned_bytes);
     const auto spoils_graph = [&](std::int64_t captured_bytes, std::int64_t left_bytes) {
       if (captured_bytes <= left_bytes) return false;
-      const Signature call{load_shared(stakes.captured_call.shape),
-                           load_shared(stakes.captured_call.call)};
-      objections.push_back(
-          {Objection::kLasting,
+      const Signature call{load_sys(memory_in_use.captured_call.shape),
+                           load_sys(memory_in_use.captured_call.call)};
+      blockers.push_back(
+          {Blocker::kLasting,
            fmt::format("{} has captured {}, which needs {} where {} would be left; force spoils "
                        "that graph",
-                       session.name(only(rank)), describe_call(call), human_bytes(captured_bytes),
+                       group.name(only(rank)), describe_call(call), human_bytes(captured_bytes),
                        human_bytes(left_bytes))});
       return true;
     };
     if (change.kind == Change::kResize && !change.options.force() && !change.is_collective() &&
-        !spoils_graph(load_shared(stakes.captured_bytes), usable_bytes)) {
-      spoils_graph(load_shared(stakes.served_slot_bytes), size_bytes(awake.slot()));
+        !spoils_graph(load_sys(memory_in_use.captured_bytes), usable_bytes)) {
+      spoils_graph(load_sys(memory_in_use.served_slot_bytes), size_bytes(awake.slot()));
     }
     if (pinned_bytes > safe_bytes) {
-      objections.push_back(
-          {Objection::kLasting,
+      blockers.push_back(
+          {Blocker::kLasting,
            fmt::format(
                "{} has had tensors in the first {} of its arena, and only {} would stay; {}",
-               session.name(only(rank)), human_bytes(pinned_bytes), human_bytes(safe_bytes),
+               group.name(only(rank)), human_bytes(pinned_bytes), human_bytes(safe_bytes),
                moves_arena ? "only the workers' own resize() or suspend() may unmap those"
                            : "drop them, or raise arena_bytes")});
     }
   }
-  return objections;
+  return blockers;
 }
 
 }  // namespace commd::daemon

@@ -42,7 +42,7 @@ struct Outcome {
 };
 
 /// The ranks of a group that have asked for one change together.
-struct Gathering {
+struct CollectiveRequest {
   Change change;
   RankSet arrived = 0;
   RankSet newcomers = 0;  ///< That have been seen waiting.
@@ -71,7 +71,7 @@ void keep_operators_state(const v1::Record& before, v1::Record& after);
 /// Throws kInvalidArgument if the resulting spec is not valid.
 ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t granularity);
 
-struct Objection {
+struct Blocker {
   enum Kind : std::uint8_t {
     kTraffic,  ///< Force overcomes it by failing the traffic.
     kPassing,  ///< It may be gone in a moment.
@@ -81,15 +81,15 @@ struct Objection {
   Kind kind;
   std::string text;
 };
-using Objections = std::vector<Objection>;
+using Blockers = std::vector<Blocker>;
 
 /// From what the daemon can see without disturbing the workers. Needs a session.
-Objections find_objections(const Entry& entry, const Change& change, const ChangePlan& plan);
+Blockers find_blockers(const Entry& entry, const Change& change, const ChangePlan& plan);
 
 /// Throws kOutOfMemory if a region would outgrow the addresses that a worker has for it.
-void require_addresses(const Session& session, const ChangePlan& plan);
+void require_addresses(const WorkerGroup& group, const ChangePlan& plan);
 
 /// Those about graphs and arena tensors, which are final once the workers hold their calls.
-Objections find_stakes(const Entry& entry, const Change& change, const ChangePlan& plan);
+Blockers find_memory_in_use(const Entry& entry, const Change& change, const ChangePlan& plan);
 
 }  // namespace commd::daemon

@@ -1,6 +1,6 @@
 #include "daemon/buffer/entry.h"
 
-#include "daemon/relay/span.h"
+#include "daemon/relay/relayed_buffer.h"
 
 namespace commd::daemon {
 
@@ -22,7 +22,7 @@ v1::Buffer Entry::describe() const {
     rank->set_rank(index);
     if (index < record.device_uuids_size()) rank->set_device_uuid(record.device_uuids(index));
   }
-  if (session) session->describe(buffer);
+  if (group) group->describe(buffer);
   if (span) buffer.mutable_relay()->set_sent_bytes(span->sent_bytes());
   if (has_group()) buffer.set_multicast_obstacle(multicast_obstacle());
   return buffer;
@@ -32,16 +32,16 @@ std::string Entry::multicast_obstacle() const {
   if (!record.spec().all_reduce().multicast()) return "";
   if (served) return served->multicast().obstacle;
   if (is_relayed(record.spec())) return "its traffic goes over NCCL";
-  return session->membership.launch() == v1::LAUNCH_INLINE ? "it needs daemon launch"
-                                                           : "no operation can run";
+  return group->membership.launch() == v1::LAUNCH_INLINE ? "it needs daemon launch"
+                                                         : "no operation can run";
 }
 
 v1::Dump Entry::dump(const std::string& ending) const {
   v1::Dump dump;
   *dump.mutable_buffer() = describe();
-  session->progress().add_trails(dump);
+  group->progress().add_trails(dump);
   for (v1::Dump::Trail& trail : *dump.mutable_trails())
-    trail.set_rank(session->first_rank() + trail.rank());
+    trail.set_rank(group->first_rank() + trail.rank());
   dump.set_ending(ending);
   return dump;
 }

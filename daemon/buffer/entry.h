@@ -6,12 +6,12 @@
 
 #include "commd/v1/record.pb.h"
 #include "daemon/executor/served_buffer.h"
-#include "daemon/group/session.h"
+#include "daemon/group/worker_group.h"
 #include "daemon/memory/allowance.h"
 
 namespace commd::daemon {
 
-class Span;
+class RelayedBuffer;
 
 /// A buffer, as the registry holds it.
 struct Entry {
@@ -19,13 +19,13 @@ struct Entry {
   v1::Record record;
   /// Null until all ranks have joined, unless it is persistent; and if allocating it failed.
   std::shared_ptr<Storage> storage{};
-  Ledger::Charge charge{};
+  QuotaTracker::Charge charge{};
   Allowance::Hold descriptors{};
-  std::shared_ptr<Session> session{};
+  std::shared_ptr<WorkerGroup> group{};
   /// Under daemon launch, while operations can run.
   std::shared_ptr<ServedBuffer> served{};
   /// In its place, if NCCL relays the buffer.
-  std::shared_ptr<Span> span{};
+  std::shared_ptr<RelayedBuffer> span{};
 
   /// A change is waiting for workers.
   bool changing = false;
@@ -42,9 +42,9 @@ struct Entry {
     served.reset();
     span.reset();
   }
-  [[nodiscard]] bool awaits_return() const { return !session && record.group_id() != 0; }
-  [[nodiscard]] bool is_in_use() const { return session || awaits_return(); }
-  [[nodiscard]] bool has_group() const { return session && session->has_started(); }
+  [[nodiscard]] bool awaits_return() const { return !group && record.group_id() != 0; }
+  [[nodiscard]] bool is_in_use() const { return group || awaits_return(); }
+  [[nodiscard]] bool has_group() const { return group && group->has_started(); }
   [[nodiscard]] v1::Buffer describe() const;
   /// Needs has_group(). Empty if multicast is in use, or was not asked for.
   [[nodiscard]] std::string multicast_obstacle() const;

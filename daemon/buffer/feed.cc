@@ -23,8 +23,8 @@ void Watcher::push(const Event& event, bool first) {
   if (backlog_bytes_ > first_bytes_ + kMaxBacklogBytes) events_.close();
 }
 
-std::optional<v1::WatchBuffersResponse> Watcher::next(std::chrono::milliseconds patience) {
-  const std::optional<Event> event = events_.pop(patience);
+std::optional<v1::WatchBuffersResponse> Watcher::next(std::chrono::milliseconds timeout) {
+  const std::optional<Event> event = events_.pop(timeout);
   if (events_.is_closed())
     fail(ErrorCode::kOutOfMemory, "the watcher fell too far behind; watch again");
   if (!event) return std::nullopt;

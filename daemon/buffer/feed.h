@@ -21,7 +21,7 @@ class Watcher {
   /// One that is `first` shows a buffer as it was when the watch began.
   void push(const Event& event, bool first);
   /// Empty if nothing comes in time. Throws if the watcher has fallen too far behind.
-  std::optional<v1::WatchBuffersResponse> next(std::chrono::milliseconds patience);
+  std::optional<v1::WatchBuffersResponse> next(std::chrono::milliseconds timeout);
 
   const Caller caller;
   const v1::WatchBuffersRequest filter;

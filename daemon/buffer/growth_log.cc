@@ -13,42 +13,42 @@ std::uint64_t digest_of(Change change) {
 
 }  // namespace
 
-void note_growth(const Session& session, const Change& change) {
+void note_growth(const WorkerGroup& group, const Change& change) {
   const v1::ChangeOptions::Participant& participant = change.options.participant();
-  GrowthLog& log = session.page().growths[participant.rank()];
-  const std::uint32_t count = load_shared(log.count);
+  GrowthLog& log = group.page().growths[participant.rank()];
+  const std::uint32_t count = load_sys(log.count);
   GrowthLog::Entry& entry = log.entries[count % GrowthLog::kLength];
-  store_shared(entry.request, digest_of(change));
-  store_shared(entry.calls, participant.calls());
-  store_shared(log.count, count + 1);
+  store_sys(entry.request, digest_of(change));
+  store_sys(entry.calls, participant.calls());
+  store_sys(log.count, count + 1);
 }
 
-Precedent find_precedent(const Session& session, const Change& change, RankSet peers) {
-  if (change.kind != Change::kResize || is_relayed(session.membership.spec()))
+Precedent find_precedent(const WorkerGroup& group, const Change& change, RankSet peers) {
+  if (change.kind != Change::kResize || is_relayed(group.membership.spec()))
     return Precedent::kNone;
   const v1::ChangeOptions::Participant& participant = change.options.participant();
   const std::uint64_t request = digest_of(change);
   // The ranks of a failed buffer have no common count of calls.
-  const bool in_step = !session.has_failed();
+  const bool in_step = !group.has_failed();
   const auto count_alike = [&](int rank) {
-    return std::ranges::count_if(session.page().growths[rank].entries, [&](const auto& entry) {
-      return load_shared(entry.request) == request &&
-             (!in_step || load_shared(entry.calls) == participant.calls());
+    return std::ranges::count_if(group.page().growths[rank].entries, [&](const auto& entry) {
+      return load_sys(entry.request) == request &&
+             (!in_step || load_sys(entry.calls) == participant.calls());
     });
   };
   Precedent precedent = Precedent::kNone;
-  for (int peer = 0; peer < session.world_size(); ++peer) {
+  for (int peer = 0; peer < group.world_size(); ++peer) {
     if (!includes(peers, peer) || peer == participant.rank()) continue;
     if (in_step && count_alike(peer) > count_alike(participant.rank())) return Precedent::kCertain;
-    const GrowthLog& log = session.page().growths[peer];
-    const std::uint32_t count = load_shared(log.count);
+    const GrowthLog& log = group.page().growths[peer];
+    const std::uint32_t count = load_sys(log.count);
     const bool may_be_lost =
         count > GrowthLog::kLength &&
-        load_shared(log.entries[count % GrowthLog::kLength].calls) >= participant.calls();
+        load_sys(log.entries[count % GrowthLog::kLength].calls) >= participant.calls();
     // Ranks that have made the same requests judge the next alike.
-    const GrowthLog& own = session.page().growths[participant.rank()];
-    const auto request_of = [](const auto& entry) { return load_shared(entry.request); };
-    if (count == load_shared(own.count) &&
+    const GrowthLog& own = group.page().growths[participant.rank()];
+    const auto request_of = [](const auto& entry) { return load_sys(entry.request); };
+    if (count == load_sys(own.count) &&
         std::ranges::equal(log.entries, own.entries, {}, request_of, request_of))
       continue;
     if (count_alike(peer) > 0 || may_be_lost) precedent = Precedent::kPossible;
@@ -56,10 +56,10 @@ Precedent find_precedent(const Session& session, const Change& change, RankSet p
   return precedent;
 }
 
-void forget_growths(const Session& session) {
-  for (GrowthLog& log : session.page().growths) {
-    store_shared(log.count, 0U);
-    for (GrowthLog::Entry& entry : log.entries) store_shared(entry.request, std::uint64_t{0});
+void forget_growths(const WorkerGroup& group) {
+  for (GrowthLog& log : group.page().growths) {
+    store_sys(log.count, 0U);
+    for (GrowthLog::Entry& entry : log.entries) store_sys(entry.request, std::uint64_t{0});
   }
 }
 

@@ -15,10 +15,10 @@ enum class Precedent : std::uint8_t {
 };
 
 // `change` is a worker's.
-void note_growth(const Session& session, const Change& change);
+void note_growth(const WorkerGroup& group, const Change& change);
 /// Whether any of `peers` has asked for the same sizes as a growth, after as many calls.
-Precedent find_precedent(const Session& session, const Change& change, RankSet peers);
+Precedent find_precedent(const WorkerGroup& group, const Change& change, RankSet peers);
 /// For when all ranks are in step.
-void forget_growths(const Session& session);
+void forget_growths(const WorkerGroup& group);
 
 }  // namespace commd::daemon

@@ -21,7 +21,7 @@ constexpr std::uint32_t kFormatVersion = 1;
 v1::Record parse(const fs::path& path) {
   constexpr std::uintmax_t kMaxBytes = 64 * kKiB;
   std::error_code error;
-  if (fs::file_size(path, error) > kMaxBytes) fail(kBad, "it is not a small file");
+  if (fs::file_size(path, error) > kMaxBytes) fail_invalid("it is not a small file");
   std::ostringstream text;
   text << std::ifstream(path).rdbuf();
   json::JsonParseOptions options;
@@ -29,7 +29,7 @@ v1::Record parse(const fs::path& path) {
   v1::Record record;
   if (!json::JsonStringToMessage(text.str(), &record, options).ok() ||
       record.format_version() == 0) {
-    fail(kBad, "it is not a record in JSON");
+    fail_invalid("it is not a record in JSON");
   }
   return record;
 }
@@ -39,8 +39,8 @@ void validate_record(const v1::Record& record) {
   validate(record.first_spec());
   if (record.device_uuids_size() != record.spec().world_size() ||
       record.device_uuids_size() != record.first_spec().world_size()) {
-    fail(kBad, "it has {} devices for {} ranks", record.device_uuids_size(),
-         record.spec().world_size());
+    fail_invalid("it has {} devices for {} ranks", record.device_uuids_size(),
+                 record.spec().world_size());
   }
 }
 
@@ -100,7 +100,7 @@ std::vector<v1::Record> Records::load() {
         continue;
       }
       validate_record(record);
-      if (path != path_of(Key::from(record.key()))) fail(kBad, "it is another buffer's");
+      if (path != path_of(Key::from(record.key()))) fail_invalid("it is another buffer's");
       texts_[Key::from(record.key())] = to_json(record);
       records.push_back(std::move(record));
     } catch (const Error& error) {

@@ -32,7 +32,7 @@ mode_t mode_of(Value value) {
   mode_t mode = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), mode, 8);
   if (error != std::errc() || end != text.data() + text.size() || mode > kAll) {
-    fail(kBad, "it must be octal digits in quotes, such as \"0660\"");
+    fail_invalid("it must be octal digits in quotes, such as \"0660\"");
   }
   return mode;
 }
@@ -40,7 +40,7 @@ mode_t mode_of(Value value) {
 gid_t group_of(Value value) {
   if (!value.node().is_string()) return id_of(value);
   const group* found = getgrnam(value.text().c_str());  // NOLINT(concurrency-mt-unsafe): at start
-  if (found == nullptr) fail(kBad, "there is no group {}", quote(value.text()));
+  if (found == nullptr) fail_invalid("there is no group {}", quote(value.text()));
   return found->gr_gid;
 }
 
@@ -75,7 +75,7 @@ void read_user(Value table, Config& config) {
               {"devices", [&](Value v) { rule.devices = texts_of(v); }},
               {"max_bytes", [&](Value v) { rule.max_bytes = v.bytes(); }}},
              [&] {
-               if (!config.users.emplace(uid, rule).second) fail(kBad, "uid {} comes twice", uid);
+               if (!config.users.emplace(uid, rule).second) fail_invalid("uid {} comes twice", uid);
              });
 }
 
@@ -97,12 +97,12 @@ void read_buffer(Value table, Config& config) {
   };
   const auto finish = [&] {
     if (shape.moe && (shape.num_experts == 0 || shape.top_k == 0))
-      fail(kBad, "an MoE buffer needs both num_experts and top_k");
+      fail_invalid("an MoE buffer needs both num_experts and top_k");
     set_shape(spec, shape);
     spread_over(spec, nodes);
     validate(buffer.request);
     if (!config.buffers.emplace(Key::from(key), buffer).second)
-      fail(kBad, "{} comes twice", Key::from(key).label());
+      fail_invalid("{} comes twice", Key::from(key).label());
   };
   read_table(
       table, "buffer",
@@ -135,24 +135,25 @@ void read_buffer(Value table, Config& config) {
 toml::table parse(const std::string& path) {
   std::error_code error;
   if (!std::filesystem::is_regular_file(path, error) || access(path.c_str(), R_OK) != 0) {
-    fail(kBad, "the config {} is not a file that this user can read", quote(path));
+    fail_invalid("the config {} is not a file that this user can read", quote(path));
   }
   constexpr std::int64_t kMaxBytes = kMiB;
   if (std::filesystem::file_size(path, error) > kMaxBytes)
-    fail(kBad, "the config {} is over {}, which is the limit", quote(path), human_bytes(kMaxBytes));
+    fail_invalid("the config {} is over {}, which is the limit", quote(path),
+                 human_bytes(kMaxBytes));
   std::ostringstream contents;
   contents << std::ifstream(path).rdbuf();
   const std::string text = contents.str();
   // Each dot of a key is a level of the parser's recursion.
   constexpr int kMaxDots = 8192;
   if (std::ranges::count(text, '.') > kMaxDots)
-    fail(kBad, "the config {} has over {} dots, which is the limit", quote(path), kMaxDots);
+    fail_invalid("the config {} has over {} dots, which is the limit", quote(path), kMaxDots);
   try {
     return toml::parse(text, path);
   } catch (const toml::parse_error& problem) {
-    fail(kBad, "{}:{}: {}; the file must be TOML in UTF-8", path,
-         std::max<int>(static_cast<int>(problem.source().begin.line), 1),
-         plain(problem.description()));
+    fail_invalid("{}:{}: {}; the file must be TOML in UTF-8", path,
+                 std::max<int>(static_cast<int>(problem.source().begin.line), 1),
+                 plain(problem.description()));
   }
 }
 
@@ -200,7 +201,7 @@ void check_metrics_address(std::string_view address) {
   const auto [end, error] = std::from_chars(digits.begin(), digits.end(), port);
   if (colon == std::string_view::npos || colon == 0 || error != std::errc() ||
       end != digits.end() || address.find_first_of(", /") != std::string_view::npos) {
-    fail(kBad, "{} is not HOST:PORT, such as 127.0.0.1:9464", quote(address));
+    fail_invalid("{} is not HOST:PORT, such as 127.0.0.1:9464", quote(address));
   }
 }
 

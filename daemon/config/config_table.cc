@@ -23,8 +23,9 @@ void at_place(const toml::source_region& source, std::string_view key,
   } catch (const PlacedError&) {
     throw;
   } catch (const Error& error) {
-    throw PlacedError(kBad, fmt::format("{}:{}: {}: {}", source.path ? *source.path : "",
-                                        source.begin.line, plain(key), error.what()));
+    throw PlacedError(ErrorCode::kInvalidArgument,
+                      fmt::format("{}:{}: {}: {}", source.path ? *source.path : "",
+                                  source.begin.line, plain(key), error.what()));
   }
 }
 
@@ -37,7 +38,7 @@ void ConfigValue::refuse(std::string_view wanted) const {
   } else {
     found << (node_.is_table() ? "a table" : "a list");
   }
-  fail(kBad, "it must be {}, not {}", wanted, plain(found.str()));
+  fail_invalid("it must be {}, not {}", wanted, plain(found.str()));
 }
 
 std::string ConfigValue::text() const {
@@ -91,7 +92,7 @@ std::vector<ConfigValue> ConfigValue::list() const {
 void read_table(const ConfigValue& table, std::string_view prefix,
                 std::initializer_list<ConfigKey> keys, const std::function<void()>& finish) {
   const toml::table* values = table.node().as_table();
-  if (values == nullptr) fail(kBad, "it must be a table");
+  if (values == nullptr) fail_invalid("it must be a table");
   const auto full = [&](std::string_view key) {
     return fmt::format("{}{}{}", prefix, prefix.empty() ? "" : ".", key);
   };
@@ -101,12 +102,12 @@ void read_table(const ConfigValue& table, std::string_view prefix,
       if (key != keys.end()) return key->read(ConfigValue(item.second));
       std::vector<std::string_view> names;
       for (const ConfigKey& known : keys) names.push_back(known.name);
-      fail(kBad, "there is no such key; here there are {}", fmt::join(names, ", "));
+      fail_invalid("there is no such key; here there are {}", fmt::join(names, ", "));
     });
   }
   for (const ConfigKey& key : keys) {
     if (!key.required || values->contains(key.name)) continue;
-    at_place(values->source(), full(key.name), [] { fail(kBad, "it is missing"); });
+    at_place(values->source(), full(key.name), [] { fail_invalid("it is missing"); });
   }
   if (finish) at_place(values->source(), prefix, finish);
 }

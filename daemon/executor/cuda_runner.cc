@@ -34,25 +34,26 @@ class Gpu {
  public:
   explicit Gpu(int device) : device_(device) {}
 
-  void prepare(int lane) {
+  void prepare(int stream_index) {
     const gpu::DeviceScope scope(device_);
     gpu::load_moe_kernels();
-    load_lingering_kernels();
+    load_persistent_kernels();
     can_launch_early_ = gpu::load_all_reduce_kernels();
     if (!event_) event_ = gpu::make_event();
-    if (!streams_.at(lane)) streams_.at(lane) = gpu::make_stream();
-    queues_.try_emplace(lane % threads_, [this](const Task& task) { launch(task); }, kPolling);
+    if (!streams_.at(stream_index)) streams_.at(stream_index) = gpu::make_stream();
+    queues_.try_emplace(
+        stream_index % threads_, [this](const Task& task) { launch(task); }, kPolling);
   }
 
   void submit(const Task& task) {
-    if (task.linger_words != lingerer_) recall();
-    lingerer_ = task.linger ? task.linger_words : nullptr;
+    if (task.persistent_words != lingerer_) recall();
+    lingerer_ = task.linger ? task.persistent_words : nullptr;
     try {
-      if (task.seat.lanes != lanes_) change_lanes(task.seat.lanes);
+      if (task.stream_slot.streams != stream_count_) change_stream_count(task.stream_slot.streams);
     } catch (const Error& error) {
       report_failure(task, error);
     }
-    queues_.at(task.seat.lane % threads_).push(task);
+    queues_.at(task.stream_slot.stream_index % threads_).push(task);
   }
 
   void drain() {
@@ -74,21 +75,24 @@ class Gpu {
  private:
   /// A kernel that lingers leaves the streams to whoever comes next.
   void recall() {
-    if (lingerer_ != nullptr) store_shared(std::exchange(lingerer_, nullptr)->recalled, 1U);
+    if (lingerer_ != nullptr) store_sys(std::exchange(lingerer_, nullptr)->recalled, 1U);
   }
 
   void launch(const Task& task) {
     // The thread serves only this GPU, so its context can stay current.
     thread_local const gpu::DeviceScope scope(device_);
-    std::visit([&](const auto& work) { launch(work, task, streams_.at(task.seat.lane).get()); },
-               task.work);
+    std::visit(
+        [&](const auto& work) {
+          launch(work, task, streams_.at(task.stream_slot.stream_index).get());
+        },
+        task.work);
   }
 
   void launch(AllReduceOp op, const Task& task, gpu::Stream stream) const {
     const TraceRange range(op.kind);
     op.programmatic_launch = op.may_cluster = can_launch_early_;
     if (task.linger)
-      return launch_lingering(op, task.group, task.share, stream, task.completion, *task.linger);
+      return launch_persistent(op, task.group, task.share, stream, task.completion, *task.linger);
     gpu::launch_all_reduce(op, task.group, task.share, stream, task.completion);
   }
 
@@ -102,27 +106,27 @@ class Gpu {
 
   /// Each lane's grid is sized for its buffer's lanes being all that run. So a buffer with another
   /// number of them must not start early on a stream that the last one left idle.
-  void change_lanes(int lanes) {
+  void change_stream_count(int streams) {
     for (const auto& [thread, queue] : queues_) {
       while (!queue.idle()) std::this_thread::yield();
     }
     const gpu::DeviceScope scope(device_);
-    for (int old_lane = 0; old_lane < lanes_; ++old_lane) {
-      gpu::check_runtime(cudaEventRecord(event_.get(), streams_.at(old_lane).get()),
+    for (int old_index = 0; old_index < stream_count_; ++old_index) {
+      gpu::check_runtime(cudaEventRecord(event_.get(), streams_.at(old_index).get()),
                          "order streams");
-      for (int lane = 0; lane < lanes; ++lane) {
-        gpu::check_runtime(cudaStreamWaitEvent(streams_.at(lane).get(), event_.get()),
+      for (int stream_index = 0; stream_index < streams; ++stream_index) {
+        gpu::check_runtime(cudaStreamWaitEvent(streams_.at(stream_index).get(), event_.get()),
                            "order streams");
       }
     }
-    lanes_ = lanes;
+    stream_count_ = streams;
   }
 
   int device_;
   int threads_ = launch_threads_per_gpu();
-  int lanes_ = 0;
+  int stream_count_ = 0;
   bool can_launch_early_ = false;
-  LingerWords* lingerer_ = nullptr;  // The last task's, if it may linger.
+  PersistentWords* lingerer_ = nullptr;  // The last task's, if it may linger.
   std::array<std::shared_ptr<CUstream_st>, kMaxRanks> streams_;
   std::shared_ptr<CUevent_st> event_;
   std::map<int, TaskQueue> queues_;
@@ -130,10 +134,11 @@ class Gpu {
 
 class CudaRunner final : public Runner {
  public:
-  void prepare(Seat seat) override {
-    gpus_.try_emplace(seat.device, seat.device).first->second.prepare(seat.lane);
+  void prepare(StreamSlot stream_slot) override {
+    gpus_.try_emplace(stream_slot.device, stream_slot.device)
+        .first->second.prepare(stream_slot.stream_index);
   }
-  void submit(const Task& task) override { gpus_.at(task.seat.device).submit(task); }
+  void submit(const Task& task) override { gpus_.at(task.stream_slot.device).submit(task); }
 
   void drain(int device) noexcept override {
     try {

@@ -11,8 +11,10 @@ namespace {
 /// A lane is a thread.
 class HostRunner final : public Runner {
  public:
-  void prepare(Seat seat) override { lanes_.try_emplace(seat.lane, run, polling()); }
-  void submit(const Task& task) override { lanes_.at(task.seat.lane).push(task); }
+  void prepare(StreamSlot stream_slot) override {
+    queues_.try_emplace(stream_slot.stream_index, run, polling());
+  }
+  void submit(const Task& task) override { queues_.at(task.stream_slot.stream_index).push(task); }
   void drain(int /*device*/) noexcept override {}
   void check_health() override {}
 
@@ -30,7 +32,7 @@ class HostRunner final : public Runner {
     host::publish_change(task.mailbox->completed, task.completion.number, task.mailbox->sleepers);
   }
 
-  std::map<int, TaskQueue> lanes_;
+  std::map<int, TaskQueue> queues_;
 };
 
 }  // namespace

@@ -13,7 +13,7 @@ class Runner {
   virtual ~Runner() = default;
 
   /// Does all that is slow ahead of the first task for `seat`.
-  virtual void prepare(Seat seat) = 0;
+  virtual void prepare(StreamSlot stream_slot) = 0;
   virtual void submit(const Task& task) = 0;
   /// Waits until the tasks that have been launched on `device` are finished.
   virtual void drain(int device) noexcept = 0;

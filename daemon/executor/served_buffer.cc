@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <set>
 
-#include "daemon/memory/ledger.h"
-#include "kernels/core/verdict.h"
+#include "daemon/memory/quota_tracker.h"
+#include "kernels/core/wait_checks.h"
 
 namespace commd::daemon {
 
@@ -44,8 +44,8 @@ ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
                                     : Multicast::make(platform, devices, ranks_.front().task.group);
     for (Rank& rank : ranks_) rank.task.group.multicast = multicast_.base.get();
   }
-  store_shared(ranks_.front().task.status->roster_bits,
-               Roster::of(0, storage_->layout().absent_ranks()).bits);
+  store_sys(ranks_.front().task.status->mask_bits,
+            RankMask::of(0, storage_->layout().absent_ranks()).bits);
 }
 
 void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
@@ -72,32 +72,32 @@ void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
                 index,
                 static_cast<int>(devices.size())};
   task.group.gate = &task.group.slot(index, 0).daemon_gate;
-  task.group.outsiders = layout.absent_ranks();
+  task.group.masked_ranks = layout.absent_ranks();
   task.group.spoiled = &pages.shared.device()->status.ranks[index].spoiled;
   task.group.loads = find_loads(platform_, rank.memory.control(), page_);
   task.share = share;
-  task.seat = {device,
-               static_cast<int>(std::count(devices.begin(), devices.begin() + index, device)),
-               static_cast<int>(std::ranges::count(devices, device))};
+  task.stream_slot = {
+      device, static_cast<int>(std::count(devices.begin(), devices.begin() + index, device)),
+      static_cast<int>(std::ranges::count(devices, device))};
   task.status = &pages.own.host().status;
-  task.linger_words = &pages.own.host().linger;
+  task.persistent_words = &pages.own.host().linger;
   task.mailbox = &page_.mailboxes[index];
   task.unlaunched = &unlaunched_;
-  runner_.prepare(task.seat);
+  runner_.prepare(task.stream_slot);
 }
 
 void ServedBuffer::start() {
-  const std::uint32_t started = load_shared(page_.started);
+  const std::uint32_t started = load_sys(page_.started);
   earlier_operations_ = started;
   operation_ = earlier_operations_ + 1;
   // Nobody knows how far the kernels of a daemon that has died had come.
-  if (load_shared(page_.lingers) != 0)
+  if (load_sys(page_.lingers) != 0)
     page_.status.report(Reporter::kDaemon, {FaultKind::kDaemonLost});
-  store_shared(page_.lingers, 0U);
+  store_sys(page_.lingers, 0U);
   for (const Rank& rank : ranks_) {
     const Task& task = rank.task;
     for (const int parity : {0, 1}) {
-      initialise_slot_chunk(platform_, task.seat.device,
+      initialise_slot_chunk(platform_, task.stream_slot.device,
                             slots_->base() + Group::slot_offset(task.group.rank, parity), 0,
                             task.group.slot_bytes, 0);
     }
@@ -107,12 +107,12 @@ void ServedBuffer::start() {
 }
 
 bool ServedBuffer::has_finished(const Rank& rank, std::uint32_t operation) const {
-  if (operation == 0 || load_shared(rank.task.mailbox->completed) == operation) return true;
-  Ticket completed{};
-  platform_.copy(rank.task.seat.device, &completed,
+  if (operation == 0 || load_sys(rank.task.mailbox->completed) == operation) return true;
+  GateState completed{};
+  platform_.copy(rank.task.stream_slot.device, &completed,
                  &reinterpret_cast<const Gate*>(rank.memory.control())->completed,
                  sizeof completed);
-  return completed.bits % Ticket::kOperation == 0 &&
+  return completed.bits % GateState::kOperation == 0 &&
          static_cast<std::uint32_t>(completed.begun()) == operation;
 }
 
@@ -130,16 +130,19 @@ void ServedBuffer::drain() {
 
 /// Every operation runs whole, on those that were members when it started. A masked rank's last
 /// kernel must end before the others go on to overwrite what it reads.
-void ServedBuffer::follow_roster() {
-  const RankSet outsiders = ranks_.front().task.group.outsiders | page_.status.roster().outsiders();
-  const auto is_out = [&](const Rank& rank) { return includes(outsiders, rank.task.group.rank); };
+void ServedBuffer::follow_mask() {
+  const RankSet masked_ranks =
+      ranks_.front().task.group.masked_ranks | page_.status.rank_mask().masked_ranks();
+  const auto is_out = [&](const Rank& rank) {
+    return includes(masked_ranks, rank.task.group.rank);
+  };
   if (std::ranges::none_of(ranks_, is_out) || std::ranges::all_of(ranks_, is_out)) return;
   drain();
   // Their memory stays mapped, since unmapping could wait for another buffer's kernels.
   for (Rank& rank : std::exchange(ranks_, {}))
     (is_out(rank) ? masked_ : ranks_).push_back(std::move(rank));
-  for (Rank& rank : ranks_) rank.task.group.outsiders = outsiders;
-  store_shared(ranks_.front().task.status->roster_bits, Roster::of(0, outsiders).bits);
+  for (Rank& rank : ranks_) rank.task.group.masked_ranks = masked_ranks;
+  store_sys(ranks_.front().task.status->mask_bits, RankMask::of(0, masked_ranks).bits);
   posted_ = 0;
 }
 
@@ -149,7 +152,7 @@ void ServedBuffer::follow_roster() {
 bool ServedBuffer::share_failure() {
   if (failed_) return true;
   StatusPage& own = *ranks_.front().task.status;
-  if (const auto abort = static_cast<int>(load_shared(own.abort)); abort != 0) {
+  if (const auto abort = static_cast<int>(load_sys(own.abort)); abort != 0) {
     Fault fault;
     copy_fault(fault, own.faults[abort - 1]);
     fault.operation = std::max(earlier_operations_ + fault.operation, operation_ - 1);
@@ -157,7 +160,7 @@ bool ServedBuffer::share_failure() {
     // The page takes no report from a rank that it has masked since.
     page_.status.report(Reporter::kDaemon, fault);
   } else if (page_.status.aborted()) {
-    store_shared(ranks_.front().task.linger_words->recalled, 1U);
+    store_sys(ranks_.front().task.persistent_words->recalled, 1U);
     own.report(Reporter::kDaemon, {FaultKind::kLaunchFailed});
   } else {
     return false;
@@ -169,18 +172,18 @@ bool ServedBuffer::poll() {
   if (is_launching()) return false;
   const bool lingers = !end_lingering(false);
   if (share_failure() || lingers) return false;
-  if (elastic_) follow_roster();
+  if (elastic_) follow_mask();
   if (!read_posts()) return false;
   for (Rank& rank : ranks_) {
     if (!accept_post(rank)) return false;
   }
   offer_to_linger();
   if (!page_.try_start(static_cast<std::uint32_t>(operation_))) {
-    store_shared(page_.lingers, 0U);
+    store_sys(page_.lingers, 0U);
     return false;
   }
   const Task& first = ranks_.front().task;
-  if (first.linger) lingering_.begin(*first.linger_words, first.group.world_size);
+  if (first.linger) persistent_.begin(*first.persistent_words, first.group.world_size);
   unlaunched_ = static_cast<int>(ranks_.size());
   for (const Rank& rank : ranks_) runner_.submit(rank.task);
   ++operation_;
@@ -196,28 +199,28 @@ void ServedBuffer::offer_to_linger() {
            can_linger(std::get<AllReduceOp>(task.work), task.group, task.share);
   };
   for (Rank& rank : ranks_) rank.task.linger.reset();
-  if (linger_.count() == 0 || !std::ranges::all_of(ranks_, suits) || !lingering_.is_worth_trying())
+  if (linger_.count() == 0 || !std::ranges::all_of(ranks_, suits) || !persistent_.is_worth_trying())
     return;
   for (Rank& rank : ranks_) {
     Task& task = rank.task;
-    LingerTerms& terms = task.linger.emplace(
-        terms_for(rank.post, std::get<AllReduceOp>(task.work), rank.memory.regions()));
-    terms.posted = reinterpret_cast<const Gate*>(rank.memory.control())->posted;
-    terms.operation = operation_;
-    terms.idle_ns = linger_.count();
-    terms.page = &pages_.at(task.seat.device).own.device()->linger;
+    PostTemplate& expected = task.linger.emplace(
+        template_for(rank.post, std::get<AllReduceOp>(task.work), rank.memory.regions()));
+    expected.posted = reinterpret_cast<const Gate*>(rank.memory.control())->posted;
+    expected.operation = operation_;
+    expected.idle_ns = linger_.count();
+    expected.page = &pages_.at(task.stream_slot.device).own.device()->linger;
   }
-  store_shared(page_.lingers, 1U);
+  store_sys(page_.lingers, 1U);
 }
 
 /// Catches up with the kernels. False while they linger.
 bool ServedBuffer::end_lingering(bool gone) {
-  if (!lingering_.is_under_way()) return true;
-  const std::optional<std::uint32_t> further = lingering_.try_end(gone);
+  if (!persistent_.is_under_way()) return true;
+  const std::optional<std::uint32_t> further = persistent_.try_end(gone);
   if (!further) return false;
   operation_ += *further;
-  store_shared(page_.started, static_cast<std::uint32_t>(operation_ - 1));
-  store_shared(page_.lingers, 0U);
+  store_sys(page_.started, static_cast<std::uint32_t>(operation_ - 1));
+  store_sys(page_.lingers, 0U);
   return true;
 }
 
@@ -261,7 +264,7 @@ bool ServedBuffer::accept_post(Rank& rank) {
   }
 
   const auto number = static_cast<std::uint32_t>(operation_);
-  Mailbox& mailbox = pages_.at(task.seat.device).shared.device()->mailboxes[index];
+  Mailbox& mailbox = pages_.at(task.stream_slot.device).shared.device()->mailboxes[index];
   auto* gate = reinterpret_cast<Gate*>(rank.memory.control());
   task.completion = {.number = number};
   if (rank.post.wants_wake()) {

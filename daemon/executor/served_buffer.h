@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "commd/error.h"
-#include "daemon/executor/persistent/lingering.h"
+#include "daemon/executor/persistent/persistent_kernel.h"
 #include "daemon/executor/runner.h"
 #include "daemon/memory/multicast.h"
 #include "daemon/memory/operand_memory.h"
@@ -38,7 +38,7 @@ class ServedBuffer {
   bool poll();
 
   [[nodiscard]] bool is_launching() const { return unlaunched_ > 0; }
-  [[nodiscard]] const Lingering& lingering() const { return lingering_; }
+  [[nodiscard]] const PersistentKernel& persistent_kernel() const { return persistent_; }
   [[nodiscard]] const Multicast& multicast() const { return multicast_; }
   [[nodiscard]] bool shares_a_gpu() const {
     return platform_.backend() == v1::BACKEND_CUDA && pages_.size() < ranks_.size();
@@ -55,7 +55,7 @@ class ServedBuffer {
   /// For the daemon's kernels. A worker could make them wait for ever with its own.
   struct OwnPage {
     StatusPage status;
-    alignas(64) LingerWords linger;
+    alignas(64) PersistentWords linger;
   };
 
   /// The pages as one device addresses them.
@@ -69,7 +69,7 @@ class ServedBuffer {
 
   void add_rank(int index, GpuShare share, std::vector<int> users);
   [[nodiscard]] bool has_finished(const Rank& rank, std::uint32_t operation) const;
-  void follow_roster();
+  void follow_mask();
   bool share_failure();
   bool read_posts();
   bool accept_post(Rank& rank);
@@ -92,7 +92,7 @@ class ServedBuffer {
   std::vector<Rank> ranks_;  // The members, of which there is always one.
   std::vector<Rank> masked_;
   PeerArenas arenas_;  // Staging counts too, so a combine reads its staged input in place.
-  Lingering lingering_;
+  PersistentKernel persistent_;
   std::uint64_t earlier_operations_ = 0;  // The daemon's kernels count from after these.
   std::uint64_t operation_ = 1;
   std::size_t posted_ = 0;

@@ -9,7 +9,7 @@
 #include <thread>
 #include <variant>
 
-#include "daemon/executor/persistent/terms.h"
+#include "daemon/executor/persistent/post_template.h"
 #include "daemon/executor/polling.h"
 #include "kernels/all_reduce/op.h"
 #include "kernels/core/group.h"
@@ -19,10 +19,10 @@
 namespace commd::daemon {
 
 /// Where a rank's work runs: it is the `lane`-th of `lanes` ranks of its buffer on `device`.
-struct Seat {
+struct StreamSlot {
   int device = 0;
-  int lane = 0;
-  int lanes = 1;
+  int stream_index = 0;
+  int streams = 1;
 };
 
 struct MoeWork {
@@ -37,11 +37,11 @@ struct Task {
   Group group;
   GpuShare share;
   Completion completion;
-  Seat seat;
+  StreamSlot stream_slot;
   StatusPage* status = nullptr;  ///< The group's, as the CPU addresses it, like `mailbox`.
   Mailbox* mailbox = nullptr;
-  LingerWords* linger_words = nullptr;
-  std::optional<LingerTerms> linger;
+  PersistentWords* persistent_words = nullptr;
+  std::optional<PostTemplate> linger;
   std::atomic<int>* unlaunched = nullptr;  ///< The task's last touch of its buffer lowers this.
 };
 

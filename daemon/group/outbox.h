@@ -39,10 +39,10 @@ class Outbox {
   }
 
   /// Empty if it is closed, or if nothing comes in time.
-  std::optional<Message> pop(std::chrono::milliseconds patience) {
+  std::optional<Message> pop(std::chrono::milliseconds timeout) {
     std::unique_lock lock(mutex_);
-    if (patience.count() > 0)
-      changed_.wait_for(lock, patience, [&] { return closed_ || !messages_.empty(); });
+    if (timeout.count() > 0)
+      changed_.wait_for(lock, timeout, [&] { return closed_ || !messages_.empty(); });
     if (messages_.empty()) return std::nullopt;
     Message message = std::move(messages_.front());
     messages_.pop_front();

@@ -9,21 +9,21 @@ namespace commd::daemon {
 namespace {
 
 /// Oldest first. A worker can write anything here.
-std::vector<Trail::Entry> read_trail(const Trail& trail) {
-  std::vector<Trail::Entry> entries;
-  for (const Trail::Entry& shared : trail.entries) {
-    const Trail::Entry entry{
-        load_shared(shared.operation),
-        {load_shared(shared.signature.shape), load_shared(shared.signature.call)},
-        load_shared(shared.begin_ns),
-        load_shared(shared.end_ns)};
+std::vector<OpHistory::Entry> read_history(const OpHistory& history) {
+  std::vector<OpHistory::Entry> entries;
+  for (const OpHistory::Entry& shared : history.entries) {
+    const OpHistory::Entry entry{
+        load_sys(shared.operation),
+        {load_sys(shared.signature.shape), load_sys(shared.signature.call)},
+        load_sys(shared.begin_ns),
+        load_sys(shared.end_ns)};
     if (entry.operation != 0) entries.push_back(entry);
   }
-  std::ranges::sort(entries, {}, &Trail::Entry::operation);
+  std::ranges::sort(entries, {}, &OpHistory::Entry::operation);
   return entries;
 }
 
-bool succeeded(const Trail::Entry& entry) {
+bool succeeded(const OpHistory::Entry& entry) {
   return entry.end_ns != 0 && entry.end_ns >= entry.begin_ns;
 }
 
@@ -34,12 +34,12 @@ void Progress::look() {
   for (int index = 0; index < std::ssize(ranks_); ++index) {
     const Gate& gate = page_.gates[index];
     Rank& rank = ranks_[index];
-    const Ticket ticket{load_shared(gate.ticket)};
+    const GateState gate_state{load_sys(gate.state)};
     // The worker cannot always refresh its copy of the gate while a kernel waits.
-    const std::uint64_t long_wait = load_shared(page_.status.ranks[index].late) >> 16;
-    const std::uint64_t operation = std::max(ticket.begun(), long_wait);
-    rank.inside = ticket.entries() != load_shared(gate.exits) || long_wait > ticket.begun();
-    rank.input_bytes = load_shared(gate.trail.input_bytes);
+    const std::uint64_t long_wait = load_sys(page_.status.ranks[index].late) >> 16;
+    const std::uint64_t operation = std::max(gate_state.begun(), long_wait);
+    rank.inside = gate_state.entries() != load_sys(gate.exits) || long_wait > gate_state.begun();
+    rank.input_bytes = load_sys(gate.history.input_bytes);
     // A count that falls is a reset, not traffic.
     if (operation > rank.operation) rank.moved = now;
     rank.operation = operation;
@@ -49,7 +49,7 @@ void Progress::look() {
 
 void Progress::time_operations(int index) {
   Rank& rank = ranks_[index];
-  for (const Trail::Entry& entry : read_trail(page_.gates[index].trail)) {
+  for (const OpHistory::Entry& entry : read_history(page_.gates[index].history)) {
     if (entry.operation <= rank.timed || !succeeded(entry)) continue;
     rank.timed = entry.operation;
     const double seconds = static_cast<double>(entry.end_ns - entry.begin_ns) / 1e9;
@@ -78,7 +78,7 @@ void Progress::add_trails(v1::Dump& dump) const {
   for (int index = 0; index < std::ssize(ranks_); ++index) {
     v1::Dump::Trail& trail = *dump.add_trails();
     trail.set_rank(index);
-    for (const Trail::Entry& entry : read_trail(page_.gates[index].trail)) {
+    for (const OpHistory::Entry& entry : read_history(page_.gates[index].history)) {
       v1::Dump::Operation& operation = *trail.add_operations();
       operation.set_number(entry.operation);
       operation.set_call(describe_call(entry.signature));

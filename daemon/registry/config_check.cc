@@ -19,14 +19,14 @@ class Tally {
   void add(const StartupBuffer& buffer) {
     const uid_t owner = buffer.owner;
     if (!config_.admin_uids.contains(owner) && ++buffers_[owner] > share_of(config_.limits.buffers))
-      fail(kBad, "uid {} would have more than its share of limits.buffers", owner);
+      fail_invalid("uid {} would have more than its share of limits.buffers", owner);
     const v1::BufferSpec& spec = buffer.request.spec();
     const std::int64_t granularity =
         config_.backend == "cuda" ? 2 * kMiB : host_platform().granularity();
     const std::int64_t bytes = total_bytes(memory_use(plan_layout(spec, false, granularity)));
     const auto user = config_.users.find(owner);
     const UserRule rule = user == config_.users.end() ? UserRule() : user->second;
-    if (rule.devices && rule.devices->empty()) fail(kBad, "uid {} may use no device", owner);
+    if (rule.devices && rule.devices->empty()) fail_invalid("uid {} may use no device", owner);
     charge(user_bytes_[owner], bytes * spec.world_size(),
            rule.max_bytes ? rule.max_bytes : config_.limits.bytes_per_uid,
            rule.max_bytes ? "user.max_bytes" : "limits.bytes_per_uid");
@@ -52,8 +52,8 @@ class Tally {
                      std::string_view key) {
     used += bytes;
     if (limit && used > *limit)
-      fail(kBad, "it brings the buffers to {}, but {} is {}", human_bytes(used), key,
-           human_bytes(*limit));
+      fail_invalid("it brings the buffers to {}, but {} is {}", human_bytes(used), key,
+                   human_bytes(*limit));
   }
 
   const Config& config_;
@@ -66,15 +66,15 @@ class Tally {
 
 void check_consistency(const Config& config) {
   if (std::ssize(config.buffers) > config.limits.buffers) {
-    fail(kBad, "the config has {} buffers, but limits.buffers is {}", config.buffers.size(),
-         config.limits.buffers);
+    fail_invalid("the config has {} buffers, but limits.buffers is {}", config.buffers.size(),
+                 config.limits.buffers);
   }
   Tally tally(config);
   for (const auto& [key, buffer] : config.buffers) {
     try {
       tally.add(buffer);
     } catch (const Error& error) {
-      fail(kBad, "the config's {}", key.blame(error).what());
+      fail_invalid("the config's {}", key.with_context(error).what());
     }
   }
 }

@@ -17,8 +17,8 @@ Registry::Registry(Platform& platform, Config config, Tokens& tokens, Records re
       tokens_(tokens),
       records_(std::move(records)),
       executor_(platform, config_.linger),
-      fabric_(platform, config_, executor_),
-      ledger_(platform, config_),
+      relays_(platform, config_, executor_),
+      quotas_(platform, config_),
       feed_(config_),
       has_inherited_(may_have_orphans) {
   restore();
@@ -46,7 +46,7 @@ v1::Buffer Registry::create(Caller caller, const v1::CreateBufferRequest& reques
     }
     return create_entry(caller, request, false)->describe();
   } catch (const Error& error) {
-    throw key.blame(error);
+    throw key.with_context(error);
   }
 }
 
@@ -76,35 +76,36 @@ bool Registry::destroy(Caller caller, const Key& key, bool force, const Cancelle
   });
   const EntryPtr entry = find(key);
   if (!entry || !may_use(config_, caller, entry->record)) return false;
-  const std::shared_ptr<Session> session = entry->session;
+  const std::shared_ptr<WorkerGroup> group = entry->group;
   if (!force && entry->is_in_use()) {
     fail(ErrorCode::kConflict, "{} is in use by {}; stop them, or force it to fail them",
          key.label(),
-         session ? name_ranks(session->attached() | session->absent(), session->first_rank())
-                 : "workers of the last daemon");
+         group ? name_ranks(group->attached() | group->absent(), group->first_rank())
+               : "workers of the last daemon");
   }
   // Or the next daemon would bring it back.
   if (entry->record.persistent()) records_.remove(key);
   const std::string ending = "destroyed by " + caller.label();
   if (entry->has_group()) {
-    session->abort(FaultKind::kDestroyed);
+    group->abort(FaultKind::kDestroyed);
     remember({entry->dump(ending), entry->record.group_id()});
     pin_masked(*entry, first_ranks(kMaxRanks));
     v1::AttachResponse step;
     step.mutable_destroyed();
-    for (const auto& member : session->members()) {
-      if (!member || !member->ready) continue;
-      pin(*member, entry->record.owner_uid(), entry->storage->rank_bytes());
-      member->outbox.push(step);
+    for (const auto& worker : group->workers()) {
+      if (!worker || !worker->ready) continue;
+      pin(*worker, entry->record.owner_uid(), entry->storage->rank_bytes());
+      worker->outbox.push(step);
     }
   } else if (entry->awaits_return()) {
     remember({{}, entry->record.group_id()});
   }
-  if (session) {
-    session->end(key.blame({ErrorCode::kAborted, "it was destroyed while its ranks were joining"}));
+  if (group) {
+    group->end(
+        key.with_context({ErrorCode::kAborted, "it was destroyed while its ranks were joining"}));
   }
   remove(*entry);
-  spdlog::info("{}: {}{}", key.label(), ending, session ? ", by force" : "");
+  spdlog::info("{}: {}{}", key.label(), ending, group ? ", by force" : "");
   return true;
 }
 
@@ -113,11 +114,11 @@ void Registry::shut_down() {
   stopping_ = true;
   for (const auto& [key, entry] : entries_) {
     entry->stop_serving();
-    if (!entry->session) continue;
+    if (!entry->group) continue;
     // A group that is still forming will not come back.
-    if (!entry->session->is_running() && !entry->record.persistent())
+    if (!entry->group->is_running() && !entry->record.persistent())
       records_.remove_when_possible(key);
-    entry->session->end(key.blame({ErrorCode::kUnavailable, "the daemon is stopping"}));
+    entry->group->end(key.with_context({ErrorCode::kUnavailable, "the daemon is stopping"}));
   }
   changed_.notify_all();
 }
@@ -190,8 +191,7 @@ void Registry::place_ranks(Entry& entry, const v1::CreateBufferRequest& request)
   if (own.empty()) require_device(config_, record.owner_uid(), platform_.devices().front().uuid());
   const int world_size = record.spec().world_size();
   if (own.size() > 1 && std::ssize(own) < world_size) {
-    fail(ErrorCode::kInvalidArgument, "there are {} devices for {} ranks; name one for each",
-         own.size(), world_size);
+    fail_invalid("there are {} devices for {} ranks; name one for each", own.size(), world_size);
   }
   for (int rank = 0; rank < world_size; ++rank) record.add_device_uuids(own.at(rank % own.size()));
 }
@@ -202,14 +202,14 @@ void Registry::allocate(Entry& entry) {
   v1::Layout layout = plan_layout(record.spec(), record.suspended(), platform_.granularity());
   layout.set_absent_ranks(record.absent_ranks());
   std::vector<int> devices = devices_of(record);
-  ledger_.require_room(record.owner_uid(), devices, total_bytes(memory_use(layout)));
+  quotas_.require_room(record.owner_uid(), devices, total_bytes(memory_use(layout)));
   descriptors_.require(record.owner_uid(), count_descriptors(layout, record.spec().world_size()));
   set_storage(entry, Storage::create(platform_, std::move(devices), layout));
 }
 
 void Registry::set_storage(Entry& entry, std::shared_ptr<Storage> storage) {
   entry.charge =
-      storage ? ledger_.charge(entry.record.owner_uid(), storage->devices(), storage->rank_bytes())
+      storage ? quotas_.charge(entry.record.owner_uid(), storage->devices(), storage->rank_bytes())
               : nullptr;
   entry.descriptors = descriptors_.hold(
       entry.record.owner_uid(),
@@ -218,10 +218,10 @@ void Registry::set_storage(Entry& entry, std::shared_ptr<Storage> storage) {
   pin_masked(entry, entry.record.absent_ranks());
 }
 
-void Registry::pin(Member& member, uid_t owner, std::int64_t bytes) {
-  const std::array device{platform_.find_device(member.join.device().uuid())};
-  member.pinned_uid = owner;
-  member.pinned = ledger_.charge(owner, device, bytes, true);
+void Registry::pin(Worker& worker, uid_t owner, std::int64_t bytes) {
+  const std::array device{platform_.find_device(worker.join.device().uuid())};
+  worker.pinned_uid = owner;
+  worker.pinned = quotas_.charge(owner, device, bytes, true);
 }
 
 std::int64_t Registry::lasting_bytes(const v1::Layout& layout) {
@@ -239,7 +239,7 @@ void Registry::remove(Entry& entry) {
   feed_.publish(entry.describe(), true);
   entry.removed = true;
   entry.stop_serving();
-  entry.session.reset();
+  entry.group.reset();
   set_storage(entry, nullptr);
   records_.remove_when_possible(entry.key);
   entries_.erase(entry.key);

@@ -12,13 +12,13 @@
 #include "daemon/buffer/feed.h"
 #include "daemon/buffer/records.h"
 #include "daemon/executor/executor.h"
-#include "daemon/relay/fabric.h"
+#include "daemon/relay/relay_manager.h"
 #include "daemon/spec/launch_choice.h"
 
 namespace commd::daemon {
 
 /// All that the metrics show.
-struct Census {
+struct MetricsSnapshot {
   struct Buffer {
     v1::Buffer description;
     std::optional<Latencies> latencies;     ///< Empty without a group.
@@ -27,7 +27,7 @@ struct Census {
 
   std::vector<Buffer> buffers;
   std::map<FaultKind, std::uint64_t> faults;
-  std::vector<Ledger::UserUse> users;
+  std::vector<QuotaTracker::UserUse> users;
 };
 
 /// Every buffer of the daemon. Thread-safe. A caller finds only the buffers that it may use.
@@ -47,23 +47,23 @@ class Registry {
   Outcome change(Caller caller, const Key& key, const Change& change, const Cancelled& cancelled);
   v1::Buffer mask(Caller caller, const Key& key, RankSet ranks, const Cancelled& cancelled);
   std::string make_join_token(Caller caller, int nodes);
-  [[nodiscard]] std::uint64_t daemon_id() const { return fabric_.daemon_id(); }
+  [[nodiscard]] std::uint64_t daemon_id() const { return relays_.daemon_id(); }
   std::shared_ptr<Watcher> watch(Caller caller, const v1::WatchBuffersRequest& filter);
   std::vector<v1::Dump> dump(Caller caller, const Key& key);
   std::vector<v1::DeviceUse> device_uses();
-  Census census();
+  MetricsSnapshot snapshot();
   /// The buffers that have workers, or may get them back from an earlier daemon.
   std::int64_t count_in_use();
 
   // The steps of a lease. After join() has been called, depart() must be, whatever was thrown.
 
   /// Creates the buffer if need be. Waits for the Grant or Handback to send.
-  v1::AttachResponse join(const std::shared_ptr<Member>& member);
+  v1::AttachResponse join(const std::shared_ptr<Worker>& worker);
   /// Waits until the member may begin.
-  void await_ready(const std::shared_ptr<Member>& member, const v1::AttachRequest::Mapped& mapped);
+  void await_ready(const std::shared_ptr<Worker>& worker, const v1::AttachRequest::Mapped& mapped);
   /// Takes the answer to a step from the member's outbox.
-  void receive(Member& member, const v1::AttachRequest& answer);
-  void depart(Member& member, bool cleanly);
+  void receive(Worker& worker, const v1::AttachRequest& answer);
+  void depart(Worker& worker, bool cleanly);
 
   /// Whether it began with workers or buffers that need it to serve, whatever else is wrong.
   [[nodiscard]] bool has_inherited() const { return has_inherited_; }
@@ -88,7 +88,7 @@ class Registry {
 
   /// A user, a buffer, and a job's token or else its name.
   using Applicant = std::tuple<uid_t, Key, std::string>;
-  static Applicant applicant_of(const Member& member);
+  static Applicant applicant_of(const Worker& worker);
 
   /// A join that failed, kept for the ranks that had not arrived to hear it.
   struct Refusal {
@@ -119,7 +119,7 @@ class Registry {
   void place_ranks(Entry& entry, const v1::CreateBufferRequest& request) const;
   void allocate(Entry& entry);
   void set_storage(Entry& entry, std::shared_ptr<Storage> storage);
-  void pin(Member& member, uid_t owner, std::int64_t bytes);
+  void pin(Worker& worker, uid_t owner, std::int64_t bytes);
   /// What a worker maps until it closes the buffer, whatever becomes of that.
   static std::int64_t lasting_bytes(const v1::Layout& layout);
   void try_save(const Entry& entry);
@@ -139,29 +139,29 @@ class Registry {
   void note_problem(const std::string& topic, const std::string& text);
 
   // registry_join.cc: how workers come and go.
-  void drop_stale_refusals(const Member& member);
-  void refuse(const Member& member, const Error& error);
-  [[nodiscard]] const Refusal* find_refusal(const Member& member) const;
-  void admit(const std::shared_ptr<Member>& member);
+  void drop_stale_refusals(const Worker& worker);
+  void refuse(const Worker& worker, const Error& error);
+  [[nodiscard]] const Refusal* find_refusal(const Worker& worker) const;
+  void admit(const std::shared_ptr<Worker>& worker);
   void start_group(Entry& entry);
   void begin_running(Entry& entry);
-  void await_others(Lock& lock, const Member& member, const std::function<bool()>& done);
-  void end_session(Entry& entry, const Error& verdict, const std::string& ending, bool lost);
+  void await_others(Lock& lock, const Worker& worker, const std::function<bool()>& done);
+  void end_group(Entry& entry, const Error& verdict, const std::string& ending, bool lost);
   void become_idle(Entry& entry, bool lost);
 
   // registry_members.cc: workers that enter a running group, and ranks that drop out of one.
-  void await_place(Lock& lock, const std::shared_ptr<Member>& member);
-  std::optional<std::string> find_obstacle(Entry& entry, const std::shared_ptr<Member>& member);
-  void queue(Entry& entry, const std::shared_ptr<Member>& member);
-  void require_replaceable(const Entry& entry, const Member& member) const;
-  void follow_roster(Entry& entry);
+  void await_place(Lock& lock, const std::shared_ptr<Worker>& worker);
+  std::optional<std::string> find_obstacle(Entry& entry, const std::shared_ptr<Worker>& worker);
+  void queue(Entry& entry, const std::shared_ptr<Worker>& worker);
+  void require_replaceable(const Entry& entry, const Worker& worker) const;
+  void follow_mask(Entry& entry);
   void pin_masked(const Entry& entry, RankSet ranks);
 
   // registry_recover.cc: taking over from an earlier daemon.
   void restore();
-  void offer_handback(Member& member);
-  [[nodiscard]] EntryPtr find_adoptable(const Member& member) const;
-  void adopt(const std::shared_ptr<Member>& member);
+  void offer_handback(Worker& worker);
+  [[nodiscard]] EntryPtr find_adoptable(const Worker& worker) const;
+  void adopt(const std::shared_ptr<Worker>& worker);
 
   // registry_upkeep.cc
   void follow_group(Entry& entry, bool lost);
@@ -171,24 +171,24 @@ class Registry {
   Outcome take_request(Lock& lock, Entry& entry, const Request& request);
   Outcome grow(Lock& lock, Entry& entry, const Request& request);
   Outcome gather(Lock& lock, Entry& entry, const Request& request);
-  void advance(Lock& lock, Entry& entry, Session& session, const Request& request,
-               Gathering& gathering);
+  void advance(Lock& lock, Entry& entry, WorkerGroup& group, const Request& request,
+               CollectiveRequest& pending);
 
   // registry_change.cc
   void await_turn(Lock& lock, Entry& entry, const Cancelled& cancelled, bool is_urgent);
   Outcome carry_out(Lock& lock, Entry& entry, const Request& request);
-  Objections attempt(Lock& lock, Entry& entry, const Request& request, const ChangePlan& plan);
+  Blockers attempt(Lock& lock, Entry& entry, const Request& request, const ChangePlan& plan);
   void change_idle(Entry& entry, const ChangePlan& plan);
-  Objections change_group(Lock& lock, Entry& entry, const Request& request, const ChangePlan& plan);
+  Blockers change_group(Lock& lock, Entry& entry, const Request& request, const ChangePlan& plan);
 
   // registry_relay.cc: buffers whose traffic goes over NCCL.
   [[nodiscard]] std::string choose_path(v1::Record& record);
-  void check_node(const Session& session, const Member& member);
+  void check_node(const WorkerGroup& group, const Worker& worker);
   void start_span(Entry& entry, std::shared_ptr<const Lanes> lanes);
   static void meet_nodes(Lock& lock, const Entry& entry, const std::string& topic,
                          Clock::time_point deadline);
   void rejoin(Lock& lock, Entry& entry, const Request& request, const std::function<void()>& finish,
-              std::shared_ptr<const Lanes> lanes, Span::Remains earlier);
+              std::shared_ptr<const Lanes> lanes, RelayedBuffer::Remains earlier);
 
   [[nodiscard]] std::vector<v1::Device> describe_devices(const v1::Record& record) const;
   [[nodiscard]] LaunchChoice choose_for(const v1::Record& record, v1::Launch launch,
@@ -199,10 +199,10 @@ class Registry {
   Tokens& tokens_;
   Records records_;
   Executor executor_;
-  Fabric fabric_;
+  RelayManager relays_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  Ledger ledger_;
+  QuotaTracker quotas_;
   Allowance descriptors_{"file descriptors", "close or destroy buffers, or raise its `ulimit -n`",
                          descriptors_for_clients};
   Feed feed_;

@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
-#include "daemon/buffer/negotiation.h"
+#include "daemon/buffer/two_phase_commit.h"
 #include "daemon/registry/registry.h"
 #include "daemon/spec/sizing.h"
 #include "kernels/base/fail.h"
@@ -16,22 +16,22 @@ namespace {
 using namespace std::chrono_literals;
 
 // How long a request waits for a passing objection to pass.
-constexpr std::chrono::milliseconds kPatience = 1s;
+constexpr std::chrono::milliseconds kTimeout = 1s;
 // How long a forced one looks for a gap in the traffic before it fails the traffic.
-constexpr auto kPatienceWithForce = 200ms;
+constexpr auto kTimeoutWithForce = 200ms;
 // How far apart an operator may ask the nodes of a buffer, and how far they may then be in
 // preparing.
 constexpr auto kOperatorsLag = 10s;
 constexpr auto kNodesLag = 5s;
 
-bool all_are(const Objections& objections, Objection::Kind kind) {
-  return std::ranges::count(objections, kind, &Objection::kind) == std::ssize(objections);
+bool all_are(const Blockers& blockers, Blocker::Kind kind) {
+  return std::ranges::count(blockers, kind, &Blocker::kind) == std::ssize(blockers);
 }
 
-[[noreturn]] void refuse_change(const Change& change, const Objections& objections) {
+[[noreturn]] void refuse_change(const Change& change, const Blockers& blockers) {
   std::vector<std::string> texts;
-  for (const Objection& objection : objections) texts.push_back(objection.text);
-  const bool can_force = all_are(objections, Objection::kTraffic) && !change.options.force() &&
+  for (const Blocker& blocker : blockers) texts.push_back(blocker.text);
+  const bool can_force = all_are(blockers, Blocker::kTraffic) && !change.options.force() &&
                          !change.is_collective() && change.add == 0;
   fail(ErrorCode::kConflict, "cannot {}: {}{}", change.label(), fmt::join(texts, "; "),
        can_force ? "; pause the traffic, or force it" : "");
@@ -72,17 +72,17 @@ Outcome Registry::change(Caller caller, const Key& key, const Change& change,
   Lock lock(mutex_);
   const EntryPtr entry = find_visible(caller, key);
   try {
-    const auto patience = change.options.has_participant()
-                              ? timeout_of("timeout_ms", change.options.participant().timeout_ms())
-                              : kPatience;
-    follow_roster(*entry);
-    const Request request{caller, change, cancelled, Clock::now() + patience};
+    const auto timeout = change.options.has_participant()
+                             ? timeout_of("timeout_ms", change.options.participant().timeout_ms())
+                             : kTimeout;
+    follow_mask(*entry);
+    const Request request{caller, change, cancelled, Clock::now() + timeout};
     return change.options.has_participant() ? take_request(lock, *entry, request)
                                             : carry_out(lock, *entry, request);
   } catch (const Error& error) {
     require_serving();  // If that is the cause, the caller may ask the next daemon.
     spdlog::warn("{}: refused {}: {}", key.label(), caller.label(), error.what());
-    throw key.blame(error);
+    throw key.with_context(error);
   }
 }
 
@@ -102,36 +102,35 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
   for (auto pause = 1ms;; pause = std::min(2 * pause, kCancelCheck)) {
     require_serving();
     if (entry.removed) fail(ErrorCode::kNotFound, "it has been destroyed");
-    follow_roster(entry);
+    follow_mask(entry);
     const ChangePlan plan = plan_change(entry, change, platform_.granularity());
     v1::ChangeReport report = report_on(entry, plan);
-    const Objections objections = attempt(lock, entry, request, plan);
-    if (objections.empty()) {
+    const Blockers blockers = attempt(lock, entry, request, plan);
+    if (blockers.empty()) {
       if (plan.needed && !change.options.dry_run()) {
         spdlog::info("{}: {} asked to {}{}; done, from {} to {}", entry.key.label(),
                      request.caller.label(), change.label(), force ? ", by force" : "",
                      human_bytes(report.bytes_before()), human_bytes(report.bytes_after()));
       }
-      follow_roster(entry);
+      follow_mask(entry);
       publish(entry);
       return {entry.describe(), report};
     }
 
     const auto waited = Clock::now() - start;
     // Operations that force has failed may take a while to notice.
-    const bool out_of_time = all_are(objections, Objection::kPassing)
+    const bool out_of_time = all_are(blockers, Blocker::kPassing)
                                  ? Clock::now() >= request.deadline
-                                 : waited >= (force ? 3 : 1) * kPatience;
+                                 : waited >= (force ? 3 : 1) * kTimeout;
     if (out_of_time || request.cancelled() ||
-        std::ranges::count(objections, Objection::kLasting, &Objection::kind) > 0) {
-      if (!change.options.dry_run()) refuse_change(change, objections);
-      for (const Objection& objection : objections) report.add_objections(objection.text);
+        std::ranges::count(blockers, Blocker::kLasting, &Blocker::kind) > 0) {
+      if (!change.options.dry_run()) refuse_change(change, blockers);
+      for (const Blocker& blocker : blockers) report.add_objections(blocker.text);
       return {entry.describe(), report};
     }
-    if (force && waited >= kPatienceWithForce && entry.session &&
-        all_are(objections, Objection::kTraffic)) {
-      entry.session->abort(change.kind == Change::kReset ? FaultKind::kReset
-                                                         : FaultKind::kSuspended);
+    if (force && waited >= kTimeoutWithForce && entry.group &&
+        all_are(blockers, Blocker::kTraffic)) {
+      entry.group->abort(change.kind == Change::kReset ? FaultKind::kReset : FaultKind::kSuspended);
     }
     changed_.wait_for(lock, pause, [] { return false; });
     await_turn(lock, entry, request.cancelled, is_urgent);
@@ -139,39 +138,39 @@ Outcome Registry::carry_out(Lock& lock, Entry& entry, const Request& request) {
 }
 
 /// One try. With no objection, the change has been made, or for a dry run would have been.
-Objections Registry::attempt(Lock& lock, Entry& entry, const Request& request,
-                             const ChangePlan& plan) {
+Blockers Registry::attempt(Lock& lock, Entry& entry, const Request& request,
+                           const ChangePlan& plan) {
   const Change& change = request.change;
   if (entry.awaits_return())
-    return {{Objection::kPassing, "its workers are not back since the daemon restarted"}};
+    return {{Blocker::kPassing, "its workers are not back since the daemon restarted"}};
   if (!plan.needed) return {};
   if (change.kind == Change::kReset) {
-    fabric_.check_token(change.join_token, request.caller.uid, entry.record.spec(),
-                        entry.session->node());
+    relays_.check_token(change.join_token, request.caller.uid, entry.record.spec(),
+                        entry.group->node());
   }
-  Objections objections = entry.session ? find_objections(entry, change, plan) : Objections();
+  Blockers blockers = entry.group ? find_blockers(entry, change, plan) : Blockers();
   const bool dry_run = change.options.dry_run();
   if (dry_run && change.may_fail_traffic()) {
-    std::erase_if(objections,
-                  [](const Objection& objection) { return objection.kind == Objection::kTraffic; });
+    std::erase_if(blockers,
+                  [](const Blocker& blocker) { return blocker.kind == Blocker::kTraffic; });
   }
-  if (!all_are(objections, Objection::kTraffic)) return objections;
+  if (!all_are(blockers, Blocker::kTraffic)) return blockers;
 
   // Before force fails any traffic for it.
   const std::int64_t rank_bytes = growth_bytes(entry, plan);
   const std::vector<int> devices = devices_of(plan.record);
-  ledger_.require_room(entry.record.owner_uid(), devices, rank_bytes);
-  ledger_.require_room(entry.record.owner_uid(), of_new_ranks(entry, devices),
+  quotas_.require_room(entry.record.owner_uid(), devices, rank_bytes);
+  quotas_.require_room(entry.record.owner_uid(), of_new_ranks(entry, devices),
                        total_bytes(memory_use(plan.layout)));
   const int world_size = entry.record.spec().world_size();
   descriptors_.require(
       entry.record.owner_uid(),
       count_descriptors(plan.layout, world_size) -
           (entry.storage ? count_descriptors(entry.storage->layout(), world_size) : 0));
-  if (entry.has_group()) require_addresses(*entry.session, plan);
-  if (dry_run || !objections.empty()) {
+  if (entry.has_group()) require_addresses(*entry.group, plan);
+  if (dry_run || !blockers.empty()) {
     platform_.check_room(rank_bytes * world_size);
-    return objections;
+    return blockers;
   }
   if (entry.has_group()) return change_group(lock, entry, request, plan);
   change_idle(entry, plan);
@@ -188,8 +187,8 @@ void Registry::change_idle(Entry& entry, const ChangePlan& plan) {
 }
 
 /// Returns what the workers objected to; nothing if the change was made.
-Objections Registry::change_group(Lock& lock, Entry& entry, const Request& request,
-                                  const ChangePlan& plan) {
+Blockers Registry::change_group(Lock& lock, Entry& entry, const Request& request,
+                                const ChangePlan& plan) {
   const Change& change = request.change;
   entry.changing = true;
   const std::shared_ptr<void> at_end(&entry, [&](void*) {
@@ -198,7 +197,7 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
     if (!entry.removed) try_save(entry);
     changed_.notify_all();
   });
-  const std::shared_ptr<Session> session = entry.session;
+  const std::shared_ptr<WorkerGroup> group = entry.group;
   const bool resets = change.kind == Change::kReset;
   const bool relayed = is_relayed(plan.record.spec());
   if (!resets) {
@@ -208,12 +207,12 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
   const std::vector<int> devices = devices_of(plan.record);
   const uid_t owner = entry.record.owner_uid();
   std::array reserved{
-      ledger_.charge(owner, devices, growth_bytes(entry, plan)),
-      ledger_.charge(owner, of_new_ranks(entry, devices), total_bytes(memory_use(plan.layout)))};
+      quotas_.charge(owner, devices, growth_bytes(entry, plan)),
+      quotas_.charge(owner, of_new_ranks(entry, devices), total_bytes(memory_use(plan.layout)))};
   const std::shared_ptr<Storage> storage =
       entry.storage->changed(devices, plan.layout, plan.incoming);
 
-  v1::Membership next = session->membership;
+  v1::Membership next = group->membership;
   *next.mutable_spec() = plan.record.spec();
   *next.mutable_layout() = plan.layout;
   *next.mutable_device_uuids() = plan.record.device_uuids();
@@ -223,12 +222,12 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
   if (!change.group_token.empty()) next.mutable_job()->set_group_token(change.group_token);
   Past past{resets ? entry.dump("it was reset") : v1::Dump(), 0};
 
-  std::vector<Join> joins = session->joins();
-  for (const auto& member : session->replacements) {
-    if (member && includes(plan.incoming, member->rank())) joins.at(member->rank()) = member->join;
+  std::vector<Join> joins = group->joins();
+  for (const auto& worker : group->replacements) {
+    if (worker && includes(plan.incoming, worker->rank())) joins.at(worker->rank()) = worker->join;
   }
   const bool serves =
-      next.launch() == v1::LAUNCH_DAEMON && !next.suspended() && (resets || !session->has_failed());
+      next.launch() == v1::LAUNCH_DAEMON && !next.suspended() && (resets || !group->has_failed());
   const GpuShare share =
       serves || change.add != 0 ? choose_for(plan.record, next.launch(), joins).share : GpuShare();
   std::shared_ptr<ServedBuffer> served =
@@ -237,28 +236,28 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
                            plan.layout.slot().kept() > 0 ? entry.served.get() : nullptr)
           : nullptr;
   std::shared_ptr<const Lanes> lanes =
-      serves && relayed ? fabric_.load(storage, next, share) : nullptr;
+      serves && relayed ? relays_.load(storage, next, share) : nullptr;
 
-  Negotiation negotiation(session, std::move(next), plan.incoming, tokens_, lock, changed_);
-  Objections objections = negotiation.bring_in_newcomers(
+  TwoPhaseCommit two_phase(group, std::move(next), plan.incoming, tokens_, lock, changed_);
+  Blockers blockers = two_phase.bring_in_newcomers(
       storage, change.is_collective() ? request.deadline : Clock::time_point::max(),
       [&] { return entry.urgent_requests > 0 || request.cancelled(); });
-  if (objections.empty()) objections = negotiation.prepare(storage, plan, change);
-  if (objections.empty()) objections = negotiation.hold();
-  if (objections.empty()) objections = find_stakes(entry, change, plan);
-  if (!objections.empty()) return objections;
+  if (blockers.empty()) blockers = two_phase.prepare(storage, plan, change);
+  if (blockers.empty()) blockers = two_phase.hold();
+  if (blockers.empty()) blockers = find_memory_in_use(entry, change, plan);
+  if (!blockers.empty()) return blockers;
   require_wanted(request.cancelled);
   // Workers tell the next daemon of any other change.
   if (entry.record.persistent() && !resets && !change.options.has_participant())
     records_.save(plan.record);
   note_fault(entry);
-  Span::Remains earlier;
+  RelayedBuffer::Remains earlier;
   if (resets) {
     if (entry.span) earlier = std::exchange(entry.span, nullptr)->stop();
   } else {
     meet_nodes(lock, entry, "finish the " + change.label(), Clock::now() + kNodesLag);
   }
-  const auto take = [&] { return negotiation.take(); };
+  const auto take = [&] { return two_phase.commit(); };
   if (!(entry.span ? entry.span->hand_over(lanes, take)
                    : executor_.hand_over(entry.served.get(), served.get(), take))) {
     if (entry.span) {
@@ -267,7 +266,7 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
       entry.span->fail_buffer(error);
       throw Error(error);
     }
-    if (relayed) session->abort(FaultKind::kReset);
+    if (relayed) group->abort(FaultKind::kReset);
     fail(ErrorCode::kTimeout, "a worker gave up waiting for the daemon, so nothing was changed");
   }
 
@@ -277,7 +276,7 @@ Objections Registry::change_group(Lock& lock, Entry& entry, const Request& reque
   set_storage(entry, storage);
   if (resets) remember(std::move(past));
   try_save(entry);
-  const auto finish = [&] { negotiation.finish(); };
+  const auto finish = [&] { two_phase.finish(); };
   relayed&& resets ? rejoin(lock, entry, request, finish, std::move(lanes), std::move(earlier))
                    : finish();
   return {};

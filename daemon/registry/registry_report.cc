@@ -56,19 +56,19 @@ std::vector<v1::Dump> Registry::dump(Caller caller, const Key& key) {
 
 std::vector<v1::DeviceUse> Registry::device_uses() {
   const Lock lock(mutex_);
-  return ledger_.uses();
+  return quotas_.uses();
 }
 
-Census Registry::census() {
+MetricsSnapshot Registry::snapshot() {
   const Lock lock(mutex_);
-  Census census{{}, faults_, ledger_.user_uses()};
+  MetricsSnapshot snapshot{{}, faults_, quotas_.user_uses()};
   for (const auto& [key, entry] : entries_) {
-    Census::Buffer& buffer = census.buffers.emplace_back();
+    MetricsSnapshot::Buffer& buffer = snapshot.buffers.emplace_back();
     buffer.description = entry->describe();
-    if (entry->has_group()) buffer.latencies = entry->session->progress().latencies();
-    if (entry->served) buffer.lingered = entry->served->lingering().operations();
+    if (entry->has_group()) buffer.latencies = entry->group->progress().latencies();
+    if (entry->served) buffer.lingered = entry->served->persistent_kernel().operations();
   }
-  return census;
+  return snapshot;
 }
 
 std::int64_t Registry::count_in_use() {
@@ -102,7 +102,7 @@ void Registry::note_problem(const std::string& topic, const std::string& text) {
 void Registry::publish(Entry& entry) {
   if (entry.removed) return;
   note_fault(entry);
-  if (entry.has_group()) store_shared(entry.session->page().waiting, entry.session->waiting());
+  if (entry.has_group()) store_sys(entry.group->page().waiting, entry.group->waiting());
   const v1::Buffer buffer = entry.describe();
   v1::Buffer steady = buffer;
   for (v1::Rank& rank : *steady.mutable_ranks()) {
@@ -119,15 +119,15 @@ void Registry::publish(Entry& entry) {
 }
 
 void Registry::note_fault(const Entry& entry) {
-  if (!entry.has_group() || entry.session->fault_noted) return;
-  const StatusPage& status = entry.session->page().status;
+  if (!entry.has_group() || entry.group->fault_noted) return;
+  const StatusPage& status = entry.group->page().status;
   const std::optional<Error> fault = read_fault(status, entry.key.name);
   if (!fault) return;
-  entry.session->fault_noted = true;
+  entry.group->fault_noted = true;
   v1::AttachResponse step;
   step.mutable_failed();
-  for (const auto& member : entry.session->members()) {
-    if (member) member->outbox.push(step);
+  for (const auto& worker : entry.group->workers()) {
+    if (worker) worker->outbox.push(step);
   }
   ++faults_[fault_kind(status)];
   spdlog::warn("namespace \"{}\", {}", entry.key.name_space, fault->what());

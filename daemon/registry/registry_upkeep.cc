@@ -9,18 +9,18 @@ namespace commd::daemon {
 /// For a running group that may have gained or lost a rank. If none is left, `lost` says how the
 /// last one went.
 void Registry::follow_group(Entry& entry, bool lost) {
-  Session& session = *entry.session;
-  session.look_for_absent();
-  follow_roster(entry);
-  if (session.attached() == 0 && session.absent() == 0) {
-    return end_session(entry, entry.key.blame({ErrorCode::kAborted, "its last rank has gone"}),
-                       lost ? "its last worker was lost" : "its last worker closed it", lost);
+  WorkerGroup& group = *entry.group;
+  group.look_for_absent();
+  follow_mask(entry);
+  if (group.attached() == 0 && group.absent() == 0) {
+    return end_group(entry, entry.key.with_context({ErrorCode::kAborted, "its last rank has gone"}),
+                     lost ? "its last worker was lost" : "its last worker closed it", lost);
   }
   if (is_relayed(entry.record.spec())) {
     // Its communicators went with the last daemon.
-    if (!entry.span && !entry.changing) session.abort(FaultKind::kDaemonLost);
-  } else if (!entry.served && !entry.changing && session.state() == v1::BUFFER_STATE_READY &&
-             session.membership.launch() == v1::LAUNCH_DAEMON) {
+    if (!entry.span && !entry.changing) group.abort(FaultKind::kDaemonLost);
+  } else if (!entry.served && !entry.changing && group.state() == v1::BUFFER_STATE_READY &&
+             group.membership.launch() == v1::LAUNCH_DAEMON) {
     try {
       // The slots were the last daemon's alone, and hold nothing between operations.
       v1::Layout layout = entry.storage->layout();
@@ -28,13 +28,13 @@ void Registry::follow_group(Entry& entry, bool lost) {
         region_of(layout, region).set_kept(region_of(layout, region).chunk_bytes_size());
       }
       // Nobody has handed back the memory of ranks that were masked.
-      layout.set_absent_ranks(first_ranks(session.world_size()) & ~session.enrolled());
+      layout.set_absent_ranks(first_ranks(group.world_size()) & ~group.enrolled());
       entry.record.set_absent_ranks(layout.absent_ranks());
       set_storage(entry, entry.storage->changed(devices_of(entry.record), layout, 0));
-      serve(entry, choose_for(entry.record, v1::LAUNCH_DAEMON, session.joins()).share);
+      serve(entry, choose_for(entry.record, v1::LAUNCH_DAEMON, group.joins()).share);
     } catch (const Error& error) {
       spdlog::error("{}: {}", entry.key.label(), error.what());
-      session.abort(FaultKind::kLaunchFailed);
+      group.abort(FaultKind::kLaunchFailed);
     }
   }
   publish(entry);
@@ -44,12 +44,12 @@ void Registry::tick() {
   const Lock lock(mutex_);
   if (stopping_) return;
   executor_.check_health();
-  fabric_.tick();
+  relays_.tick();
   const Clock::time_point now = Clock::now();
   for (auto next = entries_.begin(); next != entries_.end();) {
     const EntryPtr entry = (next++)->second;
-    if (entry->session) {
-      if (entry->session->is_running() && entry->session->has_news()) follow_group(*entry, true);
+    if (entry->group) {
+      if (entry->group->is_running() && entry->group->has_news()) follow_group(*entry, true);
     } else if (entry->expires && now >= *entry->expires) {
       become_idle(*entry, entry->awaits_return());
       apply_config(entry->key);

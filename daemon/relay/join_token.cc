@@ -27,7 +27,7 @@ v1::JoinToken decode_token(const std::string& text) {
       encode_token(token) == text && std::ranges::all_of(token.ids(), [](const std::string& id) {
         return id.size() == sizeof(nccl::UniqueId);
       });
-  if (!sound) fail(kBad, "the join token is not one that a daemon made, or was not copied whole");
+  if (!sound) fail_invalid("the join token is not one that a daemon made, or was not copied whole");
   return token;
 }
 

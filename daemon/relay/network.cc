@@ -190,7 +190,7 @@ void Network::launch(const std::function<void(int, const nccl::Communicator&)>& 
   await_launch();
 }
 
-void Network::await_rails() {
+void Network::awaitrails() {
   finish_step([&] {
     return are_rails_ready() && std::ranges::all_of(queues_, &Queue::is_idle) && are_rails_ready();
   });

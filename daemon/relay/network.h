@@ -54,7 +54,7 @@ class Network {
               std::optional<std::uint64_t> key, Clock::duration allowance);
   /// For when the ranks' memory has moved, which it does on all nodes at once.
   void forget_keys() { rail_replays_ = std::vector<Replays>(site_.ranks()); }
-  void await_rails();
+  void awaitrails();
   /// Waits for the local work on the ranks' queues, which needs no other node.
   void await_queues() const;
   [[nodiscard]] const Queue& queue(int rank) const { return queues_.at(rank); }

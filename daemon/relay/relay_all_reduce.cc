@@ -57,7 +57,7 @@ class RelayedAllReduce {
           lanes_[local].operands.regions(), Split::kRelayedRank, Split::kRelayedParts));
       if (op.experts.replace_input() || op.tokens != ops_.front().tokens ||
           op.tensor_bytes() > lanes_[local].relay->bytes())
-        fail(kBad, "rank {} posted a descriptor that is not valid", lanes_[local].rank);
+        fail_invalid("rank {} posted a descriptor that is not valid", lanes_[local].rank);
       const AllReduceOp::Range own = op.gathers() ? op.input_range() : op.output_range();
       claims_.push_back({trip_.post(local).signature, static_cast<std::uint32_t>(op.tokens),
                          static_cast<int>(own.first), static_cast<int>(own.count)});

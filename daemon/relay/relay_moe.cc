@@ -56,10 +56,10 @@ class RelayedMoe {
       const relay::MoeCall& call = calls_[local];
       const relay::Tally& tally = lanes_.findings().tallies[local];
       if (call.op.at[MoeOp::kOldHandle] != nullptr && tally.stamp == 0) {
-        fail(kBad,
-             "{}: the handle of rank {} is stale: its dispatch failed or has not run, or its "
-             "memory was reused",
-             failed(), call.op.rank);
+        fail_invalid(
+            "{}: the handle of rank {} is stale: its dispatch failed or has not run, or its "
+            "memory was reused",
+            failed(), call.op.rank);
       }
       RankClaim& claim = own.emplace_back(RankClaim{
           call.waiter.signature, call.plan.offer.planes, 0, call.op.tokens, call.op.max_tokens,
@@ -74,8 +74,8 @@ class RelayedMoe {
     for (int rank = 0; const RankClaim& claim : claims_) {
       if (claim.stamp != claims_[0].stamp) refuse_handles(0, rank);
       if (most->tokens > claim.max_tokens) {
-        fail(kBad, "{}: rank {} sent {} tokens to a rank that called with max_tokens {}", failed(),
-             most - claims_.begin(), most->tokens, claim.max_tokens);
+        fail_invalid("{}: rank {} sent {} tokens to a rank that called with max_tokens {}",
+                     failed(), most - claims_.begin(), most->tokens, claim.max_tokens);
       }
       ++rank;
     }
@@ -92,8 +92,8 @@ class RelayedMoe {
   }
 
   [[noreturn]] void refuse_handles(int one, int other) const {
-    fail(kBad, "{}: ranks {}, {} passed handles of different dispatches, so one is stale", failed(),
-         one, other);
+    fail_invalid("{}: ranks {}, {} passed handles of different dispatches, so one is stale",
+                 failed(), one, other);
   }
 
   [[nodiscard]] int partner(int rank, int island) const {

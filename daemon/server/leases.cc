@@ -69,17 +69,17 @@ class Leases::Stream : public std::enable_shared_from_this<Stream> {
     bool cleanly = false;
     std::exception_ptr failure;
     try {
-      if (!member_) join(has_own_thread);
+      if (!worker_) join(has_own_thread);
       while (!cleanly) {
         const std::optional<v1::AttachRequest> request = take(false);
         if (!request) return;
         cleanly = request->has_leave();
-        if (!cleanly) registry.receive(*member_, *request);
+        if (!cleanly) registry.receive(*worker_, *request);
       }
     } catch (...) {
       failure = std::current_exception();
     }
-    if (member_) registry.depart(*member_, cleanly);
+    if (worker_) registry.depart(*worker_, cleanly);
     finish(failure);
   }
 
@@ -87,20 +87,20 @@ class Leases::Stream : public std::enable_shared_from_this<Stream> {
     Leases& all = *counted_;
     const Connections::Peer peer = all.calls_.identify(context_);
     const v1::AttachRequest first = take(true).value_or(v1::AttachRequest());
-    if (!first.has_join()) fail(kBad, "an Attach stream must start with Join");
+    if (!first.has_join()) fail_invalid("an Attach stream must start with Join");
     if (!has_own_thread) fail(ErrorCode::kOutOfMemory, "the daemon cannot start another thread");
     const Allowance::Hold thread = all.calls_.hold_thread(peer);
     const std::weak_ptr weak = weak_from_this();
-    member_ = std::make_shared<Member>(
+    worker_ = std::make_shared<Worker>(
         peer.caller, first.join(),
         [this, has_hung_up = peer.has_hung_up] { return ended_ || has_hung_up(); },
         [weak] {
           if (const auto self = weak.lock()) self->send({}, false);
         });
-    send(all.registry_.join(member_), false);
+    send(all.registry_.join(worker_), false);
     const v1::AttachRequest second = take(true).value_or(v1::AttachRequest());
-    if (!second.has_mapped()) fail(kBad, "Mapped must come second");
-    all.registry_.await_ready(member_, second.mapped());
+    if (!second.has_mapped()) fail_invalid("Mapped must come second");
+    all.registry_.await_ready(worker_, second.mapped());
     v1::AttachResponse ready;
     ready.mutable_ready();
     send(ready, true);
@@ -120,7 +120,7 @@ class Leases::Stream : public std::enable_shared_from_this<Stream> {
     try {
       if (failure) std::rethrow_exception(failure);
     } catch (...) {
-      status = counted_->calls_.refuse(context_, member_ && member_->may_try_again);
+      status = counted_->calls_.refuse(context_, worker_ && worker_->may_try_again);
     }
     status_ = status;
     write_next();
@@ -134,7 +134,7 @@ class Leases::Stream : public std::enable_shared_from_this<Stream> {
       step = std::move(join_steps_.front());
       join_steps_.pop_front();
     } else if (has_joined_ && !status_) {
-      step = member_->outbox.pop({});
+      step = worker_->outbox.pop({});
     }
     writing_ = step || status_;
     if (step) {
@@ -151,7 +151,7 @@ class Leases::Stream : public std::enable_shared_from_this<Stream> {
   const std::shared_ptr<Leases> counted_;  // First, so that it counts until the call has gone.
   grpc::ServerContext context_;
   grpc::ServerAsyncReaderWriter<v1::AttachResponse, v1::AttachRequest> stream_{&context_};
-  std::shared_ptr<Member> member_;
+  std::shared_ptr<Worker> worker_;
 
   std::mutex mutex_;
   std::condition_variable arrived_;

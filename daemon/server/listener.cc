@@ -40,8 +40,7 @@ UniqueFd take_lock(const std::string& path) {
   UniqueFd lock(open(lock_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
   if (!lock) {
     const std::string reason = std::generic_category().message(errno);
-    fail(ErrorCode::kInvalidArgument, "cannot open {}: {}; choose another path with --socket",
-         quote(lock_path), reason);
+    fail_invalid("cannot open {}: {}; choose another path with --socket", quote(lock_path), reason);
   }
   if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
     fail(ErrorCode::kConflict,
@@ -102,11 +101,11 @@ bool attend(Visitor& visitor, Tokens& tokens) {
 }
 
 void receive(std::list<Visitor>& visitors, UniqueFd connection) {
-  constexpr std::chrono::seconds kPatience{5};
+  constexpr std::chrono::seconds kTimeout{5};
   constexpr int kMaxVisitorsPerUid = 256;
   const uid_t uid = Caller::of_socket(connection.get()).uid;
   if (std::ranges::count(visitors, uid, &Visitor::uid) >= kMaxVisitorsPerUid) return;
-  visitors.push_back({std::move(connection), uid, Clock::now() + kPatience});
+  visitors.push_back({std::move(connection), uid, Clock::now() + kTimeout});
 }
 
 }  // namespace

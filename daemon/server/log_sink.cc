@@ -20,7 +20,7 @@ LogSink::LogSink() {
 
 void LogSink::sink_it_(const spdlog::details::log_msg& message) {
   constexpr std::size_t kMaxBacklogBytes = 1 << 20;
-  constexpr std::chrono::milliseconds kPatience{100};
+  constexpr std::chrono::milliseconds kTimeout{100};
   std::unique_lock lock(backlog_mutex_);
   if (backlog_.size() > kMaxBacklogBytes) {
     ++dropped_lines_;
@@ -35,7 +35,7 @@ void LogSink::sink_it_(const spdlog::details::log_msg& message) {
   }
   append(message);
   changed_.notify_all();
-  if (keeps_up) changed_.wait_for(lock, kPatience, is_idle);
+  if (keeps_up) changed_.wait_for(lock, kTimeout, is_idle);
 }
 
 void LogSink::append(const spdlog::details::log_msg& message) {

@@ -87,13 +87,13 @@ struct Families {
     if (use.has_limit_bytes()) add(limit, labels, use.limit_bytes());
   }
 
-  void add_user(const Ledger::UserUse& use) {
+  void add_user(const QuotaTracker::UserUse& use) {
     const Labels labels = with({}, "uid", std::to_string(use.uid));
     add(user_used, labels, use.used_bytes);
     if (use.limit_bytes) add(user_limit, labels, *use.limit_bytes);
   }
 
-  void add_buffer(const Census::Buffer& counted) {
+  void add_buffer(const MetricsSnapshot::Buffer& counted) {
     const v1::Buffer& buffer = counted.description;
     // On Kubernetes, the scraper has its own label "namespace".
     const Labels labels{{"buffer_namespace", buffer.key().namespace_()},
@@ -132,13 +132,14 @@ class Collector final : public prometheus::Collectable {
     for (int index = 0; const v1::DeviceUse& use : registry_.device_uses()) {
       all.add_device(platform_.devices().at(index++).uuid(), use);
     }
-    Census census = registry_.census();
+    MetricsSnapshot snapshot = registry_.snapshot();
     // Every cause is there from the start, so that its first fault shows as an increase.
     for (std::uint32_t kind = 0; kind <= static_cast<std::uint32_t>(kLastFaultKind); ++kind) {
-      add(all.faults, with({}, "cause", name_of(FaultKind{kind})), census.faults[FaultKind{kind}]);
+      add(all.faults, with({}, "cause", name_of(FaultKind{kind})),
+          snapshot.faults[FaultKind{kind}]);
     }
-    for (const Ledger::UserUse& use : census.users) all.add_user(use);
-    for (const Census::Buffer& buffer : census.buffers) all.add_buffer(buffer);
+    for (const QuotaTracker::UserUse& use : snapshot.users) all.add_user(use);
+    for (const MetricsSnapshot::Buffer& buffer : snapshot.buffers) all.add_buffer(buffer);
     return {all.used,  all.pinned, all.limit,   all.user_used,  all.user_limit, all.faults,
             all.state, all.bytes,  all.latency, all.operations, all.input,      all.lag,
             all.late,  all.member, all.version, all.tokens,     all.dropped,    all.lingered};

@@ -8,10 +8,10 @@
 
 #include "daemon/registry/config_check.h"
 #include "daemon/server/backend_choice.h"
-#include "daemon/server/housekeeper.h"
 #include "daemon/server/leases.h"
 #include "daemon/server/listener.h"
 #include "daemon/server/logging.h"
+#include "daemon/server/main_loop.h"
 #include "daemon/server/message_cap.h"
 #include "daemon/server/metrics.h"
 #include "daemon/server/notify.h"
@@ -86,20 +86,20 @@ class Server {
                  backend_name(platform_.backend()));
     listener_.note_workers(true);
     notify_supervisor("READY=1");
-    const Housekeeper housekeeper(registry_, signals, config_.drain,
-                                  {.on_stopping = [this] { mark_draining(); },
-                                   .on_hang_up = [&] { reload(load_config); },
-                                   .every_second =
-                                       [this] {
-                                         mend_records();
-                                         start_metrics(false);
-                                       }});
+    const MainLoop main_loop(registry_, signals, config_.drain,
+                             {.on_stopping = [this] { mark_draining(); },
+                              .on_hang_up = [&] { reload(load_config); },
+                              .every_second =
+                                  [this] {
+                                    mend_records();
+                                    start_metrics(false);
+                                  }});
     listener_.serve(
         [this](UniqueFd connection) {
           if (UniqueFd inner = connections_.add(std::move(connection)))
             grpc::AddInsecureChannelFromFd(grpc_.get(), inner.release());
         },
-        tokens_, housekeeper.stop());
+        tokens_, main_loop.stop());
     spdlog::info("stopping");
   }
 

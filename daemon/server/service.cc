@@ -36,7 +36,7 @@ grpc::Status Service::answer_change(Context& context, Change change, const Reque
         if constexpr (std::is_same_v<Request, v1::ChangeMembersRequest>) {
           change.add = to_rank_set(request.add());
           change.remove = to_rank_set(request.remove());
-          if ((change.add | change.remove) == 0) fail(kBad, "no rank was named");
+          if ((change.add | change.remove) == 0) fail_invalid("no rank was named");
         }
         Outcome outcome = registry_.change(caller, Key::from(request.key()), change, cancelled);
         *response.mutable_buffer() = std::move(outcome.buffer);

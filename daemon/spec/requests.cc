@@ -30,9 +30,10 @@ void validate_relayed(const v1::BufferSpec& spec) {
   require_range("the number of ranks on all nodes", count_ranks(spec), 1,
                 spec.no_peer_access() ? kMaxIslands : kMaxWorld);
   if (spec.launch() == v1::LAUNCH_INLINE)
-    fail(kBad, "it {}, so the daemon launches its operations; ask for auto or daemon launch", why);
+    fail_invalid("it {}, so the daemon launches its operations; ask for auto or daemon launch",
+                 why);
   if (spec.moe().elastic() || spec.moe().shared_arenas())
-    fail(kBad, "it {}, and so can neither be elastic nor share its arenas", why);
+    fail_invalid("it {}, and so can neither be elastic nor share its arenas", why);
 }
 
 }  // namespace
@@ -44,8 +45,8 @@ std::string plain_name(std::string_view what, const std::string& name) {
            c == '-' || c == '_';
   });
   if (name.empty() || name.size() > kMaxLength || !plain) {
-    fail(kBad, "{} {} must be 1 to {} letters, digits, dots, dashes or underscores", what,
-         quote(name), kMaxLength);
+    fail_invalid("{} {} must be 1 to {} letters, digits, dots, dashes or underscores", what,
+                 quote(name), kMaxLength);
   }
   return name;
 }
@@ -70,9 +71,9 @@ std::string Key::label() const {
 
 void validate(const v1::BufferSpec& spec) {
   if (spec.kind_case() == v1::BufferSpec::KIND_NOT_SET)
-    fail(kBad, "the spec does not say what kind of buffer it is");
+    fail_invalid("the spec does not say what kind of buffer it is");
   if (!v1::Launch_IsValid(spec.launch())) {
-    fail(kBad, "launch mode {} is unknown", static_cast<int>(spec.launch()));
+    fail_invalid("launch mode {} is unknown", static_cast<int>(spec.launch()));
   }
   const Shape shape = shape_of(spec);
   require_range("world_size", spec.world_size(), 1, kMaxRanks);
@@ -83,7 +84,7 @@ void validate(const v1::BufferSpec& spec) {
   if (shape.moe) {
     require_range("num_experts", shape.num_experts, 1, kMaxExperts);
     require_range("top_k", shape.top_k, 1, kMaxTopK);
-    if (shape.mask_lost && !shape.elastic) fail(kBad, "mask_lost needs an elastic buffer");
+    if (shape.mask_lost && !shape.elastic) fail_invalid("mask_lost needs an elastic buffer");
     most_tokens = std::min<std::int64_t>({kMaxMoeTokens, kMaxChoices / shape.top_k,
                                           kMaxWorldChoices / shape.top_k / count_ranks(spec)});
   }
@@ -97,8 +98,8 @@ void validate(const v1::CreateBufferRequest& request) {
   validate(request.spec());
   const int named = request.device_uuids_size();
   if (named != 0 && named != request.spec().world_size()) {
-    fail(kBad, "{} devices were named for {} ranks; name one for each", named,
-         request.spec().world_size());
+    fail_invalid("{} devices were named for {} ranks; name one for each", named,
+                 request.spec().world_size());
   }
 }
 
@@ -117,9 +118,10 @@ void validate(const Join& join) {
   require_range("node", join.node(), 0, count_nodes(join.spec()) - 1);
   timeout_of("join_timeout_ms", join.join_timeout_ms());
   if (join.first_ranks() != 0 && !join.spec().moe().elastic())
-    fail(kBad, "only an elastic buffer can start with some of its ranks");
+    fail_invalid("only an elastic buffer can start with some of its ranks");
   if ((join.first_ranks() & ~first_ranks(join.spec().world_size())) != 0)
-    fail(kBad, "first_ranks names a rank past the most, which is {}", join.spec().world_size() - 1);
+    fail_invalid("first_ranks names a rank past the most, which is {}",
+                 join.spec().world_size() - 1);
 }
 
 void require_same_device(const v1::Record& record, const Join& join) {
@@ -143,9 +145,9 @@ RankSet to_rank_set(const google::protobuf::RepeatedField<std::int32_t>& ranks) 
 }
 
 void require_elastic(const v1::BufferSpec& spec, RankSet named) {
-  if (!spec.moe().elastic()) fail(kBad, "it is not elastic, so its ranks are fixed");
+  if (!spec.moe().elastic()) fail_invalid("it is not elastic, so its ranks are fixed");
   if (const RankSet past = named & ~first_ranks(spec.world_size()); past != 0)
-    fail(kBad, "it has at most {} ranks, and so no {}", spec.world_size(), name_ranks(past));
+    fail_invalid("it has at most {} ranks, and so no {}", spec.world_size(), name_ranks(past));
 }
 
 std::chrono::milliseconds timeout_of(std::string_view name, std::int64_t milliseconds) {

@@ -29,7 +29,7 @@ struct Key {
   /// `buffer "tp0"`, with the namespace unless that is the default.
   [[nodiscard]] std::string label() const;
   /// `error`, with the label in front.
-  [[nodiscard]] Error blame(const Error& error) const {
+  [[nodiscard]] Error with_context(const Error& error) const {
     return {error.code(), label() + ": " + error.what()};
   }
   auto operator<=>(const Key&) const = default;

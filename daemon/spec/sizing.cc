@@ -154,8 +154,7 @@ void validate_layout(const v1::Membership& membership, std::int64_t granularity)
   };
   if (layout.control_bytes() != whole.control_bytes() || !std::ranges::all_of(kRegions, fits) ||
       layout.relay_bytes() != relay_bytes(membership.spec(), layout, membership.suspended())) {
-    fail(ErrorCode::kInvalidArgument, "the worker's chunks do not add up to {}",
-         summarise(membership.spec()));
+    fail_invalid("the worker's chunks do not add up to {}", summarise(membership.spec()));
   }
 }
 

@@ -14,16 +14,16 @@ __device__ inline int piece_index(int sender, int receiver) {
 
 /// Pieces are interleaved a line at a time, so that a receiver finds each peer's copy of a packet
 /// at a constant offset from the first, which is here.
-__device__ inline int interleaved(const Round& round, unsigned packet) {
-  return static_cast<int>(packet / kLinePackets * kLinePackets * (round.world_size() - 1) +
+__device__ inline int interleaved(const Collective& collective, unsigned packet) {
+  return static_cast<int>(packet / kLinePackets * kLinePackets * (collective.world_size() - 1) +
                           packet % kLinePackets);
 }
 
 /// Replaces each of `own` by its sum over all ranks, and erases what the peers sent. The first
 /// peer's copy of packet i is at inbox[i * step]; packets after the first count only if i < count.
 template <class Format, int kPackets>
-__device__ __forceinline__ void sum_in_rank_order(Round& round, Packet (&own)[kPackets], int count,
-                                                  Packet* inbox, int step) {
+__device__ __forceinline__ void sum_in_rank_order(Collective& collective, Packet (&own)[kPackets],
+                                                  int count, Packet* inbox, int step) {
   // As many peers at once as there are registers for.
   constexpr int kBatch = kPackets == 1 ? 7 : 1;
   Values<Format> sums[kPackets];
@@ -39,7 +39,7 @@ __device__ __forceinline__ void sum_in_rank_order(Round& round, Packet (&own)[kP
     add(own);
   };
 
-  const int peers = round.world_size() - 1;
+  const int peers = collective.world_size() - 1;
 #pragma unroll 1
   for (int first = 0; first < peers; first += kBatch, inbox += kBatch * kLinePackets) {
     const auto for_batch = [&](auto visit) {
@@ -49,7 +49,7 @@ __device__ __forceinline__ void sum_in_rank_order(Round& round, Packet (&own)[kP
         visit(b, inbox + b * kLinePackets);
       }
     };
-    round.wait([&] {
+    collective.wait([&] {
       Packet got[kBatch][kPackets];
       bool all = true;
       for_batch([&](int b, const Packet* piece) {
@@ -68,13 +68,13 @@ __device__ __forceinline__ void sum_in_rank_order(Round& round, Packet (&own)[kP
         for (int i = 0; i < kPackets; ++i) {
           if (i == 0 || i < count) erase(piece + i * step);
         }
-        if (first + b == round.rank()) add_own();
+        if (first + b == collective.rank()) add_own();
         add(got[b]);
       });
       return true;
     });
   }
-  if (round.rank() == peers) add_own();
+  if (collective.rank() == peers) add_own();
 #pragma unroll
   for (int i = 0; i < kPackets; ++i) own[i] = sums[i].rounded();
 }
@@ -82,10 +82,11 @@ __device__ __forceinline__ void sum_in_rank_order(Round& round, Packet (&own)[kP
 /// Calls `visit` for `count` ranks in a ring. Each rank starts after itself, so that they do not
 /// all write to one at a time.
 template <class Visit>
-__device__ __forceinline__ void for_next_ranks(const Round& round, int count, Visit visit) {
+__device__ __forceinline__ void for_next_ranks(const Collective& collective, int count,
+                                               Visit visit) {
 #pragma unroll 1
-  for (int peer = round.rank(); count > 0; --count) {
-    peer = peer + 1 == round.world_size() ? 0 : peer + 1;
+  for (int peer = collective.rank(); count > 0; --count) {
+    peer = peer + 1 == collective.world_size() ? 0 : peer + 1;
     visit(peer);
   }
 }
@@ -95,49 +96,57 @@ struct OneShot {
   static constexpr int kTrips = 1;
   static constexpr bool kKeepsInput = false;
 
-  template <class Share, class Prologue>
-  static __device__ __forceinline__ Share::Tile send_row(const Plan& /*plan*/, Round& round,
-                                                         const Share& share,
-                                                         const Prologue& prologue, Row row,
-                                                         const Prologue::Started& started) {
-    return read_row(round, share, prologue, row.index, started, [&](int at, const Packet& value) {
-      const Packet packet = sendable(value);
-      if constexpr (!Share::kOneTile) prologue.keep(round, row, at, packet);
-      const int place = row.place + interleaved(round, at);
-      for_next_ranks(round, round.world_size() - 1, [&](int peer) {
-        send(round.packets(peer) + (place + piece_index(round.rank(), peer) * kLinePackets),
-             packet);
-      });
-    });
+  template <class ThreadTiles, class Prologue>
+  static __device__ __forceinline__ ThreadTiles::Tile send_row(const Plan& /*plan*/,
+                                                               Collective& collective,
+                                                               const ThreadTiles& share,
+                                                               const Prologue& prologue, Row row,
+                                                               const Prologue::Started& started) {
+    return read_row(collective, share, prologue, row.index, started,
+                    [&](int at, const Packet& value) {
+                      const Packet packet = sendable(value);
+                      if constexpr (!ThreadTiles::kOneTile)
+                        prologue.keep(collective, row, at, packet);
+                      const int place = row.place + interleaved(collective, at);
+                      for_next_ranks(collective, collective.world_size() - 1, [&](int peer) {
+                        send(collective.packets(peer) +
+                                 (place + piece_index(collective.rank(), peer) * kLinePackets),
+                             packet);
+                      });
+                    });
   }
 
   /// `own()` gives this rank's input for the tile.
-  template <class Share, class Own>
-  static __device__ __forceinline__ Share::Tile receive(const Plan& plan, Round& round,
-                                                        const Share& share, Row row, int tile,
-                                                        Own own) {
-    typename Share::Tile values = own();
-    if (Share::kPackets > 1 && !Share::kRagged && round.world_size() == 2)
-      return add_only_peer(round, share, row, tile, values);
+  template <class ThreadTiles, class Own>
+  static __device__ __forceinline__ ThreadTiles::Tile receive(const Plan& plan,
+                                                              Collective& collective,
+                                                              const ThreadTiles& share, Row row,
+                                                              int tile, Own own) {
+    typename ThreadTiles::Tile values = own();
+    if (ThreadTiles::kPackets > 1 && !ThreadTiles::kRagged && collective.world_size() == 2)
+      return add_only_peer(collective, share, row, tile, values);
     int count = 0;
     share.for_packets(tile, [&](int, int) { ++count; });
     if (count == 0) return values;
-    Packet* inbox = round.packets(round.rank()) + (row.place + interleaved(round, tile));
-    sum_in_rank_order<typename Share::Format>(round, values.at, count, inbox,
-                                              plan.threads * (round.world_size() - 1));
+    Packet* inbox =
+        collective.packets(collective.rank()) + (row.place + interleaved(collective, tile));
+    sum_in_rank_order<typename ThreadTiles::Format>(collective, values.at, count, inbox,
+                                                    plan.threads * (collective.world_size() - 1));
     return values;
   }
 
  protected:
   /// One addition has no order, and needs no FP32.
-  template <class Share>
-  static __device__ __forceinline__ Share::Tile add_only_peer(Round& round, const Share& share,
-                                                              Row row, int tile,
-                                                              Share::Tile values) {
-    const auto other = share.take(round, round.packets(round.rank()) + row.place, tile);
+  template <class ThreadTiles>
+  static __device__ __forceinline__ ThreadTiles::Tile add_only_peer(Collective& collective,
+                                                                    const ThreadTiles& share,
+                                                                    Row row, int tile,
+                                                                    ThreadTiles::Tile values) {
+    const auto other =
+        share.take(collective, collective.packets(collective.rank()) + row.place, tile);
 #pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i)
-      values.at[i] = added<typename Share::Format>(values.at[i], other.at[i]);
+    for (int i = 0; i < ThreadTiles::kPackets; ++i)
+      values.at[i] = added<typename ThreadTiles::Format>(values.at[i], other.at[i]);
     return values;
   }
 };
@@ -147,22 +156,25 @@ struct OneShot {
 struct Swap : OneShot {
   static constexpr bool kKeepsInput = true;
 
-  template <class Share, class Prologue>
-  static __device__ __forceinline__ Share::Tile send_row(const Plan& /*plan*/, Round& round,
-                                                         const Share& share,
-                                                         const Prologue& prologue, Row row,
-                                                         const Prologue::Started& started) {
-    static_assert(Share::kNarrow);
-    return read_row(round, share, prologue, row.index, started, [&](int at, const Packet& value) {
-      send(round.packets(1 - round.rank()) + (row.place + at), sendable(value));
-    });
+  template <class ThreadTiles, class Prologue>
+  static __device__ __forceinline__ ThreadTiles::Tile send_row(const Plan& /*plan*/,
+                                                               Collective& collective,
+                                                               const ThreadTiles& share,
+                                                               const Prologue& prologue, Row row,
+                                                               const Prologue::Started& started) {
+    static_assert(ThreadTiles::kNarrow);
+    return read_row(
+        collective, share, prologue, row.index, started, [&](int at, const Packet& value) {
+          send(collective.packets(1 - collective.rank()) + (row.place + at), sendable(value));
+        });
   }
 
-  template <class Share, class Own>
-  static __device__ __forceinline__ Share::Tile receive(const Plan& /*plan*/, Round& round,
-                                                        const Share& share, Row row, int tile,
-                                                        Own own) {
-    return add_only_peer(round, share, row, tile, own());
+  template <class ThreadTiles, class Own>
+  static __device__ __forceinline__ ThreadTiles::Tile receive(const Plan& /*plan*/,
+                                                              Collective& collective,
+                                                              const ThreadTiles& share, Row row,
+                                                              int tile, Own own) {
+    return add_only_peer(collective, share, row, tile, own());
   }
 };
 
@@ -171,55 +183,62 @@ struct TwoShot {
   static constexpr int kTrips = 2;
   static constexpr bool kKeepsInput = false;
 
-  template <class Share, class Prologue>
-  static __device__ __forceinline__ Share::Tile send_row(const Plan& plan, Round& round,
-                                                         const Share& share,
-                                                         const Prologue& prologue, Row row,
-                                                         const Prologue::Started& started) {
-    return read_row(round, share, prologue, row.index, started, [&](int at, const Packet& value) {
-      const auto owner = static_cast<int>(__umulhi(at, plan.piece_reciprocal));
-      const int in_piece = at - owner * plan.piece_packets;
-      if (owner == round.rank()) return prologue.keep(round, row, in_piece, sendable(value));
-      const int place = row.place + interleaved(round, in_piece) +
-                        piece_index(round.rank(), owner) * kLinePackets;
-      send(round.packets(owner) + place, sendable(value));
-    });
+  template <class ThreadTiles, class Prologue>
+  static __device__ __forceinline__ ThreadTiles::Tile send_row(const Plan& plan,
+                                                               Collective& collective,
+                                                               const ThreadTiles& share,
+                                                               const Prologue& prologue, Row row,
+                                                               const Prologue::Started& started) {
+    return read_row(collective, share, prologue, row.index, started,
+                    [&](int at, const Packet& value) {
+                      const auto owner = static_cast<int>(__umulhi(at, plan.piece_reciprocal));
+                      const int in_piece = at - owner * plan.piece_packets;
+                      if (owner == collective.rank())
+                        return prologue.keep(collective, row, in_piece, sendable(value));
+                      const int place = row.place + interleaved(collective, in_piece) +
+                                        piece_index(collective.rank(), owner) * kLinePackets;
+                      send(collective.packets(owner) + place, sendable(value));
+                    });
   }
 
   /// The caller is `thread` of the `threads` that share the segment.
   template <class Format, class Prologue>
-  static __device__ __forceinline__ void reduce(const Plan& plan, Round& round,
+  static __device__ __forceinline__ void reduce(const Plan& plan, Collective& collective,
                                                 const Prologue& prologue, Row row, int thread,
                                                 int threads) {
-    const int first = round.rank() * plan.piece_packets;
+    const int first = collective.rank() * plan.piece_packets;
     const int last = min(first + plan.piece_packets, plan.row_packets);
 #pragma unroll 1
     for (int at = first + thread; at < last; at += threads) {
-      Packet sum[1] = {prologue.own(round, row, at, at - first)};
-      Packet* inbox = round.packets(round.rank()) + (row.place + interleaved(round, at - first));
-      sum_in_rank_order<Format>(round, sum, 1, inbox, 0);
-      if (!round.ok()) return;
+      Packet sum[1] = {prologue.own(collective, row, at, at - first)};
+      Packet* inbox =
+          collective.packets(collective.rank()) + (row.place + interleaved(collective, at - first));
+      sum_in_rank_order<Format>(collective, sum, 1, inbox, 0);
+      if (!collective.ok()) return;
       // A sum holds only the canonical NaN, which is not kEmptyWord.
-      if (Packet* all = round.packets_of_all()) {
-        send_to_all(all + (sums_place(plan, round, row) + at), sum[0]);
+      if (Packet* all = collective.packets_of_all()) {
+        send_to_all(all + (sums_place(plan, collective, row) + at), sum[0]);
         continue;
       }
-      for_next_ranks(round, round.world_size(), [&](int peer) {
-        send(round.packets(peer) + (sums_place(plan, round, row) + at), sum[0]);
+      for_next_ranks(collective, collective.world_size(), [&](int peer) {
+        send(collective.packets(peer) + (sums_place(plan, collective, row) + at), sum[0]);
       });
     }
   }
 
-  template <class Share, class Own>
-  static __device__ __forceinline__ Share::Tile receive(const Plan& plan, Round& round,
-                                                        const Share& share, Row row, int tile,
-                                                        Own /*own*/) {
-    return share.take(round, round.packets(round.rank()) + sums_place(plan, round, row), tile);
+  template <class ThreadTiles, class Own>
+  static __device__ __forceinline__ ThreadTiles::Tile receive(const Plan& plan,
+                                                              Collective& collective,
+                                                              const ThreadTiles& share, Row row,
+                                                              int tile, Own /*own*/) {
+    return share.take(collective,
+                      collective.packets(collective.rank()) + sums_place(plan, collective, row),
+                      tile);
   }
 
  private:
-  static __device__ int sums_place(const Plan& plan, const Round& round, Row row) {
-    return row.place + (round.world_size() - 1) * plan.piece_packets;
+  static __device__ int sums_place(const Plan& plan, const Collective& collective, Row row) {
+    return row.place + (collective.world_size() - 1) * plan.piece_packets;
   }
 };
 

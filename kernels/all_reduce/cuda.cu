@@ -48,8 +48,8 @@ AllReduceArgs make_args(const AllReduceOp& op, const Group& group, const GpuShar
   const Plan plan = make_plan(op, group, share);
   const Release release =
       choose_release(op.programmatic_launch && !op.holds_next_kernel, share, completion);
-  return {{group, op.signature(plan.algorithm, grid_code(plan)), completion, new_badge(),
-           op.input_bytes(), reach_bytes(plan), release},
+  return {{group, op.signature(plan.algorithm, grid_code(plan)), completion, new_launch_id(),
+           op.input_bytes(), extent_bytes(plan), release},
           plan,
           op,
           op.quantiser.grid(op.hidden)};

@@ -1,6 +1,6 @@
 // What becomes of a summed row. An epilogue is called by a whole team with `sum(tile)`, which
-// waits for that tile of the sum. After the last of those it calls Round::sync(), only once if the
-// block streams, and it returns whether all went well. For a kOneTile share, load_early() comes
+// waits for that tile of the sum. After the last of those it calls Collective::sync(), only once if
+// the block streams, and it returns whether all went well. For a kOneTile share, load_early() comes
 // first, and one that kIsBrief leaves the barrier to its caller. Some `threads` threads of the grid
 // call pad(), for the outputs that belong to no row.
 #pragma once
@@ -9,19 +9,19 @@
 
 namespace commd::gpu {
 
-template <class Share>
+template <class ThreadTiles>
 class StoreSum {
  public:
   static constexpr bool kIsBrief = true;
 
-  __device__ StoreSum(const AllReduceArgs& args, const Share& share)
+  __device__ StoreSum(const AllReduceArgs& args, const ThreadTiles& share)
       : op_(args.op), share_(share) {}
 
   template <class Summed>
-  __device__ __forceinline__ bool operator()(Round& round, int row, Summed sum) const {
+  __device__ __forceinline__ bool operator()(Collective& collective, int row, Summed sum) const {
     for (int tile = share_.first_tile();; tile += share_.tile_step()) {
       share_.store(op_.output, row, tile, sum(tile));
-      if (share_.is_last(tile)) return Share::kOneTile || round.sync();
+      if (share_.is_last(tile)) return ThreadTiles::kOneTile || collective.sync();
     }
   }
 
@@ -31,20 +31,20 @@ class StoreSum {
 
  private:
   const AllReduceOp& op_;
-  const Share& share_;
+  const ThreadTiles& share_;
 };
 
 /// The commonest call, apart from FusedNorm so that it pays for no option.
-template <class Share>
+template <class ThreadTiles>
 class ResidualRmsNorm {
-  using Format = Share::Format;
-  using Tile = Share::Tile;
+  using Format = ThreadTiles::Format;
+  using Tile = ThreadTiles::Tile;
   using Floats = Values<Format>;
 
  public:
   static constexpr bool kIsBrief = false;
 
-  __device__ ResidualRmsNorm(const AllReduceArgs& args, const Share& share)
+  __device__ ResidualRmsNorm(const AllReduceArgs& args, const ThreadTiles& share)
       : op_(args.op), share_(share), totals_(args.plan, share) {}
 
   __device__ void load_early() {
@@ -53,30 +53,30 @@ class ResidualRmsNorm {
   }
 
   template <class Summed>
-  __device__ __forceinline__ bool operator()(Round& round, int row, Summed sum) {
+  __device__ __forceinline__ bool operator()(Collective& collective, int row, Summed sum) {
     totals_.begin();
     int tile = share_.first_tile();
     Tile hidden;
     for (;; tile += share_.tile_step()) {
       const Tile residual =
-          Share::kOneTile ? early_residual_ : share_.load_addend(op_.residual, row, tile);
+          ThreadTiles::kOneTile ? early_residual_ : share_.load_addend(op_.residual, row, tile);
       hidden = sum(tile);
 #pragma unroll
-      for (int i = 0; i < Share::kPackets; ++i)
+      for (int i = 0; i < ThreadTiles::kPackets; ++i)
         hidden.at[i] = added<Format>(hidden.at[i], residual.at[i]);
       share_.store(op_.residual_out, row, tile, hidden);
-      totals_.publish_squares(round, tile, hidden);
+      totals_.publish_squares(collective, tile, hidden);
       if (share_.is_last(tile)) break;
     }
     Weights weights = has_early_weight() ? Weights{early_weight_, {}} : load_weights(tile);
-    totals_.collect(round);
-    if (!round.sync()) return false;
+    totals_.collect(collective);
+    if (!collective.sync()) return false;
 
     // The last tile is still in registers. Any others are this thread's own stores.
     const float scale = totals_.inverse_rms(op_.norm.eps);
     while (true) {
       share_.store(op_.output, row, tile, normalised(hidden, scale, weights));
-      if (Share::kNarrow || tile == share_.first_tile()) return true;
+      if (ThreadTiles::kNarrow || tile == share_.first_tile()) return true;
       tile -= share_.tile_step();
       hidden = share_.load(op_.residual_out, row, tile);
       weights = load_weights(tile);
@@ -100,7 +100,7 @@ class ResidualRmsNorm {
     return Format::kPerWord == 2 && op_.norm.weight_dtype == DType::kFloat32;
   }
   [[nodiscard]] __device__ bool has_early_weight() const {
-    return Share::kOneTile && !Share::kRagged && !wide_weight();
+    return ThreadTiles::kOneTile && !ThreadTiles::kRagged && !wide_weight();
   }
 
   [[nodiscard]] __device__ Weights load_weights(int tile) const {
@@ -118,7 +118,7 @@ class ResidualRmsNorm {
 
   [[nodiscard]] __device__ Tile normalised(Tile hidden, float scale, const Weights& weights) const {
 #pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i) {
+    for (int i = 0; i < ThreadTiles::kPackets; ++i) {
       Floats values = Floats::of(hidden.at[i]);
       Floats weight = Floats::of(weights.first.at[i]);
 #pragma unroll
@@ -133,8 +133,8 @@ class ResidualRmsNorm {
   }
 
   const AllReduceOp& op_;
-  const Share& share_;
-  RowTotals<Share> totals_;
+  const ThreadTiles& share_;
+  RowTotals<ThreadTiles> totals_;
   Tile early_residual_{};
   Tile early_weight_{};
 };

@@ -1,5 +1,6 @@
-// Gathers and scatters. Each is a type that sends a row, receives one and then calls Round::sync(),
-// and poisons one. The kernel streams rows through it as all_reduce_streaming() does.
+// Gathers and scatters. Each is a type that sends a row, receives one and then calls
+// Collective::sync(), and poisons one. The kernel streams rows through it as all_reduce_streaming()
+// does.
 #pragma once
 
 #include "kernels/all_reduce/fused_norm.cuh"
@@ -12,9 +13,9 @@ namespace commd::gpu {
 template <class Format>
 class Stretches {
  public:
-  using Share = gpu::Share<Format, Streamed, 1, false>;
+  using ThreadTiles = gpu::ThreadTiles<Format, Streamed, 1, false>;
 
-  __device__ Stretches(const AllReduceArgs& args, const Share& /*share*/) : args_(args) {}
+  __device__ Stretches(const AllReduceArgs& args, const ThreadTiles& /*share*/) : args_(args) {}
   __device__ void pad(int /*thread*/, int /*threads*/) const {}
 
  protected:
@@ -32,9 +33,9 @@ class Stretches {
     const std::int64_t left = token_bytes() * op().split.count(owner) - offset(row);
     return static_cast<int>(greater<std::int64_t>(lesser<std::int64_t>(left, kPacketBytes), 0));
   }
-  static __device__ Packet* inbox(const Round& round, Row row, int sender, int receiver) {
-    return round.packets(receiver) + (row.place + interleaved(round, threadIdx.x) +
-                                      piece_index(sender, receiver) * kLinePackets);
+  static __device__ Packet* inbox(const Collective& collective, Row row, int sender, int receiver) {
+    return collective.packets(receiver) + (row.place + interleaved(collective, threadIdx.x) +
+                                           piece_index(sender, receiver) * kLinePackets);
   }
 
  private:
@@ -54,22 +55,23 @@ class Gather : public Stretches<Format> {
  public:
   using Stretches<Format>::Stretches;
 
-  __device__ void send_row(Round& round, Row row) const {
-    const int own = round.rank();
+  __device__ void send_row(Collective& collective, Row row) const {
+    const int own = collective.rank();
     if (bytes(row.index, own) == 0) return;
     const Packet packet =
         sendable(load_bytes(op().input + offset(row.index), bytes(row.index, own)));
-    for_next_ranks(round, round.world_size() - 1,
-                   [&](int peer) { send(inbox(round, row, own, peer), packet); });
+    for_next_ranks(collective, collective.world_size() - 1,
+                   [&](int peer) { send(inbox(collective, row, own, peer), packet); });
     store(row.index, own, packet);
   }
 
-  __device__ bool receive_row(Round& round, Row row) const {
-    for_next_ranks(round, round.world_size() - 1, [&](int peer) {
+  __device__ bool receive_row(Collective& collective, Row row) const {
+    for_next_ranks(collective, collective.world_size() - 1, [&](int peer) {
       if (bytes(row.index, peer) > 0)
-        store(row.index, peer, take_packet(round, inbox(round, row, peer, round.rank())));
+        store(row.index, peer,
+              take_packet(collective, inbox(collective, row, peer, collective.rank())));
     });
-    return round.sync();
+    return collective.sync();
   }
 
   __device__ void poison(int row) const {
@@ -92,20 +94,21 @@ class Scatter : public Stretches<Format> {
  public:
   using Stretches<Format>::Stretches;
 
-  __device__ void send_row(Round& round, Row row) const {
-    for_next_ranks(round, round.world_size() - 1, [&](int peer) {
+  __device__ void send_row(Collective& collective, Row row) const {
+    for_next_ranks(collective, collective.world_size() - 1, [&](int peer) {
       if (bytes(row.index, peer) > 0)
-        send(inbox(round, row, round.rank(), peer), sendable(load(row.index, peer)));
+        send(inbox(collective, row, collective.rank(), peer), sendable(load(row.index, peer)));
     });
   }
 
-  __device__ bool receive_row(Round& round, Row row) const {
-    if (bytes(row.index, round.rank()) > 0) {
-      Packet sum[1] = {load(row.index, round.rank())};
-      sum_in_rank_order<Format>(round, sum, 1, inbox(round, row, 0, round.rank()), 0);
+  __device__ bool receive_row(Collective& collective, Row row) const {
+    if (bytes(row.index, collective.rank()) > 0) {
+      Packet sum[1] = {load(row.index, collective.rank())};
+      sum_in_rank_order<Format>(collective, sum, 1, inbox(collective, row, 0, collective.rank()),
+                                0);
       store(row.index, sum[0]);
     }
-    return round.sync();
+    return collective.sync();
   }
 
   __device__ void poison(int row) const { store(row, Packet::filled(kNanWord)); }
@@ -120,29 +123,29 @@ class Scatter : public Stretches<Format> {
 };
 
 /// Row i is token i / ranks of rank i % ranks, if it has one. That rank sends it to itself too.
-template <class ShareType, template <class> class Epilogue>
+template <class Tiles, template <class> class Epilogue>
 class GatherAndNorm {
  public:
-  using Share = ShareType;
+  using ThreadTiles = Tiles;
 
-  __device__ GatherAndNorm(const AllReduceArgs& args, const Share& share)
+  __device__ GatherAndNorm(const AllReduceArgs& args, const ThreadTiles& share)
       : split_(args.op.split), share_(share), prologue_(args, share), epilogue_(args, share) {}
 
-  __device__ void send_row(Round& round, Row row) const {
-    if (owner(row.index) != round.rank() || token(row.index) < 0) return;
+  __device__ void send_row(Collective& collective, Row row) const {
+    if (owner(row.index) != collective.rank() || token(row.index) < 0) return;
     const int nth = row.index / split_.world_size;
     const auto started = prologue_.start(nth, share_.first_tile());
-    read_row(round, share_, prologue_, nth, started, [&](int at, const Packet& value) {
-      for_next_ranks(round, round.world_size(), [&](int peer) {
-        send(round.packets(peer) + (row.place + at), sendable(value));
+    read_row(collective, share_, prologue_, nth, started, [&](int at, const Packet& value) {
+      for_next_ranks(collective, collective.world_size(), [&](int peer) {
+        send(collective.packets(peer) + (row.place + at), sendable(value));
       });
     });
   }
 
-  __device__ bool receive_row(Round& round, Row row) {
-    if (token(row.index) < 0) return round.sync();
-    return epilogue_(round, token(row.index), [&](int tile) {
-      return share_.take(round, round.packets(round.rank()) + row.place, tile);
+  __device__ bool receive_row(Collective& collective, Row row) {
+    if (token(row.index) < 0) return collective.sync();
+    return epilogue_(collective, token(row.index), [&](int tile) {
+      return share_.take(collective, collective.packets(collective.rank()) + row.place, tile);
     });
   }
 
@@ -159,65 +162,66 @@ class GatherAndNorm {
   }
 
   const Split& split_;
-  const Share& share_;
-  const FinalizeInput<Share> prologue_;
-  Epilogue<Share> epilogue_;
+  const ThreadTiles& share_;
+  const FinalizeInput<ThreadTiles> prologue_;
+  Epilogue<ThreadTiles> epilogue_;
 };
 
 // A signature has no room for each rank's count, so thread p also tells rank p which tokens pass
 // between them. A rank that agrees with all it hears has the right result, whatever others think.
 
-__device__ inline void claim_tokens(const Round& round, const AllReduceOp& op) {
+__device__ inline void claim_tokens(const Collective& collective, const AllReduceOp& op) {
   const auto peer = static_cast<int>(threadIdx.x);
-  if (peer >= round.world_size()) return;
-  const int owner = op.owner_between(round.rank(), peer);
-  round.slot(peer).claims[round.rank()].write(Round::operation(), op.split.first(owner),
-                                              op.split.count(owner));
+  if (peer >= collective.world_size()) return;
+  const int owner = op.owner_between(collective.rank(), peer);
+  collective.slot(peer).claims[collective.rank()].write(
+      Collective::operation(), op.split.first(owner), op.split.count(owner));
 }
 
-/// After Round::meet_peers().
-__device__ inline void check_claims(Round& round, const AllReduceOp& op) {
+/// After Collective::check_headers().
+__device__ inline void check_claims(Collective& collective, const AllReduceOp& op) {
   const auto peer = static_cast<int>(threadIdx.x);
-  if (peer >= round.world_size() || !round.ok()) return;
-  const TokenClaim& claim = round.slot(round.rank()).claims[peer];
+  if (peer >= collective.world_size() || !collective.ok()) return;
+  const TokenClaim& claim = collective.slot(collective.rank()).claims[peer];
   int first = 0;
   int count = 0;
-  round.wait([&] { return claim.read(Round::operation(), first, count); });
-  const int owner = op.owner_between(peer, round.rank());
-  if (round.ok() && (first != op.split.first(owner) || count != op.split.count(owner)))
-    round.refuse(FaultKind::kOtherCounts, only(peer));
+  collective.wait([&] { return claim.read(Collective::operation(), first, count); });
+  const int owner = op.owner_between(peer, collective.rank());
+  if (collective.ok() && (first != op.split.first(owner) || count != op.split.count(owner)))
+    collective.refuse(FaultKind::kOtherCounts, only(peer));
 }
 
 /// A block is one team. Where ranks share a GPU it releases no dependent early, as a block may
 /// never hear from its like on some rank.
 template <class Exchange>
 COMMD_ALL_REDUCE_KERNEL exchange_rows(const __grid_constant__ AllReduceArgs args) {
-  const typename Exchange::Share share(args.plan);
+  const typename Exchange::ThreadTiles share(args.plan);
   const bool is_helper = threadIdx.x >= args.plan.threads;
   const int turns = share.turns();
-  take_turn(args.round);
+  take_turn(args.collective);
   Exchange exchange(args, share);
 
-  Round round(args.round);
-  if (round.ok() && is_helper) {
-    pace_ring(round, turns + 1, turns > kRingTurns);
-  } else if (round.ok()) {
-    if (Round::block() == 0) {
-      round.greet_peers();
-      claim_tokens(round, args.op);
+  Collective collective(args.collective);
+  if (collective.ok() && is_helper) {
+    pace_ring(collective, turns + 1, turns > kRingTurns);
+  } else if (collective.ok()) {
+    if (Collective::block() == 0) {
+      collective.send_header();
+      claim_tokens(collective, args.op);
     }
     for (int step = 0; step <= turns; ++step) {
-      if (step < turns) exchange.send_row(round, share.row(step));
+      if (step < turns) exchange.send_row(collective, share.row(step));
       if (step == 0) {
-        round.meet_peers();
-        check_claims(round, args.op);
+        collective.check_headers();
+        check_claims(collective, args.op);
       }
-      if (!(step == 0 ? round.sync() : exchange.receive_row(round, share.row(step - 1)))) break;
+      if (!(step == 0 ? collective.sync() : exchange.receive_row(collective, share.row(step - 1))))
+        break;
     }
     pad_with_all_teams(args.plan, share, exchange);
   }
-  if (!round.ok() && !is_helper) share.for_rows([&](int row) { exchange.poison(row); });
-  round.leave();
+  if (!collective.ok() && !is_helper) share.for_rows([&](int row) { exchange.poison(row); });
+  collective.leave();
 }
 
 }  // namespace commd::gpu

@@ -27,7 +27,7 @@ __device__ Choice read_choice(const Experts& experts, int token, int first) {
   const std::int64_t at = experts.first_choice(token) + nth * experts.choice_step();
   Choice choice{static_cast<int>(at)};
   if (experts.form == Experts::kMapped)
-    choice.row = load_shared(reinterpret_cast<const int*>(experts.row_map)[at]);
+    choice.row = load_sys(reinterpret_cast<const int*>(experts.row_map)[at]);
   if (experts.weights == nullptr) return choice;
   choice.weight_bits = experts.weight_dtype == DType::kFloat32
                            ? reinterpret_cast<const std::uint32_t*>(experts.weights)[at]

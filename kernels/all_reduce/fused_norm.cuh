@@ -7,16 +7,16 @@
 namespace commd::gpu {
 
 /// A thread's part of a row, through several passes. It stays in registers if it is one tile.
-template <class Share>
+template <class ThreadTiles>
 class HeldRow {
-  using Tile = Share::Tile;
+  using Tile = ThreadTiles::Tile;
   static constexpr int kMostPackets = kMaxHidden * 4 / kPacketBytes / kMaxBlockThreads;
 
  public:
   /// A variable of its own, or `values_` would go to memory with it.
-  using Room = Tile[Share::kNarrow ? 1 : kMostPackets / Share::kPackets];
+  using Room = Tile[ThreadTiles::kNarrow ? 1 : kMostPackets / ThreadTiles::kPackets];
 
-  __device__ HeldRow(const Share& share, Room& room) : share_(share), room_(room) {}
+  __device__ HeldRow(const ThreadTiles& share, Room& room) : share_(share), room_(room) {}
 
   [[nodiscard]] __device__ bool is_one_tile() const { return share_.is_last(share_.first_tile()); }
 
@@ -33,7 +33,7 @@ class HeldRow {
   }
 
  private:
-  const Share& share_;
+  const ThreadTiles& share_;
   Room& room_;
   Tile values_;
 };
@@ -41,7 +41,7 @@ class HeldRow {
 /// Out of line, so that kernels share it.
 template <class Format, bool kOneTile>
 __device__ __noinline__ void poison_normed_row(const AllReduceArgs& args, int row) {
-  const Share<Format, Outlined, 1, kOneTile> share(args.plan);
+  const ThreadTiles<Format, Outlined, 1, kOneTile> share(args.plan);
   share.poison(args.op.residual_out, row);
   if (args.op.output != nullptr) share.poison(args.op.output, row);
   if (args.op.quantiser.applies()) RowQuantiser(args, share).poison(row);
@@ -49,16 +49,16 @@ __device__ __noinline__ void poison_normed_row(const AllReduceArgs& args, int ro
 
 /// Without kSandwich, the call has no post norm and no scales, and has its last norm. Only with a
 /// ragged share may it have odd groups, or weights that are wider than its rows.
-template <class Share, bool kSandwich, bool kQuantises>
+template <class ThreadTiles, bool kSandwich, bool kQuantises>
 class FusedNorm {
-  using Format = Share::Format;
-  using Tile = Share::Tile;
+  using Format = ThreadTiles::Format;
+  using Tile = ThreadTiles::Tile;
   using Floats = Values<Format>;
 
  public:
   static constexpr bool kIsBrief = false;
 
-  __device__ FusedNorm(const AllReduceArgs& args, const Share& share)
+  __device__ FusedNorm(const AllReduceArgs& args, const ThreadTiles& share)
       : args_(args),
         op_(args.op),
         plan_(args.plan),
@@ -74,15 +74,15 @@ class FusedNorm {
   }
 
   template <class Summed>
-  __device__ __forceinline__ bool operator()(Round& round, int row, Summed sum) {
-    typename HeldRow<Share>::Room room;
-    HeldRow<Share> held(share_, room);
+  __device__ __forceinline__ bool operator()(Collective& collective, int row, Summed sum) {
+    typename HeldRow<ThreadTiles>::Room room;
+    HeldRow<ThreadTiles> held(share_, room);
     totals_.begin();
     held.template pass<true>([&](int tile, Tile& values) {
-      if (!Share::kOneTile) residual_ = share_.load_addend(op_.residual, row, tile);
+      if (!ThreadTiles::kOneTile) residual_ = share_.load_addend(op_.residual, row, tile);
       values = sum(tile);
       if (!has_post_norm()) add_residual(row, tile, values);
-      totals_.publish_squares(round, tile, values);
+      totals_.publish_squares(collective, tile, values);
     });
     if (swaps_loads()) {
       weights_ = residual_;
@@ -92,8 +92,8 @@ class FusedNorm {
     }
     Tile next_weights{};
     if (kBothWeights && has_post_norm()) next_weights = load_weights(op_.norm, share_.first_tile());
-    totals_.collect(round);
-    if (!round.sync()) return false;
+    totals_.collect(collective);
+    if (!collective.sync()) return false;
 
     if (has_post_norm()) {
       const float scale = totals_.inverse_rms(op_.post_norm.eps);
@@ -106,23 +106,25 @@ class FusedNorm {
         normalise(op_.post_norm, scale, tile, values);
         weights_ = kBothWeights ? next_weights : load_weights(op_.norm, tile);
         add_residual(row, tile, values);
-        if (has_norm()) totals_.publish_squares(round, tile, values);
+        if (has_norm()) totals_.publish_squares(collective, tile, values);
       });
-      if (has_norm() && !meet_for_total(round, row)) return false;
+      if (has_norm() && !meet_for_total(collective, row)) return false;
     }
-    return !has_norm() || finish(round, row, held);
+    return !has_norm() || finish(collective, row, held);
   }
 
   __device__ void pad(int thread, int threads) const {
     if (quantises()) quantiser_.pad(thread, threads);
   }
 
-  __device__ void poison(int row) const { poison_normed_row<Format, Share::kOneTile>(args_, row); }
+  __device__ void poison(int row) const {
+    poison_normed_row<Format, ThreadTiles::kOneTile>(args_, row);
+  }
 
  private:
   // What there are registers for: both norms' weights, and the first's while the sum is awaited.
-  static constexpr bool kBothWeights = Share::kOneTile && !Share::kRagged;
-  static constexpr bool kEarlyWeights = kBothWeights && (Share::kPackets == 1 || !kSandwich);
+  static constexpr bool kBothWeights = ThreadTiles::kOneTile && !ThreadTiles::kRagged;
+  static constexpr bool kEarlyWeights = kBothWeights && (ThreadTiles::kPackets == 1 || !kSandwich);
 
   /// Whether the post norm's weights come early in place of the residual, which is needed later.
   [[nodiscard]] __device__ bool swaps_loads() const {
@@ -136,25 +138,26 @@ class FusedNorm {
     return has_post_norm() ? op_.post_norm : op_.norm;
   }
   static __device__ bool is_wide(const Norm& norm) {
-    return Share::kRagged && Format::kPerWord == 2 && norm.weight_dtype == DType::kFloat32;
+    return ThreadTiles::kRagged && Format::kPerWord == 2 && norm.weight_dtype == DType::kFloat32;
   }
 
   /// A barrier after the row's first. A streaming block's helpers do not come to it.
-  __device__ bool meet(Round& round, int row) const {
-    if (Share::kOneTile) return round.sync();
+  __device__ bool meet(Collective& collective, int row) const {
+    if (ThreadTiles::kOneTile) return collective.sync();
     share_.sync_holders(row);
     return true;
   }
 
-  __device__ bool meet_for_total(Round& round, int row) const {
-    totals_.collect(round);
-    return meet(round, row);
+  __device__ bool meet_for_total(Collective& collective, int row) const {
+    totals_.collect(collective);
+    return meet(collective, row);
   }
 
   /// The last norm, and the quantiser.
-  __device__ __forceinline__ bool finish(Round& round, int row, HeldRow<Share>& held) {
+  __device__ __forceinline__ bool finish(Collective& collective, int row,
+                                         HeldRow<ThreadTiles>& held) {
     const bool by_row = kQuantises && op_.quantiser.format == NormQuantisation::kFp8Token;
-    const bool by_values = Share::kRagged && plan_.odd_groups;
+    const bool by_values = ThreadTiles::kRagged && plan_.odd_groups;
     const float scale = totals_.inverse_rms(op_.norm.eps);
     if (by_row) totals_.begin(has_post_norm() ? 2 : 1);
     held.pass([&](int tile, Tile& values) {
@@ -163,23 +166,24 @@ class FusedNorm {
       if (!kQuantises || op_.output != nullptr) share_.store(op_.output, row, tile, values);
       if constexpr (kQuantises) {
         if (by_row) {
-          totals_.template publish<Largest>(round, tile, values, RowQuantiser<Share>::largest_in);
+          totals_.template publish<Largest>(collective, tile, values,
+                                            RowQuantiser<ThreadTiles>::largest_in);
         } else if (quantises() && !by_values) {
           quantiser_.by_lanes(row, tile, values);
         }
       }
     });
 
-    if constexpr (Share::kRagged) {
+    if constexpr (ThreadTiles::kRagged) {
       const auto for_packets = [&](auto visit) {
         held.pass([&](int tile, const Tile& values) {
           share_.for_packets(tile, [&](int i, int at) { visit(at, values.at[i]); });
         });
       };
-      if (by_values) quantiser_.by_values(row, for_packets, [&] { meet(round, row); });
+      if (by_values) quantiser_.by_values(row, for_packets, [&] { meet(collective, row); });
     }
     if (!by_row) return true;
-    if (!meet_for_total(round, row)) return false;
+    if (!meet_for_total(collective, row)) return false;
     const quant::Scale row_scale = quant::row_scale(totals_.template read<Largest>());
     held.pass(
         [&](int tile, const Tile& values) { quantiser_.by_row(row, tile, values, row_scale); });
@@ -192,13 +196,13 @@ class FusedNorm {
       // What stands for a missing residual must keep its sign.
       const float residual_scale = op_.residual == nullptr ? 1 : op_.residual_scale;
 #pragma unroll
-      for (int i = 0; i < Share::kPackets; ++i) {
+      for (int i = 0; i < ThreadTiles::kPackets; ++i) {
         values.at[i] = scaled<Format>(values.at[i], op_.input_scale);
         residual.at[i] = scaled<Format>(residual.at[i], residual_scale);
       }
     }
 #pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i)
+    for (int i = 0; i < ThreadTiles::kPackets; ++i)
       values.at[i] = added<Format>(values.at[i], residual.at[i]);
     share_.store(op_.residual_out, row, tile, values);
   }
@@ -216,7 +220,7 @@ class FusedNorm {
   __device__ void normalise(const Norm& norm, float scale, int tile, Tile& values) const {
     const auto apply = [&](auto weight_of) {
 #pragma unroll
-      for (int i = 0; i < Share::kPackets; ++i) {
+      for (int i = 0; i < ThreadTiles::kPackets; ++i) {
         Floats row = Floats::of(values.at[i]);
         const Floats weight = weight_of(i);
 #pragma unroll
@@ -225,7 +229,7 @@ class FusedNorm {
         values.at[i] = row.rounded();
       }
     };
-    if (!Share::kRagged && op_.weight_bias == 0 && (!kSandwich || norm.weight != nullptr))
+    if (!ThreadTiles::kRagged && op_.weight_bias == 0 && (!kSandwich || norm.weight != nullptr))
       return apply([&](int i) { return Floats::of(weights_.at[i]); });
     // Missing weights were loaded as zeros. Adding -0 changes nothing.
     const float bias =
@@ -250,18 +254,18 @@ class FusedNorm {
   const AllReduceArgs& args_;
   const AllReduceOp& op_;
   const Plan& plan_;
-  const Share& share_;
-  RowTotals<Share> totals_;
-  const RowQuantiser<Share> quantiser_;
+  const ThreadTiles& share_;
+  RowTotals<ThreadTiles> totals_;
+  const RowQuantiser<ThreadTiles> quantiser_;
   Tile residual_{};
   Tile weights_{};  // Of the next norm to apply.
 };
 
-template <class Share>
-using QuantisingNorm = FusedNorm<Share, false, true>;
-template <class Share>
-using SandwichNorm = FusedNorm<Share, true, false>;
-template <class Share>
-using AnyNorm = FusedNorm<Share, true, true>;
+template <class ThreadTiles>
+using QuantisingNorm = FusedNorm<ThreadTiles, false, true>;
+template <class ThreadTiles>
+using SandwichNorm = FusedNorm<ThreadTiles, true, false>;
+template <class ThreadTiles>
+using AnyNorm = FusedNorm<ThreadTiles, true, true>;
 
 }  // namespace commd::gpu

@@ -6,8 +6,8 @@
 
 #include "kernels/all_reduce/host_rows.h"
 #include "kernels/all_reduce/operands.h"
+#include "kernels/core/host_collective.h"
 #include "kernels/core/host_formats.h"
-#include "kernels/core/host_round.h"
 
 namespace commd::host {
 namespace {
@@ -17,22 +17,22 @@ namespace {
 constexpr std::int64_t kChunkBytes = 256 * kKiB;
 constexpr std::int64_t kWidestRowBytes = kMaxHidden * 4;
 
-static_assert(Slot::kPayloadOffset + 2 * kChunkBytes + 2 * kWidestRowBytes <= kReachBytes);
+static_assert(Slot::kPayloadOffset + 2 * kChunkBytes + 2 * kWidestRowBytes <= kExtentBytes);
 
 /// Room for some rows, at the same offset of every rank's slot.
 struct Chunk {
-  Round& round;
+  Collective& collective;
   const Group& group;
   const AllReduceOp& op;
   std::int64_t offset;
 
   [[nodiscard]] std::byte* row(int owner, std::int64_t index) const {
-    return round.payload(owner) + offset + index * op.row_bytes();
+    return collective.payload(owner) + offset + index * op.row_bytes();
   }
 
   /// Past the two chunks, the slot is this rank's own.
   [[nodiscard]] std::byte* scratch(int which) const {
-    return round.payload(group.rank) + 2 * kChunkBytes + which * kWidestRowBytes;
+    return collective.payload(group.rank) + 2 * kChunkBytes + which * kWidestRowBytes;
   }
 
   /// Shows the peers this rank's input for `count` tokens from `first`, at row `index`.
@@ -42,7 +42,7 @@ struct Chunk {
     if (!op.experts.replace_input()) {
       std::memcpy(place, part.input, part.tensor_bytes());
     } else if (const auto bad = finalize_rows(part.experts, op.dtype, count, op.hidden, place)) {
-      round.refuse(FaultKind::kBadRow, only(group.rank), bad->token, bad->row);
+      collective.refuse(FaultKind::kBadRow, only(group.rank), bad->token, bad->row);
     }
   }
 
@@ -63,7 +63,7 @@ struct Chunk {
 void one_shot(const Chunk& chunk, std::int64_t first, std::int64_t count) {
   const AllReduceOp& op = chunk.op;
   chunk.show(first, count, 0);
-  if (!chunk.round.barrier()) return;
+  if (!chunk.collective.barrier()) return;
   if (!op.has_residual()) return chunk.sum(0, count, op.output + first * op.row_bytes());
   for (std::int64_t row = 0; row < count; ++row) {
     chunk.sum(row, 1, chunk.scratch(1));
@@ -75,10 +75,10 @@ void two_shot(const Chunk& chunk, std::int64_t first, std::int64_t count) {
   const auto first_row = [&](int owner) { return count * owner / chunk.group.world_size; };
   const int rank = chunk.group.rank;
   chunk.show(first, count, 0);
-  if (!chunk.round.barrier()) return;
+  if (!chunk.collective.barrier()) return;
   chunk.sum(first_row(rank), first_row(rank + 1) - first_row(rank),
             chunk.row(rank, first_row(rank)));
-  if (!chunk.round.barrier()) return;
+  if (!chunk.collective.barrier()) return;
   for (int owner = 0; owner < chunk.group.world_size; ++owner) {
     for (std::int64_t row = first_row(owner); row < first_row(owner + 1); ++row)
       chunk.finish(first + row, chunk.row(owner, row));
@@ -99,7 +99,7 @@ void exchange(const Chunk& chunk, std::int64_t first, std::int64_t count) {
   for_rows([&](std::int64_t row, int owner, std::int64_t nth) {
     if (op.scatters() || owner == split.rank) chunk.show(split.first(owner) + nth, 1, row);
   });
-  if (!chunk.round.barrier()) return;
+  if (!chunk.collective.barrier()) return;
   for_rows([&](std::int64_t row, int owner, std::int64_t nth) {
     if (op.gathers()) return chunk.finish(split.first(owner) + nth, chunk.row(owner, row));
     if (owner == split.rank) chunk.sum(row, 1, op.output + nth * op.row_bytes());
@@ -107,21 +107,21 @@ void exchange(const Chunk& chunk, std::int64_t first, std::int64_t count) {
 }
 
 /// If any two ranks' counts differ, at least one rank stops here, and so no later barrier opens.
-void compare_counts(Round& round, const AllReduceOp& op) {
+void compare_counts(Collective& collective, const AllReduceOp& op) {
   const Split& split = op.split;
-  for (int peer = 0; round.ok() && peer < split.world_size; ++peer) {
+  for (int peer = 0; collective.ok() && peer < split.world_size; ++peer) {
     const int owner = op.owner_between(split.rank, peer);
-    round.slot(peer).claims[split.rank].write(round.operation(), split.first(owner),
-                                              split.count(owner));
+    collective.slot(peer).claims[split.rank].write(collective.operation(), split.first(owner),
+                                                   split.count(owner));
   }
-  round.barrier();
-  for (int peer = 0; round.ok() && peer < split.world_size; ++peer) {
+  collective.barrier();
+  for (int peer = 0; collective.ok() && peer < split.world_size; ++peer) {
     const int owner = op.owner_between(peer, split.rank);
     int first = 0;
     int count = 0;
-    if (!round.slot(split.rank).claims[peer].read(round.operation(), first, count) ||
+    if (!collective.slot(split.rank).claims[peer].read(collective.operation(), first, count) ||
         first != split.first(owner) || count != split.count(owner)) {
-      round.refuse(FaultKind::kOtherCounts, only(peer));
+      collective.refuse(FaultKind::kOtherCounts, only(peer));
     }
   }
 }
@@ -131,25 +131,25 @@ void compare_counts(Round& round, const AllReduceOp& op) {
 bool run_all_reduce(const AllReduceOp& op, const Group& group) {
   [[maybe_unused]] const DefaultArithmetic arithmetic;
   const Algorithm algorithm = choose_algorithm(op, group.world_size);
-  Round round(group, op.signature(algorithm, 0), op.input_bytes(), kReachBytes);
+  Collective collective(group, op.signature(algorithm, 0), op.input_bytes(), kExtentBytes);
   auto* run = algorithm == Algorithm::kOneShot ? one_shot : two_shot;
   std::int64_t rows = op.tokens;
   if (op.is_split()) {
-    compare_counts(round, op);
+    compare_counts(collective, op);
     run = exchange;
     rows = std::int64_t{op.split.most()} * group.world_size;
   } else if (rows == 0) {
-    round.barrier();
+    collective.barrier();
   }
 
   const std::int64_t chunk_rows = kChunkBytes / op.row_bytes();
   std::int64_t offset = 0;
-  for (std::int64_t first = 0; round.ok() && first < rows; first += chunk_rows) {
-    run({round, group, op, offset}, first, std::min(chunk_rows, rows - first));
+  for (std::int64_t first = 0; collective.ok() && first < rows; first += chunk_rows) {
+    run({collective, group, op, offset}, first, std::min(chunk_rows, rows - first));
     offset = kChunkBytes - offset;
   }
-  if (!round.ok()) poison_outputs(op);
-  return round.ok();
+  if (!collective.ok()) poison_outputs(op);
+  return collective.ok();
 }
 
 void poison_outputs(const AllReduceOp& op) {

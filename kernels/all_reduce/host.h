@@ -6,7 +6,7 @@
 namespace commd::host {
 
 /// How much of a slot any call touches. Every slot has this much.
-inline constexpr std::int64_t kReachBytes = kMiB;
+inline constexpr std::int64_t kExtentBytes = kMiB;
 
 /// Runs a validated `op` on the calling thread. On failure, poisons the outputs and returns false.
 /// Workers and the daemon both run it this way.

@@ -164,7 +164,7 @@ template <class Format>
     std::int64_t row = choice;
     if (experts.form == Experts::kMapped) {
       // Read once, since under daemon launch the worker can change it.
-      const int named = load_shared(reinterpret_cast<const int*>(experts.row_map)[choice]);
+      const int named = load_sys(reinterpret_cast<const int*>(experts.row_map)[choice]);
       if (named == -1) continue;
       if (named < 0 || named >= experts.rows)
         return BadRow{experts.first_token + static_cast<int>(token), named};

@@ -47,13 +47,13 @@ struct KernelSet {
 };
 
 template <class Format, int kPackets, class Access = Aligned>
-using OneTile = Share<Format, Access, kPackets, true>;
+using OneTile = ThreadTiles<Format, Access, kPackets, true>;
 template <class Format, class Access = Streamed>
-using AlignedStream = Share<Format, Access, kStreamTilePackets, false>;
+using AlignedStream = ThreadTiles<Format, Access, kStreamTilePackets, false>;
 template <class Format, class Access = Streamed>
-using NarrowStream = Share<Format, Access, kStreamTilePackets, false, true>;
+using NarrowStream = ThreadTiles<Format, Access, kStreamTilePackets, false, true>;
 template <class Format, class Access = Outlined>
-using RaggedStream = Share<Format, Access, 1, false>;
+using RaggedStream = ThreadTiles<Format, Access, 1, false>;
 
 template <class Format, template <class> class Prologue, template <class> class Epilogue>
 constexpr KernelSet kAligned = {

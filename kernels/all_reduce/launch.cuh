@@ -3,13 +3,13 @@
 
 #include "kernels/all_reduce/op.h"
 #include "kernels/all_reduce/plan.h"
+#include "kernels/core/collective.cuh"
 #include "kernels/core/cuda_launch.h"
-#include "kernels/core/round.cuh"
 
 namespace commd::gpu {
 
 struct AllReduceArgs {
-  RoundArgs round;
+  CollectiveArgs collective;
   Plan plan;
   AllReduceOp op;
   quant::ScaleGrid scale_grid;

@@ -12,13 +12,13 @@ namespace commd {
 namespace {
 
 void require_finite(const char* name, float value) {
-  if (!std::isfinite(value)) fail(kBad, "{} {} is not finite", name, value);
+  if (!std::isfinite(value)) fail_invalid("{} {} is not finite", name, value);
 }
 
 void require_weight_dtype(const char* name, DType weight_dtype, DType dtype) {
   if (weight_dtype == dtype || weight_dtype == DType::kFloat32) return;
-  fail(kBad, "{} is {}; it must be float32 or the input's {}", name, name_of(weight_dtype),
-       name_of(dtype));
+  fail_invalid("{} is {}; it must be float32 or the input's {}", name, name_of(weight_dtype),
+               name_of(dtype));
 }
 
 void validate_stages(const AllReduceOp& op) {
@@ -28,16 +28,16 @@ void validate_stages(const AllReduceOp& op) {
       (op.weight_bias != 0 && !op.has_residual()) ||
       (op.kind == OpKind::kAllReduceRmsNorm && !op.norm.applies) ||
       (op.kind == OpKind::kBarrier && op.tokens > 0)) {
-    fail(kBad, "the stages of the call are not those of {}", name_of(op.kind));
+    fail_invalid("the stages of the call are not those of {}", name_of(op.kind));
   }
   if (op.quantiser.applies() && !op.norm.applies)
-    fail(kBad, "there is no last norm whose output could be quantised");
+    fail_invalid("there is no last norm whose output could be quantised");
   for (const Norm* norm : {&op.norm, &op.post_norm}) {
     if (!norm->applies) continue;
     require_weight_dtype(norm == &op.norm ? "weight" : "the post norm's weight", norm->weight_dtype,
                          op.dtype);
     if (!std::isfinite(norm->eps) || norm->eps < 0)
-      fail(kBad, "eps {} is negative or not finite", norm->eps);
+      fail_invalid("eps {} is negative or not finite", norm->eps);
   }
   require_finite("weight_bias", op.weight_bias);
   require_finite("the input's scale", op.input_scale);
@@ -57,14 +57,14 @@ void validate_experts(const Experts& experts, DType dtype) {
 void validate_split(const AllReduceOp& op) {
   const Split& split = op.split;
   if (op.algorithm == Algorithm::kTwoShot)
-    fail(kBad, "{} makes one trip, and has no two_shot algorithm", name_of(op.kind));
+    fail_invalid("{} makes one trip, and has no two_shot algorithm", name_of(op.kind));
   require_range("world_size", split.world_size, 1, kMaxRanks);
   require_range("rank", split.rank, 0, split.world_size - 1);
   for (int owner = 0; owner < split.world_size; ++owner)
     require_range("a rank's token count", split.count(owner), 0, kMaxRankTokens);
   if (split.ends[split.world_size - 1] != op.tokens) {
-    fail(kBad, "the counts add up to {} tokens, but there are {}", split.ends[split.world_size - 1],
-         op.tokens);
+    fail_invalid("the counts add up to {} tokens, but there are {}",
+                 split.ends[split.world_size - 1], op.tokens);
   }
 }
 
@@ -82,15 +82,15 @@ struct Placed {
 void require_apart(const Placed& written, const Placed& other, std::int64_t row_bytes) {
   if (!written.overlaps(other)) return;
   const char* name = written.operand.name;
-  if (other.operand.is_written()) fail(kBad, "{} and {} overlap", name, other.operand.name);
+  if (other.operand.is_written()) fail_invalid("{} and {} overlap", name, other.operand.name);
   if (written.operand.first_token == Operand::kNotRows ||
       other.operand.first_token == Operand::kNotRows) {
-    fail(kBad, "{} overlaps {}", name, other.operand.name);
+    fail_invalid("{} overlaps {}", name, other.operand.name);
   }
   if (written.address - written.operand.first_token * row_bytes !=
       other.address - other.operand.first_token * row_bytes) {
-    fail(kBad, "{} partly overlaps {}; it must be the same memory or apart", name,
-         other.operand.name);
+    fail_invalid("{} partly overlaps {}; it must be the same memory or apart", name,
+                 other.operand.name);
   }
 }
 
@@ -98,29 +98,29 @@ void require_apart(const Placed& written, const Placed& other, std::int64_t row_
 
 void validate_quantiser(const Quantiser& quantiser, std::int64_t tokens, std::int64_t hidden) {
   if (!quantiser.has_groups() && quantiser.group != 0)
-    fail(kBad, "quantisation {} has no groups", name_of(quantiser.format));
+    fail_invalid("quantisation {} has no groups", name_of(quantiser.format));
   if (!quantiser.applies()) return;
   if (quantiser.format > NormQuantisation::kNvFp4 || quantiser.layout > ScaleLayout::kPacked)
-    fail(kBad, "the quantisation or its scale layout is unknown");
+    fail_invalid("the quantisation or its scale layout is unknown");
   // A call with no tokens has no scales, and so must have none to pad.
   require_range("the scales' token count", quantiser.all_rows, tokens,
                 tokens == 0 ? 0 : kMaxTokens);
   require_range("the first token", quantiser.first_row, 0, quantiser.all_rows - tokens);
   if (!quantiser.has_groups()) {
     if (quantiser.layout == ScaleLayout::kLinear) return;
-    fail(kBad, "{} has no choice of scale layout", name_of(quantiser.format));
+    fail_invalid("{} has no choice of scale layout", name_of(quantiser.format));
   }
   if (quantiser.format == NormQuantisation::kNvFp4 && quantiser.group != quant::kNvFp4Values)
-    fail(kBad, "nvfp4 has groups of {}, not {}", quant::kNvFp4Values, quantiser.group);
+    fail_invalid("nvfp4 has groups of {}, not {}", quant::kNvFp4Values, quantiser.group);
   if (quantiser.group < 1 || hidden % quantiser.group != 0) {
-    fail(kBad, "the group size {} of {} does not divide the hidden size {}", quantiser.group,
-         name_of(quantiser.format), hidden);
+    fail_invalid("the group size {} of {} does not divide the hidden size {}", quantiser.group,
+                 name_of(quantiser.format), hidden);
   }
 }
 
 void validate_sizes(const AllReduceOp& op) {
   if (is_moe(op.kind) || op.dtype > DType::kFloat32 || op.algorithm > Algorithm::kTwoShot)
-    fail(kBad, "the operation, dtype or algorithm is unknown");
+    fail_invalid("the operation, dtype or algorithm is unknown");
   require_range("hidden size", op.hidden, 1, kMaxHidden);
   require_range("token count", op.tokens, 0, kMaxTokens);
   require_range("sm_budget", op.sm_budget, 0, kMaxSmBudget);
@@ -136,11 +136,11 @@ void validate(const AllReduceOp& op) {
   std::size_t count = 0;
   for_each_operand(op, [&](const std::byte* data, const Operand& operand) {
     if (operand.count == 0 || (data == nullptr && operand.is_optional())) return;
-    if (data == nullptr) fail(kBad, "{} is a null pointer", operand.name);
+    if (data == nullptr) fail_invalid("{} is a null pointer", operand.name);
     const auto address = reinterpret_cast<std::uintptr_t>(data);
     if (address % element_bytes(operand.dtype) != 0) {
-      fail(kBad, "{} at {:#x} is not aligned to its {}-byte elements", operand.name, address,
-           element_bytes(operand.dtype));
+      fail_invalid("{} at {:#x} is not aligned to its {}-byte elements", operand.name, address,
+                   element_bytes(operand.dtype));
     }
     room.at(count++) = {operand, address};
   });

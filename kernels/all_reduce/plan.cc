@@ -212,7 +212,7 @@ bool is_ragged(const AllReduceOp& op, const Plan& plan) {
   return bits % kPacketBytes != 0;
 }
 
-std::int64_t reach_bytes(const Plan& plan) {
+std::int64_t extent_bytes(const Plan& plan) {
   return Slot::kPayloadOffset + std::int64_t{plan.slot_rows} * plan.slot_row_packets * kPacketBytes;
 }
 

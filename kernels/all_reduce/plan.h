@@ -56,7 +56,7 @@ bool is_ragged(const AllReduceOp& op, const Plan& plan);
 
 /// How much of a slot the plan touches. A call gets the same plan from every slot that is at least
 /// as large as its reach in the largest, which is what lets slots grow under traffic.
-std::int64_t reach_bytes(const Plan& plan);
+std::int64_t extent_bytes(const Plan& plan);
 
 /// For Signature::make(): differs between plans of one call that lay out the slot differently.
 std::uint32_t grid_code(const Plan& plan);

@@ -8,117 +8,123 @@
 
 namespace commd::gpu {
 
-template <class Share>
+template <class ThreadTiles>
 class ReadInput {
-  using Tile = Share::Tile;
+  using Tile = ThreadTiles::Tile;
 
  public:
   using Started = Tile;
   /// Whether it leaves registers for other loads that are under way.
   static constexpr bool kIsLight = true;
 
-  __device__ ReadInput(const AllReduceArgs& args, const Share& share)
+  __device__ ReadInput(const AllReduceArgs& args, const ThreadTiles& share)
       : op_(args.op), share_(share) {}
 
   [[nodiscard]] __device__ Tile start(int row, int tile) const {
     return share_.load_first(op_.input, row, tile);
   }
-  __device__ Tile finish(Round& /*round*/, int /*row*/, int /*tile*/, const Tile& started) const {
+  __device__ Tile finish(Collective& /*round*/, int /*row*/, int /*tile*/,
+                         const Tile& started) const {
     return started;
   }
 
-  __device__ void keep(Round& /*round*/, Row /*row*/, int /*place*/, const Packet& /*sent*/) const {
-  }
-  __device__ Tile own(Round& /*round*/, Row row, int tile) const {
+  __device__ void keep(Collective& /*round*/, Row /*row*/, int /*place*/,
+                       const Packet& /*sent*/) const {}
+  __device__ Tile own(Collective& /*round*/, Row row, int tile) const {
     return share_.load(op_.input, row.index, tile);
   }
-  __device__ Packet own(Round& /*round*/, Row row, int at, int /*place*/) const {
+  __device__ Packet own(Collective& /*round*/, Row row, int at, int /*place*/) const {
     return share_.load_packet(share_.row_of(op_.input, row.index), at);
   }
 
  private:
   const AllReduceOp& op_;
-  const Share& share_;
+  const ThreadTiles& share_;
 };
 
 /// Finalizes expert rows, if the call has any.
-template <class Share>
+template <class ThreadTiles>
 class FinalizeInput {
-  using Format = Share::Format;
-  using Tile = Share::Tile;
+  using Format = ThreadTiles::Format;
+  using Tile = ThreadTiles::Tile;
 
  public:
   using Started = Choice;
   static constexpr bool kIsLight = false;
 
-  __device__ FinalizeInput(const AllReduceArgs& args, const Share& share)
+  __device__ FinalizeInput(const AllReduceArgs& args, const ThreadTiles& share)
       : experts_(args.op.experts), plan_(args.plan), share_(share), plain_(args, share) {}
 
   [[nodiscard]] __device__ Choice start(int row, int /*tile*/) const {
     return experts_.replace_input() ? read_choice<Format>(experts_, row, 0) : Choice{};
   }
 
-  __device__ __forceinline__ Tile finish(Round& round, int row, int tile, Choice choice) const {
-    constexpr int kBatch = Share::kRagged ? 1 : (Share::kOneTile ? 8 : 4);
+  __device__ __forceinline__ Tile finish(Collective& collective, int row, int tile,
+                                         Choice choice) const {
+    constexpr int kBatch = ThreadTiles::kRagged ? 1 : (ThreadTiles::kOneTile ? 8 : 4);
     if (!experts_.replace_input()) return plain_.start(row, tile);
     int bad_row = -1;
     Tile values{};
     // Rolled up, for the size of the code. Each packet pushes the last to the front.
-    static_assert(Share::kPackets <= 2);
+    static_assert(ThreadTiles::kPackets <= 2);
 #pragma unroll 1
-    for (int i = 0; i < Share::kPackets; ++i) {
+    for (int i = 0; i < ThreadTiles::kPackets; ++i) {
       const int at = share_.packet(tile, i);
       const auto load = [&](const std::byte* tensor, int index, bool wanted, std::uint32_t absent) {
         return wanted && share_.holds(at) ? share_.load_packet(share_.row_of(tensor, index), at)
                                           : Packet::filled(absent);
       };
-      values.at[0] = values.at[Share::kPackets - 1];
+      values.at[0] = values.at[ThreadTiles::kPackets - 1];
       const Packet shared =
           load(experts_.shared, row, experts_.shared != nullptr, Format::kNegativeZero);
       const Packet routed = sum_expert_rows<Format, kBatch>(
           experts_, row, choice, bad_row,
           [&](int named) { return load(experts_.data, named, named >= 0, 0); });
-      values.at[Share::kPackets - 1] = added<Format>(routed, shared);
+      values.at[ThreadTiles::kPackets - 1] = added<Format>(routed, shared);
     }
     if (bad_row != -1)
-      round.refuse(FaultKind::kBadRow, only(round.rank()), experts_.first_token + row, bad_row);
+      collective.refuse(FaultKind::kBadRow, only(collective.rank()), experts_.first_token + row,
+                        bad_row);
     return values;
   }
 
-  __device__ void keep(Round& round, Row row, int place, const Packet& sent) const {
-    if (experts_.replace_input()) send(kept(round, row) + place, sent);
+  __device__ void keep(Collective& collective, Row row, int place, const Packet& sent) const {
+    if (experts_.replace_input()) send(kept(collective, row) + place, sent);
   }
 
-  __device__ Tile own(Round& round, Row row, int tile) const {
-    if (!experts_.replace_input()) return plain_.own(round, row, tile);
-    return share_.take(round, kept(round, row), tile);
+  __device__ Tile own(Collective& collective, Row row, int tile) const {
+    if (!experts_.replace_input()) return plain_.own(collective, row, tile);
+    return share_.take(collective, kept(collective, row), tile);
   }
 
   /// Another thread kept it, perhaps with no barrier since.
-  __device__ Packet own(Round& round, Row row, int at, int place) const {
-    if (!experts_.replace_input()) return plain_.own(round, row, at, place);
-    return take_packet(round, kept(round, row) + place);
+  __device__ Packet own(Collective& collective, Row row, int at, int place) const {
+    if (!experts_.replace_input()) return plain_.own(collective, row, at, place);
+    return take_packet(collective, kept(collective, row) + place);
   }
 
  private:
-  [[nodiscard]] __device__ Packet* kept(const Round& round, Row row) const {
-    return round.packets(round.rank()) + (row.place + plan_.slot_row_packets - plan_.piece_packets);
+  [[nodiscard]] __device__ Packet* kept(const Collective& collective, Row row) const {
+    return collective.packets(collective.rank()) +
+           (row.place + plan_.slot_row_packets - plan_.piece_packets);
   }
 
   const Experts& experts_;
   const Plan& plan_;
-  const Share& share_;
-  const ReadInput<Share> plain_;
+  const ThreadTiles& share_;
+  const ReadInput<ThreadTiles> plain_;
 };
 
 /// Calls `visit(packet, value)` across the block's part of a row, and returns its last tile. The
 /// caller starts the first, so that it can do so early.
-template <class Share, class Prologue, class Visit>
-__device__ __forceinline__ Share::Tile read_row(Round& round, const Share& share,
-                                                const Prologue& prologue, int row,
-                                                typename Prologue::Started started, Visit visit) {
+template <class ThreadTiles, class Prologue, class Visit>
+__device__ __forceinline__ ThreadTiles::Tile read_row(Collective& collective,
+                                                      const ThreadTiles& share,
+                                                      const Prologue& prologue, int row,
+                                                      typename Prologue::Started started,
+                                                      Visit visit) {
   for (int tile = share.first_tile();; started = prologue.start(row, tile += share.tile_step())) {
-    const typename Share::Tile values = prologue.finish(round, row, tile, started);
+    const typename ThreadTiles::Tile values = prologue.finish(collective, row, tile, started);
     share.for_packets(tile, [&](int i, int at) { visit(at, values.at[i]); });
     if (share.is_last(tile)) return values;
   }

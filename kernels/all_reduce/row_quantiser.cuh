@@ -9,15 +9,15 @@
 
 namespace commd::gpu {
 
-template <class Share>
+template <class ThreadTiles>
 class RowQuantiser {
-  using Format = Share::Format;
-  using Tile = Share::Tile;
+  using Format = ThreadTiles::Format;
+  using Tile = ThreadTiles::Tile;
   using Floats = Values<Format>;
 
  public:
   /// Only after take_turn().
-  __device__ RowQuantiser(const AllReduceArgs& args, const Share& share)
+  __device__ RowQuantiser(const AllReduceArgs& args, const ThreadTiles& share)
       : args_(args),
         quantiser_(args.op.quantiser),
         share_(share),
@@ -134,9 +134,9 @@ class RowQuantiser {
   template <NormQuantisation kFormat>
   __device__ __forceinline__ void by_groups(int row, int tile, const Tile& packets) const {
     const int lanes = static_cast<int>(static_cast<unsigned>(quantiser_.group) / Floats::kCount);
-    std::uint32_t largest[Share::kPackets];
+    std::uint32_t largest[ThreadTiles::kPackets];
 #pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i) largest[i] = bits_of(largest_in(packets.at[i]));
+    for (int i = 0; i < ThreadTiles::kPackets; ++i) largest[i] = bits_of(largest_in(packets.at[i]));
 #pragma unroll
     for (int step = 1; step < kWarpSize; step *= 2) {
       // Past the group, a lane asks itself.
@@ -144,9 +144,9 @@ class RowQuantiser {
       for (std::uint32_t& bits : largest)
         bits = max(bits, __shfl_xor_sync(~0U, bits, step & (lanes - 1)));
     }
-    quant::Scale scales[Share::kPackets];
+    quant::Scale scales[ThreadTiles::kPackets];
 #pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i)
+    for (int i = 0; i < ThreadTiles::kPackets; ++i)
       scales[i] = quant::multiplied_scale(kFormat, largest[i], factor_);
     store_tile<kFormat == NormQuantisation::kNvFp4>(row, tile, packets, [&](int i, float value) {
       return __fmul_rn(value, scales[i].multiplier);
@@ -163,7 +163,7 @@ class RowQuantiser {
   __device__ __forceinline__ void store_tile(int row, int tile, const Tile& packets,
                                              Scaled scaled) const {
 #pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i) {
+    for (int i = 0; i < ThreadTiles::kPackets; ++i) {
       Floats values = Floats::of(packets.at[i]);
 #pragma unroll
       for (float& value : values.at) value = scaled(i, value);
@@ -179,18 +179,18 @@ class RowQuantiser {
     const int halvings = fp4 ? 1 : 0;
     std::byte* to = quantiser_.codes + std::int64_t{row} * (args_.plan.row_elements >> halvings) +
                     (first >> halvings);
-    if constexpr (Share::kRagged) {
+    if constexpr (ThreadTiles::kRagged) {
       store_odd_bytes(to, min(Floats::kCount, args_.plan.row_elements - first) >> halvings, codes);
     } else {
       static_assert(Floats::kCount == kPacketValues);
-      fp4 ? Share::Access::store_part(to, codes.words[0])
-          : Share::Access::store_part(to, codes.words[0], codes.words[1]);
+      fp4 ? ThreadTiles::Access::store_part(to, codes.words[0])
+          : ThreadTiles::Access::store_part(to, codes.words[0], codes.words[1]);
     }
   }
 
   const AllReduceArgs& args_;
   const Quantiser& quantiser_;
-  const Share& share_;
+  const ThreadTiles& share_;
   const float factor_;
 };
 

@@ -35,13 +35,13 @@ struct Largest {
 ///
 /// The squares of a row are added in a tree that only its length shapes: a chain within each
 /// packet, a butterfly over each 32 packets, then those partials by lane and a last butterfly.
-template <class Share>
+template <class ThreadTiles>
 class RowTotals {
-  using Floats = Values<typename Share::Format>;
+  using Floats = Values<typename ThreadTiles::Format>;
   static constexpr int kMaxPartials = kMaxHidden / Floats::kCount / kWarpSize;
 
  public:
-  __device__ RowTotals(const Plan& plan, const Share& share) : plan_(plan), share_(share) {}
+  __device__ RowTotals(const Plan& plan, const ThreadTiles& share) : plan_(plan), share_(share) {}
 
   /// `nth` counts the row's totals.
   __device__ void begin(int nth = 0) {
@@ -54,33 +54,35 @@ class RowTotals {
 
   /// `value_of(packet)` stands for a packet of the tile.
   template <class Total, class ValueOf>
-  __device__ __forceinline__ void publish(Round& round, int tile, const Share::Tile& packets,
+  __device__ __forceinline__ void publish(Collective& collective, int tile,
+                                          const ThreadTiles::Tile& packets,
                                           ValueOf value_of) const {
     const int lane = static_cast<int>(threadIdx.x) % kWarpSize;
-    float values[Share::kPackets];
+    float values[ThreadTiles::kPackets];
 #pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i) {
+    for (int i = 0; i < ThreadTiles::kPackets; ++i) {
       values[i] = share_.holds(share_.packet(tile, i)) ? value_of(packets.at[i]) : 0;
       // Other blocks may share the row, and must not scale it by a total that has a hole in it.
-      if (!round.ok()) values[i] = __uint_as_float(kNanWord);
+      if (!collective.ok()) values[i] = __uint_as_float(kNanWord);
     }
     Total::of_warp(values);
 #pragma unroll
-    for (int i = 0; i < Share::kPackets; ++i) {
+    for (int i = 0; i < ThreadTiles::kPackets; ++i) {
       const auto at = static_cast<unsigned>(share_.packet(tile, i));
       if (!share_.holds(static_cast<int>(at) - lane)) continue;
       if (!is_split()) {
         if (lane == 0) partials_[at / kWarpSize] = values[i];
       } else if (lane < plan_.parts) {
         // Neither total has a sign, so neither is kEmptyWord.
-        store_shared(Siblings::inbox(round, lane)[first_word_ + at / kWarpSize],
-                     __float_as_uint(values[i]));
+        store_sys(Siblings::inbox(collective, lane)[first_word_ + at / kWarpSize],
+                  __float_as_uint(values[i]));
       }
     }
   }
 
-  __device__ void publish_squares(Round& round, int tile, const Share::Tile& values) const {
-    publish<Sum>(round, tile, values, [](const Packet& packet) {
+  __device__ void publish_squares(Collective& collective, int tile,
+                                  const ThreadTiles::Tile& values) const {
+    publish<Sum>(collective, tile, values, [](const Packet& packet) {
       float squares = 0;
 #pragma unroll
       for (const float value : Floats::of(packet).at) squares = __fmaf_rn(value, value, squares);
@@ -88,13 +90,13 @@ class RowTotals {
     });
   }
 
-  __device__ void collect(Round& round) const {
+  __device__ void collect(Collective& collective) const {
     if (!is_split() || threadIdx.x >= count()) return;
-    std::uint32_t& inbox = Siblings::own_inbox(round)[first_word_ + threadIdx.x];
+    std::uint32_t& inbox = Siblings::own_inbox(collective)[first_word_ + threadIdx.x];
     std::uint32_t bits = kEmptyWord;
-    round.wait([&] { return together((bits = load_shared(inbox)) != kEmptyWord); });
+    collective.wait([&] { return together((bits = load_sys(inbox)) != kEmptyWord); });
     partials_[threadIdx.x] = __uint_as_float(bits);
-    store_shared(inbox, kEmptyWord);
+    store_sys(inbox, kEmptyWord);
   }
 
   template <class Total>
@@ -113,11 +115,13 @@ class RowTotals {
   }
 
  private:
-  [[nodiscard]] __device__ bool is_split() const { return Share::kMaySplit && plan_.parts > 1; }
+  [[nodiscard]] __device__ bool is_split() const {
+    return ThreadTiles::kMaySplit && plan_.parts > 1;
+  }
   [[nodiscard]] __device__ int count() const { return ceil_div(plan_.row_packets, kWarpSize); }
 
   const Plan& plan_;
-  const Share& share_;
+  const ThreadTiles& share_;
   float* partials_ = nullptr;
   int first_word_ = 0;
   int parity_ = 0;

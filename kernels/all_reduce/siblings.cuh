@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/core/round.cuh"
+#include "kernels/core/collective.cuh"
 
 namespace commd::gpu {
 
@@ -33,7 +33,7 @@ class Siblings {
   }
 
   /// Of the block that has `part` of the row. Each word is kEmptyWord between uses.
-  static __device__ std::uint32_t* inbox(const Round& round, int part) {
+  static __device__ std::uint32_t* inbox(const Collective& collective, int part) {
 #if __CUDA_ARCH__ >= 900
     if (are_a_cluster()) {
       std::uint32_t* words = nullptr;
@@ -41,11 +41,12 @@ class Siblings {
       return words;
     }
 #endif
-    return round.slot(round.rank()).partials[part * gridDim.x + blockIdx.x];
+    return collective.slot(collective.rank()).partials[part * gridDim.x + blockIdx.x];
   }
 
-  static __device__ std::uint32_t* own_inbox(const Round& round) {
-    return are_a_cluster() ? own_words() : round.slot(round.rank()).partials[Round::block()];
+  static __device__ std::uint32_t* own_inbox(const Collective& collective) {
+    return are_a_cluster() ? own_words()
+                           : collective.slot(collective.rank()).partials[Collective::block()];
   }
 
  private:

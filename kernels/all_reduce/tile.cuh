@@ -16,9 +16,9 @@ struct Row {
 };
 
 /// Waits for a packet in this rank's slot, and erases it.
-__device__ __forceinline__ Packet take_packet(Round& round, Packet* inbox) {
+__device__ __forceinline__ Packet take_packet(Collective& collective, Packet* inbox) {
   Packet packet;
-  round.wait([&] {
+  collective.wait([&] {
     packet = peek(inbox);
     return together(has_arrived(packet));
   });
@@ -33,7 +33,7 @@ __device__ __forceinline__ Packet take_packet(Round& round, Packet* inbox) {
 /// also the whole share.
 template <class FormatType, class AccessType, int kTilePackets, bool kIsOneTile,
           bool kIsNarrow = kIsOneTile>
-class Share {
+class ThreadTiles {
  public:
   using Format = FormatType;
   using Access = AccessType;
@@ -49,7 +49,7 @@ class Share {
   };
 
   /// The shuffle tells the compiler that a warp is in one team, which saves it registers.
-  __device__ explicit Share(const Plan& plan)
+  __device__ explicit ThreadTiles(const Plan& plan)
       : plan_(plan), team_(kOneTile ? 0 : __shfl_sync(~0U, static_cast<int>(threadIdx.y), 0)) {}
 
   [[nodiscard]] __device__ int team() const { return team_; }
@@ -136,9 +136,10 @@ class Share {
   }
 
   /// Waits for a tile of the row that starts at `inbox` in this rank's slot, and erases it.
-  [[nodiscard]] __device__ __forceinline__ Tile take(Round& round, Packet* inbox, int tile) const {
+  [[nodiscard]] __device__ __forceinline__ Tile take(Collective& collective, Packet* inbox,
+                                                     int tile) const {
     Tile values;
-    round.wait([&] {
+    collective.wait([&] {
       bool all = true;
       values = {};
       for_packets(tile, [&](int i, int at) { values.at[i] = peek(inbox + at); });
@@ -151,7 +152,7 @@ class Share {
 
   /// A barrier for those who hold tiles of this row, or of the block's others in the same turn.
   __device__ void sync_holders(int row) const {
-    Round::sync_some(plan_.threads * min(plan_.teams, plan_.rows - (row - team_)));
+    Collective::sync_some(plan_.threads * min(plan_.teams, plan_.rows - (row - team_)));
   }
 
   /// Calls `visit(row)` for each of the team's rows.

@@ -12,8 +12,6 @@
 
 namespace commd {
 
-inline constexpr auto kBad = ErrorCode::kInvalidArgument;
-
 /// For a number that another process has written.
 constexpr ErrorCode to_error_code(std::uint64_t number) {
   return number < static_cast<int>(ErrorCode::kInternal) ? static_cast<ErrorCode>(number)
@@ -25,10 +23,15 @@ template <class... Args>
   throw Error(code, fmt::format(format, std::forward<Args>(args)...));
 }
 
+template <class... Args>
+[[noreturn]] void fail_invalid(fmt::format_string<Args...> format, Args&&... args) {
+  fail(ErrorCode::kInvalidArgument, format, std::forward<Args>(args)...);
+}
+
 inline void require_range(std::string_view name, std::int64_t value, std::int64_t low,
                           std::int64_t high) {
   if (value < low || value > high)
-    fail(ErrorCode::kInvalidArgument, "{} {} is outside {} to {}", name, value, low, high);
+    fail_invalid("{} {} is outside {} to {}", name, value, low, high);
 }
 
 /// Throws for a system call that has just failed.

@@ -78,7 +78,7 @@ COMMD_HOST_DEVICE inline float float_of(std::uint32_t bits) {
 // scope; callers order it with fence_system(). The host's accesses are acquire and release anyway.
 
 template <class T>
-COMMD_HOST_DEVICE T load_shared(const T& word) {
+COMMD_HOST_DEVICE T load_sys(const T& word) {
 #ifdef __CUDA_ARCH__
   return *static_cast<const volatile T*>(&word);
 #else
@@ -87,7 +87,7 @@ COMMD_HOST_DEVICE T load_shared(const T& word) {
 }
 
 template <class T>
-COMMD_HOST_DEVICE void store_shared(T& word, T value) {
+COMMD_HOST_DEVICE void store_sys(T& word, T value) {
 #ifdef __CUDA_ARCH__
   *static_cast<volatile T*>(&word) = value;
 #else
@@ -101,11 +101,11 @@ COMMD_HOST_DEVICE inline void fence_system() {
 #endif
 }
 
-/// Like store_shared(), and no later load_shared() passes it.
+/// Like store_sys(), and no later load_sys() passes it.
 template <class T>
 COMMD_HOST_DEVICE void store_before_loads(T& word, T value) {
 #ifdef __CUDA_ARCH__
-  store_shared(word, value);
+  store_sys(word, value);
   __threadfence_system();
 #else
   __atomic_exchange_n(&word, value, __ATOMIC_SEQ_CST);

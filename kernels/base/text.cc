@@ -51,7 +51,7 @@ Role parse_role(std::string_view text) {
   for (const Role role : {Role::kMixed, Role::kPrefill, Role::kDecode}) {
     if (lower_case(text) == name_of(role)) return role;
   }
-  fail(ErrorCode::kInvalidArgument, "role {} is not mixed, prefill or decode", quote(text));
+  fail_invalid("role {} is not mixed, prefill or decode", quote(text));
 }
 
 DType parse_dtype(std::string_view text) {
@@ -59,7 +59,7 @@ DType parse_dtype(std::string_view text) {
   if (name == "bfloat16" || name == "bf16") return DType::kBFloat16;
   if (name == "float16" || name == "fp16") return DType::kFloat16;
   if (name == "float32" || name == "fp32") return DType::kFloat32;
-  fail(ErrorCode::kInvalidArgument, "dtype {} is not bfloat16, float16 or float32", quote(text));
+  fail_invalid("dtype {} is not bfloat16, float16 or float32", quote(text));
 }
 
 std::string human_bytes(std::int64_t bytes) {
@@ -87,10 +87,9 @@ std::int64_t parse_bytes(std::string_view text) {
   count *= std::pow(binary ? 1024.0L : 1000.0L, power);
   if (error != std::errc() || end != text.begin() + digits || unit.size() > 1 ||
       (power == 0 && (!unit.empty() || text.find('.') != std::string_view::npos))) {
-    fail(ErrorCode::kInvalidArgument, "{} is not a size such as 1048576, 512MiB, 512Mi or 1.5 GB",
-         quote(text));
+    fail_invalid("{} is not a size such as 1048576, 512MiB, 512Mi or 1.5 GB", quote(text));
   }
-  if (count >= kTooMany) fail(ErrorCode::kInvalidArgument, "{} is too large", quote(text));
+  if (count >= kTooMany) fail_invalid("{} is too large", quote(text));
   return std::llround(count);
 }
 

@@ -4,8 +4,8 @@
 #include <string>
 
 #include "commd/error.h"
+#include "kernels/core/collective.cuh"
 #include "kernels/core/cuda_launch.h"
-#include "kernels/core/round.cuh"
 
 namespace commd::gpu {
 namespace {
@@ -19,12 +19,12 @@ __global__ void count_rejection(const __grid_constant__ Group group) {
 __global__ void order_gate(const __grid_constant__ Group group, GateOrder order,
                            std::uint32_t* to_clear) {
   if (to_clear != nullptr) store_before_loads(*to_clear, 0U);
-  if (group.elastic) follow_roster(group);
-  if (order.action == GateOrder::kFollowRoster) return;
+  if (group.elastic) follow_mask(group);
+  if (order.action == GateOrder::kFollowMask) return;
   const std::uint64_t answer = group.gate->obey(order);
   if (group.elastic && order.action == GateOrder::kRestart && answer != GateOrder::kBusy)
-    fetch_and(group.gate->outsiders, group.status->roster().outsiders());
-  store_shared(group.status->ranks[group.rank].gate_answer, answer);
+    fetch_and(group.gate->masked_ranks, group.status->rank_mask().masked_ranks());
+  store_sys(group.status->ranks[group.rank].gate_answer, answer);
 }
 
 __global__ void show_mask(const StatusPage* status, std::int32_t* masked) {
@@ -55,9 +55,9 @@ void check_runtime(int result, const char* action) {
               std::string("CUDA could not ") + action + ": " + cudaGetErrorString(error));
 }
 
-std::uint64_t new_badge() {
+std::uint64_t new_launch_id() {
   static std::atomic<std::uint32_t> launches{0};
-  return (std::uint64_t{++launches} * (Round::kBadgeCountMask + 1)) + 1;
+  return (std::uint64_t{++launches} * (Collective::kBlockCountMask + 1)) + 1;
 }
 
 bool load_kernel(const void* kernel) {

@@ -15,7 +15,7 @@ using Stream = CUstream_st*;
 void check_runtime(int result, const char* action);
 
 /// Tells one launch from any other that could run beside it.
-std::uint64_t new_badge();
+std::uint64_t new_launch_id();
 
 /// Makes the current context load `kernel` now: a lazy load can wait on a kernel that is spinning.
 /// True if it can be launched early, which needs it to be compiled for sm_90.

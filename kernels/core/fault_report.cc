@@ -7,14 +7,14 @@
 
 #include "kernels/base/fail.h"
 #include "kernels/core/names.h"
-#include "kernels/core/verdict.h"
+#include "kernels/core/wait_checks.h"
 
 namespace commd {
 namespace {
 
 std::string read_note(const StatusPage& status) {
   std::string text;
-  for (const char& letter : status.note) text += load_shared(letter);
+  for (const char& letter : status.note) text += load_sys(letter);
   return plain(text.substr(0, text.find('\0')));
 }
 
@@ -141,7 +141,7 @@ Error describe(const Fault& fault, int reporter, const StatusPage& status) {
     case FaultKind::kRankResets:
       return {ErrorCode::kAborted,
               fmt::format("{} failed: {} called reset() instead; every rank must", call, culprits)};
-    case FaultKind::kUntold:
+    case FaultKind::kMayBeBehind:
       return {ErrorCode::kAborted,
               fmt::format("{} replayed {} after an operator's reset, and may be behind its peers; "
                           "start all ranks from one step, and reset it",
@@ -169,11 +169,11 @@ Fault fault_of(const StatusPage& status, std::uint32_t abort) {
 }  // namespace
 
 FaultKind fault_kind(const StatusPage& status) {
-  return fault_of(status, load_shared(status.abort)).kind;
+  return fault_of(status, load_sys(status.abort)).kind;
 }
 
 RankSet fault_culprits(const StatusPage& status) {
-  return fault_of(status, load_shared(status.abort)).culprits;
+  return fault_of(status, load_sys(status.abort)).culprits;
 }
 
 std::string_view name_of(FaultKind kind) {
@@ -242,11 +242,11 @@ std::string describe_mismatch(Signature own, Signature other, const std::string&
 
 void write_note(StatusPage& status, std::string_view text) {
   for (std::size_t at = 0; at < sizeof status.note; ++at)
-    store_shared(status.note[at], at < text.size() ? text[at] : '\0');
+    store_sys(status.note[at], at < text.size() ? text[at] : '\0');
 }
 
 std::optional<Error> read_cause(const StatusPage& status) {
-  const std::uint32_t abort = load_shared(status.abort);
+  const std::uint32_t abort = load_sys(status.abort);
   if (abort == 0) return std::nullopt;
   return describe(fault_of(status, abort), static_cast<int>((abort - 1) % Reporter::kCount),
                   status);

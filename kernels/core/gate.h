@@ -3,18 +3,18 @@
 #include <cstdint>
 
 #include "kernels/base/portable.h"
-#include "kernels/core/trail.h"
+#include "kernels/core/op_history.h"
 
 namespace commd {
 
 inline constexpr int kMaxBlocks = 512;
 
-/// A snapshot of Gate::ticket. One atomic add announces a block, reads the gate and yields the
+/// A snapshot of Gate::state. One atomic add announces a block, reads the gate and yields the
 /// operation number. The guard's atomic is on the same word, so neither side needs a fence.
 ///
 /// The blocks of a launch add shares that sum to kOperation. Every one of them therefore sees the
 /// same number, whatever the grid, and the next launch sees the next.
-struct Ticket {
+struct GateState {
   static constexpr std::uint64_t kRejectionMask = 0xFF;
   static constexpr std::uint64_t kFailed = 1 << 8;
   /// A launch must ask the status page before it touches the buffer's memory; see pass_guard().
@@ -36,7 +36,7 @@ struct Ticket {
   [[nodiscard]] COMMD_HOST_DEVICE std::uint8_t rejections() const { return bits & kRejectionMask; }
   /// The sum of all shares so far.
   [[nodiscard]] COMMD_HOST_DEVICE std::uint64_t entries() const { return bits & ~(kBlock - 1); }
-  /// What to XOR into the ticket to count one more rejected call.
+  /// What to XOR into the gate state to count one more rejected call.
   [[nodiscard]] COMMD_HOST_DEVICE std::uint64_t next_rejection() const {
     return (bits ^ (bits + 1)) & kRejectionMask;
   }
@@ -48,65 +48,66 @@ struct GateOrder {
     kGuard,
     kGuardAndFail,
     kUnguard,
-    /// Back to operation 1, not failed and still guarded, if no launch has come since `ticket`.
+    /// Back to operation 1, not failed and still guarded, if no launch has come since `gate state`.
     kRestart,
-    kFollowRoster,  ///< Only that, which every order does first.
+    kFollowMask,  ///< Only that, which every order does first.
   };
   /// The answer if a launch is in the way.
   static constexpr std::uint64_t kBusy = ~std::uint64_t{0};
 
   Action action;
-  Ticket ticket{};
+  GateState gate_state{};
 };
 
 /// One rank's private words, zero at first. Peers never touch them.
 struct Gate {
   static constexpr int kPostedWords = 10;
 
-  alignas(128) std::uint64_t ticket;
-  alignas(128) std::uint64_t exits;       ///< Shares of the blocks that have left.
-  alignas(128) std::uint64_t occupants;   ///< Sum of the badges of the blocks inside.
-  alignas(128) std::uint64_t looked_ns;   ///< When a waiting thread last read the status page.
-  alignas(128) std::uint64_t completed;   ///< Shares of the daemon's blocks that have succeeded.
-  alignas(128) std::uint32_t unreceived;  ///< 1 from a Half::kSend until its Half::kReceive.
-  alignas(128) std::uint64_t outsiders;   ///< The roster's, as far as a GPU has followed it.
-  std::uint64_t spoiled;                  ///< The last operation that a mask spoiled.
-  std::uint64_t followed_ns;              ///< When a waiting thread last read the roster.
+  alignas(128) std::uint64_t state;
+  alignas(128) std::uint64_t exits;         ///< Shares of the blocks that have left.
+  alignas(128) std::uint64_t occupants;     ///< Sum of the launch ids of the blocks inside.
+  alignas(128) std::uint64_t looked_ns;     ///< When a waiting thread last read the status page.
+  alignas(128) std::uint64_t completed;     ///< Shares of the daemon's blocks that have succeeded.
+  alignas(128) std::uint32_t unreceived;    ///< 1 from a Half::kSend until its Half::kReceive.
+  alignas(128) std::uint64_t masked_ranks;  ///< The rank mask's, as far as a GPU has followed it.
+  std::uint64_t spoiled;                    ///< The last operation that a mask spoiled.
+  std::uint64_t followed_ns;                ///< When a waiting thread last read the rank mask.
   /// The start of the latest post, for a kernel of the daemon's that lingers.
   alignas(128) std::uint64_t posted[kPostedWords];
-  alignas(128) Trail trail;
+  alignas(128) OpHistory history;
 
-  /// Never waits. Returns the ticket, or GateOrder::kBusy.
+  /// Never waits. Returns the gate state, or GateOrder::kBusy.
   COMMD_HOST_DEVICE std::uint64_t obey(GateOrder order) {
-    if (order.action == GateOrder::kFollowRoster) return 0;
-    if (order.action == GateOrder::kUnguard) return fetch_and(ticket, ~Ticket::kGuarded);
-    if (order.action == GateOrder::kRestart) return restart(order.ticket);
-    fetch_or(ticket, Ticket::kGuarded | (order.action == GateOrder::kGuard ? 0 : Ticket::kFailed));
+    if (order.action == GateOrder::kFollowMask) return 0;
+    if (order.action == GateOrder::kUnguard) return fetch_and(state, ~GateState::kGuarded);
+    if (order.action == GateOrder::kRestart) return restart(order.gate_state);
+    fetch_or(state,
+             GateState::kGuarded | (order.action == GateOrder::kGuard ? 0 : GateState::kFailed));
     // Exits are read first, so equality means that there was a moment with nobody inside.
     fence_system();
-    const std::uint64_t left = load_shared(exits);
+    const std::uint64_t left = load_sys(exits);
     fence_system();
-    const Ticket now{load_shared(ticket)};
-    const bool between_launches = left == now.entries() && left % Ticket::kOperation == 0;
-    const bool between_halves = !now.failed() && load_shared(unreceived) != 0;
+    const GateState now{load_sys(state)};
+    const bool between_launches = left == now.entries() && left % GateState::kOperation == 0;
+    const bool between_halves = !now.failed() && load_sys(unreceived) != 0;
     // A receive occupies the gate before it clears that word.
     fence_system();
-    const bool idle = between_launches && !between_halves && load_shared(occupants) == 0;
+    const bool idle = between_launches && !between_halves && load_sys(occupants) == 0;
     return idle ? now.bits : GateOrder::kBusy;
   }
 
  private:
-  COMMD_HOST_DEVICE std::uint64_t restart(Ticket expected) {
-    if (!compare_and_swap(ticket, expected.bits, Ticket::kGuarded)) return GateOrder::kBusy;
+  COMMD_HOST_DEVICE std::uint64_t restart(GateState expected) {
+    if (!compare_and_swap(state, expected.bits, GateState::kGuarded)) return GateOrder::kBusy;
     fetch_add(exits, 0 - expected.entries());
-    store_shared(completed, std::uint64_t{0});
-    store_shared(unreceived, 0U);
-    store_shared(spoiled, std::uint64_t{0});
-    for (std::uint64_t& word : posted) store_shared(word, std::uint64_t{0});
-    trail.clear();
-    // A hand-off occupies the gate before it takes a ticket, and may have seen the failure.
+    store_sys(completed, std::uint64_t{0});
+    store_sys(unreceived, 0U);
+    store_sys(spoiled, std::uint64_t{0});
+    for (std::uint64_t& word : posted) store_sys(word, std::uint64_t{0});
+    history.clear();
+    // A hand-off occupies the gate before it takes a gate state, and may have seen the failure.
     fence_system();
-    return load_shared(occupants) == 0 ? Ticket::kGuarded : GateOrder::kBusy;
+    return load_sys(occupants) == 0 ? GateState::kGuarded : GateOrder::kBusy;
   }
 };
 

@@ -25,14 +25,14 @@ struct alignas(16) TokenClaim {
   std::uint64_t count;
 
   COMMD_HOST_DEVICE void write(std::uint64_t operation, int first_token, int tokens) {
-    store_shared(first, word(operation, first_token));
-    store_shared(count, word(operation, tokens));
+    store_sys(first, word(operation, first_token));
+    store_sys(count, word(operation, tokens));
   }
 
   /// False until both words of `operation` are there.
   COMMD_HOST_DEVICE bool read(std::uint64_t operation, int& first_token, int& tokens) const {
-    const std::uint64_t seen_first = load_shared(first) - word(operation, 0);
-    const std::uint64_t seen_count = load_shared(count) - word(operation, 0);
+    const std::uint64_t seen_first = load_sys(first) - word(operation, 0);
+    const std::uint64_t seen_count = load_sys(count) - word(operation, 0);
     first_token = static_cast<int>(seen_first);
     tokens = static_cast<int>(seen_count);
     return seen_first <= kMaxTokens && seen_count <= kMaxTokens;
@@ -65,7 +65,7 @@ struct Slot {
   /// The daemon's kernels keep their gate here, out of the workers' reach. Zero at first.
   Gate daemon_gate;
   HostBarrier barrier;
-  /// In the first slot, zero at first: a peer no longer waits for this rank. See follow_roster().
+  /// In the first slot, zero at first: a peer no longer waits for this rank. See follow_mask().
   std::uint32_t shut_out;
   /// Where the daemon's kernels agree to run one more operation. Zero at first.
   alignas(256) std::uint64_t ballot[kBallotWords];
@@ -100,9 +100,9 @@ struct Group {
   std::int64_t slot_bytes = 0;
   int rank = 0;
   int world_size = 1;
-  /// Whether the kernels follow the roster. The daemon does so for its own, in `outsiders`.
+  /// Whether the kernels follow the rank mask. The daemon does so for its own, in `masked ranks`.
   bool elastic = false;
-  RankSet outsiders = 0;
+  RankSet masked_ranks = 0;
   std::uint64_t* spoiled = nullptr;  ///< The worker's RankStatus::spoiled.
   std::uint64_t* loads = nullptr;    ///< Optional; see ExpertLoads.
   /// Optional: two slots, a store to which lands in those of every rank.
@@ -118,7 +118,7 @@ struct Group {
 };
 
 /// Reads the headers that peers have sent to `group`'s rank, as judge_wait() asks for them.
-struct Greetings {
+struct ArrivedHeaders {
   const Group& group;
   std::uint64_t operation;
 
@@ -132,7 +132,7 @@ enum class Half : std::uint8_t { kWhole, kSend, kReceive };
 
 /// How an operation that the daemon runs tells the worker. Empty for an inline launch.
 struct Completion {
-  /// For a worker's kernel: each block that succeeds adds its Ticket::share() here.
+  /// For a worker's kernel: each block that succeeds adds its GateState::share() here.
   std::uint64_t* shares = nullptr;
   /// For a worker's stream: the high half becomes 1, and on success the low half `number`.
   std::uint64_t* answer = nullptr;

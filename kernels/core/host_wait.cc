@@ -18,7 +18,7 @@ void sleep_on(const std::uint32_t& word, std::uint32_t seen, std::chrono::nanose
 bool spin_on(const std::uint32_t& word, std::uint32_t seen) {
   constexpr int kYields = 64;
   for (int yields = 0; yields < kYields; ++yields) {
-    if (load_shared(word) != seen) return true;
+    if (load_sys(word) != seen) return true;
     sched_yield();
   }
   return false;

@@ -14,11 +14,11 @@ void sleep_on(const std::uint32_t& word, std::uint32_t seen, std::chrono::nanose
 /// Polls for a few microseconds, yielding the core to any rank that needs it. True if `word` moved.
 bool spin_on(const std::uint32_t& word, std::uint32_t seen);
 
-/// Waits until `word` differs from `seen`. False if `patient(waited_ns)` says to stop first.
+/// Waits until `word` differs from `seen`. False if `keep_waiting(waited_ns)` says to stop first.
 /// The word must change through publish_change() or ring().
-template <class Patient>
+template <class KeepWaiting>
 bool wait_for_change(const std::uint32_t& word, std::uint32_t seen, std::uint32_t& sleepers,
-                     Patient patient) {
+                     KeepWaiting keep_waiting) {
   constexpr std::chrono::milliseconds kLookInterval{10};
   if (spin_on(word, seen)) return true;
   const auto start = std::chrono::steady_clock::now();
@@ -27,9 +27,9 @@ bool wait_for_change(const std::uint32_t& word, std::uint32_t seen, std::uint32_
     ++count;
     sleep_on(word, seen, kLookInterval);
     --count;
-    if (load_shared(word) != seen) return true;
+    if (load_sys(word) != seen) return true;
     const std::chrono::nanoseconds waited = std::chrono::steady_clock::now() - start;
-    if (!patient(static_cast<std::uint64_t>(waited.count()))) return false;
+    if (!keep_waiting(static_cast<std::uint64_t>(waited.count()))) return false;
   }
 }
 

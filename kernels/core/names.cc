@@ -16,7 +16,7 @@ std::string_view name_of(OpKind kind) {
 }
 
 std::string name_ranks(RankSet ranks, const StatusPage* status) {
-  const int first_rank = status == nullptr ? 0 : load_shared(status->first_rank);
+  const int first_rank = status == nullptr ? 0 : load_sys(status->first_rank);
   return name_ranks(ranks, std::clamp(first_rank, 0, kMaxWorld), status);
 }
 
@@ -26,7 +26,7 @@ std::string name_ranks(RankSet ranks, int first_rank, const StatusPage* status) 
   for (int rank = 0; rank < kMaxRanks; ++rank) {
     if (!includes(ranks, rank)) continue;
     text += fmt::format("{}{}", separator, first_rank + rank);
-    if (status != nullptr) text += fmt::format(" (pid {})", load_shared(status->ranks[rank].pid));
+    if (status != nullptr) text += fmt::format(" (pid {})", load_sys(status->ranks[rank].pid));
     separator = ", ";
   }
   return text;

@@ -125,13 +125,11 @@ struct alignas(16) Header {
   std::uint64_t call;
 
   COMMD_HOST_DEVICE void write(std::uint64_t operation, Signature signature) {
-    store_shared(shape, Tagged::make(operation, signature.shape));
-    store_shared(call, Tagged::make(operation, signature.call));
+    store_sys(shape, Tagged::make(operation, signature.shape));
+    store_sys(call, Tagged::make(operation, signature.call));
   }
 
-  [[nodiscard]] COMMD_HOST_DEVICE Header copy() const {
-    return {load_shared(shape), load_shared(call)};
-  }
+  [[nodiscard]] COMMD_HOST_DEVICE Header copy() const { return {load_sys(shape), load_sys(call)}; }
 
   /// Of a copy(): whether it is the whole header of `operation`.
   COMMD_HOST_DEVICE bool is_of(std::uint64_t operation, Signature& signature) const {

@@ -22,18 +22,18 @@ COMMD_HOST_DEVICE constexpr bool includes(RankSet ranks, int rank) {
 }
 
 /// Who takes part in an elastic buffer's operations. Until the next reset, ranks only drop out.
-struct Roster {
+struct RankMask {
   std::uint64_t bits = 0;
 
-  static Roster of(std::uint32_t version, RankSet outsiders) {
-    return {std::uint64_t{version} << 32 | outsiders};
+  static RankMask of(std::uint32_t version, RankSet masked_ranks) {
+    return {std::uint64_t{version} << 32 | masked_ranks};
   }
   [[nodiscard]] COMMD_HOST_DEVICE std::uint32_t version() const { return bits >> 32; }
-  [[nodiscard]] COMMD_HOST_DEVICE RankSet outsiders() const {
+  [[nodiscard]] COMMD_HOST_DEVICE RankSet masked_ranks() const {
     return bits & first_ranks(kMaxRanks);
   }
-  /// Stands for the wish to mask `ranks`, which lapses when the roster changes.
-  [[nodiscard]] COMMD_HOST_DEVICE std::uint32_t wish(RankSet ranks) const {
+  /// Stands for the wish to mask `ranks`, which lapses when the rank mask changes.
+  [[nodiscard]] COMMD_HOST_DEVICE std::uint32_t request(RankSet ranks) const {
     return version() << kMaxRanks | ranks;
   }
 };
@@ -66,7 +66,7 @@ enum class FaultKind : std::uint32_t {  // NOLINT(performance-enum-size): a shar
   kOtherWeights,  ///< A peer has its expert weights elsewhere in its arena.
   kInterrupted,   ///< A rank gave up a call or a reset that was waiting.
   kRankResets,    ///< A peer is in reset() instead of making the call.
-  kUntold,        ///< A graph was replayed while RankStatus::untold was set.
+  kMayBeBehind,   ///< A graph was replayed while RankStatus::untold was set.
   kTooManyRefusals,
   kRelay,   ///< An ErrorCode, for the words in StatusPage::note.
   kMasked,  ///< The rank itself is no longer a member. This fails no other.
@@ -109,16 +109,16 @@ struct alignas(64) RankStatus {
   /// For a launch that finds the gate guarded: how much of the slots, or of staging under daemon
   /// launch, is there. 0 if the buffer is suspended.
   std::int64_t usable_bytes;
-  std::uint32_t knocked;      ///< Such a launch sets this before it reads `usable_bytes`.
-  std::uint32_t forsaken;     ///< A Roster::wish(), for a CPU to carry out.
-  std::uint64_t gate_answer;  ///< From Gate::obey().
+  std::uint32_t asked_at_guard;  ///< Such a launch sets this before it reads `usable_bytes`.
+  std::uint32_t mask_requests;   ///< A RankMask::request(), for a CPU to carry out.
+  std::uint64_t gate_answer;     ///< From Gate::obey().
   /// How much this rank has mapped of each slot and arena. A graph knows only its day's sizes.
   std::int64_t mapped_slot_bytes;
   std::int64_t mapped_arena_bytes;
   RankSet mapped_ranks;  ///< Whose slots those are.
   /// Not 0 if, after an operator's reset, this rank has yet to fail the calls that its peers have
   /// dropped. Launches that find the gate guarded must not go on.
-  std::uint32_t untold;
+  std::uint32_t may_be_behind;
   std::uint64_t spoiled;  ///< The last operation that a mask spoiled, until that is reported.
 };
 
@@ -140,7 +140,7 @@ struct StatusPage {
   std::uint32_t abort;  ///< 0, or 1 + the Reporter whose fault failed the buffer.
   RankSet departed;     ///< Ranks that finished their operations and closed.
   RankSet resetting;    ///< Ranks that finished their operations, and wait in reset().
-  std::uint64_t roster_bits;
+  std::uint64_t mask_bits;
   std::uint32_t masks_lost;  ///< Not 0 if a rank that dies, closes or meets the deadline is masked.
   std::int32_t first_rank;   ///< What users call rank 0 of this node.
   RankStatus ranks[kMaxRanks];
@@ -148,51 +148,51 @@ struct StatusPage {
   /// The daemon's words about a relayed buffer: its fault, or else the ranks that it waits for.
   char note[kNoteBytes];
 
-  [[nodiscard]] COMMD_HOST_DEVICE bool aborted() const { return load_shared(abort) != 0; }
-  [[nodiscard]] COMMD_HOST_DEVICE Roster roster() const { return {load_shared(roster_bits)}; }
+  [[nodiscard]] COMMD_HOST_DEVICE bool aborted() const { return load_sys(abort) != 0; }
+  [[nodiscard]] COMMD_HOST_DEVICE RankMask rank_mask() const { return {load_sys(mask_bits)}; }
   [[nodiscard]] COMMD_HOST_DEVICE bool has_masked(int rank) const {
-    return includes(roster().outsiders(), rank);
+    return includes(rank_mask().masked_ranks(), rank);
   }
   /// Whether no operation of `rank` can succeed.
   [[nodiscard]] COMMD_HOST_DEVICE bool stops(int rank) const {
     return aborted() || has_masked(rank);
   }
-  [[nodiscard]] COMMD_HOST_DEVICE std::uint64_t patience_ns(int rank) const {
-    return load_shared(ranks[rank].timeout_ns) + (load_shared(masks_lost) != 0 ? kMaskingNs : 0);
+  [[nodiscard]] COMMD_HOST_DEVICE std::uint64_t wait_limit_ns(int rank) const {
+    return load_sys(ranks[rank].timeout_ns) + (load_sys(masks_lost) != 0 ? kMaskingNs : 0);
   }
 
-  /// False, with no change, if no member would be left. Only CPUs change the roster.
+  /// False, with no change, if no member would be left. Only CPUs change the rank mask.
   bool mask(RankSet masked, int world_size) {
-    for (Roster seen = roster();; seen = roster()) {
-      if ((masked & ~seen.outsiders()) == 0) return true;
-      if ((first_ranks(world_size) & ~seen.outsiders() & ~masked) == 0) return false;
+    for (RankMask seen = rank_mask();; seen = rank_mask()) {
+      if ((masked & ~seen.masked_ranks()) == 0) return true;
+      if ((first_ranks(world_size) & ~seen.masked_ranks() & ~masked) == 0) return false;
       if (mask_from(seen, masked)) return true;
     }
   }
-  bool mask_from(Roster seen, RankSet masked) {
-    return compare_and_swap(roster_bits, seen.bits,
-                            Roster::of(seen.version() + 1, seen.outsiders() | masked).bits);
+  bool mask_from(RankMask seen, RankSet masked) {
+    return compare_and_swap(mask_bits, seen.bits,
+                            RankMask::of(seen.version() + 1, seen.masked_ranks() | masked).bits);
   }
 
   /// Masks the ranks that `rank` has given up waiting for, if it is still a member.
-  void grant_wish(int rank) {
-    const Roster seen = roster();
-    const std::uint32_t wish = load_shared(ranks[rank].forsaken);
-    const RankSet masked = wish & first_ranks(kMaxRanks) & ~seen.outsiders() & ~only(rank);
-    if (masked != 0 && wish == seen.wish(masked) && !includes(seen.outsiders(), rank))
+  void apply_mask_request(int rank) {
+    const RankMask seen = rank_mask();
+    const std::uint32_t request = load_sys(ranks[rank].mask_requests);
+    const RankSet masked = request & first_ranks(kMaxRanks) & ~seen.masked_ranks() & ~only(rank);
+    if (masked != 0 && request == seen.request(masked) && !includes(seen.masked_ranks(), rank))
       mask_from(seen, masked);
   }
 
   /// For ranks that have died: masks them if `may_mask`, or else fails the buffer.
   void lose(int reporter, RankSet lost, int world_size, bool may_mask) {
-    lost &= ~roster().outsiders();
+    lost &= ~rank_mask().masked_ranks();
     if (lost != 0 && !(may_mask && mask(lost, world_size)))
       report(reporter, {FaultKind::kRankLost, lost});
   }
 
   /// For a rank that gives up a call. It is then out of step, as if it had died.
   void abandon(int reporter, int rank, int world_size) {
-    if (load_shared(masks_lost) == 0 || !mask(only(rank), world_size))
+    if (load_sys(masks_lost) == 0 || !mask(only(rank), world_size))
       report(reporter, {FaultKind::kInterrupted, only(rank)});
   }
 
@@ -202,7 +202,7 @@ struct StatusPage {
     if (aborted() || (reporter != Reporter::kDaemon && has_masked(reporter % kMaxRanks))) return;
     copy_fault(faults[reporter], fault);
     fence_system();
-    store_shared(abort, static_cast<std::uint32_t>(reporter + 1));
+    store_sys(abort, static_cast<std::uint32_t>(reporter + 1));
   }
 };
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "kernels/core/group.h"
-#include "kernels/core/verdict.h"
+#include "kernels/core/wait_checks.h"
 
 namespace commd::gpu {
 
@@ -47,12 +47,12 @@ __device__ inline void fence_release_on_device() {
 }
 
 __device__ inline bool has_failed(const Gate& gate) {
-  return Ticket{load_shared(gate.ticket)}.failed();
+  return GateState{load_sys(gate.state)}.failed();
 }
 
 /// Makes every later launch of this rank poison its outputs. True for the first caller.
 __device__ inline bool mark_failed(Gate& gate) {
-  return !Ticket{fetch_or(gate.ticket, Ticket::kFailed)}.failed();
+  return !GateState{fetch_or(gate.state, GateState::kFailed)}.failed();
 }
 
 __device__ inline void raise_fault(Gate& gate, StatusPage& status, int rank, const Fault& fault) {
@@ -70,7 +70,7 @@ __device__ inline bool alternate_halves(Gate& gate, Half half) {
 /// all the threads that ask, one in each interval does.
 __device__ inline bool takes_look(std::uint64_t& looked_ns, std::uint64_t start_ns) {
   constexpr std::int64_t kLookIntervalNs = 500'000;
-  const std::uint64_t last_ns = load_shared(looked_ns);
+  const std::uint64_t last_ns = load_sys(looked_ns);
   const std::uint64_t now = now_ns();
   return static_cast<std::int64_t>(now - start_ns) >= kLookIntervalNs &&
          now - last_ns >= kLookIntervalNs && compare_and_swap(looked_ns, last_ns, now);
@@ -105,9 +105,9 @@ struct Pause {
 
 /// Applies pass_guard(), and fails the rank if that refuses.
 __device__ inline bool may_pass_guard(Gate& gate, StatusPage& status, const Waiter& waiter,
-                                      std::int64_t reach_bytes) {
+                                      std::int64_t extent_bytes) {
   Fault fault;
-  if (pass_guard(status, waiter, reach_bytes, fault, Pause())) return true;
+  if (pass_guard(status, waiter, extent_bytes, fault, Pause())) return true;
   if (mark_failed(gate) && fault.kind != FaultKind::kNone) {
     status.report(Reporter::kernel(waiter.rank), fault);
   }
@@ -118,12 +118,13 @@ __device__ inline bool may_pass_guard(Gate& gate, StatusPage& status, const Wait
 /// one by one would stay apart, and the warp would run all that follows several times.
 __device__ __forceinline__ bool together(bool ready) { return __all_sync(__activemask(), ready); }
 
-/// Polls until `ready()`. False if `patient(polls)`, which is asked now and then, says to stop.
-template <class Ready, class Patient>
-__device__ __forceinline__ bool spin_until(Ready ready, Patient patient) {
+/// Polls until `ready()`. False if `keep_waiting(polls)`, which is asked now and then, says to
+/// stop.
+template <class Ready, class KeepWaiting>
+__device__ __forceinline__ bool spin_until(Ready ready, KeepWaiting keep_waiting) {
   constexpr unsigned kPollsPerQuestion = 256;
   for (unsigned polls = 1; !ready(); ++polls) {
-    if (polls % kPollsPerQuestion == 0 && !patient(polls)) return false;
+    if (polls % kPollsPerQuestion == 0 && !keep_waiting(polls)) return false;
   }
   return true;
 }

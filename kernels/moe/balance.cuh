@@ -24,7 +24,7 @@ class Balance {
 
   __device__ __forceinline__ bool send() {
     if (warp() < runs_) number_choices();
-    if (!link_.round().sync()) return false;
+    if (!link_.collective().sync()) return false;
     for (int expert = static_cast<int>(threadIdx.x); expert < op_.experts; expert += kMoeThreads) {
       int total = 0;
       for (int run = 0; run < runs_; ++run) {
@@ -34,18 +34,18 @@ class Balance {
         total += own;
       }
       for (int peer = 0; peer < op_.world_size; ++peer) {
-        if (link_.round().has(peer)) counts_in(peer, op_.rank, block())[expert] = total;
+        if (link_.collective().has(peer)) counts_in(peer, op_.rank, block())[expert] = total;
       }
     }
-    if (!link_.round().sync()) return false;
+    if (!link_.collective().sync()) return false;
     if (Link::is_envoy()) link_.announce(0);
     return true;
   }
 
   __device__ __forceinline__ void receive() {
     const auto await_counts = [&] {
-      if (link_.round().has(warp()) && link_.await_blocks(warp(), plan_.blocks.value) != 0)
-        link_.round().spoil();
+      if (link_.collective().has(warp()) && link_.await_blocks(warp(), plan_.blocks.value) != 0)
+        link_.collective().spoil();
     };
     if (!link_.hear_offers(await_counts)) return;
     // The plan starts on the first warps.
@@ -55,7 +55,7 @@ class Balance {
       for (int run = 0; run < runs_; ++run) state().counts[run * op_.experts + expert] += before;
     }
     state().balance.make(
-        Warps{link_.round()}, op_, plan_, MoeRound::members(),
+        Warps{link_.collective()}, op_, plan_, MoeCollective::members(),
         [&](int source, int expert) { return sum_blocks(source, expert, plan_.blocks.value); });
     if (Link::is_envoy()) return block() == 0 ? report() : void();
     std::int32_t* ids = op_.as<std::int32_t>(MoeOp::kHandle) + plan_.handle.own_ids;
@@ -89,14 +89,14 @@ class Balance {
   };
 
   struct Warps {
-    MoeRound& round;
+    MoeCollective& collective;
 
-    static __device__ int crew() { return warp(); }
-    static __device__ int crews() { return kEnvoy + 1; }
+    static __device__ int threads() { return warp(); }
+    static __device__ int groups() { return kEnvoy + 1; }
     static __device__ int lane() { return gpu::lane(); }
     static __device__ int lanes() { return kWarpSize; }
-    __device__ void sync() const { round.sync(); }
-    static __device__ void sync_crew() { __syncwarp(); }
+    __device__ void sync() const { collective.sync(); }
+    static __device__ void sync_group() { __syncwarp(); }
     static __device__ unsigned most(unsigned value) { return __reduce_max_sync(kAllLanes, value); }
     static __device__ int sum(int value) {
       return static_cast<int>(__reduce_add_sync(kAllLanes, value));
@@ -121,7 +121,7 @@ class Balance {
     unsigned total = 0;
 #pragma unroll
     for (int other = 0; other < kBalanceBlocks; ++other)
-      total += other < blocks ? load_shared(counts_in(op_.rank, source, other)[expert]) : 0;
+      total += other < blocks ? load_sys(counts_in(op_.rank, source, other)[expert]) : 0;
     return static_cast<int>(total);
   }
 
@@ -158,9 +158,9 @@ class Balance {
       for (int i = 0; i < kBatch; ++i) {
         int expert = plan_.ids.place(seen[i]);
         if (expert == ExpertIds::kBad)
-          link_.round().refuse(FaultKind::kBadExpert, only(op_.rank), index_of(i) / op_.top_k,
-                               seen[i]);
-        expert = if_present(op_, plan_, link_.group(), MoeRound::members(), expert);
+          link_.collective().refuse(FaultKind::kBadExpert, only(op_.rank), index_of(i) / op_.top_k,
+                                    seen[i]);
+        expert = if_present(op_, plan_, link_.group(), MoeCollective::members(), expert);
         // A token that names an expert twice has one row there.
         const unsigned sharers = lanes_with(expert);
         const unsigned leaders =
@@ -188,14 +188,14 @@ class Balance {
 
   __device__ void report() const {
     const BalancePlan& balance = state().balance;
-    const int rows = balance.describe(Warps{link_.round()}, op_, plan_);
+    const int rows = balance.describe(Warps{link_.collective()}, op_, plan_);
     for (int local = lane(); local < plan_.local_experts; local += kWarpSize)
       note_tokens(op_, plan_, link_.group(), local, balance.total(plan_.first_expert + local));
     if (lane() != 0) return;
     if (rows > op_.rows)
-      return link_.round().refuse(FaultKind::kTooManyRows, only(op_.rank), rows, op_.rows);
+      return link_.collective().refuse(FaultKind::kTooManyRows, only(op_.rank), rows, op_.rows);
     *op_.as<HandleHead>(MoeOp::kHandle) = {Link::new_stamp(), plan_.seal, rows,
-                                           MoeRound::members()};
+                                           MoeCollective::members()};
   }
 
   const MoeOp& op_;

@@ -16,17 +16,17 @@ namespace commd {
 /// BalancedGroups of all ranks are at most kMaxExperts.
 inline constexpr int kMaxBalancedExperts = kMaxExperts / 2;
 
-/// A `Team` is crews of lanes that run the plan together: warps on a GPU, and one lane on a CPU. It
-/// has crew(), crews(), lane(), lanes() and sync(), and within a crew sync_crew(), most(), sum()
-/// and sum_so_far().
+/// A `Team` is thread groups of lanes that run the plan together: warps on a GPU, and one lane on a
+/// CPU. It has threads(), groups(), lane(), lanes() and sync(), and within a thread group
+/// sync_group(), most(), sum() and sum_so_far().
 class BalancePlan {
  public:
   /// `count(source, expert)` is that member's tokens for the expert, which may be anything.
   template <class Team, class Count>
   COMMD_HOST_DEVICE void make(Team team, const MoeOp& op, const MoePlan& plan, RankSet members,
                               Count count) {
-    const int thread = team.crew() * team.lanes() + team.lane();
-    const int threads = team.crews() * team.lanes();
+    const int thread = team.threads() * team.lanes() + team.lane();
+    const int threads = team.groups() * team.lanes();
     const int places = op.world_size * plan.ranges.most();
     for (int expert = thread; expert < op.experts; expert += threads) {
       int total = 0;
@@ -42,7 +42,7 @@ class BalancePlan {
     for (int i = thread; i < places; i += threads) taken_[i] = 0;
     for (int slot = thread; slot < op.slots; slot += threads) in_slots_[slot] = -1;
     team.sync();
-    for (int rank = team.crew(); rank < op.world_size; rank += team.crews()) {
+    for (int rank = team.threads(); rank < op.world_size; rank += team.groups()) {
       int rows = 0;
       for (int local = team.lane(); local < plan.ranges.count(rank); local += team.lanes())
         rows += totals_[plan.ranges.first(rank) + local];
@@ -52,7 +52,7 @@ class BalancePlan {
     team.sync();
     if (thread == 0) pair_ranks(op.world_size, members);
     team.sync();
-    for (int donor = team.crew(); donor < op.world_size; donor += team.crews())
+    for (int donor = team.threads(); donor < op.world_size; donor += team.groups())
       lend(team, op.world_size, plan.ranges, donor);
     team.sync();
     for (int i = thread; i < places; i += threads) choose_group(op, i);
@@ -80,7 +80,7 @@ class BalancePlan {
     return home;
   }
 
-  /// For one crew. Writes kSlotExperts and kGroups, and returns this rank's rows with their
+  /// For one thread group. Writes kSlotExperts and kGroups, and returns this rank's rows with their
   /// padding.
   template <class Team>
   COMMD_HOST_DEVICE int describe(Team team, const MoeOp& op, const MoePlan& plan) const {
@@ -182,13 +182,13 @@ class BalancePlan {
       const int local = find_largest(team, ranges.count(donor), [&](int i) { return kept[i]; });
       const int moved = lesser(quota(borrower), kept[local]);
       if (moved == 0) return;
-      team.sync_crew();
+      team.sync_group();
       if (team.lane() == 0) {
         quotas_[borrower] -= moved;
         kept[local] -= moved;
         taken_[borrower * ranges.most() + local] = moved;
       }
-      team.sync_crew();
+      team.sync_group();
     }
   }
 

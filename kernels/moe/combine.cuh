@@ -12,8 +12,7 @@ class Combine {
   static __device__ void prepare(const MoeArgs& args) {
     const int peer = static_cast<int>(threadIdx.x) - kWarpSize;
     if (peer >= 0 && peer < args.op.world_size)
-      state().tokens[peer] =
-          load_shared(args.op.as<HandleHead>(MoeOp::kOldHandle)->rank_tokens[peer]);
+      state().tokens[peer] = load_sys(args.op.as<HandleHead>(MoeOp::kOldHandle)->rank_tokens[peer]);
   }
 
   __device__ Combine(const MoeArgs& args, Link& link)
@@ -24,7 +23,7 @@ class Combine {
         own_waves_(plan_.wave_tokens.ceiling(most_tokens_)) {}
 
   __device__ __forceinline__ bool send() {
-    MoeRound& round = link_.round();
+    MoeCollective& collective = link_.collective();
     write_tables();
     const bool given = op_.weighting == Weighting::kGiven;
     const int waves = min(own_waves_, plan_.first_waves);
@@ -35,22 +34,22 @@ class Combine {
       if (wave >= -1 && wave + 1 < min(own_waves_, max(waves, kLeadWaves))) plan_stage(wave + 1);
       if (wave >= 0) link_.share_pieces(stage_pieces(wave), [&](int piece) { stage(wave, piece); });
       if (wave >= 0 && wave + 1 == waves) break;
-      if (!round.sync()) return false;
+      if (!collective.sync()) return false;
       if (Link::is_envoy() && wave == (given ? -2 : -1)) link_.announce(own_waves_);
     }
     return link_.finish_send(own_waves_);
   }
 
   __device__ __forceinline__ void receive() {
-    MoeRound& round = link_.round();
+    MoeCollective& collective = link_.collective();
     if (!hear_peers()) return;
     const unsigned in_place =
-        __ballot_sync(kAllLanes, round.has(lane()) && Link::source(lane()).is_in_place());
-    const bool paced = in_place != MoeRound::members();
+        __ballot_sync(kAllLanes, collective.has(lane()) && Link::source(lane()).is_in_place());
+    const bool paced = in_place != MoeCollective::members();
     const Divisor wave_tokens = paced ? plan_.wave_tokens : plan_.in_place_wave_tokens;
     wave_tokens_ = wave_tokens.value;
     link_.stream(*this, wave_tokens.ceiling(most_tokens()), own_waves_, paced);
-    if (round.ok() && in_place != 0) link_.part();
+    if (collective.ok() && in_place != 0) link_.part();
   }
 
   // The steps of Link::stream().
@@ -64,9 +63,10 @@ class Combine {
       const int peer = plan_.ranks.remainder(entry);
       const int index = wave * plan_.wave_tokens.value + plan_.ranks.quotient(entry);
       const Chunk chunk = chunk_of(peer);
-      Share share{-1};
-      if (index < chunk.count && lane() < op_.top_k && link_.round().has(peer))
-        share = read_share(op_, plan_, link_.round().slot(peer), peer, chunk.first + index, lane());
+      WeightedRow share{-1};
+      if (index < chunk.count && lane() < op_.top_k && link_.collective().has(peer))
+        share = read_weighted_row(op_, plan_, link_.collective().slot(peer), peer,
+                                  chunk.first + index, lane());
       if (share.row >= op_.rows) refuse(op_.rank);
       const unsigned present = __ballot_sync(kAllLanes, share.row >= 0);
       if (share.row >= 0) planned.shares[entry * op_.top_k + place_among(present)] = share;
@@ -95,7 +95,7 @@ class Combine {
       sum = count > 0 ? Values<Format>::negative_zero() : Values<Format>{};
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
-      const Share share = planned.shares[entry * op_.top_k + i];
+      const WeightedRow share = planned.shares[entry * op_.top_k + i];
       const std::byte* row =
           op_.at[MoeOp::kInput] + std::int64_t{share.row} * plan_.input_bytes + start;
       Packet packets[kPieceSweeps];
@@ -118,7 +118,7 @@ class Combine {
 #pragma unroll 1
     for (int entry = kEnvoy - 1 - warp(); entry >= 0 && entry < tokens_in(wave); entry += kEnvoy) {
       const std::byte* part = nullptr;
-      if (link_.round().has(lane()) &&
+      if (link_.collective().has(lane()) &&
           !Link::source(lane()).find_part(wave * wave_tokens_ + entry, plan_.record_bytes, part))
         refuse(lane());
       const unsigned present = __ballot_sync(kAllLanes, part != nullptr);
@@ -171,7 +171,7 @@ class Combine {
   static constexpr int kPullRows = 8;
 
   struct Staged {
-    Share shares[kMaxWaveChoices];
+    WeightedRow shares[kMaxWaveChoices];
     int counts[kMaxWaveTokens];   // -1 for a part of zeros.
     int records[kMaxWaveTokens];  // Offsets in the slot.
   };
@@ -203,7 +203,7 @@ class Combine {
   }
 
   __device__ void refuse(int peer) const {
-    link_.round().refuse(FaultKind::kStaleHandle, only(op_.rank) | only(peer));
+    link_.collective().refuse(FaultKind::kStaleHandle, only(op_.rank) | only(peer));
   }
 
   /// The last warps do this, since the first have a wave to plan.
@@ -226,8 +226,8 @@ class Combine {
       const GivenChoice given = read_given(op_, plan_, i);
       link_.in_slot<std::int32_t>(op_.rank, kMoeTablesOffset)[i] = given.weight_bits;
       if (given.other_id != ExpertIds::kNone)
-        link_.round().refuse(FaultKind::kOtherChoice, only(op_.rank), i / op_.top_k,
-                             given.other_id);
+        link_.collective().refuse(FaultKind::kOtherChoice, only(op_.rank), i / op_.top_k,
+                                  given.other_id);
     }
   }
 

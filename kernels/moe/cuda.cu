@@ -23,29 +23,29 @@ __device__ void poison_outputs(const MoeArgs& args) {
 template <class Operation>
 __global__ void __launch_bounds__(kMoeThreads, 1) exchange(const __grid_constant__ MoeArgs args) {
   fetch_parameters(args);
-  take_turn(args.round);
+  take_turn(args.collective);
   Link::prepare(args);
   Operation::prepare(args);
-  MoeRound round(args.round, args.half);
-  if (round.ok()) {
-    Link link(args, round);
+  MoeCollective collective(args.collective, args.half);
+  if (collective.ok()) {
+    Link link(args, collective);
     Operation operation(args, link);
     if (link.begin() && (args.half == Half::kReceive || operation.send()) &&
         args.half != Half::kSend)
       operation.receive();
-    if (round.sync() && threadIdx.x == 0) round.heed_others();
-    if (!round.sync() && args.plan.is_in_place()) link.withdraw();
+    if (collective.sync() && threadIdx.x == 0) collective.observe_failure();
+    if (!collective.sync() && args.plan.is_in_place()) link.withdraw();
   }
-  if (!round.ok()) {
-    const bool spoiled = round.tell_others();
+  if (!collective.ok()) {
+    const bool spoiled = collective.publish_failure();
     poison_outputs(args);
     if (spoiled) {
-      round.sync();
+      collective.sync();
       if (threadIdx.x == 0) mark_handle_spoiled(args.op);
-      round.pass_over(args.half);
+      collective.pass_over(args.half);
     }
   }
-  round.leave(args.half);
+  collective.leave(args.half);
 }
 
 __global__ void __launch_bounds__(kMoeThreads)
@@ -125,8 +125,8 @@ void launch_moe(const MoeOp& op, const MoePlan& plan, Half half, const Group& gr
   const bool may_release = op.programmatic_launch && !op.holds_next_kernel &&
                            (half != Half::kReceive || share.ranks_per_gpu == 1);
   const MoeArgs args{
-      {group, op.signature(plan.blocks.value), completion, new_badge(), op.bytes(MoeOp::kInput),
-       plan.reach_bytes, choose_release(may_release, share, completion)},
+      {group, op.signature(plan.blocks.value), completion, new_launch_id(), op.bytes(MoeOp::kInput),
+       plan.extent_bytes, choose_release(may_release, share, completion)},
       op,
       plan,
       arenas,

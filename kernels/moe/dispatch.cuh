@@ -23,7 +23,7 @@ class Dispatch {
         own_(op_.tokens, block(), plan_.blocks, plan_.offer.ring_tokens) {}
 
   __device__ __forceinline__ bool send() {
-    MoeRound& round = link_.round();
+    MoeCollective& collective = link_.collective();
     placing_.count(own_);
     const bool scans = needs_largest();
     if (scans) {
@@ -35,7 +35,7 @@ class Dispatch {
                                  plan_.input_bytes));
       }
     }
-    if (!round.sync()) return false;
+    if (!collective.sync()) return false;
     // The counts travel, and the peers plan, while the rows are staged.
     if (Link::is_envoy()) {
       placing_.send_counts();
@@ -111,7 +111,7 @@ class Dispatch {
       planned.tokens[i * op_.world_size + turn] = {
           rows == 0
               ? 0
-              : static_cast<int>(source.rows - args_.round.group.slots +
+              : static_cast<int>(source.rows - args_.collective.group.slots +
                                  std::int64_t{source.chunk.place(first + i)} * plan_.record_bytes),
           static_cast<std::int16_t>(first_target + lane()), static_cast<std::int16_t>(rows)};
     }
@@ -125,7 +125,7 @@ class Dispatch {
     const Wave& planned = state().waves[wave % 2];
     const Token token = planned.tokens[plan_.pull_pieces.quotient(piece)];
     if (token.rows == 0) return;
-    read_record<Rows, Wire, kLong>(op_, plan_, args_.round.group.slots + token.record,
+    read_record<Rows, Wire, kLong>(op_, plan_, args_.collective.group.slots + token.record,
                                    plan_.pull_pieces.remainder(piece),
                                    planned.targets + token.first_target, token.rows);
   }
@@ -139,7 +139,7 @@ class Dispatch {
 
   struct Wave {
     Token tokens[kMaxWaveTokens];
-    Share targets[kMaxWaveChoices];
+    WeightedRow targets[kMaxWaveChoices];
   };
 
   struct State {
@@ -167,10 +167,10 @@ class Dispatch {
       for (int other = lane(); other < plan_.blocks.value; other += kWarpSize) {
         const Signal& signal = link_.from(op_.rank, other);
         link_.await(signal.staged, 0);
-        atomicMax(&state().largest, load_shared(signal.offer.largest));
+        atomicMax(&state().largest, load_sys(signal.offer.largest));
       }
     }
-    return link_.round().sync();
+    return link_.collective().sync();
   }
 
   const MoeArgs& args_;

@@ -39,11 +39,11 @@ struct alignas(64) Signal {
   std::uint64_t pulled;
 
   [[nodiscard]] COMMD_HOST_DEVICE Offer read_offer() const {
-    return {load_shared(offer.planes),       load_shared(offer.stamp),
-            load_shared(offer.new_stamp),    load_shared(offer.members),
-            load_shared(offer.tokens),       load_shared(offer.ring_tokens),
-            load_shared(offer.arena_rows),   0,
-            load_shared(offer.table_offset), load_shared(offer.rows_offset)};
+    return {load_sys(offer.planes),       load_sys(offer.stamp),
+            load_sys(offer.new_stamp),    load_sys(offer.members),
+            load_sys(offer.tokens),       load_sys(offer.ring_tokens),
+            load_sys(offer.arena_rows),   0,
+            load_sys(offer.table_offset), load_sys(offer.rows_offset)};
   }
 };
 
@@ -114,7 +114,7 @@ COMMD_HOST_DEVICE inline bool is_mapped(std::int64_t offset, std::int64_t bytes,
                                         std::int64_t known_bytes,
                                         const std::int64_t& mapped_bytes) {
   if (offset < 0 || offset % 16 != 0 || bytes < 0) return false;
-  return offset <= known_bytes - bytes || offset <= load_shared(mapped_bytes) - bytes;
+  return offset <= known_bytes - bytes || offset <= load_sys(mapped_bytes) - bytes;
 }
 
 }  // namespace commd

@@ -59,15 +59,15 @@ struct ExpertIds {
 
   // Its two steps.
   [[nodiscard]] COMMD_HOST_DEVICE std::int64_t load(int index) const {
-    return wide ? load_shared(reinterpret_cast<const std::int64_t*>(ids)[index])
-                : load_shared(reinterpret_cast<const std::int32_t*>(ids)[index]);
+    return wide ? load_sys(reinterpret_cast<const std::int64_t*>(ids)[index])
+                : load_sys(reinterpret_cast<const std::int32_t*>(ids)[index]);
   }
   [[nodiscard]] COMMD_HOST_DEVICE int place(std::int64_t seen) const {
     if (seen == kNone) return kNone;
     std::int64_t expert = seen;
     if (placement != nullptr) {
       if (seen < 0 || seen >= placement_size) return kBad;
-      expert = load_shared(placement[seen]);
+      expert = load_sys(placement[seen]);
     }
     return expert >= kNone && expert < experts ? static_cast<int>(expert) : kBad;
   }

@@ -10,50 +10,52 @@ namespace commd::host {
 
 bool Link::read_expert(int index, int& expert) const {
   std::int64_t seen = 0;
-  expert = if_present(op, plan, group, round.members(), plan.ids.read(index, seen));
+  expert = if_present(op, plan, group, collective.members(), plan.ids.read(index, seen));
   return expert != ExpertIds::kBad ||
-         round.refuse(FaultKind::kBadExpert, only(op.rank), index / op.top_k, seen);
+         collective.refuse(FaultKind::kBadExpert, only(op.rank), index / op.top_k, seen);
 }
 
 bool Link::trade_offers() {
-  const std::uint32_t own_stamp = HandleHead::make_stamp(round.operation(), now_ns());
-  for (int peer = 0; round.ok() && peer < op.world_size; ++peer) {
-    if (!round.has(peer)) continue;
+  const std::uint32_t own_stamp = HandleHead::make_stamp(collective.operation(), now_ns());
+  for (int peer = 0; collective.ok() && peer < op.world_size; ++peer) {
+    if (!collective.has(peer)) continue;
     Offer offer = plan.offer_to(peer);
     offer.stamp = handle.stamp;
     offer.new_stamp = own_stamp;
-    offer.members = round.members();
+    offer.members = collective.members();
     in_slot<MoeSlot>(peer, 0)->signals[0][op.rank].offer = offer;
   }
-  round.barrier();
-  for (int peer = 0; round.ok() && peer < op.world_size; ++peer) {
+  collective.barrier();
+  for (int peer = 0; collective.ok() && peer < op.world_size; ++peer) {
     sources.at(peer) = Source::none();
-    if (!round.has(peer)) continue;
+    if (!collective.has(peer)) continue;
     const Offer offer = in_slot<MoeSlot>(op.rank, 0)->signals[0][peer].read_offer();
-    const FaultKind kind = follow_offer(op, plan, group, arenas, round.slot(peer), peer, 0,
-                                        handle.stamp, round.members(), offer, sources.at(peer));
-    if (kind != FaultKind::kNone) refuse_offer(round, op, kind, peer, offer);
+    const FaultKind kind =
+        follow_offer(op, plan, group, arenas, collective.slot(peer), peer, 0, handle.stamp,
+                     collective.members(), offer, sources.at(peer));
+    if (kind != FaultKind::kNone) refuse_offer(collective, op, kind, peer, offer);
   }
-  return round.ok();
+  return collective.ok();
 }
 
 bool run_moe(const MoeOp& op, const MoePlan& plan, const Group& group, const PeerArenas& arenas) {
   // In the order of OpKind.
   constexpr std::array kRuns{dispatch, combine, dispatch, balance, prefetch};
   [[maybe_unused]] const DefaultArithmetic arithmetic;
-  Round round(group, op.signature(0), op.bytes(MoeOp::kInput), plan.reach_bytes);
-  if (round.ok()) {
-    Link link{op, plan, group, arenas, round};
-    if (const FaultKind kind = link.handle.judge(op, round.members()); kind != FaultKind::kNone) {
-      refuse_offer(round, op, kind, op.rank, {});
+  Collective collective(group, op.signature(0), op.bytes(MoeOp::kInput), plan.extent_bytes);
+  if (collective.ok()) {
+    Link link{op, plan, group, arenas, collective};
+    if (const FaultKind kind = link.handle.judge(op, collective.members());
+        kind != FaultKind::kNone) {
+      refuse_offer(collective, op, kind, op.rank, {});
     } else {
       kRuns.at(static_cast<int>(op.kind) - static_cast<int>(OpKind::kDispatch))(link);
     }
   }
-  const bool spoiled = round.pass_over();
-  if (!round.ok()) poison_outputs(op);
+  const bool spoiled = collective.pass_over();
+  if (!collective.ok()) poison_outputs(op);
   if (spoiled) mark_handle_spoiled(op);
-  return round.ok() || spoiled;
+  return collective.ok() || spoiled;
 }
 
 void poison_outputs(const MoeOp& op) {

@@ -22,26 +22,26 @@ class Combine {
       any_in_place = any_in_place || link_.sources.at(peer).is_in_place();
     }
     if (given) stage(0);
-    if (given && !link_.round.barrier()) return;
+    if (given && !link_.collective.barrier()) return;
     link_.stream([&](int first) { stage(first); }, [&](int first) { pull(first); });
-    if (any_in_place && link_.round.barrier()) link_.round.heed_others();
+    if (any_in_place && link_.collective.barrier()) link_.collective.observe_failure();
   }
 
  private:
   [[nodiscard]] std::int32_t handle(int word) const {
-    return load_shared(op_.as<std::int32_t>(MoeOp::kOldHandle)[word]);
+    return load_sys(op_.as<std::int32_t>(MoeOp::kOldHandle)[word]);
   }
 
   void refuse(int peer) const {
-    link_.round.refuse(FaultKind::kStaleHandle, only(op_.rank) | only(peer));
+    link_.collective.refuse(FaultKind::kStaleHandle, only(op_.rank) | only(peer));
   }
 
   bool write_tables() {
     for (int peer = 0; peer < op_.world_size; ++peer) {
       const int tokens = tokens_.at(peer) =
-          load_shared(op_.as<HandleHead>(MoeOp::kOldHandle)->rank_tokens[peer]);
+          load_sys(op_.as<HandleHead>(MoeOp::kOldHandle)->rank_tokens[peer]);
       if (tokens < 0 || tokens > op_.max_tokens)
-        return link_.round.refuse(FaultKind::kStaleHandle, only(op_.rank));
+        return link_.collective.refuse(FaultKind::kStaleHandle, only(op_.rank));
       auto* table = link_.in_slot<std::int32_t>(op_.rank, plan_.offer_to(peer).table_offset);
       for (int token = 0; token < tokens; ++token)
         table[token] = handle(plan_.handle.token_rows + peer * op_.max_tokens + token);
@@ -50,15 +50,15 @@ class Combine {
       const GivenChoice given = read_given(op_, plan_, i);
       link_.in_slot<std::int32_t>(op_.rank, kMoeTablesOffset)[i] = given.weight_bits;
       if (given.other_id != ExpertIds::kNone)
-        return link_.round.refuse(FaultKind::kOtherChoice, only(op_.rank), i / op_.top_k,
-                                  given.other_id);
+        return link_.collective.refuse(FaultKind::kOtherChoice, only(op_.rank), i / op_.top_k,
+                                       given.other_id);
     }
     return true;
   }
 
   void stage(int first) const {
     for (int peer = 0; !plan_.is_in_place() && peer < op_.world_size; ++peer) {
-      if (!link_.round.has(peer)) continue;
+      if (!link_.collective.has(peer)) continue;
       const Chunk chunk(tokens_.at(peer), 0, {}, plan_.offer.ring_tokens);
       auto* ring = link_.in_slot<std::byte>(op_.rank, plan_.offer_to(peer).rows_offset);
       for (int token = first; token < link_.wave_end(first, chunk.count); ++token)
@@ -71,7 +71,8 @@ class Combine {
     std::size_t count = 0;
     bool has_part = false;
     for (int k = 0; k < op_.top_k; ++k) {
-      const Share share = read_share(op_, plan_, link_.round.slot(peer), peer, token, k);
+      const WeightedRow share =
+          read_weighted_row(op_, plan_, link_.collective.slot(peer), peer, token, k);
       if (share.row >= op_.rows) return refuse(op_.rank);
       has_part = has_part || share.row == kLeftOut;
       if (share.row >= 0)
@@ -91,7 +92,7 @@ class Combine {
         if (bias != nullptr) terms[count++] = {bias + offset, 1};
       }
       for (int peer = 0; peer < op_.world_size; ++peer) {
-        if (!link_.round.has(peer)) continue;
+        if (!link_.collective.has(peer)) continue;
         const std::byte* part = nullptr;
         if (!link_.sources.at(peer).find_part(token, plan_.record_bytes, part)) return refuse(peer);
         if (part != nullptr) terms[count++] = {part, 1};

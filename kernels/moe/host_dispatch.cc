@@ -96,7 +96,7 @@ class Dispatch {
   }
 
   bool place_runs() {
-    HandleHead head{link_.new_stamp(), plan_.seal, 0, link_.round.members()};
+    HandleHead head{link_.new_stamp(), plan_.seal, 0, link_.collective.members()};
     for (int peer = 0; peer < op_.world_size; ++peer) {
       count(peer);
       head.rank_rows[peer] = cursor(peer, 0);
@@ -124,7 +124,7 @@ class Dispatch {
     const int tokens = accumulate(0, 0);
     const std::int64_t rows = op_.is_expanded() ? expert_rows : tokens;
     if (op_.lacks_room_for(rows))
-      return link_.round.refuse(FaultKind::kTooManyRows, only(op_.rank), rows, op_.rows);
+      return link_.collective.refuse(FaultKind::kTooManyRows, only(op_.rank), rows, op_.rows);
     if (!op_.has_fixed_runs()) leave_unused(rows, op_.rows);
     for (int peer = 0; op_.layout == Layout::kRankMajor && peer < op_.world_size; ++peer) {
       const int first = cursor(peer, 0) = peer * op_.max_tokens;
@@ -155,7 +155,7 @@ class Dispatch {
         continue;
       }
       const int row = rows[k] = cursor(peer, op_.is_expanded() ? 1 + local : 0)++;
-      if (row >= op_.rows) return void(link_.round.refuse(FaultKind::kBadOffer, only(peer)));
+      if (row >= op_.rows) return void(link_.collective.refuse(FaultKind::kBadOffer, only(peer)));
       read_record(op_, plan_,
                   source.rows + std::int64_t{source.chunk.place(index)} * plan_.record_bytes, row,
                   multiplier_of(op_, token.choices[k].expert));

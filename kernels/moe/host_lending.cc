@@ -12,12 +12,12 @@ namespace commd::host {
 namespace {
 
 struct Alone {
-  static int crew() { return 0; }
-  static int crews() { return 1; }
+  static int threads() { return 0; }
+  static int groups() { return 1; }
   static int lane() { return 0; }
   static int lanes() { return 1; }
   static void sync() {}
-  static void sync_crew() {}
+  static void sync_group() {}
   static unsigned most(unsigned value) { return value; }
   static int sum(int value) { return value; }
   static int sum_so_far(int value) { return value; }
@@ -46,14 +46,13 @@ void balance(Link& link) {
     numbers[index] = counts[expert] - 1;
   }
   for (int peer = 0; peer < op.world_size; ++peer) {
-    if (link.round.has(peer)) std::ranges::copy(counts, counts_in(peer, op.rank));
+    if (link.collective.has(peer)) std::ranges::copy(counts, counts_in(peer, op.rank));
   }
   if (!link.trade_offers()) return;
 
   const auto made = std::make_unique<BalancePlan>();
-  made->make(Alone(), op, plan, link.round.members(), [&](int source, int expert) {
-    return load_shared(counts_in(op.rank, source)[expert]);
-  });
+  made->make(Alone(), op, plan, link.collective.members(),
+             [&](int source, int expert) { return load_sys(counts_in(op.rank, source)[expert]); });
   std::int32_t* ids = op.as<std::int32_t>(MoeOp::kHandle) + plan.handle.own_ids;
   for (std::size_t i = 0; i < experts.size(); ++i)
     ids[i] = experts[i] < 0 ? ExpertIds::kNone : made->group_of(op, plan, experts[i], numbers[i]);
@@ -61,8 +60,9 @@ void balance(Link& link) {
     note_tokens(op, plan, link.group, local, made->total(plan.first_expert + local));
   const int rows = made->describe(Alone(), op, plan);
   if (rows > op.rows)
-    return void(link.round.refuse(FaultKind::kTooManyRows, only(op.rank), rows, op.rows));
-  *op.as<HandleHead>(MoeOp::kHandle) = {link.new_stamp(), plan.seal, rows, link.round.members()};
+    return void(link.collective.refuse(FaultKind::kTooManyRows, only(op.rank), rows, op.rows));
+  *op.as<HandleHead>(MoeOp::kHandle) = {link.new_stamp(), plan.seal, rows,
+                                        link.collective.members()};
 }
 
 void prefetch(Link& link) {
@@ -72,10 +72,11 @@ void prefetch(Link& link) {
     std::int64_t seen = 0;
     const int expert = link.plan.ids.read(slot, seen);
     if (expert == ExpertIds::kBad)
-      return void(link.round.refuse(FaultKind::kBadExpert, only(op.rank), slot, seen));
+      return void(link.collective.refuse(FaultKind::kBadExpert, only(op.rank), slot, seen));
     if (expert < 0) continue;
     std::byte* to = op.at[MoeOp::kOutput] + slot * op.expert_bytes();
-    if (const auto* from = find_expert(op, link.plan, link.arenas, link.round.members(), expert)) {
+    if (const auto* from =
+            find_expert(op, link.plan, link.arenas, link.collective.members(), expert)) {
       std::memmove(to, from, op.expert_bytes());
     } else {
       std::memset(to, op.poison(MoeOp::kOutput), op.expert_bytes());

@@ -4,7 +4,7 @@
 #include <array>
 #include <bit>
 
-#include "kernels/core/host_round.h"
+#include "kernels/core/host_collective.h"
 #include "kernels/moe/sources.h"
 
 namespace commd::host {
@@ -14,18 +14,18 @@ struct Link {
   const MoePlan& plan;
   const Group& group;
   const PeerArenas& arenas;
-  Round& round;
+  Collective& collective;
   GivenHandle handle = GivenHandle::read(op, plan);
   std::array<Source, kMaxRanks> sources{};
 
   template <class T>
   [[nodiscard]] T* in_slot(int owner, std::int64_t offset) const {
-    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(&round.slot(owner)) + offset);
+    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(&collective.slot(owner)) + offset);
   }
 
   /// Names a new handle, once the offers have been traded.
   [[nodiscard]] std::uint32_t new_stamp() const {
-    return sources.at(std::countr_zero(round.members())).new_stamp;
+    return sources.at(std::countr_zero(collective.members())).new_stamp;
   }
 
   /// Sets `expert` to that of choice `index`, or to kNone. False if it has refused the id.
@@ -40,10 +40,10 @@ struct Link {
     int tokens = 0;
     for (const Source& source : sources) tokens = greater(tokens, source.tokens);
     for (int first = 0; first < tokens; first += plan.wave_tokens.value) {
-      if (first > 0 && !round.barrier()) return false;
+      if (first > 0 && !collective.barrier()) return false;
       stage(first + plan.wave_tokens.value);
       pull(first);
-      if (!round.ok()) return false;
+      if (!collective.ok()) return false;
     }
     return true;
   }

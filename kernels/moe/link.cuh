@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "kernels/core/bytes.cuh"
-#include "kernels/core/round.cuh"
+#include "kernels/core/collective.cuh"
 #include "kernels/moe/sources.h"
 
 namespace commd::gpu {
@@ -18,10 +18,10 @@ inline constexpr int kMoeThreads = 768;
 inline constexpr int kEnvoy = kMoeThreads / kWarpSize - 1;
 inline constexpr unsigned kAllLanes = ~0U;
 
-using MoeRound = BasicRound<true>;
+using MoeCollective = BasicCollective<true>;
 
 struct MoeArgs {
-  RoundArgs round;
+  CollectiveArgs collective;
   MoeOp op;
   MoePlan plan;
   PeerArenas arenas;
@@ -57,7 +57,7 @@ __device__ inline Packet load_staged(const std::byte* address) {
 
 class Link {
  public:
-  /// Comes before the Round, whose barrier it needs.
+  /// Comes before the Collective, whose barrier it needs.
   static __device__ void prepare(const MoeArgs& args) {
     if (threadIdx.x != kMoeThreads - 1) return;
     state().next_piece = 0;
@@ -66,36 +66,38 @@ class Link {
     state().handle_members = handle.members;
   }
 
-  __device__ Link(const MoeArgs& args, MoeRound& round) : args_(args), round_(round) {}
+  __device__ Link(const MoeArgs& args, MoeCollective& collective)
+      : args_(args), collective_(collective) {}
 
   static __device__ bool is_envoy() { return warp() == kEnvoy; }
   static __device__ const Source& source(int peer) { return state().sources[peer]; }
 
-  [[nodiscard]] __device__ MoeRound& round() const { return round_; }
-  [[nodiscard]] __device__ const Group& group() const { return args_.round.group; }
+  [[nodiscard]] __device__ MoeCollective& collective() const { return collective_; }
+  [[nodiscard]] __device__ const Group& group() const { return args_.collective.group; }
   /// Names a new handle, once the offers have been heard.
   static __device__ std::uint32_t new_stamp() {
-    return source(__ffs(static_cast<int>(MoeRound::members())) - 1).new_stamp;
+    return source(__ffs(static_cast<int>(MoeCollective::members())) - 1).new_stamp;
   }
 
   template <class T>
   [[nodiscard]] __device__ T* in_slot(int owner, std::int64_t offset) const {
-    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(&round_.slot(owner)) + offset);
+    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(&collective_.slot(owner)) + offset);
   }
   [[nodiscard]] __device__ Signal& from(int peer, int of_block = block()) const {
-    return in_slot<MoeSlot>(round_.rank(), 0)->signals[of_block][peer];
+    return in_slot<MoeSlot>(collective_.rank(), 0)->signals[of_block][peer];
   }
 
   /// Checks what needs no peer. False for the whole block if its handle is of no use; the next
   /// barrier tells of anything else.
   __device__ bool begin() {
-    if (block() == 0 && args_.half != Half::kReceive) round_.greet_peers();
-    const FaultKind kind =
-        GivenHandle{state().stamp, state().handle_members}.judge(args_.op, MoeRound::members());
+    if (block() == 0 && args_.half != Half::kReceive) collective_.send_header();
+    const FaultKind kind = GivenHandle{state().stamp, state().handle_members}.judge(
+        args_.op, MoeCollective::members());
     if (threadIdx.x == kMoeThreads - 1) {
       if (block() == 0 && !alternate_halves(*group().gate, args_.half))
-        round_.refuse(FaultKind::kUnpairedHook, only(round_.rank()));
-      if (kind != FaultKind::kNone) refuse_offer(round_, args_.op, kind, round_.rank(), {});
+        collective_.refuse(FaultKind::kUnpairedHook, only(collective_.rank()));
+      if (kind != FaultKind::kNone)
+        refuse_offer(collective_, args_.op, kind, collective_.rank(), {});
     }
     return kind == FaultKind::kNone;
   }
@@ -103,11 +105,11 @@ class Link {
   /// For the envoy: makes the offers, before anything has been staged.
   __device__ void announce(int own_waves, std::uint32_t largest = 0) const {
     const std::uint32_t new_stamp =
-        __shfl_sync(kAllLanes, HandleHead::make_stamp(MoeRound::operation(), now_ns()), 0);
-    if (round_.has(lane())) {
+        __shfl_sync(kAllLanes, HandleHead::make_stamp(MoeCollective::operation(), now_ns()), 0);
+    if (collective_.has(lane())) {
       Offer made = args_.plan.offer_to(lane());
       made.stamp = state().stamp;
-      made.members = MoeRound::members();
+      made.members = MoeCollective::members();
       made.largest = largest;
       made.new_stamp = new_stamp;
       to(lane()).offer = made;
@@ -120,23 +122,23 @@ class Link {
   __device__ void publish(int staged, int waves, int pulled = 0) const {
     __syncwarp();
     fence_release();
-    if (!round_.has(lane())) return;
-    store_shared(to(lane()).staged, progress(staged >= waves ? Progress::kAll : staged));
-    store_shared(to(lane()).pulled, progress(pulled));
+    if (!collective_.has(lane())) return;
+    store_sys(to(lane()).staged, progress(staged >= waves ? Progress::kAll : staged));
+    store_sys(to(lane()).pulled, progress(pulled));
   }
 
   /// Ends a send. In a whole call, stream() tells the peers of the first waves.
   __device__ bool finish_send(int own_waves) const {
     if (args_.half == Half::kWhole) return true;
-    if (round_.sync() && is_envoy()) publish(args_.plan.first_waves, own_waves);
-    return round_.ok();
+    if (collective_.sync() && is_envoy()) publish(args_.plan.first_waves, own_waves);
+    return collective_.ok();
   }
 
   /// Returns how far `word` had come.
   __device__ __forceinline__ int await(const std::uint64_t& word, int waves) {
     const std::uint64_t wanted = progress(waves);
     std::uint64_t seen = 0;
-    round_.wait([&] { return Progress::has_reached(seen = load_acquire(word), wanted); });
+    collective_.wait([&] { return Progress::has_reached(seen = load_acquire(word), wanted); });
     return static_cast<int>(seen & Progress::kAll);
   }
 
@@ -151,7 +153,7 @@ class Link {
 #pragma unroll
       for (int other = lane(); other < kMaxMoeBlocks; other += kWarpSize) {
         if (other < blocks)
-          differing |= load_shared(from(peer, other).offer.members) ^ MoeRound::members();
+          differing |= load_sys(from(peer, other).offer.members) ^ MoeCollective::members();
       }
     }
     return differing;
@@ -161,30 +163,30 @@ class Link {
   /// `meanwhile()` is for the warps other than the envoy.
   template <class Meanwhile>
   __device__ __forceinline__ bool hear_offers(Meanwhile meanwhile) {
-    round_.meet_peers();
+    collective_.check_headers();
     FaultKind kind = FaultKind::kNone;
     Offer offer{};
     if (!is_envoy()) {
       meanwhile();
-    } else if (round_.has(lane())) {
+    } else if (collective_.has(lane())) {
       heard_ = await(from(lane()).staged, 0);
       offer = from(lane()).read_offer();
-      kind = follow_offer(args_.op, args_.plan, args_.round.group, args_.arenas,
-                          round_.slot(lane()), lane(), block(), state().stamp, MoeRound::members(),
-                          offer, state().sources[lane()]);
-    } else if (lane() < round_.world_size()) {
+      kind = follow_offer(args_.op, args_.plan, args_.collective.group, args_.arenas,
+                          collective_.slot(lane()), lane(), block(), state().stamp,
+                          MoeCollective::members(), offer, state().sources[lane()]);
+    } else if (lane() < collective_.world_size()) {
       state().sources[lane()] = Source::none();
     }
     // Ranks that make different calls make odd offers too, so that is reported first.
-    if (!round_.sync()) return false;
-    if (kind != FaultKind::kNone) refuse_offer(round_, args_.op, kind, lane(), offer);
-    return round_.sync();
+    if (!collective_.sync()) return false;
+    if (kind != FaultKind::kNone) refuse_offer(collective_, args_.op, kind, lane(), offer);
+    return collective_.sync();
   }
 
   /// The greatest of each rank's `count(rank)`.
   template <class Count>
   [[nodiscard]] __device__ int most_of(Count count) const {
-    return __reduce_max_sync(kAllLanes, lane() < round_.world_size() ? count(lane()) : 0);
+    return __reduce_max_sync(kAllLanes, lane() < collective_.world_size() ? count(lane()) : 0);
   }
 
   /// Every warp calls this, once between two barriers. One of them does `work(piece)` for each
@@ -209,7 +211,7 @@ class Link {
   __device__ __forceinline__ void stream(Steps& steps, int waves, int own_waves, bool paced) {
     const MoePlan& plan = args_.plan;
     const auto stages = [&](int wave) { return wave >= plan.first_waves && wave < own_waves; };
-    round_.release_dependents();
+    collective_.release_dependents();
 #pragma unroll 1
     for (int wave = -1; wave < waves; ++wave) {
       const int ahead = wave + kLeadWaves;
@@ -227,7 +229,7 @@ class Link {
         const int replaced = stages(ahead + 1) ? ahead + 1 - plan.ring_waves : -1;
         await_step(wave + 2, replaced + 1);
       }
-      if (!round_.sync()) return;
+      if (!collective_.sync()) return;
     }
   }
 
@@ -236,7 +238,7 @@ class Link {
   __device__ void part() {
     if (!is_envoy()) return;
     publish(0, 0, Progress::kAll);
-    if (!round_.has(lane())) return;
+    if (!collective_.has(lane())) return;
     await(from(lane()).staged, 0);
     if (args_.plan.is_in_place() || source(lane()).is_in_place())
       await(from(lane()).pulled, Progress::kAll);
@@ -244,7 +246,8 @@ class Link {
 
   /// For a block that has failed, and so will not stay.
   __device__ void withdraw() const {
-    if (is_envoy() && round_.has(lane())) store_before_loads(to(lane()).staged, std::uint64_t{0});
+    if (is_envoy() && collective_.has(lane()))
+      store_before_loads(to(lane()).staged, std::uint64_t{0});
   }
 
  private:
@@ -261,7 +264,7 @@ class Link {
   }
 
   static __device__ std::uint64_t progress(int waves) {
-    return Progress::make(MoeRound::operation(), waves);
+    return Progress::make(MoeCollective::operation(), waves);
   }
 
   /// For the envoy. Half of its lanes wait until their rank has `staged` so many waves, and the
@@ -271,16 +274,16 @@ class Link {
     const int peer = lane() % kMaxRanks;
     const bool for_staged = lane() < kMaxRanks;
     const int wanted = for_staged ? staged : pulled;
-    if (round_.has(peer) && heard_ < wanted)
+    if (collective_.has(peer) && heard_ < wanted)
       heard_ = await(for_staged ? from(peer).staged : from(peer).pulled, wanted);
   }
 
   [[nodiscard]] __device__ Signal& to(int peer) const {
-    return in_slot<MoeSlot>(peer, 0)->signals[block()][round_.rank()];
+    return in_slot<MoeSlot>(peer, 0)->signals[block()][collective_.rank()];
   }
 
   const MoeArgs& args_;
-  MoeRound& round_;
+  MoeCollective& collective_;
   int first_piece_ = 0;
   int heard_ = 0;  // How far the word that the lane polls in await_step() has come at least.
 };

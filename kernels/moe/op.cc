@@ -57,38 +57,37 @@ std::int64_t alignment_of(const MoeOp& op, int operand) {
 
 void validate_format(const MoeOp& op) {
   if (op.kind == OpKind::kCombine && op.dtype > DType::kFloat32)
-    fail(kBad, "x must be bfloat16, float16 or float32 for combine to sum it");
+    fail_invalid("x must be bfloat16, float16 or float32 for combine to sum it");
   if (op.kind != OpKind::kDispatch &&
       (op.quantisation != Quantisation::kNone || op.column_major_scales ||
        std::ranges::any_of(op.side_bytes, std::identity()))) {
-    fail(kBad, "only a dispatch has scales or extras");
+    fail_invalid("only a dispatch has scales or extras");
   }
   if (op.quantisation != Quantisation::kNone) {
     if (op.dtype > DType::kFloat16 || op.side_bytes[0] != 0) {
-      fail(kBad,
-           "{} takes bfloat16 or float16 with no scales, but x is {}{}; what is quantised already "
-           "needs no quantise",
-           name_of(op.quantisation), name_of(op.dtype),
-           op.side_bytes[0] != 0 ? " with scales" : "");
+      fail_invalid(
+          "{} takes bfloat16 or float16 with no scales, but x is {}{}; what is quantised already "
+          "needs no quantise",
+          name_of(op.quantisation), name_of(op.dtype), op.side_bytes[0] != 0 ? " with scales" : "");
     }
     if (quant::is_by_expert(op.quantisation) && !op.is_expanded())
-      fail(kBad, "{} needs the batched or grouped layout", name_of(op.quantisation));
+      fail_invalid("{} needs the batched or grouped layout", name_of(op.quantisation));
     if (quant::is_by_expert(op.quantisation) && op.balanced)
-      fail(kBad, "{} is not for a balanced dispatch", name_of(op.quantisation));
+      fail_invalid("{} is not for a balanced dispatch", name_of(op.quantisation));
   }
   if (op.column_major_scales && (op.wire_bytes(1) == 0 || op.wire_bytes(1) % 4 != 0)) {
-    fail(kBad, "column-major scales must be 32-bit words, but a row has {} bytes of scales",
-         op.wire_bytes(1));
+    fail_invalid("column-major scales must be 32-bit words, but a row has {} bytes of scales",
+                 op.wire_bytes(1));
   }
 }
 
 void validate_balance(const MoeOp& op) {
-  if (op.layout != Layout::kGrouped) fail(kBad, "a balanced dispatch has the grouped layout");
+  if (op.layout != Layout::kGrouped) fail_invalid("a balanced dispatch has the grouped layout");
   if (op.handle_experts() <= kMaxExperts) return;
-  fail(kBad,
-       "{} experts and {} slots on {} ranks are too many to balance: twice the experts and all "
-       "ranks' slots come to {}, and the limit is {}",
-       op.experts, op.slots, op.world_size, op.handle_experts(), kMaxExperts);
+  fail_invalid(
+      "{} experts and {} slots on {} ranks are too many to balance: twice the experts and all "
+      "ranks' slots come to {}, and the limit is {}",
+      op.experts, op.slots, op.world_size, op.handle_experts(), kMaxExperts);
 }
 
 }  // namespace
@@ -206,18 +205,19 @@ void validate_sizes(const MoeOp& op) {
   if (op.kind < OpKind::kDispatch || op.kind > OpKind::kPrefetch || op.dtype > DType::kByte ||
       op.layout > Layout::kRankMajor || op.quantisation > Quantisation::kInt8ByExpert ||
       op.weighting > (op.kind == OpKind::kCombine ? Weighting::kDispatched : Weighting::kGiven)) {
-    fail(kBad, "the operation, dtype, layout, quantisation or weighting is unknown");
+    fail_invalid("the operation, dtype, layout, quantisation or weighting is unknown");
   }
   require_range("the number of experts", op.experts, 1, kMaxExperts);
   require_range("top_k", op.top_k, 1, kMaxTopK);
   require_range("max_tokens", op.max_tokens, 1,
                 std::min<std::int64_t>(kMaxMoeTokens, kMaxChoices / op.top_k));
   if (std::int64_t{op.world_size} * op.max_tokens * op.top_k > kMaxWorldChoices) {
-    fail(kBad, "{} ranks x {} tokens x top {} is more than {}", op.world_size, op.max_tokens,
-         op.top_k, kMaxWorldChoices);
+    fail_invalid("{} ranks x {} tokens x top {} is more than {}", op.world_size, op.max_tokens,
+                 op.top_k, kMaxWorldChoices);
   }
   if (op.tokens < 0 || op.tokens > op.max_tokens)
-    fail(kBad, "{} tokens are too many for the call's max_tokens of {}", op.tokens, op.max_tokens);
+    fail_invalid("{} tokens are too many for the call's max_tokens of {}", op.tokens,
+                 op.max_tokens);
   if (op.moves_tokens()) require_range("hidden size", op.hidden, 1, kMaxHidden);
   require_range("the number of rows", op.rows, 0, HandleLayout::kRepeat - 1);
   require_range("alignment", op.alignment, 1, kMaxAlignment);
@@ -225,13 +225,13 @@ void validate_sizes(const MoeOp& op) {
   require_range("the number of slots", op.slots, 0, kMaxExpertSlots);
   if (op.kind == OpKind::kBalance) validate_balance(op);
   if (op.kind == OpKind::kPrefetch && (op.wide_ids || op.weighting != Weighting::kNone))
-    fail(kBad, "a prefetch takes int32 ids, and no weighting");
+    fail_invalid("a prefetch takes int32 ids, and no weighting");
   require_range("sm_budget", op.sm_budget, 0, kMaxSmBudget);
   for (const int bytes : op.side_bytes)
     require_range("the bytes in a row of scales or extras", bytes, 0, kMaxPlaneBytes);
   if (op.has_fixed_runs() && op.kind != OpKind::kCountRows && op.rows != worst_case_rows(op)) {
-    fail(kBad, "the {} layout has {} rows with max_tokens {}, not {}", name_of(op.layout),
-         worst_case_rows(op), op.max_tokens, op.rows);
+    fail_invalid("the {} layout has {} rows with max_tokens {}, not {}", name_of(op.layout),
+                 worst_case_rows(op), op.max_tokens, op.rows);
   }
   validate_format(op);
 }
@@ -244,17 +244,17 @@ void validate(const MoeOp& op) {
     const std::int64_t bytes = op.bytes(operand);
     const auto begin = reinterpret_cast<std::uintptr_t>(op.at[operand]);
     const auto name = [&] { return name_of_operand(op, operand); };
-    if (begin == 0 && bytes > 0 && is_required(op, operand)) fail(kBad, "{} is missing", name());
+    if (begin == 0 && bytes > 0 && is_required(op, operand)) fail_invalid("{} is missing", name());
     if (begin == 0) continue;
-    if (bytes == 0) fail(kBad, "this call has no use for {}", name());
+    if (bytes == 0) fail_invalid("this call has no use for {}", name());
     if (begin % alignment_of(op, operand) != 0)
-      fail(kBad, "{} at {:#x} is not aligned to {} bytes", name(), begin,
-           alignment_of(op, operand));
+      fail_invalid("{} at {:#x} is not aligned to {} bytes", name(), begin,
+                   alignment_of(op, operand));
     begins.at(operand) = begin;
     ends.at(operand) = begin + bytes;
     for (int other = 0; operand >= MoeOp::kOutput && other < operand; ++other) {
       if (begins.at(other) < begin + bytes && begin < ends.at(other))
-        fail(kBad, "{} overlaps {}", name(), name_of_operand(op, other));
+        fail_invalid("{} overlaps {}", name(), name_of_operand(op, other));
     }
   }
 }

@@ -10,7 +10,7 @@ namespace commd::gpu {
 
 class Placing {
  public:
-  /// Comes before the Round, whose barrier it needs.
+  /// Comes before the Collective, whose barrier it needs.
   static __device__ void prepare(const MoeArgs& args) {
 #pragma unroll 1
     for (int i = static_cast<int>(threadIdx.x); i < args.op.world_size * args.plan.columns;
@@ -33,8 +33,8 @@ class Placing {
         std::int64_t seen = 0;
         expert = plan_.ids.read(index, seen);
         if (expert == ExpertIds::kBad)
-          link_.round().refuse(FaultKind::kBadExpert, only(op_.rank), token, seen);
-        expert = if_present(op_, plan_, link_.group(), MoeRound::members(), expert);
+          link_.collective().refuse(FaultKind::kBadExpert, only(op_.rank), token, seen);
+        expert = if_present(op_, plan_, link_.group(), MoeCollective::members(), expert);
         table[index] = {expert, weight};
         if (op_.kind == OpKind::kDispatch) handle()[plan_.handle.own_ids + index] = expert;
       }
@@ -50,7 +50,7 @@ class Placing {
   __device__ void send_counts() const {
     const int lanes = kWarpSize >> (32 - __clz(op_.world_size - 1));
     const int peer = lane() >> (__ffs(lanes) - 1);
-    if (!link_.round().has(peer)) return;
+    if (!link_.collective().has(peer)) return;
     std::int32_t* counts = counts_in(peer, op_.rank, block());
     const int* sent = state().sent + peer * plan_.columns;
 #pragma unroll 4
@@ -64,7 +64,7 @@ class Placing {
     const int stride = plan_.ranks.quotient(kEnvoy) * kWarpSize;
     const int first = plan_.ranks.quotient(warp()) * kWarpSize;
     if (first >= min(stride, plan_.columns)) return;
-    const int blocks = link_.round().has(peer) ? plan_.blocks.value : 0;
+    const int blocks = link_.collective().has(peer) ? plan_.blocks.value : 0;
     // Read beside the counts, and looked at after them.
     const RankSet differing = link_.await_blocks(peer, blocks);
 #pragma unroll 1
@@ -74,7 +74,7 @@ class Placing {
       unsigned before = 0;
 #pragma unroll 16
       for (int other = 0; other < blocks; ++other) {
-        const unsigned count = load_shared(counts[other * plan_.columns]);
+        const unsigned count = load_sys(counts[other * plan_.columns]);
         total += count;
         before += other < block() ? count : 0;
       }
@@ -82,7 +82,7 @@ class Placing {
       state().totals[peer * plan_.columns + column] = static_cast<int>(min(total, most));
       state().cursors[peer * plan_.columns + column] = static_cast<int>(min(before, most));
     }
-    if (differing != 0 && link_.round().ok()) link_.round().spoil();
+    if (differing != 0 && link_.collective().ok()) link_.collective().spoil();
   }
 
   /// For warp `peer`, a barrier after gather_counts(). Readies its cursors. False if the outputs
@@ -133,7 +133,7 @@ class Placing {
       if (op_.is_expanded()) rows = expert_rows;
     }
     if (op_.lacks_room_for(rows))
-      link_.round().refuse(FaultKind::kTooManyRows, only(op_.rank), rows, op_.rows);
+      link_.collective().refuse(FaultKind::kTooManyRows, only(op_.rank), rows, op_.rows);
     if (reports) report(static_cast<int>(rows));
     if (!op_.has_fixed_runs()) mark(rows, op_.rows, thread, threads);
 #pragma unroll 1
@@ -148,7 +148,8 @@ class Placing {
   /// For warp `peer`, with that rank's tokens in order, as many at once as it has lanes for. Lane i
   /// has choice i of them, if it `has_choice`, and `token` is the lane's own. Gives each token its
   /// rows, and writes those to its top_k of `targets`. Returns how many the lane's token has.
-  __device__ int place_tokens(int peer, int token, bool has_choice, Choice choice, Share* targets) {
+  __device__ int place_tokens(int peer, int token, bool has_choice, Choice choice,
+                              WeightedRow* targets) {
     const int k = plan_.top_k.remainder(lane());
     const int first_lane = lane() - k;
     const unsigned token_lanes = kAllLanes >> (kWarpSize - op_.top_k) << first_lane;
@@ -163,7 +164,7 @@ class Placing {
     const int row =
         local < 0 ? -1 : cursor(peer, column) + __popc(column_leaders & ((1U << first_lane) - 1));
     if (__any_sync(kAllLanes, local >= 0 && (row < 0 || row >= op_.rows))) {
-      link_.round().refuse(FaultKind::kBadOffer, only(peer));
+      link_.collective().refuse(FaultKind::kBadOffer, only(peer));
       return 0;
     }
 
@@ -267,7 +268,7 @@ class Placing {
     }
     if (lane() != 0) return;
     head.stamp = Link::new_stamp();
-    head.members = MoeRound::members();
+    head.members = MoeCollective::members();
     head.seal = plan_.seal;
     head.rows = rows;
   }

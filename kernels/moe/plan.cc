@@ -56,7 +56,7 @@ std::int64_t arena_offset(const MoeOp& op, const PeerArenas& arenas) {
 /// Ranks compare the weights' size and place as they would the widths of planes.
 void find_weights(const MoeOp& op, const PeerArenas& arenas, MoePlan& plan) {
   plan.weights_offset = offset_of_input(op, arenas);
-  if (plan.weights_offset < 0) fail(kBad, "the expert weights are not in the buffer's arena");
+  if (plan.weights_offset < 0) fail_invalid("the expert weights are not in the buffer's arena");
   constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15;
   plan.offer.planes = static_cast<std::uint32_t>(plan.weights_offset * kOdd >> 32) + op.rows;
 }
@@ -117,7 +117,7 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
   plan.offer.tokens = op.tokens;
   plan.offer.table_offset =
       kMoeTablesOffset + (combines ? round_up<std::int64_t>(choices * 4, kPacketBytes) : 0);
-  plan.reach_bytes =
+  plan.extent_bytes =
       round_up(plan.offer.table_offset + (combines ? regions * plan.table_stride : choices * 8),
                kRowsAlignment);
 
@@ -127,7 +127,7 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
     plan.first_waves = Progress::kAll;
   } else {
     const int tokens = combines ? op.max_tokens : op.tokens;
-    const std::int64_t room = group.slot_bytes - plan.reach_bytes;
+    const std::int64_t room = group.slot_bytes - plan.extent_bytes;
     plan.ring_waves = kRingTurns;
     if (split) {
       const std::int64_t fitting = std::int64_t{tokens} * token_bytes <= room
@@ -138,18 +138,18 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
     plan.first_waves =
         split || (!combines && plan.is_short(tokens)) ? plan.ring_waves : kLeadWaves - 1;
     plan.offer.ring_tokens = plan.ring_waves * wave_tokens;
-    plan.offer.rows_offset = plan.reach_bytes;
+    plan.offer.rows_offset = plan.extent_bytes;
     const std::int64_t region_bytes =
         Chunk::places(tokens, blocks, plan.offer.ring_tokens) * plan.record_bytes;
     plan.rows_stride = combines ? region_bytes : 0;
-    plan.reach_bytes += regions * region_bytes;
+    plan.extent_bytes += regions * region_bytes;
   }
-  if (plan.reach_bytes > group.slot_bytes) {
-    fail(ErrorCode::kInvalidArgument,
-         "{} of {} tokens of {} bytes needs {} of a slot that has {}; raise the buffer's hidden "
-         "size or max_tokens",
-         name_of(op.kind), op.tokens, plan.record_bytes, human_bytes(plan.reach_bytes),
-         human_bytes(group.slot_bytes));
+  if (plan.extent_bytes > group.slot_bytes) {
+    fail_invalid(
+        "{} of {} tokens of {} bytes needs {} of a slot that has {}; raise the buffer's hidden "
+        "size or max_tokens",
+        name_of(op.kind), op.tokens, plan.record_bytes, human_bytes(plan.extent_bytes),
+        human_bytes(group.slot_bytes));
   }
   return plan;
 }

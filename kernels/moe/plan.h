@@ -45,7 +45,7 @@ struct MoePlan {
   Offer offer;                ///< For rank 0, and without what only the kernel knows.
   std::int64_t table_stride;  ///< From what is offered to one rank to what is to the next.
   std::int64_t rows_stride;
-  std::int64_t reach_bytes;
+  std::int64_t extent_bytes;
   ExpertRanges ranges;
   int first_expert;
   int local_experts;

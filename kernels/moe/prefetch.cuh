@@ -26,11 +26,11 @@ class Prefetch {
       std::int64_t seen = 0;
       const int expert = args_.plan.ids.read(slot, seen);
       if (expert == ExpertIds::kBad && threadIdx.x == 0)
-        link_.round().refuse(FaultKind::kBadExpert, only(op_.rank), slot, seen);
+        link_.collective().refuse(FaultKind::kBadExpert, only(op_.rank), slot, seen);
       if (expert < 0) continue;
       std::byte* to = op_.at[MoeOp::kOutput] + slot * op_.expert_bytes();
       const std::byte* from =
-          find_expert(op_, args_.plan, args_.arenas, MoeRound::members(), expert);
+          find_expert(op_, args_.plan, args_.arenas, MoeCollective::members(), expert);
       if (from == nullptr) {
         fill_bytes(to, op_.expert_bytes(), op_.poison(MoeOp::kOutput), thread, threads);
       } else {

@@ -105,7 +105,7 @@ __device__ Packet load_record(const std::byte* address) {
 template <class Rows, class Wire, bool kLong = false>
 __device__ __forceinline__ void read_record(const MoeOp& op, const MoePlan& plan,
                                             const std::byte* record, int piece,
-                                            const Share* targets, int count) {
+                                            const WeightedRow* targets, int count) {
   const int start = piece * kPieceBytes + lane() * kPacketBytes;
   const int bytes = plan.output_bytes[0];
   Packet packets[kPieceSweeps] = {};

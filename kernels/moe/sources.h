@@ -24,14 +24,14 @@ struct Source {
 
   /// For a dispatch.
   [[nodiscard]] COMMD_HOST_DEVICE Choice choice(int index) const {
-    const std::uint64_t bits = load_shared(reinterpret_cast<const std::uint64_t*>(table)[index]);
+    const std::uint64_t bits = load_sys(reinterpret_cast<const std::uint64_t*>(table)[index]);
     return {static_cast<std::int32_t>(bits), float_of(bits >> 32)};
   }
 
   /// For a combine: sets `part` if the peer has one for token `index` of the chunk. False if it
   /// names a row that is not there.
   COMMD_HOST_DEVICE bool find_part(int index, int record_bytes, const std::byte*& part) const {
-    const int row = load_shared(reinterpret_cast<const std::int32_t*>(table)[chunk.first + index]);
+    const int row = load_sys(reinterpret_cast<const std::int32_t*>(table)[chunk.first + index]);
     if (is_in_place() && row >= arena_rows) return false;
     if (row >= 0)
       part = rows + std::int64_t{is_in_place() ? row : chunk.place(index)} * record_bytes;
@@ -82,12 +82,12 @@ COMMD_HOST_DEVICE inline FaultKind follow_offer(const MoeOp& op, const MoePlan& 
 }
 
 /// Fails `round` for what follow_offer() found.
-template <class Round>
-COMMD_HOST_DEVICE void refuse_offer(Round& round, const MoeOp& op, FaultKind kind, int peer,
-                                    const Offer& offer) {
-  if (kind == FaultKind::kMasked) return void(round.spoil());
-  round.refuse(kind, only(peer) | (kind == FaultKind::kStaleHandle ? only(op.rank) : 0),
-               offer.tokens, op.max_tokens);
+template <class Collective>
+COMMD_HOST_DEVICE void refuse_offer(Collective& collective, const MoeOp& op, FaultKind kind,
+                                    int peer, const Offer& offer) {
+  if (kind == FaultKind::kMasked) return void(collective.spoil());
+  collective.refuse(kind, only(peer) | (kind == FaultKind::kStaleHandle ? only(op.rank) : 0),
+                    offer.tokens, op.max_tokens);
 }
 
 /// What a call has read of the handle that it was given.
@@ -98,9 +98,9 @@ struct GivenHandle {
   static COMMD_HOST_DEVICE GivenHandle read(const MoeOp& op, const MoePlan& plan) {
     const HandleHead* head = op.as<HandleHead>(MoeOp::kOldHandle);
     if (head == nullptr) return {};
-    const std::uint32_t stamp = load_shared(head->stamp);
-    const RankSet members = load_shared(head->members);
-    return {load_shared(head->seal) == plan.seal ? stamp : 0, members};
+    const std::uint32_t stamp = load_sys(head->stamp);
+    const RankSet members = load_sys(head->members);
+    return {load_sys(head->seal) == plan.seal ? stamp : 0, members};
   }
 
   /// kNone, kStaleHandle, or kMasked if a rank has dropped out since the dispatch began.
@@ -124,7 +124,7 @@ COMMD_HOST_DEVICE inline const std::byte* find_expert(const MoeOp& op, const Moe
 }
 
 /// A row of a combine's input, and what it is multiplied by.
-struct Share {
+struct WeightedRow {
   int row;  ///< Negative if there is none. It may be too large.
   float weight;
 };
@@ -150,16 +150,17 @@ COMMD_HOST_DEVICE inline GivenChoice read_given(const MoeOp& op, const MoePlan& 
 }
 
 /// What choice `k` of a token of `peer`, whose slot is `slot`, adds to this rank's part.
-COMMD_HOST_DEVICE inline Share read_share(const MoeOp& op, const MoePlan& plan, const Slot& slot,
-                                          int peer, int token, int k) {
+COMMD_HOST_DEVICE inline WeightedRow read_weighted_row(const MoeOp& op, const MoePlan& plan,
+                                                       const Slot& slot, int peer, int token,
+                                                       int k) {
   const std::int32_t* handle = op.as<std::int32_t>(MoeOp::kOldHandle);
   const int choice = (peer * op.max_tokens + token) * op.top_k + k;
-  const int row = load_shared(handle[plan.handle.choice_rows + choice]);
+  const int row = load_sys(handle[plan.handle.choice_rows + choice]);
   if (op.weighting == Weighting::kNone) return {(row & HandleLayout::kRepeat) == 0 ? row : -1, 1};
   const auto* given = reinterpret_cast<const std::int32_t*>(&slot) + kMoeTablesOffset / 4;
   const std::int32_t weight =
-      load_shared(op.weighting == Weighting::kGiven ? given[token * op.top_k + k]
-                                                    : handle[plan.handle.choice_weights + choice]);
+      load_sys(op.weighting == Weighting::kGiven ? given[token * op.top_k + k]
+                                                 : handle[plan.handle.choice_weights + choice]);
   if (op.weighting == Weighting::kGiven && weight == kLeftOut) return {row < 0 ? -1 : kLeftOut, 0};
   return {row & ~HandleLayout::kRepeat, float_of(weight)};
 }

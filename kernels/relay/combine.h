@@ -10,8 +10,8 @@ struct ReadOwnIds : MoeCall {
   static constexpr bool kPerThread = true;
   [[nodiscard]] std::int64_t items() const { return op.tokens; }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew /*crew*/, std::int64_t token) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup /*thread group*/, std::int64_t token) const {
     std::uint64_t served_by = 0;
     for (int k = 0; k < op.top_k; ++k) {
       const int index = static_cast<int>(token) * op.top_k + k;
@@ -58,26 +58,26 @@ struct FindTerms : Departure {
   static constexpr bool kPerThread = true;
   [[nodiscard]] std::int64_t items() const { return entries() * op.top_k; }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew /*crew*/, std::int64_t item) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup /*thread group*/, std::int64_t item) const {
     const auto k = static_cast<int>(item % op.top_k);
     const auto token = static_cast<int>(item / op.top_k % op.max_tokens);
     const int source = static_cast<int>(item / op.top_k / op.max_tokens) * room.topology.lanes +
                        room.topology.lane_of(op.rank);
     const int tokens =
-        load_shared(op.as<std::int32_t>(MoeOp::kOldHandle)[plan.handle.rank_tokens + source]);
+        load_sys(op.as<std::int32_t>(MoeOp::kOldHandle)[plan.handle.rank_tokens + source]);
     Term term{};
     for (int lane = 0; token < tokens && lane < room.topology.lanes; ++lane) {
       const Holding& holding = holdings[lane];
       if (token >= holding.max_tokens) return refuse(FaultKind::kStaleHandle);
       const int choice = (source * holding.max_tokens + token) * op.top_k + k;
-      const int marked = load_shared(holding.choice_rows[choice]);
+      const int marked = load_sys(holding.choice_rows[choice]);
       const int row = marked & ~HandleLayout::kRepeat;
       if (row < 0 || (row != marked && op.weighting == Weighting::kNone)) continue;
       if (row >= holding.rows) return refuse(FaultKind::kStaleHandle);
       term = {holding.input + std::int64_t{row} * plan.input_bytes,
               op.weighting == Weighting::kDispatched
-                  ? float_of(load_shared(holding.choice_weights[choice]))
+                  ? float_of(load_sys(holding.choice_weights[choice]))
                   : 1.0F};
     }
     terms_of(0)[item] = term;
@@ -87,10 +87,10 @@ struct FindTerms : Departure {
 struct NumberParts : Departure {
   [[nodiscard]] std::int64_t items() const { return islands(); }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t to) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t to) const {
     const std::int64_t start = to * op.max_tokens;
-    const int count = crew.number(
+    const int count = threads.number(
         op.max_tokens,
         [&](int token) {
           bool has_part = false;
@@ -98,7 +98,7 @@ struct NumberParts : Departure {
           return has_part;
         },
         [&](int token, int place) { at<std::int32_t>(room.part_places)[start + token] = place; });
-    if (crew.lane() == 0) tally->parts[to] = count;
+    if (threads.lane() == 0) tally->parts[to] = count;
   }
 };
 
@@ -106,8 +106,8 @@ struct NumberParts : Departure {
 struct SumTerms : Departure {
   [[nodiscard]] std::int64_t items() const { return entries() * pieces(); }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t item) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t item) const {
     const std::int64_t entry = item / pieces();
     const int start = static_cast<int>(item % pieces()) * kPieceBytes;
     const auto to = static_cast<int>(entry / op.max_tokens);
@@ -117,25 +117,26 @@ struct SumTerms : Departure {
         at<std::int32_t>(room.inbox(to, island())) + entry % op.max_tokens * op.top_k;
     const bool is_given = op.weighting == Weighting::kGiven;
     std::byte* part = at<std::byte>(room.outbox(to) + room.parts_offset());
-    crew.sum(op.dtype, piece_bytes(start), part + place * plan.record_bytes + start, [&](auto add) {
-      for (int k = 0; k < op.top_k; ++k) {
-        const Term term = terms_of(entry)[k];
-        if (term.row == nullptr || (is_given && given[k] == kLeftOut)) continue;
-        add(term.row + start, is_given ? float_of(given[k]) : term.weight);
-      }
-    });
+    threads.sum(op.dtype, piece_bytes(start), part + place * plan.record_bytes + start,
+                [&](auto add) {
+                  for (int k = 0; k < op.top_k; ++k) {
+                    const Term term = terms_of(entry)[k];
+                    if (term.row == nullptr || (is_given && given[k] == kLeftOut)) continue;
+                    add(term.row + start, is_given ? float_of(given[k]) : term.weight);
+                  }
+                });
   }
 };
 
 struct SumIslands : Departure {
   [[nodiscard]] std::int64_t items() const { return std::int64_t{op.tokens} * pieces(); }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t item) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t item) const {
     const std::int64_t token = item / pieces();
     const int start = static_cast<int>(item % pieces()) * kPieceBytes;
     const std::int64_t offset = token * plan.input_bytes + start;
-    crew.sum(op.dtype, piece_bytes(start), op.at[MoeOp::kOutput] + offset, [&](auto add) {
+    threads.sum(op.dtype, piece_bytes(start), op.at[MoeOp::kOutput] + offset, [&](auto add) {
       for (int bias = MoeOp::kInput + 1; bias <= MoeOp::kInput + 2; ++bias) {
         if (op.at[bias] != nullptr) add(op.at[bias] + offset, 1.0F);
       }

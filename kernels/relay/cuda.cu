@@ -57,7 +57,7 @@ struct Warp {
   }
 
   __device__ void read_record(const MoeOp& op, const MoePlan& plan, const std::byte* record,
-                              int piece, const Share* targets, int count) const {
+                              int piece, const WeightedRow* targets, int count) const {
     gpu::read_record<gpu::AnyBytes, gpu::AnyWire>(op, plan, record, piece, targets, count);
   }
 
@@ -93,14 +93,14 @@ struct Warp {
 };
 
 template <class Work>
-constexpr int kCrewSize = requires { Work::kPerThread; } ? 1 : kWarpSize;
+constexpr int kGroupSize = requires { Work::kPerThread; } ? 1 : kWarpSize;
 
 template <class Work>
 __global__ void __launch_bounds__(kThreads)
     run_job(const __grid_constant__ Work work, std::int64_t items) {
-  constexpr int kCrews = kThreads / kCrewSize<Work>;
-  for (std::int64_t item = blockIdx.x * kCrews + threadIdx.x / kCrewSize<Work>; item < items;
-       item += gridDim.x * kCrews)
+  constexpr int kGroups = kThreads / kGroupSize<Work>;
+  for (std::int64_t item = blockIdx.x * kGroups + threadIdx.x / kGroupSize<Work>; item < items;
+       item += gridDim.x * kGroups)
     work(Warp(), item);
 }
 
@@ -117,7 +117,7 @@ void launch(const Work& work, gpu::Stream stream) {
   const std::int64_t items = work.items();
   if (items == 0) return;
   const auto blocks = static_cast<unsigned>(
-      std::min(ceil_div<std::int64_t>(items * kCrewSize<Work>, kThreads), kMostBlocks));
+      std::min(ceil_div<std::int64_t>(items * kGroupSize<Work>, kThreads), kMostBlocks));
   run_job<<<blocks, kThreads, 0, stream>>>(work, items);
   gpu::check_runtime(cudaGetLastError(), "launch a step of a relayed operation");
 }

@@ -9,8 +9,8 @@ struct ReadIds : MoeCall {
   static constexpr bool kPerThread = true;
   [[nodiscard]] std::int64_t items() const { return op.tokens; }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew /*crew*/, std::int64_t token) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup /*thread group*/, std::int64_t token) const {
     std::uint64_t wanted_by = 0;
     for (int k = 0; k < op.top_k; ++k) {
       const int index = static_cast<int>(token) * op.top_k + k;
@@ -30,10 +30,10 @@ struct ReadIds : MoeCall {
 struct FindLargest : MoeCall {
   [[nodiscard]] std::int64_t items() const { return op.needs_tensor_largest() ? op.tokens : 0; }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t token) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t token) const {
     if (!is_routed(plan.ids, op.top_k, token)) return;
-    crew.raise_largest(scratch().largest, op, op.at[MoeOp::kInput] + token * plan.input_bytes);
+    threads.raise_largest(scratch().largest, op, op.at[MoeOp::kInput] + token * plan.input_bytes);
   }
 };
 
@@ -42,15 +42,16 @@ struct Pack : MoeCall {
     return std::int64_t{op.tokens} * ceil_div(plan.input_bytes, kPieceBytes);
   }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t item) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t item) const {
     const std::int64_t token = item % op.tokens;
     const std::uint64_t wanted_by = at<std::uint64_t>(room.own_islands)[token];
     for (int to = 0; to < islands(); ++to) {
       if ((wanted_by >> to & 1) == 0) continue;
-      crew.write_record(op, plan, token, static_cast<int>(item / op.tokens), scratch().largest,
-                        at<std::byte>(room.outbox(to) + MoeRoom::table_bytes(op.tokens, op.top_k) +
-                                      std::int64_t{own_place(to, token)} * plan.record_bytes));
+      threads.write_record(
+          op, plan, token, static_cast<int>(item / op.tokens), scratch().largest,
+          at<std::byte>(room.outbox(to) + MoeRoom::table_bytes(op.tokens, op.top_k) +
+                        std::int64_t{own_place(to, token)} * plan.record_bytes));
     }
   }
 };
@@ -95,8 +96,8 @@ struct FetchChoices : Arrival {
   static constexpr bool kPerThread = true;
   [[nodiscard]] std::int64_t items() const { return entries() * op.top_k; }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew /*crew*/, std::int64_t item) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup /*thread group*/, std::int64_t item) const {
     const auto source = static_cast<int>(item / op.top_k / most_tokens);
     const std::int64_t index = item % (std::int64_t{most_tokens} * op.top_k);
     if (index >= std::int64_t{tokens[source]} * op.top_k) return;
@@ -110,8 +111,8 @@ struct FetchChoices : Arrival {
 struct NumberArrivals : Arrival {
   [[nodiscard]] std::int64_t items() const { return std::int64_t{op.world_size} * columns(); }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t item) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t item) const {
     const auto source = static_cast<int>(item / columns());
     const auto column = static_cast<int>(item % columns());
     const bool by_island = column == columns() - 1;
@@ -122,7 +123,7 @@ struct NumberArrivals : Arrival {
       end = plan.ranges.first((island() + 1) * room.topology.lanes);
     }
     const std::int64_t start = std::int64_t{source} * most_tokens;
-    const int total = crew.number(
+    const int total = threads.number(
         tokens[source], [&](int token) { return find_choice(start + token, first, end) >= 0; },
         [&](int token, int place) {
           const std::int64_t entry = start + token;
@@ -133,7 +134,7 @@ struct NumberArrivals : Arrival {
                 room.choice_places)[entry * op.top_k + find_choice(entry, first, end)] = place;
           }
         });
-    if (crew.lane() == 0) count(source, column) = total;
+    if (threads.lane() == 0) count(source, column) = total;
   }
 };
 
@@ -141,15 +142,15 @@ struct NumberArrivals : Arrival {
 struct PlaceRuns : Arrival {
   [[nodiscard]] static std::int64_t items() { return 1; }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t /*item*/) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t /*item*/) const {
     Scratch& own = scratch();
-    for (int source = crew.lane(); source < op.world_size; source += Crew::kSize) {
+    for (int source = threads.lane(); source < op.world_size; source += ThreadGroup::kSize) {
       own.rank_rows[source] = handle()[plan.handle.rank_rows + source] = count(source, 0);
       handle()[plan.handle.rank_tokens + source] = tokens[source];
     }
-    crew.sync();
-    for (int column = crew.lane(); column <= plan.local_experts; column += Crew::kSize) {
+    threads.sync();
+    for (int column = threads.lane(); column <= plan.local_experts; column += ThreadGroup::kSize) {
       int total = 0;
       for (int source = 0; source < op.world_size; ++source) {
         const int rows = count(source, column);
@@ -164,8 +165,8 @@ struct PlaceRuns : Arrival {
       own.expert_rows[column - 1] = handle()[plan.handle.expert_rows + column - 1] = total;
       if (op.kind == OpKind::kDispatch) fetch_add(loads[column], total);
     }
-    crew.sync();
-    if (crew.lane() == 0) finish_head();
+    threads.sync();
+    if (threads.lane() == 0) finish_head();
   }
 
  private:
@@ -197,29 +198,29 @@ struct Unpack : Arrival {
   }
   [[nodiscard]] std::int64_t items() const { return entries() * pieces(); }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t item) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t item) const {
     const std::int64_t entry = item / pieces();
     const auto piece = static_cast<int>(item % pieces());
     const auto source = static_cast<int>(entry / most_tokens);
     if (entry % most_tokens >= tokens[source] || scratch().failed != 0) return;
     if (piece == 0) {
-      for (int k = crew.lane(); k < op.top_k; k += Crew::kSize) describe_choice(entry, k);
+      for (int k = threads.lane(); k < op.top_k; k += ThreadGroup::kSize) describe_choice(entry, k);
     }
     const std::int32_t* places = at<std::int32_t>(room.token_places) + 2 * entry;
     if (places[0] < 0) return;
 
-    Share targets[kMaxTopK];
+    WeightedRow targets[kMaxTopK];
     int rows = 0;
     for (int k = 0; k < op.top_k; ++k) {
       const int row = row_of(entry, k);
       if (row < 0 || (row & HandleLayout::kRepeat) != 0) continue;
       targets[rows++] = {row, multiplier_of(op, choices_of(entry)[k].expert)};
     }
-    crew.read_record(op, plan,
-                     box_of(source) + MoeRoom::table_bytes(tokens[source], op.top_k) +
-                         std::int64_t{places[1]} * plan.record_bytes,
-                     piece, targets, rows);
+    threads.read_record(op, plan,
+                        box_of(source) + MoeRoom::table_bytes(tokens[source], op.top_k) +
+                            std::int64_t{places[1]} * plan.record_bytes,
+                        piece, targets, rows);
   }
 
  private:
@@ -275,8 +276,8 @@ struct MarkUnused : Arrival {
   }
   [[nodiscard]] std::int64_t items() const { return (runs() + 1) * kShares; }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t item) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t item) const {
     const Scratch& own = scratch();
     const auto run = static_cast<int>(item / kShares);
     std::int64_t begin = op.has_fixed_runs() ? op.rows : own.rows;
@@ -289,8 +290,9 @@ struct MarkUnused : Arrival {
       end = (run + 1) * op.max_tokens;
     }
     if (own.failed == 0) {
-      mark_unused(op, begin, end, static_cast<int>(item % kShares) * Crew::kSize + crew.lane(),
-                  kShares * Crew::kSize);
+      mark_unused(op, begin, end,
+                  static_cast<int>(item % kShares) * ThreadGroup::kSize + threads.lane(),
+                  kShares * ThreadGroup::kSize);
     }
   }
 };

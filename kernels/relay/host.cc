@@ -45,7 +45,7 @@ struct Thread {
   }
 
   void read_record(const MoeOp& op, const MoePlan& plan, const std::byte* record, int piece,
-                   const Share* targets, int count) const {
+                   const WeightedRow* targets, int count) const {
     for (int index = 0; piece == 0 && index < count; ++index)
       host::read_record(op, plan, record, targets[index].row, targets[index].weight);
   }

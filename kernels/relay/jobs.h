@@ -17,9 +17,9 @@ struct Complete {
 
   [[nodiscard]] static std::int64_t items() { return 1; }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew /*crew*/, std::int64_t /*item*/) const {
-    store_shared(gate->completed, operation * Ticket::kOperation);
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup /*thread group*/, std::int64_t /*item*/) const {
+    store_sys(gate->completed, operation * GateState::kOperation);
   }
 };
 

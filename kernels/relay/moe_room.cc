@@ -29,17 +29,17 @@ MoeRoom MoeRoom::of(Topology topology, std::int64_t max_tokens, std::int64_t row
 
 void MoeRoom::require_fit(const MoeOp& op) const {
   if (op.kind >= OpKind::kBalance || op.balanced)
-    fail(kBad, "a buffer that NCCL relays has no balanced dispatch");
+    fail_invalid("a buffer that NCCL relays has no balanced dispatch");
   // A lane sends back parts for any rank's tokens.
   const bool combines = op.kind == OpKind::kCombine;
   const std::int64_t tokens = combines ? op.max_tokens : op.tokens;
   const std::int64_t needed = (combines ? parts_offset() : table_bytes(tokens, op.top_k)) +
                               tokens * plan_records(op).record_bytes;
   if (tokens > max_tokens || tokens * op.top_k > choices || needed > box_bytes) {
-    fail(kBad,
-         "{} of {} tokens of top {} needs {} for each node, and the buffer has {} for {} choices; "
-         "raise its hidden size, top_k or max_tokens",
-         name_of(op.kind), tokens, op.top_k, human_bytes(needed), human_bytes(box_bytes), choices);
+    fail_invalid(
+        "{} of {} tokens of top {} needs {} for each node, and the buffer has {} for {} choices; "
+        "raise its hidden size, top_k or max_tokens",
+        name_of(op.kind), tokens, op.top_k, human_bytes(needed), human_bytes(box_bytes), choices);
   }
 }
 

@@ -3,10 +3,10 @@
 // that the island needs. In a combine it holds given weights, and then the island's parts.
 #pragma once
 
-#include "kernels/core/verdict.h"
+#include "kernels/core/wait_checks.h"
 #include "kernels/moe/outputs.h"
 #include "kernels/moe/sources.h"
-#include "kernels/relay/crew.h"
+#include "kernels/relay/thread_group.h"
 
 namespace commd::relay {
 
@@ -111,14 +111,14 @@ struct MoeCall {
 struct NumberOwnTokens : MoeCall {
   [[nodiscard]] std::int64_t items() const { return islands(); }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t item) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t item) const {
     const auto to = static_cast<int>(item);
-    const int count = crew.number(
+    const int count = threads.number(
         op.tokens,
         [&](int token) { return (at<std::uint64_t>(room.own_islands)[token] >> to & 1) != 0; },
         [&](int token, int place) { own_place(to, token) = place; });
-    if (crew.lane() != 0) return;
+    if (threads.lane() != 0) return;
     tally->own_tokens[to] = count;
     if (to != 0) return;
     scratch().largest = 0;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/moe/plan.h"
-#include "kernels/relay/crew.h"
+#include "kernels/relay/thread_group.h"
 
 namespace commd::relay {
 
@@ -52,11 +52,11 @@ struct SumParts {
 
   [[nodiscard]] std::int64_t items() const { return parts.items(); }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t item) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t item) const {
     const Parts::Piece piece = parts.piece(item);
     if (piece.lane != lane) return;
-    crew.sum(dtype, piece.bytes, to + piece.offset, [&](auto add) {
+    threads.sum(dtype, piece.bytes, to + piece.offset, [&](auto add) {
       for (int peer = 0; peer < count; ++peer) add(inputs[peer] + piece.offset, 1.0F);
     });
   }
@@ -70,11 +70,11 @@ struct CollectParts {
 
   [[nodiscard]] std::int64_t items() const { return parts.items(); }
 
-  template <class Crew>
-  COMMD_JOB_CODE void operator()(Crew crew, std::int64_t item) const {
+  template <class ThreadGroup>
+  COMMD_JOB_CODE void operator()(ThreadGroup threads, std::int64_t item) const {
     const Parts::Piece piece = parts.piece(item);
     if (tensors[piece.lane] != to)
-      crew.copy(to + piece.offset, tensors[piece.lane] + piece.offset, piece.bytes);
+      threads.copy(to + piece.offset, tensors[piece.lane] + piece.offset, piece.bytes);
   }
 };
 

@@ -10,10 +10,10 @@ void validate(const RouterOp& op) {
   require_range("the number of groups", op.groups, 1, kMaxExpertGroups);
   require_range("kept_groups", op.kept_groups, 1, op.groups);
   if (op.experts % op.groups != 0)
-    fail(kBad, "{} experts do not make {} equal groups", op.experts, op.groups);
+    fail_invalid("{} experts do not make {} equal groups", op.experts, op.groups);
   if (op.top_k > op.experts / op.groups * op.kept_groups) {
-    fail(kBad, "top_k {} is more than the {} experts in {} groups", op.top_k,
-         op.experts / op.groups * op.kept_groups, op.kept_groups);
+    fail_invalid("top_k {} is more than the {} experts in {} groups", op.top_k,
+                 op.experts / op.groups * op.kept_groups, op.kept_groups);
   }
 }
 

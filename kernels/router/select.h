@@ -13,7 +13,7 @@
 namespace commd::router {
 
 // Keys order as scores do. These two are below all of those.
-inline constexpr std::uint32_t kTaken = 0;
+inline constexpr std::uint32_t kCommitted = 0;
 inline constexpr std::uint32_t kLastResort = 1;
 
 /// No expert has it, so a dispatch says that it is wrong.
@@ -80,7 +80,7 @@ class Selection {
     for (int i = Team::lane(); i < count; i += Team::kSize)
       best = greater(best, std::uint64_t{keys[i]} << 32 | ~static_cast<std::uint32_t>(i));
     best = Team::most(best);
-    if (index_of(best) % Team::kSize == Team::lane()) keys[index_of(best)] = kTaken;
+    if (index_of(best) % Team::kSize == Team::lane()) keys[index_of(best)] = kCommitted;
     return best;
   }
 
@@ -116,7 +116,7 @@ class Selection {
       enough = take_best(group_keys_, op_.groups) >> 32 != kLastResort;
     Team::sync();
     for (int expert = Team::lane(); expert < op_.experts; expert += Team::kSize) {
-      if (group_keys_[expert / size] != kTaken) keys_[expert] = kLastResort;
+      if (group_keys_[expert / size] != kCommitted) keys_[expert] = kLastResort;
     }
     return enough;
   }

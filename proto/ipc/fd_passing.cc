@@ -76,7 +76,7 @@ bool TransferReader::read_packet(int socket) {
   if ((packet.header.msg_flags & MSG_TRUNC) != 0 || complete_ || (begun_ && token != token_) ||
       (!token.empty() && token.size() != kTokenBytes) ||
       (more ? fds_.size() == had : packet.bytes[0] != 0)) {
-    fail(ErrorCode::kInvalidArgument, "a packet of file descriptors is malformed");
+    fail_invalid("a packet of file descriptors is malformed");
   }
   begun_ = true;
   complete_ = !more;

@@ -47,8 +47,8 @@ std::byte* decode_operand(std::uint64_t word, std::int64_t bytes, const OperandR
   const std::span<std::byte> region = in_arena ? regions.arena : regions.staging;
   const auto offset = static_cast<std::int64_t>(word & (Post::kInArena - 1));
   if (offset + bytes > std::ssize(region)) {
-    fail(ErrorCode::kInvalidArgument, "{} bytes at offset {} pass the end of {} at {}", bytes,
-         offset, in_arena ? "the arena" : "staging", region.size());
+    fail_invalid("{} bytes at offset {} pass the end of {} at {}", bytes, offset,
+                 in_arena ? "the arena" : "staging", region.size());
   }
   return region.data() + offset;
 }
@@ -223,14 +223,14 @@ bool Post::wants_wake() const { return (words[kRowsWord] >> kWakeShift & 1) != 0
 
 void Mailbox::write(std::uint64_t operation, const Post& post) {
   for (int i = 0; i < post.words_used(); ++i)
-    store_shared(words[i], Tagged::make(operation, post.words[i]));
+    store_sys(words[i], Tagged::make(operation, post.words[i]));
   header.write(operation, post.signature);
 }
 
 bool Mailbox::read(std::uint64_t operation, Post& post) const {
   if (!header.read(operation, post.signature)) return false;
   for (int i = 0; i < post.words_used(); ++i) {
-    const std::uint64_t word = load_shared(words[i]);
+    const std::uint64_t word = load_sys(words[i]);
     if (Tagged::lead(word, operation) != 0) return false;
     post.words[i] = Tagged::payload(word);
   }
@@ -238,9 +238,9 @@ bool Mailbox::read(std::uint64_t operation, Post& post) const {
 }
 
 void Mailbox::clear() {
-  for (std::uint64_t& word : words) store_shared(word, std::uint64_t{0});
+  for (std::uint64_t& word : words) store_sys(word, std::uint64_t{0});
   header.write(0, {});
-  store_shared(completed, 0U);
+  store_sys(completed, 0U);
 }
 
 }  // namespace commd

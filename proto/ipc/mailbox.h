@@ -70,8 +70,7 @@ struct alignas(128) Mailbox {
   /// For judge_wait(). The owner may have finished the operation and posted its next.
   COMMD_HOST_DEVICE bool has_reached(std::uint64_t operation, Signature& signature) const {
     Signature posted{};
-    if (!header.read(operation, posted))
-      return Tagged::lead(load_shared(header.shape), operation) > 0;
+    if (!header.read(operation, posted)) return Tagged::lead(load_sys(header.shape), operation) > 0;
     signature = posted;
     return true;
   }

@@ -35,14 +35,14 @@ bool is_present(int page_fd, int rank) {
 
 RankSet find_dead(int page_fd, const SharedPage& page, RankSet ranks) {
   RankSet dead = 0;
-  ranks &= load_shared(page.announced);
+  ranks &= load_sys(page.announced);
   for (int rank = 0; rank < kMaxRanks; ++rank) {
     flock lock = lock_of(rank);
     if (includes(ranks, rank) && fcntl(page_fd, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK)
       dead |= only(rank);
   }
   // Read last, since a rank departs before it drops its lock.
-  return dead & ~load_shared(page.status.departed);
+  return dead & ~load_sys(page.status.departed);
 }
 
 }  // namespace commd

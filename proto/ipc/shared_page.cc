@@ -1,6 +1,6 @@
 #include "proto/ipc/shared_page.h"
 
-#include "kernels/core/host_round.h"
+#include "kernels/core/host_collective.h"
 
 namespace commd {
 

@@ -4,14 +4,14 @@
 #include <cstdint>
 
 #include "kernels/core/group.h"
-#include "kernels/core/verdict.h"
+#include "kernels/core/wait_checks.h"
 #include "proto/ipc/mailbox.h"
 
 namespace commd {
 
 /// The verdict on the latest change to a buffer. Whoever settles it first settles it for all.
-struct ChangeVerdict {
-  enum State : std::uint8_t { kCalledOff, kPending, kTaken };
+struct ChangeDecision {
+  enum State : std::uint8_t { kAborted, kPending, kCommitted };
 
   std::uint64_t word;
   /// The ranks' first call to which a change that was taken applies.
@@ -19,14 +19,14 @@ struct ChangeVerdict {
 
   /// Returns the new change's number.
   std::uint64_t open() {
-    const std::uint64_t number = (load_shared(word) >> 2) + 1;
-    store_shared(word, encode(number, kPending));
+    const std::uint64_t number = (load_sys(word) >> 2) + 1;
+    store_sys(word, encode(number, kPending));
     return number;
   }
   /// Gives the change the state `wanted`, unless it has a verdict. True if it was taken.
   bool settle(std::uint64_t number, State wanted) {
     compare_and_swap(word, encode(number, kPending), encode(number, wanted));
-    return load_shared(word) == encode(number, kTaken);
+    return load_sys(word) == encode(number, kCommitted);
   }
 
  private:
@@ -34,7 +34,7 @@ struct ChangeVerdict {
 };
 
 /// What a worker would lose if memory went away, so that the daemon can refuse in time.
-struct Stakes {
+struct MemoryInUse {
   /// The live graph that reaches furthest into the slots or staging, and its call.
   std::int64_t captured_bytes;
   Signature captured_call;
@@ -81,10 +81,10 @@ struct SharedPage {
   alignas(64) std::uint32_t started;
   /// Not 0 while the daemon's kernels may start later operations by themselves.
   std::uint32_t lingers;
-  alignas(64) ChangeVerdict change;
+  alignas(64) ChangeDecision change;
   RankSet announced;  ///< Ranks whose presence can be looked up; see presence.h.
   RankSet waiting;    ///< Ranks for which a worker waits to be let in.
-  Stakes stakes[kMaxRanks];
+  MemoryInUse memory_in_use[kMaxRanks];
   GrowthLog growths[kMaxRanks];
   Mailbox mailboxes[kMaxRanks];
   /// The host backend's gates. For a GPU, a copy that the worker refreshes now and then.
@@ -101,7 +101,7 @@ struct SharedPage {
   bool try_start(std::uint32_t operation) {
     std::atomic_ref(started).exchange(operation);
     if (std::atomic_ref(status.abort).load() == 0) return true;
-    store_shared(started, operation - 1);
+    store_sys(started, operation - 1);
     return false;
   }
 
@@ -110,9 +110,9 @@ struct SharedPage {
   COMMD_HOST_DEVICE bool is_running(std::uint32_t operation) {
 #ifdef __CUDA_ARCH__
     fence_system();
-    if (load_shared(lingers) != 0) return true;
+    if (load_sys(lingers) != 0) return true;
     fence_system();
-    return load_shared(started) == operation;
+    return load_sys(started) == operation;
 #else
     return std::atomic_ref(started).fetch_add(0) == operation;
 #endif

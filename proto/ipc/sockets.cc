@@ -16,8 +16,8 @@ sockaddr_un address_of(const std::string& path) {
   sockaddr_un address{AF_UNIX, {}};
   if (path.empty() || path.size() >= sizeof address.sun_path ||
       path.find('\0') != std::string::npos) {
-    fail(ErrorCode::kInvalidArgument, "socket path {} has {} bytes; it needs 1 to {}, with no NUL",
-         quote(path), path.size(), sizeof address.sun_path - 1);
+    fail_invalid("socket path {} has {} bytes; it needs 1 to {}, with no NUL", quote(path),
+                 path.size(), sizeof address.sun_path - 1);
   }
   path.copy(address.sun_path, path.size());
   return address;

@@ -97,8 +97,7 @@ class HostPlatform final : public Platform {
     // A huge page that is not there when touched is a SIGBUS, as is a file that shrinks.
     if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd, &info) != 0 ||
         info.st_size != bytes || fstatfs(fd, &system) != 0 || system.f_type == HUGETLBFS_MAGIC) {
-      fail(ErrorCode::kInvalidArgument, "a descriptor is not sealed shared memory of {} bytes",
-           bytes);
+      fail_invalid("a descriptor is not sealed shared memory of {} bytes", bytes);
     }
   }
 

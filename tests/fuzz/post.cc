@@ -32,7 +32,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
         if (op.at[operand] != nullptr) require_inside(op.at[operand], op.bytes(operand));
       }
       const MoePlan plan = make_plan(op, {.slot_bytes = 2 * kMiB}, {132}, {}, false);
-      if (plan.reach_bytes < kMoeTablesOffset || plan.wave_tokens.value < 1) std::abort();
+      if (plan.extent_bytes < kMoeTablesOffset || plan.wave_tokens.value < 1) std::abort();
       return 0;
     }
     const AllReduceOp op = post.decode({staging, arena}, 1, 3);
@@ -42,7 +42,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       if (data != nullptr || !operand.is_optional()) require_inside(data, operand.bytes());
     });
     const Group group{.slot_bytes = 2 * kMiB, .rank = 1, .world_size = 3};
-    if (gpu::reach_bytes(gpu::make_plan(op, group, {132})) > group.slot_bytes) std::abort();
+    if (gpu::extent_bytes(gpu::make_plan(op, group, {132})) > group.slot_bytes) std::abort();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): refusing is right
   }
   return 0;

@@ -24,9 +24,9 @@ v1::BufferSpec spec_of(std::int64_t arena_mib) {
 }
 
 /// The one rank of a buffer. It agrees to every change, and maps nothing.
-class Worker {
+class FakeWorker {
  public:
-  Worker(Registry& registry, Caller caller, const Key& key, std::int64_t arena_mib)
+  FakeWorker(Registry& registry, Caller caller, const Key& key, std::int64_t arena_mib)
       : registry_(registry) {
     Join join;
     *join.mutable_key() = key.to_proto();
@@ -35,39 +35,39 @@ class Worker {
     join.set_newest_layout_version(kNewestLayoutVersion);
     join.set_join_timeout_ms(1000);
     join.mutable_device()->set_uuid("host");
-    member_ = std::make_shared<Member>(caller, join, [] { return false; });
+    worker_ = std::make_shared<Worker>(caller, join, [] { return false; });
     try {
-      registry.join(member_);
-      registry.await_ready(member_, {});
+      registry.join(worker_);
+      registry.await_ready(worker_, {});
     } catch (const Error&) {
-      registry.depart(*member_, false);
+      registry.depart(*worker_, false);
       throw;
     }
     thread_ = std::jthread([this] {
-      while (const auto step = member_->outbox.pop(std::chrono::hours(1))) {
+      while (const auto step = worker_->outbox.pop(std::chrono::hours(1))) {
         v1::AttachRequest answer;
         if (step->has_prepare()) answer.mutable_prepared();
         if (step->has_hold()) answer.mutable_held();
         if (step->has_finish()) answer.mutable_finished();
         if (answer.step_case() != v1::AttachRequest::STEP_NOT_SET)
-          registry_.receive(*member_, answer);
+          registry_.receive(*worker_, answer);
       }
     });
   }
 
-  ~Worker() {
-    member_->outbox.close();
+  ~FakeWorker() {
+    worker_->outbox.close();
     thread_.join();
-    registry_.depart(*member_, cleanly);
+    registry_.depart(*worker_, cleanly);
   }
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
+  FakeWorker(const FakeWorker&) = delete;
+  FakeWorker& operator=(const FakeWorker&) = delete;
 
   bool cleanly = true;
 
  private:
   Registry& registry_;
-  std::shared_ptr<Member> member_;
+  std::shared_ptr<Worker> worker_;
   std::jthread thread_;
 };
 
@@ -220,7 +220,7 @@ class Node {
         break;
       case Step::kJoin:
         workers_.emplace(step.name,
-                         std::make_unique<Worker>(*registry_, caller, key, step.arena_mib));
+                         std::make_unique<FakeWorker>(*registry_, caller, key, step.arena_mib));
         break;
       case Step::kResize:
         change.kind = Change::kResize;
@@ -256,7 +256,7 @@ class Node {
                  .limits = {.buffers = kMaxBuffers, .bytes_per_uid = kQuotaBytes}};
   Tokens tokens_;
   std::unique_ptr<Registry> registry_;
-  std::map<int, std::unique_ptr<Worker>> workers_;
+  std::map<int, std::unique_ptr<FakeWorker>> workers_;
 };
 
 void follows_the_model() {

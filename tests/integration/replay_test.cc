@@ -8,7 +8,7 @@
 #include <future>
 #include <random>
 
-#include "client/control/keeper.h"
+#include "client/control/control_thread.h"
 #include "client/launch/staging.h"
 #include "kernels/core/fault_report.h"
 #include "tests/support/folder.h"
@@ -38,18 +38,18 @@ struct Worker {
   }
 
   Attachment attachment;
-  Turnstile turnstile{Capacity::of(attachment.membership)};
-  RosterWatch roster{"tp", *attachment.memory, 0};
-  Watchdog watchdog{"tp", *attachment.memory, roster, OnFault::kRaise};
+  CallSequencer sequencer{Capacity::of(attachment.membership)};
+  MaskWatch rank_mask{"tp", *attachment.memory, 0};
+  Watchdog watchdog{"tp", *attachment.memory, rank_mask, OnFault::kRaise};
   ResetNews resets{attachment.name(), *attachment.memory, attachment.membership.revision()};
-  Keeper keeper{attachment, turnstile, watchdog, roster, resets};
+  ControlThread control_thread{attachment, sequencer, watchdog, rank_mask, resets};
 };
 
 class Graph {
  public:
   Graph(Worker& worker, std::int64_t tokens)
       : worker_(worker),
-        capacity_(worker.turnstile.admit_other().capacity),
+        capacity_(worker.sequencer.admit_other().capacity),
         data_(tokens * kHidden) {
     auto* bytes = reinterpret_cast<std::byte*>(data_.data());
     op_ = {.dtype = DType::kFloat32,
@@ -58,10 +58,10 @@ class Graph {
            .input = bytes,
            .output = bytes};
     RankMemory& memory = *worker.attachment.memory;
-    const std::int64_t reach_bytes =
-        memory.is_inline() ? kMiB : plan_handoff(memory, capacity_, op_, tokens).reach_bytes;
-    noted_ = memory.captures.add(
-        {reach_bytes, Signature::make(op_.kind, op_.dtype, op_.algorithm, tokens, kHidden, 0)});
+    const std::int64_t extent_bytes =
+        memory.is_inline() ? kMiB : plan_handoff(memory, capacity_, op_, tokens).extent_bytes;
+    noted_ = memory.live_graphs.add(
+        {extent_bytes, Signature::make(op_.kind, op_.dtype, op_.algorithm, tokens, kHidden, 0)});
   }
 
   /// Sums `value` over the ranks. NaN if that failed, and -1 if the elements differ.
@@ -79,7 +79,7 @@ class Graph {
   Capacity capacity_;
   std::vector<float> data_;
   AllReduceOp op_;
-  std::shared_ptr<const Captures::Reach> noted_;
+  std::shared_ptr<const LiveGraphs::Extent> noted_;
 };
 
 class Replays : public ::testing::TestWithParam<Launch> {

@@ -238,7 +238,7 @@ TEST_P(AllReduce, LargeAndSmallCallsAlternateWithOneRankDelayed) {
 TEST_P(AllReduce, RoundCountersWrap) {
   for (const int bits : {16, 32, 44}) {
     Rig rig(GetParam(), 3);
-    rig.set_tickets(((std::uint64_t{1} << bits) - 5) * Ticket::kOperation);
+    rig.set_gate_states(((std::uint64_t{1} << bits) - 5) * GateState::kOperation);
     std::vector<Call> calls;
     for (std::uint32_t i = 0; i < 10; ++i) {
       rig.pause(1, 2);

@@ -104,7 +104,7 @@ TEST_P(Faults, NobodyWaitsForARankThatLeft) {
   Rig rig(GetParam(), 2);
   const Call call(rig, {});
   rig.enqueue(0, call.op(0));
-  run_and_meanwhile(rig, [&] { store_shared(rig.status().departed, RankSet{2}); });
+  run_and_meanwhile(rig, [&] { store_sys(rig.status().departed, RankSet{2}); });
   EXPECT_THAT(rig.fault(), HasSubstr("rank 1 (pid 101) closed the buffer"));
 }
 

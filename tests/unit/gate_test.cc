@@ -13,7 +13,7 @@ COMMD_ON_EACH_BACKEND(Gates);
 
 void guard(Rig& rig, std::int64_t usable_bytes) {
   for (int rank = 0; rank < rig.world_size(); ++rank) {
-    store_shared(rig.status().ranks[rank].usable_bytes, usable_bytes);
+    store_sys(rig.status().ranks[rank].usable_bytes, usable_bytes);
     ASSERT_NE(rig.order_gate(rank, {GateOrder::kGuard}), GateOrder::kBusy);
   }
 }
@@ -51,9 +51,9 @@ TEST_P(Gates, WithoutItsMemoryNoKernelTouchesTheSlots) {
 TEST_P(Gates, ACallThatFitsPassesTheGuard) {
   Rig rig(GetParam(), 2);
   guard(rig, kMiB);
-  EXPECT_EQ(load_shared(rig.status().ranks[1].knocked), 0);
+  EXPECT_EQ(load_sys(rig.status().ranks[1].asked_at_guard), 0);
   EXPECT_TRUE(runs_right(rig));
-  EXPECT_EQ(load_shared(rig.status().ranks[1].knocked), 1);
+  EXPECT_EQ(load_sys(rig.status().ranks[1].asked_at_guard), 1);
 }
 
 TEST_P(Gates, AHeldCallWaitsAndThenSucceeds) {
@@ -65,7 +65,7 @@ TEST_P(Gates, AHeldCallWaitsAndThenSucceeds) {
   const std::jthread releaser([&] {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     released = true;
-    for (const int rank : {0, 1}) store_shared(rig.status().ranks[rank].usable_bytes, 2 * kMiB);
+    for (const int rank : {0, 1}) store_sys(rig.status().ranks[rank].usable_bytes, 2 * kMiB);
   });
   rig.run();
   EXPECT_TRUE(released);
@@ -89,32 +89,32 @@ TEST_P(Gates, AreBusyWhileAKernelIsInsideAndDoNotDisturbIt) {
   run_and_meanwhile(rig,
                     [&] { EXPECT_EQ(rig.order_gate(0, {GateOrder::kGuard}), GateOrder::kBusy); });
   EXPECT_TRUE(call.is_right());
-  EXPECT_EQ(Ticket{rig.order_gate(0, {GateOrder::kGuard})}.begun(), 1);
+  EXPECT_EQ(GateState{rig.order_gate(0, {GateOrder::kGuard})}.begun(), 1);
 }
 
 TEST_P(Gates, RestartOnlyIfNoLaunchCameMeanwhile) {
   Rig rig(GetParam(), 1);
   EXPECT_TRUE(runs_right(rig));
-  const Ticket stale{rig.order_gate(0, {GateOrder::kGuardAndFail})};
+  const GateState stale{rig.order_gate(0, {GateOrder::kGuardAndFail})};
   EXPECT_FALSE(runs_right(rig));
   EXPECT_EQ(rig.order_gate(0, {GateOrder::kRestart, stale}), GateOrder::kBusy);
 
-  const Ticket fresh{rig.order_gate(0, {GateOrder::kGuardAndFail})};
+  const GateState fresh{rig.order_gate(0, {GateOrder::kGuardAndFail})};
   fill(GetParam(), rig.group(0).gate->posted, 2, sizeof Gate::posted);
   EXPECT_NE(rig.order_gate(0, {GateOrder::kRestart, fresh}), GateOrder::kBusy);
   EXPECT_THAT(rig.read_gate(0).posted, ::testing::Each(0));
   rig.order_gate(0, {GateOrder::kUnguard});
   EXPECT_TRUE(runs_right(rig));
-  EXPECT_EQ(Ticket{rig.order_gate(0, {GateOrder::kGuard})}.begun(), 1);
+  EXPECT_EQ(GateState{rig.order_gate(0, {GateOrder::kGuard})}.begun(), 1);
 }
 
 TEST_P(Gates, KeepATrailOfTheLatestOperations) {
   Rig rig(GetParam(), 2);
   for (int tokens = 1; tokens <= 20; ++tokens) EXPECT_TRUE(runs_right(rig, {.tokens = tokens}));
-  const Trail trail = rig.read_gate(1).trail;
-  EXPECT_EQ(trail.input_bytes, 210 * 64 * 2);
+  const OpHistory history = rig.read_gate(1).history;
+  EXPECT_EQ(history.input_bytes, 210 * 64 * 2);
   for (int operation = 5; operation <= 20; ++operation) {
-    const Trail::Entry& entry = trail.entries[operation % Trail::kLength];
+    const OpHistory::Entry& entry = history.entries[operation % OpHistory::kLength];
     EXPECT_EQ(entry.operation, operation);
     EXPECT_EQ(describe_call(entry.signature),
               "all_reduce_rmsnorm of " + std::to_string(operation) + " x 64 bfloat16");

@@ -13,15 +13,15 @@ namespace {
 class Daemons {
  public:
   void add_span(const std::vector<int>& nodes) {
-    std::deque<End>& span = spans_.emplace_back();
-    for (const int node : nodes) span.emplace_back(orders_.at(node), node, spans_.size());
+    std::deque<End>& span = buffers_.emplace_back();
+    for (const int node : nodes) span.emplace_back(orders_.at(node), node, buffers_.size());
     turns.push_back(0);
   }
 
   /// One daemon looks at one span. False if it took a turn while it was in another.
   bool step(std::mt19937& random) {
-    const std::size_t index = random() % spans_.size();
-    std::deque<End>& span = spans_[index];
+    const std::size_t index = random() % buffers_.size();
+    std::deque<End>& span = buffers_[index];
     End& end = span[random() % span.size()];
     if (!end.in_turn && end.seat.try_turn(turns[index] == 0 || random() % 4 == 0)) {
       if (std::exchange(busy_.at(end.node), true)) return false;
@@ -51,7 +51,7 @@ class Daemons {
 
   std::array<LaunchOrder, 4> orders_;
   std::array<bool, 4> busy_{};
-  std::deque<std::deque<End>> spans_;
+  std::deque<std::deque<End>> buffers_;
 };
 
 TEST(LaunchOrders, LetEverySpanGoOnWhileNewOnesComeUnderTraffic) {

@@ -15,10 +15,10 @@ using ::testing::ElementsAre;
 /// Clients and daemons of different ages share these. A change needs a new layout version.
 TEST(LayoutVersion6, StaysAsItIs) {
   EXPECT_THAT((std::array{sizeof(RankStatus), sizeof(Fault), sizeof(StatusPage), sizeof(Mailbox),
-                          sizeof(Gate), sizeof(Stakes)}),
+                          sizeof(Gate), sizeof(MemoryInUse)}),
               ElementsAre(128, 56, 4352, 384, 1792, 56));
   EXPECT_THAT((std::array{offsetof(SharedPage, started), offsetof(SharedPage, change),
-                          offsetof(SharedPage, announced), offsetof(SharedPage, stakes),
+                          offsetof(SharedPage, announced), offsetof(SharedPage, memory_in_use),
                           offsetof(SharedPage, mailboxes), offsetof(SharedPage, gates)}),
               ElementsAre(4352, 4416, 4432, 4440, 9600, 15744));
   EXPECT_THAT((std::array{offsetof(Slot, barrier), offsetof(Slot, headers), offsetof(Slot, steps),

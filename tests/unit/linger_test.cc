@@ -4,15 +4,15 @@
 #include <array>
 #include <new>
 
-#include "daemon/executor/persistent/lingering.h"
+#include "daemon/executor/persistent/persistent_kernel.h"
 #include "tests/unit/rig.h"
 
 namespace commd::testing {
 namespace {
 
-using daemon::Lingering;
-using daemon::LingerTerms;
-using daemon::LingerWords;
+using daemon::PersistentKernel;
+using daemon::PersistentWords;
+using daemon::PostTemplate;
 
 class Terms : public ::testing::Test {
  protected:
@@ -29,7 +29,7 @@ class Terms : public ::testing::Test {
                  .output = &memory[2048],
                  .residual_out = &memory[3072],
                  .norm = {true, DType::kBFloat16, 0.25F, memory.data()}};
-  LingerTerms terms = daemon::terms_for(Post::encode(op, 2, regions, false), op, regions);
+  PostTemplate terms = daemon::template_for(Post::encode(op, 2, regions, false), op, regions);
 
   [[nodiscard]] bool allow(const AllReduceOp& next) const {
     Mailbox mailbox{};
@@ -37,7 +37,7 @@ class Terms : public ::testing::Test {
     const auto* words = reinterpret_cast<const std::uint64_t*>(&mailbox);
     bool allowed = true;
     for (int index = 0; index < Gate::kPostedWords; ++index)
-      allowed = allowed && terms.judge(index, words[index]) != LingerTerms::kRefused;
+      allowed = allowed && terms.judge(index, words[index]) != PostTemplate::kRefused;
     return allowed;
   }
 
@@ -69,13 +69,13 @@ TEST_F(Terms, KeepEveryOperandInsideItsRegion) {
   EXPECT_EQ(terms.judge(kInput, 768), 48);
   EXPECT_EQ(terms.judge(kWeight, 896), 56);
   EXPECT_EQ(terms.judge(kInput, Post::kInArena | 3840), 304);
-  EXPECT_EQ(terms.judge(kResidual, Post::kAbsent), LingerTerms::kNoOperand);
+  EXPECT_EQ(terms.judge(kResidual, Post::kAbsent), PostTemplate::kNoOperand);
   for (const std::uint64_t word : {std::uint64_t{784}, std::uint64_t{8}, Post::kInArena | 3856,
                                    Post::kInArena - 16, Post::kAbsent - 15, Post::kAbsent}) {
-    EXPECT_EQ(terms.judge(kInput, word), LingerTerms::kRefused) << word;
+    EXPECT_EQ(terms.judge(kInput, word), PostTemplate::kRefused) << word;
   }
   terms.arena_bytes = std::int64_t{1} << 40;
-  EXPECT_EQ(terms.judge(kInput, Post::kInArena | std::uint64_t{1} << 36), LingerTerms::kRefused);
+  EXPECT_EQ(terms.judge(kInput, Post::kInArena | std::uint64_t{1} << 36), PostTemplate::kRefused);
 }
 
 TEST_F(Terms, AreOnlyForSmallPlainAlignedCalls) {
@@ -91,9 +91,9 @@ TEST_F(Terms, AreOnlyForSmallPlainAlignedCalls) {
   EXPECT_FALSE(can(changed([](auto& next) { next.kind = OpKind::kAllReduceSandwich; })));
 }
 
-TEST(Lingering, EndsWhenEveryRankHasLeftAndCountsTheFurthest) {
-  Lingering lingering;
-  LingerWords words{1, {9, 9}};
+TEST(PersistentKernel, EndsWhenEveryRankHasLeftAndCountsTheFurthest) {
+  PersistentKernel lingering;
+  PersistentWords words{1, {9, 9}};
   lingering.begin(words, 2);
   EXPECT_EQ(words.recalled, 0);
   words.begun[1] = 5;
@@ -106,9 +106,9 @@ TEST(Lingering, EndsWhenEveryRankHasLeftAndCountsTheFurthest) {
   EXPECT_EQ(lingering.operations(), 4);
 }
 
-TEST(Lingering, IsTriedLessOftenWhileItIsInVain) {
-  Lingering lingering;
-  LingerWords words{};
+TEST(PersistentKernel, IsTriedLessOftenWhileItIsInVain) {
+  PersistentKernel lingering;
+  PersistentWords words{};
   const auto skips_after = [&](std::uint32_t begun) {
     lingering.begin(words, 1);
     words.begun[0] = begun;
@@ -131,7 +131,7 @@ class Stage {
   static constexpr std::uint64_t kForEverNs = 60'000'000'000;
 
   Stage(int world_size, CallSpec spec, int count) : rig(Place::kCuda, world_size) {
-    daemon::load_lingering_kernels();
+    daemon::load_persistent_kernels();
     std::vector<const std::byte*> operands;
     for (; std::ssize(calls) < count; ++spec.seed) {
       spec.in_place = spec.seed % 3 == 0;
@@ -151,15 +151,15 @@ class Stage {
     for (int rank = 0; rank < rig.world_size(); ++rank) {
       const AllReduceOp& op = calls.front().op(rank);
       ASSERT_TRUE(daemon::can_linger(op, rig.group(rank), rig.share()));
-      LingerTerms terms = daemon::terms_for(post_of(0, rank), op, regions_);
+      PostTemplate terms = daemon::template_for(post_of(0, rank), op, regions_);
       terms.posted = gate(rank).posted;
       terms.operation = kFirst;
       terms.idle_ns = idle_ns;
       terms.life_ns = life_ns;
       terms.page = &words();
-      daemon::launch_lingering(op, rig.group(rank), rig.share(),
-                               static_cast<gpu::Stream>(rig.stream(rank)),
-                               {.shares = &gate(rank).completed}, terms);
+      daemon::launch_persistent(op, rig.group(rank), rig.share(),
+                                static_cast<gpu::Stream>(rig.stream(rank)),
+                                {.shares = &gate(rank).completed}, terms);
     }
   }
 
@@ -177,7 +177,7 @@ class Stage {
   }
   void await(int call) {
     for (int rank = 0; rank < rig.world_size(); ++rank) {
-      while (completed(rank) <= call && load_shared(words().begun[rank]) == 0)
+      while (completed(rank) <= call && load_sys(words().begun[rank]) == 0)
         std::this_thread::yield();
     }
   }
@@ -197,7 +197,9 @@ class Stage {
     EXPECT_EQ(rig.fault(), "");
   }
 
-  [[nodiscard]] LingerWords& words() const { return *reinterpret_cast<LingerWords*>(words_.get()); }
+  [[nodiscard]] PersistentWords& words() const {
+    return *reinterpret_cast<PersistentWords*>(words_.get());
+  }
 
   Rig rig;
   std::vector<Call> calls;
@@ -205,24 +207,24 @@ class Stage {
  private:
   [[nodiscard]] Gate& gate(int rank) const { return reinterpret_cast<Gate*>(gates_.get())[rank]; }
   [[nodiscard]] int completed(int rank) const {
-    Ticket shares{};
+    GateState shares{};
     copy(Place::kCuda, &shares, &gate(rank).completed, sizeof shares);
     return static_cast<int>(shares.begun());
   }
 
-  std::shared_ptr<std::byte> words_ = allocate(Place::kCuda, sizeof(LingerWords), true);
+  std::shared_ptr<std::byte> words_ = allocate(Place::kCuda, sizeof(PersistentWords), true);
   std::shared_ptr<std::byte> gates_ = allocate(Place::kCuda, kMaxRanks * sizeof(Gate));
   OperandRegions regions_;
 };
 
-class LingeringKernels : public ::testing::Test {
+class PersistentKernels : public ::testing::Test {
  protected:
   void SetUp() override {
     if (!is_available(Place::kCuda)) GTEST_SKIP() << "no GPU";
   }
 };
 
-TEST_F(LingeringKernels, RunEachPostUntilTheyAreRecalled) {
+TEST_F(PersistentKernels, RunEachPostUntilTheyAreRecalled) {
   constexpr int kCalls = 6;
   const std::vector<std::pair<int, CallSpec>> cases{
       {1, {.tokens = 1, .hidden = 8}},
@@ -244,19 +246,19 @@ TEST_F(LingeringKernels, RunEachPostUntilTheyAreRecalled) {
       stage.post_on_all(call);
     }
     stage.await(kCalls - 1);
-    store_shared(stage.words().recalled, 1U);
+    store_sys(stage.words().recalled, 1U);
     stage.expect_to_end_after(kCalls);
   }
 }
 
-TEST_F(LingeringKernels, AllLeaveIfOneRankIsLate) {
+TEST_F(PersistentKernels, AllLeaveIfOneRankIsLate) {
   Stage stage(3, {}, 2);
   for (const int rank : {0, 2}) stage.post(1, rank, stage.post_of(1, rank));
   stage.launch(1'000'000);
   stage.expect_to_end_after(1);
 }
 
-TEST_F(LingeringKernels, AllLeaveIfOneRankPostsWhatTheTermsForbid) {
+TEST_F(PersistentKernels, AllLeaveIfOneRankPostsWhatTheTermsForbid) {
   Stage stage(3, {}, 2);
   Post outside = stage.post_of(1, 1);
   outside.words[3] = Post::kInArena;
@@ -266,7 +268,7 @@ TEST_F(LingeringKernels, AllLeaveIfOneRankPostsWhatTheTermsForbid) {
   stage.expect_to_end_after(1);
 }
 
-TEST_F(LingeringKernels, LeaveAtTheEndOfTheirLifeThoughPostsAreWaiting) {
+TEST_F(PersistentKernels, LeaveAtTheEndOfTheirLifeThoughPostsAreWaiting) {
   Stage stage(2, {}, 2);
   stage.post_on_all(1);
   stage.launch(Stage::kForEverNs, 0);

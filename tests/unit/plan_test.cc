@@ -112,8 +112,8 @@ TEST(Plan, IsTheSameInEverySlotThatItFitsAndOtherwiseTellsRanksApart) {
         for (std::int64_t bytes = 2 * kMiB; bytes < Slot::kMaxBytes; bytes += 2 * kMiB) {
           const Plan plan = plan_for(bytes);
           const Plan next = plan_for(bytes + 2 * kMiB);
-          ASSERT_LE(reach_bytes(plan), bytes);
-          ASSERT_TRUE(reach_bytes(roomy) > bytes || plan == roomy) << tokens << " x " << hidden;
+          ASSERT_LE(extent_bytes(plan), bytes);
+          ASSERT_TRUE(extent_bytes(roomy) > bytes || plan == roomy) << tokens << " x " << hidden;
           if (plan == next || plan.algorithm != next.algorithm) continue;
           ASSERT_NE(grid_code(plan), grid_code(next)) << tokens << " x " << hidden;
           ++differing;

@@ -7,7 +7,7 @@
 #include "kernels/all_reduce/host.h"
 #include "kernels/all_reduce/operands.h"
 #include "kernels/core/fault_report.h"
-#include "kernels/core/host_round.h"
+#include "kernels/core/host_collective.h"
 #include "kernels/moe/host.h"
 
 #ifdef COMMD_CUDA
@@ -53,11 +53,11 @@ Rig::Rig(Place place, int world_size, std::int64_t slot_bytes)
 }
 
 void Rig::set_timeout_ms(std::uint64_t timeout_ms) const {
-  for (RankStatus& rank : status().ranks) store_shared(rank.timeout_ns, timeout_ms * 1'000'000);
+  for (RankStatus& rank : status().ranks) store_sys(rank.timeout_ns, timeout_ms * 1'000'000);
 }
 
-void Rig::set_tickets(std::uint64_t bits) const {
-  for (const Group& group : groups_) copy(place_, &group.gate->ticket, &bits, sizeof bits);
+void Rig::set_gate_states(std::uint64_t bits) const {
+  for (const Group& group : groups_) copy(place_, &group.gate->state, &bits, sizeof bits);
 }
 
 std::uint64_t Rig::order_gate(int rank, GateOrder order) {
@@ -67,7 +67,7 @@ std::uint64_t Rig::order_gate(int rank, GateOrder order) {
     gpu::launch_gate_order(group(rank), order, stream);
     // Polled, as in the client, so that this thread is never in the way of another's launch.
     while (cudaStreamQuery(stream) == cudaErrorNotReady) std::this_thread::yield();
-    return load_shared(status().ranks[rank].gate_answer);
+    return load_sys(status().ranks[rank].gate_answer);
   }
 #endif
   return group(rank).gate->obey(order);

@@ -29,7 +29,7 @@ class Rig {
   [[nodiscard]] bool has_clusters() const { return has_clusters_; }
 
   void set_timeout_ms(std::uint64_t timeout_ms) const;
-  void set_tickets(std::uint64_t bits) const;
+  void set_gate_states(std::uint64_t bits) const;
   /// Beside whatever the rank is running.
   std::uint64_t order_gate(int rank, GateOrder order);
   [[nodiscard]] Gate read_gate(int rank) const;

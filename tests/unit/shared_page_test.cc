@@ -24,15 +24,15 @@ TEST(Presence, EndsWithTheLockUnlessTheRankDeparted) {
   EXPECT_EQ(find_dead(file.get(), *page, first_ranks(4)), only(1));
 }
 
-TEST(ChangeVerdicts, GoToWhoeverSettlesFirst) {
-  ChangeVerdict verdict{};
-  const std::uint64_t first = verdict.open();
-  EXPECT_FALSE(verdict.settle(first, ChangeVerdict::kCalledOff));
-  EXPECT_FALSE(verdict.settle(first, ChangeVerdict::kTaken));
-  const std::uint64_t second = verdict.open();
-  EXPECT_FALSE(verdict.settle(first, ChangeVerdict::kCalledOff));
-  EXPECT_TRUE(verdict.settle(second, ChangeVerdict::kTaken));
-  EXPECT_TRUE(verdict.settle(second, ChangeVerdict::kCalledOff));
+TEST(ChangeDecisions, GoToWhoeverSettlesFirst) {
+  ChangeDecision decision{};
+  const std::uint64_t first = decision.open();
+  EXPECT_FALSE(decision.settle(first, ChangeDecision::kAborted));
+  EXPECT_FALSE(decision.settle(first, ChangeDecision::kCommitted));
+  const std::uint64_t second = decision.open();
+  EXPECT_FALSE(decision.settle(first, ChangeDecision::kAborted));
+  EXPECT_TRUE(decision.settle(second, ChangeDecision::kCommitted));
+  EXPECT_TRUE(decision.settle(second, ChangeDecision::kAborted));
 }
 
 }  // namespace

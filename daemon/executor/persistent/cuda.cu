@@ -2,43 +2,45 @@
 
 #include <array>
 
-#include "daemon/executor/persistent/usher.cuh"
+#include "daemon/executor/persistent/next_op_vote.cuh"
 #include "kernels/all_reduce/epilogues.cuh"
 #include "kernels/all_reduce/kernel_table.cuh"
 
 namespace commd::gpu {
 namespace {
 
-struct LingerArgs {
+struct PersistentArgs {
   AllReduceArgs first;
-  daemon::LingerTerms terms;
+  daemon::PostTemplate expected;
 };
 
 /// The block that greets the peers has no row, and so also votes.
-template <class Method, class Share, template <class> class Epilogue>
-COMMD_ALL_REDUCE_KERNEL all_reduce_lingering(const __grid_constant__ LingerArgs args) {
+template <class Method, class ThreadTiles, template <class> class Epilogue>
+COMMD_ALL_REDUCE_KERNEL all_reduce_persistent(const __grid_constant__ PersistentArgs args) {
   const AllReduceArgs& first = args.first;
   Siblings::gather();
-  take_turn(first.round);
-  const Usher usher(first.round, args.terms, blockIdx.x == first.plan.rows && blockIdx.y == 0);
+  take_turn(first.collective);
+  const NextOpVote vote(first.collective, args.expected,
+                        blockIdx.x == first.plan.rows && blockIdx.y == 0);
   for (AllReduceArgs call = first;;) {
-    Round round = run_one_tile<Method, Share, ReadInput, Epilogue>(first, call, Stay::kManyRounds);
-    if (!round.ok() || !usher.admit_next(round)) break;
-    call.op.input = usher.operand(0);
-    call.op.residual = usher.operand(1);
-    call.op.norm.weight = usher.operand(2);
-    call.op.output = usher.operand(3);
-    call.op.residual_out = usher.operand(4);
+    Collective collective =
+        run_one_tile<Method, ThreadTiles, ReadInput, Epilogue>(first, call, Stay::kManyOperations);
+    if (!collective.ok() || !vote.admit_next(collective)) break;
+    call.op.input = vote.operand(0);
+    call.op.residual = vote.operand(1);
+    call.op.norm.weight = vote.operand(2);
+    call.op.output = vote.operand(3);
+    call.op.residual_out = vote.operand(4);
   }
-  usher.leave();
+  vote.leave();
   Siblings::outwait();
 }
 
 template <class Format, template <class> class Epilogue>
-constexpr std::array kForPlans{all_reduce_lingering<TwoShot, OneTile<Format, 1>, Epilogue>,
-                               all_reduce_lingering<OneShot, OneTile<Format, 1>, Epilogue>,
-                               all_reduce_lingering<OneShot, OneTile<Format, 2>, Epilogue>,
-                               all_reduce_lingering<Swap, OneTile<Format, 2>, Epilogue>};
+constexpr std::array kForPlans{all_reduce_persistent<TwoShot, OneTile<Format, 1>, Epilogue>,
+                               all_reduce_persistent<OneShot, OneTile<Format, 1>, Epilogue>,
+                               all_reduce_persistent<OneShot, OneTile<Format, 2>, Epilogue>,
+                               all_reduce_persistent<Swap, OneTile<Format, 2>, Epilogue>};
 
 /// In kForPlans.
 int index_of(const Plan& plan) {
@@ -55,13 +57,14 @@ constexpr std::array kLingering{kForPlans<BFloat16, StoreSum>, kForPlans<BFloat1
 
 namespace commd::daemon {
 
-void load_lingering_kernels() {
+void load_persistent_kernels() {
   for (const auto& kernels : gpu::kLingering) gpu::load_kernels(kernels);
 }
 
-void launch_lingering(const AllReduceOp& op, const Group& group, const GpuShare& share,
-                      gpu::Stream stream, const Completion& completion, const LingerTerms& terms) {
-  const gpu::LingerArgs args{gpu::make_args(op, group, share, completion), terms};
+void launch_persistent(const AllReduceOp& op, const Group& group, const GpuShare& share,
+                       gpu::Stream stream, const Completion& completion,
+                       const PostTemplate& expected) {
+  const gpu::PersistentArgs args{gpu::make_args(op, group, share, completion), expected};
   const gpu::Plan& plan = args.first.plan;
   const auto kernel =
       gpu::kLingering.at(2 * static_cast<int>(op.dtype) + (op.has_residual() ? 1 : 0))

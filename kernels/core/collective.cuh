@@ -1,0 +1,428 @@
+// One operation as a thread block sees it: entering through the gate, waiting for peers, comparing
+// calls and leaving.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/core/dependent_launch.cuh"
+#include "kernels/core/group.h"
+#include "kernels/core/packet.cuh"
+#include "kernels/core/rank_mask.cuh"
+
+namespace commd::gpu {
+
+/// When a programmatic dependent of the kernel may start.
+enum class Release : std::uint8_t { kAtExit, kAtStart, kOncePeersRun };
+
+/// Where ranks share a GPU, a dependent kernel that started at once could take a peer's SMs. So
+/// could another buffer's on the daemon's streams.
+inline Release choose_release(bool may_release, const GpuShare& share,
+                              const Completion& completion) {
+  if (!may_release || completion.is_wanted()) return Release::kAtExit;
+  return share.ranks_per_gpu == 1 ? Release::kAtStart : Release::kOncePeersRun;
+}
+
+/// Must be a __grid_constant__ parameter, since Collective keeps its address.
+struct CollectiveArgs {
+  Group group;
+  Signature signature;
+  Completion completion;
+  std::uint64_t launch_id;  ///< From new_launch_id().
+  std::int64_t input_bytes;
+  std::int64_t extent_bytes;  ///< How much of a slot the launch touches.
+  Release release;
+};
+
+/// A kernel may read nothing before this.
+__device__ inline void take_turn(const CollectiveArgs& args) {
+  wait_for_earlier_kernels();
+  if (args.release == Release::kAtStart) release_later_kernels();
+}
+
+/// A block that has been through a round before may have split warps; see BasicCollective::sync().
+enum class Stay : std::uint8_t { kOneOperation, kManyOperations };
+
+/// With `kMaskable`, some ranks may be no members; see rank mask.cuh.
+template <bool kMaskable>
+class BasicCollective {
+ public:
+  /// A launch id counts 1 in its low bits and names its launch in the rest.
+  static constexpr std::uint64_t kBlockCountMask = 0xFFFF;
+
+  /// The whole block enters together.
+  __device__ explicit BasicCollective(const CollectiveArgs& args, Half half = Half::kWhole,
+                                      Stay stay = Stay::kOneOperation)
+      : args_(args) {
+    if (thread() == 0) half == Half::kReceive ? resume(args) : announce(args);
+    if (stay == Stay::kOneOperation) {
+      __syncthreads();
+    } else {
+      sync();
+    }
+    const GateState gate_state = state().gate_state;
+    failed_ = gate_state.failed();
+    slots_ = reinterpret_cast<std::byte*>(&args.group.slot(0, gate_state.operation()));
+  }
+
+  static __device__ unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
+  static __device__ unsigned block() { return blockIdx.y * gridDim.x + blockIdx.x; }
+  [[nodiscard]] __device__ int rank() const { return args_.group.rank; }
+  [[nodiscard]] __device__ int world_size() const { return args_.group.world_size; }
+  [[nodiscard]] static __device__ RankSet members() { return state().members; }
+  /// `peer` is below 32.
+  [[nodiscard]] __device__ bool has(int peer) const {
+    return kMaskable ? includes(members(), peer) : peer < world_size();
+  }
+  /// This thread's view. It is the block's only after the constructor and sync().
+  [[nodiscard]] __device__ bool ok() const { return !failed_; }
+
+  [[nodiscard]] static __device__ std::uint64_t operation() {
+    return state().gate_state.operation();
+  }
+
+  [[nodiscard]] __device__ Slot& slot(int owner) const {
+    return *reinterpret_cast<Slot*>(slots_ + Group::slot_offset(owner, 0));
+  }
+  [[nodiscard]] __device__ Packet* packets(int owner) const {
+    return reinterpret_cast<Packet*>(slot(owner).payload());
+  }
+
+  /// Null without multicast.
+  [[nodiscard]] __device__ Packet* packets_of_all() const {
+    const Group& group = args_.group;
+    if (group.multicast == nullptr) return nullptr;
+    return reinterpret_cast<Packet*>(group.multicast + (slots_ - group.slots) +
+                                     Slot::kPayloadOffset);
+  }
+
+  /// Tells every peer what this call is. One block of the launch does this, before any wait.
+  __device__ void send_header() const {
+    if (thread() >= world_size()) return;
+    const Waiter self = waiter(args_);
+    if (is_peer_thread()) {
+      slot(static_cast<int>(threadIdx.x)).headers[rank()].write(self.operation, self.signature);
+    } else if (!kMaskable || thread() == rank()) {
+      args_.group.gate->history.begin(self.operation, self.signature, args_.input_bytes, now_ns());
+      state().sent_header = true;
+    }
+  }
+
+  /// Starts to read the peers' greetings. If they are there, check_headers() makes no trip to L2.
+  __device__ void prefetch_headers() {
+    if (is_peer_thread()) prefetched_ = slot(rank()).headers[threadIdx.x].copy();
+    has_prefetched_ = true;
+  }
+
+  /// The same with every later poll of wait(), for a kernel that ends when its data has come.
+  __device__ void prefetch_headers_while_waiting() { prefetches_ = true; }
+
+  /// Waits for every peer's greeting, and checks that it makes the same call. Every block does this
+  /// once, and the next sync() spreads the result; until then a mismatch only spoils outputs that
+  /// will be poisoned. A late, lost or mistaken rank is found and named here, so at least one block
+  /// must come here before it calls wait().
+  __device__ void check_headers() {
+    if (!is_peer_thread() || failed_) return;
+    const Header& header = slot(rank()).headers[threadIdx.x];
+    const Waiter self = waiter(args_);
+    Signature other{};
+    const bool arrived = (has_prefetched_ && prefetched_.is_of(self.operation, other)) ||
+                         spin_until([&] { return header.read(self.operation, other); },
+                                    [this](unsigned) { return keeps_members() && judge(args_); });
+    if (arrived && other == self.signature) return;
+    if (arrived) raise_mismatch(args_, other.shape, other.call);
+    failed_ = true;
+  }
+
+  /// Polls until `ready()`, or until the operation fails. This is inlined in every hot loop, so it
+  /// only notices failure and leaves the explaining to check_headers() and leave().
+  template <class Ready>
+  __device__ __forceinline__ void wait(Ready ready) {
+    const auto keep_waiting = [this](unsigned polls) {
+      constexpr unsigned kPollsPerLook = 1 << 15;
+      const Group& group = args_.group;
+      if (failed_ || has_failed(*group.gate) || !keeps_members()) return false;
+      if (polls % kPollsPerLook != 0) return true;
+      const std::uint64_t since_ns = start_ns();
+      const auto waited_ns = static_cast<std::int64_t>(now_ns() - since_ns);
+      const std::uint64_t wait_limit_ns = kMaskable
+                                              ? group.status->wait_limit_ns(rank())
+                                              : load_sys(group.status->ranks[rank()].timeout_ns);
+      return !group.status->aborted() && waited_ns < static_cast<std::int64_t>(wait_limit_ns);
+    };
+    const auto poll = [&] {
+      if (prefetches_) prefetch_headers();
+      return ready();
+    };
+    if (!spin_until(poll, keep_waiting)) failed_ = true;
+  }
+
+  /// Fails the operation for what this thread has found. The next sync() tells the block.
+  __device__ void refuse(FaultKind kind, RankSet culprits, std::int64_t first = 0,
+                         std::int64_t second = 0) {
+    raise_refusal(args_, kind, culprits, first, second);
+    failed_ = true;
+  }
+
+  /// Likewise, for a peer or a handle that has other members. The buffer does not fail.
+  __device__ void spoil() {
+    mark_spoiled(args_.group, operation());
+    failed_ = true;
+  }
+
+  /// Takes on the failure of any block of this rank. If there is none, every block that fails later
+  /// sees what this block wrote before its last sync().
+  __device__ void observe_failure() {
+    const Group& group = args_.group;
+    if (kMaskable && group.elastic) {
+      fence_system();
+      const bool spoiled = load_sys(group.gate->spoiled) == operation();
+      const bool shut_out = load_sys(group.slot(rank(), 0).shut_out) != 0;
+      failed_ = has_failed(*group.gate) || failed_ || spoiled || shut_out;
+      return;
+    }
+    __threadfence();
+    failed_ = failed_ || has_failed(*group.gate);
+  }
+
+  /// The other side of observe_failure(), for a block that has failed and will poison shared
+  /// outputs. True if the operation is only spoiled, and then pass_over() must follow.
+  __device__ bool publish_failure() {
+    if (thread() == 0) {
+      state().spoiled = !state().gate_state.failed() && !has_failed(*args_.group.gate) &&
+                        is_spoiled(args_.group, operation(), members());
+      if (!state().spoiled) raise_stall(args_);
+      __threadfence();
+    }
+    sync();
+    return state().spoiled;
+  }
+
+  /// Ends a spoiled operation. It must still hear from those who are left, since the next one
+  /// overwrites the slot that they read in the last.
+  __device__ void pass_over(Half half) {
+    failed_ = false;
+    if (thread() == 0) {
+      store_sys(*args_.group.spoiled, operation());
+      state().sent_header = false;
+    }
+    if (half != Half::kSend && is_peer_thread()) failed_ = !outwait(args_);
+    sync();
+  }
+
+  /// A block barrier that also shares failure. Warps may come to it from different places.
+  /// Use no other after entry: a long wait can leave a warp split through this kind, and on Hopper
+  /// such a warp has deadlocked in a later __syncthreads().
+  __device__ bool sync() {
+    __syncwarp();
+    int failed = static_cast<int>(failed_);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.s32 p, %0, 0; barrier.red.or.pred p, 0, p; selp.s32 %0, 1, 0, p; }"
+        : "+r"(failed)::"memory");
+    failed_ = failed != 0;
+    return ok();
+  }
+
+  /// A barrier of the same kind for only `threads` threads of the block, in whole warps.
+  static __device__ void sync_some(int threads) {
+    __syncwarp();
+    asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
+  }
+
+  /// For when thread 0 has data from the same block of every rank.
+  __device__ void release_dependents() const {
+    if (thread() == 0 && args_.release == Release::kOncePeersRun) release_later_kernels();
+  }
+
+  /// Follows the last sync() and any poisoning.
+  __device__ void leave(Half half = Half::kWhole) {
+    const Completion& completion = args_.completion;
+    // Thread 0 speaks for the block, so the stores that followed the last sync() must be done.
+    if (failed_ || completion.is_wanted()) sync();
+    if (thread() != 0) return;
+    if (failed_) {
+      raise_stall(args_);
+      args_.group.gate->history.fail(operation());
+    }
+    if (!failed_ && completion.shares != nullptr) {
+      // The worker's kernels are on this GPU, so device scope orders the outputs before this. The
+      // fence also makes the exit below a release, for a kernel that lingers.
+      fence_release_on_device();
+      fetch_add(*completion.shares, share());
+    }
+    Gate& gate = *args_.group.gate;
+    if (state().sent_header && !failed_) gate.history.end(state().gate_state.operation(), now_ns());
+    fetch_add(gate.occupants, 0 - args_.launch_id);
+    if (half == Half::kReceive) return;
+    if (completion.answer == nullptr) {
+      fetch_add(gate.exits, share());
+    } else {
+      exit_and_wake(gate, completion);
+    }
+  }
+
+ private:
+  struct State {
+    GateState gate_state;
+    std::uint64_t start_ns;
+    bool sent_header;
+    bool spoiled;
+    RankSet members;
+  };
+
+  static __device__ State& state() {
+    __shared__ State block_state;
+    return block_state;
+  }
+
+  /// When the block first found a wait long. Threads that race here store much the same time.
+  static __device__ std::uint64_t start_ns() {
+    if (load_sys(state().start_ns) == 0) store_sys(state().start_ns, now_ns());
+    return load_sys(state().start_ns);
+  }
+
+  static __device__ std::uint64_t share() {
+    return GateState::share(block(), gridDim.x * gridDim.y);
+  }
+
+  /// Thread p speaks to rank p.
+  [[nodiscard]] __device__ bool is_peer_thread() const {
+    return thread() < world_size() && thread() != rank() && has(static_cast<int>(thread()));
+  }
+
+  /// For a wait that lasts.
+  [[nodiscard]] __device__ bool keeps_members() const {
+    if (!kMaskable || !args_.group.elastic) return true;
+    refresh_mask(args_);
+    return !is_spoiled(args_.group, operation(), members());
+  }
+
+  static __device__ Waiter waiter(const CollectiveArgs& args) {
+    const GateState gate_state = state().gate_state;
+    return {args.group.rank, args.group.world_size, gate_state.operation(),
+            args.signature.after_rejections(gate_state.rejections())};
+  }
+
+  static __device__ void announce(const CollectiveArgs& args) {
+    Gate& gate = *args.group.gate;
+    const GateState gate_state{fetch_add(gate.state, share())};
+    const std::uint64_t inside = fetch_add(gate.occupants, args.launch_id);
+    admit(args, gate_state, inside, false);
+  }
+
+  /// This takes no gate state, so it shows itself and then reads the gate. Gate::obey() does the
+  /// reverse.
+  static __device__ void resume(const CollectiveArgs& args) {
+    Gate& gate = *args.group.gate;
+    const std::uint64_t inside = fetch_add(gate.occupants, args.launch_id);
+    __threadfence();
+    const GateState gate_state{load_sys(gate.state) - GateState::kOperation};
+    admit(args, gate_state, inside, block() == 0);
+  }
+
+  static __device__ void admit(const CollectiveArgs& args, GateState gate_state,
+                               std::uint64_t inside, bool sent_header) {
+    const RankSet members = kMaskable ? read_members(args.group) : 0;
+    state().gate_state = gate_state;
+    state().start_ns = 0;
+    state().sent_header = sent_header;
+    const bool overlaps = inside != (inside & kBlockCountMask) * args.launch_id;
+    if constexpr (kMaskable) state().members = members;
+    if (overlaps || gate_state.guarded()) examine(args, overlaps);
+    if (kMaskable && !includes(state().members, args.group.rank))
+      state().gate_state.bits |= GateState::kFailed;
+  }
+
+  // The rare paths stay out of line, so that they cost the hot loops no registers.
+
+  static __device__ __noinline__ void examine(const CollectiveArgs& args, bool overlaps) {
+    const Group& group = args.group;
+    if (overlaps) {
+      raise_fault(*group.gate, *group.status, group.rank,
+                  waiter(args).fault(FaultKind::kConcurrentUse, only(group.rank)));
+    } else if (state().gate_state.failed()) {
+      return;
+    } else if (may_pass_guard(*group.gate, *group.status, waiter(args), args.extent_bytes)) {
+      if (!kMaskable || !group.elastic) return;
+      // The memory of a rank that has gone may have been unmapped meanwhile.
+      follow_mask(group);
+      state().members = read_members(group);
+      return;
+    }
+    state().gate_state.bits |= GateState::kFailed;
+  }
+
+  static __device__ __noinline__ void refresh_mask(const CollectiveArgs& args) {
+    if (takes_look(args.group.gate->followed_ns, start_ns())) follow_mask(args.group);
+  }
+
+  /// Waits until this thread's peer has begun the operation, or is no member.
+  static __device__ __noinline__ bool outwait(const CollectiveArgs& args) {
+    const Group& group = args.group;
+    const auto peer = static_cast<int>(thread());
+    Signature other{};
+    return spin_until(
+        [&] {
+          return ArrivedHeaders{group, operation()}(peer, other) ||
+                 !includes(read_members(group), peer);
+        },
+        [&](unsigned) {
+          if (group.elastic) refresh_mask(args);
+          return judge(args);
+        });
+  }
+
+  static __device__ __noinline__ void raise_mismatch(const CollectiveArgs& args,
+                                                     std::uint64_t shape, std::uint64_t call) {
+    const Group& group = args.group;
+    raise_fault(*group.gate, *group.status, group.rank,
+                waiter(args).mismatch(static_cast<int>(threadIdx.x), {shape, call}));
+  }
+
+  static __device__ __noinline__ void raise_refusal(const CollectiveArgs& args, FaultKind kind,
+                                                    RankSet culprits, std::int64_t first,
+                                                    std::int64_t second) {
+    const Group& group = args.group;
+    raise_fault(*group.gate, *group.status, group.rank,
+                waiter(args).fault(kind, culprits, first, second));
+  }
+
+  /// Unless the cause has been reported already, a wait() ran into the deadline.
+  static __device__ __noinline__ void raise_stall(const CollectiveArgs& args) {
+    const Group& group = args.group;
+    if (has_failed(*group.gate)) return;
+    const Waiter self = waiter(args);
+    raise_fault(
+        *group.gate, *group.status, group.rank,
+        judge_wait(*group.status, self, ~std::uint64_t{0}, ArrivedHeaders{group, self.operation}));
+  }
+
+  static __device__ __noinline__ bool judge(const CollectiveArgs& args) {
+    const Group& group = args.group;
+    const Waiter self = waiter(args);
+    return may_keep_waiting(*group.gate, *group.status, self, start_ns(),
+                            ArrivedHeaders{group, self.operation});
+  }
+
+  /// The last block out wakes the worker's stream.
+  static __device__ void exit_and_wake(Gate& gate, const Completion& completion) {
+    __threadfence();
+    const std::uint64_t exits = fetch_add(gate.exits, share()) + share();
+    if (exits % GateState::kOperation != 0) return;
+    __threadfence_system();
+    // One store, so that a daemon which is killed cannot complete a stream without waking it.
+    const std::uint32_t done = has_failed(gate) ? completion.number - 1 : completion.number;
+    store_sys(*completion.answer, std::uint64_t{1} << 32 | done);
+  }
+
+  const CollectiveArgs& args_;
+  std::byte* slots_;  // Rank 0's slot for this operation.
+  bool failed_ = false;
+  // These cost nothing in a kernel that never glances.
+  bool prefetches_ = false;
+  bool has_prefetched_ = false;
+  Header prefetched_{};
+};
+
+using Collective = BasicCollective<false>;
+
+}  // namespace commd::gpu
