@@ -7,12 +7,16 @@ pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 add_library(commd_daemon STATIC
   auth/access.cc
   auth/tokens.cc
+  buffer/buffer_events.cc
   buffer/change.cc
-  buffer/entry.cc
-  buffer/feed.cc
+  buffer/data_path.cc
   buffer/growth_log.cc
+  buffer/managed_buffer.cc
+  buffer/placement.cc
+  buffer/reconfiguration.cc
   buffer/records.cc
   buffer/two_phase_commit.cc
+  buffer/worker_request.cc
   config/config.cc
   config/config_table.cc
   executor/executor.cc
@@ -27,17 +31,13 @@ add_library(commd_daemon STATIC
   memory/multicast.cc
   memory/quota_tracker.cc
   memory/storage.cc
+  registry/admission.cc
+  registry/buffer_table.cc
   registry/config_check.cc
+  registry/config_sync.cc
+  registry/newcomers.cc
+  registry/recovery.cc
   registry/registry.cc
-  registry/registry_change.cc
-  registry/registry_config.cc
-  registry/registry_gather.cc
-  registry/registry_join.cc
-  registry/registry_members.cc
-  registry/registry_recover.cc
-  registry/registry_relay.cc
-  registry/registry_report.cc
-  registry/registry_upkeep.cc
   relay/ends.cc
   relay/join_token.cc
   relay/lanes.cc

@@ -43,8 +43,7 @@ v1::AttachRequest::Join describe_worker(const AttachParameters& parameters) {
   std::array<char, HOST_NAME_MAX + 1> host{};
   gethostname(host.data(), host.size() - 1);
   join.set_pod(plain(host.data()));
-  join.set_oldest_layout_version(kOldestLayoutVersion);
-  join.set_newest_layout_version(kNewestLayoutVersion);
+  join.set_layout_version(kLayoutVersion);
   *join.mutable_spec() = parameters.spec;
   return join;
 }
@@ -180,6 +179,7 @@ void Attachment::try_to_join(Platform& platform, int device, Clock::time_point d
   v1::AttachRequest request;
   request.mutable_mapped();
   try {
+    require_same_layout(kLayoutVersion, membership.layout_version());
     std::vector<UniqueFd> fds = redeem_token(socket, grant.token());
     memory = std::make_unique<RankMemory>(platform, device, join.rank(), membership, fds);
     PendingRemap(*memory, membership, std::span(fds).subspan(kFirstChunkFd), only(join.rank()), 0)

@@ -118,29 +118,31 @@ void keep_operators_state(const v1::Record& before, v1::Record& after) {
   after.mutable_without_workers()->set_suspended(before.suspended());
 }
 
-ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t granularity) {
-  ChangePlan plan{.record = entry.record};
+ChangePlan plan_change(const ManagedBuffer& buffer, const Change& change,
+                       std::int64_t granularity) {
+  ChangePlan plan{.record = buffer.record()};
   v1::BufferSpec& spec = *plan.record.mutable_spec();
   if (change.kind == Change::kResize) apply(change.sizes, spec);
   if (change.kind == Change::kSuspend || change.kind == Change::kResume) {
     plan.record.set_suspended(change.kind == Change::kSuspend);
   }
-  const WorkerGroup* group = entry.group.get();
+  const WorkerGroup* group = buffer.group().get();
   const bool running = group != nullptr && group->is_running();
   if (const RankSet named = change.add | change.remove; named != 0) {
     require_elastic(spec, named);
     if ((change.add & change.remove) != 0)
       fail_invalid("{} cannot be both added and removed", name_ranks(change.add & change.remove));
-    if (!running && !entry.awaits_return()) fail(ErrorCode::kConflict, "no group is running on it");
+    if (!running && !buffer.is(ManagedBuffer::State::kAwaitingWorkers))
+      fail(ErrorCode::kConflict, "no group is running on it");
   }
   if (plan.record.has_without_workers() && !change.options.has_participant())
     apply(change, *plan.record.mutable_without_workers());
-  plan.needed = plan.record.SerializeAsString() != entry.record.SerializeAsString();
+  plan.needed = plan.record.SerializeAsString() != buffer.record().SerializeAsString();
   if (plan.needed && change.options.has_participant())
-    keep_operators_state(entry.record, plan.record);
+    keep_operators_state(buffer.record(), plan.record);
   if (running) plan_members(*group, change, plan);
 
-  v1::Layout current = entry.storage ? entry.storage->layout() : v1::Layout();
+  v1::Layout current = buffer.storage() ? buffer.storage()->layout() : v1::Layout();
   if (change.kind == Change::kReset) {
     const RankSet absent = plan.record.absent_ranks();
     plan.needed = plan.drains =
@@ -154,13 +156,13 @@ ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t gr
 
   // Nodes have no common count of calls at which to take up a growth.
   plan.drains = is_relayed(spec) || takes_memory(current, plan.layout) ||
-                !shape_of(spec).is_like(shape_of(entry.record.spec()));
+                !shape_of(spec).is_like(shape_of(buffer.record().spec()));
   return plan;
 }
 
-Blockers find_blockers(const Entry& entry, const Change& change, const ChangePlan& plan) {
-  WorkerGroup& group = *entry.group;
-  const Shape now = shape_of(entry.record.spec());
+Blockers find_blockers(const ManagedBuffer& buffer, const Change& change, const ChangePlan& plan) {
+  WorkerGroup& group = *buffer.group();
+  const Shape now = shape_of(buffer.record().spec());
   const Shape next = shape_of(plan.record.spec());
   if (!change.options.has_participant() &&
       (now.dtype != next.dtype || now.num_experts != next.num_experts || now.top_k != next.top_k)) {
@@ -169,10 +171,10 @@ Blockers find_blockers(const Entry& entry, const Change& change, const ChangePla
              "may change those"}};
   }
   if (!group.is_running()) {
-    const bool can_change = entry.record.persistent() && !group.has_started();
+    const bool can_change = buffer.record().persistent() && !group.has_started();
     return can_change ? Blockers() : Blockers{{Blocker::kPassing, "its ranks are joining"}};
   }
-  Blockers blockers = find_memory_in_use(entry, change, plan);
+  Blockers blockers = find_memory_in_use(buffer, change, plan);
   const auto object = [&](RankSet ranks, Blocker::Kind kind, std::string_view words) {
     if (ranks != 0) blockers.push_back({kind, fmt::format(fmt::runtime(words), group.name(ranks))});
   };
@@ -222,17 +224,18 @@ void require_addresses(const WorkerGroup& group, const ChangePlan& plan) {
   }
 }
 
-Blockers find_memory_in_use(const Entry& entry, const Change& change, const ChangePlan& plan) {
+Blockers find_memory_in_use(const ManagedBuffer& buffer, const Change& change,
+                            const ChangePlan& plan) {
   Blockers blockers;
   if (!plan.drains || change.kind == Change::kReset) return blockers;
-  const WorkerGroup& group = *entry.group;
+  const WorkerGroup& group = *buffer.group();
   const bool is_inline = group.membership.launch() == v1::LAUNCH_INLINE;
-  const v1::Layout& current = entry.storage->layout();
+  const v1::Layout& current = buffer.storage()->layout();
   // What it will have when it is next resumed.
   const v1::Layout awake = plan_layout(plan.record.spec(), false, current.control_bytes());
   const std::int64_t usable_bytes = size_bytes(is_inline ? awake.slot() : awake.staging());
   // Only a worker that is inside the request can have its tensors moved or taken.
-  const bool moves_arena = !change.is_collective() && !entry.record.suspended() &&
+  const bool moves_arena = !change.is_collective() && !buffer.record().suspended() &&
                            plan.layout.arena().kept() < current.arena().chunk_bytes_size();
   const std::int64_t safe_bytes =
       moves_arena ? kept_bytes(plan.layout.arena()) : size_bytes(awake.arena());

@@ -2,13 +2,15 @@
 #pragma once
 
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
-#include "daemon/buffer/entry.h"
+#include "daemon/buffer/managed_buffer.h"
 
 namespace commd::daemon {
+
+/// How long an operator's request waits for a blocker that may pass.
+inline constexpr std::chrono::milliseconds kOperatorsTimeout{1000};
 
 struct Change {
   enum Kind : std::uint8_t { kResize, kSuspend, kResume, kReset };
@@ -41,20 +43,6 @@ struct Outcome {
   v1::ChangeReport report;
 };
 
-/// The ranks of a group that have asked for one change together.
-struct CollectiveRequest {
-  Change change;
-  RankSet arrived = 0;
-  RankSet newcomers = 0;  ///< That have been seen waiting.
-  bool underway = false;
-  bool gave_way = false;  ///< It was a shrink, and has become each rank's growth.
-  Clock::time_point since = Clock::now();
-  /// Of the requests that are waiting in it.
-  std::set<std::pair<int, const Cancelled*>> requests{};
-  std::optional<Outcome> outcome{};
-  std::optional<Error> error{};
-};
-
 struct ChangePlan {
   bool needed = false;
   /// No operation may be running or queued.
@@ -69,7 +57,7 @@ struct ChangePlan {
 void keep_operators_state(const v1::Record& before, v1::Record& after);
 
 /// Throws kInvalidArgument if the resulting spec is not valid.
-ChangePlan plan_change(const Entry& entry, const Change& change, std::int64_t granularity);
+ChangePlan plan_change(const ManagedBuffer& buffer, const Change& change, std::int64_t granularity);
 
 struct Blocker {
   enum Kind : std::uint8_t {
@@ -83,13 +71,14 @@ struct Blocker {
 };
 using Blockers = std::vector<Blocker>;
 
-/// From what the daemon can see without disturbing the workers. Needs a session.
-Blockers find_blockers(const Entry& entry, const Change& change, const ChangePlan& plan);
+/// From what the daemon can see without disturbing the workers. Needs a group.
+Blockers find_blockers(const ManagedBuffer& buffer, const Change& change, const ChangePlan& plan);
 
 /// Throws kOutOfMemory if a region would outgrow the addresses that a worker has for it.
 void require_addresses(const WorkerGroup& group, const ChangePlan& plan);
 
 /// Those about graphs and arena tensors, which are final once the workers hold their calls.
-Blockers find_memory_in_use(const Entry& entry, const Change& change, const ChangePlan& plan);
+Blockers find_memory_in_use(const ManagedBuffer& buffer, const Change& change,
+                            const ChangePlan& plan);
 
 }  // namespace commd::daemon

@@ -17,6 +17,7 @@ namespace fs = std::filesystem;
 namespace json = google::protobuf::util;
 
 constexpr std::uint32_t kFormatVersion = 1;
+constexpr const char* kTopic = "records";
 
 v1::Record parse(const fs::path& path) {
   constexpr std::uintmax_t kMaxBytes = 64 * kKiB;
@@ -88,7 +89,7 @@ std::vector<v1::Record> Records::load() {
       if (file.path().native().ends_with(".json")) paths.push_back(file.path());
     }
   } catch (const std::exception& error) {
-    problem_ = error.what();
+    problems_.note(kTopic, error.what());
   }
   std::vector<v1::Record> records;
   for (const fs::path& path : paths) {
@@ -158,15 +159,16 @@ void Records::remove_when_possible(const Key& key) {
   if (texts_.erase(key) > 0) catch_up(key);
 }
 
-void Records::catch_up(const Key& key) {
+bool Records::catch_up(const Key& key) {
   try {
     const auto found = texts_.find(key);
     found == texts_.end() ? unlink_file(key) : write(key, found->second);
     stale_.erase(key);
   } catch (const Error& error) {
     stale_.insert(key);
-    problem_ = error.what();
+    problems_.note(kTopic, error.what());
   }
+  return !stale_.contains(key);
 }
 
 void Records::find_deleted() {
@@ -187,14 +189,16 @@ void Records::find_deleted() {
 
 void Records::mend() {
   find_deleted();
-  problem_.clear();
   try {
     prepare_folder();
     if (access(folder_.c_str(), W_OK) != 0) fail_on("write in", folder_);
   } catch (const Error& error) {
-    problem_ = error.what();
+    return problems_.note(kTopic, error.what());
   }
-  while (problem_.empty() && !stale_.empty()) catch_up(Key(*stale_.begin()));
+  while (!stale_.empty()) {
+    if (!catch_up(Key(*stale_.begin()))) return;
+  }
+  problems_.note(kTopic, "");
 }
 
 }  // namespace commd::daemon

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "commd/v1/record.pb.h"
+#include "daemon/buffer/problems.h"
 #include "daemon/spec/requests.h"
 
 namespace commd::daemon {
@@ -14,7 +15,8 @@ namespace commd::daemon {
 /// while it is, or can be made, this user's alone. The registry's mutex guards this.
 class Records {
  public:
-  explicit Records(std::filesystem::path folder) : folder_(std::move(folder)) {}
+  Records(std::filesystem::path folder, Problems& problems)
+      : folder_(std::move(folder)), problems_(problems) {}
 
   /// A record that is damaged is logged and renamed. One from a later commd is logged and left.
   [[nodiscard]] std::vector<v1::Record> load();
@@ -28,8 +30,6 @@ class Records {
 
   /// Also writes records again that have been deleted, of which it looks for a few each time.
   void mend();
-  /// Why the folder is not as it should be, or nothing.
-  [[nodiscard]] const std::string& problem() const { return problem_; }
 
  private:
   void prepare_folder() const;
@@ -37,13 +37,14 @@ class Records {
   void write(const Key& key, const std::string& text) const;
   void unlink_file(const Key& key) const;
   void find_deleted();
-  void catch_up(const Key& key);
+  /// False if the record's file is still not as it should be.
+  bool catch_up(const Key& key);
 
   std::filesystem::path folder_;
+  Problems& problems_;
   std::map<Key, std::string> texts_;  // What should be there.
   std::set<Key> stale_;
   Key last_checked_;
-  std::string problem_;
 };
 
 }  // namespace commd::daemon

@@ -177,10 +177,6 @@ Blockers TwoPhaseCommit::bring_in_newcomers(const std::shared_ptr<const Storage>
   }
   changed_.notify_all();
   const Clock::time_point start = Clock::now();
-  const auto workers = [&] {
-    return std::pair(group_->attached(), group_->page().status.rank_mask().bits);
-  };
-  const auto planned_for = workers();
   while (const RankSet slow = await(newcomers_, kCancelCheck, [](const Worker& worker) {
            return worker.mapped.has_value();
          })) {
@@ -199,7 +195,6 @@ Blockers TwoPhaseCommit::bring_in_newcomers(const std::shared_ptr<const Storage>
     throw_any_problem(*worker, worker->mapped.value_or(v1::AttachRequest::Mapped()).problem(),
                       "map it");
   }
-  if (workers() != planned_for) return {{Blocker::kPassing, "it lost a member meanwhile"}};
   return {};
 }
 

@@ -7,21 +7,21 @@
 
 namespace commd::daemon {
 
-/// Takes a running group through the steps of one change; see attach.proto. Its waits release
-/// the registry's lock.
+/// The coordinator of one change to a running group; attach.proto has the messages. Its waits
+/// release the registry's lock.
 class TwoPhaseCommit {
  public:
   /// The change is to `next`, in which the `incoming` ranks have new workers.
   TwoPhaseCommit(std::shared_ptr<WorkerGroup> group, v1::Membership next, RankSet incoming,
                  Tokens& tokens, std::unique_lock<std::mutex>& lock,
                  std::condition_variable& changed);
-  /// Calls the change off unless it was taken, and tells the workers either way.
+  /// Aborts the change unless it was committed, and tells the workers either way.
   ~TwoPhaseCommit();
   TwoPhaseCommit(const TwoPhaseCommit&) = delete;
   TwoPhaseCommit& operator=(const TwoPhaseCommit&) = delete;
 
   /// Has the new workers map the buffer, while the members still run. Throws if one cannot, or not
-  /// by `deadline`. It objects to any that is not done when it `must_yield`.
+  /// by `deadline`. If it `must_yield` before then, it returns the slow ones as a blocker.
   Blockers bring_in_newcomers(const std::shared_ptr<const Storage>& storage,
                               Clock::time_point deadline, const std::function<bool()>& must_yield);
   /// Asks the ranks that stay to get ready. Throws if one cannot.
@@ -29,10 +29,9 @@ class TwoPhaseCommit {
                    const Change& change);
   /// Once all are prepared, has them hold whatever the change would affect.
   Blockers hold();
-  /// Gives the verdict, seats the replacements and tells the workers. False if a worker has called
-  /// the change off.
+  /// Writes the decision, attaches the new workers and tells all. False if a worker has aborted.
   bool commit();
-  /// Waits until the workers have made a change that was taken.
+  /// Waits until the workers have made a change that was committed.
   void finish();
 
  private:
@@ -56,7 +55,7 @@ class TwoPhaseCommit {
   bool announced_ = false;
 };
 
-/// Offers `member` its part of a group's memory.
+/// Offers `worker` its part of a group's memory.
 void offer_grant(Worker& worker, Tokens& tokens, const v1::Membership& membership,
                  const std::shared_ptr<const Storage>& storage, const std::string& warning);
 

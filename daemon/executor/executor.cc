@@ -45,6 +45,7 @@ std::shared_ptr<ServedBuffer> Executor::load(std::shared_ptr<const Storage> stor
                                              std::string label, GpuShare share, const Shape& shape,
                                              const ServedBuffer* earlier) {
   const auto paused = pause();
+  const std::lock_guard loading(loading_);
   return {new ServedBuffer(platform_, *runner_, std::move(storage), std::move(label), share, shape,
                            earlier, linger_),
           [this](ServedBuffer* buffer) {
@@ -80,11 +81,13 @@ void Executor::stop_serving(ServedBuffer* buffer) {
 }
 
 /// The dispatcher only submits, so this need not hold it up.
-void Executor::check_health() { runner_->check_health(); }
+void Executor::check_health() {
+  if (const std::unique_lock idle(loading_, std::try_to_lock); idle) runner_->check_health();
+}
 
 /// Loading kernels and pinning or unmapping memory may wait for running kernels. That is safe only
 /// while no operation is half launched, with one rank spinning for another that is not yet queued.
-std::shared_ptr<void> Executor::pause() {
+Executor::Pause Executor::pause() {
   ++pausers_;
   mutex_.lock();
   --pausers_;
@@ -92,13 +95,13 @@ std::shared_ptr<void> Executor::pause() {
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
   paused_ = true;
-  return {this, [](Executor* executor) {
-            executor->paused_ = false;
-            executor->mutex_.unlock();
-          }};
+  return Pause([this] {
+    paused_ = false;
+    mutex_.unlock();
+  });
 }
 
-std::shared_ptr<void> Executor::hold_back_shared_gpus() {
+Executor::Pause Executor::hold_back_shared_gpus() {
   const auto is_half_launched = [](const ServedBuffer* buffer) {
     return buffer->shares_a_gpu() && buffer->is_launching();
   };
@@ -112,7 +115,7 @@ std::shared_ptr<void> Executor::hold_back_shared_gpus() {
     if (lock && std::ranges::none_of(buffers_, is_half_launched)) break;
   }
   --pausers_;
-  return {this, [](Executor* executor) { --executor->holders_; }};
+  return Pause([this] { --holders_; });
 }
 
 void Executor::dispatch(const std::stop_token& stop) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/cleanup/cleanup.h>
+
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -16,9 +18,12 @@ namespace commd::daemon {
 /// follows, and an operation starts only when all its ranks have posted. So operations cannot
 /// deadlock on the shared streams, and a late rank holds up no other buffer.
 ///
-/// Its caller makes one call at a time.
+/// Thread-safe.
 class Executor {
  public:
+  /// It ends when this is dropped.
+  using Pause = decltype(absl::Cleanup(std::function<void()>()));
+
   /// A kernel that lingers leaves when it has been idle for `linger`. With 0, none does.
   explicit Executor(Platform& platform, std::chrono::nanoseconds linger = {});
   ~Executor();
@@ -37,11 +42,11 @@ class Executor {
   /// Throws if the daemon must exit.
   void check_health();
   /// While this is held, no operation is half launched. Any thread may ask for it.
-  std::shared_ptr<void> pause();
+  Pause pause();
   /// For what waits for a device and holds up its launches, which harms only ranks that share it.
   /// Those launch nothing while this is held. It never waits for a pause to end, since that may be
   /// waiting for a kernel which the caller is about to abort.
-  std::shared_ptr<void> hold_back_shared_gpus();
+  Pause hold_back_shared_gpus();
 
  private:
   void dispatch(const std::stop_token& stop);
@@ -53,6 +58,7 @@ class Executor {
   UniqueFd epoll_;
   UniqueFd wakeup_;
   std::mutex mutex_;
+  std::mutex loading_;  // Keeps check_health() out of the runner, without making it wait.
   std::atomic<int> pausers_{0};
   std::atomic<bool> paused_{false};
   std::atomic<int> holders_{0};

@@ -10,6 +10,9 @@
 
 namespace commd::daemon {
 
+// With more ranks on a GPU, persistent kernels take more from their matmuls than they save.
+constexpr int kMostSharersThatLinger = 4;
+
 ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
                            std::shared_ptr<const Storage> storage, std::string label,
                            GpuShare share, const Shape& shape, const ServedBuffer* earlier,
@@ -21,8 +24,10 @@ ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
       label_(std::move(label)),
       moe_(shape.moe),
       elastic_(shape.elastic),
-      linger_(platform.backend() == v1::BACKEND_CUDA && !moe_ ? linger
-                                                              : std::chrono::nanoseconds()),
+      linger_(platform.backend() == v1::BACKEND_CUDA && !moe_ &&
+                      share.ranks_per_gpu <= kMostSharersThatLinger
+                  ? linger
+                  : std::chrono::nanoseconds()),
       own_page_fd_(host_platform().allocate(0, SharedPage::kBytes)) {
   const std::vector<int>& devices = storage_->devices();
   const auto world_size = static_cast<int>(devices.size());

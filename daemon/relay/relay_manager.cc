@@ -109,6 +109,7 @@ void RelayManager::prepare(int device) {
 std::shared_ptr<const Lanes> RelayManager::load(const std::shared_ptr<const Storage>& storage,
                                                 const v1::Membership& group, GpuShare share) {
   const auto paused = executor_.pause();
+  const std::lock_guard loading(loading_);
   for (const int device : storage->devices()) prepare(device);
   if (group.suspended()) return nullptr;
   return {new Lanes(platform_, storage, group.spec(), first_rank_of(group), share),
@@ -153,7 +154,9 @@ void RelayManager::expect_ports() {
 }
 
 void RelayManager::tick() {
-  for (const auto& [device, queue] : prepared_) static_cast<void>(queue.is_idle());
+  if (const std::unique_lock idle(loading_, std::try_to_lock); idle) {
+    for (const auto& [device, queue] : prepared_) static_cast<void>(queue.is_idle());
+  }
   std::erase_if(issued_,
                 [now = Clock::now()](const auto& item) { return item.second.expires < now; });
   std::erase_if(buffers_,

@@ -10,7 +10,7 @@
 namespace commd::daemon {
 
 /// What a daemon's relayed buffers have in common: NCCL, join tokens and one launch order. Its
-/// caller makes one call at a time.
+/// caller makes one call at a time, except that load() may overlap any once nccl() has returned.
 class RelayManager {
  public:
   RelayManager(Platform& platform, const Config& config, Executor& executor);
@@ -56,6 +56,7 @@ class RelayManager {
   std::uint64_t daemon_id_;
   std::unique_ptr<nccl::Library> nccl_;
   LaunchOrder order_;
+  std::mutex loading_;  // Guards the next.
   std::map<int, Queue> prepared_;
   std::optional<PortSweep> sweep_;  // While there is a token or a span.
   std::map<std::string, Issued> issued_;

@@ -65,7 +65,7 @@ class Leases::Stream : public std::enable_shared_from_this<Stream> {
   }
 
   void work(bool has_own_thread) {
-    Registry& registry = counted_->registry_;
+    Admission& admission = counted_->admission_;
     bool cleanly = false;
     std::exception_ptr failure;
     try {
@@ -74,12 +74,12 @@ class Leases::Stream : public std::enable_shared_from_this<Stream> {
         const std::optional<v1::AttachRequest> request = take(false);
         if (!request) return;
         cleanly = request->has_leave();
-        if (!cleanly) registry.receive(*worker_, *request);
+        if (!cleanly) admission.receive(*worker_, *request);
       }
     } catch (...) {
       failure = std::current_exception();
     }
-    if (worker_) registry.depart(*worker_, cleanly);
+    if (worker_) admission.depart(*worker_, cleanly);
     finish(failure);
   }
 
@@ -97,10 +97,10 @@ class Leases::Stream : public std::enable_shared_from_this<Stream> {
         [weak] {
           if (const auto self = weak.lock()) self->send({}, false);
         });
-    send(all.registry_.join(worker_), false);
+    send(all.admission_.join(worker_), false);
     const v1::AttachRequest second = take(true).value_or(v1::AttachRequest());
     if (!second.has_mapped()) fail_invalid("Mapped must come second");
-    all.registry_.await_ready(worker_, second.mapped());
+    all.admission_.await_ready(worker_, second.mapped());
     v1::AttachResponse ready;
     ready.mutable_ready();
     send(ready, true);
@@ -165,9 +165,9 @@ class Leases::Stream : public std::enable_shared_from_this<Stream> {
   std::optional<grpc::Status> status_;
 };
 
-Leases::Leases(Service& service, grpc::ServerCompletionQueue& queue, Registry& registry,
+Leases::Leases(Service& service, grpc::ServerCompletionQueue& queue, Admission& admission,
                Calls& calls)
-    : service_(service), queue_(queue), registry_(registry), calls_(calls) {
+    : service_(service), queue_(queue), admission_(admission), calls_(calls) {
   await_next();
   thread_ = std::jthread([this] {
     void* tag = nullptr;

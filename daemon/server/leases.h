@@ -14,7 +14,7 @@ namespace commd::daemon {
 class Leases {
  public:
   /// `queue` is of a server that has started, and which must be shut down before this goes.
-  Leases(Service& service, grpc::ServerCompletionQueue& queue, Registry& registry, Calls& calls);
+  Leases(Service& service, grpc::ServerCompletionQueue& queue, Admission& admission, Calls& calls);
   ~Leases();
   Leases(const Leases&) = delete;
   Leases& operator=(const Leases&) = delete;
@@ -27,7 +27,7 @@ class Leases {
 
   Service& service_;
   grpc::ServerCompletionQueue& queue_;
-  Registry& registry_;
+  Admission& admission_;
   Calls& calls_;
   std::mutex mutex_;
   std::condition_variable counted_;

@@ -62,7 +62,7 @@ class Server {
                 .BuildAndStart();
     if (!grpc_) fail(ErrorCode::kInternal, "the gRPC server did not start");
     grpc_->GetHealthCheckService()->SetServingStatus(v1::BufferService::service_full_name(), true);
-    leases_.emplace(service_, *queue_, registry_, calls_);
+    leases_.emplace(service_, *queue_, registry_.admission(), calls_);
   }
 
   ~Server() {
@@ -148,7 +148,7 @@ class Server {
   Listener listener_{config_};
   Platform& platform_ = choose_platform(config_.backend);
   Tokens tokens_;
-  Registry registry_{platform_, config_, tokens_, Records(config_.socket + ".state"),
+  Registry registry_{platform_, config_, tokens_, config_.socket + ".state",
                      listener_.may_have_orphans()};
   Connections connections_{config_, registry_.descriptors()};
   Calls calls_{registry_, connections_};

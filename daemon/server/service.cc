@@ -53,7 +53,7 @@ grpc::Status Service::ListDevices(Context* context, const v1::ListDevicesRequest
     response->set_daemon_version(COMMD_VERSION);
     response->set_daemon_id(registry_.daemon_id());
     response->set_draining(draining_);
-    for (std::string& problem : registry_.problems()) response->add_problems(std::move(problem));
+    for (const auto& [topic, text] : registry_.problems()) response->add_problems(text);
     for (v1::DeviceUse& use : registry_.device_uses()) *response->add_uses() = std::move(use);
   });
 }

@@ -16,15 +16,6 @@ namespace {
 constexpr std::int64_t kMaxRegionBytes = std::int64_t{1} << 44;
 constexpr int kMaxAllowedUids = 64;
 
-void require_common_layout(const Join& join) {
-  const bool too_old = join.newest_layout_version() < kOldestLayoutVersion;
-  if (!too_old && join.oldest_layout_version() <= kNewestLayoutVersion) return;
-  fail(ErrorCode::kMismatch,
-       "the client speaks layout versions {} to {} and the daemon {} to {}; upgrade the {}",
-       join.oldest_layout_version(), join.newest_layout_version(), kOldestLayoutVersion,
-       kNewestLayoutVersion, too_old ? "client" : "daemon");
-}
-
 void validate_relayed(const v1::BufferSpec& spec) {
   const char* why = spec.nodes() > 1 ? "spans nodes" : "has GPUs without peer access";
   require_range("the number of ranks on all nodes", count_ranks(spec), 1,
@@ -108,7 +99,7 @@ void validate(const Join& join) {
     fail(ErrorCode::kAborted, "rank {} (pid {}) cannot take part: {}", number_of(join), join.pid(),
          quote(join.problem()));
   }
-  require_common_layout(join);
+  require_same_layout(join.layout_version(), kLayoutVersion);
   constexpr int kMaxJobLength = 256;
   require_range("the length of the job's name", std::ssize(join.job().name()), 0, kMaxJobLength);
   require_range("the length of the group token", std::ssize(join.job().group_token()), 0,

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstring>
 
+#include "kernels/base/fail.h"
+
 namespace commd {
 
 void initialise_slot_chunk(Platform& platform, int device, std::byte* chunk, std::int64_t offset,
@@ -23,6 +25,12 @@ void initialise_slot_chunk(Platform& platform, int device, std::byte* chunk, std
 void wipe_chunk(Platform& platform, int device, std::byte* chunk, std::int64_t bytes) {
   // The kernel zeroes host pages. CUDA makes no such promise.
   if (platform.backend() != v1::BACKEND_HOST) platform.fill(device, chunk, 0, bytes);
+}
+
+void require_same_layout(std::uint32_t of_client, std::uint32_t of_daemon) {
+  if (of_client == of_daemon) return;
+  fail(ErrorCode::kMismatch, "the client has layout version {} and the daemon {}; upgrade the {}",
+       of_client, of_daemon, of_client < of_daemon ? "client" : "daemon");
 }
 
 }  // namespace commd

@@ -11,10 +11,11 @@
 
 namespace commd {
 
-/// The versions that this build speaks of SharedPage, Gate, Slot, MoeSlot, Staging and the order of
-/// descriptors. A group uses the newest that the daemon and all of its workers speak.
-inline constexpr std::uint32_t kOldestLayoutVersion = 6;
-inline constexpr std::uint32_t kNewestLayoutVersion = 6;
+/// Of SharedPage, Gate, Slot, MoeSlot, Staging, the order of descriptors and attach.proto.
+inline constexpr std::uint32_t kLayoutVersion = 6;
+
+/// Throws kMismatch, and says which side to upgrade, unless the versions are the same.
+void require_same_layout(std::uint32_t of_client, std::uint32_t of_daemon);
 
 /// The first descriptors of a Grant. Its chunks follow, in the order of for_each_chunk().
 enum GrantedFd : std::uint8_t { kPageFd, kDoorbellFd, kControlFd, kFirstChunkFd };

@@ -31,16 +31,15 @@ class FakeWorker {
     Join join;
     *join.mutable_key() = key.to_proto();
     *join.mutable_spec() = spec_of(arena_mib);
-    join.set_oldest_layout_version(kOldestLayoutVersion);
-    join.set_newest_layout_version(kNewestLayoutVersion);
+    join.set_layout_version(kLayoutVersion);
     join.set_join_timeout_ms(1000);
     join.mutable_device()->set_uuid("host");
     worker_ = std::make_shared<Worker>(caller, join, [] { return false; });
     try {
-      registry.join(worker_);
-      registry.await_ready(worker_, {});
+      registry.admission().join(worker_);
+      registry.admission().await_ready(worker_, {});
     } catch (const Error&) {
-      registry.depart(*worker_, false);
+      registry.admission().depart(*worker_, false);
       throw;
     }
     thread_ = std::jthread([this] {
@@ -50,7 +49,7 @@ class FakeWorker {
         if (step->has_hold()) answer.mutable_held();
         if (step->has_finish()) answer.mutable_finished();
         if (answer.step_case() != v1::AttachRequest::STEP_NOT_SET)
-          registry_.receive(*worker_, answer);
+          registry_.admission().receive(*worker_, answer);
       }
     });
   }
@@ -58,7 +57,7 @@ class FakeWorker {
   ~FakeWorker() {
     worker_->outbox.close();
     thread_.join();
-    registry_.depart(*worker_, cleanly);
+    registry_.admission().depart(*worker_, cleanly);
   }
   FakeWorker(const FakeWorker&) = delete;
   FakeWorker& operator=(const FakeWorker&) = delete;
@@ -246,8 +245,7 @@ class Node {
   void restart() {
     workers_.clear();
     registry_.reset();
-    registry_ =
-        std::make_unique<Registry>(host_platform(), config_, tokens_, Records(folder_ / "state"));
+    registry_ = std::make_unique<Registry>(host_platform(), config_, tokens_, folder_ / "state");
   }
 
   testing::Folder folder_;

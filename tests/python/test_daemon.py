@@ -110,8 +110,7 @@ def test_plain_grpc_creates_a_buffer_and_gets_status_codes(host, channel, messag
 JOIN = {
     "key": {"name": "tp"},
     "spec": SPEC,
-    "oldest_layout_version": 6,
-    "newest_layout_version": 6,
+    "layout_version": 6,
     "join_timeout_ms": 20000,
     "device": {"uuid": "host"},
 }
@@ -131,12 +130,10 @@ def attach(channel, messages, **fields):
 
 
 def test_client_and_daemon_agree_on_a_layout_or_say_which_to_upgrade(channel, messages):
-    def speaking(oldest, newest):
-        return attach(channel, messages, oldest_layout_version=oldest, newest_layout_version=newest)
-
-    assert speaking(1, 1).endswith("versions 1 to 1 and the daemon 6 to 6; upgrade the client")
-    assert speaking(7, 9).endswith("upgrade the daemon")
-    assert speaking(1, 9).grant.membership.layout_version == 6
+    for version, older in [(5, "client"), (7, "daemon")]:
+        refusal = attach(channel, messages, layout_version=version)
+        assert refusal.endswith(f"version {version} and the daemon 6; upgrade the {older}")
+    assert attach(channel, messages).grant.membership.layout_version == 6
 
 
 def test_a_returning_worker_is_not_taken_at_its_word(host, channel, messages):

@@ -1,15 +1,18 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <list>
+#include <map>
 #include <memory>
 
 #include "daemon/auth/access.h"
 #include "daemon/group/outbox.h"
+#include "daemon/spec/requests.h"
 
 namespace commd::daemon {
 
-/// One client's view of the feed. Thread-safe.
+/// One client's view of the changes to buffers. Thread-safe.
 class Watcher {
  public:
   /// A serialised WatchBuffersResponse, which all watchers share.
@@ -32,10 +35,11 @@ class Watcher {
   std::atomic<std::int64_t> first_bytes_ = 0;
 };
 
-/// Those who watch the registry's buffers. The registry's mutex guards it.
-class Feed {
+/// What has happened to the buffers: news for watchers, past dumps and counts of faults. The
+/// registry's mutex guards it.
+class BufferEvents {
  public:
-  explicit Feed(const Config& config) : config_(config) {}
+  explicit BufferEvents(const Config& config) : config_(config) {}
 
   /// The watcher hears of changes for as long as it is held.
   void subscribe(const std::shared_ptr<Watcher>& watcher);
@@ -43,11 +47,27 @@ class Feed {
   /// For a watcher that has yet to subscribe.
   void introduce(Watcher& watcher, const v1::Buffer& buffer) const;
 
+  /// For a generation that is over. `ended_group_id` is 0 if its group went on.
+  void remember(v1::Dump dump, std::uint64_t ended_group_id);
+  /// The newest first, until there are four.
+  void add_past_dumps(Caller caller, const Key& key, std::vector<v1::Dump>& dumps) const;
+  [[nodiscard]] bool has_ended(std::uint64_t group_id) const;
+
+  void count_fault(FaultKind kind) { ++faults_[kind]; }
+  [[nodiscard]] const std::map<FaultKind, std::uint64_t>& faults() const { return faults_; }
+
  private:
+  struct Past {
+    v1::Dump dump;
+    std::uint64_t ended_group_id;
+  };
+
   [[nodiscard]] bool concerns(const Watcher& watcher, const v1::Buffer& buffer) const;
 
   const Config& config_;
   std::list<std::weak_ptr<Watcher>> watchers_;
+  std::deque<Past> history_;
+  std::map<FaultKind, std::uint64_t> faults_;
 };
 
 }  // namespace commd::daemon

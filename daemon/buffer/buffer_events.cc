@@ -1,4 +1,6 @@
-#include "daemon/buffer/feed.h"
+#include "daemon/buffer/buffer_events.h"
+
+#include <fmt/chrono.h>
 
 #include "kernels/base/fail.h"
 
@@ -34,12 +36,12 @@ std::optional<v1::WatchBuffersResponse> Watcher::next(std::chrono::milliseconds 
   return response;
 }
 
-void Feed::subscribe(const std::shared_ptr<Watcher>& watcher) {
+void BufferEvents::subscribe(const std::shared_ptr<Watcher>& watcher) {
   watchers_.remove_if([](const auto& other) { return other.expired(); });
   watchers_.push_back(watcher);
 }
 
-void Feed::publish(const v1::Buffer& buffer, bool removed) {
+void BufferEvents::publish(const v1::Buffer& buffer, bool removed) {
   Watcher::Event event;
   for (const auto& subscription : watchers_) {
     const auto watcher = subscription.lock();
@@ -49,11 +51,33 @@ void Feed::publish(const v1::Buffer& buffer, bool removed) {
   }
 }
 
-void Feed::introduce(Watcher& watcher, const v1::Buffer& buffer) const {
+void BufferEvents::introduce(Watcher& watcher, const v1::Buffer& buffer) const {
   if (concerns(watcher, buffer)) watcher.push(make_event(buffer, false), true);
 }
 
-bool Feed::concerns(const Watcher& watcher, const v1::Buffer& buffer) const {
+void BufferEvents::remember(v1::Dump dump, std::uint64_t ended_group_id) {
+  constexpr std::size_t kMaxPast = 256;
+  if (history_.size() == kMaxPast) history_.pop_back();
+  *dump.mutable_ending() += fmt::format(", at {:%FT%TZ}", fmt::gmtime(std::time(nullptr)));
+  history_.push_front({std::move(dump), ended_group_id});
+}
+
+void BufferEvents::add_past_dumps(Caller caller, const Key& key,
+                                  std::vector<v1::Dump>& dumps) const {
+  constexpr std::size_t kMaxDumps = 4;
+  for (const Past& past : history_) {
+    const v1::Buffer& buffer = past.dump.buffer();
+    if (dumps.size() < kMaxDumps && Key{buffer.key().namespace_(), buffer.key().name()} == key &&
+        may_use(config_, caller, buffer.owner_uid(), buffer.spec()))
+      dumps.push_back(past.dump);
+  }
+}
+
+bool BufferEvents::has_ended(std::uint64_t group_id) const {
+  return std::ranges::count(history_, group_id, &Past::ended_group_id) > 0;
+}
+
+bool BufferEvents::concerns(const Watcher& watcher, const v1::Buffer& buffer) const {
   const auto passes = [](const std::string& filter, const std::string& name) {
     return filter.empty() || filter == name;
   };
