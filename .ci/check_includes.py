@@ -1,4 +1,4 @@
-"""Fails if a source file includes a folder that comes after its own, or a folder grows too large."""
+"""Fails if a source file includes a later folder than its own, or if a folder grows too large."""
 
 import collections
 import re

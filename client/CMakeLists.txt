@@ -7,10 +7,9 @@ add_library(commd_client OBJECT
   api/commd.cc
   api/moe.cc
   api/rank.cc
-  api/rank_changes.cc
-  api/rank_members.cc
   api/router.cc
   control/attachment.cc
+  control/buffer_control.cc
   control/change_request.cc
   control/connection.cc
   control/control_thread.cc

@@ -15,6 +15,7 @@ add_library(commd_kernels STATIC
   moe/host_lending.cc
   moe/host_records.cc
   moe/op.cc
+  moe/operands.cc
   moe/plan.cc
   quant/host.cc
   relay/host.cc

@@ -32,14 +32,18 @@ void Buffer::set_timeout(double timeout_s) {
 }
 
 void Buffer::resize(const NewSizes& sizes) {
-  impl_->with_rank([&](Rank& open) { open.resize(sizes); });
+  impl_->with_rank([&](Rank& open) { open.control().resize(sizes); });
 }
 
-void Buffer::suspend() { impl_->with_rank(&Rank::suspend); }
-void Buffer::resume() { impl_->with_rank(&Rank::resume); }
+void Buffer::suspend() {
+  impl_->with_rank([](Rank& open) { open.control().suspend(); });
+}
+void Buffer::resume() {
+  impl_->with_rank([](Rank& open) { open.control().resume(); });
+}
 
 std::vector<Stop> Buffer::reset(const ResetOptions& options) {
-  return impl_->with_rank([&](Rank& open) { return open.reset(options); });
+  return impl_->with_rank([&](Rank& open) { return open.control().reset(options); });
 }
 
 std::vector<Stop> Buffer::reset(const std::string& join_token) {

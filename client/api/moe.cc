@@ -108,15 +108,17 @@ std::shared_ptr<std::byte> MoeBuffer::view_peer(int rank, const void* own, std::
   return impl().with_rank([&](Rank& open) { return open.view_peer(rank, own, bytes); });
 }
 
-Members MoeBuffer::members() const { return impl().with_rank(&Rank::members); }
+Members MoeBuffer::members() const {
+  return impl().with_rank([](Rank& open) { return open.control().members(); });
+}
 
 void MoeBuffer::change_members(const std::vector<int>& add, const std::vector<int>& remove,
                                std::optional<double> timeout_s) {
-  impl().with_rank([&](Rank& open) { open.change_members(add, remove, timeout_s); });
+  impl().with_rank([&](Rank& open) { open.control().change_members(add, remove, timeout_s); });
 }
 
 void MoeBuffer::mask(const std::vector<int>& ranks) {
-  impl().with_rank([&](Rank& open) { open.mask(ranks); });
+  impl().with_rank([&](Rank& open) { open.control().mask(ranks); });
 }
 
 void MoeBuffer::read_mask(const Tensor& masked, void* stream) {

@@ -2,6 +2,7 @@
 
 #include <sys/eventfd.h>
 
+#include "client/ops/operands.h"
 #include "client/process/log.h"
 #include "kernels/base/fail.h"
 #include "kernels/base/text.h"
@@ -13,22 +14,19 @@ namespace commd::client {
 Rank::Rank(const AttachParameters& parameters)
     : attachment_(parameters),
       device_(parameters.backend == Backend::kHost ? kHostDevice : memory().device),
-      group_id_(attachment_.membership.group_id()),
       any_dtype_(parameters.options.any_dtype),
       any_shape_(parameters.options.any_shape),
       sequencer_(Capacity::of(attachment_.membership)),
       mask_watch_(attachment_.name(), memory(), attachment_.membership.layout().absent_ranks()),
       resets_(attachment_.name(), memory(), attachment_.membership.revision()),
+      group_id_(attachment_.membership.group_id()),
       watchdog_(std::make_unique<Watchdog>(attachment_.name(), memory(), mask_watch_,
                                            attachment_.settings.on_fault)),
       control_thread_(std::make_unique<ControlThread>(attachment_, sequencer_, *watchdog_,
-                                                      mask_watch_, resets_)) {
+                                                      mask_watch_, resets_)),
+      control_(*this, attachment_, group_id_, sequencer_, *control_thread_, mask_watch_, resets_) {
   if (any_shape_ && memory().is_inline() && !attachment_.membership.suspended())
     memory().share.ring_bytes = ring_bytes_within(sequencer_.latest().slot_bytes);
-}
-
-Error Rank::with_context(const Error& error) const {
-  return {error.code(), fmt::format("buffer {}: {}", quote(attachment_.name()), error.what())};
 }
 
 Rank::Lock Rank::lock_launches() {
@@ -238,6 +236,24 @@ std::shared_ptr<std::byte> Rank::view_peer(int peer, const void* own, std::int64
   } catch (const Error& error) {
     throw with_context(error);
   }
+}
+
+void Rank::read_mask(const Tensor& masked, void* stream) {
+  std::byte* data = inspect([&](const MoeContext& context) {
+    if (memory().relay) fail_invalid("a buffer that NCCL relays masks no rank, and has no mask");
+    return checked_data("out", masked, context.device, {DType::kInt32}, 1, context.world_size);
+  });
+  launcher().read_mask(reinterpret_cast<std::int32_t*>(data), stream);
+}
+
+void Rank::replace_tables(const ExpertTables& tables, const ReplicaLists& replicas, void* stream) {
+  check();
+  const std::vector<FilledTable> filled = inspect([&](const MoeContext& context) {
+    if (launcher().is_capturing(stream))
+      fail(ErrorCode::kConflict, "tables cannot be replaced during graph capture");
+    return fill_tables(context, ~memory().status().rank_mask().masked_ranks(), tables, replicas);
+  });
+  for (const FilledTable& table : filled) launcher().write(table.data, table.values, stream);
 }
 
 void Rank::set_timeout(double timeout_s) const {

@@ -4,8 +4,7 @@
 #include <memory>
 #include <mutex>
 
-#include "client/control/change_request.h"
-#include "client/control/control_thread.h"
+#include "client/control/buffer_control.h"
 #include "client/ops/all_reduce_operands.h"
 #include "client/ops/moe_operands.h"
 #include "client/ops/moe_tables.h"
@@ -14,11 +13,11 @@
 namespace commd::client {
 
 /// An open buffer as one rank's calls see it. Its errors name the buffer. Thread-safe.
-class Rank {
+class Rank final : public BufferControl::Calls {
  public:
   explicit Rank(const AttachParameters& parameters);
 
-  /// `make_op(site)` gives the call's valid operation, or throws.
+  /// `make_op(context)` gives the call's valid operation, or throws.
   template <class MakeOp>
   void call(void* stream, MakeOp make_op) {
     const Turn turn(*this);
@@ -43,8 +42,8 @@ class Rank {
     run(op.kind, [&] { return launcher().run(op, guard.capacity, stream); });
   }
 
-  /// `make_op(site)` gives the call's valid operation, or throws. Ranks need not plan MoE calls for
-  /// the same capacity, so each takes its latest.
+  /// `make_op(context)` gives the call's valid operation, or throws. Ranks need not plan MoE calls
+  /// for the same capacity, so each takes its latest.
   template <class MakeOp>
   MoeOp call_moe(const MoeOptions& options, MakeOp make_op) {
     const Turn turn(*this);
@@ -56,7 +55,8 @@ class Rank {
     const MoeCall call = [&] {
       try {
         const Capacity capacity = sequencer_.latest();
-        // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): a MoeOp keeps nothing of its site
+        // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): a MoeOp keeps nothing of its
+        // context
         MoeOp op = make_op(context(capacity));
         if (any_shape_ && op.kind == OpKind::kDispatch)
           op.counts_loads = memory().counts_loads_of(op.experts);
@@ -73,7 +73,7 @@ class Rank {
     return call.op;
   }
 
-  /// For what involves no other rank. Returns `use(site)`.
+  /// For what involves no other rank. Returns `use(context)`.
   template <class Use>
   auto inspect(Use use) {
     try {
@@ -94,33 +94,22 @@ class Rank {
   /// Fails the buffer, for a rank that has given up a call and so is out of step.
   void abandon() const;
   std::shared_ptr<std::byte> allocate(std::int64_t bytes);
-  /// Throws if no operation can succeed.
-  void check();
+  void check() override;
   /// Also throws, once, if a mask may have spoiled a step or an operator has cleared a fault. A
   /// call must not, since then this rank would be a call behind the others.
   void check_steps();
   void set_timeout(double timeout_s) const;
 
-  void resize(const NewSizes& sizes);
-  void suspend();
-  void resume();
-  std::vector<Stop> reset(const ResetOptions& options);
+  BufferControl& control() { return control_; }
   [[nodiscard]] std::vector<Stop> stops() { return resets_.stops(); }
 
-  // rank_members.cc: for an elastic buffer.
-  [[nodiscard]] Members members() const;
-  void change_members(std::span<const int> add, std::span<const int> remove,
-                      std::optional<double> timeout_s);
-  void mask(std::span<const int> ranks);
   void read_mask(const Tensor& masked, void* stream);
   void replace_tables(const ExpertTables& tables, const ReplicaLists& replicas, void* stream);
 
   /// `peer`'s memory that lies in its arena as `own` does in this rank's.
   std::shared_ptr<std::byte> view_peer(int peer, const void* own, std::int64_t bytes);
 
-  /// Runs any hook, and waits for the process's GPU work. False if it cannot, because a graph is
-  /// being captured. No other thread may be in a call.
-  bool finish_calls();
+  bool finish_calls() override;
   /// After finish_calls(), and before the destructor. Otherwise the rank counts as lost.
   void leave();
 
@@ -139,8 +128,6 @@ class Rank {
     bool captured;
   };
 
-  using Lock = std::unique_lock<std::timed_mutex>;
-
   /// An operation's hold on the launch mutex. One that is interrupted abandons the buffer.
   class Turn {
    public:
@@ -156,10 +143,12 @@ class Rank {
     Lock lock_;
   };
 
-  Lock lock_launches();
+  Lock lock_launches() override;
   [[nodiscard]] Launcher& launcher() const { return *attachment_.launcher; }
   [[nodiscard]] RankMemory& memory() const { return *attachment_.memory; }
-  [[nodiscard]] Error with_context(const Error& error) const;
+  [[nodiscard]] Error with_context(const Error& error) const {
+    return attachment_.with_context(error);
+  }
   [[noreturn]] void raise(const Error& fault) const;
   /// check(), for an operation.
   void check_call();
@@ -185,15 +174,8 @@ class Rank {
     check_call();
   }
 
-  template <class Request>
-  void let_go(std::span<const int> ranks, Request request);
-  void finish_own_work(const char* request);
-  Requester requester(std::uint64_t timeout_ns);
-  Requester requester();
-
   Attachment attachment_;
   const int device_;
-  const std::uint64_t group_id_;
   const bool any_dtype_;
   const bool any_shape_;
   std::timed_mutex launch_mutex_;
@@ -201,8 +183,10 @@ class Rank {
   CallSequencer sequencer_;
   MaskWatch mask_watch_;
   ResetNews resets_;
+  const std::uint64_t group_id_;  ///< Read before the control thread may replace the membership.
   std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<ControlThread> control_thread_;
+  BufferControl control_;
 };
 
 }  // namespace commd::client

@@ -196,10 +196,14 @@ void Attachment::try_to_join(Platform& platform, int device, Clock::time_point d
     log(name(), grant.warning());
 }
 
+Error Attachment::with_context(const Error& error) const {
+  return {error.code(), fmt::format("buffer {}: {}", quote(name()), error.what())};
+}
+
 void Attachment::reattach() {
   v1::AttachRequest request = as_request(join);
   *request.mutable_join()->mutable_returning() = membership;
-  // Patience could only end in a lease that is dropped, which a slow daemon would take for a death.
+  // A timeout could only drop the lease, which a slow daemon would take for a death.
   const auto never = Clock::time_point::max();
   lease = open_lease(socket);
   const v1::AttachResponse offer = lease->exchange(request, never);

@@ -26,6 +26,8 @@ struct Attachment {
   void reattach();
 
   [[nodiscard]] const std::string& name() const { return join.key().name(); }
+  /// The same error, with the buffer's name in front.
+  [[nodiscard]] Error with_context(const Error& error) const;
 
   const std::string socket;
   v1::AttachRequest::Join join;

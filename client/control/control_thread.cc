@@ -157,7 +157,7 @@ bool ControlThread::drain(Pending& change) {
   return true;
 }
 
-/// From here until the verdict has been applied, nothing may wait for the GPU.
+/// From here until the decision has been applied, nothing may wait for the GPU.
 v1::AttachRequest::Held ControlThread::hold() {
   v1::AttachRequest::Held answer;
   if (!pending_ || !pending_->remap) {

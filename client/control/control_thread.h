@@ -28,7 +28,7 @@ class ControlThread {
  private:
   using Prepare = v1::AttachResponse::Prepare;
 
-  /// A change that waits for its verdict.
+  /// A change that waits for its decision.
   struct Pending {
     Prepare step;
     Clock::time_point deadline;

@@ -26,7 +26,7 @@ class Lease {
   std::optional<v1::AttachResponse> receive(Clock::time_point deadline,
                                             const std::stop_token& stop = {});
 
-  /// Sends `request` and returns the answer, or throws the daemon's verdict.
+  /// Sends `request` and returns the answer, or throws the daemon's error.
   v1::AttachResponse exchange(const v1::AttachRequest& request, Clock::time_point deadline);
 
   /// Says goodbye, and waits briefly for the daemon to act on it.

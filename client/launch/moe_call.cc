@@ -3,6 +3,7 @@
 #include "client/launch/staging.h"
 #include "kernels/base/fail.h"
 #include "kernels/core/names.h"
+#include "kernels/moe/operands.h"
 
 namespace commd::client {
 namespace {
@@ -18,25 +19,18 @@ RowsInUse rows_in_use(const MoeOp& op, const std::byte* handle) {
           &head->members};
 }
 
-/// 0 unless the operand has received rows, of which only those in use matter.
-int received_row_bytes(const MoeOp& op, int operand) {
-  if (op.kind == OpKind::kCombine) return operand == MoeOp::kInput ? op.input_bytes(0) : 0;
-  const int plane = operand - MoeOp::kOutput;
-  const bool by_rows = plane >= 0 && plane < kMaxPlanes && !(plane == 1 && op.column_major_scales);
-  return by_rows ? op.output_bytes(plane) : 0;
-}
-
 Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const MoeOp& op) {
   Stager stager(memory, capacity);
   Handoff& handoff = stager.handoff;
   MoeOp posted = op;
-  for (int operand = 0; operand < MoeOp::kOperands; ++operand) {
+  for (int index = 0; index < MoeOp::kOperands; ++index) {
+    if (op.at[index] == nullptr) continue;
+    const MoeOperand operand = describe_operand(op, index);
     const std::int64_t offset = round_up(handoff.extent_bytes, Staging::kAlignment);
-    const int row_bytes = received_row_bytes(op, operand);
-    posted.at[operand] = operand < MoeOp::kOutput
-                             ? stager.stage_in(op.at[operand], op.bytes(operand), offset, row_bytes)
-                             : stager.stage_out(op.at[operand], op.bytes(operand), offset,
-                                                row_bytes, op.poison(operand));
+    posted.at[index] = index < MoeOp::kOutput
+                           ? stager.stage_in(op.at[index], operand.bytes, offset, operand.row_bytes)
+                           : stager.stage_out(op.at[index], operand.bytes, offset,
+                                              operand.row_bytes, op.poison(index));
   }
   if (handoff.extent_bytes > capacity.staging_bytes) {
     fail_invalid(

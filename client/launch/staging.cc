@@ -5,6 +5,28 @@
 namespace commd::client {
 namespace {
 
+std::int64_t staging_offset(const AllReduceOp& op, Staged staged, std::int64_t first_token) {
+  const auto tensor = [&](int index) { return Staging::tensor_offset(index, op.tensor_bytes()); };
+  switch (staged) {
+    case Staged::kFirstTensor:
+    case Staged::kFinalized:
+      return tensor(0) + first_token * op.row_bytes();
+    case Staged::kSecondTensor:
+      return tensor(1);
+    case Staged::kFirstWeight:
+      return 0;
+    case Staged::kSecondWeight:
+      return Staging::kWeightBytes;
+    case Staged::kFactor:
+      return Staging::kFactorOffset;
+    case Staged::kCodes:
+      return tensor(2);
+    case Staged::kScales:
+      break;
+  }
+  return tensor(2) + round_up(op.tokens * op.quantiser.code_bytes(op.hidden), Staging::kAlignment);
+}
+
 /// A part's scales are spread through the caller's, so a failure poisons them all.
 void stage_scales(Stager& stager, AllReduceOp& posted, std::int64_t offset) {
   Quantiser& quantiser = posted.quantiser;
@@ -20,7 +42,9 @@ void stage_scales(Stager& stager, AllReduceOp& posted, std::int64_t offset) {
   quantiser.all_rows = rows;
 }
 
-void stage_experts(Stager& stager, AllReduceOp& posted, std::int64_t offset) {
+void stage_experts(Stager& stager, AllReduceOp& posted) {
+  const std::int64_t offset =
+      staging_offset(posted, Staged::kFinalized, posted.input_range().first);
   std::byte* input = stager.reserve(posted.input_bytes(), offset);
   stager.handoff.finalizing = {posted.experts, posted.dtype,
                                static_cast<int>(posted.input_range().count),
@@ -70,40 +94,23 @@ Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const A
                      std::int64_t call_tokens) {
   Stager stager(memory, capacity);
   Handoff& handoff = stager.handoff;
-  const auto tensor = [&](int index) { return Staging::tensor_offset(index, part.tensor_bytes()); };
-  const std::int64_t input_offset = tensor(0) + part.input_range().first * part.row_bytes();
-  const std::int64_t code_bytes = part.tokens * part.quantiser.code_bytes(part.hidden);
-
   AllReduceOp posted = part;
   bool stages_experts = memory.relay && part.experts.replace_input();
   for_each_operand(posted, [&](auto*& data, const Operand& operand) {
-    const auto is = [&](const auto& field) {
-      return static_cast<const void*>(&data) == static_cast<const void*>(&field);
-    };
     const std::int64_t bytes = operand.bytes();
     if (bytes == 0) return;
-    if (is(posted.input)) {
-      data = stager.stage_in(data, bytes, input_offset);
-    } else if (is(posted.residual)) {
-      data = stager.stage_in(data, bytes, tensor(1));
-    } else if (is(posted.norm.weight) || is(posted.post_norm.weight)) {
-      data = stager.stage_in(data, bytes, is(posted.norm.weight) ? 0 : Staging::kWeightBytes);
-    } else if (is(posted.quantiser.factor)) {
-      data = stager.stage_in(data, bytes, Staging::kFactorOffset);
-    } else if (is(posted.output)) {
-      data =
-          stager.stage_out(part.output, bytes, tensor(0) + operand.first_token * part.row_bytes());
-    } else if (is(posted.residual_out)) {
-      data = stager.stage_out(part.residual_out, bytes, tensor(1));
-    } else if (is(posted.quantiser.codes)) {
-      data = stager.stage_out(part.quantiser.codes, bytes, tensor(2));
-    } else if (is(posted.quantiser.scales)) {
-      stage_scales(stager, posted, tensor(2) + round_up(code_bytes, Staging::kAlignment));
-    } else {
+    const std::int64_t offset = staging_offset(part, operand.staged, operand.first_token);
+    if (operand.staged == Staged::kFinalized) {
       stages_experts = stages_experts || stager.needs_staging(data, bytes);
+    } else if (operand.staged == Staged::kScales) {
+      stage_scales(stager, posted, offset);
+    } else if (operand.is_written()) {
+      data = stager.stage_out(const_cast<std::byte*>(data), bytes, offset);
+    } else {
+      data = stager.stage_in(data, bytes, offset);
     }
   });
-  if (stages_experts) stage_experts(stager, posted, input_offset);
+  if (stages_experts) stage_experts(stager, posted);
   handoff.post = Post::encode(posted, call_tokens, stager.regions, memory.waits_on_stream);
   handoff.programmatic_launch = part.programmatic_launch;
   handoff.input_bytes = part.input_bytes();

@@ -14,7 +14,7 @@ namespace commd::client {
 /// calls while that is being agreed. Thread-safe.
 ///
 /// Each rank reports its count when a change is prepared, and the change applies after the highest.
-/// Until the verdict, only calls that are the same under either capacity may pass.
+/// Until the decision, only calls that are the same under either capacity may pass.
 class CallSequencer {
  public:
   /// While this is held, no memory goes away.
@@ -62,7 +62,7 @@ class CallSequencer {
   /// Under a Pass, this is at least as large as the pass's own.
   [[nodiscard]] Capacity latest();
 
-  /// Waits until no change is between its hold and its verdict, and returns latest().
+  /// Waits until no change is between its hold and its decision, and returns latest().
   Capacity settled();
   [[nodiscard]] std::uint64_t calls_since_reset();
 

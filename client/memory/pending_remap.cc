@@ -28,7 +28,7 @@ PendingRemap::PendingRemap(RankMemory& memory, const v1::Membership& next, std::
     undo();
     throw;
   }
-  // A peer that hears the verdict first may offer rows in the new chunks.
+  // A peer that hears the decision first may offer rows in the new chunks.
   if (size_bytes(layout_.slot()) >= slot_bytes_ && size_bytes(layout_.arena()) >= arena_bytes_)
     show_mapped(size_bytes(layout_.slot()), size_bytes(layout_.arena()));
 }

@@ -12,7 +12,7 @@ namespace commd::client {
 /// use, and dropping it undoes that.
 ///
 /// New slot chunks are made ready here, so that peers can write to them as soon as they hear the
-/// verdict, whether or not their owner has.
+/// decision, whether or not their owner has.
 class PendingRemap {
  public:
   /// `fds` are the chunks that `next` does not keep. It readies the slots of the ranks in

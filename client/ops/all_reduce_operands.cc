@@ -116,7 +116,7 @@ class OpBuilder {
   }
 
   void take_dtype(const Tensor& input) {
-    if (context_.any_dtype && input.dtype <= DType::kFloat32) op_.dtype = input.dtype;
+    if (context_.any_dtype && is_float(input.dtype)) op_.dtype = input.dtype;
   }
 
   [[nodiscard]] std::int64_t equal_share(std::int64_t tokens) const {

@@ -3,6 +3,7 @@
 #include "client/ops/operands.h"
 #include "kernels/base/fail.h"
 #include "kernels/core/names.h"
+#include "kernels/moe/operands.h"
 
 namespace commd::client {
 namespace {
@@ -18,19 +19,21 @@ class Builder {
     op.own_layout = context.any_shape;
   }
 
-  void take(int operand, std::string_view name, const std::optional<Tensor>& tensor,
-            std::initializer_list<DType> dtypes, std::int64_t rows, std::int64_t columns) {
+  void take(int operand, const std::optional<Tensor>& tensor, std::initializer_list<DType> dtypes,
+            std::int64_t rows, std::int64_t columns) {
     if (tensor)
-      op.at[operand] = checked_data(name, *tensor, context_.device, dtypes, rows, columns);
+      op.at[operand] = checked_data(describe_operand(op, operand).name, *tensor, context_.device,
+                                    dtypes, rows, columns);
   }
 
   /// For an operand whose shape and dtype are the caller's affair.
-  void take_bytes(int operand, std::string_view name, const std::optional<Tensor>& tensor) {
+  void take_bytes(int operand, const std::optional<Tensor>& tensor) {
     if (!tensor) return;
-    if (bytes_of(*tensor) != op.bytes(operand))
-      fail_invalid("{} is {} x {} {}, but must have {} bytes", name, tensor->tokens, tensor->hidden,
-                   name_of(tensor->dtype), op.bytes(operand));
-    take(operand, name, tensor, {}, tensor->tokens, tensor->hidden);
+    const MoeOperand wanted = describe_operand(op, operand);
+    if (bytes_of(*tensor) != wanted.bytes)
+      fail_invalid("{} is {} x {} {}, but must have {} bytes", wanted.name, tensor->tokens,
+                   tensor->hidden, name_of(tensor->dtype), wanted.bytes);
+    take(operand, tensor, {}, tensor->tokens, tensor->hidden);
   }
 
   void take_routes(const Routes& routes, std::int64_t most_tokens) {
@@ -44,11 +47,11 @@ class Builder {
     op.top_k = checked_size("top_k", routes.topk_idx.hidden, 1, kMaxTopK);
     op.wide_ids = routes.topk_idx.dtype == DType::kInt64;
     require_capacity(op.tokens, most_tokens, "tokens");
-    take(MoeOp::kIds, "topk_idx", routes.topk_idx, kIdTypes, op.tokens, op.top_k);
+    take(MoeOp::kIds, routes.topk_idx, kIdTypes, op.tokens, op.top_k);
     if (!routes.placement) return;
     op.placement_size =
         checked_size("the length of placement", routes.placement->hidden, 1, kMaxExperts);
-    take(MoeOp::kPlacement, "placement", routes.placement, {DType::kInt32}, 1, op.placement_size);
+    take(MoeOp::kPlacement, routes.placement, {DType::kInt32}, 1, op.placement_size);
   }
 
   void take_arrangement(const Arrangement& arrangement) {
@@ -81,20 +84,19 @@ class Builder {
   void take_rows(const Tensor& x, std::int64_t rows) {
     op.dtype = x.dtype;
     op.hidden = checked_size("hidden size", x.hidden, 1, kMaxHidden);
-    take(MoeOp::kInput, "x", x, {}, rows, op.hidden);
+    take(MoeOp::kInput, x, {}, rows, op.hidden);
     note_type(0, x);
   }
 
   void take_side(int plane, std::string_view name, const Tensor& tensor) {
     const int columns = checked_size(name, tensor.hidden, 1, kMaxPlaneBytes);
     op.side_bytes[plane - 1] = columns * static_cast<int>(element_bytes(tensor.dtype));
-    take(MoeOp::kInput + plane, name, tensor, {}, op.tokens, columns);
+    take(MoeOp::kInput + plane, tensor, {}, op.tokens, columns);
     note_type(plane, tensor);
   }
 
   MoeOp finish(const MoeOptions& options) {
-    if (options.hook && op.kind >= OpKind::kBalance)
-      fail_invalid("{} takes no hook", name_of(op.kind));
+    if (options.hook && lends_experts(op.kind)) fail_invalid("{} takes no hook", name_of(op.kind));
     op.sm_budget = options.sm_budget;
     op.programmatic_launch = options.pdl;
     op.holds_next_kernel = options.holds_next_kernel;
@@ -149,13 +151,11 @@ MoeOp describe_dispatch(const MoeContext& context, const DispatchInputs& inputs)
     call.take_side(plane++, "an extra", extra);
   validate_sizes(op);
 
-  if (inputs.handle) call.take_bytes(MoeOp::kOldHandle, "the handle", inputs.handle->words);
-  call.take(MoeOp::kWeights, "topk_weights", inputs.topk_weights, {DType::kFloat32}, op.tokens,
-            op.top_k);
+  if (inputs.handle) call.take_bytes(MoeOp::kOldHandle, inputs.handle->words);
+  call.take(MoeOp::kWeights, inputs.topk_weights, {DType::kFloat32}, op.tokens, op.top_k);
   if (inputs.factors && op.bytes(MoeOp::kFactors) == 0)
     fail_invalid("quantise {} takes no factors", name_of(op.quantisation));
-  call.take(MoeOp::kFactors, "factors", inputs.factors, {DType::kFloat32}, 1,
-            op.bytes(MoeOp::kFactors) / 4);
+  call.take(MoeOp::kFactors, inputs.factors, {DType::kFloat32}, 1, op.bytes(MoeOp::kFactors) / 4);
   return op;
 }
 
@@ -173,15 +173,15 @@ MoeOp make_dispatch(const MoeContext& context, const DispatchInputs& inputs,
     fail_invalid("the {} layout gives no topk_idx", name_of(op.layout));
   if (inputs.handle) op.wide_ids = outputs.topk_idx && outputs.topk_idx->dtype == DType::kInt64;
 
-  call.take_bytes(MoeOp::kOutput, "out.x", outputs.x);
-  call.take_bytes(MoeOp::kOutput + 1, "out.scales", outputs.scales);
+  call.take_bytes(MoeOp::kOutput, outputs.x);
+  call.take_bytes(MoeOp::kOutput + 1, outputs.scales);
   for (int plane = 2; const Tensor& extra : outputs.extras)
-    call.take_bytes(MoeOp::kOutput + plane++, "an extra's output", extra);
-  call.take_bytes(MoeOp::kHandle, "out.handle", outputs.handle);
-  call.take(MoeOp::kOutIds, "out.topk_idx", outputs.topk_idx,
-            {op.wide_ids ? DType::kInt64 : DType::kInt32}, op.rows, op.top_k);
-  call.take_bytes(MoeOp::kOutWeights, "out.topk_weights", outputs.topk_weights);
-  call.take_bytes(MoeOp::kSources, "out.sources", outputs.sources);
+    call.take_bytes(MoeOp::kOutput + plane++, extra);
+  call.take_bytes(MoeOp::kHandle, outputs.handle);
+  call.take(MoeOp::kOutIds, outputs.topk_idx, {op.wide_ids ? DType::kInt64 : DType::kInt32},
+            op.rows, op.top_k);
+  call.take_bytes(MoeOp::kOutWeights, outputs.topk_weights);
+  call.take_bytes(MoeOp::kSources, outputs.sources);
   return call.finish(options);
 }
 
@@ -199,19 +199,18 @@ MoeOp make_combine(const MoeContext& context, const CombineOperands& operands,
   call.take_handle(operands.handle);
   call.take_rows(operands.x, op.rows);
   validate_sizes(op);
-  call.take_bytes(MoeOp::kOldHandle, "the handle", operands.handle.words);
-  call.take(MoeOp::kWeights, "topk_weights", operands.topk_weights, {DType::kFloat32}, op.tokens,
-            op.top_k);
+  call.take_bytes(MoeOp::kOldHandle, operands.handle.words);
+  call.take(MoeOp::kWeights, operands.topk_weights, {DType::kFloat32}, op.tokens, op.top_k);
   if (operands.topk_idx) {
     if (!operands.topk_weights) fail_invalid("a combine takes topk_idx only with topk_weights");
     if (op.balanced) fail_invalid("the combine of a balanced dispatch takes no topk_idx");
     op.wide_ids = operands.topk_idx->dtype == DType::kInt64;
-    call.take(MoeOp::kIds, "topk_idx", operands.topk_idx, kIdTypes, op.tokens, op.top_k);
+    call.take(MoeOp::kIds, operands.topk_idx, kIdTypes, op.tokens, op.top_k);
   }
   require_range("the number of biases", std::ssize(operands.biases), 0, 2);
   for (int operand = MoeOp::kInput + 1; const Tensor& bias : operands.biases)
-    call.take(operand++, "bias", bias, {op.dtype}, op.tokens, op.hidden);
-  call.take(MoeOp::kOutput, "out", operands.out, {op.dtype}, op.tokens, op.hidden);
+    call.take(operand++, bias, {op.dtype}, op.tokens, op.hidden);
+  call.take(MoeOp::kOutput, operands.out, {op.dtype}, op.tokens, op.hidden);
   return call.finish(options);
 }
 
@@ -221,7 +220,7 @@ MoeOp make_count_rows(const MoeContext& context, const Routes& routes,
   Builder call(context, {.kind = OpKind::kCountRows});
   call.take_routes(routes, context.shape.max_tokens);
   call.take_arrangement(arrangement);
-  call.take(MoeOp::kHandle, "words", words, {DType::kInt32}, 1, MoeBuffer::kCountWords);
+  call.take(MoeOp::kHandle, words, {DType::kInt32}, 1, MoeBuffer::kCountWords);
   return call.finish(options);
 }
 
@@ -238,11 +237,10 @@ MoeOp make_balance(const MoeContext& context, const BalanceInputs& inputs,
                    const BalanceOutputs& outputs, const MoeOptions& options) {
   Builder call(context, describe_balance(context, inputs));
   const MoeOp& op = call.op;
-  call.take_bytes(MoeOp::kHandle, "out.handle", outputs.handle);
-  call.take(MoeOp::kGroups, "groups", outputs.groups, {DType::kInt32}, 2, op.experts + op.slots);
+  call.take_bytes(MoeOp::kHandle, outputs.handle);
+  call.take(MoeOp::kGroups, outputs.groups, {DType::kInt32}, 2, op.experts + op.slots);
   if (op.slots > 0)
-    call.take(MoeOp::kSlotExperts, "slot_experts", outputs.slot_experts, {DType::kInt32}, 1,
-              op.slots);
+    call.take(MoeOp::kSlotExperts, outputs.slot_experts, {DType::kInt32}, 1, op.slots);
   return call.finish(options);
 }
 
@@ -262,10 +260,9 @@ MoeOp make_prefetch(const MoeContext& context, const PrefetchOperands& operands,
   op.rows = checked_size("an expert's weights, in units of 16 bytes,",
                          weights.hidden / packet_values, 1, HandleLayout::kRepeat - 1);
   op.slots = checked_size("the number of slots", operands.slots.tokens, 0, kMaxExpertSlots);
-  call.take(MoeOp::kInput, "weights", weights, {}, op.ranges().most(), weights.hidden);
-  call.take(MoeOp::kOutput, "slots", operands.slots, {weights.dtype}, op.slots, weights.hidden);
-  if (op.slots > 0)
-    call.take(MoeOp::kIds, "slot_experts", operands.slot_experts, {DType::kInt32}, 1, op.slots);
+  call.take(MoeOp::kInput, weights, {}, op.ranges().most(), weights.hidden);
+  call.take(MoeOp::kOutput, operands.slots, {weights.dtype}, op.slots, weights.hidden);
+  if (op.slots > 0) call.take(MoeOp::kIds, operands.slot_experts, {DType::kInt32}, 1, op.slots);
   return call.finish(options);
 }
 

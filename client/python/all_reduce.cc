@@ -1,143 +1,152 @@
-#include "client/python/binding.h"
+// A fused call's stages come as the named tuples of commd/stages.py.
+#include "client/python/scalars.h"
 #include "client/python/tensors.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace commd::python {
 namespace {
 
-void init_call_options(CallOptions* self, std::uintptr_t stream, int algorithm, int sm_budget,
-                       bool pdl, bool holds_next_kernel) {
-  new (self) CallOptions{as_stream(stream), static_cast<Algorithm>(algorithm), sm_budget, pdl,
-                         holds_next_kernel};
-}
-
-void all_reduce(AllReduceBuffer& buffer, nb::handle input, nb::handle out,
-                const CallOptions& options) {
-  Operands held;
-  const auto [from, to] = or_reject(buffer, options.stream, [&] {
-    return std::pair{held.read("input", input), held.write("out", out)};
-  });
-  const WithoutGil unlocked;
-  buffer.all_reduce(from, to, options);
-}
-
-void all_reduce_rmsnorm(AllReduceBuffer& buffer, nb::handle input, nb::handle residual,
-                        nb::handle weight, float eps, nb::handle out, nb::handle residual_out,
-                        const CallOptions& options) {
-  Operands held;
-  const RmsNormOperands operands = or_reject(buffer, options.stream, [&] {
-    return RmsNormOperands{
-        held.read("input", input),
-        residual.is_none() ? std::nullopt : std::optional(held.read("residual", residual)),
-        held.read_vector("weight", weight),
-        eps,
-        held.write("out", out),
-        held.write("residual_out", residual_out)};
-  });
-  const WithoutGil unlocked;
-  buffer.all_reduce_rmsnorm(operands, options);
-}
-
 using Counts = std::vector<std::int64_t>;
 
-void exchange(AllReduceBuffer& buffer, bool gathers, nb::handle input, nb::handle out,
-              const Counts& counts, const CallOptions& options) {
-  Operands held;
-  const auto [from, to] = or_reject(buffer, options.stream, [&] {
-    return std::pair{held.read_vector("input", input), held.write_floats("out", out)};
-  });
-  const WithoutGil unlocked;
-  gathers ? buffer.all_gather(from, to, counts, options)
-          : buffer.reduce_scatter(from, to, counts, options);
+void init_call_options(CallOptions* self, std::uintptr_t stream, nb::handle algorithm,
+                       int sm_budget, bool pdl, bool holds_next_kernel) {
+  new (self) CallOptions{as_stream(stream), choice<Algorithm>("algorithm", algorithm), sm_budget,
+                         pdl, holds_next_kernel};
 }
 
-// A call with options comes as the named tuples of commd/_fused.py.
+void all_reduce(AllReduceBuffer& buffer, nb::handle x, nb::handle out, const CallOptions& options) {
+  Operands held;
+  const Tensor from = held.read_rows("input", x);
+  const Tensor to = held.write_rows("out", out);
+  run_operation([&] { buffer.all_reduce(from, to, options); });
+}
 
-Input read_input(Operands& held, nb::handle input) {
-  if (!nb::isinstance<nb::tuple>(input)) return held.read_vector("input", input);
-  return ExpertRows{held.read_vector("the tensor of expert rows", input.attr("rows")),
-                    held.read_any("row_map", input.attr("row_map")),
-                    held.read_floats("the tensor of expert weights", input.attr("weights")),
-                    held.read_floats("shared", input.attr("shared")),
-                    nb::cast<float>(input.attr("scale"))};
+template <auto kCall>
+void exchange(AllReduceBuffer& buffer, nb::handle x, nb::handle out, const Counts& counts,
+              const CallOptions& options) {
+  // The two have different tokens, so neither's order binds the other.
+  Operands input;
+  Operands output;
+  const Tensor from = input.read_rows("input", x);
+  const Tensor to = output.write_rows("out", out);
+  run_operation([&] { (buffer.*kCall)(from, to, counts, options); });
+}
+
+Input read_input(Operands& held, nb::handle x) {
+  if (!nb::isinstance<nb::tuple>(x)) return held.read_rows("input", x);
+  const nb::object row_map = x.attr("row_map");
+  ExpertRows rows{
+      .rows = held.read_floats("the tensor of expert rows", x.attr("rows")).value_or(Tensor{}),
+      .weights = held.read_floats("the tensor of expert weights", x.attr("weights")),
+      .scale = real("the routed scale", x.attr("scale"))};
+  if (!row_map.is_none()) {
+    rows.row_map = held.read("row_map", row_map);
+    held.require_token_order("row_map");
+  }
+  if (const nb::object shared = x.attr("shared"); !shared.is_none())
+    rows.shared = held.read_rows("shared", shared);
+  return rows;
 }
 
 std::optional<SandwichOperands::Norm> read_norm(Operands& held, const char* name, nb::handle norm) {
   if (norm.is_none()) return std::nullopt;
   return SandwichOperands::Norm{held.read_floats(name, norm.attr("weight")),
-                                nb::cast<float>(norm.attr("eps"))};
+                                real("eps", norm.attr("eps"))};
 }
 
-NarrowFormat narrow_format(int format, int layout, int group_size) {
-  return {static_cast<NormQuantisation>(format), static_cast<ScaleLayout>(layout), group_size};
+void init_narrow_format(NarrowFormat* self, nb::handle format, nb::handle layout, int group_size) {
+  new (self) NarrowFormat{choice<NormQuantisation>("format", format, 1),
+                          choice<ScaleLayout>("layout", layout), group_size};
 }
 
+/// From a commd._fused.Narrow.
 std::optional<Quantise> read_quantise(Operands& held, nb::handle narrow) {
   if (narrow.is_none()) return std::nullopt;
-  const NarrowFormat to =
-      std::apply(narrow_format, nb::cast<std::tuple<int, int, int>>(narrow.attr("to")));
+  const auto to = nb::cast<NarrowFormat>(narrow.attr("to"));
   const nb::object scales = narrow.attr("scales");
   const bool packed = to.layout == ScaleLayout::kPacked && !scales.is_none();
-  return Quantise{to, held.read_floats("factor", narrow.attr("factor")),
-                  held.write_any("codes", narrow.attr("codes")).value_or(Tensor{}),
-                  packed ? held.write_packed("scales", scales) : held.write_any("scales", scales)};
+  return Quantise{
+      to, held.read_floats("factor", narrow.attr("factor")),
+      held.write("codes", narrow.attr("codes")),
+      packed ? held.write_packed("scales", scales) : held.write_optional("scales", scales)};
 }
 
-SandwichOperands read_fused(Operands& held, nb::handle call) {
-  const auto scales = nb::cast<std::optional<std::tuple<float, float>>>(call.attr("scales"));
-  const nb::object out = call.attr("out");
-  return {read_input(held, call.attr("x")),
-          held.read_floats("residual", call.attr("residual")),
-          read_norm(held, "the post norm's weight", call.attr("post_norm")),
-          scales ? std::optional(std::make_from_tuple<SandwichOperands::Scales>(*scales))
-                 : std::nullopt,
-          read_norm(held, "weight", call.attr("next_norm")),
-          out.is_none() ? std::nullopt : std::optional(held.write_floats("out", out)),
-          held.write_floats("residual_out", call.attr("residual_out")),
-          nb::cast<float>(call.attr("weight_bias")),
-          read_quantise(held, call.attr("narrow"))};
+/// Reads what a norm and a sandwich have in common, but for the input.
+template <class Fused>
+void read_epilogue(Operands& held, Fused& fused, nb::handle residual, nb::handle weight_bias,
+                   nb::handle narrow, nb::handle out, nb::handle residual_out) {
+  if (!residual.is_none()) fused.residual = held.read_rows("residual", residual);
+  if (!out.is_none()) fused.out = held.write_rows("out", out);
+  fused.residual_out = held.write_rows("residual_out", residual_out);
+  fused.weight_bias = real("weight_bias", weight_bias);
+  fused.quantise = read_quantise(held, narrow);
 }
 
-/// With counts, it gathers. Without `sandwich`, it is all_reduce_rmsnorm().
-void fused(AllReduceBuffer& buffer, nb::handle call, bool sandwich,
-           const std::optional<Counts>& counts, const CallOptions& options) {
+void all_reduce_rmsnorm(AllReduceBuffer& buffer, nb::handle x, nb::handle residual,
+                        nb::handle weight, nb::handle eps, nb::handle weight_bias,
+                        nb::handle narrow, nb::handle out, nb::handle residual_out,
+                        const CallOptions& options) {
   Operands held;
-  const SandwichOperands all =
-      or_reject(buffer, options.stream, [&] { return read_fused(held, call); });
-  const WithoutGil unlocked;
-  if (counts) return buffer.all_gather_sandwich(all, *counts, options);
-  if (sandwich) return buffer.all_reduce_sandwich(all, options);
-  const SandwichOperands::Norm norm = all.next_norm.value_or(SandwichOperands::Norm{});
-  buffer.all_reduce_rmsnorm({all.input, all.residual, norm.weight.value_or(Tensor{}), norm.eps,
-                             all.out, all.residual_out, all.weight_bias, all.quantise},
-                            options);
+  RmsNormOperands fused{
+      .input = read_input(held, x), .weight = held.read("weight", weight), .eps = real("eps", eps)};
+  read_epilogue(held, fused, residual, weight_bias, narrow, out, residual_out);
+  run_operation([&] { buffer.all_reduce_rmsnorm(fused, options); });
 }
 
-std::tuple<std::int64_t, std::int64_t, int> all_reduce_sizes(const AllReduceBuffer& buffer) {
-  const AllReduceSpec spec = buffer.spec();
-  return {spec.max_tokens, spec.hidden, static_cast<int>(spec.dtype)};
+/// With counts, it gathers.
+void sandwich(AllReduceBuffer& buffer, nb::handle x, nb::handle residual, nb::handle post_norm,
+              const std::optional<std::tuple<float, float>>& scales, nb::handle next_norm,
+              nb::handle weight_bias, nb::handle narrow, nb::handle out, nb::handle residual_out,
+              const std::optional<Counts>& counts, const CallOptions& options) {
+  Operands held;
+  Operands own_tokens;
+  SandwichOperands fused{.input = read_input(counts ? own_tokens : held, x),
+                         .post_norm = read_norm(held, "the post norm's weight", post_norm),
+                         .next_norm = read_norm(held, "weight", next_norm)};
+  if (scales) fused.scales = std::make_from_tuple<SandwichOperands::Scales>(*scales);
+  read_epilogue(held, fused, residual, weight_bias, narrow, out, residual_out);
+  run_operation([&] {
+    counts ? buffer.all_gather_sandwich(fused, *counts, options)
+           : buffer.all_reduce_sandwich(fused, options);
+  });
+}
+
+void barrier(AllReduceBuffer& buffer, const CallOptions& options) {
+  run_operation([&] { buffer.barrier(options); });
 }
 
 }  // namespace
 
 void bind_all_reduce(nb::module_& module) {
-  nb::class_<CallOptions>(module, "CallOptions").def("__init__", &init_call_options);
+  nb::class_<CallOptions>(module, "CallOptions")
+      .def("__init__", &init_call_options, "stream"_a, any("algorithm") = "auto", "sm_budget"_a = 0,
+           "pdl"_a = false, "holds_next_kernel"_a = false);
+  nb::class_<NarrowFormat>(module, "NarrowFormat")
+      .def("__init__", &init_narrow_format, any("format"), any("layout"), "group_size"_a)
+      .def_prop_ro("layout", [](const NarrowFormat& self) { return name_of(self.layout); })
+      .def_ro("group_size", &NarrowFormat::group_size)
+      .def("scale_bytes", &scale_bytes, "tokens"_a, "hidden"_a);
+  nb::class_<AllReduceSpec>(module, "AllReduceSpec")
+      .def_ro("max_tokens", &AllReduceSpec::max_tokens)
+      .def_ro("hidden", &AllReduceSpec::hidden)
+      .def_prop_ro("dtype", [](const AllReduceSpec& self) { return name_of(self.dtype); })
+      .def_ro("one_shot_max_bytes", &AllReduceSpec::one_shot_max_bytes);
   nb::class_<AllReduceBuffer, Buffer>(module, "AllReduceBuffer")
-      .def("all_reduce", &all_reduce)
-      .def("all_reduce_rmsnorm", &all_reduce_rmsnorm, nb::arg(), nb::arg().none(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg())
-      .def("exchange", &exchange)
-      .def("fused", &fused, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
-      .def("barrier", &AllReduceBuffer::barrier, Unlocked())
-      .def(
-          "one_shot_max_bytes",
-          [](const AllReduceBuffer& self) { return self.spec().one_shot_max_bytes; }, Unlocked())
-      .def("sizes", &all_reduce_sizes, Unlocked());
-  module.def("scale_bytes",
-             [](int format, int layout, int group_size, std::int64_t tokens, std::int64_t hidden) {
-               return scale_bytes(narrow_format(format, layout, group_size), tokens, hidden);
-             });
+      .def("all_reduce", &all_reduce, any("x"), any("out"), "options"_a)
+      .def("all_gather", &exchange<&AllReduceBuffer::all_gather>, any("x"), any("out"), "counts"_a,
+           "options"_a)
+      .def("reduce_scatter", &exchange<&AllReduceBuffer::reduce_scatter>, any("x"), any("out"),
+           "counts"_a, "options"_a)
+      .def("all_reduce_rmsnorm", &all_reduce_rmsnorm, any("x"), any("residual"), any("weight"),
+           any("eps"), any("weight_bias"), any("narrow"), any("out"), any("residual_out"),
+           "options"_a)
+      .def("sandwich", &sandwich, any("x"), any("residual"), any("post_norm"), any("scales"),
+           any("next_norm"), any("weight_bias"), any("narrow"), any("out"), any("residual_out"),
+           any("counts"), "options"_a)
+      .def("barrier", &barrier, "options"_a)
+      .def("spec", &AllReduceBuffer::spec, Unlocked());
 }
 
 }  // namespace commd::python

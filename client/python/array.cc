@@ -35,9 +35,13 @@ bool Array::read_directly(nb::type_object type) {
   return true;
 }
 
+bool Array::is_read_directly(nb::handle object) {
+  return direct_type != nullptr && PyObject_TypeCheck(object.ptr(), direct_type) != 0;
+}
+
 std::optional<Array> Array::of(nb::handle object, bool writable) {
   Array array;
-  if (direct_type != nullptr && PyObject_TypeCheck(object.ptr(), direct_type) != 0) {
+  if (is_read_directly(object)) {
     const bool shown = direct_api->view(object.ptr(), &array.view_) == 0;
     if (!shown) PyErr_Clear();
     if (!shown || (array.view_.ndim > 0 && array.view_.strides == nullptr)) return std::nullopt;

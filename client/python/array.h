@@ -21,6 +21,7 @@ class Array {
   /// Lets of() take instances of `type` as they are, with no capsule, if that has DLPack's C
   /// exchange API. They must all be writable. This serves one type.
   static bool read_directly(nanobind::type_object type);
+  static bool is_read_directly(nanobind::handle object);
 
   [[nodiscard]] void* data() const {
     return static_cast<std::byte*>(view_.data) + view_.byte_offset;
@@ -30,8 +31,6 @@ class Array {
   [[nodiscard]] Sizes shape() const { return {view_.shape, static_cast<std::size_t>(view_.ndim)}; }
   [[nodiscard]] Sizes strides() const { return {view_.strides, shape().size()}; }
   [[nodiscard]] bool is_empty() const;
-  /// Whether it is of the type that is read directly.
-  [[nodiscard]] bool is_direct() const { return tensor_.is_valid(); }
 
  private:
   nanobind::dlpack::dltensor view_;

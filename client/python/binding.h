@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
@@ -41,15 +42,22 @@ inline void* as_stream(std::uintptr_t stream) {
   return reinterpret_cast<void*>(stream);
 }
 
-/// Runs `convert`. If that refuses an argument, the call still counts, as it does in libcommd.
-template <class Convert>
-auto or_reject(Buffer& buffer, void* stream, Convert convert) {
+using List = nanobind::typed<nanobind::list, nanobind::object>;
+
+/// An argument that the binding checks itself, so that its error can name it.
+inline auto any(const char* name) { return nanobind::arg(name).none(); }
+
+/// Rethrows the current exception, marked so that commd._refusals does not count its call.
+[[noreturn]] void rethrow_claimed();
+
+/// Makes a collective call, without the GIL. libcommd itself counts one that it refuses.
+template <class Call>
+auto run_operation(Call call) {
   try {
-    return convert();
-  } catch (const Error& error) {
     const WithoutGil unlocked;
-    buffer.reject_call(stream);
-    throw Error(error.code(), "buffer \"" + buffer.name() + "\": " + error.what());
+    return call();
+  } catch (const std::exception&) {
+    rethrow_claimed();
   }
 }
 

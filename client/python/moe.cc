@@ -1,21 +1,16 @@
-// Tensors come in lists, in the order of the C++ structs, with None for those that are left out.
-#include "client/python/binding.h"
+#include "client/python/scalars.h"
 #include "client/python/tensors.h"
 #include "kernels/moe/handle.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace commd::python {
 namespace {
 
-Tensor required(const std::optional<Tensor>& tensor) {
-  if (!tensor) throw Error(ErrorCode::kInvalidArgument, "a tensor is None");
-  return *tensor;
-}
-
-Routes routes_of(Operands& held, const nb::list& routes) {
-  return {required(held.read_any("topk_idx", routes[0])), held.read_any("placement", routes[1]),
-          nb::cast<std::optional<int>>(routes[2])};
+Routes routes_of(Operands& held, nb::handle topk_idx, nb::handle placement,
+                 std::optional<int> num_experts = {}) {
+  return {held.read("topk_idx", topk_idx), held.read_optional("placement", placement), num_experts};
 }
 
 void init_options(MoeOptions* self, std::uintptr_t stream, int sm_budget, bool pdl,
@@ -23,28 +18,28 @@ void init_options(MoeOptions* self, std::uintptr_t stream, int sm_budget, bool p
   new (self) MoeOptions{as_stream(stream), sm_budget, pdl, hook, holds_next_kernel};
 }
 
-void init_arrangement(Arrangement* self, int layout, std::optional<std::int64_t> max_tokens,
+void init_arrangement(Arrangement* self, nb::handle layout, std::optional<std::int64_t> max_tokens,
                       int alignment, std::optional<std::int64_t> rows) {
-  new (self) Arrangement{static_cast<Layout>(layout), max_tokens, alignment, rows};
+  new (self) Arrangement{choice<Layout>("layout", layout), max_tokens, alignment, rows};
 }
 
 /// A dispatch whose inputs have been read, so that its outputs can be made.
 class DispatchCall {
  public:
-  DispatchCall(const nb::list& routes, const std::optional<MoeHandle>& handle,
-               const Arrangement& arrangement, int quantise, bool column_major_scales,
-               const nb::list& tensors, const nb::list& extras)
-      : inputs_{.x = required(held_.read_any("x", tensors[0])),
+  DispatchCall(nb::handle x, nb::handle topk_idx, nb::handle topk_weights, nb::handle placement,
+               std::optional<int> num_experts, const std::optional<MoeHandle>& handle,
+               const Arrangement& arrangement, nb::handle quantise, nb::handle factors,
+               nb::handle scales, bool column_major_scales, const List& extras)
+      : inputs_{.x = held_.read("x", x),
                 .handle = handle,
-                .topk_weights = held_.read_any("topk_weights", tensors[1]),
+                .topk_weights = held_.read_optional("topk_weights", topk_weights),
                 .arrangement = arrangement,
-                .quantise = static_cast<Quantisation>(quantise),
-                .factors = held_.read_any("factors", tensors[2]),
-                .scales = held_.read_any("scales", tensors[3]),
+                .quantise = choice<Quantisation>("quantise", quantise),
+                .factors = held_.read_optional("factors", factors),
+                .scales = held_.read_optional("scales", scales),
                 .column_major_scales = column_major_scales} {
-    if (!routes[0].is_none()) inputs_.routes = routes_of(held_, routes);
-    for (const nb::handle extra : extras)
-      inputs_.extras.push_back(required(held_.read_any("an extra", extra)));
+    if (!topk_idx.is_none()) inputs_.routes = routes_of(held_, topk_idx, placement, num_experts);
+    for (const nb::handle extra : extras) inputs_.extras.push_back(held_.read("an extra", extra));
   }
 
   /// Fixes the arrangement too.
@@ -54,22 +49,18 @@ class DispatchCall {
     return shape;
   }
 
-  MoeHandle run(MoeBuffer& buffer, const nb::list& tensors, const nb::list& extras,
-                const MoeOptions& options) {
-    const DispatchOutputs outputs = or_reject(buffer, options.stream, [&] {
-      DispatchOutputs read{required(held_.write_any("out.x", tensors[0])),
-                           held_.write_any("out.scales", tensors[1]),
-                           {},
-                           required(held_.write_any("out.handle", tensors[2])),
-                           held_.write_any("out.topk_idx", tensors[3]),
-                           held_.write_any("out.topk_weights", tensors[4]),
-                           held_.write_any("out.sources", tensors[5])};
-      for (const nb::handle extra : extras)
-        read.extras.push_back(required(held_.write_any("an extra's output", extra)));
-      return read;
-    });
-    const WithoutGil unlocked;
-    return buffer.dispatch(inputs_, outputs, options);
+  MoeHandle run(MoeBuffer& buffer, nb::handle x, nb::handle scales, nb::handle words,
+                nb::handle topk_idx, nb::handle topk_weights, nb::handle sources,
+                const List& extras, const MoeOptions& options) {
+    DispatchOutputs outputs{.x = held_.write("out.x", x),
+                            .scales = held_.write_optional("out.scales", scales),
+                            .handle = held_.write("out.handle", words),
+                            .topk_idx = held_.write_optional("out.topk_idx", topk_idx),
+                            .topk_weights = held_.write_optional("out.topk_weights", topk_weights),
+                            .sources = held_.write_optional("out.sources", sources)};
+    for (const nb::handle extra : extras)
+      outputs.extras.push_back(held_.write("an extra's output", extra));
+    return run_operation([&] { return buffer.dispatch(inputs_, outputs, options); });
   }
 
  private:
@@ -77,110 +68,97 @@ class DispatchCall {
   DispatchInputs inputs_;
 };
 
-void combine(MoeBuffer& buffer, const MoeHandle& handle, const nb::list& tensors,
-             bool use_dispatched_weights, const nb::list& biases, const MoeOptions& options) {
+void combine(MoeBuffer& buffer, nb::handle x, const MoeHandle& handle, nb::handle out,
+             nb::handle topk_weights, bool use_dispatched_weights, nb::handle topk_idx,
+             const List& biases, const MoeOptions& options) {
   Operands held;
-  const CombineOperands operands = or_reject(buffer, options.stream, [&] {
-    CombineOperands read{required(held.read_any("x", tensors[0])), handle,
-                         required(held.write_any("out", tensors[1])),
-                         held.read_any("topk_weights", tensors[2]), use_dispatched_weights};
-    read.topk_idx = held.read_any("topk_idx", tensors[3]);
-    for (const nb::handle bias : biases)
-      read.biases.push_back(required(held.read_any("bias", bias)));
-    return read;
-  });
-  const WithoutGil unlocked;
-  buffer.combine(operands, options);
+  CombineOperands operands{held.read("x", x), handle, held.write("out", out),
+                           held.read_optional("topk_weights", topk_weights),
+                           use_dispatched_weights};
+  operands.topk_idx = held.read_optional("topk_idx", topk_idx);
+  for (const nb::handle bias : biases) operands.biases.push_back(held.read("bias", bias));
+  run_operation([&] { buffer.combine(operands, options); });
 }
 
-MoeHandle count_rows(MoeBuffer& buffer, const nb::list& routes, const Arrangement& arrangement,
+MoeHandle count_rows(MoeBuffer& buffer, nb::handle topk_idx, nb::handle placement,
+                     std::optional<int> num_experts, const Arrangement& arrangement,
                      nb::handle words, const MoeOptions& options) {
   Operands held;
-  const auto [from, to] = or_reject(buffer, options.stream, [&] {
-    return std::pair{routes_of(held, routes), required(held.write_any("words", words))};
-  });
-  const WithoutGil unlocked;
-  return buffer.count_rows(from, arrangement, to, options);
+  const Routes routes = routes_of(held, topk_idx, placement, num_experts);
+  const Tensor counts = held.write("words", words);
+  return run_operation([&] { return buffer.count_rows(routes, arrangement, counts, options); });
 }
 
-void count_tokens(MoeBuffer& buffer, const nb::list& routes, const nb::list& counts,
-                  std::uintptr_t stream) {
+void count_tokens(MoeBuffer& buffer, nb::handle topk_idx, nb::handle placement,
+                  std::optional<int> num_experts, nb::handle per_rank, nb::handle per_expert,
+                  nb::handle in_rank, std::uintptr_t stream) {
   Operands held;
-  const Routes from = routes_of(held, routes);
-  const TokenCounts to{required(held.write_any("per_rank", counts[0])),
-                       required(held.write_any("per_expert", counts[1])),
-                       held.write_any("in_rank", counts[2])};
+  const Routes routes = routes_of(held, topk_idx, placement, num_experts);
+  const TokenCounts counts{held.write("per_rank", per_rank), held.write("per_expert", per_expert),
+                           held.write("in_rank", in_rank)};
   const WithoutGil unlocked;
-  buffer.count_tokens(from, to, as_stream(stream));
+  buffer.count_tokens(routes, counts, as_stream(stream));
 }
 
-BalanceInputs balance_inputs(Operands& held, const nb::list& routes, int slots,
-                             const Arrangement& arrangement) {
-  return {routes_of(held, routes), slots, arrangement};
-}
+/// Likewise a balance.
+class BalanceCall {
+ public:
+  BalanceCall(nb::handle topk_idx, nb::handle placement, int slots, const Arrangement& arrangement)
+      : inputs_{routes_of(held_, topk_idx, placement), slots, arrangement} {}
 
-DispatchShape balance_shape(const MoeBuffer& buffer, const nb::list& routes, int slots,
-                            const Arrangement& arrangement) {
+  DispatchShape shape(const MoeBuffer& buffer) {
+    const DispatchShape shape = buffer.shape_of(inputs_);
+    inputs_.arrangement = shape.arrangement;
+    return shape;
+  }
+
+  MoeHandle run(MoeBuffer& buffer, nb::handle words, nb::handle groups, nb::handle slot_experts,
+                const MoeOptions& options) {
+    const BalanceOutputs outputs{held_.write("handle", words), held_.write("groups", groups),
+                                 held_.write("slot_experts", slot_experts)};
+    return run_operation([&] { return buffer.balance(inputs_, outputs, options); });
+  }
+
+ private:
+  Operands held_;
+  BalanceInputs inputs_;
+};
+
+void prefetch(MoeBuffer& buffer, nb::handle slot_experts, nb::handle weights, nb::handle slots,
+              const MoeOptions& options) {
   Operands held;
-  const BalanceInputs inputs = balance_inputs(held, routes, slots, arrangement);
-  const WithoutGil unlocked;
-  return buffer.shape_of(inputs);
-}
-
-MoeHandle balance(MoeBuffer& buffer, const nb::list& routes, int slots,
-                  const Arrangement& arrangement, const nb::list& tensors,
-                  const MoeOptions& options) {
-  Operands held;
-  const auto [inputs, outputs] = or_reject(buffer, options.stream, [&] {
-    return std::pair{balance_inputs(held, routes, slots, arrangement),
-                     BalanceOutputs{required(held.write_any("handle", tensors[0])),
-                                    required(held.write_any("groups", tensors[1])),
-                                    required(held.write_any("slot_experts", tensors[2]))}};
-  });
-  const WithoutGil unlocked;
-  return buffer.balance(inputs, outputs, options);
-}
-
-void prefetch(MoeBuffer& buffer, const nb::list& tensors, const MoeOptions& options) {
-  Operands held;
-  const PrefetchOperands operands = or_reject(buffer, options.stream, [&] {
-    return PrefetchOperands{required(held.read_any("slot_experts", tensors[0])),
-                            required(held.read_any("weights", tensors[1])),
-                            required(held.write_any("slots", tensors[2]))};
-  });
-  const WithoutGil unlocked;
-  buffer.prefetch(operands, options);
+  const PrefetchOperands operands{held.read("slot_experts", slot_experts),
+                                  held.read("weights", weights), held.write("slots", slots)};
+  run_operation([&] { buffer.prefetch(operands, options); });
 }
 
 /// `rank`'s counterpart of `own`, with the given shape.
 auto view_peer(MoeBuffer& buffer, int rank, nb::handle own, const std::vector<std::int64_t>& shape,
-               int dtype) {
+               nb::handle dtype) {
   Operands held;
-  const void* data = required(held.read_any("weights", own)).data;
+  const void* data = held.read("weights", own).data;
   return wrap(buffer, shape, dtype,
               [&](std::int64_t bytes) { return buffer.view_peer(rank, data, bytes); });
 }
 
 std::uintptr_t address_of(nb::handle tensor) {
-  Operands held;
-  return reinterpret_cast<std::uintptr_t>(required(held.read_any("the tensor", tensor)).data);
+  return reinterpret_cast<std::uintptr_t>(Operands().read("the tensor", tensor).data);
 }
 
 void read_mask(MoeBuffer& buffer, nb::handle out, std::uintptr_t stream) {
   Operands held;
-  const Tensor masked = required(held.write_any("out", out));
+  const Tensor masked = held.write("out", out);
   const WithoutGil unlocked;
   buffer.read_mask(masked, as_stream(stream));
 }
 
-void replace_tables(MoeBuffer& buffer, const nb::list& tensors, const ReplicaLists& replicas,
-                    std::uintptr_t stream) {
+void replace_tables(MoeBuffer& buffer, nb::handle placement, nb::handle replicas,
+                    nb::handle replica_counts, const ReplicaLists& lists, std::uintptr_t stream) {
   Operands held;
-  const ExpertTables tables{held.write_any("placement", tensors[0]),
-                            held.write_any("replicas", tensors[1]),
-                            held.write_any("replica_counts", tensors[2])};
+  const ExpertTables tables{held.write("placement", placement), held.write("replicas", replicas),
+                            held.write("replica_counts", replica_counts)};
   const WithoutGil unlocked;
-  buffer.replace_tables(tables, replicas, as_stream(stream));
+  buffer.replace_tables(tables, lists, as_stream(stream));
 }
 
 std::tuple<std::uint32_t, std::vector<int>, std::vector<int>> members(const MoeBuffer& buffer) {
@@ -188,15 +166,13 @@ std::tuple<std::uint32_t, std::vector<int>, std::vector<int>> members(const MoeB
   return {now.version, std::move(now.ranks), std::move(now.waiting)};
 }
 
-/// Where one of a handle's counts starts and ends among its words.
-std::tuple<std::int64_t, std::int64_t> find_counts(const MoeHandle& handle, int which) {
-  constexpr std::array kParts{&MoeHandle::rows_in_use, &MoeHandle::rank_rows,
-                              &MoeHandle::expert_rows, &MoeHandle::expert_offsets,
-                              &MoeHandle::rank_tokens, &MoeHandle::members};
-  const Tensor part = (handle.*kParts.at(which))();
+/// Where one of a handle's counts lies among its words.
+template <auto kCounts>
+nb::typed<nb::slice, int, int, int> slice_of(const MoeHandle& handle) {
+  const Tensor part = (handle.*kCounts)();
   const std::int64_t first =
       static_cast<std::int32_t*>(part.data) - static_cast<std::int32_t*>(handle.words.data);
-  return {first, first + part.hidden};
+  return nb::slice(first, first + part.hidden);
 }
 
 /// The same routing, for tensors that have been cut to `rows`.
@@ -205,57 +181,51 @@ MoeHandle with_rows(MoeHandle handle, std::int64_t rows) {
   return handle;
 }
 
-/// Where the tables of a dispatch's handle start, and the flag that a row in them may have.
-std::tuple<int, int, int, int> find_tables(const MoeHandle& handle) {
-  const HandleLayout layout(handle.groups(), handle.world_size,
-                            static_cast<int>(handle.arrangement.max_tokens.value_or(0)),
-                            handle.top_k);
-  return {layout.own_ids, layout.token_rows, layout.choice_rows, HandleLayout::kRepeat};
+HandleLayout layout_of(const MoeHandle& handle) {
+  return {handle.groups(), handle.world_size,
+          static_cast<int>(handle.arrangement.max_tokens.value_or(0)), handle.top_k};
 }
 
-std::tuple<std::int64_t, std::int64_t, int, int, int, int> sizes(const MoeBuffer& buffer) {
-  const MoeSpec spec = buffer.spec();
-  return {spec.max_tokens,  spec.hidden, static_cast<int>(spec.dtype),
-          spec.num_experts, spec.top_k,  static_cast<int>(spec.role)};
-}
-
-void route(const nb::list& tensors, bool normalise,
-           const std::optional<std::tuple<int, int, float>>& groups, const nb::list& tables,
-           std::uintptr_t stream) {
+void route(nb::handle logits, nb::handle bias, nb::handle topk_idx, nb::handle topk_weights,
+           nb::handle dense_weights, bool normalise,
+           const std::optional<std::tuple<int, int, float>>& groups, nb::handle replicas,
+           nb::handle replica_counts, nb::handle loads, std::uintptr_t stream) {
   Operands held;
-  const RouterOperands operands{required(held.read_any("logits", tensors[0])),
-                                held.read_any("bias", tensors[1]),
-                                required(held.write_any("topk_idx", tensors[2])),
-                                required(held.write_any("topk_weights", tensors[3])),
-                                held.write_any("dense_weights", tensors[4]),
+  const RouterOperands operands{held.read("logits", logits),
+                                held.read_optional("bias", bias),
+                                held.write("topk_idx", topk_idx),
+                                held.write("topk_weights", topk_weights),
+                                held.write_optional("dense_weights", dense_weights),
                                 normalise};
-  std::optional<Replicas> replicas;
-  if (!tables.empty())
-    replicas = {required(held.read_any("replicas", tables[0])),
-                required(held.read_any("replica_counts", tables[1])),
-                held.write_any("loads", tables[2])};
+  std::optional<Replicas> tables;
+  if (!replicas.is_none())
+    tables = {held.read("replicas", replicas), held.read("replica_counts", replica_counts),
+              held.write_optional("loads", loads)};
   const WithoutGil unlocked;
-  if (!groups) return route_softmax(operands, replicas, as_stream(stream));
+  if (!groups) return route_softmax(operands, tables, as_stream(stream));
   const auto [count, kept, scale] = *groups;
-  route_grouped(operands, {count, kept, scale}, replicas, as_stream(stream));
+  route_grouped(operands, {count, kept, scale}, tables, as_stream(stream));
 }
 
-}  // namespace
-
-void bind_moe(nb::module_& module) {
-  const auto given = nb::arg();
-  const auto maybe = nb::arg().none();
-  module.attr("count_words") = MoeBuffer::kCountWords;
-  module.def("address_of", &address_of);
-  module.def("route", &route, given, given, maybe, given, given);
-
-  nb::class_<MoeOptions>(module, "MoeOptions").def("__init__", &init_options);
+void bind_descriptions(nb::module_& module) {
+  nb::class_<MoeSpec>(module, "MoeSpec")
+      .def_ro("max_tokens", &MoeSpec::max_tokens)
+      .def_ro("hidden", &MoeSpec::hidden)
+      .def_prop_ro("dtype", [](const MoeSpec& self) { return name_of(self.dtype); })
+      .def_ro("num_experts", &MoeSpec::num_experts)
+      .def_ro("top_k", &MoeSpec::top_k)
+      .def_prop_ro("role", [](const MoeSpec& self) { return name_of(self.role); });
+  nb::class_<MoeOptions>(module, "MoeOptions")
+      .def("__init__", &init_options, "stream"_a, "sm_budget"_a, "pdl"_a, "holds_next_kernel"_a,
+           "hook"_a);
   nb::class_<Arrangement>(module, "Arrangement")
-      .def("__init__", &init_arrangement, given, maybe, given, maybe)
-      .def_prop_ro("layout", [](const Arrangement& self) { return static_cast<int>(self.layout); })
-      .def_ro("max_tokens", &Arrangement::max_tokens)
+      .def("__init__", &init_arrangement, any("layout"), any("max_tokens"), "alignment"_a,
+           any("rows"))
+      .def_prop_ro("layout", [](const Arrangement& self) { return name_of(self.layout); })
+      .def_prop_ro("max_tokens",
+                   [](const Arrangement& self) { return self.max_tokens.value_or(0); })
       .def_ro("alignment", &Arrangement::alignment)
-      .def_ro("rows", &Arrangement::rows);
+      .def_prop_ro("rows", [](const Arrangement& self) { return self.rows.value_or(0); });
   nb::class_<MoeHandle>(module, "MoeHandle")
       .def_ro("arrangement", &MoeHandle::arrangement)
       .def_ro("tokens", &MoeHandle::tokens)
@@ -263,8 +233,15 @@ void bind_moe(nb::module_& module) {
       .def_ro("world_size", &MoeHandle::world_size)
       .def_ro("num_experts", &MoeHandle::num_experts)
       .def("with_rows", &with_rows)
-      .def("find_counts", &find_counts)
-      .def("find_tables", &find_tables);
+      .def_prop_ro("rows", &slice_of<&MoeHandle::rows_in_use>)
+      .def_prop_ro("rank_rows", &slice_of<&MoeHandle::rank_rows>)
+      .def_prop_ro("rank_tokens", &slice_of<&MoeHandle::rank_tokens>)
+      .def_prop_ro("expert_rows", &slice_of<&MoeHandle::expert_rows>)
+      .def_prop_ro("expert_offsets", &slice_of<&MoeHandle::expert_offsets>)
+      .def_prop_ro("members", &slice_of<&MoeHandle::members>)
+      .def_prop_ro("first_own_id", [](const MoeHandle& self) { return layout_of(self).own_ids; })
+      .def_prop_ro("first_choice_row",
+                   [](const MoeHandle& self) { return layout_of(self).choice_rows; });
   nb::class_<DispatchShape>(module, "DispatchShape")
       .def_ro("arrangement", &DispatchShape::arrangement)
       .def_ro("run_rows", &DispatchShape::run_rows)
@@ -272,14 +249,38 @@ void bind_moe(nb::module_& module) {
       .def_ro("scale_bytes", &DispatchShape::scale_bytes)
       .def_ro("handle_words", &DispatchShape::handle_words)
       .def_ro("top_k", &DispatchShape::top_k);
+}
+
+}  // namespace
+
+void bind_moe(nb::module_& module) {
+  module.attr("count_words") = MoeBuffer::kCountWords;
+  module.attr("repeated_row") = HandleLayout::kRepeat;
+  module.def("address_of", &address_of);
+  module.def("route", &route, any("logits"), any("bias"), any("topk_idx"), any("topk_weights"),
+             any("dense_weights"), "normalise"_a, any("groups"), any("replicas"),
+             any("replica_counts"), any("loads"), "stream"_a);
+  bind_descriptions(module);
+
   nb::class_<DispatchCall>(module, "DispatchCall")
-      .def(nb::init<const nb::list&, const std::optional<MoeHandle>&, const Arrangement&, int, bool,
-                    const nb::list&, const nb::list&>(),
-           given, maybe, given, given, given, given, given)
+      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle, std::optional<int>,
+                    const std::optional<MoeHandle>&, const Arrangement&, nb::handle, nb::handle,
+                    nb::handle, bool, const List&>(),
+           any("x"), any("topk_idx"), any("topk_weights"), any("placement"), any("num_experts"),
+           any("handle"), "arrangement"_a, any("quantise"), any("factors"), any("scales"),
+           "column_major_scales"_a, "extras"_a)
       .def("shape", &DispatchCall::shape, Unlocked())
-      .def("run", &DispatchCall::run);
+      .def("run", &DispatchCall::run, "buffer"_a, any("x"), any("scales"), any("words"),
+           any("topk_idx"), any("topk_weights"), any("sources"), "extras"_a, "options"_a);
+  nb::class_<BalanceCall>(module, "BalanceCall")
+      .def(nb::init<nb::handle, nb::handle, int, const Arrangement&>(), any("topk_idx"),
+           any("placement"), "slots"_a, "arrangement"_a)
+      .def("shape", &BalanceCall::shape, Unlocked())
+      .def("run", &BalanceCall::run, "buffer"_a, "words"_a, "groups"_a, "slot_experts"_a,
+           "options"_a);
   nb::class_<MoeBuffer, Buffer>(module, "MoeBuffer")
-      .def("combine", &combine)
+      .def("combine", &combine, any("x"), "handle"_a, any("out"), any("topk_weights"),
+           "use_dispatched_weights"_a, any("topk_idx"), "biases"_a, "options"_a)
       .def(
           "receive",
           [](MoeBuffer& self, std::uintptr_t stream) { self.receive(as_stream(stream)); },
@@ -287,18 +288,20 @@ void bind_moe(nb::module_& module) {
       .def(
           "follow", [](MoeBuffer& self, std::uintptr_t stream) { self.follow(as_stream(stream)); },
           Unlocked())
-      .def("count_rows", &count_rows)
-      .def("count_tokens", &count_tokens)
-      .def("balance_shape", &balance_shape)
-      .def("balance", &balance)
-      .def("prefetch", &prefetch)
-      .def("view_peer", &view_peer)
+      .def("count_rows", &count_rows, any("topk_idx"), any("placement"), any("num_experts"),
+           "arrangement"_a, "words"_a, "options"_a)
+      .def("count_tokens", &count_tokens, any("topk_idx"), any("placement"), any("num_experts"),
+           "per_rank"_a, "per_expert"_a, "in_rank"_a, "stream"_a)
+      .def("prefetch", &prefetch, "slot_experts"_a, "weights"_a, "slots"_a, "options"_a)
+      .def("view_peer", &view_peer, "rank"_a, "own"_a, "shape"_a, "dtype"_a)
       .def("members", &members, Unlocked())
-      .def("change_members", &MoeBuffer::change_members, given, given, maybe, Unlocked())
+      .def("change_members", &MoeBuffer::change_members, "add"_a, "remove"_a, any("timeout"),
+           Unlocked())
       .def("mask", &MoeBuffer::mask, Unlocked())
-      .def("read_mask", &read_mask)
-      .def("replace_tables", &replace_tables)
-      .def("sizes", &sizes, Unlocked());
+      .def("read_mask", &read_mask, any("out"), "stream"_a)
+      .def("replace_tables", &replace_tables, "placement"_a, "replicas"_a, "replica_counts"_a,
+           "lists"_a, "stream"_a)
+      .def("spec", &MoeBuffer::spec, Unlocked());
 }
 
 }  // namespace commd::python

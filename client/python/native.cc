@@ -1,8 +1,9 @@
 // commd._native: libcommd over DLPack. The typed package around it knows the frameworks.
-#include "client/python/binding.h"
+#include "client/python/scalars.h"
 #include "client/python/tensors.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace commd::python {
 namespace {
@@ -16,11 +17,6 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
         nb::module_::import_("commd.errors").attr("BY_CODE")[static_cast<int>(error.code())];
     PyErr_SetString(type.ptr(), error.what());
   }
-}
-
-template <class Enum>
-std::optional<Enum> as_enum(std::optional<int> value) {
-  return value ? std::optional(static_cast<Enum>(*value)) : std::nullopt;
 }
 
 /// For the close() that the thread is in, which throws nothing itself.
@@ -70,13 +66,13 @@ Stops reset(Buffer& buffer, const std::string& join_token, const std::string& gr
 struct Joining {
   Joining(int rank, int world_size, int nodes, const std::string& join_token,
           const std::string& group_token, const std::optional<std::string>& job,
-          std::int64_t max_tokens, std::int64_t hidden, int dtype,
+          std::int64_t max_tokens, std::int64_t hidden, nb::handle dtype,
           std::optional<std::int64_t> arena_bytes, const std::vector<std::uint32_t>& allowed_uids,
-          std::optional<int> device, std::optional<int> launch, std::optional<double> timeout_s,
-          std::optional<double> join_timeout_s, std::optional<int> on_fault, bool peer_access)
-      : spec{world_size, max_tokens, hidden, static_cast<DType>(dtype), arena_bytes, allowed_uids},
-        options{rank,           device,         as_enum<Launch>(launch),
-                timeout_s,      join_timeout_s, as_enum<OnFault>(on_fault),
+          std::optional<int> device, nb::handle launch, std::optional<double> timeout_s,
+          std::optional<double> join_timeout_s, nb::handle on_fault, bool peer_access)
+      : spec{world_size, max_tokens, hidden, float_dtype(dtype), arena_bytes, allowed_uids},
+        options{rank,           device,         optional_choice<Launch>("launch", launch),
+                timeout_s,      join_timeout_s, optional_choice<OnFault>("on_fault", on_fault),
                 allow_interrupt} {
     spec.nodes = nodes;
     spec.peer_access = peer_access;
@@ -102,25 +98,34 @@ AllReduceBuffer join_all_reduce(const Client& client, const std::string& name,
 }
 
 MoeBuffer join_moe(const Client& client, const std::string& name, const Joining& joining,
-                   int num_experts, int top_k, int role, bool elastic, bool mask_lost,
+                   int num_experts, int top_k, nb::handle role, bool elastic, bool mask_lost,
                    bool shared_arenas, const std::vector<int>& first_ranks, bool any_shape) {
   const AllReduceSpec& spec = joining.spec;
   JoinOptions options = joining.options;
   options.first_ranks = first_ranks;
   options.any_shape = any_shape;
+  const Role sized_for = choice<Role>("role", role);
+  const WithoutGil unlocked;
   return client.moe_buffer(name,
                            {spec.world_size, spec.max_tokens, spec.hidden, spec.dtype, num_experts,
-                            top_k, static_cast<Role>(role), spec.arena_bytes, spec.allowed_uids,
-                            elastic, mask_lost, shared_arenas, spec.nodes, spec.peer_access},
+                            top_k, sized_for, spec.arena_bytes, spec.allowed_uids, elastic,
+                            mask_lost, shared_arenas, spec.nodes, spec.peer_access},
                            options);
 }
 
 void resize(Buffer& buffer, std::optional<std::int64_t> max_tokens,
-            std::optional<std::int64_t> hidden, std::optional<int> dtype,
+            std::optional<std::int64_t> hidden, nb::handle dtype,
             std::optional<std::int64_t> arena_bytes, std::optional<int> num_experts,
-            std::optional<int> top_k, std::optional<int> role) {
-  buffer.resize({max_tokens, hidden, as_enum<DType>(dtype), arena_bytes, num_experts, top_k,
-                 as_enum<Role>(role)});
+            std::optional<int> top_k, nb::handle role) {
+  const NewSizes sizes{max_tokens,
+                       hidden,
+                       dtype.is_none() ? std::nullopt : std::optional(float_dtype(dtype)),
+                       arena_bytes,
+                       num_experts,
+                       top_k,
+                       optional_choice<Role>("role", role)};
+  const WithoutGil unlocked;
+  buffer.resize(sizes);
 }
 
 void bind(nb::module_& module) {
@@ -136,7 +141,6 @@ void bind(nb::module_& module) {
   module.attr("max_choices") = kMaxChoices;
   module.def("read_directly", &Array::read_directly);
 
-  const auto maybe = nb::arg().none();
   nb::class_<Buffer>(module, "Buffer")
       .def(
           "reject_call",
@@ -145,10 +149,11 @@ void bind(nb::module_& module) {
       .def("empty", &empty)
       .def("check", &Buffer::check, Unlocked())
       .def("set_timeout", &Buffer::set_timeout, Unlocked())
-      .def("resize", &resize, maybe, maybe, maybe, maybe, maybe, maybe, maybe, Unlocked())
+      .def("resize", &resize, any("max_tokens"), any("hidden"), any("dtype"), any("arena_bytes"),
+           any("num_experts"), any("top_k"), any("role"))
       .def("suspend", &Buffer::suspend, Unlocked())
       .def("resume", &Buffer::resume, Unlocked())
-      .def("reset", &reset, nb::arg(), nb::arg(), maybe, Unlocked())
+      .def("reset", &reset, "join_token"_a, "group_token"_a, any("step"), Unlocked())
       .def(
           "stops", [](const Buffer& self) { return as_tuples(self.stops()); }, Unlocked())
       .def(
@@ -159,19 +164,21 @@ void bind(nb::module_& module) {
       .def_prop_ro("device", &Buffer::device)
       .def_prop_ro("shares_gpu", &Buffer::shares_gpu)
       .def("is_relayed", &Buffer::is_relayed, Unlocked())
-      .def_prop_ro("launch", [](const Buffer& self) { return static_cast<int>(self.launch()); });
+      .def_prop_ro("launch", [](const Buffer& self) { return name_of(self.launch()); });
   bind_all_reduce(module);
   bind_arena_pool(module);
   bind_moe(module);
 
   nb::class_<Joining>(module, "Joining")
       .def(nb::init<int, int, int, const std::string&, const std::string&,
-                    const std::optional<std::string>&, std::int64_t, std::int64_t, int,
+                    const std::optional<std::string>&, std::int64_t, std::int64_t, nb::handle,
                     std::optional<std::int64_t>, const std::vector<std::uint32_t>&,
-                    std::optional<int>, std::optional<int>, std::optional<double>,
-                    std::optional<double>, std::optional<int>, bool>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), maybe, nb::arg(), nb::arg(),
-           nb::arg(), maybe, nb::arg(), maybe, maybe, maybe, maybe, maybe, nb::arg());
+                    std::optional<int>, nb::handle, std::optional<double>, std::optional<double>,
+                    nb::handle, bool>(),
+           "rank"_a, "world_size"_a, "nodes"_a, "join_token"_a, "group_token"_a, any("job"),
+           "max_tokens"_a, "hidden"_a, any("dtype"), any("arena_bytes"), "allowed_uids"_a,
+           any("device"), any("launch"), any("timeout"), any("join_timeout"), any("on_fault"),
+           "peer_access"_a);
 
   nb::class_<Client>(module, "Client")
       .def(
@@ -181,19 +188,37 @@ void bind(nb::module_& module) {
             const WithoutGil unlocked;
             new (self) Client({socket, name_space, wait_s, allow_interrupt});
           },
-          nb::arg(), nb::arg(), maybe)
-      .def_prop_ro("backend", [](const Client& self) { return static_cast<int>(self.backend()); })
+          "socket"_a, "namespace"_a, any("wait"))
+      .def_prop_ro("backend", [](const Client& self) { return name_of(self.backend()); })
       .def_prop_ro("socket", [](const Client& self) { return self.options().socket; })
       .def_prop_ro("namespace", [](const Client& self) { return self.options().name_space; })
       .def("make_join_token", &Client::make_join_token, Unlocked())
       .def("daemon_id", &Client::daemon_id, Unlocked())
       .def("destroy", &Client::destroy, Unlocked())
-      .def("all_reduce_buffer", &join_all_reduce, nb::arg(), nb::arg(), maybe, nb::arg(), nb::arg(),
-           Unlocked())
-      .def("moe_buffer", &join_moe, Unlocked());
+      .def("all_reduce_buffer", &join_all_reduce, "name"_a, "joining"_a, any("one_shot_max_bytes"),
+           "any_dtype"_a, "multicast"_a, Unlocked())
+      .def("moe_buffer", &join_moe, "name"_a, "joining"_a, "num_experts"_a, "top_k"_a, any("role"),
+           "elastic"_a, "mask_lost"_a, "shared_arenas"_a, "first_ranks"_a, "any_shape"_a);
 }
 
 }  // namespace
+
+void rethrow_claimed() {
+  try {
+    translate(std::current_exception(), nullptr);
+  } catch (nb::python_error& raised) {
+    raised.restore();
+  }
+  PyObject* type = nullptr;
+  PyObject* value = nullptr;
+  PyObject* traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  nb::module_::import_("commd._refusals").attr("claim")(nb::handle(value));
+  PyErr_Restore(type, value, traceback);
+  nb::raise_python_error();
+}
+
 }  // namespace commd::python
 
 NB_MODULE(_native, module) { commd::python::bind(module); }

@@ -5,7 +5,7 @@
 #include <bit>
 #include <string>
 
-#include "client/python/binding.h"
+#include "client/python/scalars.h"
 
 namespace nb = nanobind;
 
@@ -74,7 +74,7 @@ Tensor view(const char* name, const Array& array) {
 
 Tensor view_floats(const char* name, const Array& array) {
   const Tensor tensor = view(name, array);
-  if (tensor.dtype <= DType::kFloat32) return tensor;
+  if (is_float(tensor.dtype)) return tensor;
   const nb::dlpack::dtype dtype = array.dtype();
   constexpr std::array kKinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
   const std::string kind = dtype.code < kKinds.size() ? kKinds.at(dtype.code) : "another float";
@@ -84,7 +84,7 @@ Tensor view_floats(const char* name, const Array& array) {
 /// Refuses what a PyTorch tensor can be without DLPack showing it.
 void require_plain_memory(const char* name, nb::handle object, const Array& array) {
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
-  if (!array.is_direct()) return;
+  if (!Array::is_read_directly(object)) return;
   const bool is_complex = array.dtype().code == static_cast<std::uint8_t>(dtype_code::Complex);
   if (object.attr(is_neg)().is(Py_True) || (is_complex && object.attr("is_conj")().is(Py_True)))
     refuse(name, "is a conjugated or negated view; clone it");
@@ -100,58 +100,74 @@ void require_plain_memory(const char* name, nb::handle object, const Array& arra
 
 }  // namespace
 
-const Array& Operands::hold(const char* name, nb::handle object) {
-  std::optional<Array> array = Array::of(object, false);
-  if (!array) refuse(name, "cannot be read through DLPack; check its dtype, layout and byte order");
+const Array& Operands::hold(const char* name, nb::handle object, bool writable) {
+  nb::object exported;
+  if (!Array::is_read_directly(object)) {
+    static const nb::handle to_dlpack =
+        nb::object(nb::module_::import_("commd._frameworks").attr("export")).release();
+    object = exported = to_dlpack(name, object);
+  }
+  std::optional<Array> array = Array::of(object, writable);
+  if (!array) {
+    refuse(name, writable
+                     ? "cannot be written through DLPack; is it read-only, or not dense?"
+                     : "cannot be read through DLPack; check its dtype, layout and byte order");
+  }
   require_plain_memory(name, object, *array);
   return held_.emplace_back(std::move(*array));
-}
-
-Tensor Operands::like_first(const char* name, const Array& array) const {
-  if (!std::ranges::equal(array.shape(), held_.front().shape())) {
-    refuse(name, "has shape " + to_text(array.shape()) + ", but the input has " +
-                     to_text(held_.front().shape()));
-  }
-  return view_floats(name, array);
 }
 
 Tensor Operands::read(const char* name, nb::handle object) {
-  return like_first(name, hold(name, object));
-}
-
-const Array& Operands::hold_writable(const char* name, nb::handle object) {
-  std::optional<Array> array = Array::of(object, true);
-  if (!array) refuse(name, "cannot be written through DLPack; is it read-only, or not dense?");
-  require_plain_memory(name, object, *array);
-  return held_.emplace_back(std::move(*array));
+  return view(name, hold(name, object, false));
 }
 
 Tensor Operands::write(const char* name, nb::handle object) {
-  return like_first(name, hold_writable(name, object));
+  return view(name, hold(name, object, true));
 }
 
-std::optional<Tensor> Operands::read_any(const char* name, nb::handle object) {
-  return object.is_none() ? std::nullopt : std::optional(view(name, hold(name, object)));
+std::optional<Tensor> Operands::read_optional(const char* name, nb::handle object) {
+  return object.is_none() ? std::nullopt : std::optional(read(name, object));
 }
 
-std::optional<Tensor> Operands::write_any(const char* name, nb::handle object) {
-  return object.is_none() ? std::nullopt : std::optional(view(name, hold_writable(name, object)));
+std::optional<Tensor> Operands::write_optional(const char* name, nb::handle object) {
+  return object.is_none() ? std::nullopt : std::optional(write(name, object));
 }
 
 std::optional<Tensor> Operands::read_floats(const char* name, nb::handle object) {
   if (object.is_none()) return std::nullopt;
-  const Array& array = hold(name, object);
+  const Array& array = hold(name, object, false);
   const std::optional<DType> dtype = dtype_of(array.dtype());
   if (!array.shape().empty() || !dtype) return view_floats(name, array);
   return Tensor{array.data(), *dtype, 1, 1, device_of(name, array)};
 }
 
-Tensor Operands::write_floats(const char* name, nb::handle object) {
-  return view_floats(name, hold_writable(name, object));
+Tensor Operands::read_rows(const char* name, nb::handle object) {
+  const Tensor tensor = view_floats(name, hold(name, object, false));
+  require_token_order(name);
+  return tensor;
+}
+
+Tensor Operands::write_rows(const char* name, nb::handle object) {
+  const Tensor tensor = view_floats(name, hold(name, object, true));
+  require_token_order(name);
+  return tensor;
+}
+
+void Operands::require_token_order(const char* name) {
+  const Shape shape = held_.back().shape();
+  if (shape.size() <= 2) return;
+  if (ordered_name_ == nullptr) {
+    ordered_name_ = name;
+    ordered_shape_.assign(shape.begin(), shape.end());
+  } else if (!std::ranges::equal(shape.first(shape.size() - 1),
+                                 Shape(ordered_shape_).first(ordered_shape_.size() - 1))) {
+    refuse(name, "has shape " + to_text(shape) + ", but " + ordered_name_ + " has " +
+                     to_text(ordered_shape_));
+  }
 }
 
 Tensor Operands::write_packed(const char* name, nb::handle object) {
-  const Array& array = hold_writable(name, object);
+  const Array& array = hold(name, object, true);
   const Shape shape = array.shape();
   if (shape.size() != 2 || dtype_of(array.dtype()) != DType::kInt32)
     refuse(name, "of shape " + to_text(shape) + " must be int32 [tokens, words] to be packed");
@@ -165,14 +181,11 @@ Tensor Operands::write_packed(const char* name, nb::handle object) {
   return {array.data(), DType::kInt32, 1, words, device_of(name, array)};
 }
 
-Tensor Operands::read_vector(const char* name, nb::handle object) {
-  return view_floats(name, hold(name, object));
-}
-
 nb::ndarray<nb::array_api> wrap(
-    const Buffer& buffer, const std::vector<std::int64_t>& shape, int dtype,
+    const Buffer& buffer, const std::vector<std::int64_t>& shape, nb::handle dtype_name,
     const std::function<std::shared_ptr<std::byte>(std::int64_t)>& find) {
-  std::int64_t bytes = element_bytes(static_cast<DType>(dtype));
+  const auto dtype = choice<DType>("dtype", dtype_name);
+  std::int64_t bytes = element_bytes(dtype);
   for (const std::int64_t size : shape) {
     if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes))
       refuse("shape", to_text(shape) + " is negative or overflows");
@@ -193,7 +206,7 @@ nb::ndarray<nb::array_api> wrap(
           sizes.data(),
           owner,
           nullptr,
-          kDTypes.at(dtype),
+          kDTypes.at(static_cast<std::size_t>(dtype)),
           host ? nb::device::cpu::value : nb::device::cuda::value,
           host ? 0 : buffer.device()};
 }

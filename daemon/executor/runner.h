@@ -12,7 +12,7 @@ class Runner {
  public:
   virtual ~Runner() = default;
 
-  /// Does all that is slow ahead of the first task for `seat`.
+  /// Does all that is slow ahead of the first task for `stream_slot`.
   virtual void prepare(StreamSlot stream_slot) = 0;
   virtual void submit(const Task& task) = 0;
   /// Waits until the tasks that have been launched on `device` are finished.

@@ -41,7 +41,7 @@ class WorkerGroup {
   /// Readies the page for a new generation, in which `replaced` have new workers. Its members are
   /// those that have memory.
   void clear_page(RankSet replaced);
-  /// Members that are not ready get `verdict`.
+  /// Workers that are not ready get the error.
   void end(const Error& error);
 
   [[nodiscard]] int world_size() const { return static_cast<int>(workers_.size()); }
@@ -90,7 +90,7 @@ class WorkerGroup {
   /// "ranks 1 (pid 12), 3 (pid 14)"
   [[nodiscard]] std::string name(RankSet ranks) const;
 
-  /// Adds what the session knows to a description of its buffer.
+  /// Adds what the group knows to a description of its buffer.
   void describe(v1::Buffer& buffer);
 
   /// As the workers have it.
@@ -100,7 +100,7 @@ class WorkerGroup {
   /// Workers that seem to be of its job, and wait for a rank that has a worker.
   std::set<const Worker*> rivals;
   std::shared_ptr<CollectiveRequest> pending;
-  /// The group token of the replacements that the gathering expects.
+  /// The group token of the replacements that the collective request expects.
   std::string expected_token;
   /// Whether this generation's fault has been logged and counted.
   bool fault_noted = false;

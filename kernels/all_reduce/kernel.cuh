@@ -10,7 +10,7 @@ namespace commd::gpu {
 
 /// For calls so small that each thread has one tile. Latency is all that counts, so every load
 /// flies before the gate state, and the calls are compared while the last stores drain. An extra
-/// block, with no row, greets the peers and watches for trouble. `call` is `args`, but for its
+/// block, with no row, sends the header and watches for trouble. `call` is `args`, but for its
 /// operands.
 template <class Method, class ThreadTiles, template <class> class Prologue,
           template <class> class Epilogue>

@@ -144,7 +144,7 @@ struct AllReduceOp {
     return kind == OpKind::kAllGather || kind == OpKind::kAllGatherSandwich;
   }
   [[nodiscard]] COMMD_HOST_DEVICE bool scatters() const { return kind == OpKind::kReduceScatter; }
-  [[nodiscard]] bool is_split() const { return gathers() || scatters(); }
+  [[nodiscard]] bool is_split() const { return commd::is_split(kind); }
   /// Whose tokens go from one rank to the other.
   [[nodiscard]] COMMD_HOST_DEVICE int owner_between(int sender, int receiver) const {
     return gathers() ? sender : receiver;

@@ -100,7 +100,7 @@ void validate_quantiser(const Quantiser& quantiser, std::int64_t tokens, std::in
   if (!quantiser.has_groups() && quantiser.group != 0)
     fail_invalid("quantisation {} has no groups", name_of(quantiser.format));
   if (!quantiser.applies()) return;
-  if (quantiser.format > NormQuantisation::kNvFp4 || quantiser.layout > ScaleLayout::kPacked)
+  if (!is_known(quantiser.format) || !is_known(quantiser.layout))
     fail_invalid("the quantisation or its scale layout is unknown");
   // A call with no tokens has no scales, and so must have none to pad.
   require_range("the scales' token count", quantiser.all_rows, tokens,
@@ -119,7 +119,7 @@ void validate_quantiser(const Quantiser& quantiser, std::int64_t tokens, std::in
 }
 
 void validate_sizes(const AllReduceOp& op) {
-  if (is_moe(op.kind) || op.dtype > DType::kFloat32 || op.algorithm > Algorithm::kTwoShot)
+  if (is_moe(op.kind) || !is_float(op.dtype) || !is_known(op.algorithm))
     fail_invalid("the operation, dtype or algorithm is unknown");
   require_range("hidden size", op.hidden, 1, kMaxHidden);
   require_range("token count", op.tokens, 0, kMaxTokens);

@@ -7,6 +7,19 @@
 
 namespace commd {
 
+/// Where daemon launch copies an operand that is outside the arena. An output may share its place
+/// with an input, since a token's outputs are written only after its inputs have been read.
+enum class Staged : std::uint8_t {
+  kFirstTensor,
+  kSecondTensor,
+  kFirstWeight,
+  kSecondWeight,
+  kFactor,
+  kCodes,
+  kScales,
+  kFinalized,  ///< Not copied: the worker sums its expert rows into the first tensor.
+};
+
 /// What a call makes of one of its pointers.
 struct Operand {
   enum Use : std::uint8_t { kRead, kOptionalRead, kWritten, kOptionalWritten };
@@ -14,6 +27,7 @@ struct Operand {
 
   const char* name;
   Use use;
+  Staged staged;
   DType dtype;
   std::int64_t count;  ///< 0 if the call has no use for it.
   /// Of a tensor with a row for each token. Two such may share the memory of their common tokens.
@@ -31,25 +45,28 @@ inline constexpr int kPlainOperands = 5;
 /// Calls `visit(pointer, operand)` for each pointer of an AllReduceOp whose sizes are valid.
 template <class Op, class Visit>
 void for_each_operand(Op& op, Visit visit) {
-  const auto rows = [&](const char* name, Operand::Use use, bool used, AllReduceOp::Range range) {
-    return Operand{name, use, op.dtype, used ? range.count * op.hidden : 0, range.first};
+  using enum Operand::Use;
+  using enum Staged;
+  const auto rows = [&](const char* name, Operand::Use use, Staged staged, bool used,
+                        AllReduceOp::Range range) {
+    return Operand{name, use, staged, op.dtype, used ? range.count * op.hidden : 0, range.first};
   };
-  const auto weight = [&](const char* name, const Norm& norm) {
-    return Operand{name, op.is_sandwich() ? Operand::kOptionalRead : Operand::kRead,
-                   norm.weight_dtype, norm.applies && op.tokens > 0 ? op.hidden : 0};
+  const auto weight = [&](const char* name, Staged staged, const Norm& norm) {
+    return Operand{name, op.is_sandwich() ? kOptionalRead : kRead, staged, norm.weight_dtype,
+                   norm.applies && op.tokens > 0 ? op.hidden : 0};
   };
   const AllReduceOp::Range all{0, op.tokens};
   const AllReduceOp::Range own = op.input_range();
   auto& experts = op.experts;
   auto& quantiser = op.quantiser;
 
-  visit(op.input, rows("input", Operand::kRead, !experts.replace_input(), own));
-  visit(op.residual, rows("residual", Operand::kOptionalRead, op.has_residual(), all));
-  visit(op.norm.weight, weight("weight", op.norm));
-  visit(op.output, rows("out", quantiser.applies() ? Operand::kOptionalWritten : Operand::kWritten,
+  visit(op.input, rows("input", kRead, kFirstTensor, !experts.replace_input(), own));
+  visit(op.residual, rows("residual", kOptionalRead, kSecondTensor, op.has_residual(), all));
+  visit(op.norm.weight, weight("weight", kFirstWeight, op.norm));
+  visit(op.output, rows("out", quantiser.applies() ? kOptionalWritten : kWritten, kFirstTensor,
                         op.norm.applies || !op.has_residual(), op.output_range()));
-  visit(op.residual_out, rows("residual_out", Operand::kWritten, op.has_residual(), all));
-  visit(op.post_norm.weight, weight("the post norm's weight", op.post_norm));
+  visit(op.residual_out, rows("residual_out", kWritten, kSecondTensor, op.has_residual(), all));
+  visit(op.post_norm.weight, weight("the post norm's weight", kSecondWeight, op.post_norm));
 
   const bool mapped = experts.form == Experts::kMapped;
   std::int64_t choices = 0;
@@ -59,11 +76,12 @@ void for_each_operand(Op& op, Visit visit) {
   }
   const std::int64_t expert_rows = mapped && choices > 0 ? experts.rows : choices;
   visit(experts.data,
-        Operand{"the expert rows", Operand::kRead, op.dtype, expert_rows * op.hidden});
-  visit(experts.row_map, Operand{"row_map", Operand::kRead, DType::kInt32, mapped ? choices : 0});
+        Operand{"the expert rows", kRead, kFinalized, op.dtype, expert_rows * op.hidden});
+  visit(experts.row_map,
+        Operand{"row_map", kRead, kFinalized, DType::kInt32, mapped ? choices : 0});
   visit(experts.weights,
-        Operand{"the expert weights", Operand::kOptionalRead, experts.weight_dtype, choices});
-  visit(experts.shared, rows("shared", Operand::kOptionalRead, experts.replace_input(), own));
+        Operand{"the expert weights", kOptionalRead, kFinalized, experts.weight_dtype, choices});
+  visit(experts.shared, rows("shared", kOptionalRead, kFinalized, experts.replace_input(), own));
 
   const std::int64_t quantised = quantiser.applies() ? op.tokens : 0;
   const bool is_static = quantiser.format == NormQuantisation::kFp8Static;
@@ -73,12 +91,28 @@ void for_each_operand(Op& op, Visit visit) {
                                 ? DType::kByte
                                 : DType::kInt32;
   const std::int64_t scale_bytes = quantised > 0 ? quantiser.grid(op.hidden).bytes() : 0;
-  visit(quantiser.factor, Operand{"factor", is_static ? Operand::kRead : Operand::kOptionalRead,
+  visit(quantiser.factor, Operand{"factor", is_static ? kRead : kOptionalRead, kFactor,
                                   DType::kFloat32, has_factor ? 1 : 0});
-  visit(quantiser.codes, Operand{"codes", Operand::kWritten, DType::kByte,
+  visit(quantiser.codes, Operand{"codes", kWritten, kCodes, DType::kByte,
                                  quantised * quantiser.code_bytes(op.hidden)});
-  visit(quantiser.scales, Operand{"scales", Operand::kWritten, scale_dtype,
+  visit(quantiser.scales, Operand{"scales", kWritten, kScales, scale_dtype,
                                   scale_bytes / element_bytes(scale_dtype)});
+}
+
+/// Calls `visit(bits, fields...)` for the scalars that the call's Signature lacks, in the order in
+/// which a post carries them. `plain` stops after those of a sum or a plain norm.
+template <class Op, class Visit>
+constexpr void for_each_field(Op& op, bool plain, Visit visit) {
+  visit(32, op.tokens);
+  visit(8, op.norm.weight_dtype);
+  visit(32, op.norm.eps, op.weight_bias);
+  if (plain) return;
+  visit(1, op.norm.applies, op.post_norm.applies, op.scaled);
+  visit(2, op.experts.form, op.quantiser.layout);
+  visit(3, op.post_norm.weight_dtype, op.experts.weight_dtype);
+  visit(16, op.experts.top_k, op.quantiser.group);
+  visit(31, op.experts.rows, op.experts.first_token, op.quantiser.first_row, op.quantiser.all_rows);
+  visit(32, op.post_norm.eps, op.input_scale, op.residual_scale, op.experts.scale);
 }
 
 // These throw kInvalidArgument.

@@ -11,35 +11,6 @@
 
 namespace commd {
 
-std::string_view name_of(DType dtype) {
-  return pick(dtype, {"bfloat16", "float16", "float32", "int32", "int64", "bytes"},
-              "an unknown dtype");
-}
-
-std::string_view name_of(Algorithm algorithm) {
-  return pick(algorithm, {"auto", "one_shot", "two_shot"}, "an unknown algorithm");
-}
-
-std::string_view name_of(Role role) {
-  return pick(role, {"mixed", "prefill", "decode"}, "an unknown role");
-}
-
-std::string_view name_of(Layout layout) {
-  return pick(layout, {"flat", "batched", "grouped", "rank_major"}, "an unknown layout");
-}
-
-std::string_view name_of(Quantisation quantisation) {
-  return pick(quantisation,
-              {"none", "fp8_block", "fp8_block_pow2", "fp8_block_ue8m0", "fp8_token", "fp8_tensor",
-               "mxfp8", "nvfp4", "fp8_by_expert", "int8_by_expert"},
-              "an unknown quantisation");
-}
-
-std::string_view name_of(NormQuantisation quantisation) {
-  return pick(quantisation, {"none", "fp8_static", "fp8_token", "fp8_group", "nvfp4"},
-              "an unknown quantisation");
-}
-
 std::string lower_case(std::string_view text) {
   std::string lower(text);
   for (char& letter : lower)

@@ -5,24 +5,9 @@
 #include <string>
 #include <string_view>
 
-#include "commd/types.h"
+#include "kernels/base/enum_names.h"
 
 namespace commd {
-
-/// `value` may come from shared memory, and so be anything.
-template <class Enum>
-std::string_view pick(Enum value, std::initializer_list<std::string_view> names,
-                      std::string_view unknown) {
-  const auto index = static_cast<std::size_t>(value);
-  return index < names.size() ? names.begin()[index] : unknown;
-}
-
-std::string_view name_of(DType dtype);
-std::string_view name_of(Algorithm algorithm);
-std::string_view name_of(Role role);
-std::string_view name_of(Layout layout);
-std::string_view name_of(Quantisation quantisation);
-std::string_view name_of(NormQuantisation quantisation);
 
 /// Users' choices are taken in any letter case.
 std::string lower_case(std::string_view text);

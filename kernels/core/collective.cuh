@@ -417,7 +417,7 @@ class BasicCollective {
   const CollectiveArgs& args_;
   std::byte* slots_;  // Rank 0's slot for this operation.
   bool failed_ = false;
-  // These cost nothing in a kernel that never glances.
+  // These cost nothing in a kernel that never prefetches headers.
   bool prefetches_ = false;
   bool has_prefetched_ = false;
   Header prefetched_{};

@@ -212,7 +212,7 @@ std::string describe_call(Signature call) {
   std::string text(name_of(call.kind()));
   if (call.kind() == OpKind::kBarrier) return text;
   text += fmt::format(" of {} x {} {}", call.tokens(), call.hidden(), name_of(call.dtype()));
-  if (call.kind() >= OpKind::kAllGather) text += " in all";
+  if (is_split(call.kind())) text += " in all";
   const Stages stages = call.stages();
   if (stages.finalize) text += ", from expert rows";
   if (stages.post_norm) text += ", with a post norm";
@@ -235,7 +235,7 @@ std::string describe_mismatch(Signature own, Signature other, const std::string&
     return fmt::format("{} called {} but {} called {}", reporter, call, culprit,
                        describe_call(other));
   const char* difference = "a different algorithm, SM budget or buffer size";
-  if (own.kind() >= OpKind::kAllGather) difference = "different counts or SM budgets";
+  if (is_split(own.kind())) difference = "different counts or SM budgets";
   if (is_moe(own.kind())) difference = "different payloads or SM budgets";
   return fmt::format("{} and {} called {} with {}", reporter, culprit, call, difference);
 }

@@ -7,14 +7,6 @@
 
 namespace commd {
 
-std::string_view name_of(OpKind kind) {
-  return pick(kind,
-              {"all_reduce", "all_reduce_rmsnorm", "barrier", "all_reduce_sandwich", "all_gather",
-               "all_gather_sandwich", "reduce_scatter", "dispatch", "combine", "count_rows",
-               "balance", "prefetch", "count_tokens"},
-              "an unknown operation");
-}
-
 std::string name_ranks(RankSet ranks, const StatusPage* status) {
   const int first_rank = status == nullptr ? 0 : load_sys(status->first_rank);
   return name_ranks(ranks, std::clamp(first_rank, 0, kMaxWorld), status);

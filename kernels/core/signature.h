@@ -24,6 +24,15 @@ enum class OpKind : std::uint8_t {
 };
 
 constexpr bool is_moe(OpKind kind) { return kind >= OpKind::kDispatch; }
+/// Whether each token belongs to one rank, as in a gather or a scatter.
+constexpr bool is_split(OpKind kind) {
+  return kind == OpKind::kAllGather || kind == OpKind::kAllGatherSandwich ||
+         kind == OpKind::kReduceScatter;
+}
+/// Whether the call is about which rank computes an expert, and so moves no tokens.
+constexpr bool lends_experts(OpKind kind) {
+  return kind == OpKind::kBalance || kind == OpKind::kPrefetch;
+}
 
 /// Whose weights a combine applies. A dispatch has kGiven if it carries any.
 enum class Weighting : std::uint8_t { kNone, kGiven, kDispatched };

@@ -76,7 +76,7 @@ __device__ inline bool takes_look(std::uint64_t& looked_ns, std::uint64_t start_
          now - last_ns >= kLookIntervalNs && compare_and_swap(looked_ns, last_ns, now);
 }
 
-/// Whether that wait may go on. Threads that take no look learn the verdict from the gate.
+/// Whether that wait may go on. Threads that take no look learn the decision from the gate.
 template <class Arrived>
 __device__ bool may_keep_waiting(Gate& gate, StatusPage& status, const Waiter& waiter,
                                  std::uint64_t start_ns, Arrived arrived) {

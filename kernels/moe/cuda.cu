@@ -94,7 +94,7 @@ bool has_whole_packets(const MoeOp& op) {
 }
 
 auto kernel_for(const MoeOp& op, const MoePlan& plan) {
-  if (op.kind >= OpKind::kBalance) return kLending[op.kind == OpKind::kBalance ? 0 : 1];
+  if (lends_experts(op.kind)) return kLending[op.kind == OpKind::kBalance ? 0 : 1];
   const bool whole = has_whole_packets(op);
   if (op.kind == OpKind::kCombine)
     return (whole ? kCombines<WholePackets> : kCombines<AnyBytes>).at(static_cast<int>(op.dtype));

@@ -138,10 +138,4 @@ COMMD_HOST_DEVICE inline bool is_routed(const ExpertIds& ids, int top_k, std::in
 /// describe the routing.
 std::int64_t worst_case_rows(const MoeOp& op);
 
-/// Throws kInvalidArgument unless every size of `op` is in range, so that its methods are safe.
-void validate_sizes(const MoeOp& op);
-
-/// Throws kInvalidArgument unless the kernels can run `op`, given operands of the stated sizes.
-void validate(const MoeOp& op);
-
 }  // namespace commd

@@ -65,9 +65,20 @@ constexpr COMMD_HOST_DEVICE bool has_scales(Quantisation format) {
   return format != Quantisation::kNone && !is_by_expert(format);
 }
 
+/// Whether it is one of the FP8 formats with a scale for each 128 values. `format` is not kNone.
+constexpr COMMD_HOST_DEVICE bool is_fp8_block(Quantisation format) {
+  return format <= Quantisation::kFp8BlockUe8m0;
+}
+
+/// Whether one float from the caller bears on the scales.
+constexpr bool takes_one_factor(Quantisation format) {
+  return format == Quantisation::kFp8Token || format == Quantisation::kFp8Tensor ||
+         format == Quantisation::kNvFp4;
+}
+
 /// How many values share a scale; 0 if a whole row does.
 constexpr COMMD_HOST_DEVICE int block_values(Quantisation format) {
-  if (format <= Quantisation::kFp8BlockUe8m0) return 128;
+  if (is_fp8_block(format)) return 128;
   if (format == Quantisation::kMxFp8) return 32;
   return format == Quantisation::kNvFp4 ? 16 : 0;
 }
@@ -122,7 +133,7 @@ COMMD_HOST_DEVICE inline Scale row_scale(float size) {
 COMMD_HOST_DEVICE inline Scale scale_of(Quantisation format, std::uint32_t largest,
                                         const float* factor) {
   float size = float_of(largest);
-  if (format <= Quantisation::kFp8BlockUe8m0) {
+  if (is_fp8_block(format)) {
     size = at_least(size, 1e-4F);
     const float scale = size * (1 / kE4m3Max);
     if (format == Quantisation::kFp8Block) return {kE4m3Max / size, bits_of(scale)};

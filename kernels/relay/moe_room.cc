@@ -28,7 +28,7 @@ MoeRoom MoeRoom::of(Topology topology, std::int64_t max_tokens, std::int64_t row
 }
 
 void MoeRoom::require_fit(const MoeOp& op) const {
-  if (op.kind >= OpKind::kBalance || op.balanced)
+  if (lends_experts(op.kind) || op.balanced)
     fail_invalid("a buffer that NCCL relays has no balanced dispatch");
   // A lane sends back parts for any rank's tokens.
   const bool combines = op.kind == OpKind::kCombine;

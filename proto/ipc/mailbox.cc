@@ -6,25 +6,28 @@
 
 #include "kernels/all_reduce/operands.h"
 #include "kernels/base/fail.h"
+#include "kernels/moe/operands.h"
 
 namespace commd {
 namespace {
 
-// Every kind of call has its rows in this word, and whether it wants a wake.
-constexpr int kRowsWord = 5;
+// A post's scalars are a stream of bits, which steps over the one that asks for a wake.
+constexpr int kWakeWord = 5;
 constexpr int kWakeShift = 40;
+constexpr int kWakeBit = kWakeWord * Tagged::kPayloadBits + kWakeShift;
 
-// An MoE call has its sizes up to kRowsWord, then its planes' types, and then its operands.
-constexpr int kTypesWord = kRowsWord + 1;
-constexpr int kFirstOperand = kTypesWord + 1;
+// An MoE call has its scalars, and then its operands.
+constexpr int kFirstOperand = 7;
 constexpr int kMoeWords = kFirstOperand + MoeOp::kOperands;
+static_assert(kMoeWords <= Post::kWords);
 
-// An all-reduce has its plain operands, its fields as a stream of bits, and its other operands.
+// An all-reduce has its plain operands, its scalars, and then its other operands.
 constexpr int kLateOperands = Post::kWords - kAllReduceOperands;
-static_assert(kPlainOperands == kRowsWord && kMoeWords <= Post::kWords);
 
 bool is_short(Signature call) {
-  return call.kind() <= OpKind::kBarrier && !call.stages().finalize &&
+  const bool is_plain = call.kind() == OpKind::kAllReduce || call.kind() == OpKind::kBarrier ||
+                        call.kind() == OpKind::kAllReduceRmsNorm;
+  return is_plain && !call.stages().finalize &&
          call.stages().quantisation == NormQuantisation::kNone;
 }
 
@@ -53,62 +56,52 @@ std::byte* decode_operand(std::uint64_t word, std::int64_t bytes, const OperandR
   return region.data() + offset;
 }
 
-/// Calls `visit(field, word, shift, bits)` for each field of an MoE call that the signature lacks.
-template <class Op, class Visit>
-void for_each_size(Op& op, Visit visit) {
-  constexpr int kHalf = Tagged::kPayloadBits / 2;
-  int at = 0;
-  for (auto* size :
-       {&op.tokens, &op.max_tokens, &op.alignment, &op.placement_size, &op.side_bytes[0],
-        &op.side_bytes[1], &op.side_bytes[2], &op.side_bytes[3], &op.side_bytes[4], &op.slots}) {
-    visit(*size, at / 2, at % 2 * kHalf, kHalf);
-    ++at;
-  }
-  static_assert(std::extent_v<decltype(MoeOp::side_bytes)> == 5);
-  visit(op.rows, kRowsWord, 0, 31);
-  visit(op.wide_ids, kRowsWord, 32, 1);
-  visit(op.column_major_scales, kRowsWord, 33, 1);
-  visit(op.balanced, kRowsWord, 34, 1);
-  visit(op.layout, kRowsWord, 35, 2);
-  visit(op.own_layout, kRowsWord, 37, 1);
-  visit(op.counts_loads, kRowsWord, 38, 1);
-  visit(op.plane_types, kTypesWord, 0, 8 * kMaxPlanes);
-  static_assert(8 * kMaxPlanes <= Tagged::kPayloadBits);
+/// A visitor of field lists, which calls `visit(field, first_bit, bits)` and moves `bit` on.
+template <class Visit>
+constexpr auto place_fields(int& bit, Visit visit) {
+  return [&bit, visit](int bits, auto&... fields) {
+    const auto next = [&] {
+      if (bit <= kWakeBit && kWakeBit < bit + bits) bit = kWakeBit + 1;
+      return std::exchange(bit, bit + bits);
+    };
+    (visit(fields, next(), bits), ...);
+  };
 }
 
-/// Calls `visit(field, first_bit, bits)` for each field of an all-reduce that the signature lacks.
+// These two return the bit after the last field.
+
+template <class Op, class Visit>
+constexpr int place_moe(Op& op, Visit visit) {
+  int bit = 0;
+  for_each_moe_field(op, place_fields(bit, visit));
+  return bit;
+}
+
 /// `counts` are those of its Split.
 template <class Op, class Counts, class Visit>
-constexpr int for_each_field(Op& op, Counts& counts, bool short_post, Visit visit) {
-  int bit = kRowsWord * Tagged::kPayloadBits;
-  const auto next = [&](int bits, auto&... fields) {
-    (visit(fields, std::exchange(bit, bit + bits), bits), ...);
-  };
-  next(32, op.tokens);
-  next(8, op.norm.weight_dtype);
-  bit = kRowsWord * Tagged::kPayloadBits + kWakeShift + 1;
-  next(32, op.norm.eps, op.weight_bias);
-  if (short_post) return bit;
-  next(1, op.norm.applies, op.post_norm.applies, op.scaled);
-  next(2, op.experts.form, op.quantiser.layout);
-  next(3, op.post_norm.weight_dtype, op.experts.weight_dtype);
-  next(16, op.experts.top_k, op.quantiser.group);
-  next(31, op.experts.rows, op.experts.first_token, op.quantiser.first_row, op.quantiser.all_rows);
-  next(32, op.post_norm.eps, op.input_scale, op.residual_scale, op.experts.scale);
-  for (auto& count : counts) next(24, count);
+constexpr int place_all_reduce(Op& op, Counts& counts, bool short_post, Visit visit) {
+  int bit = kPlainOperands * Tagged::kPayloadBits;
+  const auto place = place_fields(bit, visit);
+  for_each_field(op, short_post, place);
+  if (!short_post) {
+    for (auto& count : counts) place(24, count);
+  }
   return bit;
 }
 
 using Counts = std::array<int, kMaxRanks>;
 
-constexpr bool fields_end_by(int word, bool short_post) {
+constexpr bool fields_fit() {
   const AllReduceOp op;
+  const MoeOp moe;
   const Counts counts{};
-  return for_each_field(op, counts, short_post, [](auto, int, int) {}) <=
-         word * Tagged::kPayloadBits;
+  const auto skip = [](auto, int, int) {};
+  return place_all_reduce(op, counts, true, skip) <= Post::kShortWords * Tagged::kPayloadBits &&
+         place_all_reduce(op, counts, false, skip) <=
+             (kPlainOperands + kLateOperands) * Tagged::kPayloadBits &&
+         place_moe(moe, skip) <= kFirstOperand * Tagged::kPayloadBits;
 }
-static_assert(fields_end_by(Post::kShortWords, true) &&
-              fields_end_by(kPlainOperands + kLateOperands, false));
+static_assert(fields_fit());
 
 template <class Field>
 void write_field(Post& post, Field field, int first_bit) {
@@ -142,10 +135,8 @@ void read_field(const Post& post, Field& field, int first_bit, int bits) {
 
 Post Post::encode(const MoeOp& op, const OperandRegions& regions, bool wants_wake) {
   Post post{op.signature(op.sm_budget)};
-  for_each_size(op, [&](auto field, int word, int shift, int /*bits*/) {
-    post.words[word] |= static_cast<std::uint64_t>(field) << shift;
-  });
-  post.words[kRowsWord] |= static_cast<std::uint64_t>(wants_wake) << kWakeShift;
+  place_moe(op, [&](auto field, int first_bit, int) { write_field(post, field, first_bit); });
+  write_field(post, wants_wake, kWakeBit);
   for (int operand = 0; operand < MoeOp::kOperands; ++operand)
     post.words[kFirstOperand + operand] = encode_operand(op.at[operand], regions);
   return post;
@@ -163,9 +154,8 @@ MoeOp Post::decode_moe(const OperandRegions& regions, int rank, int world_size) 
            .experts = routing.experts,
            .top_k = routing.top_k,
            .hidden = static_cast<int>(signature.hidden())};
-  for_each_size(op, [&]<class Field>(Field& field, int word, int shift, int bits) {
-    field = static_cast<Field>(words[word] >> shift & ((std::uint64_t{1} << bits) - 1));
-  });
+  place_moe(
+      op, [&](auto& field, int first_bit, int bits) { read_field(*this, field, first_bit, bits); });
   validate_sizes(op);
   for (int operand = 0; operand < MoeOp::kOperands; ++operand)
     op.at[operand] = decode_operand(words[kFirstOperand + operand], op.bytes(operand), regions);
@@ -181,9 +171,9 @@ Post Post::encode(const AllReduceOp& part, std::int64_t call_tokens, const Opera
   Counts counts{};
   for (int owner = 0; owner < part.split.world_size; ++owner)
     counts.at(owner) = part.split.count(owner);
-  for_each_field(part, counts, is_short(post.signature),
-                 [&](auto field, int first_bit, int) { write_field(post, field, first_bit); });
-  post.words[kRowsWord] |= static_cast<std::uint64_t>(wants_wake) << kWakeShift;
+  place_all_reduce(part, counts, is_short(post.signature),
+                   [&](auto field, int first_bit, int) { write_field(post, field, first_bit); });
+  write_field(post, wants_wake, kWakeBit);
   int index = 0;
   for_each_operand(part, [&](const std::byte* data, const Operand& operand) {
     post.words[operand_word(index++)] = encode_operand(operand.count > 0 ? data : nullptr, regions);
@@ -200,7 +190,7 @@ AllReduceOp Post::decode(const OperandRegions& regions, int rank, int world_size
                  .norm = {.applies = signature.kind() == OpKind::kAllReduceRmsNorm},
                  .quantiser = {.format = signature.stages().quantisation}};
   Counts counts{};
-  for_each_field(op, counts, is_short(signature), [&](auto& field, int first_bit, int bits) {
+  place_all_reduce(op, counts, is_short(signature), [&](auto& field, int first_bit, int bits) {
     read_field(*this, field, first_bit, bits);
   });
   if (op.is_split()) op.split = Split::of(rank, std::span(counts).first(world_size));
@@ -219,7 +209,7 @@ int Post::words_used() const {
   return is_short(signature) ? kShortWords : kWords;
 }
 
-bool Post::wants_wake() const { return (words[kRowsWord] >> kWakeShift & 1) != 0; }
+bool Post::wants_wake() const { return (words[kWakeWord] >> kWakeShift & 1) != 0; }
 
 void Mailbox::write(std::uint64_t operation, const Post& post) {
   for (int i = 0; i < post.words_used(); ++i)

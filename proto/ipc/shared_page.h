@@ -9,7 +9,7 @@
 
 namespace commd {
 
-/// The verdict on the latest change to a buffer. Whoever settles it first settles it for all.
+/// The decision on the latest change to a buffer. Whoever settles it first settles it for all.
 struct ChangeDecision {
   enum State : std::uint8_t { kAborted, kPending, kCommitted };
 
@@ -23,7 +23,7 @@ struct ChangeDecision {
     store_sys(word, encode(number, kPending));
     return number;
   }
-  /// Gives the change the state `wanted`, unless it has a verdict. True if it was taken.
+  /// Gives the change the state `wanted`, unless it has a decision. True if it was taken.
   bool settle(std::uint64_t number, State wanted) {
     compare_and_swap(word, encode(number, kPending), encode(number, wanted));
     return load_sys(word) == encode(number, kCommitted);

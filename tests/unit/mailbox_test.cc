@@ -84,6 +84,41 @@ TEST_F(Posts, ArriveAsTheyWereSent) {
   }
 }
 
+// A change to either of these needs a new kLayoutVersion.
+TEST_F(Posts, HaveAnAllReducesFieldsAtFixedBits) {
+  constexpr std::uint64_t kEps = 0x3E800000;
+  constexpr std::uint64_t kBias = 0xBFC00000;
+  constexpr std::uint64_t kFloat32 = 2;
+  EXPECT_THAT(std::vector(post.words, post.words + post.words_used()),
+              ::testing::ElementsAre(Post::kInArena, Post::kAbsent, 0, Post::kInArena | 2048,
+                                     Post::kInArena | 3840,
+                                     2 | kFloat32 << 32 | 1ULL << 40 | (kEps & 0x7F) << 41,
+                                     kEps >> 7 | (kBias & 0x7FFFFF) << 25, kBias >> 23));
+}
+
+TEST_F(Posts, HaveADispatchsFieldsAtFixedBits) {
+  MoeOp dispatch{.layout = Layout::kGrouped,
+                 .wide_ids = true,
+                 .experts = 4,
+                 .top_k = 1,
+                 .tokens = 3,
+                 .max_tokens = 5,
+                 .hidden = 8,
+                 .rows = 77,
+                 .alignment = 7,
+                 .placement_size = 9,
+                 .slots = 2,
+                 .side_bytes = {4, 0, 6},
+                 .plane_types = 0x1234};
+  dispatch.at[MoeOp::kIds] = &arena[64];
+  const Post moe = Post::encode(dispatch, regions, true);
+  EXPECT_THAT(
+      std::vector(moe.words, moe.words + 9),
+      ::testing::ElementsAre(3 | 5 << 24, 7 | 9 << 24, 4, 6, 2 << 24,
+                             77 | 1ULL << 32 | 2ULL << 35 | 1ULL << 38 | 1ULL << 40 | 0x34ULL << 41,
+                             0x1234 >> 7, Post::kInArena | 64, Post::kAbsent));
+}
+
 TEST_F(Posts, AreNotReadUntilEveryWordIsThere) {
   for (int stale = 0; stale < post.words_used(); ++stale) {
     Mailbox mailbox{};

@@ -9,6 +9,7 @@
 #include "kernels/core/fault_report.h"
 #include "kernels/core/host_collective.h"
 #include "kernels/moe/host.h"
+#include "kernels/moe/operands.h"
 
 #ifdef COMMD_CUDA
 #include <cuda_runtime_api.h>

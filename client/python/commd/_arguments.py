@@ -1,8 +1,8 @@
-"""From Python values to those of libcommd. Its enums are positions in the tuples here."""
+"""Checks of arguments that name the one at fault, and the values that each choice may have."""
 
 import operator
-from collections.abc import Iterable
-from typing import Any, Literal, get_args
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 from commd.errors import InvalidArgumentError
 
@@ -28,22 +28,12 @@ Quantisation = Literal[
 NormQuantisation = Literal["fp8_static", "fp8_token", "fp8_group", "nvfp4"]
 ScaleLayout = Literal["linear", "128x4", "8x4", "packed"]
 
-ALGORITHMS: tuple[Algorithm, ...] = get_args(Algorithm)
-BACKENDS: tuple[Backend, ...] = get_args(Backend)
-LAUNCHES: tuple[Launch, ...] = get_args(Launch)
-ON_FAULT: tuple[OnFault, ...] = get_args(OnFault)
-ROLES: tuple[Role, ...] = get_args(Role)
-LAYOUTS: tuple[Layout, ...] = get_args(Layout)
-QUANTISATIONS: tuple[Quantisation, ...] = get_args(Quantisation)
-NORM_QUANTISATIONS: tuple[NormQuantisation, ...] = get_args(NormQuantisation)  # From 1.
-SCALE_LAYOUTS: tuple[ScaleLayout, ...] = get_args(ScaleLayout)
 DTYPES = ("bfloat16", "float16", "float32")
-ALL_DTYPES = (*DTYPES, "int32", "int64", "uint8")
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
-def choice(name: str, value: object, choices: tuple[str, ...]) -> int:
+def choice(name: str, value: object, choices: Sequence[str]) -> int:
     if value not in choices:
         raise InvalidArgumentError(f"{name} {value!r} is not one of {', '.join(choices)}")
     return choices.index(value)
@@ -60,10 +50,6 @@ def dtype_name(dtype: object) -> str:
     """Takes a name, or any framework's dtype."""
     name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2].lower()
     return _SHORT_DTYPES.get(name, name)
-
-
-def dtype_index(dtype: object) -> int:
-    return choice("dtype", dtype_name(dtype), DTYPES)
 
 
 def integer(name: str, value: Any, bits: int = 64) -> int:

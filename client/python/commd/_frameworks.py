@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from commd import _native
-from commd._arguments import ALL_DTYPES, choice, dtype_name
+from commd._arguments import DTYPES, choice, dtype_name
 from commd.errors import ConflictError, InvalidArgumentError
 
 FrameworkName = Literal["torch", "paddle", "numpy"]
@@ -21,6 +21,7 @@ _ITEM_BYTES = {
     **dict.fromkeys(("float32", "int32"), 4),
     **dict.fromkeys(("float64", "int64"), 8),
 }
+_CARRIERS = {1: "bytes", 2: "float16", 4: "int32", 8: "int64"}
 
 
 def _known_name(dtype: object) -> str:
@@ -34,9 +35,6 @@ def item_bytes(dtype: object) -> int:
 
 
 class Framework(ABC):
-    is_read_directly = False
-    """Whether the extension takes its tensors as they are, with no need of `export`."""
-
     def __init__(self, module: Any) -> None:
         self.module = module
 
@@ -103,14 +101,12 @@ class Framework(ABC):
     def in_arena(self, buffer: _native.Buffer, shape: Sequence[int], dtype: Any) -> Any:
         return self.wrap(lambda carrier: buffer.empty(shape, carrier), dtype)
 
-    def wrap(self, make: Callable[[int], object], dtype: Any) -> Any:
-        """`make` takes the index of one of commd's dtypes, which is as wide as `dtype`."""
+    def wrap(self, make: Callable[[str], object], dtype: Any) -> Any:
+        """`make` takes the name of one of commd's dtypes, which is as wide as `dtype`."""
         name = dtype_name(dtype)
-        if name in ALL_DTYPES:
-            return self.adopt(make(ALL_DTYPES.index(name)))
-        width = item_bytes(name)
-        carrier = next(known for known in reversed(ALL_DTYPES) if _ITEM_BYTES[known] == width)
-        return self.adopt(make(ALL_DTYPES.index(carrier))).view(dtype)
+        carrier = name if name in DTYPES else _CARRIERS[item_bytes(name)]
+        tensor = self.adopt(make(carrier))
+        return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
 class _TorchLike(Framework):
@@ -127,13 +123,15 @@ class _Torch(_TorchLike):
         super().__init__(module)
         # Paddle can put a likeness of itself under this name.
         self._is_torch = module.Tensor.__module__.startswith("torch")
-        self.is_read_directly = self._is_torch and _native.read_directly(module.Tensor)
+        self._is_read_directly = self._is_torch and _native.read_directly(module.Tensor)
         # It takes a twentieth of the time of making a Stream, but is not public.
         self._raw_stream: Callable[[int], int] | None = (
             getattr(module._C, "_cuda_getCurrentRawStream", None) if self._is_torch else None
         )
 
     def export(self, tensor: Any) -> object:
+        if self._is_read_directly:
+            return tensor
         if self._is_torch and (tensor.is_conj() or tensor.is_neg()):
             raise BufferError("it is a conjugated or negated view; clone it")
         return super().export(tensor)
@@ -237,7 +235,6 @@ def named(name: FrameworkName | None) -> Framework:
 
 
 _BY_TYPE: dict[type, Framework] = {}
-_READ_DIRECTLY: set[type] = set()
 
 
 def of(name: str, tensor: object) -> Framework:
@@ -248,29 +245,19 @@ def of(name: str, tensor: object) -> Framework:
 def _learn(name: str, kind: type) -> Framework:
     for known, (_, tensor_class) in _KNOWN.items():
         if issubclass(kind, getattr(sys.modules.get(known), tensor_class, ())):
-            framework = _BY_TYPE[kind] = _named(known)
-            if framework.is_read_directly:
-                _READ_DIRECTLY.add(kind)
-            return framework
+            return _BY_TYPE.setdefault(kind, _named(known))
     raise InvalidArgumentError(
         f"{name} is a {kind.__name__}, not a PyTorch, Paddle or NumPy tensor"
     )
 
 
 def export(name: str, tensor: object) -> object:
-    if type(tensor) in _READ_DIRECTLY:
-        return tensor
+    """The extension calls this for any tensor that it cannot read directly."""
     framework = of(name, tensor)
-    if framework.is_read_directly:
-        return tensor
     try:
         return framework.export(tensor)
     except (RuntimeError, BufferError, ValueError) as error:
         raise InvalidArgumentError(f"{name} cannot be read through DLPack: {error}") from None
-
-
-def export_optional(name: str, tensor: object) -> object:
-    return None if tensor is None else export(name, tensor)
 
 
 def empty_like(tensor: Any) -> Any:

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from commd import _arguments, _native
-from commd._arguments import choice, integer, optional_integer
-from commd._frameworks import export_optional
+from commd import _native
+from commd._arguments import integer, optional_integer
 from commd.balanced import ExpertWeights
 from commd.dispatched import Dispatched, Handle
 from commd.errors import InvalidArgumentError
@@ -45,28 +44,20 @@ def count_slots(prefetch: object, balanced: bool) -> int:
     return counts.pop()
 
 
-def routes_of(topk_idx: object, placement: object, num_experts: object = None) -> list[object]:
-    return [
-        export_optional("topk_idx", topk_idx),
-        export_optional("placement", placement),
-        optional_integer("num_experts", num_experts, 32),
-    ]
-
-
 def arrangement_of(
     layout: str, max_tokens: object, alignment: object, rows: object
 ) -> _native.Arrangement:
     return _native.Arrangement(
-        choice("layout", layout, _arguments.LAYOUTS),
+        layout,
         optional_integer("max_tokens", max_tokens),
         integer("alignment", alignment, 32),
         optional_integer("rows", rows),
     )
 
 
-def as_rows(name: str, tensor: Any) -> object:
+def as_rows(tensor: Any) -> object:
     """A vector has a number for each token."""
-    return export_optional(name, tensor[:, None] if getattr(tensor, "ndim", 0) == 1 else tensor)
+    return tensor[:, None] if getattr(tensor, "ndim", 0) == 1 else tensor
 
 
 def native_handle(handle: object) -> _native.MoeHandle:

@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Contiguous, and in the order that the extension takes."""
+    """Contiguous. These are the tensors of `DispatchCall.run`."""
 
     x: Any
     scales: Any
@@ -66,7 +66,7 @@ def make_outputs(
     library: Framework,
     empty: Callable[[Sequence[int], Any], Any],
 ) -> Outputs:
-    layout = _arguments.LAYOUTS[shape.arrangement.layout]
+    layout = shape.arrangement.layout
     rows = [shape.arrangement.rows]
     if layout in ("batched", "rank_major"):
         rows = [rows[0] // shape.run_rows, shape.run_rows]

@@ -6,11 +6,9 @@ from typing import Any, TypeVar
 
 from commd import _arguments, _frameworks, _fused, _native
 from commd._arguments import Algorithm, Pdl
-from commd._frameworks import export
 from commd._native import CallOptions
 from commd._refusals import operation
 from commd.buffer import Buffer
-from commd.errors import InvalidArgumentError
 from commd.stages import ExpertRows, Norm, Quantise, Quantised
 
 Tensor = TypeVar("Tensor")
@@ -23,7 +21,7 @@ class AllReduceBuffer(Buffer):
 
     @property
     def one_shot_max_bytes(self) -> int | None:
-        return self._native.one_shot_max_bytes()
+        return self._native.spec().one_shot_max_bytes
 
     @operation
     def all_reduce(
@@ -41,14 +39,9 @@ class AllReduceBuffer(Buffer):
         launch; with "start", this kernel may start early but the next may not. All ranks must pass
         the same `algorithm` and `sm_budget`.
         """
-        try:
-            options = self._options(x, algorithm, sm_budget, pdl)
-            source = export("input", x)
-            result: Tensor = _frameworks.empty_like(x) if out is None else out
-            target = export("out", result)
-        except Exception as error:
-            self._reject(x, error)
-        self._native.all_reduce(source, target, options)
+        options = self._options(x, algorithm, sm_budget, pdl)
+        result: Tensor = _frameworks.empty_like(x) if out is None else out
+        self._native.all_reduce(x, result, options)
         return result
 
     @operation
@@ -73,30 +66,12 @@ class AllReduceBuffer(Buffer):
         and each may be `x` or `residual`. With `quantise`, the first is a `Quantised`. The other
         options are those of `all_reduce`.
         """
-        plain_bias = isinstance(weight_bias, float) and weight_bias == 0
-        if weight is not None and (
-            quantise is not None or isinstance(x, ExpertRows) or not plain_bias
-        ):
-            norm = Norm(weight, eps)
-            call = _fused.Call(
-                x, residual, None, None, norm, weight_bias, quantise, out, residual_out
-            )
-            return self._run_fused(call, (algorithm, sm_budget, pdl), sandwich=False)
-        try:
-            options = self._options(x, algorithm, sm_budget, pdl)
-            inputs = (
-                export("input", x),
-                None if residual is None else export("residual", residual),
-                export("weight", weight),
-                _arguments.real("eps", eps),
-            )
-            normed = _frameworks.empty_like(x) if out is None else out
-            summed: Tensor = _frameworks.empty_like(x) if residual_out is None else residual_out
-            outputs = export("out", normed), export("residual_out", summed)
-        except Exception as error:
-            self._reject(x, error)
-        self._native.all_reduce_rmsnorm(*inputs, *outputs, options)
-        return normed, summed
+        options = self._options(x, algorithm, sm_budget, pdl)
+        result, narrow, normed, summed = _fused.outputs(x, None, True, quantise, out, residual_out)
+        self._native.all_reduce_rmsnorm(
+            x, residual, weight, eps, weight_bias, narrow, normed, summed, options
+        )
+        return result, summed
 
     @operation
     def all_reduce_sandwich(
@@ -120,10 +95,9 @@ class AllReduceBuffer(Buffer):
         `h` is `post_norm(all_reduce(x)) * scales[0] + residual * scales[1]`, with a rounding to the
         dtype after each step that is asked for. The rest is as in `all_reduce_rmsnorm`.
         """
-        call = _fused.Call(
-            x, residual, post_norm, scales, next_norm, weight_bias, quantise, out, residual_out
-        )
-        return self._run_fused(call, (algorithm, sm_budget, pdl))
+        stages = _fused.Stages(post_norm, scales, next_norm, weight_bias, quantise)
+        options = self._options(x, algorithm, sm_budget, pdl)
+        return self._sandwich(x, residual, None, stages, out, residual_out, options)
 
     @operation
     def all_gather_sandwich(
@@ -143,10 +117,11 @@ class AllReduceBuffer(Buffer):
         pdl: Pdl = False,
     ) -> tuple[Any, Tensor]:
         """`all_reduce_sandwich` with `all_gather(x, counts)` in place of the sum."""
-        call = _fused.Call(
-            x, residual, post_norm, scales, next_norm, weight_bias, quantise, out, residual_out
-        )
-        return self._run_fused(call, ("auto", sm_budget, pdl), gathers=True, counts=counts)
+        stages = _fused.Stages(post_norm, scales, next_norm, weight_bias, quantise)
+        options = self._options(x, "auto", sm_budget, pdl)
+        split = _fused.token_counts(counts, self.world_size)
+        _fused.check_own_tokens(x, split[self.rank] if split else None)
+        return self._sandwich(x, residual, split, stages, out, residual_out, options)
 
     @operation
     def all_gather(
@@ -162,7 +137,12 @@ class AllReduceBuffer(Buffer):
 
         `counts` says how many each rank has; by default, as many as this one.
         """
-        return self._exchange(True, x, counts, out, sm_budget, pdl)
+        options = self._options(x, "auto", sm_budget, pdl)
+        split = _fused.token_counts(counts, self.world_size)
+        if out is None:
+            out = _fused.new_rows(x, _fused.gathered_tokens(x, split, self.world_size))
+        self._native.all_gather(x, out, split, options)
+        return out
 
     @operation
     def reduce_scatter(
@@ -178,7 +158,13 @@ class AllReduceBuffer(Buffer):
 
         `counts` says how many each rank gets, in rank order; by default, equal shares.
         """
-        return self._exchange(False, x, counts, out, sm_budget, pdl)
+        options = self._options(x, "auto", sm_budget, pdl)
+        split = _fused.token_counts(counts, self.world_size)
+        if out is None:
+            tokens = split[self.rank] if split else _fused.own_tokens(x) // self.world_size
+            out = _fused.new_rows(x, tokens)
+        self._native.reduce_scatter(x, out, split, options)
+        return out
 
     @operation
     def barrier(self, *, framework: _frameworks.FrameworkName | None = None) -> None:
@@ -186,12 +172,8 @@ class AllReduceBuffer(Buffer):
 
         The stream is that of `framework`, whose default is as in `empty`. On the host, it blocks.
         """
-        try:
-            library = _frameworks.named(framework)
-            stream = 0 if self.device is None else library.stream(self.device)
-        except InvalidArgumentError as error:
-            self._reject(None, error)
-        self._native.barrier(CallOptions(stream, 0, 0, False, False))
+        library = _frameworks.named(framework)
+        self._native.barrier(CallOptions(0 if self.device is None else library.stream(self.device)))
 
     def resize(
         self,
@@ -208,54 +190,37 @@ class AllReduceBuffer(Buffer):
         """
         self._resize(max_tokens, hidden, dtype, arena_bytes)
 
-    def _run_fused(
+    def _sandwich(
         self,
-        call: _fused.Call,
-        choices: tuple[str, int, Pdl],
-        *,
-        sandwich: bool = True,
-        gathers: bool = False,
-        counts: object = None,
+        x: object,
+        residual: object,
+        counts: list[int] | None,
+        stages: _fused.Stages,
+        out: object,
+        residual_out: object,
+        options: CallOptions,
     ) -> tuple[Any, Any]:
-        leading = _fused.leading_tensor(call.x)
-        try:
-            options = self._options(leading, *choices)
-            split = _fused.token_counts(counts, self.world_size) if gathers else None
-            exported, results = _fused.prepare(call, split, self.rank, self.world_size)
-        except Exception as error:
-            self._reject(leading, error)
-        self._native.fused(exported, sandwich, split, options)
-        return results
-
-    def _exchange(
-        self,
-        gathers: bool,
-        x: Tensor,
-        counts: object,
-        out: Tensor | None,
-        sm_budget: int,
-        pdl: Pdl,
-    ) -> Tensor:
-        like: Any = x
-        try:
-            options = self._options(x, "auto", sm_budget, pdl)
-            source = export("input", x)
-            split = _fused.token_counts(counts, self.world_size)
-            shape = (
-                _fused.gathered_shape(like.shape, split, self.world_size)
-                if gathers
-                else _fused.scattered_shape(like.shape, split, self.rank, self.world_size)
-            )
-            library = _frameworks.of("input", x)
-            result: Tensor = library.empty(shape, like.dtype, like) if out is None else out
-            target = export("out", result)
-        except Exception as error:
-            self._reject(x, error)
-        self._native.exchange(gathers, source, target, split, options)
-        return result
+        tokens = None if counts is None else _fused.gathered_tokens(x, counts, self.world_size)
+        result, narrow, normed, summed = _fused.outputs(
+            x, tokens, stages.next_norm is not None, stages.quantise, out, residual_out
+        )
+        self._native.sandwich(
+            x,
+            residual,
+            post_norm=_fused.optional_norm("post_norm", stages.post_norm),
+            scales=_fused.optional_scales(stages.scales),
+            next_norm=_fused.optional_norm("next_norm", stages.next_norm),
+            weight_bias=stages.weight_bias,
+            narrow=narrow,
+            out=normed,
+            residual_out=summed,
+            counts=counts,
+            options=options,
+        )
+        return result, summed
 
     def _options(self, x: object, algorithm: str, sm_budget: int, pdl: Pdl) -> CallOptions:
-        stream = 0 if self.device is None else _frameworks.of("input", x).stream(self.device)
+        stream = 0 if self.device is None else _fused.framework_of(x).stream(self.device)
         # Only values of these types are sure to hash, and to stay as they are.
         is_plain = type(algorithm) is str and type(sm_budget) is int and type(pdl) in (bool, str)
         make = _known_options if is_plain else _make_options
@@ -265,7 +230,7 @@ class AllReduceBuffer(Buffer):
 def _make_options(stream: int, algorithm: str, sm_budget: int, pdl: Pdl) -> CallOptions:
     return CallOptions(
         stream,
-        _arguments.choice("algorithm", algorithm, _arguments.ALGORITHMS),
+        algorithm,
         _arguments.integer("sm_budget", sm_budget, 32),
         *_arguments.pdl_flags(pdl),
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from commd import _frameworks, _native
 from commd._arguments import integer, integers
-from commd._frameworks import FrameworkName, export
+from commd._frameworks import FrameworkName
 from commd.elastic import ElasticBuffer
 from commd.errors import InvalidArgumentError
 from commd.routing import experts_by_rank
@@ -43,10 +43,9 @@ class ExpertWeights:
     def of_rank(self, rank: int) -> Any:
         """That rank's `local`, read over the link. Nothing may read it while that is no member."""
         if integer("rank", rank, 32) not in self._views:
-            native, own = self._buffer._native, export("weights", self._all)
-            shape = list(self._all.shape)
+            native, shape = self._buffer._native, list(self._all.shape)
             view = self._library.wrap(
-                lambda carrier: native.view_peer(rank, own, shape, carrier), self._all.dtype
+                lambda carrier: native.view_peer(rank, self._all, shape, carrier), self._all.dtype
             )
             self._views[rank] = view[: len(self._by_rank[rank])]
         return self._views[rank]
@@ -66,12 +65,12 @@ class ExpertWeights:
     def addresses(self) -> Any:
         """Each group's, in an int64 tensor for a grouped GEMM. They hold as long as this object."""
         groups = range(self._by_rank[-1].stop + self.slots.shape[0])
-        places = [_native.address_of(export("weights", self.of_group(group))) for group in groups]
+        places = [_native.address_of(self.of_group(group)) for group in groups]
         return self._library.tensor(places, "int64", self._buffer.device)
 
-    def _operands(self) -> list[object]:
+    def _as_rows(self) -> tuple[Any, Any]:
+        """The experts and the slots, with a row for each."""
         width = math.prod(self._shape)
-        return [
-            export("weights", rows.reshape([rows.shape[0], width]))
-            for rows in (self._all, self.slots)
-        ]
+        return self._all.reshape([len(self._all), width]), self.slots.reshape(
+            [len(self.slots), width]
+        )

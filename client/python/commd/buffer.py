@@ -4,12 +4,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from commd import _arguments, _frameworks, _native, _nodes
 from commd._arguments import Launch, optional_integer
 from commd._frameworks import FrameworkName
-from commd._refusals import claim
 from commd.arena_pool import ArenaPool, free_pools, retire_pools
 from commd.errors import InvalidArgumentError
 
@@ -41,11 +40,15 @@ class Buffer:
     """
 
     def __init__(
-        self, native: _native.Buffer, name: str, place: _nodes.Place, client: _native.Client
+        self,
+        native: _native.AllReduceBuffer | _native.MoeBuffer,
+        name: str,
+        place: _nodes.Place,
+        client: _native.Client,
     ) -> None:
         self.name = name
         self.rank, self.world_size, self.nodes = place[:3]
-        self.launch: Launch = _arguments.LAUNCHES[native.launch]
+        self.launch = cast(Launch, native.launch)
         self.device: int | None = native.device if native.device >= 0 else None
         self._native = native
         self._client = client
@@ -54,15 +57,15 @@ class Buffer:
 
     @property
     def max_tokens(self) -> int:
-        return self._native.sizes()[0]
+        return self._native.spec().max_tokens
 
     @property
     def hidden(self) -> int:
-        return self._native.sizes()[1]
+        return self._native.spec().hidden
 
     @property
     def dtype(self) -> str:
-        return _arguments.DTYPES[self._native.sizes()[2]]
+        return self._native.spec().dtype
 
     def empty(
         self,
@@ -170,19 +173,19 @@ class Buffer:
         role: str | None = None,
     ) -> None:
         self._native.resize(
-            optional_integer("max_tokens", max_tokens),
-            optional_integer("hidden", hidden),
-            None if dtype is None else _arguments.dtype_index(dtype),
-            optional_integer("arena_bytes", arena_bytes),
-            optional_integer("num_experts", num_experts, 32),
-            optional_integer("top_k", top_k, 32),
-            None if role is None else _arguments.choice("role", role, _arguments.ROLES),
+            max_tokens=optional_integer("max_tokens", max_tokens),
+            hidden=optional_integer("hidden", hidden),
+            dtype=None if dtype is None else _arguments.dtype_name(dtype),
+            arena_bytes=optional_integer("arena_bytes", arena_bytes),
+            num_experts=optional_integer("num_experts", num_experts, 32),
+            top_k=optional_integer("top_k", top_k, 32),
+            role=role,
         )
 
     def _stream(self, name: str, tensor: object) -> int:
         return 0 if self.device is None else _frameworks.of(name, tensor).stream(self.device)
 
-    def _count_refusal(self, *given: object) -> None:
+    def _count_refusal(self, given: list[Any], error: Exception | None = None) -> None:
         """So that no peer waits for the call. Any tensor that it was `given` has its stream."""
         x = next((argument for argument in given if hasattr(argument, "shape")), None)
         try:
@@ -190,14 +193,6 @@ class Buffer:
         except InvalidArgumentError:
             stream = 0 if self.device is None else _frameworks.named(None).stream(self.device)
         self._native.reject_call(stream)
-
-    def _reject(self, x: object, error: Exception) -> NoReturn:
-        self._count_refusal(x)
         if isinstance(error, InvalidArgumentError):
             prefix = f'buffer "{self.name}": '
             error.args = (prefix + str(error).removeprefix(prefix),)
-        claim(error)
-        try:
-            raise error
-        finally:
-            del error  # Or its traceback would keep this frame, and so the tensors, in a cycle.

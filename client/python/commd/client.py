@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable
+from typing import cast
 
 from commd import _arguments, _native, _nodes
-from commd._arguments import Backend, Launch, OnFault, Role, choice, integer, optional_integer, real
+from commd._arguments import Backend, Launch, OnFault, Role, integer, optional_integer, real
 from commd.all_reduce import AllReduceBuffer
 from commd.errors import InvalidArgumentError
 from commd.moe_buffer import MoeBuffer
@@ -27,19 +28,19 @@ def _joining(
     join_timeout: float | None,
 ) -> _native.Joining:
     return _native.Joining(
-        *place,
-        None if job is None else _arguments.text("job", job),
-        integer("max_tokens", max_tokens),
-        integer("hidden", hidden),
-        _arguments.dtype_index(dtype),
-        optional_integer("arena_bytes", arena_bytes),
-        _arguments.uids("allowed_uids", allowed_uids),
-        optional_integer("device", device, 32),
-        None if launch is None else choice("launch", launch, _arguments.LAUNCHES),
-        None if timeout is None else real("timeout", timeout),
-        None if join_timeout is None else real("join_timeout", join_timeout),
-        None if on_fault is None else choice("on_fault", on_fault, _arguments.ON_FAULT),
-        bool(peer_access),
+        **place._asdict(),
+        job=None if job is None else _arguments.text("job", job),
+        max_tokens=integer("max_tokens", max_tokens),
+        hidden=integer("hidden", hidden),
+        dtype=_arguments.dtype_name(dtype),
+        arena_bytes=optional_integer("arena_bytes", arena_bytes),
+        allowed_uids=_arguments.uids("allowed_uids", allowed_uids),
+        device=optional_integer("device", device, 32),
+        launch=launch,
+        timeout=None if timeout is None else real("timeout", timeout),
+        join_timeout=None if join_timeout is None else real("join_timeout", join_timeout),
+        on_fault=on_fault,
+        peer_access=bool(peer_access),
     )
 
 
@@ -47,7 +48,7 @@ class Client:
     """Made by `connect`."""
 
     def __init__(self, native: _native.Client) -> None:
-        self.backend: Backend = _arguments.BACKENDS[native.backend]
+        self.backend = cast(Backend, native.backend)
         self.socket: str = native.socket
         self.namespace: str = native.namespace
         self._native = native
@@ -181,14 +182,14 @@ class Client:
         native = self._native.moe_buffer(
             _arguments.text("name", name),
             joining,
-            integer("num_experts", num_experts, 32),
-            integer("top_k", top_k, 32),
-            choice("role", role, _arguments.ROLES),
-            bool(elastic or founders),
-            bool(mask_lost),
-            bool(shared_arenas),
-            founders,
-            _any_shape,
+            num_experts=integer("num_experts", num_experts, 32),
+            top_k=integer("top_k", top_k, 32),
+            role=role,
+            elastic=bool(elastic or founders),
+            mask_lost=bool(mask_lost),
+            shared_arenas=bool(shared_arenas),
+            first_ranks=founders,
+            any_shape=_any_shape,
         )
         return MoeBuffer(native, name, place, self._native)
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from commd import _arguments, _frameworks, _native
+from commd import _frameworks, _native
 from commd._arguments import Layout
 
 
@@ -39,49 +39,47 @@ class RowCounts:
     @property
     def rows(self) -> Any:
         """One number: the rows in use, with any padding between them."""
-        return self._counts(0)
+        return self._words[self._native.rows]
 
     @property
     def rank_rows(self) -> Any:
         """The tokens from each rank."""
-        return self._counts(1)
+        return self._words[self._native.rank_rows]
 
     @property
     def rank_tokens(self) -> Any:
         """The tokens that each rank had, for anyone."""
-        return self._counts(4)
+        return self._words[self._native.rank_tokens]
 
     @property
     def expert_rows(self) -> Any:
         """The tokens for each of this rank's experts. After a balanced dispatch, see its plan."""
-        return self._counts(2)
+        return self._words[self._native.expert_rows]
 
     @property
     def expert_offsets(self) -> Any:
         """Where each of those experts' rows would start, aligned, and then where the last ends."""
-        return self._counts(3)
+        return self._words[self._native.expert_offsets]
 
     @property
     def members(self) -> Any:
         """One number: the ranks that took part, a bit each. It is negative if it was spoiled."""
-        return self._counts(5)
+        return self._words[self._native.members]
 
     def read(self) -> HostCounts:
         """Waits for the current stream, and brings the counts to the host in one copy."""
-        spans = [self._native.find_counts(which) for which in range(len(HostCounts._fields))]
-        words = self._words[: max(end for _, end in spans)]
+        spans = [getattr(self._native, field) for field in HostCounts._fields]
+        words = self._words[: max(span.stop for span in spans)]
         numbers = _frameworks.of("the handle", words).to_list(words, self._buffer)
-        rows, *others = (numbers[start:end] for start, end in spans)
+        rows, *others = (numbers[span] for span in spans)
         return HostCounts(rows[0], *others)
 
     def _exact_rows(self) -> int | None:
         """None if a mask spoiled the count. Its dispatch may then be whole, and needs room."""
-        (start, _), (members, end) = (self._native.find_counts(which) for which in (0, 5))
-        head = _frameworks.of("the handle", self._words).to_list(self._words[:end], self._buffer)
-        return head[start] if head[members] >= 0 else None
-
-    def _counts(self, which: int) -> Any:
-        return self._words[slice(*self._native.find_counts(which))]
+        rows, members = self._native.rows, self._native.members
+        words = self._words[: members.stop]
+        head = _frameworks.of("the handle", words).to_list(words, self._buffer)
+        return head[rows.start] if head[members.start] >= 0 else None
 
 
 class Handle(RowCounts):
@@ -96,7 +94,7 @@ class Handle(RowCounts):
         row_shape: list[int],
     ) -> None:
         super().__init__(buffer, native, words)
-        self.layout: Layout = _arguments.LAYOUTS[native.arrangement.layout]
+        self.layout = cast(Layout, native.arrangement.layout)
         self.max_tokens: int = native.arrangement.max_tokens
         self._id_dtype = id_dtype
         self._row_shape = row_shape
@@ -105,7 +103,7 @@ class Handle(RowCounts):
 
     def _own_ids(self) -> Any:
         """A copy of the ids that this rank sent, after any placement."""
-        first, shape = self._native.find_tables()[0], [self._native.tokens, self._native.top_k]
+        first, shape = self._native.first_own_id, [self._native.tokens, self._native.top_k]
         return (
             self._words[first : first + math.prod(shape)].reshape(shape).clone().to(self._id_dtype)
         )
@@ -116,7 +114,7 @@ class Handle(RowCounts):
 
     def _choice_rows(self) -> tuple[Any, Any]:
         """Each source rank * max_tokens + token, and the row here of each of its choices, or -1."""
-        _, _, first, repeated = self._native.find_tables()
+        first, repeated = self._native.first_choice_row, _native.repeated_row
         words, top_k = self._words, self._native.top_k
         count = self._native.world_size * self.max_tokens
         entries = words.new_ones([count]).cumsum(0, dtype=words.dtype) - 1

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from commd import _frameworks, _native
 from commd._arguments import integer, integers, real
-from commd._frameworks import FrameworkName, export
+from commd._frameworks import FrameworkName
 from commd.buffer import Buffer
 from commd.errors import InvalidArgumentError
 from commd.routing import experts_by_rank
@@ -26,7 +26,7 @@ class ElasticBuffer(Buffer):
 
     @property
     def num_experts(self) -> int:
-        return self._native.sizes()[3]
+        return self._native.spec().num_experts
 
     @property
     def members(self) -> Members:
@@ -53,7 +53,7 @@ class ElasticBuffer(Buffer):
 
     def read_mask(self, out: Any) -> Any:
         """Fills an int32 [world_size], on the stream, with 1 for each rank that is no member."""
-        self._native.read_mask(export("out", out), self._stream("out", out))
+        self._native.read_mask(out, self._stream("out", out))
         return out
 
     def expert_tables(
@@ -122,11 +122,9 @@ class ExpertTables:
         return lost
 
     def _write(self, replicas: list[list[int]]) -> None:
-        tables = [self.placement, self.replicas, self.replica_counts]
+        stream = self._buffer._stream("placement", self.placement)
         self._buffer._native.replace_tables(
-            [export("a table", table) for table in tables],
-            replicas,
-            self._buffer._stream("placement", self.placement),
+            self.placement, self.replicas, self.replica_counts, replicas, stream
         )
 
 

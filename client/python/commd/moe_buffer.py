@@ -2,17 +2,16 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from commd import _arguments, _frameworks, _native
-from commd._arguments import Layout, Pdl, Quantisation, Role, choice, integer
-from commd._frameworks import FrameworkName, export, export_optional
+from commd._arguments import Layout, Pdl, Quantisation, Role, integer, optional_integer
+from commd._frameworks import FrameworkName
 from commd._moe_arguments import (
     arrangement_of,
     as_rows,
     count_slots,
     native_handle,
-    routes_of,
     settle,
 )
 from commd._native import MoeOptions
@@ -44,11 +43,11 @@ class MoeBuffer(ElasticBuffer):
 
     @property
     def top_k(self) -> int:
-        return self._native.sizes()[4]
+        return self._native.spec().top_k
 
     @property
     def role(self) -> Role:
-        return _arguments.ROLES[self._native.sizes()[5]]
+        return cast(Role, self._native.spec().role)
 
     @property
     def local_experts(self) -> range:
@@ -100,29 +99,26 @@ class MoeBuffer(ElasticBuffer):
         `arena` puts the outputs in the arena. `out` refills the result of a like call, and gives
         the defaults of `layout`, `max_tokens`, `alignment`, `rows` and `sources`.
         """
-        try:
-            _frameworks.of("x", x)
-            sizes = {"max_tokens": max_tokens, "alignment": alignment, "rows": rows}
-            refills_plan = layout is None and isinstance(out, Dispatched) and out.plan is not None
-            balances = handle is None and (layout == "balanced" or refills_plan)
-            has_plan = (
-                balances or getattr(handle, "_plan", None) is not None or isinstance(handle, Plan)
+        _frameworks.of("x", x)
+        sizes = {"max_tokens": max_tokens, "alignment": alignment, "rows": rows}
+        refills_plan = layout is None and isinstance(out, Dispatched) and out.plan is not None
+        balances = handle is None and (layout == "balanced" or refills_plan)
+        has_plan = (
+            balances or getattr(handle, "_plan", None) is not None or isinstance(handle, Plan)
+        )
+        layout = "grouped" if has_plan and layout in (None, "balanced") else layout
+        asked = settle({"layout": layout, **sizes}, handle, placement, out)
+        slots = count_slots(prefetch, has_plan)
+        had_slots = 0 if out is None or out.plan is None else out.plan.slot_experts.shape[0]
+        if balances and had_slots and not prefetch:
+            raise InvalidArgumentError(
+                f"out has {had_slots} slots, which would keep the last plan's weights; "
+                "pass prefetch, or a plan as handle"
             )
-            layout = "grouped" if has_plan and layout in (None, "balanced") else layout
-            asked = settle({"layout": layout, **sizes}, handle, placement, out)
-            slots = count_slots(prefetch, has_plan)
-            had_slots = 0 if out is None or out.plan is None else out.plan.slot_experts.shape[0]
-            if balances and had_slots and not prefetch:
-                raise InvalidArgumentError(
-                    f"out has {had_slots} slots, which would keep the last plan's weights; "
-                    "pass prefetch, or a plan as handle"
-                )
-            if not isinstance(extras, list | tuple):
-                raise InvalidArgumentError("extras is not a list of tensors")
-            if arena and out is not None and not out._in_arena:
-                raise InvalidArgumentError("arena was asked for, but out is not in it")
-        except Exception as error:
-            self._reject(x, error)
+        if not isinstance(extras, list | tuple):
+            raise InvalidArgumentError("extras is not a list of tensors")
+        if arena and out is not None and not out._in_arena:
+            raise InvalidArgumentError("arena was asked for, but out is not in it")
         if balances:
             del asked["layout"]
             handle = self.balance(topk_idx, slots=slots, placement=placement, **asked)
@@ -139,19 +135,19 @@ class MoeBuffer(ElasticBuffer):
             topk_idx,
             topk_weights,
             (asked["layout"], asked["max_tokens"], asked["alignment"], asked["rows"]),
-            sm_budget,
-            scales,
-            sources,
-            placement,
-            quantise,
-            factors,
-            column_major_scales,
-            hook,
-            handle,
-            extras,
-            arena,
-            out,
-            pdl,
+            sm_budget=sm_budget,
+            scales=scales,
+            sources=sources,
+            placement=placement,
+            quantise=quantise,
+            factors=factors,
+            column_major_scales=column_major_scales,
+            hook=hook,
+            handle=handle,
+            extras=extras,
+            arena=arena,
+            out=out,
+            pdl=pdl,
         )
 
     @operation
@@ -161,6 +157,7 @@ class MoeBuffer(ElasticBuffer):
         topk_idx: Any,
         topk_weights: Any,
         arrangement: tuple[str, object, object, object],
+        *,
         sm_budget: int = 0,
         scales: Any = None,
         sources: bool = False,
@@ -177,57 +174,60 @@ class MoeBuffer(ElasticBuffer):
         num_experts: int | None = None,
     ) -> Dispatched:
         """With the layout, max_tokens, alignment and rows settled. The drop-ins start here."""
-        try:
-            library = _frameworks.of("x", x)
-            options = self._options(x, sm_budget, pdl, hook)
-            if scales is not None:
-                scales = _frameworks.of("scales", scales).contiguous(scales)
-            call = _native.DispatchCall(
-                routes_of(topk_idx, placement, num_experts),
-                None if handle is None else native_handle(handle),
-                arrangement_of(*arrangement),
-                choice("quantise", quantise or "none", _arguments.QUANTISATIONS),
-                bool(column_major_scales),
-                [
-                    export("x", x),
-                    export_optional("topk_weights", topk_weights),
-                    export_optional("factors", factors),
-                    as_rows("scales", scales),
-                ],
-                [as_rows("an extra", extra) for extra in extras],
-            )
-            shape = call.shape(self._native)
-            id_dtype = library.dtype(topk_idx.dtype if handle is None else handle._id_dtype)
-            wanted = Inputs(
-                x,
-                scales,
-                extras,
-                id_dtype,
-                quantise or "none",
-                bool(column_major_scales),
-                topk_weights is not None,
-                sources or (out is not None and out.sources is not None),
-            )
-            if out is None:
-                outputs = make_outputs(wanted, shape, library, self._maker(x, arena))
-            else:
-                outputs = reuse_outputs(out, wanted, shape, library)
-                if handle is out.handle:  # It is read while the new one is written.
-                    outputs = outputs._replace(words=_frameworks.empty_like(outputs.words))
-            targets = [export_optional("out", tensor) for tensor in outputs[:-1]]
-            extra_targets = [export("out", tensor) for tensor in outputs.extras]
-        except Exception as error:
-            self._reject(x, error)
+        library = _frameworks.of("x", x)
+        options = self._options(x, sm_budget, pdl, hook)
+        if scales is not None:
+            scales = _frameworks.of("scales", scales).contiguous(scales)
+        call = _native.DispatchCall(
+            x=x,
+            topk_idx=topk_idx,
+            topk_weights=topk_weights,
+            placement=placement,
+            num_experts=optional_integer("num_experts", num_experts, 32),
+            handle=None if handle is None else native_handle(handle),
+            arrangement=arrangement_of(*arrangement),
+            quantise=quantise or "none",
+            factors=factors,
+            scales=as_rows(scales),
+            column_major_scales=bool(column_major_scales),
+            extras=[as_rows(extra) for extra in extras],
+        )
+        shape = call.shape(self._native)
+        id_dtype = library.dtype(topk_idx.dtype if handle is None else handle._id_dtype)
+        wanted = Inputs(
+            x,
+            scales,
+            extras,
+            id_dtype,
+            quantise or "none",
+            bool(column_major_scales),
+            topk_weights is not None,
+            sources or (out is not None and out.sources is not None),
+        )
+        if out is None:
+            outputs = make_outputs(wanted, shape, library, self._maker(x, arena))
+        else:
+            outputs = reuse_outputs(out, wanted, shape, library)
+            if handle is out.handle:  # It is read while the new one is written.
+                outputs = outputs._replace(words=_frameworks.empty_like(outputs.words))
 
         with self._lock:
-            native = call.run(self._native, targets, extra_targets, options)
+            native = call.run(self._native, *outputs, options)
             receive = self._hook(x, (call, handle, outputs) if hook else None)
         made = Handle(self._native, native, outputs.words, id_dtype, list(outputs.x.shape[:-1]))
         if handle is not None:
             made._plan = handle if isinstance(handle, Plan) else handle._plan
         if out is None:
             shown = outputs.scales.mT if column_major_scales else outputs.scales
-            out = Dispatched(outputs.x, shown, outputs.extras, *outputs[3:6], handle=made)
+            out = Dispatched(
+                outputs.x,
+                shown,
+                outputs.extras,
+                outputs.topk_idx,
+                outputs.topk_weights,
+                outputs.sources,
+                made,
+            )
             out._column_major_scales, out._in_arena = bool(column_major_scales), bool(arena)
         else:
             out.handle._overwritten = handle is not out.handle
@@ -258,27 +258,28 @@ class MoeBuffer(ElasticBuffer):
 
         Returns the sum, or with `hook` the sum and the hook.
         """
-        try:
-            options = self._options(x, sm_budget, pdl, hook)
-            native = native_handle(handle)
-            source = export("x", x)
-            if x.ndim > 2 and list(x.shape[:-1]) != handle._row_shape:
-                raise InvalidArgumentError(
-                    f"x has shape {list(x.shape)}, but its dispatch gave {handle._row_shape}"
-                )
-            if out is None:
-                out = self._maker(x, False)([native.tokens, *x.shape[-1:]], x.dtype)
-            dispatched = isinstance(topk_weights, str) and topk_weights == "dispatched"
-            weights = None if dispatched else export_optional("topk_weights", topk_weights)
-            tensors = [source, export("out", out), weights, export_optional("topk_idx", topk_idx)]
-            given = [
-                b for b in (bias if isinstance(bias, tuple | list) else [bias]) if b is not None
-            ]
-            biases = [export("bias", tensor) for tensor in given]
-        except Exception as error:
-            self._reject(x, error)
+        options = self._options(x, sm_budget, pdl, hook)
+        native = native_handle(handle)
+        _frameworks.of("x", x)
+        if x.ndim > 2 and list(x.shape[:-1]) != handle._row_shape:
+            raise InvalidArgumentError(
+                f"x has shape {list(x.shape)}, but its dispatch gave {handle._row_shape}"
+            )
+        if out is None:
+            out = self._maker(x, False)([native.tokens, *x.shape[-1:]], x.dtype)
+        dispatched = isinstance(topk_weights, str) and topk_weights == "dispatched"
+        given = [b for b in (bias if isinstance(bias, tuple | list) else [bias]) if b is not None]
         with self._lock:
-            self._native.combine(native, tensors, dispatched, biases, options)
+            self._native.combine(
+                x,
+                native,
+                out,
+                topk_weights=None if dispatched else topk_weights,
+                use_dispatched_weights=dispatched,
+                topk_idx=topk_idx,
+                biases=given,
+                options=options,
+            )
             receive = self._hook(
                 x, (x, handle, topk_weights, topk_idx, given, out) if hook else None
             )
@@ -301,16 +302,15 @@ class MoeBuffer(ElasticBuffer):
 
         `max_tokens` may exceed the buffer's, to hear from ranks that have just grown it.
         """
-        try:
-            int32 = _frameworks.of("topk_idx", topk_idx).dtype("int32")
-            options = self._options(topk_idx, sm_budget, pdl, False)
-            routes = routes_of(topk_idx, placement, _num_experts)
-            arrangement = arrangement_of(layout, max_tokens, alignment, None)
-            words = self._maker(topk_idx, False)([_native.count_words], int32)
-        except Exception as error:
-            self._reject(topk_idx, error)
+        int32 = _frameworks.of("topk_idx", topk_idx).dtype("int32")
+        options = self._options(topk_idx, sm_budget, pdl, False)
+        experts = optional_integer("num_experts", _num_experts, 32)
+        arrangement = arrangement_of(layout, max_tokens, alignment, None)
+        words = self._maker(topk_idx, False)([_native.count_words], int32)
         with self._lock:
-            native = self._native.count_rows(routes, arrangement, export("words", words), options)
+            native = self._native.count_rows(
+                topk_idx, placement, experts, arrangement, words, options
+            )
             self._hook(topk_idx, None)
         return RowCounts(self._native, native, words)
 
@@ -329,37 +329,27 @@ class MoeBuffer(ElasticBuffer):
 
         The experts of which a rank borrows most get its `slots`. `alignment` pads each group.
         """
-        try:
-            options = self._options(topk_idx, 0, False, False)
-            routes = routes_of(topk_idx, placement)
-            arrangement = arrangement_of("grouped", max_tokens, alignment, rows)
-            shape = self._native.balance_shape(routes, integer("slots", slots, 32), arrangement)
-            library, empty = _frameworks.of("topk_idx", topk_idx), self._maker(topk_idx, False)
-            routes = routes_of(topk_idx, placement)  # An export is read only once.
-            sizes = [shape.handle_words], [2, self.num_experts + slots], [slots]
-            words, groups, lent = (empty(size, library.dtype("int32")) for size in sizes)
-            outputs = [export("the plan", tensor) for tensor in (words, groups, lent)]
-        except Exception as error:
-            self._reject(topk_idx, error)
+        options = self._options(topk_idx, 0, False, False)
+        arrangement = arrangement_of("grouped", max_tokens, alignment, rows)
+        call = _native.BalanceCall(topk_idx, placement, integer("slots", slots, 32), arrangement)
+        shape = call.shape(self._native)
+        library, empty = _frameworks.of("topk_idx", topk_idx), self._maker(topk_idx, False)
+        sizes = [shape.handle_words], [2, self.num_experts + slots], [slots]
+        words, groups, lent = (empty(size, library.dtype("int32")) for size in sizes)
         with self._lock:
-            native = self._native.balance(routes, slots, shape.arrangement, outputs, options)
+            native = call.run(self._native, words, groups, lent, options)
             self._hook(topk_idx, None)
         return Plan(self._native, native, words, topk_idx.dtype, groups, lent)
 
     @operation
     def prefetch(self, plan: Handle, weights: ExpertWeights, *, sm_budget: int = 0) -> None:
         """Fills `weights.slots` with the experts that `plan` has put there. All ranks call it."""
-        like = getattr(weights, "slots", None)
-        try:
-            if not isinstance(plan, Plan) or not isinstance(weights, ExpertWeights):
-                raise InvalidArgumentError("prefetch takes a Plan and ExpertWeights")
-            tensors = [export("the plan", plan.slot_experts), *weights._operands()]
-            options = self._options(like, sm_budget, False, False)
-        except Exception as error:
-            self._reject(like, error)
+        if not isinstance(plan, Plan) or not isinstance(weights, ExpertWeights):
+            raise InvalidArgumentError("prefetch takes a Plan and ExpertWeights")
+        options = self._options(weights.slots, sm_budget, False, False)
         with self._lock:
-            self._native.prefetch(tensors, options)
-            self._hook(like, None)
+            self._native.prefetch(plan.slot_experts, *weights._as_rows(), options)
+            self._hook(weights.slots, None)
 
     def expert_weights(
         self,
@@ -381,14 +371,15 @@ class MoeBuffer(ElasticBuffer):
     ) -> TokenCounts:
         """What this rank would send. Other ranks need not call it."""
         library, empty = _frameworks.of("topk_idx", topk_idx), self._maker(topk_idx, False)
-        routes = routes_of(topk_idx, placement, _num_experts)
+        experts = optional_integer("num_experts", _num_experts, 32)
         counts = TokenCounts(
             empty([self.world_size], library.dtype("int32")),
             empty([max(_num_experts or self.num_experts, 0)], library.dtype("int32")),
             empty([*topk_idx.shape[:-1], self.world_size], library.dtype("bool")),
         )
-        targets = [export("counts", tensor) for tensor in counts]
-        self._native.count_tokens(routes, targets, self._stream("topk_idx", topk_idx))
+        self._native.count_tokens(
+            topk_idx, placement, experts, *counts, self._stream("topk_idx", topk_idx)
+        )
         return counts
 
     def resize(

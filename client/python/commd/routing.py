@@ -15,7 +15,6 @@ from typing import Any
 
 from commd import _frameworks, _native
 from commd._arguments import integer, real
-from commd._frameworks import export_optional
 from commd.errors import InvalidArgumentError
 
 
@@ -94,18 +93,11 @@ def _route(
     if has_tables and (tables[0] is None or tables[1] is None):
         raise InvalidArgumentError("replicas and replica_counts go together, and loads needs both")
     shape = [*logits.shape[:-1], top_k]
-    results = [library.empty(shape, library.dtype(name), logits) for name in ("int64", "float32")]
-    results.append(library.empty(logits.shape, library.dtype("float32"), logits) if dense else None)
+    ids, weights = (library.empty(shape, library.dtype(n), logits) for n in ("int64", "float32"))
+    all_weights = library.empty(logits.shape, library.dtype("float32"), logits) if dense else None
     device = library.device(logits)
+    stream = 0 if device is None else library.stream(device)
     _native.route(
-        [
-            export_optional("logits", logits),
-            export_optional("bias", bias),
-            *(export_optional("out", r) for r in results),
-        ],
-        bool(normalise),
-        grouping,
-        [export_optional("a replica table", table) for table in tables] if has_tables else [],
-        0 if device is None else library.stream(device),
+        logits, bias, ids, weights, all_weights, bool(normalise), grouping, *tables, stream
     )
-    return tuple(results if dense else results[:2])
+    return (ids, weights, all_weights) if dense else (ids, weights)

@@ -14,7 +14,7 @@ struct PersistentArgs {
   daemon::PostTemplate expected;
 };
 
-/// The block that greets the peers has no row, and so also votes.
+/// The block that sends the header has no row, and so also votes.
 template <class Method, class ThreadTiles, template <class> class Epilogue>
 COMMD_ALL_REDUCE_KERNEL all_reduce_persistent(const __grid_constant__ PersistentArgs args) {
   const AllReduceArgs& first = args.first;

@@ -76,15 +76,15 @@ class NextOpVote {
   static __device__ __noinline__ void vote(const CollectiveArgs& args, const Template& expected,
                                            std::uint64_t next) {
     const Group& group = args.group;
-    const std::uint32_t verdict = await_post(args, expected, next);
-    const bool yes = __all_sync(~0U, verdict != Template::kRefused);
+    const std::uint32_t match = await_post(args, expected, next);
+    const bool yes = __all_sync(~0U, match != Template::kRefused);
     // Passes on the worker's operands to this rank's blocks.
     fence_release_on_device();
     if (lane() < group.world_size)
       store_sys(group.slot(lane(), next).ballot[group.rank], entry(next, yes ? kYes : kNo));
     if (lane() >= kFirstOperand && lane() < kFirstOperand + kPlainOperands) {
       store_sys(group.slot(group.rank, next).ballot[kMaxRanks + lane() - kFirstOperand],
-                entry(next, verdict));
+                entry(next, match));
     }
   }
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from commd import _frameworks
 from commd._groups import Members, members_of
-from commd._refusals import layer_call
+from commd._refusals import collective
+from commd.all_reduce import AllReduceBuffer
 from commd.compat import _reducer
 from commd.compat._fallback import Offer
 from commd.compat._reducer import Reducer
@@ -87,13 +88,12 @@ def register_buffer(fa: int, fake_ipc_ptrs: Sequence[int]) -> None:
         _check_count(fa, "fake_ipc_ptrs", fake_ipc_ptrs)
 
 
-def _count_refusal(given: list[Any]) -> None:
+def _find_buffer(given: list[Any]) -> AllReduceBuffer | None:
     handle = next((fa for fa in given if isinstance(fa, int)), None)
-    if handle in _reducers:
-        _reducer.count_refusal(_reducers[handle].key, given)
+    return _reducer.find_buffer(_reducers[handle].key) if handle in _reducers else None
 
 
-@layer_call(_count_refusal)
+@collective(_find_buffer)
 def all_reduce(
     fa: int, inp: Any, out: Any, reg_buffer: int, reg_buffer_sz_bytes: int, num_ctas: int = 36
 ) -> None:

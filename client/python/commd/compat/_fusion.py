@@ -7,7 +7,7 @@ from typing import Any
 from commd import _arguments, _frameworks, _native
 from commd._arguments import NormQuantisation, Pdl, ScaleLayout
 from commd.compat._custom_ops import custom_op
-from commd.compat._reducer import PDL, as_rows, buffer_of
+from commd.compat._reducer import PDL, as_rows, buffer_of, keyed_call
 from commd.errors import InvalidArgumentError
 from commd.stages import ExpertRows, Quantise, Quantised
 
@@ -69,6 +69,7 @@ def split_factor(scale_factor: Any) -> tuple[Any, float | None]:
     f"str key, int pattern, Tensor x, SymInt hidden, {_NORM}, {_SCALE}, int? group_size, "
     f"{_OUTPUTS}, bool releases_early",
 )
+@keyed_call
 def fuse(
     key: str,
     pattern: int,
@@ -92,29 +93,26 @@ def fuse(
     """`releases_early` lets the next kernel start before this one has ended."""
     buffer = buffer_of(key)
     pdl: Pdl = releases_early or PDL
-    try:
-        x = as_rows("the input", x, hidden)
-        quantise = None
-        if pattern == AllReduceFusionPattern.kAllReduce:
-            out = as_rows("allreduce_out", _required("allreduce_out", sum_out, pattern), hidden)
-        elif pattern in _NORMS:
-            name, writes_norm = _NORMS[pattern]
-            _required("rms_gamma", gamma, pattern)
-            residual = as_rows("residual_in", _required("residual_in", residual, pattern), hidden)
-            residual_out = as_rows("residual_out", residual_out, hidden)
-            out = None
-            if writes_norm:
-                out = as_rows("norm_out", _required("norm_out", norm_out, pattern), hidden)
-            if name is not None:
-                quantise = _quantise(name, x, factor, host_factor, layout, group_size)
-                codes = _required("quant_out", quant_out, pattern)
-                out = _quantised(quantise, x.shape[0], hidden, codes, scale_out, out)
-        elif pattern in LEFT_PATTERNS:
-            raise InvalidArgumentError(f"commd has no kernel for pattern {pattern}")
-        else:
-            raise InvalidArgumentError(f"pattern {pattern!r} is not one that this call takes")
-    except Exception as error:
-        buffer._reject(x, error)
+    x = as_rows("the input", x, hidden)
+    quantise = None
+    if pattern == AllReduceFusionPattern.kAllReduce:
+        out = as_rows("allreduce_out", _required("allreduce_out", sum_out, pattern), hidden)
+    elif pattern in _NORMS:
+        name, writes_norm = _NORMS[pattern]
+        _required("rms_gamma", gamma, pattern)
+        residual = as_rows("residual_in", _required("residual_in", residual, pattern), hidden)
+        residual_out = as_rows("residual_out", residual_out, hidden)
+        out = None
+        if writes_norm:
+            out = as_rows("norm_out", _required("norm_out", norm_out, pattern), hidden)
+        if name is not None:
+            quantise = _quantise(name, x, factor, host_factor, layout, group_size)
+            codes = _required("quant_out", quant_out, pattern)
+            out = _quantised(quantise, x.shape[0], hidden, codes, scale_out, out)
+    elif pattern in LEFT_PATTERNS:
+        raise InvalidArgumentError(f"commd has no kernel for pattern {pattern}")
+    else:
+        raise InvalidArgumentError(f"pattern {pattern!r} is not one that this call takes")
     if pattern == AllReduceFusionPattern.kAllReduce:
         buffer.all_reduce(x, out=out, pdl=pdl)
     else:
@@ -136,6 +134,7 @@ def fuse(
     "str key, Tensor rows, Tensor? row_map, SymInt? experts, Tensor? weights, Tensor? shared, "
     f"float? routed_scale, {_NORM}, {_SCALE}, {_OUTPUTS}",
 )
+@keyed_call
 def fuse_experts(
     key: str,
     rows: Any,
@@ -160,35 +159,32 @@ def fuse_experts(
     """Without `row_map`, there are `experts` dense ones."""
     buffer = buffer_of(key)
     pattern = 6 if row_map is None else 7
-    try:
-        hidden = math.prod(_required("rms_gamma", gamma, pattern).shape)
-        residual = as_rows("residual_in", _required("residual_in", residual, pattern), hidden)
-        tokens = residual.shape[0]
-        rows = as_rows("the experts' output", _required("the input", rows, pattern), hidden)
-        if row_map is None:
-            count = _required("moe_reduction_device_num_experts", experts, pattern)
-            rows = _first("the experts' output", rows, [count, tokens, hidden])
-            scales = _required("moe_reduction_scale_input", weights, pattern)
-            weights = _first("moe_reduction_scale_input", scales, [count, tokens])
-        else:
-            top_k = row_map.shape[-1] if row_map.ndim > 1 else row_map.shape[0] // max(tokens, 1)
-            row_map = _choices("expanded_idx_to_permuted_idx", row_map, tokens, top_k)
-            weights = _choices("expert_scale_factor", weights, tokens, top_k)
-        scale = 1.0 if routed_scale is None else routed_scale
-        x = ExpertRows(rows, row_map, weights, as_rows("the shared input", shared, hidden), scale)
-        sum_out = as_rows("moe_allreduce_out", sum_out, hidden)
-        if sum_out is not None and (sum_out.shape, sum_out.dtype) != (
-            residual.shape,
-            residual.dtype,
-        ):
-            raise InvalidArgumentError("moe_allreduce_out must be like residual_in")
-        residual_out = as_rows("residual_out", residual_out, hidden)
-        out, quantise = as_rows("norm_out", norm_out, hidden), None
-        if quant_out is not None:
-            quantise = _quantise("nvfp4", rows, factor, host_factor, layout, None)
-            out = _quantised(quantise, tokens, hidden, quant_out, scale_out, out)
-    except Exception as error:
-        buffer._reject(residual, error)
+    hidden = math.prod(_required("rms_gamma", gamma, pattern).shape)
+    residual = as_rows("residual_in", _required("residual_in", residual, pattern), hidden)
+    tokens = residual.shape[0]
+    rows = as_rows("the experts' output", _required("the input", rows, pattern), hidden)
+    if row_map is None:
+        count = _required("moe_reduction_device_num_experts", experts, pattern)
+        rows = _first("the experts' output", rows, [count, tokens, hidden])
+        scales = _required("moe_reduction_scale_input", weights, pattern)
+        weights = _first("moe_reduction_scale_input", scales, [count, tokens])
+    else:
+        top_k = row_map.shape[-1] if row_map.ndim > 1 else row_map.shape[0] // max(tokens, 1)
+        row_map = _choices("expanded_idx_to_permuted_idx", row_map, tokens, top_k)
+        weights = _choices("expert_scale_factor", weights, tokens, top_k)
+    scale = 1.0 if routed_scale is None else routed_scale
+    x = ExpertRows(rows, row_map, weights, as_rows("the shared input", shared, hidden), scale)
+    sum_out = as_rows("moe_allreduce_out", sum_out, hidden)
+    if sum_out is not None and (sum_out.shape, sum_out.dtype) != (
+        residual.shape,
+        residual.dtype,
+    ):
+        raise InvalidArgumentError("moe_allreduce_out must be like residual_in")
+    residual_out = as_rows("residual_out", residual_out, hidden)
+    out, quantise = as_rows("norm_out", norm_out, hidden), None
+    if quant_out is not None:
+        quantise = _quantise("nvfp4", rows, factor, host_factor, layout, None)
+        out = _quantised(quantise, tokens, hidden, quant_out, scale_out, out)
     total = None if sum_out is None else buffer.all_reduce_sandwich(x, None, pdl=PDL)[1]
     buffer.all_reduce_rmsnorm(
         x,
@@ -250,9 +246,7 @@ def _quantised(
     if scales is None:
         raise InvalidArgumentError(f"{how.format} needs scale_out")
     if how.layout is not None:
-        formats, layouts = _arguments.NORM_QUANTISATIONS, _arguments.SCALE_LAYOUTS
-        codes_of = formats.index(how.format) + 1, layouts.index(how.layout)
-        size = _native.scale_bytes(*codes_of, 0, tokens, hidden)
+        size = _native.NarrowFormat(how.format, how.layout, 0).scale_bytes(tokens, hidden)
         if math.prod(scales.shape) * scales.element_size() != size:
             scales = _first("scale_out", _as_bytes("scale_out", scales), [size])
     return Quantised(codes, scales, normed)

@@ -6,10 +6,11 @@ from typing import Any
 
 from commd import _frameworks
 from commd._groups import members_of
-from commd._refusals import layer_call
+from commd._refusals import collective
+from commd.all_reduce import AllReduceBuffer
 from commd.compat import _trtllm
 from commd.compat._custom_ops import custom_op, is_compiling, torch_module
-from commd.compat._reducer import count_refusal
+from commd.compat._reducer import find_buffer
 from commd.errors import ConflictError, InvalidArgumentError
 
 
@@ -27,18 +28,17 @@ class _Group:
 _groups: list[_Group] = []
 
 
-def _count_refusal(given: list[Any]) -> None:
+def _find_buffer(given: list[Any]) -> AllReduceBuffer | None:
     try:
         known = _known(given[0])
     except (IndexError, InvalidArgumentError):  # There is no group to tell.
-        return
+        return None
     if known.table is None:
         known.early_refusals += 1
-    else:
-        count_refusal(getattr(known.table, "commd_key", None), given)
+    return find_buffer(getattr(known.table, "commd_key", None))
 
 
-@layer_call(_count_refusal)
+@collective(_find_buffer)
 def allreduce_residual_rmsnorm(
     group: Any,
     input_tensor: Any,
@@ -130,8 +130,9 @@ def _run(
         known.handles, known.table = _trtllm.trtllm_create_ipc_workspace_for_all_reduce_fusion(
             known.rank, known.world_size, max_tokens, hidden, x.element_size() == 4, known.group
         )
-        for _ in range(known.early_refusals):
-            count_refusal(getattr(known.table, "commd_key", None), [x])
+        if buffer := find_buffer(getattr(known.table, "commd_key", None)):
+            for _ in range(known.early_refusals):
+                buffer._count_refusal([x])
         known.early_refusals = 0
     _trtllm.trtllm_allreduce_fusion(
         *(x, known.world_size, known.rank, math.prod(leading), hidden, known.table),

@@ -9,7 +9,7 @@ from typing import Any
 from commd import _frameworks
 from commd._arguments import Pdl
 from commd._native import max_hidden
-from commd._refusals import layer_call
+from commd._refusals import collective
 from commd.all_reduce import AllReduceBuffer
 from commd.compat import _custom_ops
 from commd.compat._fallback import Offer
@@ -61,17 +61,17 @@ def buffer_of(key: str) -> AllReduceBuffer:
     return buffer
 
 
-def count_refusal(key: str | None, given: list[Any]) -> None:
-    if key is not None and key in _buffers:
-        _buffers[key]._count_refusal(*given)
+def find_buffer(key: str | None) -> AllReduceBuffer | None:
+    return _buffers.get(key or "")
 
 
-def _count_on_workspace(given: list[Any]) -> None:
-    count_refusal(next((a.commd_key for a in given if hasattr(a, "commd_key")), None), given)
-
-
-workspace_call = layer_call(_count_on_workspace)
+workspace_call = collective(
+    lambda given: find_buffer(next((a.commd_key for a in given if hasattr(a, "commd_key")), None))
+)
 """For a collective call, one of whose arguments has its buffer's key as `commd_key`."""
+
+keyed_call = collective(lambda given: find_buffer(given[0]))
+"""For a custom op, which compiled code calls with no layer above it. The key comes first."""
 
 
 def count_bytes(tensor: Any) -> int:
@@ -119,19 +119,17 @@ def _in_order(name: str, tensor: Any) -> Any:
 
 
 @_custom_ops.custom_op("all_reduce", "str key, Tensor x, Tensor(a!) out")
+@keyed_call
 def all_reduce(key: str, x: Any, out: Any) -> None:
     """Sums the values in row-major order, whatever the shapes."""
     buffer, rows, summed = buffer_of(key), out, out
-    try:
-        _frameworks.of("out", out)
-        shape = x.shape
-        plain = x.is_contiguous() and out.is_contiguous() and out.shape == shape
-        if not (plain and len(shape) > 1 and 256 <= shape[-1] <= max_hidden):
-            width = row_values(math.prod(shape))
-            x, summed = as_rows("inp", _in_order("inp", x), width), _in_order("out", out)
-            rows = as_rows("out", summed, width)
-    except Exception as error:
-        buffer._reject(x, error)
+    _frameworks.of("out", out)
+    shape = x.shape
+    plain = x.is_contiguous() and out.is_contiguous() and out.shape == shape
+    if not (plain and len(shape) > 1 and 256 <= shape[-1] <= max_hidden):
+        width = row_values(math.prod(shape))
+        x, summed = as_rows("inp", _in_order("inp", x), width), _in_order("out", out)
+        rows = as_rows("out", summed, width)
     buffer.all_reduce(x, out=rows, pdl=PDL)
     if summed is not out:
         out.copy_(summed)

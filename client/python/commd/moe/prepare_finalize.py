@@ -10,7 +10,7 @@ from commd._frameworks import FrameworkName
 from commd._fused import token_counts
 from commd._groups import ALONE, Members, members_of
 from commd._peers import Peers, engine_options
-from commd._refusals import layer_call
+from commd._refusals import collective
 from commd.balanced import ExpertWeights
 from commd.client import connect
 from commd.dispatched import Handle, Plan
@@ -22,7 +22,7 @@ from commd.routing import experts_by_rank, round_robin_placement
 
 _NO_EXPERT = -2  # Unlike -1, a dispatch refuses it.
 
-_collective = layer_call(lambda given: given[0].buffer._count_refusal(*given))
+_collective = collective(lambda given: given[0].buffer)
 
 
 @dataclass

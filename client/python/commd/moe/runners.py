@@ -1,12 +1,12 @@
 """Prefill and decode over one buffer, which a worker can give up and make again."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from commd._arguments import ROLES, Quantisation, Role, choice
+from commd._arguments import Quantisation, Role, choice
 from commd._groups import ALONE, members_of
 from commd._peers import Peers
-from commd._refusals import layer_call
+from commd._refusals import collective
 from commd.dispatched import Dispatched
 from commd.errors import ConflictError, InvalidArgumentError
 from commd.moe.configs import LayerConfig
@@ -15,7 +15,7 @@ from commd.routing import route_grouped, route_softmax
 
 Phase = Literal["prefill", "decode"]
 
-_collective = layer_call(lambda given: given[0]._owner.buffer._count_refusal(*given))
+_collective = collective(lambda given: given[0]._owner.buffer)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ExpertParallel:
         *,
         decode_max_tokens: int | None = None,
     ) -> None:
-        choice("role", role, ROLES)
+        choice("role", role, get_args(Role))
         self.layer, self.role = layer, role
         self.decode_max_tokens = decode_max_tokens or layer.max_tokens
         self._peers = Peers(ALONE if group is None else members_of(group))

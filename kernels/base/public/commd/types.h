@@ -71,9 +71,12 @@ enum class ScaleLayout : std::uint8_t {
   kPacked,      ///< 4 * (k / 4 * P + m) + k % 4, where P is the token count rounded up to 4
 };
 
+constexpr bool is_half(DType dtype) { return dtype <= DType::kFloat16; }
+constexpr bool is_float(DType dtype) { return dtype <= DType::kFloat32; }
+
 constexpr std::int64_t element_bytes(DType dtype) {
-  if (dtype <= DType::kFloat16) return 2;
-  if (dtype <= DType::kInt32) return 4;
+  if (is_half(dtype)) return 2;
+  if (is_float(dtype) || dtype == DType::kInt32) return 4;
   return dtype == DType::kInt64 ? 8 : 1;
 }
 

@@ -111,9 +111,9 @@ class Dispatch:
             tokens.ids,
             tokens.weights,
             (self._layout, most, alignment or self._alignment, rows),
-            self._budget,
-            tokens.scales,
-            self._zero_unused,
+            sm_budget=self._budget,
+            scales=tokens.scales,
+            sources=self._zero_unused,
             pdl=PDL,
             num_experts=self._experts,
         )

@@ -5,14 +5,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from commd import _refusals
 from commd._groups import members_of
-from commd._refusals import layer_call
 from commd.compat._channel import Channel
 from commd.compat._fallback import Offer
 from commd.compat._takeover import original, replaced
 from commd.errors import InvalidArgumentError
 
-collective = layer_call(lambda given: given[0]._channel.buffer._count_refusal(*given))
+collective = _refusals.collective(lambda given: given[0]._channel.buffer)
 """For the calls that every rank makes."""
 
 
