@@ -29,6 +29,7 @@ add_library(commd_daemon STATIC
   group/worker_group.cc
   memory/allowance.cc
   memory/multicast.cc
+  memory/peer_access.cc
   memory/quota_tracker.cc
   memory/storage.cc
   registry/admission.cc
@@ -69,7 +70,8 @@ add_library(commd_daemon STATIC
 target_link_libraries(commd_daemon PUBLIC commd_proto spdlog::spdlog
   PRIVATE tomlplusplus::tomlplusplus PkgConfig::PROMETHEUS)
 if(COMMD_CUDA)
-  target_sources(commd_daemon PRIVATE executor/cuda_runner.cc executor/persistent/cuda.cu)
+  target_sources(commd_daemon PRIVATE executor/cuda_runner.cc executor/persistent/cuda.cu
+    memory/peer_probe.cc)
 endif()
 
 commd_batch(commd_daemon)

@@ -5,6 +5,7 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "daemon/memory/peer_probe.h"
 #include "daemon/registry/config_check.h"
 #include "daemon/server/logging.h"
 #include "daemon/server/main_loop.h"
@@ -19,7 +20,7 @@ namespace {
 /// Must run before any thread starts.
 void prepare_process() {
   // Streams that share a hardware queue would block each other's ranks. The driver reads this once.
-  // There is one for each of 16 lanes and a few spare, since each adds 15 ms to making a context.
+  // There is one for each of 16 ranks and a few spare, since each adds 15 ms to making a context.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "20", 1);  // NOLINT(concurrency-mt-unsafe)
   // NCCL's own monitor would keep a port open for good.
   setenv("NCCL_RAS_ENABLE", "0", 0);  // NOLINT(concurrency-mt-unsafe)
@@ -28,6 +29,8 @@ void prepare_process() {
   // A port is open before anyone learns of it, so one that refuses has gone. NCCL would try it for
   // a minute.
   setenv("NCCL_SOCKET_RETRY_CNT", "3", 0);  // NOLINT(concurrency-mt-unsafe)
+  // NCCL carries a node's own traffic when peer access fails, and must not trust PCIe either.
+  setenv("NCCL_P2P_LEVEL", "NVL", 0);  // NOLINT(concurrency-mt-unsafe)
   for (const auto resource : {RLIMIT_NOFILE, RLIMIT_MEMLOCK}) {
     rlimit limit{};
     if (getrlimit(resource, &limit) != 0) continue;
@@ -78,6 +81,10 @@ int start(int argc, char** argv, const UniqueFd& signals) {
 }  // namespace commd::daemon
 
 int main(int argc, char** argv) try {
+#ifdef COMMD_CUDA
+  if (argc > 1 && argv[1] == std::string_view(commd::daemon::kProbeCommand))
+    return commd::daemon::peer_probe_main(std::span(argv, argc).subspan(2));
+#endif
   commd::daemon::prepare_process();
   const commd::UniqueFd signals = commd::daemon::catch_signals();
   commd::daemon::set_up_logging("text", "info");

@@ -1,7 +1,7 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t commd:0.1.0 .
 # The image holds the daemon, commctl, and the client for Python 3.10 and later, in /opt/commd.
 
-# Only its toolkit is used. CUDA 13 needs driver 580 on the nodes; sm_100 needs CUDA 12.8 or later.
+# Only its toolkit is used. CUDA 13 needs driver 580 on the nodes; sm_100 and sm_120 need CUDA 12.8 or later.
 ARG CUDA_IMAGE=docker.io/nvidia/cuda:13.0.1-devel-ubuntu22.04
 
 FROM ${CUDA_IMAGE} AS cuda
@@ -16,8 +16,6 @@ COPY --from=python310 /usr/local/ /usr/local/
 COPY --from=python312 /usr/local/ /usr/local/
 RUN ldconfig
 COPY . /src
-# Machine code for the three, and PTX for later GPUs.
-ARG CUDAARCHS="80-real;90-real;100"
 # The wheels differ only in their extension module, so together they serve any of these Pythons.
 RUN SKBUILD_CMAKE_DEFINE=COMMD_CUDA=ON /src/deploy/wheel python3.10 python3.11 python3.12 \
  && for wheel in /src/dist/*.whl; do python3.12 -m zipfile --extract "$wheel" /opt/commd; done \

@@ -20,6 +20,7 @@ add_custom_command(
 add_library(commd_proto STATIC
   ${generated}
   convert.cc
+  ipc/child.cc
   ipc/fd_passing.cc
   ipc/layout.cc
   ipc/mailbox.cc

@@ -66,6 +66,5 @@ int Buffer::rank() const { return impl_->rank; }
 int Buffer::device() const { return impl_->device; }
 Launch Buffer::launch() const { return impl_->launch; }
 bool Buffer::shares_gpu() const { return impl_->shares_gpu; }
-bool Buffer::is_relayed() const { return commd::is_relayed(impl_->spec()); }
 
 }  // namespace commd

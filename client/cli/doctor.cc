@@ -21,6 +21,7 @@ class Checkup {
     check_driver(reachable);
     const bool has_peer_access = !uses_cuda() || check_peer_access();
     if (uses_cuda()) check_mps();
+    if (uses_cuda() && daemon_.devices_size() > 1) check_shared_memory();
     check_limits();
     if (reachable && (!uses_cuda() || !own_gpus_.empty())) {
       if (has_peer_access) check_transfers("inline");
@@ -89,7 +90,8 @@ class Checkup {
       return false;
     }
     note("peer access", "ok", "{}",
-         count == 1 ? "not needed with one GPU" : "every GPU reaches every other");
+         count == 1 ? "not needed with one GPU"
+                    : "the driver allows it between all GPUs, and the launches below try it");
     return true;
   }
 
@@ -98,7 +100,8 @@ class Checkup {
     const bool here = !own_gpus_.empty() && std::ranges::all_of(own_gpus_, &v1::Device::mps);
     if (in_daemon && here) {
       note("mps", "ok",
-           "on, so daemon launch is fast; but a GPU fault or a kill in one client can reach all "
+           "on, so daemon launch and shared GPUs are fast; but a GPU fault or a kill in one client "
+           "can reach all "
            "the others");
     } else if (in_daemon || here) {
       note("mps", "warn", "on only in {}; give both the same CUDA_MPS_PIPE_DIRECTORY and user",
@@ -108,6 +111,18 @@ class Checkup {
            "off, which suits inline launch with a GPU for each rank; for daemon launch or shared "
            "GPUs, run `nvidia-cuda-mps-control -d` first");
     }
+  }
+
+  void check_shared_memory() {
+    // About what NCCL takes for its channels when it has no peer access.
+    const std::int64_t needed_bytes = 20 * kMiB * std::max(daemon_.devices_size(), 8);
+    const bool is_enough = daemon_.shm_free_bytes() >= needed_bytes;
+    note("shared memory", is_enough ? "ok" : "warn", "the daemon has {} free in /dev/shm{}",
+         human_bytes(daemon_.shm_free_bytes()),
+         is_enough ? ""
+                   : fmt::format(
+                         "; NCCL needs {} for a buffer without peer access, so mount a larger one",
+                         human_bytes(needed_bytes)));
   }
 
   void check_limits() {

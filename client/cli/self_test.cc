@@ -1,13 +1,9 @@
-// The processes of a trial. A child prints its times, or an error code and message.
+// The processes of a self-test. A child prints its times, or an error code and message.
 #include "client/cli/self_test.h"
 
-#include <fcntl.h>
 #include <fmt/core.h>
-#include <spawn.h>
-#include <sys/wait.h>
 
 #include <algorithm>
-#include <array>
 #include <random>
 #include <sstream>
 
@@ -15,46 +11,11 @@
 #include "client/control/connection.h"
 #include "kernels/base/fail.h"
 #include "kernels/base/text.h"
+#include "proto/ipc/child.h"
 #include "proto/platform/nccl.h"
 #include "proto/platform/platform.h"
 
 namespace commd::cli {
-namespace {
-
-class Child {
- public:
-  explicit Child(std::vector<std::string> arguments) {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) fail_errno("open a pipe");
-    output_ = UniqueFd(ends[0]);
-    const UniqueFd input(ends[1]);
-    std::vector<char*> argv(arguments.size() + 1);
-    std::ranges::transform(arguments, argv.begin(), [](std::string& word) { return word.data(); });
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, input.get(), STDOUT_FILENO);
-    const int error = posix_spawn(&pid_, "/proc/self/exe", &actions, nullptr, argv.data(), environ);
-    posix_spawn_file_actions_destroy(&actions);
-    if (error != 0) fail_errno("start a worker", error);
-  }
-
-  /// All that it printed.
-  [[nodiscard]] std::string finish() const {
-    std::string text;
-    std::array<char, 512> part{};
-    for (ssize_t length = 0; (length = read(output_.get(), part.data(), part.size())) > 0;)
-      text.append(part.data(), length);
-    waitpid(pid_, nullptr, 0);
-    return text;
-  }
-
- private:
-  pid_t pid_ = 0;
-  UniqueFd output_;
-};
-
-}  // namespace
-
 std::vector<int> shared_devices(const std::string& socket) {
   const auto reply = client::Connection(socket).call(&client::Connection::Stub::ListDevices);
   const std::vector<v1::Device>& own = platform_for(reply.backend()).devices();

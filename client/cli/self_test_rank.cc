@@ -1,4 +1,4 @@
-// What one worker of a trial does.
+// What one worker of a self-test does.
 #include <unistd.h>
 
 #include <algorithm>
@@ -60,7 +60,7 @@ Batch make_batch([[maybe_unused]] int device, const Step& step, int calls,
     gpu::check_runtime(cudaStreamEndCapture(stream.get(), &graph), "capture");
     gpu::check_runtime(cudaGraphInstantiate(&instance, graph), "instantiate a graph");
     cudaGraphDestroy(graph);
-    return [stream, replayable = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy)] {
+    return [stream, replayable = gpu::own_on_device(instance, cudaGraphExecDestroy)] {
       gpu::check_runtime(cudaGraphLaunch(replayable.get(), stream.get()), "replay a graph");
       gpu::check_runtime(cudaStreamSynchronize(stream.get()), "replay a graph");
     };

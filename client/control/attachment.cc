@@ -18,6 +18,7 @@
 #include "proto/convert.h"
 #include "proto/ipc/fd_passing.h"
 #include "proto/ipc/sockets.h"
+#include "proto/platform/nccl.h"
 
 #ifdef COMMD_CUDA
 #include "proto/platform/cuda_driver.h"
@@ -39,6 +40,8 @@ v1::AttachRequest::Join describe_worker(const AttachParameters& parameters) {
   join.set_join_token(parameters.options.join_token);
   join.mutable_job()->set_name(plain(job_name(parameters.options)));
   join.mutable_job()->set_group_token(plain(parameters.options.group_token));
+  join.set_nccl_p2p_disabled(nccl::is_p2p_disabled());
+  join.set_refuses_relay(!parameters.options.may_relay);
   join.set_pid(getpid());
   std::array<char, HOST_NAME_MAX + 1> host{};
   gethostname(host.data(), host.size() - 1);
@@ -70,15 +73,16 @@ std::unique_ptr<Lease> open_lease(const std::string& socket) {
   }
 }
 
-int choose_device(const Platform& platform, std::optional<int> wanted) {
+int choose_device(const Platform& platform, std::optional<int> wanted, int rank) {
   if (platform.backend() == v1::BACKEND_HOST) {
     if (!wanted || *wanted == kHostDevice) return 0;
     fail_invalid("cuda:{} was asked for, but the daemon runs the host backend", *wanted);
   }
 #ifdef COMMD_CUDA
-  if (!wanted) return gpu::current_device();
+  if (!wanted) wanted = gpu::current_device();
 #endif
-  const int device = wanted.value_or(0);
+  const int device =
+      wanted.value_or(std::max(rank, 0) % static_cast<int>(platform.devices().size()));
   if (device < 0 || device >= std::ssize(platform.devices())) {
     fail_invalid(
         "the daemon runs the cuda backend, and device {} is not one of this process's {} GPUs",
@@ -131,7 +135,7 @@ Attachment::Attachment(const AttachParameters& parameters)
     }
     platform =
         &platform_for(parameters.backend == Backend::kCuda ? v1::BACKEND_CUDA : v1::BACKEND_HOST);
-    device = choose_device(*platform, options.device);
+    device = choose_device(*platform, options.device, join.rank());
   } catch (const Error& error) {
     join.set_problem(error.what());
     try {
@@ -146,8 +150,7 @@ Attachment::Attachment(const AttachParameters& parameters)
   *join.mutable_device() = platform->devices().at(device);
   while (true) {
     try {
-      try_to_join(*platform, device, deadline);
-      return;
+      if (try_to_join(*platform, device, deadline)) return;
     } catch (const DaemonAway&) {
       // The page says whether the others have begun. If so, the next daemon adopts this rank too.
       if (launcher &&
@@ -166,7 +169,7 @@ Attachment::Attachment(const AttachParameters& parameters)
   }
 }
 
-void Attachment::try_to_join(Platform& platform, int device, Clock::time_point deadline) {
+bool Attachment::try_to_join(Platform& platform, int device, Clock::time_point deadline) {
   using std::chrono::milliseconds;
   lease = open_lease(socket);
   join.set_join_timeout_ms(
@@ -190,10 +193,20 @@ void Attachment::try_to_join(Platform& platform, int device, Clock::time_point d
   } catch (const Error& error) {
     *request.mutable_mapped()->mutable_problem() = to_problem(error);
   }
-  lease->exchange(request, deadline + kDaemonTimeout);
+  try {
+    lease->exchange(request, deadline + kDaemonTimeout);
+  } catch (const Error& error) {
+    // Every rank gets the same error, so all try again or none does.
+    if (!grant.is_tentative() || error.code() != ErrorCode::kInternal || join.cannot_import())
+      throw;
+    if (request.mapped().has_problem()) log(name(), request.mapped().problem().message());
+    join.set_cannot_import(true);
+    return false;
+  }
   if (memory->rank == std::countr_one(membership.layout().absent_ranks()) &&
       !grant.warning().empty())
     log(name(), grant.warning());
+  return true;
 }
 
 Error Attachment::with_context(const Error& error) const {

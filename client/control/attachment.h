@@ -38,7 +38,8 @@ struct Attachment {
   std::unique_ptr<Launcher> launcher;
 
  private:
-  void try_to_join(Platform& platform, int device, Clock::time_point deadline);
+  /// False if the group is to form again, without mapping GPUs that it does not see.
+  bool try_to_join(Platform& platform, int device, Clock::time_point deadline);
 };
 
 v1::Problem to_problem(const Error& error);

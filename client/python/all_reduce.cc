@@ -132,6 +132,7 @@ void bind_all_reduce(nb::module_& module) {
       .def_ro("max_tokens", &AllReduceSpec::max_tokens)
       .def_ro("hidden", &AllReduceSpec::hidden)
       .def_prop_ro("dtype", [](const AllReduceSpec& self) { return name_of(self.dtype); })
+      .def_ro("peer_access", &AllReduceSpec::peer_access)
       .def_ro("one_shot_max_bytes", &AllReduceSpec::one_shot_max_bytes);
   nb::class_<AllReduceBuffer, Buffer>(module, "AllReduceBuffer")
       .def("all_reduce", &all_reduce, any("x"), any("out"), "options"_a)

@@ -214,6 +214,7 @@ void bind_descriptions(nb::module_& module) {
       .def_prop_ro("dtype", [](const MoeSpec& self) { return name_of(self.dtype); })
       .def_ro("num_experts", &MoeSpec::num_experts)
       .def_ro("top_k", &MoeSpec::top_k)
+      .def_ro("peer_access", &MoeSpec::peer_access)
       .def_prop_ro("role", [](const MoeSpec& self) { return name_of(self.role); });
   nb::class_<MoeOptions>(module, "MoeOptions")
       .def("__init__", &init_options, "stream"_a, "sm_budget"_a, "pdl"_a, "holds_next_kernel"_a,

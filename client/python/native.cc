@@ -69,7 +69,8 @@ struct Joining {
           std::int64_t max_tokens, std::int64_t hidden, nb::handle dtype,
           std::optional<std::int64_t> arena_bytes, const std::vector<std::uint32_t>& allowed_uids,
           std::optional<int> device, nb::handle launch, std::optional<double> timeout_s,
-          std::optional<double> join_timeout_s, nb::handle on_fault, bool peer_access)
+          std::optional<double> join_timeout_s, nb::handle on_fault, bool peer_access,
+          bool may_relay)
       : spec{world_size, max_tokens, hidden, float_dtype(dtype), arena_bytes, allowed_uids},
         options{rank,           device,         optional_choice<Launch>("launch", launch),
                 timeout_s,      join_timeout_s, optional_choice<OnFault>("on_fault", on_fault),
@@ -79,6 +80,7 @@ struct Joining {
     options.join_token = join_token;
     options.group_token = group_token;
     options.job = job;
+    options.may_relay = may_relay;
   }
 
   AllReduceSpec spec;
@@ -163,7 +165,6 @@ void bind(nb::module_& module) {
       .def("close", &close_buffer)
       .def_prop_ro("device", &Buffer::device)
       .def_prop_ro("shares_gpu", &Buffer::shares_gpu)
-      .def("is_relayed", &Buffer::is_relayed, Unlocked())
       .def_prop_ro("launch", [](const Buffer& self) { return name_of(self.launch()); });
   bind_all_reduce(module);
   bind_arena_pool(module);
@@ -174,11 +175,11 @@ void bind(nb::module_& module) {
                     const std::optional<std::string>&, std::int64_t, std::int64_t, nb::handle,
                     std::optional<std::int64_t>, const std::vector<std::uint32_t>&,
                     std::optional<int>, nb::handle, std::optional<double>, std::optional<double>,
-                    nb::handle, bool>(),
+                    nb::handle, bool, bool>(),
            "rank"_a, "world_size"_a, "nodes"_a, "join_token"_a, "group_token"_a, any("job"),
            "max_tokens"_a, "hidden"_a, any("dtype"), any("arena_bytes"), "allowed_uids"_a,
            any("device"), any("launch"), any("timeout"), any("join_timeout"), any("on_fault"),
-           "peer_access"_a);
+           "peer_access"_a, "may_relay"_a);
 
   nb::class_<Client>(module, "Client")
       .def(

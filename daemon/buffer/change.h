@@ -81,4 +81,7 @@ void require_addresses(const WorkerGroup& group, const ChangePlan& plan);
 Blockers find_memory_in_use(const ManagedBuffer& buffer, const Change& change,
                             const ChangePlan& plan);
 
+/// Notes in `after` what an operator's buffer goes back to when its workers have left.
+void keep_operators_state(const v1::Record& before, v1::Record& after);
+
 }  // namespace commd::daemon

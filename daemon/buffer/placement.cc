@@ -1,5 +1,6 @@
 #include "daemon/buffer/placement.h"
 
+#include "daemon/buffer/change.h"
 #include "proto/convert.h"
 
 namespace commd::daemon {
@@ -12,6 +13,14 @@ std::vector<v1::Device> describe_devices(const Platform& platform, const v1::Rec
   return devices;
 }
 
+std::string why_turned_off(const Config& config, std::span<const Join> joins) {
+  if (config.peer_access == "off") return "the daemon's config";
+  if (nccl::is_p2p_disabled()) return "NCCL's variables in the daemon's environment";
+  if (std::ranges::any_of(joins, &Join::nccl_p2p_disabled))
+    return "NCCL's variables in a worker's environment";
+  return "";
+}
+
 }  // namespace
 
 std::vector<int> devices_of(const Platform& platform, const v1::Record& record) {
@@ -19,6 +28,13 @@ std::vector<int> devices_of(const Platform& platform, const v1::Record& record) 
   for (int rank = 0; const std::string& uuid : record.device_uuids())
     devices.push_back(includes(record.absent_ranks(), rank++) ? kNoDevice
                                                               : platform.find_device(uuid));
+  return devices;
+}
+
+std::vector<int> devices_of(const Platform& platform, std::span<const Join> joins) {
+  std::vector<int> devices;
+  for (const Join& join : joins)
+    devices.push_back(join.has_device() ? platform.find_device(join.device().uuid()) : kNoDevice);
   return devices;
 }
 
@@ -41,17 +57,48 @@ void place_ranks(const Services& services, const v1::CreateBufferRequest& reques
   for (int rank = 0; rank < world_size; ++rank) record.add_device_uuids(own.at(rank % own.size()));
 }
 
-std::string decide_relay(Services& services, v1::Record& record) {
-  v1::BufferSpec& spec = *record.mutable_spec();
-  const std::string gap = find_peer_gap(describe_devices(services.platform, record));
-  if (!gap.empty()) spec.set_no_peer_access(true);
+void try_peer_access(Services& services, Lock& lock, const std::vector<int>& devices,
+                     std::span<const Join> joins) {
+  if (services.config.peer_access != "try" || !spans_gpus(devices) ||
+      !why_turned_off(services.config, joins).empty())
+    return;
+  unlocked(lock, [&] { services.peer_access.try_pairs(devices, services.stopping); });
+  services.require_serving();
+}
+
+std::string find_peer_gap(const Services& services, std::span<const int> devices,
+                          std::span<const Join> joins) {
+  if (!spans_gpus(devices)) return "";
+  const std::string off = why_turned_off(services.config, joins);
+  return off.empty() ? services.peer_access.find_gap(devices)
+                     : "peer access is turned off by " + off;
+}
+
+std::string decide_relay(Services& services, v1::Record& record, std::span<const Join> joins) {
+  const std::string gap = find_peer_gap(services, devices_of(services.platform, record), joins);
+  if (!gap.empty() && !record.spec().no_peer_access()) {
+    // An operator's buffer gets its slots back when these workers have left.
+    if (!joins.empty()) keep_operators_state(v1::Record(record), record);
+    record.mutable_spec()->set_no_peer_access(true);
+  }
+  v1::BufferSpec spec = record.spec();
   if (!is_relayed(spec)) return "";
-  validate(spec);
-  services.relays.nccl();
   std::string reason = spec.nodes() > 1 ? fmt::format("it spans {} nodes", spec.nodes()) : "";
-  if (!spec.no_peer_access()) return reason;
-  return reason + (reason.empty() ? "" : ", and ") +
-         (gap.empty() ? "peer access is turned off" : gap);
+  if (spec.no_peer_access())
+    reason += (reason.empty() ? "" : ", and ") + (gap.empty() ? "peer access is turned off" : gap);
+  if (std::ranges::any_of(joins, &Join::refuses_relay))
+    throw Error(ErrorCode::kUnavailable, reason);
+  try {
+    for (const Join& join : joins) {
+      if (join.spec().launch() != v1::LAUNCH_UNSPECIFIED) spec.set_launch(join.spec().launch());
+    }
+    validate(spec);
+    services.relays.nccl();
+  } catch (const Error& error) {
+    if (gap.empty()) throw;
+    fail(ErrorCode::kUnavailable, "{}; so it needs NCCL, but {}", gap, error.what());
+  }
+  return reason;
 }
 
 LaunchChoice choose_launch(const Platform& platform, const v1::Record& record, v1::Launch requested,

@@ -12,6 +12,7 @@
 #include "daemon/executor/executor.h"
 #include "daemon/group/worker.h"
 #include "daemon/memory/allowance.h"
+#include "daemon/memory/peer_access.h"
 #include "daemon/relay/relay_manager.h"
 #include "kernels/base/fail.h"
 
@@ -41,6 +42,7 @@ struct Services {
   Records records;
   Executor executor{platform, config.linger};
   RelayManager relays{platform, config, executor};
+  PeerAccess peer_access{platform};
   QuotaTracker quotas{platform, config};
   Allowance descriptors{"file descriptors", "close or destroy buffers, or raise its `ulimit -n`",
                         descriptors_for_clients};

@@ -185,6 +185,7 @@ Config read_config(const std::string& path) {
        {"drain_seconds", [&](Value v) { config.drain = seconds_of(v); }},
        {"linger_microseconds",
         [&](Value v) { config.linger = std::chrono::microseconds(v.integer(0, kMostLingerUs)); }},
+       {"peer_access", [&](Value v) { config.peer_access = v.one_of({"try", "trust", "off"}); }},
        {"nccl_library", [&](Value v) { config.nccl_library = v.text(); }},
        {"node_timeout_seconds", [&](Value v) { config.node_timeout = seconds_of(v, 1); }},
        {"admin_uids", read_admins},

@@ -49,6 +49,7 @@ struct Config {
   std::chrono::milliseconds drain = std::chrono::seconds(25);
   /// How long a small all-reduce's kernel waits on the GPU for the next post.
   std::chrono::microseconds linger{250};
+  std::string peer_access = "try";  ///< Or "trust" the driver, or "off".
   std::string nccl_library = nccl::kDefaultLibrary;
   /// How long another node's daemon may be silent.
   std::chrono::milliseconds node_timeout = std::chrono::seconds(10);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <mutex>
 #include <utility>
 
 #include "commd/error.h"
@@ -12,6 +13,7 @@
 #include "kernels/all_reduce/cuda.h"
 #include "kernels/core/trace_range.h"
 #include "kernels/moe/cuda.h"
+#include "kernels/relay/jobs.h"
 #include "proto/platform/cuda_driver.h"
 
 namespace commd::daemon {
@@ -29,15 +31,13 @@ int launch_threads_per_gpu() {
   return std::clamp(CPU_COUNT(&cores) / kCoresPerThread, 1, kMostThreads);
 }
 
-/// One GPU's streams, a lane each, and the threads that launch on them.
+/// One GPU's streams, and the threads that launch on them.
 class Gpu {
  public:
   explicit Gpu(int device) : device_(device) {}
 
   void prepare(int stream_index) {
     const gpu::DeviceScope scope(device_);
-    gpu::load_moe_kernels();
-    load_persistent_kernels();
     can_launch_early_ = gpu::load_all_reduce_kernels();
     if (!event_) event_ = gpu::make_event();
     if (!streams_.at(stream_index)) streams_.at(stream_index) = gpu::make_stream();
@@ -104,8 +104,8 @@ class Gpu {
                     task.completion);
   }
 
-  /// Each lane's grid is sized for its buffer's lanes being all that run. So a buffer with another
-  /// number of them must not start early on a stream that the last one left idle.
+  /// Each rank's grid is sized for its buffer's streams being all that run. So a buffer with
+  /// another number of them must not start early on a stream that the last one left idle.
   void change_stream_count(int streams) {
     for (const auto& [thread, queue] : queues_) {
       while (!queue.idle()) std::this_thread::yield();
@@ -134,6 +134,18 @@ class Gpu {
 
 class CudaRunner final : public Runner {
  public:
+  void open(int device) override {
+    const std::lock_guard lock(opened_.at(device).mutex);
+    if (opened_.at(device).is_done) return;
+    const gpu::DeviceScope scope(device);
+    gpu::load_all_reduce_kernels();
+    gpu::load_moe_kernels();
+    gpu::load_probe_kernels();
+    load_persistent_kernels();
+    relay::load_jobs();
+    opened_.at(device).is_done = true;
+  }
+
   void prepare(StreamSlot stream_slot) override {
     gpus_.try_emplace(stream_slot.device, stream_slot.device)
         .first->second.prepare(stream_slot.stream_index);
@@ -156,6 +168,12 @@ class CudaRunner final : public Runner {
   [[nodiscard]] bool posts_ring_doorbell() const override { return false; }
 
  private:
+  struct Opened {
+    std::mutex mutex;
+    bool is_done = false;
+  };
+
+  std::vector<Opened> opened_{gpu::cuda_platform().devices().size()};
   std::map<int, Gpu> gpus_;
 };
 

@@ -41,9 +41,16 @@ Executor::~Executor() {
   wake();
 }
 
+void Executor::open(std::span<const int> devices) {
+  for (const int device : devices) {
+    if (device != kNoDevice) runner_->open(device);
+  }
+}
+
 std::shared_ptr<ServedBuffer> Executor::load(std::shared_ptr<const Storage> storage,
                                              std::string label, GpuShare share, const Shape& shape,
                                              const ServedBuffer* earlier) {
+  open(storage->devices());
   const auto paused = pause();
   const std::lock_guard loading(loading_);
   return {new ServedBuffer(platform_, *runner_, std::move(storage), std::move(label), share, shape,

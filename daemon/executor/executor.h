@@ -30,6 +30,8 @@ class Executor {
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
+  /// Runner::open() for each. It needs no pause, since nothing runs on a device before that.
+  void open(std::span<const int> devices);
   /// Maps a buffer, ready for hand_over(). The result must not outlast the executor.
   std::shared_ptr<ServedBuffer> load(std::shared_ptr<const Storage> storage, std::string label,
                                      GpuShare share, const Shape& shape,

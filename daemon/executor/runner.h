@@ -6,13 +6,17 @@
 
 namespace commd::daemon {
 
-/// A backend's streams, which all buffers share. Tasks for one lane of one device run in order.
-/// Its caller makes one call at a time, but for check_health(), which may run beside submit().
+/// A backend's streams, which all buffers share. Tasks for one stream of one device run in order.
+/// Its caller makes one call at a time, but check_health() may run beside submit(), and open()
+/// beside anything.
 class Runner {
  public:
   virtual ~Runner() = default;
 
-  /// Does all that is slow ahead of the first task for `stream_slot`.
+  /// Opens a context on the device and loads every kernel of the daemon, unless that has been done.
+  /// It takes half a minute if the driver must compile them.
+  virtual void open(int /*device*/) {}
+  /// Does all else that is slow ahead of the first task for `stream_slot`.
   virtual void prepare(StreamSlot stream_slot) = 0;
   virtual void submit(const Task& task) = 0;
   /// Waits until the tasks that have been launched on `device` are finished.

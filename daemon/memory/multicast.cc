@@ -21,16 +21,18 @@ namespace {
 /// Undoes its steps in reverse, however far they came.
 class Teardown {
  public:
-  Teardown() = default;
+  explicit Teardown(int device) : device_(device) {}
   Teardown(const Teardown&) = delete;
   Teardown& operator=(const Teardown&) = delete;
   ~Teardown() {
-    std::for_each(steps_.rbegin(), steps_.rend(), [](auto& step) { step(); });
+    std::for_each(steps_.rbegin(), steps_.rend(),
+                  [&](auto& step) { gpu::quietly_on(device_, step); });
   }
 
   void add(std::function<void()> step) { steps_.push_back(std::move(step)); }
 
  private:
+  int device_;
   std::vector<std::function<void()>> steps_;
 };
 
@@ -107,7 +109,7 @@ std::shared_ptr<std::byte> make_addresses(Platform& platform, const std::vector<
   require_support(platform, devices);
   const int first = devices.front();
   const gpu::DeviceScope scope(first);
-  const auto teardown = std::make_shared<Teardown>();
+  const auto teardown = std::make_shared<Teardown>(first);
   std::byte* base = group.multicast = platform.reserve(first, Group::slot_offset(1, 0));
   teardown->add(
       [&platform, first, base] { platform.release(first, base, Group::slot_offset(1, 0)); });

@@ -192,6 +192,11 @@ void Admission::check_node(const WorkerGroup& group, const Worker& worker) {
 void Admission::grant_memory(Lock& lock, ManagedBuffer& buffer) {
   const auto turn = buffer.take_turn();
   const std::shared_ptr<WorkerGroup> group = buffer.group();
+  if (!buffer.record().spec().no_peer_access()) {
+    try_peer_access(services_, lock, devices_of(services_.platform, group->joins()),
+                    group->joins());
+    buffer.require_unchanged(group.get());
+  }
   v1::Record record = buffer.record();
   const v1::BufferSpec asked = with_asked_launch(record.spec(), *group);
   if (!record.persistent()) {
@@ -202,12 +207,15 @@ void Admission::grant_memory(Lock& lock, ManagedBuffer& buffer) {
     if (worker) require_same_device(record, worker->join);
   }
   record.set_absent_ranks(first_ranks(group->world_size()) & ~group->enrolled());
-  const std::string relay_reason = decide_relay(services_, record);
+  const std::string relay_reason = decide_relay(services_, record, group->joins());
+  const bool lacks_peer_access =
+      record.spec().no_peer_access() != buffer.record().spec().no_peer_access();
   LaunchChoice choice = choose_launch(services_.platform, record, asked.launch(), group->joins());
   // An MoE buffer's staging is large, and inline launch has no use for it.
   if (!record.persistent() && asked.has_moe() && choice.launch == v1::LAUNCH_INLINE)
     record.mutable_spec()->set_launch(v1::LAUNCH_INLINE);
-  if (!record.persistent() || record.absent_ranks() != buffer.record().absent_ranks())
+  if (!record.persistent() || record.absent_ranks() != buffer.record().absent_ranks() ||
+      lacks_peer_access)
     buffer.release_memory();
   ManagedBuffer::Reservation memory{buffer.storage()};
   if (!memory.storage) memory = buffer.reserve(&lock, record);
@@ -215,13 +223,17 @@ void Admission::grant_memory(Lock& lock, ManagedBuffer& buffer) {
   membership.set_relay_reason(relay_reason);
   buffer.start_group(lock, record, std::move(memory), std::move(membership), choice.share);
 
+  const auto warn = [&](const std::string& text) {
+    choice.warning += (choice.warning.empty() ? "" : "; ") + text;
+  };
+  if (lacks_peer_access) warn("NCCL carries its traffic, because " + relay_reason);
   if (const std::string obstacle = buffer.describe().multicast_obstacle(); !obstacle.empty())
-    choice.warning +=
-        fmt::format("{}multicast is off, because {}", choice.warning.empty() ? "" : "; ", obstacle);
+    warn("multicast is off, because " + obstacle);
   for (const auto& worker : group->workers()) {
     if (!worker) continue;
     refusals_.erase(applicant_of(*worker));
     offer_grant(*worker, services_.tokens, group->membership, buffer.storage(), choice.warning);
+    worker->offer->mutable_grant()->set_is_tentative(choice.is_tentative);
   }
   spdlog::info("{}: {} joined, of uid {}; {} launch, because {}", buffer.key().label(),
                summarise(record.spec()), record.owner_uid(), name_of(choice.launch), choice.reason);

@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "daemon/buffer/placement.h"
 #include "kernels/core/names.h"
 #include "proto/convert.h"
 #include "proto/ipc/presence.h"
@@ -18,8 +19,19 @@ int count_sharers(const WorkerGroup& group, const std::string& uuid) {
                           std::ranges::count_if(group.replacements, shares));
 }
 
+/// The devices of the group's workers and of those that wait for it, with `join` in its place.
+std::vector<int> devices_with(const Platform& platform, const WorkerGroup& group,
+                              const Join& join) {
+  std::vector<Join> joins = group.joins();
+  for (const auto& waiting : group.replacements) {
+    if (waiting) joins.at(waiting->rank()) = waiting->join;
+  }
+  if (join.rank() < std::ssize(joins)) joins.at(join.rank()) = join;
+  return devices_of(platform, joins);
+}
+
 /// The survivors' graphs are fixed, so a replacement must fit what they were captured for.
-void require_replaceable(const Platform& platform, const ManagedBuffer& buffer,
+void require_replaceable(const Services& services, const ManagedBuffer& buffer,
                          const Worker& worker) {
   const WorkerGroup& group = *buffer.group();
   const v1::Membership& membership = group.membership;
@@ -34,17 +46,15 @@ void require_replaceable(const Platform& platform, const ManagedBuffer& buffer,
     fail(ErrorCode::kMismatch, "its group has launch {}, but {} was asked for",
          name_of(membership.launch()), name_of(join.spec().launch()));
   }
-  if (platform.backend() == v1::BACKEND_HOST) return;
-  const RankSet unreached = group.attached_where([&](const Worker& peer) {
-    const std::string& uuid = peer.join.device().uuid();
-    return uuid != join.device().uuid() &&
-           std::ranges::count(join.device().peer_uuids(), uuid) == 0;
-  });
-  if ((membership.launch() == v1::LAUNCH_INLINE && unreached != 0) ||
-      (membership.concurrent_with_daemon() && !join.device().mps()) ||
+  if (services.platform.backend() == v1::BACKEND_HOST) return;
+  if ((membership.concurrent_with_daemon() && !join.device().mps()) ||
       join.device().sm_count() < membership.sm_count()) {
-    fail(ErrorCode::kMismatch,
-         "a new worker needs to see the same GPUs as its group, and to have its SMs and MPS");
+    fail(ErrorCode::kMismatch, "a new worker needs the SMs and MPS that its group has");
+  }
+  if (group.is_elastic()) {
+    const std::string gap =
+        find_peer_gap(services, devices_with(services.platform, group, join), {&join, 1});
+    if (!gap.empty()) throw Error(ErrorCode::kUnavailable, gap);
   }
   if (group.is_elastic() &&
       count_sharers(group, join.device().uuid()) >= membership.ranks_per_gpu()) {
@@ -56,7 +66,7 @@ void require_replaceable(const Platform& platform, const ManagedBuffer& buffer,
 }
 
 void queue(Services& services, ManagedBuffer& buffer, const std::shared_ptr<Worker>& worker) {
-  require_replaceable(services.platform, buffer, *worker);
+  require_replaceable(services, buffer, *worker);
   buffer.group()->replacements.at(worker->rank()) = worker;
   buffer.group()->rivals.erase(worker.get());
   spdlog::info("{}: {} waits to {} rank {}", worker->key.label(), worker->caller.label(),
@@ -105,6 +115,7 @@ std::optional<std::string> find_obstacle(Services& services, ManagedBuffer& buff
 void await_place(Services& services, Lock& lock, const BufferTable& buffers,
                  const std::shared_ptr<Worker>& worker) {
   const bool founds = includes(founders(worker->join), worker->rank());
+  bool has_tried_gpu = false;
   while (!worker->group) {
     services.require_serving();
     const BufferPtr buffer = buffers.find(worker->key);
@@ -113,6 +124,12 @@ void await_place(Services& services, Lock& lock, const BufferTable& buffers,
     const bool held =
         group ? group->is_running() : buffer && buffer->is(ManagedBuffer::State::kAwaitingWorkers);
     if (!held && founds) return;
+    // It may bring a GPU that the group has not had.
+    if (held && group && group->is_elastic() && !std::exchange(has_tried_gpu, true)) {
+      try_peer_access(services, lock, devices_with(services.platform, *group, worker->join),
+                      {&worker->join, 1});
+      continue;
+    }
     const std::optional<std::string> obstacle =
         held ? find_obstacle(services, *buffer, worker) : "";
     if (!obstacle) return;

@@ -14,10 +14,14 @@ std::unique_lock<std::mutex> Ends::lock_if_whole() const {
   return lock;
 }
 
-int Ends::add(const nccl::UniqueId& id, int size, int rank, void* stream) {
+int Ends::add(const nccl::UniqueId& id, int size, int rank, const Queue& queue) {
+  queue.select();
   const std::unique_lock lock = lock_if_whole();
-  auto communicator = std::make_unique<nccl::Communicator>(site_.nccl, id, size, rank, stream);
-  all_.emplace_back().communicator = std::move(communicator);
+  auto communicator =
+      std::make_unique<nccl::Communicator>(site_.nccl, id, size, rank, queue.stream());
+  End& end = all_.emplace_back();
+  end.communicator = std::move(communicator);
+  end.device = queue.device();
   return static_cast<int>(all_.size()) - 1;
 }
 
@@ -58,7 +62,9 @@ void Ends::run() {
   std::vector<std::jthread> threads;
   threads.reserve(all_.size());
   for (End& end : all_) {
-    threads.emplace_back([&end] {
+    threads.emplace_back([this, &end] {
+      // NCCL ends by going back to the thread's device, which would otherwise be the first.
+      select_device(site_.platform, end.device);
       std::unique_lock lock(end.mutex);
       const auto aborted = std::move(end.communicator);
       lock.unlock();

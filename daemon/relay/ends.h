@@ -6,7 +6,7 @@
 #include <optional>
 #include <thread>
 
-#include "daemon/relay/site.h"
+#include "daemon/relay/queue.h"
 
 namespace commd::daemon {
 
@@ -33,7 +33,7 @@ class Ends {
   void watch(std::optional<Clock::time_point> deadline);
 
   /// Returns its index. None of their kernels may be running.
-  int add(const nccl::UniqueId& id, int size, int rank, void* stream);
+  int add(const nccl::UniqueId& id, int size, int rank, const Queue& queue);
   /// Keeps it from being aborted, so call no driver with it while its own kernel runs.
   [[nodiscard]] Held hold(int index) const;
   [[nodiscard]] bool is_ready(int index) const { return hold(index).end.is_ready(); }
@@ -42,6 +42,7 @@ class Ends {
   struct End {
     mutable std::mutex mutex;
     std::unique_ptr<nccl::Communicator> communicator;
+    int device = 0;
   };
 
   [[nodiscard]] std::unique_lock<std::mutex> lock_if_whole() const;

@@ -79,8 +79,7 @@ void Network::finish_step(const std::function<bool()>& done) {
 void Network::gather_nodes(Clock::time_point deadline, const std::function<void()>& go_on) {
   if (site_.nodes == 1) return;
   Witness& witness = witness_.emplace(site_);
-  control_queue_.select();
-  control_ = ends_.add(id_of(site_.token, 0), site_.nodes, site_.node, control_queue_.stream());
+  control_ = ends_.add(id_of(site_.token, 0), site_.nodes, site_.node, control_queue_);
   for (bool linked = false; !linked; std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
     go_on();
     try {
@@ -113,9 +112,8 @@ std::uint64_t Network::greet(const std::string& terms, std::uint64_t time) {
 
   for (int local = 0; local < site_.ranks(); ++local) {
     const int rank = site_.first_rank() + local;
-    queues_[local].select();
     rails_.push_back(ends_.add(hellos[0].rails.at(topology.lane_of(rank)), topology.islands,
-                               topology.island_of(rank), queues_[local].stream()));
+                               topology.island_of(rank), queues_[local]));
   }
   rails_deadline_ = Clock::now() + kConnecting;
   return std::ranges::max(hellos, {}, &Hello::time).time;

@@ -37,7 +37,9 @@ void Queue::select() const {
 
 bool Queue::is_idle() const {
 #ifdef COMMD_CUDA
-  const cudaError_t result = stream_ ? cudaStreamQuery(stream_.get()) : cudaSuccess;
+  if (!stream_) return true;
+  select();
+  const cudaError_t result = cudaStreamQuery(stream_.get());
   if (result == cudaErrorNotReady) return false;
   gpu::check_runtime(result, "run a relayed operation");
 #endif
@@ -92,7 +94,7 @@ std::shared_ptr<void> Queue::record([[maybe_unused]] const std::function<void()>
   gpu::check_runtime(result, "capture");
   cudaGraphExec_t instance = nullptr;
   gpu::check_runtime(cudaGraphInstantiate(&instance, captured), "instantiate a graph");
-  return {instance, cudaGraphExecDestroy};
+  return gpu::own_on_device(instance, cudaGraphExecDestroy);
 #else
   return nullptr;
 #endif
@@ -106,12 +108,10 @@ void Queue::replay([[maybe_unused]] const std::shared_ptr<void>& graph) const {
 #endif
 }
 
-void load_relay_kernels([[maybe_unused]] const Platform& platform, [[maybe_unused]] int device) {
+void select_device([[maybe_unused]] const Platform& platform,
+                   [[maybe_unused]] int device) noexcept {
 #ifdef COMMD_CUDA
-  if (platform.backend() != v1::BACKEND_CUDA) return;
-  const gpu::DeviceScope scope(device);
-  gpu::load_all_reduce_kernels();
-  relay::load_jobs();
+  if (platform.backend() == v1::BACKEND_CUDA) cudaSetDevice(device);
 #endif
 }
 

@@ -1,4 +1,4 @@
-// What a span needs of either backend.
+// What a relayed buffer needs of either backend.
 #pragma once
 
 #include <functional>
@@ -19,6 +19,7 @@ class Queue {
 
   /// Makes its device the calling thread's.
   void select() const;
+  [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] void* stream() const { return stream_.get(); }
   [[nodiscard]] bool is_idle() const;
 
@@ -35,8 +36,9 @@ class Queue {
   std::shared_ptr<CUstream_st> stream_;
 };
 
-/// Loads all that a Queue can run.
-void load_relay_kernels(const Platform& platform, int device);
+/// Makes a device that is open the calling thread's. This asks nothing of the GPU, and so never
+/// waits.
+void select_device(const Platform& platform, int device) noexcept;
 
 /// Host memory that the node's first device can reach.
 class Pinned {

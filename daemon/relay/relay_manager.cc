@@ -94,12 +94,11 @@ void RelayManager::withdraw_token(const std::string& text, uid_t uid) {
     issued_.erase(issued);
 }
 
-/// Loading a kernel may wait for those that run, so all are loaded now, under the pause. NCCL loads
-/// its own with a device's first communicator.
+/// NCCL loads its kernels with a device's first communicator. That may wait for those that run, so
+/// it is done now, under the pause.
 void RelayManager::prepare(int device) {
   if (prepared_.contains(device) || platform_.backend() == v1::BACKEND_HOST) return;
   Queue queue(platform_, device, false);
-  load_relay_kernels(platform_, device);
   queue.select();
   const Rendezvous rendezvous(nccl(), 1);
   const nccl::Communicator alone(nccl(), rendezvous.ids().front(), 1, 0, queue.stream(), true);
@@ -108,6 +107,7 @@ void RelayManager::prepare(int device) {
 
 std::shared_ptr<const Lanes> RelayManager::load(const std::shared_ptr<const Storage>& storage,
                                                 const v1::Membership& group, GpuShare share) {
+  executor_.open(storage->devices());
   const auto paused = executor_.pause();
   const std::lock_guard loading(loading_);
   for (const int device : storage->devices()) prepare(device);

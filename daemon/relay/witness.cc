@@ -23,9 +23,8 @@ Witness::Witness(const Site& site) : site_(site), ends_(site) {
 /// The token's id at a child's number is that of the edge to its parent.
 void Witness::add_link(int peer) {
   Link& link = links_.emplace_back(site_, peer);
-  link.queue.select();
   link.end = ends_.add(id_of(site_.token, std::max(site_.node, peer)), 2, peer < site_.node ? 1 : 0,
-                       link.queue.stream());
+                       link.queue);
 }
 
 void Witness::give_up(Link& link, std::string_view what) {

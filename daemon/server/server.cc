@@ -36,6 +36,7 @@ std::vector<std::string_view> find_fixed_changes(const Config& old, const Config
   compare("log_format", &Config::log_format);
   compare("drain_seconds", &Config::drain);
   compare("linger_microseconds", &Config::linger);
+  compare("peer_access", &Config::peer_access);
   compare("nccl_library", &Config::nccl_library);
   compare("node_timeout_seconds", &Config::node_timeout);
   return keys;

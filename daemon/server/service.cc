@@ -1,5 +1,7 @@
 #include "daemon/server/service.h"
 
+#include <sys/statvfs.h>
+
 #include "daemon/spec/sizing.h"
 #include "kernels/base/fail.h"
 #include "proto/convert.h"
@@ -53,6 +55,8 @@ grpc::Status Service::ListDevices(Context* context, const v1::ListDevicesRequest
     response->set_daemon_version(COMMD_VERSION);
     response->set_daemon_id(registry_.daemon_id());
     response->set_draining(draining_);
+    if (struct statvfs shm{}; statvfs("/dev/shm", &shm) == 0 && (shm.f_flag & ST_RDONLY) == 0)
+      response->set_shm_free_bytes(static_cast<std::int64_t>(shm.f_bavail * shm.f_frsize));
     for (const auto& [topic, text] : registry_.problems()) response->add_problems(text);
     for (v1::DeviceUse& use : registry_.device_uses()) *response->add_uses() = std::move(use);
   });

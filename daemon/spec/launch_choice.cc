@@ -8,15 +8,14 @@
 namespace commd::daemon {
 namespace {
 
-/// Says which rank's device cannot reach another's; empty if all can.
-template <class DeviceOf>
-std::string first_gap(std::span<const int> ranks, DeviceOf device_of) {
+/// Says which rank's worker does not see another's GPU; empty if all see all.
+std::string find_hidden_gpu(std::span<const int> ranks, std::span<const Join> joins) {
   for (const int rank : ranks) {
-    const v1::Device& own = device_of(rank);
+    const v1::Device& own = joins[rank].device();
     for (const int peer : ranks) {
-      const std::string& uuid = device_of(peer).uuid();
+      const std::string& uuid = joins[peer].device().uuid();
       if (uuid == own.uuid() || std::ranges::count(own.peer_uuids(), uuid) > 0) continue;
-      return fmt::format("rank {} cannot reach the GPU of rank {} ({})", rank, peer, uuid);
+      return fmt::format("rank {} does not see the GPU of rank {} ({})", rank, peer, uuid);
     }
   }
   return "";
@@ -50,10 +49,6 @@ GpuShare common_share(std::span<const int> ranks, std::span<const Join> joins,
 
 }  // namespace
 
-std::string find_peer_gap(std::span<const v1::Device> devices) {
-  return first_gap(members_among(devices), [&](int rank) -> auto& { return devices[rank]; });
-}
-
 LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<const Join> joins,
                            std::span<const v1::Device> devices, LaunchNeeds needs) {
   LaunchChoice choice{.launch = requested, .reason = "it was asked for"};
@@ -69,21 +64,15 @@ LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<
   }
 
   const std::vector<int> ranks = members_among(devices);
-  const std::string daemon_gap = needs.relayed ? "" : find_peer_gap(devices);
-  const std::string worker_gap =
-      first_gap(ranks, [&](int rank) -> auto& { return joins[rank].device(); });
-  if (!daemon_gap.empty()) {
-    fail(ErrorCode::kUnavailable, "{}: they have no peer access; run `commctl doctor`", daemon_gap);
-  }
-  if (requested == v1::LAUNCH_INLINE && !worker_gap.empty()) {
-    fail(ErrorCode::kUnavailable,
-         "{}; inline launch needs every worker to see all GPUs, so show them or use daemon launch",
+  const std::string hidden = find_hidden_gpu(ranks, joins);
+  const bool cannot_map = !hidden.empty() && std::ranges::any_of(joins, &Join::cannot_import);
+  const std::string worker_gap = hidden + ", and the driver would not map that GPU's memory";
+  if (cannot_map && requested == v1::LAUNCH_INLINE) {
+    fail(ErrorCode::kUnavailable, "{}; show every worker all GPUs, or use daemon launch",
          worker_gap);
   }
-
-  if (needs.shared_arenas && !worker_gap.empty()) {
-    fail(ErrorCode::kUnavailable, "{}; shared arenas need every worker to see all GPUs",
-         worker_gap);
+  if (cannot_map && needs.shared_arenas) {
+    fail(ErrorCode::kUnavailable, "{}; for shared arenas, show every worker all GPUs", worker_gap);
   }
 
   choice.share = common_share(ranks, joins, devices);
@@ -95,10 +84,11 @@ LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<
   const bool taking_turns = choice.share.ranks_per_gpu > 1 && !workers_mps;
   choice.concurrent =
       workers_mps && std::ranges::all_of(ranks, [&](int rank) { return devices[rank].mps(); });
-  settle(choice.concurrent, v1::LAUNCH_DAEMON, "the daemon and every worker use MPS");
-  settle(!worker_gap.empty(), v1::LAUNCH_DAEMON, worker_gap);
+  settle(cannot_map, v1::LAUNCH_DAEMON, worker_gap);
   settle(taking_turns, v1::LAUNCH_DAEMON, "ranks share a GPU without MPS");
-  settle(true, v1::LAUNCH_INLINE, "without MPS in the daemon and every worker, a hand-off is slow");
+  settle(true, v1::LAUNCH_INLINE, "it is the faster, with no hand-off");
+  choice.is_tentative =
+      !hidden.empty() && (choice.launch == v1::LAUNCH_INLINE || needs.shared_arenas);
 
   if (choice.launch == v1::LAUNCH_INLINE && taking_turns) {
     choice.warning =

@@ -14,6 +14,8 @@ struct LaunchChoice {
   std::string warning;
   /// Whether the daemon and all workers have MPS, so that their kernels run side by side.
   bool concurrent = false;
+  /// Whether it rests on a worker mapping the memory of a GPU that it does not see.
+  bool is_tentative = false;
   GpuShare share;
 };
 
@@ -24,12 +26,10 @@ struct LaunchNeeds {
   bool relayed = false;
 };
 
-/// Says which rank's GPU cannot reach another's; empty if all can.
-std::string find_peer_gap(std::span<const v1::Device> devices);
-
 /// Decides who launches for a full group. `devices[r]` is rank r's device as the daemon sees it,
 /// and `joins[r].device()` as that worker does. The former has no UUID for a rank that is no
-/// member. Throws if the group cannot work.
+/// member. They must have peer access, unless the buffer is relayed. Throws if the group cannot
+/// work.
 LaunchChoice choose_launch(v1::Backend backend, v1::Launch requested, std::span<const Join> joins,
                            std::span<const v1::Device> devices, LaunchNeeds needs = {});
 

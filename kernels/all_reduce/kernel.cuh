@@ -150,7 +150,8 @@ COMMD_ALL_REDUCE_KERNEL all_reduce_streaming(const __grid_constant__ AllReduceAr
     stream_rows<Method>(plan, collective, share, prologue, epilogue, input);
     pad_with_all_teams(plan, share, epilogue);
   } else if (collective.ok() && threadIdx.x >= plan.threads + plan.summing_threads) {
-    pace_ring(collective, share.turns() + Method::kTrips, share.turns() > kRingTurns);
+    pace_ring(collective, share.turns() + Method::kTrips, share.turns() > kRingTurns,
+              Method::kTrips == 2 && args.collective.group.multicast != nullptr);
   } else if constexpr (Method::kTrips == 2) {
     if (collective.ok()) stream_sums<Method>(plan, collective, share, prologue);
   }

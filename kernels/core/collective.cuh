@@ -4,34 +4,12 @@
 
 #include <cstdint>
 
+#include "kernels/core/collective_args.h"
 #include "kernels/core/dependent_launch.cuh"
-#include "kernels/core/group.h"
 #include "kernels/core/packet.cuh"
 #include "kernels/core/rank_mask.cuh"
 
 namespace commd::gpu {
-
-/// When a programmatic dependent of the kernel may start.
-enum class Release : std::uint8_t { kAtExit, kAtStart, kOncePeersRun };
-
-/// Where ranks share a GPU, a dependent kernel that started at once could take a peer's SMs. So
-/// could another buffer's on the daemon's streams.
-inline Release choose_release(bool may_release, const GpuShare& share,
-                              const Completion& completion) {
-  if (!may_release || completion.is_wanted()) return Release::kAtExit;
-  return share.ranks_per_gpu == 1 ? Release::kAtStart : Release::kOncePeersRun;
-}
-
-/// Must be a __grid_constant__ parameter, since Collective keeps its address.
-struct CollectiveArgs {
-  Group group;
-  Signature signature;
-  Completion completion;
-  std::uint64_t launch_id;  ///< From new_launch_id().
-  std::int64_t input_bytes;
-  std::int64_t extent_bytes;  ///< How much of a slot the launch touches.
-  Release release;
-};
 
 /// A kernel may read nothing before this.
 __device__ inline void take_turn(const CollectiveArgs& args) {
@@ -42,7 +20,7 @@ __device__ inline void take_turn(const CollectiveArgs& args) {
 /// A block that has been through a round before may have split warps; see BasicCollective::sync().
 enum class Stay : std::uint8_t { kOneOperation, kManyOperations };
 
-/// With `kMaskable`, some ranks may be no members; see rank mask.cuh.
+/// With `kMaskable`, some ranks may be no members; see rank_mask.cuh.
 template <bool kMaskable>
 class BasicCollective {
  public:
@@ -203,9 +181,13 @@ class BasicCollective {
     failed_ = false;
     if (thread() == 0) {
       store_sys(*args_.group.spoiled, operation());
+      fence_system();  // The host reads it once the operation is complete.
       state().sent_header = false;
     }
-    if (half != Half::kSend && is_peer_thread()) failed_ = !outwait(args_);
+    if (half != Half::kSend && is_peer_thread()) {
+      failed_ = !outwait(args_);
+      fence_release();  // The next operation's stores follow the peers' reads.
+    }
     sync();
   }
 

@@ -45,6 +45,35 @@ __global__ void probe_multicast(const Group group, int parity) {
     send(reinterpret_cast<Packet*>(group.slot(peer, parity).payload()) + at + kPackets, packet);
 }
 
+__global__ void probe_peer(Packet* to, const Packet* from) {
+  const unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
+  send(to + index, peek(from + index));
+}
+
+constexpr int kProbeThreads = 256;
+constexpr int kProbeBlocks = kProbeBytes / kPacketBytes / kProbeThreads;
+
+/// Empty unless the error says that this build has no code that the GPU can run.
+std::string explain_missing_code(cudaError_t error) {
+  switch (error) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+      return "this build of commd is for other GPUs";
+    case cudaErrorUnsupportedPtxVersion:
+      return "this build of commd has no machine code for the GPU, and the driver is too old for "
+             "its PTX; "
+             "upgrade the driver to one for CUDA " +
+             std::to_string(CUDART_VERSION / 1000) + "." +
+             std::to_string(CUDART_VERSION % 1000 / 10);
+    case cudaErrorJitCompilerNotFound:
+    case cudaErrorJitCompilationDisabled:
+      return "this build of commd has no machine code for the GPU, and the driver's compiler is "
+             "missing or turned off";
+    default:
+      return "";
+  }
+}
+
 }  // namespace
 
 void check_runtime(int result, const char* action) {
@@ -62,8 +91,12 @@ std::uint64_t new_launch_id() {
 
 bool load_kernel(const void* kernel) {
   cudaFuncAttributes attributes{};
-  check_runtime(cudaFuncGetAttributes(&attributes, kernel),
-                "load a kernel (was commd built for this GPU's architecture?)");
+  const cudaError_t result = cudaFuncGetAttributes(&attributes, kernel);
+  if (const std::string cause = explain_missing_code(result); !cause.empty()) {
+    cudaGetLastError();
+    throw Error(ErrorCode::kUnavailable, cause + "; a build on this machine has code for its GPUs");
+  }
+  check_runtime(result, "load a kernel");
   return attributes.ptxVersion >= 90;
 }
 
@@ -71,6 +104,11 @@ void load_gate_kernels() {
   load_kernel(reinterpret_cast<const void*>(count_rejection));
   load_kernel(reinterpret_cast<const void*>(order_gate));
   load_kernel(reinterpret_cast<const void*>(show_mask));
+}
+
+void load_probe_kernels() {
+  load_kernel(reinterpret_cast<const void*>(probe_multicast));
+  load_kernel(reinterpret_cast<const void*>(probe_peer));
 }
 
 void launch_rejection(const Group& group, Stream stream) {
@@ -85,9 +123,14 @@ void launch_gate_order(const Group& group, GateOrder order, Stream stream,
 }
 
 void launch_multicast_probe(const Group& group, int parity, Stream stream) {
-  constexpr int kThreads = 256;
-  probe_multicast<<<kProbeBytes / kPacketBytes / kThreads, kThreads, 0, stream>>>(group, parity);
+  probe_multicast<<<kProbeBlocks, kProbeThreads, 0, stream>>>(group, parity);
   check_runtime(cudaGetLastError(), "try multicast");
+}
+
+void launch_peer_probe(std::byte* to, const std::byte* from, Stream stream) {
+  probe_peer<<<kProbeBlocks, kProbeThreads, 0, stream>>>(reinterpret_cast<Packet*>(to),
+                                                         reinterpret_cast<const Packet*>(from));
+  check_runtime(cudaGetLastError(), "try peer access");
 }
 
 void launch_mask_query(const Group& group, std::int32_t* masked, Stream stream) {

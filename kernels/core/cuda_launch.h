@@ -29,6 +29,7 @@ bool load_kernels(const Kernels& kernels) {
 }
 
 void load_gate_kernels();
+void load_probe_kernels();
 
 /// Counts a call that this rank refused, at its place in `stream`, so that no peer waits for it.
 void launch_rejection(const Group& group, Stream stream);
@@ -44,6 +45,9 @@ inline constexpr std::int64_t kProbeBytes = 64 * kKiB;
 /// Sends every kind of bit pattern to all ranks' slots of one parity: first through
 /// Group::multicast, and in the bytes after those to each rank in turn.
 void launch_multicast_probe(const Group& group, int parity, Stream stream);
+
+/// Copies kProbeBytes with the loads and stores that operations use on a peer's memory.
+void launch_peer_probe(std::byte* to, const std::byte* from, Stream stream);
 
 /// Writes 1 for each rank that is no member when `stream` comes to it, and 0 for the others.
 void launch_mask_query(const Group& group, std::int32_t* masked, Stream stream);

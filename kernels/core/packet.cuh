@@ -39,15 +39,23 @@ __device__ inline void send(Packet* address, const Packet& packet) {
                "r"(packet.words[3]));
 }
 
-/// `address` is a multicast one, and so an alias of memory that was last erased through another.
+/// A multicast address is an alias of memory that was last erased through another. This must stand
+/// between that erasure and send_to_all(), in any thread that orders the two. So does a kernel's
+/// end.
+__device__ inline void fence_aliases() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.alias;" ::: "memory");
+#endif
+}
+
+/// `address` is a multicast one; see fence_aliases().
 /// Code for GPUs before sm_90 stores nothing, which the check of a multicast finds.
 __device__ inline void send_to_all([[maybe_unused]] Packet* address,
                                    [[maybe_unused]] const Packet& packet) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile(
-      "fence.proxy.alias; multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
-          address),
-      "r"(packet.words[0]), "r"(packet.words[1]), "r"(packet.words[2]), "r"(packet.words[3]));
+  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address),
+               "r"(packet.words[0]), "r"(packet.words[1]), "r"(packet.words[2]),
+               "r"(packet.words[3]));
 #endif
 }
 

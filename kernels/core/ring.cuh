@@ -11,8 +11,9 @@ namespace commd::gpu {
 /// Collective::sync(). What step s sends, the receiver erases in step s + 1, and step s +
 /// kRingTurns overwrites. So each block tells its peers how many steps it has done. That takes a
 /// fence, but no data waits for it: the block's last warp does nothing else. Other callers only
-/// keep step.
-__device__ __forceinline__ void pace_ring(Collective& collective, int steps, bool wraps) {
+/// keep step. `multicasts` says that peers overwrite with send_to_all().
+__device__ __forceinline__ void pace_ring(Collective& collective, int steps, bool wraps,
+                                          bool multicasts = false) {
   constexpr int kLead = kRingTurns - 2;
   const int peer = static_cast<int>(threadIdx.x) % kWarpSize;
   const auto counts = [&](int owner) { return collective.slot(owner).steps[Collective::block()]; };
@@ -33,7 +34,10 @@ __device__ __forceinline__ void pace_ring(Collective& collective, int steps, boo
 
   for (int done = 0; done < steps; ++done) {
     // The barriers have ordered the block's erasures before this.
-    if (overwrites(done + kLead)) store_release(counts(peer)[collective.rank()], origin + done);
+    if (overwrites(done + kLead)) {
+      if (multicasts) fence_aliases();
+      store_release(counts(peer)[collective.rank()], origin + done);
+    }
     if (overwrites(done + 1)) {
       collective.wait([&] {
         return static_cast<std::int32_t>(load_acquire(own[peer]) - origin) >= done + 1 - kLead;

@@ -82,9 +82,9 @@ void check(CUresult result, const char* action) {
        "CUDA could not {}: {}", action, describe(driver(), result));
 }
 
-int current_device() {
+std::optional<int> current_device() {
   CUdevice device = 0;
-  return driver().cuCtxGetDevice(&device) == CUDA_SUCCESS ? device : 0;
+  return driver().cuCtxGetDevice(&device) == CUDA_SUCCESS ? std::optional(device) : std::nullopt;
 }
 
 DeviceScope::DeviceScope(int device) : api_(driver()) {
@@ -101,10 +101,19 @@ DeviceScope::~DeviceScope() {
   if (pushed_) api_.cuCtxPopCurrent(&popped);
 }
 
+void quietly_on(int device, const std::function<void()>& action) noexcept {
+  try {
+    const DeviceScope scope(device);
+    const BesideCaptures beside;
+    action();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the context is already gone
+  }
+}
+
 std::shared_ptr<CUstream_st> make_stream() {
   cudaStream_t stream = nullptr;
   check_runtime(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-  return {stream, cudaStreamDestroy};
+  return own_on_device(stream, cudaStreamDestroy);
 }
 
 std::shared_ptr<CUstream_st> make_side_stream() {
@@ -114,13 +123,13 @@ std::shared_ptr<CUstream_st> make_side_stream() {
   check_runtime(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "create a stream");
   check_runtime(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
                 "create a stream");
-  return {stream, cudaStreamDestroy};
+  return own_on_device(stream, cudaStreamDestroy);
 }
 
 std::shared_ptr<CUevent_st> make_event() {
   cudaEvent_t event = nullptr;
   check_runtime(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-  return {event, cudaEventDestroy};
+  return own_on_device(event, cudaEventDestroy);
 }
 
 }  // namespace commd::gpu

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <functional>
 #include <memory>
 
 #include "proto/platform/platform.h"
@@ -65,8 +66,8 @@ void check(CUresult result, const char* action);
 
 Platform& cuda_platform();
 
-/// The device of the calling thread's context, or 0 if it has none.
-int current_device();
+/// The device of the calling thread's context, if it has one.
+std::optional<int> current_device();
 
 /// Makes a device's primary context, which frameworks use too, current until the scope ends.
 class DeviceScope {
@@ -96,6 +97,18 @@ class BesideCaptures {
   const Driver& api_ = driver();
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
+
+/// Runs cleanup on `device`. It has nobody to report to.
+void quietly_on(int device, const std::function<void()>& action) noexcept;
+
+/// Owns an object of the current device, and destroys it there. In a thread with no context, the
+/// runtime would open one on device 0, which takes 530 MiB for good.
+template <class Object, class Destroy>
+std::shared_ptr<Object> own_on_device(Object* object, Destroy destroy) {
+  return {object, [destroy, device = current_device().value_or(0)](Object* owned) {
+            quietly_on(device, [&] { destroy(owned); });
+          }};
+}
 
 // On the current device. The stream does not wait for the default stream.
 std::shared_ptr<CUstream_st> make_stream();

@@ -62,17 +62,6 @@ CUmemAllocationProp shareable_on(int device) {
   return properties;
 }
 
-/// Runs cleanup, which has nobody to report to.
-template <class Action>
-void quietly_on(int device, Action action) noexcept {
-  try {
-    const DeviceScope scope(device);
-    const BesideCaptures beside;
-    action();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the context is already gone
-  }
-}
-
 class CudaPlatform final : public Platform {
  public:
   CudaPlatform() {

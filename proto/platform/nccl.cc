@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <climits>
+#include <cstdlib>
 
 #include "kernels/base/fail.h"
 #include "kernels/base/text.h"
@@ -36,6 +37,14 @@ int type_of(DType dtype) {
 }
 
 }  // namespace
+
+bool is_p2p_disabled() {
+  const auto is = [](const char* variable, std::string_view value) {
+    const char* text = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+    return text != nullptr && text == value;
+  };
+  return is("NCCL_P2P_DISABLE", "1") || is("NCCL_P2P_LEVEL", "LOC") || is("NCCL_P2P_LEVEL", "0");
+}
 
 struct Library::Functions {
   template <class Function>

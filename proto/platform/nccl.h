@@ -69,4 +69,7 @@ class Communicator {
   void* handle_ = nullptr;
 };
 
+/// Whether this process's environment tells NCCL to use no peer access.
+bool is_p2p_disabled();
+
 }  // namespace commd::nccl

@@ -15,8 +15,8 @@ class TwoEnds : public testing::Test {
  protected:
   TwoEnds() {
     const nccl::UniqueId id = library_.make_id();
-    silent_.add(id, 2, 0, nullptr);
-    waiting_.add(id, 2, 1, nullptr);
+    silent_.add(id, 2, 0, queue_);
+    waiting_.add(id, 2, 1, queue_);
     while (!silent_.is_ready(0) || !waiting_.is_ready(0)) std::this_thread::sleep_for(1ms);
     waiting_.hold(0).end.receive(&word_, sizeof word_, 0);
   }
@@ -30,13 +30,14 @@ class TwoEnds : public testing::Test {
   Executor executor_{host_platform()};
   const Site site_{host_platform(), executor_, library_};
   int word_ = 0;
+  const Queue queue_{host_platform(), 0, false};
   Ends silent_{site_};
   Ends waiting_{site_};
 };
 
 TEST_F(TwoEnds, AreAbortedThoughAPauseAndACallOfAnotherAreStuck) {
   const auto paused = executor_.pause();
-  const Ends::Held other = silent_.hold(silent_.add(library_.make_id(), 1, 0, nullptr));
+  const Ends::Held other = silent_.hold(silent_.add(library_.make_id(), 1, 0, queue_));
   silent_.watch(Clock::now());
   EXPECT_THAT([&] { look_for(60s); }, ThrowsMessage<Error>(HasSubstr("a peer has gone")));
   EXPECT_THAT([&] { silent_.watch(std::nullopt); },

@@ -24,7 +24,7 @@ def test_create_takes_what_estimate_says_and_destroy_is_repeatable(node):
 def test_the_estimate_is_what_the_daemon_holds(host):
     total = int(host.json("estimate", *SPEC)["total_bytes"])
     host.json("create", "tp0", *SPEC)
-    assert shared_bytes(host.process.pid) == total + (64 << 10)  # With the status page.
+    assert shared_bytes(host.process.pid) == total + (128 << 10)  # With the status page.
 
 
 def test_tables_show_the_buffer_and_its_workers(host):

@@ -3,10 +3,12 @@
 import importlib
 import os
 import sys
+import sys
 import types
 from unittest import mock
 
 import pytest
+from commd.compat import _vllm_moe
 
 import commd.compat
 import engine_parts
@@ -252,3 +254,24 @@ def its_deep_ep_managers_and_adapters_run_a_layer(w):
 def test_its_classes(pool, kind, scenario, monkeypatch):
     monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")  # Mocks keep their arguments for good.
     pool.run(scenario, kind, "inline", 2, group=True, set_up=set_up)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "has_nvlink", "max_mib", "objects"),
+    [
+        ([0, 1, 2, 3], False, "", True),
+        ([0, 1, 2, 3], True, "", False),
+        ([0, 1], False, "", False),
+        ([0, 1, 2, 3], False, "8", False),
+    ],
+)
+def test_more_than_two_pcie_cards_keep_vllms_moe_path(gpus, has_nvlink, max_mib, objects):
+    offer, platforms = mock.Mock(), mock.Mock()
+    offer.peers.configure_mock(world_size=len(gpus), too_wide=None, gather=lambda _: gpus)
+    platforms.current_platform.is_fully_connected.return_value = has_nvlink
+    with (
+        mock.patch.dict(sys.modules, {"vllm.platforms": platforms}),
+        mock.patch.dict(os.environ, COMMD_MAX_MIB=max_mib),
+    ):
+        objection = _vllm_moe._find_pcie_objection(offer, torch.device("cuda", 0))
+    assert ("without NVLink" in (objection or "")) == objects

@@ -70,7 +70,7 @@ REFUSED = [
     ),
     (
         lambda tp: tp.all_reduce_sandwich(DENSE, DENSE.reshape(2, 4, 16)),
-        r"residual has shape \[2, 4, 16\], but the input has \[4, 2, 16\]",
+        r"residual has shape \[2, 4, 16\], but input has \[4, 2, 16\]",
     ),
     (norm(ExpertRows(X, MAP.astype(np.int64))), "row_map is int64, but must be int32"),
     (norm(ExpertRows(X, MAP, X)), "expert weights is 4 x 16, but must be 4 x 2"),

@@ -245,8 +245,9 @@ def test_thousands_of_streamed_calls_finish_however_the_ranks_are_skewed(node, l
 
 
 @pytest.mark.skipif(SPREAD, reason="ranks have their own GPUs")
-def test_auto_picks_the_daemon_where_ranks_share_a_device(node):
-    assert run_workers(node, "auto", 2, [report_launch]) == ["daemon", "daemon"]
+def test_auto_picks_the_daemon_where_ranks_share_a_device_without_mps(node):
+    expected = "inline" if node.mps else "daemon"
+    assert run_workers(node, "auto", 2, [report_launch]) == [expected, expected]
 
 
 def a_late_rank_holds_up_no_other_buffer(w):

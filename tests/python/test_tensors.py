@@ -88,6 +88,17 @@ def test_pytorchs_views_and_subclasses_are_read_and_its_other_layouts_are_refuse
             tp.all_reduce(room, **options)
 
 
+@pytest.mark.parametrize("weight_bias", [0, 0.0, 1.0])
+def test_tokens_may_be_arranged_in_any_one_way(tp, weight_bias):
+    x = np.ones((8, 16), np.float32)
+    _, total = tp.all_reduce_rmsnorm(x, x.reshape(2, 4, 16), WEIGHT, weight_bias=weight_bias)
+    assert total.tolist() == (2 * x).tolist()
+    with pytest.raises(commd.InvalidArgumentError, match=r"residual has shape \[2, 4, 16\]"):
+        tp.all_reduce_rmsnorm(
+            x.reshape(4, 2, 16), x.reshape(2, 4, 16), WEIGHT, weight_bias=weight_bias
+        )
+
+
 def test_bad_operands_are_refused_by_name_and_nothing_is_written(tp):
     read_only = X.copy()
     read_only.flags.writeable = False
@@ -100,7 +111,7 @@ def test_bad_operands_are_refused_by_name_and_nothing_is_written(tp):
         ({"x": np.zeros((), np.float32)}, "input is a scalar"),
         ({"x": np.zeros((2, 32), np.float32)[:, ::2]}, r"input .* strides \[32, 2\]"),
         ({"residual": np.broadcast_to(X[0], X.shape)}, r"residual .* strides \[0, 1\]"),
-        ({"residual": X[:1]}, r"residual has shape \[1, 16\], but the input has \[2, 16\]"),
+        ({"residual": X[:1]}, r"residual is 1 x 16, but must be 2 x 16 to match the input"),
         ({"weight": WEIGHT[:8]}, "weight is 1 x 8, but must be 1 x 16"),
         ({"weight": WEIGHT.astype(np.float16)}, "weight is float16; it must be float32"),
         ({"weight": None}, "weight is a NoneType"),

@@ -83,6 +83,8 @@ def scrape(port):
 
 
 class Daemon:
+    programs = BIN
+
     def __init__(self, backend, mps=None, config="grace_seconds = 0", preload=None):
         self.preload = preload
         self.backend = backend
@@ -109,7 +111,7 @@ class Daemon:
         with self.log_path.open("w") as log:
             command = [
                 *self.prefix,
-                BIN / "commd",
+                self.programs / "commd",
                 "--backend",
                 self.backend,
                 "--config",
@@ -157,7 +159,7 @@ class Daemon:
         self.restart()
 
     def ctl(self, *args):
-        return commctl(*args, env=self.env)
+        return commctl(*args, env=self.env, programs=self.programs)
 
     def json(self, *args):
         result = self.ctl("--json", *args)
@@ -182,8 +184,8 @@ class Daemon:
         return [buffer["key"]["name"] for buffer in self.json("list")["buffers"]]
 
 
-def commctl(*args, env=None):
-    command = [BIN / "commctl", *map(str, args)]
+def commctl(*args, env=None, programs=BIN):
+    command = [programs / "commctl", *map(str, args)]
     return subprocess.run(
         command,
         env=os.environ | (env or {}),

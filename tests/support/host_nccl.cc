@@ -1,5 +1,6 @@
 // Stands in for NCCL on the host backend, so that buffers can span daemons where there is no GPU.
 // It has the calls that commd makes, over Unix sockets, and like NCCL's they do not block.
+// Beside the stand-in for the GPUs, they run on their stream.
 // Preloaded, it also makes unmapping wait for the calls that are running, as a GPU's driver may.
 #include <dlfcn.h>
 #include <poll.h>
@@ -85,6 +86,13 @@ struct Batch {
   std::vector<std::function<void()>> sums;
 };
 
+template <class Function>
+Function* find_cuda(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+using Ask = std::function<void(Batch&)>;
+
 struct Comm {
   int size;
   int rank;
@@ -92,6 +100,24 @@ struct Comm {
   std::atomic<int> state = kInProgress;
   Batch batch{};
   std::jthread thread{};
+
+  // For calls on a stream. A graph may run them again, so they last until the process ends.
+  void* stream = nullptr;
+  std::vector<Ask> asks{};
+  std::deque<std::function<void()>> launched{};
+  std::stop_source aborted{};
+  std::mutex running{};
+
+  void launch() {
+    auto& work = launched.emplace_back([this, all = std::exchange(asks, {})] {
+      const std::lock_guard lock(running);
+      if (aborted.stop_requested()) return;
+      for (const Ask& ask : all) ask(batch);
+      if (!move_all(aborted.get_token())) state = kRemoteError;
+    });
+    find_cuda<int(void*, void (*)(void*), void*)>("cudaLaunchHostFunc")(
+        stream, [](void* data) { (*static_cast<std::function<void()>*>(data))(); }, &work);
+  }
 
   template <class Work>
   void start(Work work) {
@@ -169,6 +195,10 @@ thread_local std::vector<Comm*> touched;
 
 int flush() {
   for (Comm* comm : std::exchange(touched, {})) {
+    if (comm->stream != nullptr) {
+      comm->launch();
+      continue;
+    }
     comm->batch.kernel = std::make_unique<Kernel>();
     comm->start([comm](const std::stop_token& stop) { return comm->move_all(stop); });
   }
@@ -176,11 +206,11 @@ int flush() {
 }
 
 /// As in NCCL, it is an error to call a communicator that is not ready.
-template <class Ask>
-int enqueue(Comm* comm, Ask ask) {
+int enqueue(Comm* comm, void* stream, const Ask& ask) {
   constexpr int kInvalidUsage = 5;
   if (comm->state != 0) return kInvalidUsage;
-  ask(comm->batch);
+  comm->stream = stream;
+  stream != nullptr ? comm->asks.push_back(ask) : ask(comm->batch);
   if (std::ranges::count(touched, comm) == 0) touched.push_back(comm);
   return in_group ? 0 : flush();
 }
@@ -191,9 +221,9 @@ commd::DType dtype_of(int type) {
 }
 
 /// Each addition is rounded. A `root` of -1 means every rank.
-int sum_to(std::byte* data, std::size_t count, int type, int root, Comm* comm) {
+int sum_to(std::byte* data, std::size_t count, int type, int root, Comm* comm, void* stream) {
   const std::size_t bytes = count * commd::element_bytes(dtype_of(type));
-  return enqueue(comm, [&](Batch& batch) {
+  return enqueue(comm, stream, [=](Batch& batch) {
     const bool sums = root < 0 || root == comm->rank;
     std::vector<const std::byte*> parts(comm->size, data);
     comm->for_peers([&](int peer) {
@@ -250,7 +280,21 @@ EXPORT int ncclCommInitRankConfig(Comm** made, int size, Id id, int rank, void* 
 
 EXPORT int ncclCommAbort(Comm* comm) {
   comm->thread = {};
+  comm->aborted.request_stop();
+  std::unique_lock lock(comm->running);
   for (const int fd : comm->sockets) close(fd);
+  lock.unlock();
+  if (auto* get_device = find_cuda<int(int*)>("cudaGetDevice")) {
+    // NCCL selects the communicator's device, and afterwards the thread's own again.
+    int device = 0;
+    get_device(&device);
+    find_cuda<int(int)>("cudaSetDevice")(device);
+    static auto& kept = *new std::vector<Comm*>;
+    static auto& mutex = *new std::mutex;
+    const std::lock_guard keeping(mutex);
+    kept.push_back(comm);
+    return 0;
+  }
   delete comm;
   Kernel::await_all();
   return 0;
@@ -279,18 +323,19 @@ EXPORT int ncclGroupEnd() {
 }
 
 EXPORT int ncclSend(std::byte* data, std::size_t bytes, int /*type*/, int peer, Comm* comm,
-                    void* /*stream*/) {
-  return enqueue(comm, [&](Batch& batch) { batch.sends[peer].push_back({data, bytes}); });
+                    void* stream) {
+  return enqueue(comm, stream, [=](Batch& batch) { batch.sends[peer].push_back({data, bytes}); });
 }
 
 EXPORT int ncclRecv(std::byte* data, std::size_t bytes, int /*type*/, int peer, Comm* comm,
-                    void* /*stream*/) {
-  return enqueue(comm, [&](Batch& batch) { batch.receives[peer].push_back({data, bytes}); });
+                    void* stream) {
+  return enqueue(comm, stream,
+                 [=](Batch& batch) { batch.receives[peer].push_back({data, bytes}); });
 }
 
 EXPORT int ncclAllGather(std::byte* own, std::byte* all, std::size_t bytes, int /*type*/,
-                         Comm* comm, void* /*stream*/) {
-  return enqueue(comm, [&](Batch& batch) {
+                         Comm* comm, void* stream) {
+  return enqueue(comm, stream, [=](Batch& batch) {
     std::memcpy(all + comm->rank * bytes, own, bytes);
     comm->for_peers([&](int peer) {
       batch.sends[peer].push_back({own, bytes});
@@ -302,20 +347,20 @@ EXPORT int ncclAllGather(std::byte* own, std::byte* all, std::size_t bytes, int 
 // These work only in place.
 
 EXPORT int ncclBroadcast(void* /*same*/, std::byte* data, std::size_t bytes, int /*type*/, int root,
-                         Comm* comm, void* /*stream*/) {
-  return enqueue(comm, [&](Batch& batch) {
+                         Comm* comm, void* stream) {
+  return enqueue(comm, stream, [=](Batch& batch) {
     if (root != comm->rank) return batch.receives[root].push_back({data, bytes});
     comm->for_peers([&](int peer) { batch.sends[peer].push_back({data, bytes}); });
   });
 }
 
 EXPORT int ncclAllReduce(void* /*same*/, std::byte* data, std::size_t count, int type, int /*op*/,
-                         Comm* comm, void* /*stream*/) {
-  return sum_to(data, count, type, -1, comm);
+                         Comm* comm, void* stream) {
+  return sum_to(data, count, type, -1, comm, stream);
 }
 
 EXPORT int ncclReduce(void* /*same*/, std::byte* data, std::size_t count, int type, int /*op*/,
-                      int root, Comm* comm, void* /*stream*/) {
-  return sum_to(data, count, type, root, comm);
+                      int root, Comm* comm, void* stream) {
+  return sum_to(data, count, type, root, comm, stream);
 }
 // NOLINTEND(readability-identifier-naming)

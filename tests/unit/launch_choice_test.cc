@@ -38,21 +38,28 @@ TEST(LaunchChoice, AGpuForEachRankWithoutMpsIsInline) {
   EXPECT_EQ(choice.share.ranks_per_gpu, 1);
 }
 
-TEST(LaunchChoice, TheDaemonLaunchesOnlyIfEveryoneHasMps) {
+TEST(LaunchChoice, UnderMpsItIsInlineToo) {
+  EXPECT_EQ(Node("ab", true).choose().launch, v1::LAUNCH_INLINE);
+  EXPECT_EQ(Node("aa", true).choose().launch, v1::LAUNCH_INLINE);
+}
+
+TEST(LaunchChoice, TheDaemonRunsBesideWorkersOnlyIfEveryoneHasMps) {
   Node node("ab", true);
-  EXPECT_EQ(node.choose().launch, v1::LAUNCH_DAEMON);
-  EXPECT_TRUE(node.choose().concurrent);
+  EXPECT_TRUE(node.choose(v1::LAUNCH_DAEMON).concurrent);
   node.devices[1].set_mps(false);
-  EXPECT_EQ(node.choose().launch, v1::LAUNCH_INLINE);
   EXPECT_FALSE(node.choose(v1::LAUNCH_DAEMON).concurrent);
   EXPECT_THAT(node.choose(v1::LAUNCH_DAEMON).warning, HasSubstr("without MPS"));
 }
 
-TEST(LaunchChoice, AWorkerThatSeesOnlyItsOwnGpuNeedsTheDaemon) {
+TEST(LaunchChoice, AWorkerThatSeesOnlyItsOwnGpuNeedsTheDaemonOnceItsImportHasFailed) {
   Node node("ab");
+  EXPECT_FALSE(node.choose().is_tentative);
   node.joins[1].mutable_device()->clear_peer_uuids();
+  EXPECT_EQ(node.choose().launch, v1::LAUNCH_INLINE);
+  EXPECT_TRUE(node.choose().is_tentative);
+  node.joins[0].set_cannot_import(true);
   EXPECT_EQ(node.choose().launch, v1::LAUNCH_DAEMON);
-  EXPECT_THAT(node.choose().reason, HasSubstr("rank 1 cannot reach the GPU of rank 0"));
+  EXPECT_THAT(node.choose().reason, HasSubstr("rank 1 does not see the GPU of rank 0"));
   EXPECT_THAT([&] { return node.choose(v1::LAUNCH_INLINE); },
               ThrowsMessage<Error>(HasSubstr("use daemon launch")));
 }
@@ -67,9 +74,6 @@ TEST(LaunchChoice, AllRanksPlanForTheTightestGpu) {
 }
 
 TEST(LaunchChoice, UnusableGpusAreRefused) {
-  Node apart("ab");
-  apart.devices[0].clear_peer_uuids();
-  EXPECT_THAT([&] { return apart.choose(); }, ThrowsMessage<Error>(HasSubstr("no peer access")));
   Node old("ab");
   old.devices[1].set_compute_capability(75);
   EXPECT_THAT([&] { return old.choose(); }, ThrowsMessage<Error>(HasSubstr("b is sm_75")));

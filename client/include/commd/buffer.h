@@ -72,7 +72,9 @@ struct NewSizes {
 /// What is unset comes from the environment variable beside it, or else has the default shown.
 struct JoinOptions {
   int rank = 0;
-  std::optional<int> device{};             ///< The calling thread's current GPU.
+  /// By default the calling thread's current GPU. If it has none, a node's ranks take the GPUs in
+  /// turn.
+  std::optional<int> device{};
   std::optional<Launch> launch{};          ///< COMMD_LAUNCH: auto.
   std::optional<double> timeout_s{};       ///< COMMD_TIMEOUT: 600. For each operation.
   std::optional<double> join_timeout_s{};  ///< COMMD_JOIN_TIMEOUT: 600.
@@ -97,6 +99,8 @@ struct JoinOptions {
   std::optional<std::string> job{};
   /// A fresh text that the ranks have passed among themselves. It stands in for `job`.
   std::string group_token{};
+  /// If false, the join fails where NCCL would have to carry the traffic.
+  bool may_relay = true;
 };
 
 /// One rank's handle on a buffer. Every rank makes the same calls in the same order. On a GPU a
@@ -162,8 +166,6 @@ class COMMD_API Buffer {
   [[nodiscard]] Launch launch() const;
   /// Whether several ranks are on one GPU.
   [[nodiscard]] bool shares_gpu() const;
-  /// Whether NCCL carries its traffic, between nodes or for want of peer access.
-  [[nodiscard]] bool is_relayed() const;
 
  protected:
   [[nodiscard]] const Impl& impl() const { return *impl_; }

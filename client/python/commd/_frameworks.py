@@ -234,6 +234,12 @@ def named(name: FrameworkName | None) -> Framework:
     return _named(name or next((known for known in _KNOWN if known in sys.modules), "numpy"))
 
 
+def chosen_gpu() -> int | None:
+    """A framework may have chosen a GPU without opening a context there."""
+    loaded = (_named(name) for name in ("torch", "paddle") if name in sys.modules)
+    return next((library.current_device() for library in loaded if library.uses_gpu()), None)
+
+
 _BY_TYPE: dict[type, Framework] = {}
 
 

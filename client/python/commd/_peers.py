@@ -29,11 +29,11 @@ class Peers:
         self._client: Client | None = None
         self.no_daemon: str | None = None
         """Why some rank could not connect."""
-        self._too_wide: str | None = None
+        self.too_wide: str | None = None
         if len(set(nodes)) > 1:
-            self._too_wide = "the group spans nodes"
+            self.too_wide = "the group spans nodes"
         elif self.world_size > max_ranks:
-            self._too_wide = f"the group has more than {max_ranks} ranks"
+            self.too_wide = f"the group has more than {max_ranks} ranks"
         else:
             self._connect(wait)
 
@@ -50,12 +50,12 @@ class Peers:
         daemons, problems = zip(*self.gather((daemon, problem)), strict=True)
         self.no_daemon = next(filter(None, problems), None)
         if not self.no_daemon and len(set(daemons)) > 1:
-            self._too_wide = "the group's ranks differ in COMMD_SOCKET or COMMD_NAMESPACE"
+            self.too_wide = "the group's ranks differ in COMMD_SOCKET or COMMD_NAMESPACE"
 
     def client(self) -> Client:
         """Raises alike on every rank."""
-        if self._too_wide:
-            raise UnavailableError(f"{self._too_wide}, so one commd cannot serve it")
+        if self.too_wide:
+            raise UnavailableError(f"{self.too_wide}, so one commd cannot serve it")
         if self.no_daemon or self._client is None:
             raise UnavailableError(self.no_daemon)
         return self._client

@@ -65,7 +65,7 @@ class ArenaPool:
     def _require_memory(self) -> None:
         """PyTorch reuses its blocks without asking, though the buffer is suspended or closed."""
         with contextlib.suppress(OutOfMemoryError):
-            self._buffer.empty([0], 0)
+            self._buffer.empty([0], "bytes")
 
     @contextlib.contextmanager
     def _route(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import cast
 
-from commd import _arguments, _native, _nodes
+from commd import _arguments, _frameworks, _native, _nodes
 from commd._arguments import Backend, Launch, OnFault, Role, integer, optional_integer, real
 from commd.all_reduce import AllReduceBuffer
 from commd.errors import InvalidArgumentError
@@ -26,6 +26,7 @@ def _joining(
     on_fault: OnFault | None,
     timeout: float | None,
     join_timeout: float | None,
+    may_relay: bool,
 ) -> _native.Joining:
     return _native.Joining(
         **place._asdict(),
@@ -41,6 +42,7 @@ def _joining(
         join_timeout=None if join_timeout is None else real("join_timeout", join_timeout),
         on_fault=on_fault,
         peer_access=bool(peer_access),
+        may_relay=may_relay,
     )
 
 
@@ -77,6 +79,7 @@ class Client:
         timeout: float | None = None,
         join_timeout: float | None = None,
         on_fault: OnFault | None = None,
+        _may_relay: bool = True,
     ) -> AllReduceBuffer:
         """Creates or joins a buffer, and waits for all of its ranks.
 
@@ -85,7 +88,8 @@ class Client:
         With `any_dtype`, they may differ in `dtype` too.
         Inputs of up to `one_shot_max_bytes` go one-shot; `commctl bench --cutoff` measures it.
         With `multicast`, daemon launch sends two-shot's sums by NVLink multicast if it can.
-        `device` is a CUDA ordinal, by default the current one. The last four default to
+        `device` is a CUDA ordinal: by default the current one, and in a process that has none yet,
+        a node's ranks take the GPUs in turn. The last four default to
         COMMD_LAUNCH, COMMD_TIMEOUT, COMMD_JOIN_TIMEOUT and COMMD_ON_FAULT, or else to "auto",
         600 seconds twice, and "raise".
 
@@ -106,11 +110,12 @@ class Client:
             arena_bytes=arena_bytes,
             peer_access=peer_access,
             allowed_uids=allowed_uids,
-            device=device,
+            device=self._device(device),
             launch=launch,
             on_fault=on_fault,
             timeout=timeout,
             join_timeout=join_timeout,
+            may_relay=_may_relay,
         )
         cutoff = optional_integer("one_shot_max_bytes", one_shot_max_bytes)
         native = self._native.all_reduce_buffer(
@@ -146,6 +151,7 @@ class Client:
         timeout: float | None = None,
         join_timeout: float | None = None,
         on_fault: OnFault | None = None,
+        _may_relay: bool = True,
         _any_shape: bool = False,
     ) -> MoeBuffer:
         """Like `all_reduce_buffer`, for expert-parallel dispatch and combine.
@@ -173,11 +179,12 @@ class Client:
             arena_bytes=arena_bytes,
             peer_access=peer_access,
             allowed_uids=allowed_uids,
-            device=device,
+            device=self._device(device),
             launch=launch,
             on_fault=on_fault,
             timeout=timeout,
             join_timeout=join_timeout,
+            may_relay=_may_relay,
         )
         native = self._native.moe_buffer(
             _arguments.text("name", name),
@@ -200,6 +207,9 @@ class Client:
     def destroy(self, name: str, *, force: bool = False) -> bool:
         """True if the buffer existed. One in use is refused, unless `force` fails its workers."""
         return self._native.destroy(_arguments.text("name", name), bool(force))
+
+    def _device(self, given: int | None) -> int | None:
+        return _frameworks.chosen_gpu() if given is None and self.backend == "cuda" else given
 
 
 def connect(

@@ -103,6 +103,10 @@ class NextOpVote {
       left = __all_sync(~0U, load_sys(group.gate->exits) == all_exits) != 0;
       stops = has_failed(*group.gate);
     }
+    if (group.multicast != nullptr) {
+      fence_release_on_device();  // Acquires the exits.
+      fence_aliases();
+    }
     fence_release();
 
     const std::uint64_t number = expected.operation + state().begun;

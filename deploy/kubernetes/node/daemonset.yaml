@@ -79,9 +79,13 @@ spec:
           volumeMounts:
             - {name: commd-socket, mountPath: /run/commd}
             - {name: commd-config, mountPath: /etc/commd, readOnly: true}
+            # For NCCL, if the GPUs lack peer access. A container's own has only 64 MiB.
+            - {name: shm, mountPath: /dev/shm}
 
       volumes:
         - name: commd-socket
           hostPath: {path: /run/commd, type: DirectoryOrCreate}
         - name: commd-config
           configMap: {name: commd}
+        - name: shm
+          emptyDir: {medium: Memory}

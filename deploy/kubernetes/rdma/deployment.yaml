@@ -20,5 +20,3 @@ spec:
             # The name is the one that the cluster's RDMA device plugin was given.
             limits:
               rdma/rdma_shared_device_a: 1
-          volumeMounts:
-            - {name: shm, mountPath: /dev/shm}

@@ -79,6 +79,8 @@ spec:
           volumeMounts:
             - {name: commd-socket, mountPath: /run/commd}
             - {name: commd-config, mountPath: /etc/commd, readOnly: true}
+            # For NCCL, if the GPUs lack peer access. A container's own has only 64 MiB.
+            - {name: shm, mountPath: /dev/shm}
 
       containers:
         - name: engine

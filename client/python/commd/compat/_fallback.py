@@ -72,11 +72,9 @@ class Offer:
         peers = self.peers
         # An engine that only replays graphs would never hear of a fault.
         usual = peers.options() | {"on_fault": _settings.unless_set("COMMD_ON_FAULT", "exit")}
-        buffer = peers.together(lambda: join(peers.new_name(purpose), **usual | options))
-        if buffer._native.is_relayed():
-            buffer.close()
-            raise UnavailableError("the group's GPUs have no peer access")
-        return buffer
+        # Without peer access the engine's own NCCL is faster than the daemon's.
+        usual["_may_relay"] = False
+        return peers.together(lambda: join(peers.new_name(purpose), **usual | options))
 
     def announce(self, buffer: Buffer, calls: str) -> None:
         log(f'{self._place()}: buffer "{buffer.name}" serves {self.owner}: {calls}')

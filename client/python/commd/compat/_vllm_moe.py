@@ -1,6 +1,7 @@
 """vLLM's default MoE path: an all-gather of the tokens, and a reduce-scatter of the results."""
 
 import contextlib
+import importlib
 import math
 import sys
 from typing import Any
@@ -84,6 +85,18 @@ class _Exchange:
         self.reducer.buffer.close()
 
 
+def _find_pcie_objection(offer: Offer, device: Any) -> str | None:
+    """vLLM keeps its own peer-access kernels off more than two GPUs that lack NVLink."""
+    peers = offer.peers
+    if peers.world_size <= 2 or _settings.given_bytes() or peers.too_wide:
+        return None
+    platform = importlib.import_module("vllm.platforms").current_platform
+    gpus = peers.gather(platform.visible_device_id_to_physical_device_id(device.index))
+    if len(set(gpus)) == 1 or platform.is_fully_connected(gpus):
+        return None
+    return "it has more than two GPUs without NVLink; see COMMD_MAX_MIB"
+
+
 class _Communicator(EngineClass):  # type: ignore[misc]
     """Which of its groups vLLM uses for this shows only at the first call, so it joins then."""
 
@@ -136,8 +149,9 @@ class _Communicator(EngineClass):  # type: ignore[misc]
         self._commd_was_offered = True
         if self.world_size > 1 and self.unique_name.partition(":")[0] in _GROUPS:
             offer = Offer(members_of(self.cpu_group), "vLLM's default MoE path", lambda: True)
+            objection = _find_pcie_objection(offer, self.device) if on_gpu else None
             self._commd = offer.take(
-                lambda offer: _Exchange(offer, self.device, is_batch_invariant()), on_gpu=on_gpu
+                lambda offer: _Exchange(offer, self.device, is_batch_invariant()), objection, on_gpu
             )
             self.commd_key = None if self._commd is None else self._commd.reducer.key
         return self._commd

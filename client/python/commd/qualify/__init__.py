@@ -1,0 +1,1 @@
+"""`commd-qualify`: checks and times commd on a node, and writes a report. It needs PyTorch."""

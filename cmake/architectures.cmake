@@ -1,0 +1,31 @@
+# Sets `architectures`: machine code for the GPUs present, or with none or COMMD_ALL_GPUS for all that
+# commd supports. A GPU with no machine code spends half a minute compiling PTX in every process.
+set(nvcc ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX})
+list(GET nvcc 0 nvcc)
+execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE known)
+set(wanted "")
+if(NOT COMMD_ALL_GPUS)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE present RESULT_VARIABLE failed ERROR_QUIET)
+  if(NOT failed)
+    string(REGEX MATCHALL "([89]|[1-9][0-9])\\.[0-9]" wanted "${present}")
+    list(TRANSFORM wanted REPLACE "\\." "")
+    list(REMOVE_DUPLICATES wanted)
+  endif()
+endif()
+
+set(architectures "")
+if(NOT wanted)
+  # Each serves its whole generation. The PTX is for later ones.
+  set(wanted 80 90 100 120)
+  set(architectures 90-virtual)
+endif()
+foreach(number ${wanted})
+  if(known MATCHES "sm_${number}\n")
+    list(APPEND architectures ${number}-real)
+  else()
+    message(NOTICE "commd: this CUDA toolkit has no sm_${number}, so such GPUs will compile PTX")
+    list(APPEND architectures 90-virtual)
+  endif()
+endforeach()
+list(REMOVE_DUPLICATES architectures)
