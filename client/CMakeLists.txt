@@ -10,7 +10,6 @@ add_library(commd_client OBJECT
   api/router.cc
   control/attachment.cc
   control/buffer_control.cc
-  control/change_request.cc
   control/connection.cc
   control/control_thread.cc
   control/lease.cc

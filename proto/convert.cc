@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <utility>
 
 #include "kernels/base/fail.h"
@@ -133,10 +132,8 @@ v1::Launch parse_launch(std::string_view text) {
 }
 
 std::string state_name(v1::BufferState state) {
-  std::string name = v1::BufferState_Name(state);
-  name.erase(0, name.rfind('_') + 1);
-  std::ranges::transform(name, name.begin(), ::tolower);
-  return name;
+  const std::string name = v1::BufferState_Name(state);
+  return lower_case(name.substr(name.rfind('_') + 1));
 }
 
 std::string summarise(const v1::BufferSpec& spec) {

@@ -42,6 +42,17 @@ struct Shape {
   bool shared_arenas = false;
   bool multicast = false;  ///< Only for all-reduce.
 
+  /// With those of the NewSizes that are given.
+  [[nodiscard]] Shape resized(const auto& sizes) const {
+    Shape next = *this;
+    next.max_tokens = sizes.max_tokens.value_or(max_tokens);
+    next.hidden = sizes.hidden.value_or(hidden);
+    next.dtype = sizes.dtype.value_or(dtype);
+    next.num_experts = sizes.num_experts.value_or(num_experts);
+    next.top_k = sizes.top_k.value_or(top_k);
+    next.role = sizes.role.value_or(role);
+    return next;
+  }
   [[nodiscard]] std::int64_t row_bytes() const { return hidden * element_bytes(dtype); }
   /// Whether a call means the same under both, however much room there is for it.
   [[nodiscard]] bool is_like(const Shape& other) const {

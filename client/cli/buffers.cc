@@ -11,24 +11,12 @@ namespace commd::cli {
 namespace {
 
 v1::BufferSpec spec_of(const SpecFlags& flags) {
-  const MoeFlags& moe = flags.moe;
-  if (moe.any() && !(moe.num_experts && moe.top_k))
+  const NewSizes& sizes = flags.sizes;
+  Shape shape = flags.options.resized(sizes);
+  shape.moe = sizes.num_experts || sizes.top_k || sizes.role;
+  if (shape.moe && !(sizes.num_experts && sizes.top_k))
     fail_invalid("an MoE buffer needs both --num-experts and --top-k");
-  Shape shape{flags.max_tokens,
-              flags.hidden,
-              parse_dtype(flags.dtype),
-              moe.any(),
-              moe.num_experts.value_or(0),
-              moe.top_k.value_or(0),
-              parse_role(moe.role.value_or("mixed"))};
-  if (flags.one_shot_max_bytes) shape.one_shot_max_bytes = parse_bytes(*flags.one_shot_max_bytes);
-  shape.multicast = flags.multicast;
-  shape.elastic = flags.elastic;
-  shape.mask_lost = flags.mask_lost;
-  shape.shared_arenas = flags.shared_arenas;
-  v1::BufferSpec spec =
-      to_proto(flags.world_size, shape,
-               flags.arena_bytes ? std::optional(parse_bytes(*flags.arena_bytes)) : std::nullopt);
+  v1::BufferSpec spec = to_proto(flags.world_size, shape, sizes.arena_bytes);
   spec.mutable_allowed_uids()->Add(flags.allowed_uids.begin(), flags.allowed_uids.end());
   spec.set_no_peer_access(flags.no_peer_access);
   spread_over(spec, flags.nodes);

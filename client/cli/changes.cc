@@ -3,9 +3,9 @@
 
 #include "client/cli/call.h"
 #include "client/cli/descriptions.h"
+#include "client/control/buffer_control.h"
 #include "kernels/base/fail.h"
 #include "kernels/base/text.h"
-#include "proto/convert.h"
 
 namespace commd::cli {
 namespace {
@@ -39,22 +39,15 @@ void change(const Globals& globals,
 
 }  // namespace
 
-void resize_buffer(const Globals& globals, const std::string& name, const SizeFlags& sizes,
+void resize_buffer(const Globals& globals, const std::string& name, const NewSizes& sizes,
                    const ChangeFlags& flags) {
-  if (!sizes.max_tokens && !sizes.hidden && !sizes.dtype && !sizes.arena_bytes &&
-      !sizes.moe.any()) {
+  v1::ResizeBufferRequest request = client::resize_request(sizes);
+  if (request.ByteSizeLong() == 0) {
     fail_invalid(
         "give --max-tokens, --hidden, --dtype or --arena-bytes, or for MoE --num-experts, --top-k "
         "or --role");
   }
-  auto request = request_for<v1::ResizeBufferRequest>(globals, name);
-  if (sizes.max_tokens) request.set_max_tokens(*sizes.max_tokens);
-  if (sizes.hidden) request.set_hidden(*sizes.hidden);
-  if (sizes.dtype) request.set_dtype(to_proto(parse_dtype(*sizes.dtype)));
-  if (sizes.arena_bytes) request.set_arena_bytes(parse_bytes(*sizes.arena_bytes));
-  if (sizes.moe.num_experts) request.set_num_experts(*sizes.moe.num_experts);
-  if (sizes.moe.top_k) request.set_top_k(*sizes.moe.top_k);
-  if (sizes.moe.role) request.set_role(to_proto(parse_role(*sizes.moe.role)));
+  request.MergeFrom(request_for<v1::ResizeBufferRequest>(globals, name));
   change(globals, &Stub::ResizeBuffer, request, flags, "resized");
 }
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "commd/commd.h"
-#include "commd/v1/buffer.pb.h"
+#include "proto/convert.h"
 
 namespace commd::cli {
 
@@ -17,38 +17,14 @@ struct Globals {
   bool json = false;
 };
 
-struct MoeFlags {
-  std::optional<int> num_experts;
-  std::optional<int> top_k;
-  std::optional<std::string> role;
-
-  [[nodiscard]] bool any() const { return num_experts || top_k || role; }
-};
-
 struct SpecFlags {
   int world_size = 0;
-  std::int64_t max_tokens = 0;
-  std::int64_t hidden = 0;
-  std::string dtype = "bfloat16";
+  NewSizes sizes;
+  Shape options;  ///< Its sizes are not used.
   std::string launch = "auto";
-  std::optional<std::string> arena_bytes;
-  std::optional<std::string> one_shot_max_bytes;
   std::vector<std::uint32_t> allowed_uids;
-  bool elastic = false;
-  bool mask_lost = false;
-  bool shared_arenas = false;
-  bool multicast = false;
   int nodes = 1;
   bool no_peer_access = false;
-  MoeFlags moe;
-};
-
-struct SizeFlags {
-  std::optional<std::int64_t> max_tokens;
-  std::optional<std::int64_t> hidden;
-  std::optional<std::string> dtype;
-  std::optional<std::string> arena_bytes;
-  MoeFlags moe;
 };
 
 struct ChangeFlags {
@@ -86,7 +62,7 @@ void estimate_buffer(const Globals& globals, const SpecFlags& flags);
 void create_buffer(const Globals& globals, const std::string& name, const SpecFlags& flags,
                    const std::vector<std::string>& devices);
 void destroy_buffer(const Globals& globals, const std::string& name, bool force);
-void resize_buffer(const Globals& globals, const std::string& name, const SizeFlags& sizes,
+void resize_buffer(const Globals& globals, const std::string& name, const NewSizes& sizes,
                    const ChangeFlags& flags);
 void suspend_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags);
 void resume_buffer(const Globals& globals, const std::string& name, const ChangeFlags& flags);

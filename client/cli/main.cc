@@ -69,46 +69,39 @@ const CLI::Validator& decimal() {
 }
 
 template <class T>
-CLI::Option* add_optional(CLI::App& command, const char* flag, std::optional<T>& value,
-                          const char* help) {
-  return command.add_option_function<T>(flag, [&value](const T& given) { value = given; }, help);
+CLI::Option* add_number(CLI::App& command, const char* flag, T& value, const char* help) {
+  return command.add_option(flag, value, help)->transform(decimal());
 }
 
-void add_moe_flags(CLI::App& command, MoeFlags& flags) {
-  add_optional(command, "--num-experts", flags.num_experts, "For MoE: experts over all ranks")
-      ->transform(decimal());
-  add_optional(command, "--top-k", flags.top_k, "For MoE: experts that a token chooses")
-      ->transform(decimal());
-  add_optional(command, "--role", flags.role, "For MoE: mixed, prefill or decode");
+template <class T>
+void add_parsed(CLI::App& command, const char* flag, std::optional<T>& value,
+                T (*parse)(std::string_view), const char* help) {
+  command.add_option_function<std::string>(
+      flag, [&value, parse](const std::string& text) { value = parse(text); }, help);
+}
+
+void add_size_flags(CLI::App& command, NewSizes& sizes, bool is_new = false) {
+  add_number(command, "--max-tokens", sizes.max_tokens, "Tokens in the largest usual call")
+      ->required(is_new);
+  add_number(command, "--hidden", sizes.hidden, "Hidden size")->required(is_new);
+  add_parsed(command, "--dtype", sizes.dtype, parse_dtype,
+             "bfloat16, float16 or float32; at first, bfloat16");
+  add_parsed(command, "--arena-bytes", sizes.arena_bytes, parse_bytes,
+             "Room for zero-copy tensors, such as 512MiB; at first, a few of the largest");
+  add_number(command, "--num-experts", sizes.num_experts, "For MoE: experts over all ranks");
+  add_number(command, "--top-k", sizes.top_k, "For MoE: experts that a token chooses");
+  add_parsed(command, "--role", sizes.role, parse_role, "For MoE: mixed, prefill or decode");
 }
 
 void add_spec_flags(CLI::App& command, SpecFlags& flags) {
-  command.add_option("--world-size", flags.world_size, "Number of ranks; at most 16 on a node")
-      ->transform(decimal())
+  add_number(command, "--world-size", flags.world_size, "Number of ranks; at most 16 on a node")
       ->required();
-  command.add_option("--max-tokens", flags.max_tokens, "Tokens in the largest usual call")
-      ->transform(decimal())
-      ->required();
-  command.add_option("--hidden", flags.hidden, "Hidden size")->transform(decimal())->required();
-  command.add_option("--dtype", flags.dtype, "bfloat16, float16 or float32")->capture_default_str();
+  add_size_flags(command, flags.sizes, true);
   command.add_option("--launch", flags.launch, "auto, daemon or inline")->capture_default_str();
-  add_optional(command, "--arena-bytes", flags.arena_bytes,
-               "Room for zero-copy tensors, such as 512MiB; by default, a few of the largest");
-  command.add_option("--nodes", flags.nodes, "How many daemons the ranks lie on")
-      ->transform(decimal());
-  command.add_flag("--multicast", flags.multicast, "Use NVLink multicast if a check allows it");
+  add_number(command, "--nodes", flags.nodes, "How many daemons the ranks lie on");
+  command.add_flag("--multicast", flags.options.multicast,
+                   "Use NVLink multicast if a check allows it");
   command.add_flag("--no-peer-access", flags.no_peer_access, "Go over NCCL within a node too");
-  add_moe_flags(command, flags.moe);
-}
-
-void add_size_flags(CLI::App& command, SizeFlags& flags) {
-  add_optional(command, "--max-tokens", flags.max_tokens, "Tokens in the largest usual call")
-      ->transform(decimal());
-  add_optional(command, "--hidden", flags.hidden, "Hidden size")->transform(decimal());
-  add_optional(command, "--dtype", flags.dtype, "bfloat16, float16 or float32");
-  add_optional(command, "--arena-bytes", flags.arena_bytes,
-               "Room for zero-copy tensors, such as 512MiB");
-  add_moe_flags(command, flags.moe);
 }
 
 /// `force` says what --force does, or is null if there is no such flag.
@@ -119,15 +112,11 @@ CLI::App& add_change_flags(CLI::App& command, ChangeFlags& flags, const char* fo
 }
 
 void add_bench_flags(CLI::App& command, BenchFlags& flags) {
-  command.add_option("--world-size", flags.world_size, "Number of ranks; by default, one a GPU")
-      ->transform(decimal())
+  add_number(command, "--world-size", flags.world_size, "Number of ranks; by default, one a GPU")
       ->check(CLI::Range(1, kMaxRanks));
-  command.add_option("--hidden", flags.hidden, "Hidden size")
-      ->transform(decimal())
-      ->capture_default_str();
-  command.add_option("--tokens", flags.tokens, "Token counts; by default 1,16,128,512")
-      ->delimiter(',')
-      ->transform(decimal());
+  add_number(command, "--hidden", flags.hidden, "Hidden size")->capture_default_str();
+  add_number(command, "--tokens", flags.tokens, "Token counts; by default 1,16,128,512")
+      ->delimiter(',');
   command.add_flag("--cutoff", flags.cutoff,
                    "Time both algorithms, from 1 to 512 tokens by default, and print the best "
                    "one_shot_max_bytes");
@@ -140,7 +129,7 @@ void add_bench_flags(CLI::App& command, BenchFlags& flags) {
 
 int run(int argc, char** argv, Globals& globals) {
   SpecFlags spec;
-  SizeFlags sizes;
+  NewSizes sizes;
   ChangeFlags change;
   BenchFlags bench_flags;
   HealthFlags health_flags;
@@ -189,18 +178,16 @@ int run(int argc, char** argv, Globals& globals) {
   add_spec_flags(create, spec);
   create.add_option("--devices", devices, "Each rank's device UUID; by default, in order")
       ->delimiter(',');
-  create.add_flag("--elastic", spec.elastic,
+  create.add_flag("--elastic", spec.options.elastic,
                   "For MoE: ranks may come and go, up to the world size");
-  create.add_flag("--mask-lost", spec.mask_lost, "Elastic, and a rank that dies is masked");
-  create.add_flag("--shared-arenas", spec.shared_arenas,
+  create.add_flag("--mask-lost", spec.options.mask_lost, "Elastic, and a rank that dies is masked");
+  create.add_flag("--shared-arenas", spec.options.shared_arenas,
                   "For MoE: workers map each other's arenas under daemon launch too");
-  add_optional(create, "--one-shot-max-bytes", spec.one_shot_max_bytes,
-               "The largest input that goes one-shot; `bench --cutoff` measures it");
-  create
-      .add_option("--allowed-uids", spec.allowed_uids,
-                  "Other users who may see, join and change it")
-      ->delimiter(',')
-      ->transform(decimal());
+  add_parsed(create, "--one-shot-max-bytes", spec.options.one_shot_max_bytes, parse_bytes,
+             "The largest input that goes one-shot; `bench --cutoff` measures it");
+  add_number(create, "--allowed-uids", spec.allowed_uids,
+             "Other users who may see, join and change it")
+      ->delimiter(',');
   add_size_flags(
       add_change_flags(named(command("resize", "Grow or shrink a buffer; its graphs stay valid",
                                      " tp0 --max-tokens 8192",
@@ -217,17 +204,11 @@ int run(int argc, char** argv, Globals& globals) {
                                  " tp0", [&] { reset_buffer(globals, name, token, change); })),
                    change, "Do not wait for a pause in its workers' calls")
       .add_option("--token", token, "If it spans nodes: a fresh join token, the same on each");
-  command("token", "Make a join token, on node 0 of a buffer that spans nodes", " --nodes 2",
-          [&] { make_token(globals, spec.nodes); })
-      .add_option("--nodes", spec.nodes, "How many")
-      ->transform(decimal())
-      ->required();
+  CLI::App& maker = command("token", "Make a join token, on node 0 of a buffer that spans nodes",
+                            " --nodes 2", [&] { make_token(globals, spec.nodes); });
+  add_number(maker, "--nodes", spec.nodes, "How many")->required();
   const auto with_ranks = [&](CLI::App& added) -> CLI::App& {
-    named(added)
-        .add_option("ranks", ranks, "The ranks")
-        ->delimiter(',')
-        ->transform(decimal())
-        ->required();
+    add_number(named(added), "ranks", ranks, "The ranks")->delimiter(',')->required();
     return added;
   };
   add_change_flags(
@@ -246,8 +227,7 @@ int run(int argc, char** argv, Globals& globals) {
   live.add_option("-d,--interval", top_flags.interval_s, "Seconds between looks")
       ->check(seconds_from(0.1))
       ->capture_default_str();
-  live.add_option("-n,--count", top_flags.count, "Print this many looks, and end")
-      ->transform(decimal());
+  add_number(live, "-n,--count", top_flags.count, "Print this many looks, and end");
   named(command("dump", "Show each rank's last operations, also after the buffer has gone", " tp0",
                 [&] { dump_buffer(globals, name); }));
   named(command("destroy", "Destroy a buffer", " tp0", [&] {
@@ -266,12 +246,12 @@ int run(int argc, char** argv, Globals& globals) {
                           " --world-size 4 --tokens 1,128", [&] { bench(globals, bench_flags); }),
                   bench_flags);
 
+  // The flag may come after a word that cannot be parsed.
+  globals.json = std::count(argv, argv + argc, std::string_view("--json")) > 0;
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
-    // The flag may come after the word that could not be parsed.
-    globals.json = std::count(argv, argv + argc, std::string_view("--json")) > 0;
     const bool chosen = !app.get_subcommands().empty();
     const bool unknown = !chosen && !app.remaining().empty();
     return report(globals, ErrorCode::kInvalidArgument,

@@ -1,6 +1,7 @@
 // The processes of a self-test. A child prints its times, or an error code and message.
 #include "client/cli/self_test.h"
 
+#include <absl/strings/escaping.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -36,7 +37,7 @@ std::vector<double> run_self_test(const SelfTest& self_test) {
   std::string buffer = fmt::format("commctl-{:08x}", std::random_device()());
   if (self_test.launch == kPlainNccl) {
     const nccl::UniqueId id = nccl::Library(nccl::kDefaultLibrary).make_id();
-    buffer = to_hex({id.bytes.data(), id.bytes.size()});
+    buffer = absl::BytesToHexString({id.bytes.data(), id.bytes.size()});
   }
   const Activity activity(fmt::format("Checking and timing {} launch on {} ranks", self_test.launch,
                                       self_test.world_size));

@@ -1,4 +1,5 @@
 // What one worker of a self-test does.
+#include <absl/strings/escaping.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -186,7 +187,7 @@ std::vector<double> time_plain_nccl(const SelfTest& self_test, AllReduceBuffer& 
   const auto stream = gpu::make_stream();
   const nccl::Library library(nccl::kDefaultLibrary);
   nccl::UniqueId id{};
-  from_hex(id_text).copy(id.bytes.data(), id.bytes.size());
+  absl::HexStringToBytes(id_text).copy(id.bytes.data(), id.bytes.size());
   // NCCL would wait for ever for a rank that has failed.
   alarm(2 * static_cast<unsigned>(kTimeoutS));
   const nccl::Communicator world(library, id, self_test.world_size, rank, stream.get(), true);

@@ -2,10 +2,15 @@
 
 #include <numeric>
 
+#include "client/control/connection.h"
 #include "kernels/base/fail.h"
+#include "kernels/base/text.h"
 
 namespace commd::client {
 namespace {
+
+using namespace std::chrono_literals;
+using Stub = Connection::Stub;
 
 std::vector<int> list_of(RankSet ranks, int world_size) {
   std::vector<int> list;
@@ -17,23 +22,50 @@ std::vector<int> list_of(RankSet ranks, int world_size) {
 
 }  // namespace
 
-Requester BufferControl::requester(std::uint64_t timeout_ns) {
+v1::ResizeBufferRequest resize_request(const NewSizes& sizes) {
+  v1::ResizeBufferRequest request;
+  if (sizes.max_tokens) request.set_max_tokens(*sizes.max_tokens);
+  if (sizes.hidden) request.set_hidden(*sizes.hidden);
+  if (sizes.dtype) request.set_dtype(to_proto(*sizes.dtype));
+  if (sizes.arena_bytes) request.set_arena_bytes(*sizes.arena_bytes);
+  if (sizes.num_experts) request.set_num_experts(*sizes.num_experts);
+  if (sizes.top_k) request.set_top_k(*sizes.top_k);
+  if (sizes.role) request.set_role(to_proto(*sizes.role));
+  return request;
+}
+
+template <class Method, class Request>
+void BufferControl::ask(Method method, Request request, std::optional<std::uint64_t> timeout_ns) {
   v1::ChangeOptions::Participant participant;
   participant.set_group_id(group_id_);
   participant.set_rank(memory().group.rank);
   participant.set_joint_changes(sequencer_.settled().joint_changes);
   participant.set_calls(sequencer_.calls_since_reset());
-  return {attachment_.socket, attachment_.join.key(), participant,
-          std::chrono::nanoseconds(timeout_ns), [this] {
-            if (const auto reason = control_thread_.cut_off_reason())
-              throw attachment_.with_context(*reason);
-          }};
-}
-
-Requester BufferControl::requester() {
   // Any peer can write the page.
   constexpr std::uint64_t kForeverNs = 1'000'000'000'000'000'000;
-  return requester(std::min(load_sys(memory().own_status().timeout_ns), kForeverNs));
+  const std::uint64_t own_ns = std::min(load_sys(memory().own_status().timeout_ns), kForeverNs);
+  const auto deadline = Clock::now() + std::chrono::nanoseconds(timeout_ns.value_or(own_ns));
+  *request.mutable_key() = attachment_.join.key();
+  while (true) {
+    if (const auto reason = control_thread_.cut_off_reason())
+      throw attachment_.with_context(*reason);
+    const auto left =
+        std::max(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()), 1ms);
+    participant.set_timeout_ms(left.count());
+    if constexpr (requires { request.options(); })
+      *request.mutable_options()->mutable_participant() = participant;
+    try {
+      Connection(attachment_.socket).call(method, request, left + Connection::kTimeout<Request>);
+      return;
+    } catch (const Error& error) {
+      // There is no daemon, or this rank is not back with it yet.
+      const bool between_daemons =
+          error.code() == ErrorCode::kUnavailable || error.code() == ErrorCode::kNotFound;
+      if (!between_daemons || Clock::now() >= deadline) throw;
+    }
+    Interruption::check();
+    std::this_thread::sleep_for(20ms);
+  }
 }
 
 void BufferControl::finish_own_work(const char* request) {
@@ -46,33 +78,25 @@ void BufferControl::finish_own_work(const char* request) {
 
 void BufferControl::resize(const NewSizes& sizes) {
   Capacity wanted = sequencer_.agreed();
-  Shape& shape = wanted.shape;
-  shape.max_tokens = sizes.max_tokens.value_or(shape.max_tokens);
-  shape.hidden = sizes.hidden.value_or(shape.hidden);
-  shape.dtype = sizes.dtype.value_or(shape.dtype);
-  shape.num_experts = sizes.num_experts.value_or(shape.num_experts);
-  shape.top_k = sizes.top_k.value_or(shape.top_k);
-  shape.role = sizes.role.value_or(shape.role);
+  wanted.shape = wanted.shape.resized(sizes);
   wanted.asked_arena_bytes = sizes.arena_bytes.value_or(wanted.asked_arena_bytes);
-  if (wanted.covers(sequencer_.agreed()) && !memory().relay) {
-    request_resize(requester(), sizes, true);
-    return sequencer_.agree_on(wanted);
-  }
-  const Calls::Lock lock = calls_.lock_launches();
-  finish_own_work(memory().relay ? "resize" : "shrink");
-  request_resize(requester(), sizes, false);
+  v1::ResizeBufferRequest request = resize_request(sizes);
+  request.set_grow_only(wanted.covers(sequencer_.agreed()) && !memory().relay);
+  const Calls::Lock lock = request.grow_only() ? Calls::Lock() : calls_.lock_launches();
+  if (!request.grow_only()) finish_own_work(memory().relay ? "resize" : "shrink");
+  ask(&Stub::ResizeBuffer, request);
   sequencer_.agree_on(wanted);
 }
 
 void BufferControl::suspend() {
   const Calls::Lock lock = calls_.lock_launches();
   finish_own_work("suspend");
-  request_suspend(requester());
+  ask(&Stub::SuspendBuffer, v1::SuspendBufferRequest());
 }
 
 void BufferControl::resume() {
   const Calls::Lock lock = calls_.lock_launches();
-  request_resume(requester());
+  ask(&Stub::ResumeBuffer, v1::ResumeBufferRequest());
 }
 
 std::vector<Stop> BufferControl::reset(const ResetOptions& options) {
@@ -81,7 +105,10 @@ std::vector<Stop> BufferControl::reset(const ResetOptions& options) {
     lock = calls_.lock_launches();
     finish_own_work("reset");
     resets_.set_step(options.step);
-    request_reset(requester(attachment_.settings.join_timeout_ns), options);
+    v1::ResetBufferRequest request;
+    request.set_join_token(options.join_token);
+    request.set_group_token(plain(options.group_token));
+    ask(&Stub::ResetBuffer, request, attachment_.settings.join_timeout_ns);
     sequencer_.settled();
   } catch (...) {
     // Its caller meant to start again, so its peers must not pair their next calls with its own.
@@ -132,11 +159,16 @@ void BufferControl::change_members(std::span<const int> add, std::span<const int
       timeout_s ? to_nanoseconds("timeout", *timeout_s) : attachment_.settings.join_timeout_ns;
   const Calls::Lock lock = calls_.lock_launches();
   finish_own_work("change its members");
-  let_go(remove, [&] { request_members(requester(timeout_ns), add, remove); });
+  v1::ChangeMembersRequest request;
+  request.mutable_add()->Add(add.begin(), add.end());
+  request.mutable_remove()->Add(remove.begin(), remove.end());
+  let_go(remove, [&] { ask(&Stub::ChangeMembers, request, timeout_ns); });
 }
 
 void BufferControl::mask(std::span<const int> ranks) {
-  let_go(ranks, [&] { request_mask(requester(), ranks); });
+  v1::MaskRanksRequest request;
+  request.mutable_ranks()->Add(ranks.begin(), ranks.end());
+  let_go(ranks, [&] { ask(&Stub::MaskRanks, request); });
 }
 
 }  // namespace commd::client

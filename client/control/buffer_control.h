@@ -2,10 +2,12 @@
 
 #include <mutex>
 
-#include "client/control/change_request.h"
 #include "client/control/control_thread.h"
 
 namespace commd::client {
+
+/// It has no key yet.
+v1::ResizeBufferRequest resize_request(const NewSizes& sizes);
 
 /// A rank's own requests to change its buffer: its size, its state and its members. The daemon
 /// decides, and the ControlThread applies the result. Thread-safe.
@@ -55,8 +57,9 @@ class BufferControl {
   template <class Request>
   void let_go(std::span<const int> ranks, Request request);
   void finish_own_work(const char* request);
-  Requester requester(std::uint64_t timeout_ns);
-  Requester requester();
+  /// Makes a request, which outlasts a restart of the daemon. By default it has the rank's timeout.
+  template <class Method, class Request>
+  void ask(Method method, Request request, std::optional<std::uint64_t> timeout_ns = {});
 
   Calls& calls_;
   Attachment& attachment_;

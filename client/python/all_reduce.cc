@@ -11,9 +11,9 @@ namespace {
 using Counts = std::vector<std::int64_t>;
 
 void init_call_options(CallOptions* self, std::uintptr_t stream, nb::handle algorithm,
-                       int sm_budget, bool pdl, bool holds_next_kernel) {
-  new (self) CallOptions{as_stream(stream), choice<Algorithm>("algorithm", algorithm), sm_budget,
-                         pdl, holds_next_kernel};
+                       nb::handle sm_budget, nb::handle pdl) {
+  new (self) CallOptions(common_options<CallOptions>(stream, sm_budget, pdl));
+  self->algorithm = choice<Algorithm>("algorithm", algorithm);
 }
 
 void all_reduce(AllReduceBuffer& buffer, nb::handle x, nb::handle out, const CallOptions& options) {
@@ -40,7 +40,7 @@ Input read_input(Operands& held, nb::handle x) {
   ExpertRows rows{
       .rows = held.read_floats("the tensor of expert rows", x.attr("rows")).value_or(Tensor{}),
       .weights = held.read_floats("the tensor of expert weights", x.attr("weights")),
-      .scale = real("the routed scale", x.attr("scale"))};
+      .scale = scalar<float>("the routed scale", x.attr("scale"))};
   if (!row_map.is_none()) {
     rows.row_map = held.read("row_map", row_map);
     held.require_token_order("row_map");
@@ -53,12 +53,14 @@ Input read_input(Operands& held, nb::handle x) {
 std::optional<SandwichOperands::Norm> read_norm(Operands& held, const char* name, nb::handle norm) {
   if (norm.is_none()) return std::nullopt;
   return SandwichOperands::Norm{held.read_floats(name, norm.attr("weight")),
-                                real("eps", norm.attr("eps"))};
+                                scalar<float>("eps", norm.attr("eps"))};
 }
 
-void init_narrow_format(NarrowFormat* self, nb::handle format, nb::handle layout, int group_size) {
-  new (self) NarrowFormat{choice<NormQuantisation>("format", format, 1),
-                          choice<ScaleLayout>("layout", layout), group_size};
+void init_narrow_format(NarrowFormat* self, nb::handle format, nb::handle layout,
+                        nb::handle group_size) {
+  new (self)
+      NarrowFormat{choice<NormQuantisation>("format", format, 1),
+                   choice<ScaleLayout>("layout", layout), scalar<int>("group_size", group_size)};
 }
 
 /// From a commd._fused.Narrow.
@@ -80,7 +82,7 @@ void read_epilogue(Operands& held, Fused& fused, nb::handle residual, nb::handle
   if (!residual.is_none()) fused.residual = held.read_rows("residual", residual);
   if (!out.is_none()) fused.out = held.write_rows("out", out);
   fused.residual_out = held.write_rows("residual_out", residual_out);
-  fused.weight_bias = real("weight_bias", weight_bias);
+  fused.weight_bias = scalar<float>("weight_bias", weight_bias);
   fused.quantise = read_quantise(held, narrow);
 }
 
@@ -89,24 +91,27 @@ void all_reduce_rmsnorm(AllReduceBuffer& buffer, nb::handle x, nb::handle residu
                         nb::handle narrow, nb::handle out, nb::handle residual_out,
                         const CallOptions& options) {
   Operands held;
-  RmsNormOperands fused{
-      .input = read_input(held, x), .weight = held.read("weight", weight), .eps = real("eps", eps)};
+  RmsNormOperands fused{.input = read_input(held, x),
+                        .weight = held.read("weight", weight),
+                        .eps = scalar<float>("eps", eps)};
   read_epilogue(held, fused, residual, weight_bias, narrow, out, residual_out);
   run_operation([&] { buffer.all_reduce_rmsnorm(fused, options); });
 }
 
-/// With counts, it gathers.
-void sandwich(AllReduceBuffer& buffer, nb::handle x, nb::handle residual, nb::handle post_norm,
-              const std::optional<std::tuple<float, float>>& scales, nb::handle next_norm,
-              nb::handle weight_bias, nb::handle narrow, nb::handle out, nb::handle residual_out,
+/// `stages` is a commd._fused.Stages. With counts, it gathers.
+void sandwich(AllReduceBuffer& buffer, nb::handle x, nb::handle residual, nb::handle stages,
+              nb::handle narrow, nb::handle out, nb::handle residual_out,
               const std::optional<Counts>& counts, const CallOptions& options) {
   Operands held;
   Operands own_tokens;
-  SandwichOperands fused{.input = read_input(counts ? own_tokens : held, x),
-                         .post_norm = read_norm(held, "the post norm's weight", post_norm),
-                         .next_norm = read_norm(held, "weight", next_norm)};
-  if (scales) fused.scales = std::make_from_tuple<SandwichOperands::Scales>(*scales);
-  read_epilogue(held, fused, residual, weight_bias, narrow, out, residual_out);
+  SandwichOperands fused{
+      .input = read_input(counts ? own_tokens : held, x),
+      .post_norm = read_norm(held, "the post norm's weight", stages.attr("post_norm")),
+      .next_norm = read_norm(held, "weight", stages.attr("next_norm"))};
+  if (const nb::object scales = stages.attr("scales"); !scales.is_none())
+    fused.scales = {scalar<float>("the input's scale", scales[0]),
+                    scalar<float>("the residual's scale", scales[1])};
+  read_epilogue(held, fused, residual, stages.attr("weight_bias"), narrow, out, residual_out);
   run_operation([&] {
     counts ? buffer.all_gather_sandwich(fused, *counts, options)
            : buffer.all_reduce_sandwich(fused, options);
@@ -121,8 +126,8 @@ void barrier(AllReduceBuffer& buffer, const CallOptions& options) {
 
 void bind_all_reduce(nb::module_& module) {
   nb::class_<CallOptions>(module, "CallOptions")
-      .def("__init__", &init_call_options, "stream"_a, any("algorithm") = "auto", "sm_budget"_a = 0,
-           "pdl"_a = false, "holds_next_kernel"_a = false);
+      .def("__init__", &init_call_options, "stream"_a, any("algorithm") = "auto",
+           any("sm_budget") = 0, any("pdl") = false);
   nb::class_<NarrowFormat>(module, "NarrowFormat")
       .def("__init__", &init_narrow_format, any("format"), any("layout"), "group_size"_a)
       .def_prop_ro("layout", [](const NarrowFormat& self) { return name_of(self.layout); })
@@ -143,9 +148,8 @@ void bind_all_reduce(nb::module_& module) {
       .def("all_reduce_rmsnorm", &all_reduce_rmsnorm, any("x"), any("residual"), any("weight"),
            any("eps"), any("weight_bias"), any("narrow"), any("out"), any("residual_out"),
            "options"_a)
-      .def("sandwich", &sandwich, any("x"), any("residual"), any("post_norm"), any("scales"),
-           any("next_norm"), any("weight_bias"), any("narrow"), any("out"), any("residual_out"),
-           any("counts"), "options"_a)
+      .def("sandwich", &sandwich, any("x"), any("residual"), "stages"_a, any("narrow"), any("out"),
+           any("residual_out"), any("counts"), "options"_a)
       .def("barrier", &barrier, "options"_a)
       .def("spec", &AllReduceBuffer::spec, Unlocked());
 }

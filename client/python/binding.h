@@ -43,9 +43,17 @@ inline void* as_stream(std::uintptr_t stream) {
 }
 
 using List = nanobind::typed<nanobind::list, nanobind::object>;
+/// A call's arguments by name, as locals() gives them.
+using Keywords = nanobind::typed<nanobind::dict, nanobind::str, nanobind::object>;
 
 /// An argument that the binding checks itself, so that its error can name it.
 inline auto any(const char* name) { return nanobind::arg(name).none(); }
+
+/// Binds a method whose only argument is a stream.
+template <class Class>
+auto on_stream(void (Class::*method)(void*)) {
+  return [method](Class& self, std::uintptr_t stream) { (self.*method)(as_stream(stream)); };
+}
 
 /// Rethrows the current exception, marked so that commd._refusals does not count its call.
 [[noreturn]] void rethrow_claimed();

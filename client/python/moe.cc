@@ -13,40 +13,51 @@ Routes routes_of(Operands& held, nb::handle topk_idx, nb::handle placement,
   return {held.read("topk_idx", topk_idx), held.read_optional("placement", placement), num_experts};
 }
 
-void init_options(MoeOptions* self, std::uintptr_t stream, int sm_budget, bool pdl,
-                  bool holds_next_kernel, bool hook) {
-  new (self) MoeOptions{as_stream(stream), sm_budget, pdl, hook, holds_next_kernel};
+void init_options(MoeOptions* self, std::uintptr_t stream, nb::handle sm_budget, nb::handle pdl,
+                  nb::handle hook) {
+  new (self) MoeOptions(common_options<MoeOptions>(stream, sm_budget, pdl));
+  self->hook = scalar<bool>("hook", hook);
 }
 
-void init_arrangement(Arrangement* self, nb::handle layout, std::optional<std::int64_t> max_tokens,
-                      int alignment, std::optional<std::int64_t> rows) {
-  new (self) Arrangement{choice<Layout>("layout", layout), max_tokens, alignment, rows};
+void init_arrangement(Arrangement* self, nb::handle layout, nb::handle max_tokens,
+                      nb::handle alignment, nb::handle rows) {
+  using Size = std::optional<std::int64_t>;
+  new (self) Arrangement{choice<Layout>("layout", layout), scalar<Size>("max_tokens", max_tokens),
+                         scalar<int>("alignment", alignment), scalar<Size>("rows", rows)};
 }
 
-/// A dispatch whose inputs have been read, so that its outputs can be made.
-class DispatchCall {
+/// A call whose inputs have been read, so that its outputs can be made.
+template <class Inputs>
+class PreparedCall {
  public:
-  DispatchCall(nb::handle x, nb::handle topk_idx, nb::handle topk_weights, nb::handle placement,
-               std::optional<int> num_experts, const std::optional<MoeHandle>& handle,
-               const Arrangement& arrangement, nb::handle quantise, nb::handle factors,
-               nb::handle scales, bool column_major_scales, const List& extras)
-      : inputs_{.x = held_.read("x", x),
-                .handle = handle,
-                .topk_weights = held_.read_optional("topk_weights", topk_weights),
-                .arrangement = arrangement,
-                .quantise = choice<Quantisation>("quantise", quantise),
-                .factors = held_.read_optional("factors", factors),
-                .scales = held_.read_optional("scales", scales),
-                .column_major_scales = column_major_scales} {
-    if (!topk_idx.is_none()) inputs_.routes = routes_of(held_, topk_idx, placement, num_experts);
-    for (const nb::handle extra : extras) inputs_.extras.push_back(held_.read("an extra", extra));
-  }
-
   /// Fixes the arrangement too.
   DispatchShape shape(const MoeBuffer& buffer) {
     const DispatchShape shape = buffer.shape_of(inputs_);
     inputs_.arrangement = shape.arrangement;
     return shape;
+  }
+
+ protected:
+  Operands held_;
+  Inputs inputs_;
+};
+
+class DispatchCall : public PreparedCall<DispatchInputs> {
+ public:
+  DispatchCall(nb::handle x, nb::handle topk_idx, nb::handle topk_weights, nb::handle placement,
+               std::optional<int> num_experts, const std::optional<MoeHandle>& handle,
+               const Arrangement& arrangement, nb::handle quantise, nb::handle factors,
+               nb::handle scales, bool column_major_scales, const List& extras) {
+    inputs_ = {.x = held_.read("x", x),
+               .handle = handle,
+               .topk_weights = held_.read_optional("topk_weights", topk_weights),
+               .arrangement = arrangement,
+               .quantise = choice<Quantisation>("quantise", quantise),
+               .factors = held_.read_optional("factors", factors),
+               .scales = held_.read_optional("scales", scales),
+               .column_major_scales = column_major_scales};
+    if (!topk_idx.is_none()) inputs_.routes = routes_of(held_, topk_idx, placement, num_experts);
+    for (const nb::handle extra : extras) inputs_.extras.push_back(held_.read("an extra", extra));
   }
 
   MoeHandle run(MoeBuffer& buffer, nb::handle x, nb::handle scales, nb::handle words,
@@ -62,10 +73,6 @@ class DispatchCall {
       outputs.extras.push_back(held_.write("an extra's output", extra));
     return run_operation([&] { return buffer.dispatch(inputs_, outputs, options); });
   }
-
- private:
-  Operands held_;
-  DispatchInputs inputs_;
 };
 
 void combine(MoeBuffer& buffer, nb::handle x, const MoeHandle& handle, nb::handle out,
@@ -100,16 +107,11 @@ void count_tokens(MoeBuffer& buffer, nb::handle topk_idx, nb::handle placement,
   buffer.count_tokens(routes, counts, as_stream(stream));
 }
 
-/// Likewise a balance.
-class BalanceCall {
+class BalanceCall : public PreparedCall<BalanceInputs> {
  public:
-  BalanceCall(nb::handle topk_idx, nb::handle placement, int slots, const Arrangement& arrangement)
-      : inputs_{routes_of(held_, topk_idx, placement), slots, arrangement} {}
-
-  DispatchShape shape(const MoeBuffer& buffer) {
-    const DispatchShape shape = buffer.shape_of(inputs_);
-    inputs_.arrangement = shape.arrangement;
-    return shape;
+  BalanceCall(nb::handle topk_idx, nb::handle placement, int slots,
+              const Arrangement& arrangement) {
+    inputs_ = {routes_of(held_, topk_idx, placement), slots, arrangement};
   }
 
   MoeHandle run(MoeBuffer& buffer, nb::handle words, nb::handle groups, nb::handle slot_experts,
@@ -118,10 +120,6 @@ class BalanceCall {
                                  held_.write("slot_experts", slot_experts)};
     return run_operation([&] { return buffer.balance(inputs_, outputs, options); });
   }
-
- private:
-  Operands held_;
-  BalanceInputs inputs_;
 };
 
 void prefetch(MoeBuffer& buffer, nb::handle slot_experts, nb::handle weights, nb::handle slots,
@@ -217,10 +215,9 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("peer_access", &MoeSpec::peer_access)
       .def_prop_ro("role", [](const MoeSpec& self) { return name_of(self.role); });
   nb::class_<MoeOptions>(module, "MoeOptions")
-      .def("__init__", &init_options, "stream"_a, "sm_budget"_a, "pdl"_a, "holds_next_kernel"_a,
-           "hook"_a);
+      .def("__init__", &init_options, "stream"_a, any("sm_budget"), any("pdl"), any("hook"));
   nb::class_<Arrangement>(module, "Arrangement")
-      .def("__init__", &init_arrangement, any("layout"), any("max_tokens"), "alignment"_a,
+      .def("__init__", &init_arrangement, any("layout"), any("max_tokens"), any("alignment"),
            any("rows"))
       .def_prop_ro("layout", [](const Arrangement& self) { return name_of(self.layout); })
       .def_prop_ro("max_tokens",
@@ -282,13 +279,8 @@ void bind_moe(nb::module_& module) {
   nb::class_<MoeBuffer, Buffer>(module, "MoeBuffer")
       .def("combine", &combine, any("x"), "handle"_a, any("out"), any("topk_weights"),
            "use_dispatched_weights"_a, any("topk_idx"), "biases"_a, "options"_a)
-      .def(
-          "receive",
-          [](MoeBuffer& self, std::uintptr_t stream) { self.receive(as_stream(stream)); },
-          Unlocked())
-      .def(
-          "follow", [](MoeBuffer& self, std::uintptr_t stream) { self.follow(as_stream(stream)); },
-          Unlocked())
+      .def("receive", on_stream(&MoeBuffer::receive), Unlocked())
+      .def("follow", on_stream(&MoeBuffer::follow), Unlocked())
       .def("count_rows", &count_rows, any("topk_idx"), any("placement"), any("num_experts"),
            "arrangement"_a, "words"_a, "options"_a)
       .def("count_tokens", &count_tokens, any("topk_idx"), any("placement"), any("num_experts"),

@@ -62,72 +62,49 @@ Stops reset(Buffer& buffer, const std::string& join_token, const std::string& gr
   return as_tuples(buffer.reset(ResetOptions{join_token, group_token, step}));
 }
 
-/// The arguments that every kind of buffer is joined with.
-struct Joining {
-  Joining(int rank, int world_size, int nodes, const std::string& join_token,
-          const std::string& group_token, const std::optional<std::string>& job,
-          std::int64_t max_tokens, std::int64_t hidden, nb::handle dtype,
-          std::optional<std::int64_t> arena_bytes, const std::vector<std::uint32_t>& allowed_uids,
-          std::optional<int> device, nb::handle launch, std::optional<double> timeout_s,
-          std::optional<double> join_timeout_s, nb::handle on_fault, bool peer_access,
-          bool may_relay)
-      : spec{world_size, max_tokens, hidden, float_dtype(dtype), arena_bytes, allowed_uids},
-        options{rank,           device,         optional_choice<Launch>("launch", launch),
-                timeout_s,      join_timeout_s, optional_choice<OnFault>("on_fault", on_fault),
-                allow_interrupt} {
-    spec.nodes = nodes;
-    spec.peer_access = peer_access;
-    options.join_token = join_token;
-    options.group_token = group_token;
-    options.job = job;
-    options.may_relay = may_relay;
+/// Takes the arguments of either kind of buffer, and returns `(client.*kJoin)(name, spec,
+/// options)`.
+template <class Spec, auto kJoin>
+auto join(const Client& client, const Keywords& given) {
+  std::string name;
+  Spec spec;
+  JoinOptions options{.while_waiting = allow_interrupt};
+  read_items(given, "name", name, "world_size", spec.world_size, "max_tokens", spec.max_tokens,
+             "hidden", spec.hidden, "dtype", spec.dtype, "arena_bytes", spec.arena_bytes,
+             "allowed_uids", spec.allowed_uids, "nodes", spec.nodes, "peer_access",
+             spec.peer_access);
+  read_items(given, "rank", options.rank, "device", options.device, "launch", options.launch,
+             "timeout", options.timeout_s, "join_timeout", options.join_timeout_s, "on_fault",
+             options.on_fault, "join_token", options.join_token, "group_token", options.group_token,
+             "job", options.job, "_may_relay", options.may_relay);
+  if constexpr (std::is_same_v<Spec, MoeSpec>) {
+    read_items(given, "num_experts", spec.num_experts, "top_k", spec.top_k, "role", spec.role,
+               "elastic", spec.elastic, "mask_lost", spec.mask_lost, "shared_arenas",
+               spec.shared_arenas, "first_ranks", options.first_ranks, "_any_shape",
+               options.any_shape);
+  } else {
+    read_items(given, "one_shot_max_bytes", spec.one_shot_max_bytes, "multicast", spec.multicast,
+               "any_dtype", options.any_dtype);
   }
-
-  AllReduceSpec spec;
-  JoinOptions options;
-};
-
-AllReduceBuffer join_all_reduce(const Client& client, const std::string& name,
-                                const Joining& joining,
-                                std::optional<std::int64_t> one_shot_max_bytes, bool any_dtype,
-                                bool multicast) {
-  AllReduceSpec spec = joining.spec;
-  spec.one_shot_max_bytes = one_shot_max_bytes;
-  spec.multicast = multicast;
-  JoinOptions options = joining.options;
-  options.any_dtype = any_dtype;
-  return client.all_reduce_buffer(name, spec, options);
-}
-
-MoeBuffer join_moe(const Client& client, const std::string& name, const Joining& joining,
-                   int num_experts, int top_k, nb::handle role, bool elastic, bool mask_lost,
-                   bool shared_arenas, const std::vector<int>& first_ranks, bool any_shape) {
-  const AllReduceSpec& spec = joining.spec;
-  JoinOptions options = joining.options;
-  options.first_ranks = first_ranks;
-  options.any_shape = any_shape;
-  const Role sized_for = choice<Role>("role", role);
   const WithoutGil unlocked;
-  return client.moe_buffer(name,
-                           {spec.world_size, spec.max_tokens, spec.hidden, spec.dtype, num_experts,
-                            top_k, sized_for, spec.arena_bytes, spec.allowed_uids, elastic,
-                            mask_lost, shared_arenas, spec.nodes, spec.peer_access},
-                           options);
+  return (client.*kJoin)(name, spec, options);
 }
 
-void resize(Buffer& buffer, std::optional<std::int64_t> max_tokens,
-            std::optional<std::int64_t> hidden, nb::handle dtype,
-            std::optional<std::int64_t> arena_bytes, std::optional<int> num_experts,
-            std::optional<int> top_k, nb::handle role) {
-  const NewSizes sizes{max_tokens,
-                       hidden,
-                       dtype.is_none() ? std::nullopt : std::optional(float_dtype(dtype)),
-                       arena_bytes,
-                       num_experts,
-                       top_k,
-                       optional_choice<Role>("role", role)};
+void resize(Buffer& buffer, const Keywords& given) {
+  NewSizes sizes;
+  read_items(given, "max_tokens", sizes.max_tokens, "hidden", sizes.hidden, "dtype", sizes.dtype,
+             "arena_bytes", sizes.arena_bytes, "num_experts", sizes.num_experts, "top_k",
+             sizes.top_k, "role", sizes.role);
   const WithoutGil unlocked;
   buffer.resize(sizes);
+}
+
+void init_client(Client* self, nb::handle socket, nb::handle name_space, nb::handle wait) {
+  const ClientOptions options{scalar<std::string>("socket", socket),
+                              scalar<std::string>("namespace", name_space),
+                              scalar<std::optional<double>>("wait", wait), allow_interrupt};
+  const WithoutGil unlocked;
+  new (self) Client(options);
 }
 
 void bind(nb::module_& module) {
@@ -144,24 +121,17 @@ void bind(nb::module_& module) {
   module.def("read_directly", &Array::read_directly);
 
   nb::class_<Buffer>(module, "Buffer")
-      .def(
-          "reject_call",
-          [](Buffer& self, std::uintptr_t stream) { self.reject_call(as_stream(stream)); },
-          Unlocked())
+      .def("reject_call", on_stream(&Buffer::reject_call), Unlocked())
       .def("empty", &empty)
       .def("check", &Buffer::check, Unlocked())
       .def("set_timeout", &Buffer::set_timeout, Unlocked())
-      .def("resize", &resize, any("max_tokens"), any("hidden"), any("dtype"), any("arena_bytes"),
-           any("num_experts"), any("top_k"), any("role"))
+      .def("resize", &resize)
       .def("suspend", &Buffer::suspend, Unlocked())
       .def("resume", &Buffer::resume, Unlocked())
       .def("reset", &reset, "join_token"_a, "group_token"_a, any("step"), Unlocked())
       .def(
           "stops", [](const Buffer& self) { return as_tuples(self.stops()); }, Unlocked())
-      .def(
-          "synchronize",
-          [](Buffer& self, std::uintptr_t stream) { self.synchronize(as_stream(stream)); },
-          Unlocked())
+      .def("synchronize", on_stream(&Buffer::synchronize), Unlocked())
       .def("close", &close_buffer)
       .def_prop_ro("device", &Buffer::device)
       .def_prop_ro("shares_gpu", &Buffer::shares_gpu)
@@ -170,36 +140,16 @@ void bind(nb::module_& module) {
   bind_arena_pool(module);
   bind_moe(module);
 
-  nb::class_<Joining>(module, "Joining")
-      .def(nb::init<int, int, int, const std::string&, const std::string&,
-                    const std::optional<std::string>&, std::int64_t, std::int64_t, nb::handle,
-                    std::optional<std::int64_t>, const std::vector<std::uint32_t>&,
-                    std::optional<int>, nb::handle, std::optional<double>, std::optional<double>,
-                    nb::handle, bool, bool>(),
-           "rank"_a, "world_size"_a, "nodes"_a, "join_token"_a, "group_token"_a, any("job"),
-           "max_tokens"_a, "hidden"_a, any("dtype"), any("arena_bytes"), "allowed_uids"_a,
-           any("device"), any("launch"), any("timeout"), any("join_timeout"), any("on_fault"),
-           "peer_access"_a, "may_relay"_a);
-
   nb::class_<Client>(module, "Client")
-      .def(
-          "__init__",
-          [](Client* self, const std::string& socket, const std::string& name_space,
-             std::optional<double> wait_s) {
-            const WithoutGil unlocked;
-            new (self) Client({socket, name_space, wait_s, allow_interrupt});
-          },
-          "socket"_a, "namespace"_a, any("wait"))
+      .def("__init__", &init_client, "socket"_a, "namespace"_a, any("wait"))
       .def_prop_ro("backend", [](const Client& self) { return name_of(self.backend()); })
       .def_prop_ro("socket", [](const Client& self) { return self.options().socket; })
       .def_prop_ro("namespace", [](const Client& self) { return self.options().name_space; })
       .def("make_join_token", &Client::make_join_token, Unlocked())
       .def("daemon_id", &Client::daemon_id, Unlocked())
       .def("destroy", &Client::destroy, Unlocked())
-      .def("all_reduce_buffer", &join_all_reduce, "name"_a, "joining"_a, any("one_shot_max_bytes"),
-           "any_dtype"_a, "multicast"_a, Unlocked())
-      .def("moe_buffer", &join_moe, "name"_a, "joining"_a, "num_experts"_a, "top_k"_a, any("role"),
-           "elastic"_a, "mask_lost"_a, "shared_arenas"_a, "first_ranks"_a, "any_shape"_a);
+      .def("all_reduce_buffer", &join<AllReduceSpec, &Client::all_reduce_buffer>)
+      .def("moe_buffer", &join<MoeSpec, &Client::moe_buffer>);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "daemon/relay/join_token.h"
 
+#include <absl/strings/escaping.h>
+
 #include <algorithm>
 
 #include "kernels/base/fail.h"
@@ -14,7 +16,8 @@ constexpr std::string_view kTokenPrefix = "commd1-";
 
 std::string encode_token(const v1::JoinToken& token) {
   const std::string bytes = token.SerializeAsString();
-  return std::string(kTokenPrefix) + to_hex(bytes) + fmt::format("{:016x}", digest(bytes));
+  return std::string(kTokenPrefix) + absl::BytesToHexString(bytes) +
+         fmt::format("{:016x}", digest(bytes));
 }
 
 v1::JoinToken decode_token(const std::string& text) {
@@ -23,7 +26,8 @@ v1::JoinToken decode_token(const std::string& text) {
   const std::size_t frame = kTokenPrefix.size() + kDigestLetters;
   const bool sound =
       text.size() > frame &&
-      token.ParseFromString(from_hex(text.substr(kTokenPrefix.size(), text.size() - frame))) &&
+      token.ParseFromString(
+          absl::HexStringToBytes(text.substr(kTokenPrefix.size(), text.size() - frame))) &&
       encode_token(token) == text && std::ranges::all_of(token.ids(), [](const std::string& id) {
         return id.size() == sizeof(nccl::UniqueId);
       });

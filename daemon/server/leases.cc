@@ -10,7 +10,15 @@ namespace {
 /// What the completion queue's thread runs when an operation is done. It must not block.
 using Completion = std::function<void(bool ok)>;
 
-void* as_tag(Completion completion) { return new Completion(std::move(completion)); }
+/// gRPC orders a tag's making before its use, with locks that ThreadSanitizer cannot see. This it
+/// can.
+std::atomic<unsigned> tags_made = 0;
+
+void* as_tag(Completion completion) {
+  auto* tag = new Completion(std::move(completion));
+  tags_made.fetch_add(1, std::memory_order_release);
+  return tag;
+}
 
 }  // namespace
 
@@ -171,8 +179,10 @@ Leases::Leases(Service& service, grpc::ServerCompletionQueue& queue, Admission& 
   await_next();
   thread_ = std::jthread([this] {
     void* tag = nullptr;
-    for (bool ok = false; queue_.Next(&tag, &ok);)
+    for (bool ok = false; queue_.Next(&tag, &ok);) {
+      std::ignore = tags_made.load(std::memory_order_acquire);
       (*std::unique_ptr<Completion>(static_cast<Completion*>(tag)))(ok);
+    }
   });
 }
 

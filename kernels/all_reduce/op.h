@@ -136,7 +136,8 @@ struct AllReduceOp {
   [[nodiscard]] bool has_residual() const {
     return kind == OpKind::kAllReduceRmsNorm || is_sandwich();
   }
-  /// Anything beyond a sum, a residual and a plain norm.
+  /// Anything beyond a sum, a residual and a plain norm. Without this, a GPU runs kernels that have
+  /// only those.
   [[nodiscard]] bool has_fused_stages() const {
     return is_sandwich() || experts.replace_input() || quantiser.applies() || weight_bias != 0;
   }

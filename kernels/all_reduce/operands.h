@@ -100,13 +100,14 @@ void for_each_operand(Op& op, Visit visit) {
 }
 
 /// Calls `visit(bits, fields...)` for the scalars that the call's Signature lacks, in the order in
-/// which a post carries them. `plain` stops after those of a sum or a plain norm.
+/// which a post carries them. A short post has only the first few: those that a sum or a norm can
+/// use with no quantiser and no expert rows.
 template <class Op, class Visit>
-constexpr void for_each_field(Op& op, bool plain, Visit visit) {
+constexpr void for_each_field(Op& op, bool short_post, Visit visit) {
   visit(32, op.tokens);
   visit(8, op.norm.weight_dtype);
   visit(32, op.norm.eps, op.weight_bias);
-  if (plain) return;
+  if (short_post) return;
   visit(1, op.norm.applies, op.post_norm.applies, op.scaled);
   visit(2, op.experts.form, op.quantiser.layout);
   visit(3, op.post_norm.weight_dtype, op.experts.weight_dtype);

@@ -21,9 +21,6 @@ std::string human_bytes(std::int64_t bytes);
 /// Takes "1048576", "512MiB", "512Mi" or "1.5 GB". KB and K are 1000 bytes; KiB and Ki are 1024.
 std::int64_t parse_bytes(std::string_view text);
 
-std::string to_hex(std::string_view bytes);
-/// It stops at the first pair of letters that is no byte.
-std::string from_hex(std::string_view text);
 /// FNV-1a, and so the same in every build.
 std::uint64_t digest(std::string_view bytes);
 

@@ -101,7 +101,7 @@ constexpr bool fields_fit() {
              (kPlainOperands + kLateOperands) * Tagged::kPayloadBits &&
          place_moe(moe, skip) <= kFirstOperand * Tagged::kPayloadBits;
 }
-static_assert(fields_fit());
+static_assert(fields_fit(), "A post fills a warp and cannot grow, so narrow another field.");
 
 template <class Field>
 void write_field(Post& post, Field field, int first_bit) {

@@ -58,7 +58,7 @@ def moe():
     )
     shape = call.shape(ep._native)
     rows, words = empty(ep, [16 * WORLD_SIZE, 1024]), empty(ep, [shape.handle_words], "int32")
-    options = _native.MoeOptions(0, 0, False, False, False)
+    options = _native.MoeOptions(0, 0, False, False)
     call.run(ep._native, rows, None, words, None, None, None, [], options)
     ep._native.synchronize(0)
     return ep

@@ -3,16 +3,15 @@
 import importlib
 import os
 import sys
-import sys
 import types
 from unittest import mock
 
 import pytest
-from commd.compat import _vllm_moe
 
 import commd.compat
 import engine_parts
 from backends import FAST_KINDS
+from commd.compat import _vllm_moe
 from exact_tokens import EXPERTS, Tokens
 from fused_reference import assert_is_norm
 from pool import cases

@@ -39,13 +39,6 @@ def choice(name: str, value: object, choices: Sequence[str]) -> int:
     return choices.index(value)
 
 
-def pdl_flags(pdl: object) -> tuple[bool, bool]:
-    """Whether the kernel may start early, and whether the next must wait until it has ended."""
-    if isinstance(pdl, str) and pdl != "start":
-        raise InvalidArgumentError(f"pdl {pdl!r} is not True, False or 'start'")
-    return bool(pdl), isinstance(pdl, str)
-
-
 def dtype_name(dtype: object) -> str:
     """Takes a name, or any framework's dtype."""
     name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2].lower()

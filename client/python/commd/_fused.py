@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from commd import _arguments, _frameworks
-from commd._arguments import real
 from commd._native import NarrowFormat, max_rank_tokens
 from commd.errors import InvalidArgumentError
 from commd.stages import ExpertRows, Norm, Quantise, Quantised
@@ -23,6 +22,14 @@ class Stages(NamedTuple):
     next_norm: Norm | None
     weight_bias: float
     quantise: Quantise | None
+
+    def check(self) -> None:
+        for name, norm in (("post_norm", self.post_norm), ("next_norm", self.next_norm)):
+            _stage(name, Norm() if norm is None else norm, Norm)
+        if self.scales is not None and (
+            not isinstance(self.scales, Sequence) or len(self.scales) != 2
+        ):
+            raise InvalidArgumentError(f"scales {self.scales!r} is not a pair of numbers")
 
 
 class Narrow(NamedTuple):
@@ -100,18 +107,6 @@ def check_own_tokens(x: Any, count: int | None) -> None:
         )
 
 
-def optional_norm(name: str, norm: Norm | None) -> Norm | None:
-    return None if norm is None else _stage(name, norm, Norm)
-
-
-def optional_scales(scales: Any) -> tuple[float, float] | None:
-    if scales is None:
-        return None
-    if not isinstance(scales, Sequence) or len(scales) != 2:
-        raise InvalidArgumentError(f"scales {scales!r} is not a pair of numbers")
-    return real("the input's scale", scales[0]), real("the residual's scale", scales[1])
-
-
 def _stage(name: str, value: object, kind: type[Stage]) -> Stage:
     if not isinstance(value, kind):
         raise InvalidArgumentError(
@@ -161,7 +156,7 @@ def _check_dense_tokens(wanted: int, residual_out: Any) -> None:
 def _narrow_format(quantise: Quantise) -> NarrowFormat:
     size = 128 if quantise.group_size is None else quantise.group_size
     layout = quantise.layout or _DEFAULT_LAYOUTS.get(str(quantise.format), "linear")
-    to = NarrowFormat(quantise.format, layout, _arguments.integer("group_size", size, 32))
+    to = NarrowFormat(quantise.format, layout, size)
     if quantise.group_size is not None and quantise.format != "fp8_group":
         raise InvalidArgumentError(f"{quantise.format} takes no group_size")
     return to

@@ -3,7 +3,6 @@
 from typing import Any
 
 from commd import _native
-from commd._arguments import integer, optional_integer
 from commd.balanced import ExpertWeights
 from commd.dispatched import Dispatched, Handle
 from commd.errors import InvalidArgumentError
@@ -42,17 +41,6 @@ def count_slots(prefetch: object, balanced: bool) -> int:
             f"the weights to prefetch differ in their slots: {sorted(counts)}"
         )
     return counts.pop()
-
-
-def arrangement_of(
-    layout: str, max_tokens: object, alignment: object, rows: object
-) -> _native.Arrangement:
-    return _native.Arrangement(
-        layout,
-        optional_integer("max_tokens", max_tokens),
-        integer("alignment", alignment, 32),
-        optional_integer("rows", rows),
-    )
 
 
 def as_rows(tensor: Any) -> object:

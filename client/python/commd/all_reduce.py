@@ -1,10 +1,9 @@
 """One rank's handle on an all-reduce buffer."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from commd import _arguments, _frameworks, _fused, _native
+from commd import _frameworks, _fused, _native
 from commd._arguments import Algorithm, Pdl
 from commd._native import CallOptions
 from commd._refusals import operation
@@ -188,7 +187,7 @@ class AllReduceBuffer(Buffer):
         Any one rank may grow the buffer, under traffic, and gets at least what it asks for. To
         shrink it or change its dtype, every rank must call this between the same two calls.
         """
-        self._resize(max_tokens, hidden, dtype, arena_bytes)
+        self._native.resize(locals())
 
     def _sandwich(
         self,
@@ -200,40 +199,14 @@ class AllReduceBuffer(Buffer):
         residual_out: object,
         options: CallOptions,
     ) -> tuple[Any, Any]:
+        stages.check()
         tokens = None if counts is None else _fused.gathered_tokens(x, counts, self.world_size)
         result, narrow, normed, summed = _fused.outputs(
             x, tokens, stages.next_norm is not None, stages.quantise, out, residual_out
         )
-        self._native.sandwich(
-            x,
-            residual,
-            post_norm=_fused.optional_norm("post_norm", stages.post_norm),
-            scales=_fused.optional_scales(stages.scales),
-            next_norm=_fused.optional_norm("next_norm", stages.next_norm),
-            weight_bias=stages.weight_bias,
-            narrow=narrow,
-            out=normed,
-            residual_out=summed,
-            counts=counts,
-            options=options,
-        )
+        self._native.sandwich(x, residual, stages, narrow, normed, summed, counts, options)
         return result, summed
 
     def _options(self, x: object, algorithm: str, sm_budget: int, pdl: Pdl) -> CallOptions:
         stream = 0 if self.device is None else _fused.framework_of(x).stream(self.device)
-        # Only values of these types are sure to hash, and to stay as they are.
-        is_plain = type(algorithm) is str and type(sm_budget) is int and type(pdl) in (bool, str)
-        make = _known_options if is_plain else _make_options
-        return make(stream, algorithm, sm_budget, pdl)
-
-
-def _make_options(stream: int, algorithm: str, sm_budget: int, pdl: Pdl) -> CallOptions:
-    return CallOptions(
-        stream,
-        algorithm,
-        _arguments.integer("sm_budget", sm_budget, 32),
-        *_arguments.pdl_flags(pdl),
-    )
-
-
-_known_options = functools.lru_cache(_make_options)
+        return CallOptions(stream, algorithm, sm_budget, pdl)

@@ -162,26 +162,6 @@ class Buffer:
         place = f"rank {self.rank} of {self.world_size}"
         return f"<{type(self).__name__} {self.name!r}: {place}, {self.dtype}, {self.launch} launch>"
 
-    def _resize(
-        self,
-        max_tokens: int | None,
-        hidden: int | None,
-        dtype: object,
-        arena_bytes: int | None,
-        num_experts: int | None = None,
-        top_k: int | None = None,
-        role: str | None = None,
-    ) -> None:
-        self._native.resize(
-            max_tokens=optional_integer("max_tokens", max_tokens),
-            hidden=optional_integer("hidden", hidden),
-            dtype=None if dtype is None else _arguments.dtype_name(dtype),
-            arena_bytes=optional_integer("arena_bytes", arena_bytes),
-            num_experts=optional_integer("num_experts", num_experts, 32),
-            top_k=optional_integer("top_k", top_k, 32),
-            role=role,
-        )
-
     def _stream(self, name: str, tensor: object) -> int:
         return 0 if self.device is None else _frameworks.of(name, tensor).stream(self.device)
 

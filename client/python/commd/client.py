@@ -2,48 +2,15 @@
 
 import os
 from collections.abc import Iterable
-from typing import cast
+from typing import Any, cast
 
 from commd import _arguments, _frameworks, _native, _nodes
-from commd._arguments import Backend, Launch, OnFault, Role, integer, optional_integer, real
+from commd._arguments import Backend, Launch, OnFault, Role, integer
 from commd.all_reduce import AllReduceBuffer
 from commd.errors import InvalidArgumentError
 from commd.moe_buffer import MoeBuffer
 
-
-def _joining(
-    place: _nodes.Place,
-    *,
-    job: str | None,
-    max_tokens: int,
-    hidden: int,
-    dtype: object,
-    arena_bytes: int | None,
-    peer_access: bool,
-    allowed_uids: Iterable[int],
-    device: int | None,
-    launch: Launch | None,
-    on_fault: OnFault | None,
-    timeout: float | None,
-    join_timeout: float | None,
-    may_relay: bool,
-) -> _native.Joining:
-    return _native.Joining(
-        **place._asdict(),
-        job=None if job is None else _arguments.text("job", job),
-        max_tokens=integer("max_tokens", max_tokens),
-        hidden=integer("hidden", hidden),
-        dtype=_arguments.dtype_name(dtype),
-        arena_bytes=optional_integer("arena_bytes", arena_bytes),
-        allowed_uids=_arguments.uids("allowed_uids", allowed_uids),
-        device=optional_integer("device", device, 32),
-        launch=launch,
-        timeout=None if timeout is None else real("timeout", timeout),
-        join_timeout=None if join_timeout is None else real("join_timeout", join_timeout),
-        on_fault=on_fault,
-        peer_access=bool(peer_access),
-        may_relay=may_relay,
-    )
+_PLACING = ("group", "rank", "world_size", "nodes", "join_token")
 
 
 class Client:
@@ -100,28 +67,8 @@ class Client:
         Ranks form a group only with those of the same `group`, or else of the same `job`: by
         default COMMD_JOB, or what the launcher's variables say. So must a replacement.
         """
-        place = _nodes.place_of(self._native, group, rank, world_size, nodes, join_token)
-        joining = _joining(
-            place,
-            job=job,
-            max_tokens=max_tokens,
-            hidden=hidden,
-            dtype=dtype,
-            arena_bytes=arena_bytes,
-            peer_access=peer_access,
-            allowed_uids=allowed_uids,
-            device=self._device(device),
-            launch=launch,
-            on_fault=on_fault,
-            timeout=timeout,
-            join_timeout=join_timeout,
-            may_relay=_may_relay,
-        )
-        cutoff = optional_integer("one_shot_max_bytes", one_shot_max_bytes)
-        native = self._native.all_reduce_buffer(
-            _arguments.text("name", name), joining, cutoff, bool(any_dtype), bool(multicast)
-        )
-        return AllReduceBuffer(native, name, place, self._native)
+        place, given = self._locate(locals())
+        return AllReduceBuffer(self._native.all_reduce_buffer(given), name, place, self._native)
 
     def moe_buffer(
         self,
@@ -164,41 +111,12 @@ class Client:
         that dies, closes or misses the deadline is masked. Each of those two implies `elastic`.
         `shared_arenas` lets `ExpertWeights.of_rank` work under daemon launch.
         """
-        founders = (
-            [] if first_ranks is None else _arguments.integers("first_ranks", first_ranks, 32)
-        )
-        if first_ranks is not None and not founders:
-            raise InvalidArgumentError("first_ranks is empty")
-        place = _nodes.place_of(self._native, group, rank, world_size, nodes, join_token)
-        joining = _joining(
-            place,
-            job=job,
-            max_tokens=max_tokens,
-            hidden=hidden,
-            dtype=dtype,
-            arena_bytes=arena_bytes,
-            peer_access=peer_access,
-            allowed_uids=allowed_uids,
-            device=self._device(device),
-            launch=launch,
-            on_fault=on_fault,
-            timeout=timeout,
-            join_timeout=join_timeout,
-            may_relay=_may_relay,
-        )
-        native = self._native.moe_buffer(
-            _arguments.text("name", name),
-            joining,
-            num_experts=integer("num_experts", num_experts, 32),
-            top_k=integer("top_k", top_k, 32),
-            role=role,
-            elastic=bool(elastic or founders),
-            mask_lost=bool(mask_lost),
-            shared_arenas=bool(shared_arenas),
-            first_ranks=founders,
-            any_shape=_any_shape,
-        )
-        return MoeBuffer(native, name, place, self._native)
+        if first_ranks is not None:
+            first_ranks, elastic = _arguments.integers("first_ranks", first_ranks, 32), True
+            if not first_ranks:
+                raise InvalidArgumentError("first_ranks is empty")
+        place, given = self._locate(locals() | {"first_ranks": first_ranks or []})
+        return MoeBuffer(self._native.moe_buffer(given), name, place, self._native)
 
     def make_join_token(self, nodes: int) -> str:
         """For a buffer that spans `nodes`, from the client of rank 0. It serves one try."""
@@ -208,8 +126,12 @@ class Client:
         """True if the buffer existed. One in use is refused, unless `force` fails its workers."""
         return self._native.destroy(_arguments.text("name", name), bool(force))
 
-    def _device(self, given: int | None) -> int | None:
-        return _frameworks.chosen_gpu() if given is None and self.backend == "cuda" else given
+    def _locate(self, given: dict[str, Any]) -> tuple[_nodes.Place, dict[str, Any]]:
+        """Settles the rank and the GPU of a join. The extension checks its other arguments."""
+        place = _nodes.place_of(self._native, *(given[name] for name in _PLACING))
+        if given["device"] is None and self.backend == "cuda":
+            given = given | {"device": _frameworks.chosen_gpu()}
+        return place, given | place._asdict()
 
 
 def connect(
@@ -224,10 +146,4 @@ def connect(
     seconds: by default COMMD_JOIN_TIMEOUT if that is set, or else 30. With 0 they try once.
     """
     path = os.fspath(socket) if isinstance(socket, os.PathLike) else socket
-    return Client(
-        _native.Client(
-            _arguments.text("socket", path or ""),
-            _arguments.text("namespace", namespace or ""),
-            None if wait is None else real("wait", wait),
-        )
-    )
+    return Client(_native.Client(path or "", namespace or "", wait))

@@ -4,17 +4,16 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, cast
 
-from commd import _arguments, _frameworks, _native
+from commd import _frameworks, _native
 from commd._arguments import Layout, Pdl, Quantisation, Role, integer, optional_integer
 from commd._frameworks import FrameworkName
 from commd._moe_arguments import (
-    arrangement_of,
     as_rows,
     count_slots,
     native_handle,
     settle,
 )
-from commd._native import MoeOptions
+from commd._native import Arrangement, MoeOptions
 from commd._nodes import Place
 from commd._outputs import Inputs, make_outputs, reuse_outputs
 from commd._refusals import operation
@@ -185,7 +184,7 @@ class MoeBuffer(ElasticBuffer):
             placement=placement,
             num_experts=optional_integer("num_experts", num_experts, 32),
             handle=None if handle is None else native_handle(handle),
-            arrangement=arrangement_of(*arrangement),
+            arrangement=Arrangement(*arrangement),
             quantise=quantise or "none",
             factors=factors,
             scales=as_rows(scales),
@@ -305,7 +304,7 @@ class MoeBuffer(ElasticBuffer):
         int32 = _frameworks.of("topk_idx", topk_idx).dtype("int32")
         options = self._options(topk_idx, sm_budget, pdl, False)
         experts = optional_integer("num_experts", _num_experts, 32)
-        arrangement = arrangement_of(layout, max_tokens, alignment, None)
+        arrangement = Arrangement(layout, max_tokens, alignment, None)
         words = self._maker(topk_idx, False)([_native.count_words], int32)
         with self._lock:
             native = self._native.count_rows(
@@ -330,7 +329,7 @@ class MoeBuffer(ElasticBuffer):
         The experts of which a rank borrows most get its `slots`. `alignment` pads each group.
         """
         options = self._options(topk_idx, 0, False, False)
-        arrangement = arrangement_of("grouped", max_tokens, alignment, rows)
+        arrangement = Arrangement("grouped", max_tokens, alignment, rows)
         call = _native.BalanceCall(topk_idx, placement, integer("slots", slots, 32), arrangement)
         shape = call.shape(self._native)
         library, empty = _frameworks.of("topk_idx", topk_idx), self._maker(topk_idx, False)
@@ -399,11 +398,10 @@ class MoeBuffer(ElasticBuffer):
         shrink it, or change its dtype, experts or role, every rank must call this between the same
         two calls.
         """
-        self._resize(max_tokens, hidden, dtype, arena_bytes, num_experts, top_k, role)
+        self._native.resize(locals())
 
     def _options(self, x: object, sm_budget: int, pdl: Pdl, hook: bool) -> MoeOptions:
-        budget = integer("sm_budget", sm_budget, 32)
-        return MoeOptions(self._stream("x", x), budget, *_arguments.pdl_flags(pdl), bool(hook))
+        return MoeOptions(self._stream("x", x), sm_budget, pdl, hook)
 
     def _maker(self, like: object, arena: bool) -> Callable[[Sequence[int], Any], Any]:
         library = _frameworks.of("x", like)
