@@ -15,12 +15,15 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER ${COMMD_NVCC})
 endif()
 option(COMMD_ALL_GPUS "Compile for every supported GPU, and not only for those present" OFF)
-# The wheels' build folder is kept between builds, which may be for different GPUs.
+# A choice that was made here is made again at each configure. So is any for the wheels' build
+# folder, which is kept between builds that may be for different GPUs.
 if(SKBUILD AND DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}" CACHE STRING "GPU architectures" FORCE)
-elseif((SKBUILD OR NOT CMAKE_CUDA_ARCHITECTURES) AND NOT DEFINED ENV{CUDAARCHS})
+elseif((SKBUILD OR "${CMAKE_CUDA_ARCHITECTURES}" STREQUAL "${COMMD_CHOSEN_ARCHITECTURES}")
+       AND NOT DEFINED ENV{CUDAARCHS})
   include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
   set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "GPU architectures" FORCE)
+  set(COMMD_CHOSEN_ARCHITECTURES "${architectures}" CACHE INTERNAL "")
 endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 12.4 REQUIRED)

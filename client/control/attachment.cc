@@ -79,10 +79,11 @@ int choose_device(const Platform& platform, std::optional<int> wanted, int rank)
     fail_invalid("cuda:{} was asked for, but the daemon runs the host backend", *wanted);
   }
 #ifdef COMMD_CUDA
-  if (!wanted) wanted = gpu::current_device();
+  if (!wanted)
+    return gpu::current_or_first_choice(std::max(rank, 0) %
+                                        static_cast<int>(platform.devices().size()));
 #endif
-  const int device =
-      wanted.value_or(std::max(rank, 0) % static_cast<int>(platform.devices().size()));
+  const int device = wanted.value_or(0);
   if (device < 0 || device >= std::ssize(platform.devices())) {
     fail_invalid(
         "the daemon runs the cuda backend, and device {} is not one of this process's {} GPUs",

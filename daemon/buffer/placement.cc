@@ -75,7 +75,10 @@ std::string find_peer_gap(const Services& services, std::span<const int> devices
 }
 
 std::string decide_relay(Services& services, v1::Record& record, std::span<const Join> joins) {
-  const std::string gap = find_peer_gap(services, devices_of(services.platform, record), joins);
+  const std::vector<int> devices = devices_of(services.platform, record);
+  // What an operator's buffer is created with is for good, so only the driver's word counts then.
+  const std::string gap = joins.empty() ? services.peer_access.find_claimed_gap(devices)
+                                        : find_peer_gap(services, devices, joins);
   if (!gap.empty() && !record.spec().no_peer_access()) {
     // An operator's buffer gets its slots back when these workers have left.
     if (!joins.empty()) keep_operators_state(v1::Record(record), record);

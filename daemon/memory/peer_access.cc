@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <sstream>
 
 #include "daemon/memory/peer_probe.h"
 #include "daemon/memory/storage.h"
@@ -61,50 +62,60 @@ void PeerAccess::try_pairs(std::span<const int> devices, const std::atomic<bool>
   std::vector<std::string> arguments{"commd", kProbeCommand};
   for (const int gpu : gpus) arguments.push_back(std::to_string(gpu));
   const Clock::time_point start = Clock::now();
-  const std::string lines =
-      Child(arguments).finish([&] { return stopping || Clock::now() > start + kProbeTimeout; });
-  const bool has_begun = lines.starts_with(kProbeBegun);
-  if (!has_begun) {
-    spdlog::warn(
-        "peer access could not be tried, so the driver is trusted: {}",
-        lines.empty() ? "the GPUs did not open in time" : plain(lines.substr(0, lines.find('\n'))));
+  const auto is_late = [&] { return Clock::now() > start + kProbeTimeout; };
+  std::istringstream lines(Child(arguments).finish([&] { return stopping || is_late(); }));
+  std::map<Pair, std::string> results;
+  std::string last_words = "the GPUs did not open";
+  for (std::string line; std::getline(lines, line);) {
+    std::istringstream words(line);
+    Pair pair;
+    if (words >> pair.first >> pair.second >> std::ws) {
+      std::getline(words, results[pair]);
+    } else {
+      last_words = line;
+    }
+  }
+  const bool has_hung = last_words == kProbeBegun && is_late();
+  if (results.size() < gpus.size() * (gpus.size() - 1) && !has_hung) {
+    spdlog::warn("peer access could not be tried, so the driver is trusted: {}",
+                 last_words == kProbeBegun ? "its process died" : plain(last_words));
+  } else {
+    spdlog::info("tried peer access among {} GPUs in {:.1f} s", gpus.size(),
+                 std::chrono::duration<double>(Clock::now() - start).count());
   }
 
   const std::lock_guard lock(mutex_);
   for (const int user : gpus) {
     for (const int owner : gpus) {
-      const bool passed =
-          lines.find(fmt::format("{} {} {}\n", kProbePassed, user, owner)) != std::string::npos;
-      findings_[{user, owner}] = {has_begun && !passed,
-                                  passed ? Clock::time_point::max() : Clock::now() + kFailureLife};
+      const std::string& result =
+          results.try_emplace({user, owner}, has_hung ? "a test of it did not end" : "")
+              .first->second;
+      Finding& finding = findings_[{user, owner}];
+      if (result == kProbePassed) finding = {"", Clock::time_point::max()};
+      if (finding.expires != Clock::time_point::max())
+        finding = {plain(result), Clock::now() + kFailureLife};
     }
-  }
-  if (has_begun) {
-    spdlog::info("tried peer access among {} GPUs in {:.1f} s", gpus.size(),
-                 std::chrono::duration<double>(Clock::now() - start).count());
   }
 }
 
 std::string PeerAccess::find_claimed_gap(std::span<const int> devices) const {
-  return first_gap(platform_, devices, [&](int user, int owner) {
+  const std::string gap = first_gap(platform_, devices, [&](int user, int owner) {
     return std::ranges::count(platform_.devices().at(user).peer_uuids(),
                               platform_.devices().at(owner).uuid()) == 0;
   });
+  return gap.empty() ? "" : gap + ": they have no peer access";
 }
 
 std::string PeerAccess::find_gap(std::span<const int> devices) const {
-  if (const std::string gap = find_claimed_gap(devices); !gap.empty())
-    return gap + ": they have no peer access";
+  if (std::string gap = find_claimed_gap(devices); !gap.empty()) return gap;
   const std::lock_guard lock(mutex_);
+  std::string failure;
   const std::string gap = first_gap(platform_, devices, [&](int user, int owner) {
-    const auto found = findings_.find({user, owner});
-    return found != findings_.end() && found->second.is_lost;
+    if (const auto found = findings_.find({user, owner}); found != findings_.end())
+      failure = found->second.failure;
+    return !failure.empty();
   });
-  if (gap.empty()) return "";
-  return gap +
-         ": the driver allows peer access, but a test pattern did not arrive; the likely cause is "
-         "PCIe ACS, "
-         "or an IOMMU that is not in passthrough mode";
+  return gap.empty() ? "" : gap + ": the driver allows peer access, but " + failure;
 }
 
 }  // namespace commd::daemon

@@ -18,21 +18,21 @@ class PeerAccess {
   explicit PeerAccess(const Platform& platform) : platform_(platform) {}
 
   /// Tries the pairs that have not been tried lately, which takes some seconds. A pair that works
-  /// is never tried again. If the GPUs cannot even be opened, the driver's word stands.
+  /// is never tried again. For one that cannot be tried, the driver's word stands.
   void try_pairs(std::span<const int> devices, const std::atomic<bool>& stopping);
 
   /// Names two ranks of which one cannot reach the other, and why. Empty if there are none.
   [[nodiscard]] std::string find_gap(std::span<const int> devices) const;
+  /// The same, by the driver's word alone.
+  [[nodiscard]] std::string find_claimed_gap(std::span<const int> devices) const;
 
  private:
   using Pair = std::pair<int, int>;  // The user of the memory, and its owner.
 
   struct Finding {
-    bool is_lost;
+    std::string failure;  ///< Empty if it passed, or could not be tried.
     Clock::time_point expires;
   };
-
-  [[nodiscard]] std::string find_claimed_gap(std::span<const int> devices) const;
 
   const Platform& platform_;
   std::mutex probing_;

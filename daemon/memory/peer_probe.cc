@@ -30,7 +30,7 @@ struct ProbedGpu {
 
 /// The owner writes a pattern, a kernel of the user copies it within the owner's memory, and the
 /// owner reads the copy. So the user never vouches for its own stores.
-bool can_use(const ProbedGpu& user, const ProbedGpu& owner) {
+std::string try_pair(const ProbedGpu& user, const ProbedGpu& owner) try {
   Platform& platform = user.platform;
   std::vector<std::uint32_t> sent(gpu::kProbeBytes / sizeof(std::uint32_t));
   std::ranges::generate(sent, std::mt19937(std::random_device()()));
@@ -43,7 +43,12 @@ bool can_use(const ProbedGpu& user, const ProbedGpu& owner) {
 
   std::vector<std::uint32_t> seen(sent.size());
   platform.copy(owner.device, seen.data(), owner.own.base() + gpu::kProbeBytes, gpu::kProbeBytes);
-  return seen == sent;
+  if (seen == sent) return kProbePassed;
+  return "a test pattern did not arrive; the likely cause is PCIe ACS, or an IOMMU that is not in "
+         "passthrough mode";
+} catch (const Error& error) {
+  if (error.code() == ErrorCode::kOutOfMemory) throw;
+  return error.what();
 }
 
 }  // namespace
@@ -56,8 +61,9 @@ int peer_probe_main(std::span<char*> ordinals) try {
   std::cout << kProbeBegun << '\n' << std::flush;
   for (const auto& user : gpus) {
     for (const auto& owner : gpus) {
-      if (&user == &owner || !can_use(*user.get(), *owner.get())) continue;
-      std::cout << kProbePassed << ' ' << user.get()->device << ' ' << owner.get()->device << '\n'
+      if (&user == &owner) continue;
+      const std::string result = try_pair(*user.get(), *owner.get());
+      std::cout << user.get()->device << ' ' << owner.get()->device << ' ' << result << '\n'
                 << std::flush;
     }
   }

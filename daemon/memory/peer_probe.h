@@ -12,8 +12,9 @@ namespace commd::daemon {
 /// commd starts itself with this as its first argument, and then the ordinals of some GPUs.
 inline constexpr const char* kProbeCommand = "--probe-peers";
 
-// Its lines. It prints kProbeBegun once its GPUs are open, or else why they are not. Then it prints
-// kProbePassed and two ordinals for each GPU that has read and written another's memory.
+// It prints kProbeBegun once its GPUs are open. Then it prints a line for each GPU that has tried
+// another's memory: their ordinals, and kProbePassed or what went wrong. Any other line says why it
+// could not go on.
 inline constexpr const char* kProbeBegun = "begun";
 inline constexpr const char* kProbePassed = "passed";
 

@@ -83,7 +83,12 @@ v1::AttachResponse Admission::join(const std::shared_ptr<Worker>& worker) {
     if (!returning) refuse(*worker, error);
     throw worker->key.with_context(error);
   }
-  await_others(lock, *worker, [&] { return worker->offer.has_value(); });
+  try {
+    await_others(lock, *worker, [&] { return worker->offer.has_value(); });
+  } catch (const Error&) {
+    // A worker knows to try again only if it has had the tentative grant. It hears the error next.
+    if (!worker->offer || !worker->offer->grant().is_tentative()) throw;
+  }
   return worker->offer.value_or(v1::AttachResponse());
 }
 

@@ -115,7 +115,7 @@ std::optional<std::string> find_obstacle(Services& services, ManagedBuffer& buff
 void await_place(Services& services, Lock& lock, const BufferTable& buffers,
                  const std::shared_ptr<Worker>& worker) {
   const bool founds = includes(founders(worker->join), worker->rank());
-  bool has_tried_gpu = false;
+  std::vector<int> tried;
   while (!worker->group) {
     services.require_serving();
     const BufferPtr buffer = buffers.find(worker->key);
@@ -124,11 +124,13 @@ void await_place(Services& services, Lock& lock, const BufferTable& buffers,
     const bool held =
         group ? group->is_running() : buffer && buffer->is(ManagedBuffer::State::kAwaitingWorkers);
     if (!held && founds) return;
-    // It may bring a GPU that the group has not had.
-    if (held && group && group->is_elastic() && !std::exchange(has_tried_gpu, true)) {
-      try_peer_access(services, lock, devices_with(services.platform, *group, worker->join),
-                      {&worker->join, 1});
-      continue;
+    if (held && group && group->is_elastic()) {
+      // It may bring a GPU that the group has not had, and so may others that wait.
+      const std::vector<int> devices = devices_with(services.platform, *group, worker->join);
+      if (std::exchange(tried, devices) != devices) {
+        try_peer_access(services, lock, devices, {&worker->join, 1});
+        continue;
+      }
     }
     const std::optional<std::string> obstacle =
         held ? find_obstacle(services, *buffer, worker) : "";

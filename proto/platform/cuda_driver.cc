@@ -87,6 +87,13 @@ std::optional<int> current_device() {
   return driver().cuCtxGetDevice(&device) == CUDA_SUCCESS ? std::optional(device) : std::nullopt;
 }
 
+int current_or_first_choice(int preferred) {
+  if (const std::optional<int> current = current_device()) return *current;
+  static const int first_choice = preferred;
+  check_runtime(cudaSetDevice(first_choice), "select a GPU");
+  return first_choice;
+}
+
 DeviceScope::DeviceScope(int device) : api_(driver()) {
   CUcontext wanted = primary_context(device);
   CUcontext current = nullptr;

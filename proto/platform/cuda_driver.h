@@ -69,6 +69,10 @@ Platform& cuda_platform();
 /// The device of the calling thread's context, if it has one.
 std::optional<int> current_device();
 
+/// The calling thread's device. A thread with none is given the first that this process has
+/// `preferred`, so that its later buffers and its framework's tensors are there too.
+int current_or_first_choice(int preferred);
+
 /// Makes a device's primary context, which frameworks use too, current until the scope ends.
 class DeviceScope {
  public:

@@ -206,6 +206,8 @@ CUresult cuMemSetAccess(CUdeviceptr address, std::size_t /*bytes*/, const CUmemA
   for (const CUmemAccessDesc& user : std::span(users, count)) {
     const int gpu = visible_gpus().at(user.location.id);
     if (!fake::has_peer_access(gpu, range->owner)) return CUDA_ERROR_INVALID_DEVICE;
+    if (gpu != range->owner && fake::number_setting("NO_ROOM_TO_MAP") != 0)
+      return CUDA_ERROR_OUT_OF_MEMORY;
     range->users |= 1U << gpu;
   }
   fake::note_mapped(pointer(address), *range);

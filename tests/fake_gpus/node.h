@@ -7,6 +7,7 @@
 //   FAKE_GPUS_LOST        "2,5": stores from GPU 2 to GPU 5 vanish, though the driver allows them
 //   FAKE_GPUS_NO_IMPORT   a process cannot import memory from a GPU that it does not see
 //   FAKE_GPUS_FULL        a GPU with no room for a context or an allocation
+//   FAKE_GPUS_NO_ROOM_TO_MAP  mapping a peer's memory runs out of memory
 //   FAKE_GPUS_LOAD_MS     how long a context takes to load its first kernel
 //   FAKE_GPUS_LOAD_ERROR  the cudaError_t with which loading fails
 //   FAKE_GPUS_MPS, FAKE_GPUS_MULTICAST, CUDA_VISIBLE_DEVICES

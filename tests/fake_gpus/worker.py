@@ -64,6 +64,14 @@ def moe():
     return ep
 
 
+def two_buffers():
+    """The second has another rank, as an engine's groups do."""
+    first = all_reduce()
+    second = commd.connect().all_reduce_buffer(f"own{RANK}", rank=0, world_size=1, **SIZES)
+    assert second.device == first.device
+    return first
+
+
 def elastic():
     return commd.connect().moe_buffer("ep", **SIZES, num_experts=16, top_k=2, **OPTIONS)
 

@@ -53,7 +53,7 @@ def test_a_full_first_gpu_harms_no_job_on_the_others(launch):
 @pytest.mark.parametrize("mps", [0, 1])
 def test_auto_is_inline_and_ranks_that_name_no_gpu_each_get_their_own(mps):
     with FakeNode(mps=mps) as node:
-        assert node.run("all_reduce", device=None) == launched("inline")
+        assert node.run("two_buffers", device=None) == launched("inline")
         assert node.daemon_contexts() == set()
 
 
@@ -140,6 +140,28 @@ def test_a_trusted_driver_is_not_tried():
     with FakeNode('peer_access = "trust"', lost="0,1") as node:
         assert node.run("all_reduce", [0, 1]) == launched("inline", [0, 1])
         assert node.count_probes() == 0
+
+
+def test_a_failed_pair_is_not_written_into_an_operators_buffer():
+    with FakeNode(lost="0,1") as node:
+        assert node.run("drop_in", [0, 1]) == [None] * 2
+        made = node.json("create", "tp", "--world-size=2", "--max-tokens=16", "--hidden=1024")
+        assert not made["buffer"]["spec"].get("no_peer_access")
+
+
+def test_a_probe_that_fails_for_another_reason_does_not_blame_the_machine():
+    with FakeNode(daemon_env={"FAKE_GPUS_NO_ROOM_TO_MAP": "1"}) as node:
+        assert node.run("all_reduce", [0, 1]) == launched("inline", [0, 1])
+        assert "so the driver is trusted: CUDA could not give a GPU access" in node.log()
+
+
+def test_newcomers_are_tried_against_each_other():
+    with FakeNode(lost="2,3", daemon_env={"FAKE_GPUS_LOAD_MS": "500"}) as node:
+        options = {"first_ranks": [0, 1], "join_timeout": 8}
+        founders = [node.start_worker("elastic", r, 4, r, **options) for r in (0, 1)]
+        assert [outcome(worker) for worker in founders] == launched("inline", [0, 1])
+        newcomers = [node.start_worker("elastic", r, 4, r, **options) for r in (2, 3)]
+        assert any("ACS" in outcome(worker)["error"] for worker in newcomers)
 
 
 def test_a_newcomer_whose_gpu_is_out_of_reach_is_refused():

@@ -34,8 +34,10 @@ class FakeNode(Daemon):
         return self
 
     def __exit__(self, failure, *_):
-        self.release_workers()
-        status, log = self.stop(), self.log()
+        try:
+            self.release_workers()
+        finally:
+            status, log = self.stop(), self.log()
         violations, contexts = self.events("violation"), self.contexts()
         self.folder.cleanup()
         if failure is None:

@@ -1,5 +1,6 @@
 """Runs each step on all ranks. One that fails or hangs costs only itself: the ranks start again."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import signal
@@ -60,6 +61,7 @@ class _Ranks:
         for rank in range(plan.ranks):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, plan, self._folder.name, theirs))
+            process.daemon = True
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -83,8 +85,8 @@ class _Ranks:
 
     def stop(self, grace_seconds: float) -> None:
         deadline = time.monotonic() + grace_seconds
-        for pipe, process in zip(self._pipes, self._processes, strict=True):
-            if process.is_alive():
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):  # Its rank has died.
                 pipe.send(None)
         for process in self._processes:
             process.join(max(deadline - time.monotonic(), 0))

@@ -134,10 +134,16 @@ def _symmetric(me: Rank) -> Iterator[Variant]:
 
 
 def _flashinfer(me: Rank) -> Iterator[Variant]:
+    # Where there is multicast, "auto" is the other backend.
+    for backend in ("trtllm", "auto"):
+        yield from _flashinfer_backend(me, backend)
+
+
+def _flashinfer_backend(me: Rank, backend: str) -> Iterator[Variant]:
     comm = _installed("flashinfer.comm")
     hidden, counts, _ = sizes_of(me.on_gpu)
     workspace = comm.create_allreduce_fusion_workspace(
-        "auto",
+        backend,
         me.world_size,
         me.rank,
         counts[-1],
