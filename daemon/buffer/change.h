@@ -53,9 +53,6 @@ struct ChangePlan {
   RankSet incoming = 0;
 };
 
-/// For a change of the workers' own. A persistent buffer's next job must not inherit it.
-void keep_operators_state(const v1::Record& before, v1::Record& after);
-
 /// Throws kInvalidArgument if the resulting spec is not valid.
 ChangePlan plan_change(const ManagedBuffer& buffer, const Change& change, std::int64_t granularity);
 
@@ -81,7 +78,8 @@ void require_addresses(const WorkerGroup& group, const ChangePlan& plan);
 Blockers find_memory_in_use(const ManagedBuffer& buffer, const Change& change,
                             const ChangePlan& plan);
 
-/// Notes in `after` what an operator's buffer goes back to when its workers have left.
+/// For a change of the workers' own, which a persistent buffer's next job must not inherit. Notes
+/// in `after` what the buffer goes back to when they have left.
 void keep_operators_state(const v1::Record& before, v1::Record& after);
 
 }  // namespace commd::daemon

@@ -10,7 +10,7 @@ class LocalPath final : public DataPath {
   LocalPath(Executor& executor, std::string label)
       : executor_(executor), label_(std::move(label)) {}
 
-  Loaded load(Lock& lock, std::shared_ptr<const Storage> storage, const v1::Membership& next,
+  Loaded load(Lock& lock, const std::shared_ptr<const Storage>& storage, const v1::Membership& next,
               GpuShare share, bool can_run) override {
     if (!can_run) return {};
     const std::shared_ptr earlier = next.layout().slot().kept() > 0 ? served_ : nullptr;
@@ -53,7 +53,7 @@ class RelayPath final : public DataPath {
  public:
   RelayPath(RelayManager& relays, std::string name) : relays_(relays), name_(std::move(name)) {}
 
-  Loaded load(Lock& lock, std::shared_ptr<const Storage> storage, const v1::Membership& next,
+  Loaded load(Lock& lock, const std::shared_ptr<const Storage>& storage, const v1::Membership& next,
               GpuShare share, bool can_run) override {
     if (!can_run && !next.suspended()) return {storage};
     relays_.nccl();

@@ -22,7 +22,7 @@ class DataPath {
   virtual ~DataPath() = default;
 
   /// `next` is the membership that it will serve. Nothing is loaded unless operations `can_run`.
-  virtual Loaded load(Lock& /*lock*/, std::shared_ptr<const Storage> /*storage*/,
+  virtual Loaded load(Lock& /*lock*/, const std::shared_ptr<const Storage>& /*storage*/,
                       const v1::Membership& /*next*/, GpuShare /*share*/, bool /*can_run*/) {
     return {};
   }

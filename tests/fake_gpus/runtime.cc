@@ -195,7 +195,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  return answer(event, new CUevent_st{current_gpu(__func__)});
+  *event = new CUevent_st{current_gpu(__func__)};
+  return cudaSuccess;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return destroy(event, __func__); }
@@ -285,7 +286,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* instance, cudaGraph_t graph,
                                  unsigned long long /*flags*/) {
-  return answer(instance, new CUgraphExec_st{on_own_gpu(graph, __func__)});
+  *instance = new CUgraphExec_st{on_own_gpu(graph, __func__)};
+  return cudaSuccess;
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t instance, cudaStream_t stream) {

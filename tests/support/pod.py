@@ -52,7 +52,7 @@ class Pod:
             path = node / volume["hostPath"]["path"].lstrip("/")
         path.mkdir(0o755, parents=True, exist_ok=True)
         if "emptyDir" in volume:
-            os.chown(path, 0, self.group)
+            os.chown(path, 0, self.group or 0)
             path.chmod(0o2777)
         if "configMap" in volume:
             assert volume["configMap"]["name"] == objects["ConfigMap"]["metadata"]["name"]
