@@ -26,6 +26,7 @@ add_library(commd_daemon STATIC
   executor/served_buffer.cc
   executor/task_queue.cc
   group/progress.cc
+  group/timings.cc
   group/worker_group.cc
   memory/allowance.cc
   memory/multicast.cc

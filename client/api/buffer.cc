@@ -53,8 +53,13 @@ std::vector<Stop> Buffer::reset(const std::string& join_token) {
 std::vector<Stop> Buffer::stops() const { return impl_->with_rank(&Rank::stops); }
 
 void Buffer::synchronize(void* stream) {
-  // Closing has waited for all of its work.
-  if (!impl_->is_closed()) impl_->with_rank([&](Rank& open) { open.synchronize(stream); });
+  // Leaving has waited for all of its work.
+  if (impl_->is_open()) impl_->with_rank([&](Rank& open) { open.synchronize(stream); });
+}
+
+void Buffer::checkpoint_prepare() { impl_->checkpoint_prepare(); }
+void Buffer::checkpoint_restore(const RestoreOptions& options) {
+  impl_->checkpoint_restore(options);
 }
 
 void Buffer::close() noexcept {

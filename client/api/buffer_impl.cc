@@ -1,11 +1,15 @@
 #include "client/api/buffer_impl.h"
 
+#include "client/control/wait_for_daemon.h"
 #include "client/process/log.h"
 
 namespace commd {
 
 Buffer::Impl::Impl(const client::AttachParameters& parameters)
-    : while_waiting_(parameters.options.while_waiting),
+    : client_(parameters.client),
+      backend_(parameters.backend),
+      first_spec_(parameters.spec),
+      options_(parameters.options),
       open_(std::make_unique<client::Rank>(parameters)),
       last_spec_(parameters.spec),
       name(parameters.name),
@@ -25,7 +29,11 @@ void Buffer::Impl::require_usable() const {
 
 void Buffer::Impl::poll(int own_closers) const {
   if (open_) open_->note_long_wait();
-  if (while_waiting_) while_waiting_();
+  ask_caller(own_closers);
+}
+
+void Buffer::Impl::ask_caller(int own_closers) const {
+  if (options_.while_waiting) options_.while_waiting();
   if (closers_ > own_closers || close_deferred_)
     fail(ErrorCode::kAborted, "buffer {} was closed while this call was waiting", quote(name));
 }
@@ -37,10 +45,84 @@ v1::BufferSpec Buffer::Impl::spec() const {
   return open_ ? open_->spec() : last_spec_;
 }
 
-bool Buffer::Impl::is_closed() const {
+bool Buffer::Impl::is_open() const {
   require_usable();
   const std::shared_lock lock(mutex_);
-  return !open_;
+  return open_ != nullptr;
+}
+
+bool Buffer::Impl::is_detached() const {
+  require_usable();
+  const std::shared_lock lock(mutex_);
+  return checkpoint_.has_value();
+}
+
+void Buffer::Impl::fail_without_rank() const {
+  if (!checkpoint_) fail(ErrorCode::kAborted, "buffer {} is closed", quote(name));
+  fail(ErrorCode::kConflict,
+       "buffer {} has left its group for a checkpoint; call checkpoint_restore()", quote(name));
+}
+
+template <class Change>
+void Buffer::Impl::change_life(Change change) const {
+  require_usable();
+  const DeferredClose deferred{*this};
+  const client::InCall marked(this);
+  const Interruption interruption([this] { ask_caller(0); });
+  const std::unique_lock life = lock_interruptibly(life_mutex_);
+  if (!open_ && !checkpoint_) fail_without_rank();
+  try {
+    change();
+  } catch (const Error&) {
+    Interruption::rethrow();
+    throw;
+  }
+  Interruption::rethrow();
+}
+
+void Buffer::Impl::checkpoint_prepare() const {
+  change_life([&] {
+    if (checkpoint_) return;
+    const std::unique_lock lock = lock_interruptibly(mutex_);
+    if (!open_->finish_calls())
+      fail(ErrorCode::kConflict, "buffer {}: cannot prepare for a checkpoint during graph capture",
+           quote(name));
+    last_spec_ = open_->spec();
+    checkpoint_ = std::exchange(open_, nullptr)->leave_for_checkpoint();
+  });
+}
+
+void Buffer::Impl::checkpoint_restore(const RestoreOptions& restore) const {
+  change_life([&] {
+    if (!checkpoint_) return;
+    client::Checkpoint checkpoint = *checkpoint_;
+    if (restore.timeout_s)
+      checkpoint.restore_timeout_ns = client::to_nanoseconds("timeout", *restore.timeout_s);
+    ClientOptions daemon = client_;
+    daemon.socket = checkpoint.socket;
+    daemon.wait_s = static_cast<double>(checkpoint.restore_timeout_ns) / 1e9;
+    daemon.while_waiting = [this] { ask_caller(0); };
+    JoinOptions options = options_;
+    options.device = device;
+    options.first_ranks.clear();
+    options.join_token = restore.join_token;
+    options.group_token = restore.group_token.empty() ? checkpoint.membership.job().group_token()
+                                                      : restore.group_token;
+    if (checkpoint.memory->was_used_while_detached())
+      client::log(name, "a graph was replayed before it was restored, and gave NaN");
+    std::unique_ptr<client::Rank> restored;
+    try {
+      client::wait_for_daemon(daemon);
+      restored = std::make_unique<client::Rank>(
+          client::AttachParameters{daemon, backend_, name, first_spec_, options, &checkpoint});
+    } catch (...) {
+      checkpoint.memory->detach();
+      throw;
+    }
+    const std::unique_lock lock(mutex_);
+    open_ = std::move(restored);
+    checkpoint_.reset();
+  });
 }
 
 bool Buffer::Impl::close() const noexcept {
@@ -51,6 +133,7 @@ bool Buffer::Impl::close() const noexcept {
     return false;
   }
   ++closers_;
+  const std::lock_guard life(life_mutex_);
   std::unique_lock lock(mutex_, std::defer_lock);
   // On the system clock, since ThreadSanitizer does not know the call that the steady one needs.
   while (!lock.try_lock_until(std::chrono::system_clock::now() + std::chrono::seconds(1))) {
@@ -58,6 +141,8 @@ bool Buffer::Impl::close() const noexcept {
     if (const std::shared_lock shared(mutex_, std::try_to_lock); shared && open_) open_->abandon();
   }
   close_deferred_ = false;
+  if (checkpoint_) client::release(std::move(checkpoint_->memory));
+  checkpoint_.reset();
   const bool closed = !open_ || close_alone();
   --closers_;
   return closed;

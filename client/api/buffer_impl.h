@@ -34,7 +34,7 @@ class InCall {
 
 }  // namespace client
 
-/// A Rank, until it is closed.
+/// A Rank, until it is closed. It has none during a checkpoint, and a new one afterwards.
 class Buffer::Impl {
  public:
   explicit Impl(const client::AttachParameters& parameters);
@@ -47,7 +47,7 @@ class Buffer::Impl {
     const DeferredClose deferred{*this};
     const std::shared_lock lock(mutex_);
     const client::InCall marked(this);
-    if (!open_) fail(ErrorCode::kAborted, "buffer {} is closed", quote(name));
+    if (!open_) fail_without_rank();
     const Interruption interruption([this] { poll(0); });
     // An interruption is the cause of any error, and must not be lost if the call ends well.
     try {
@@ -66,7 +66,10 @@ class Buffer::Impl {
   }
 
   [[nodiscard]] v1::BufferSpec spec() const;
-  [[nodiscard]] bool is_closed() const;
+  [[nodiscard]] bool is_open() const;
+  [[nodiscard]] bool is_detached() const;
+  void checkpoint_prepare() const;
+  void checkpoint_restore(const RestoreOptions& restore) const;
   /// If this returns false, the buffer is still open and must not be destroyed.
   bool close() const noexcept;
 
@@ -80,17 +83,29 @@ class Buffer::Impl {
   };
 
   void require_usable() const;
+  [[noreturn]] void fail_without_rank() const;
+  /// Calls `change()` while no other thread can close, detach or restore the buffer. close() and
+  /// JoinOptions::while_waiting can end its waits.
+  template <class Change>
+  void change_life(Change change) const;
   /// Throws to end a wait. `own_closers` is 1 for the wait of close() itself.
+  void ask_caller(int own_closers) const;
+  /// Also wakes the rank's watchdog, and so needs a lock.
   void poll(int own_closers) const;
   bool close_alone() const;
   [[nodiscard]] bool in_forked_child() const { return client::fork_generation() != generation_; }
 
   unsigned generation_ = client::fork_generation();
+  mutable std::timed_mutex life_mutex_;  // Held, before the next, to replace open_ or checkpoint_.
   mutable std::shared_timed_mutex mutex_;
   mutable std::atomic<int> closers_ = 0;
   mutable std::atomic<bool> close_deferred_ = false;
-  const std::function<void()> while_waiting_;
+  const ClientOptions client_;
+  const Backend backend_;
+  const v1::BufferSpec first_spec_;
+  const JoinOptions options_;
   mutable std::unique_ptr<client::Rank> open_;
+  mutable std::optional<client::Checkpoint> checkpoint_;
   mutable v1::BufferSpec last_spec_;
 
  public:

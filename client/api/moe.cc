@@ -117,6 +117,14 @@ void MoeBuffer::change_members(const std::vector<int>& add, const std::vector<in
   impl().with_rank([&](Rank& open) { open.control().change_members(add, remove, timeout_s); });
 }
 
+void MoeBuffer::readmit(double wait_s) {
+  const std::uint64_t wait_ns = client::to_nanoseconds("wait", wait_s);
+  if (!impl().is_detached() && !impl().with_rank(&Rank::is_masked))
+    return impl().with_rank([&](Rank& open) { open.control().readmit(wait_ns); });
+  impl().checkpoint_prepare();
+  impl().checkpoint_restore({.timeout_s = wait_s});
+}
+
 void MoeBuffer::mask(const std::vector<int>& ranks) {
   impl().with_rank([&](Rank& open) { open.control().mask(ranks); });
 }

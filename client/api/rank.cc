@@ -21,21 +21,16 @@ Rank::Rank(const AttachParameters& parameters)
       resets_(attachment_.name(), memory(), attachment_.membership.revision()),
       group_id_(attachment_.membership.group_id()),
       watchdog_(std::make_unique<Watchdog>(attachment_.name(), memory(), mask_watch_,
-                                           attachment_.settings.on_fault)),
+                                           attachment_.settings)),
       control_thread_(std::make_unique<ControlThread>(attachment_, sequencer_, *watchdog_,
                                                       mask_watch_, resets_)),
       control_(*this, attachment_, group_id_, sequencer_, *control_thread_, mask_watch_, resets_) {
-  if (any_shape_ && memory().is_inline() && !attachment_.membership.suspended())
+  if (any_shape_ && memory().is_inline() && !attachment_.membership.suspended() &&
+      parameters.checkpoint == nullptr)
     memory().share.ring_bytes = ring_bytes_within(sequencer_.latest().slot_bytes);
 }
 
-Rank::Lock Rank::lock_launches() {
-  Lock lock(launch_mutex_, std::try_to_lock);
-  // On the system clock, since ThreadSanitizer does not know the call that the steady one needs.
-  while (!lock && !lock.try_lock_until(std::chrono::system_clock::now() + Interruption::kInterval))
-    Interruption::check();
-  return lock;
-}
+Rank::Lock Rank::lock_launches() { return lock_interruptibly(launch_mutex_); }
 
 void Rank::note_long_wait() { watchdog_->wake(); }
 
@@ -260,15 +255,33 @@ void Rank::set_timeout(double timeout_s) const {
   store_sys(memory().own_status().timeout_ns, to_nanoseconds("timeout", timeout_s));
 }
 
-void Rank::leave() {
+void Rank::stop() {
   control_thread_.reset();
   watchdog_.reset();
   // In the page too, for when there is no daemon to tell.
   std::atomic_ref(memory().status().departed) |= only(memory().group.rank);
   if (!memory().live_graphs.is_empty()) launcher().order_gate({GateOrder::kGuardAndFail});
   attachment_.launcher.reset();
+}
+
+void Rank::leave() {
+  stop();
   release(std::move(attachment_.memory));
   attachment_.lease->leave();
+}
+
+Checkpoint Rank::leave_for_checkpoint() {
+  stop();
+  Checkpoint kept{
+      attachment_.memory, attachment_.membership,
+      first_ranks(memory().group.world_size) & ~memory().status().rank_mask().masked_ranks(),
+      attachment_.socket, attachment_.settings};
+  kept.settings.launch = kept.membership.launch();
+  kept.settings.timeout_ns = load_sys(memory().own_status().timeout_ns);
+  memory().arena->unpin_dropped();
+  memory().detach();
+  attachment_.lease->leave();
+  return kept;
 }
 
 }  // namespace commd::client

@@ -112,6 +112,9 @@ class Rank final : public BufferControl::Calls {
   bool finish_calls() override;
   /// After finish_calls(), and before the destructor. Otherwise the rank counts as lost.
   void leave();
+  /// In place of that, for a rank that will come back at the same addresses.
+  Checkpoint leave_for_checkpoint();
+  [[nodiscard]] bool is_masked() const { return memory().status().has_masked(memory().group.rank); }
 
   [[nodiscard]] v1::BufferSpec spec() { return control_thread_->spec(); }
   [[nodiscard]] int device() const { return device_; }
@@ -144,6 +147,8 @@ class Rank final : public BufferControl::Calls {
   };
 
   Lock lock_launches() override;
+  /// Ends its threads, and tells its peers.
+  void stop();
   [[nodiscard]] Launcher& launcher() const { return *attachment_.launcher; }
   [[nodiscard]] RankMemory& memory() const { return *attachment_.memory; }
   [[nodiscard]] Error with_context(const Error& error) const {

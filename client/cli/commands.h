@@ -73,6 +73,8 @@ void make_token(const Globals& globals, int nodes);
 void reset_buffer(const Globals& globals, const std::string& name, const std::string& token,
                   const ChangeFlags& flags);
 void dump_buffer(const Globals& globals, const std::string& name);
+/// `back` counts generations from the newest.
+void trace_buffer(const Globals& globals, const std::string& name, int back);
 /// An empty `name` means all. Returns only by throwing, or when the daemon ends the stream.
 void watch_buffers(const Globals& globals, const std::string& name, bool all_namespaces);
 void top(const Globals& globals, const TopFlags& flags, bool all_namespaces);

@@ -79,6 +79,10 @@ std::string describe_use(const v1::DeviceUse& use) {
          (use.has_limit_bytes() ? " of " + human_bytes(use.limit_bytes()) : "");
 }
 
+const std::string& short_name_of(const v1::Buffer& buffer) {
+  return buffer.alias().empty() ? buffer.key().name() : buffer.alias();
+}
+
 std::string state_of(const v1::Buffer& buffer) {
   const bool hidden = buffer.suspended() && buffer.state() != v1::BUFFER_STATE_SUSPENDED;
   return state_name(buffer.state()) + (hidden ? ",suspended" : "");
@@ -102,17 +106,21 @@ Row buffer_header(bool all_namespaces) {
 Row buffer_row(const v1::Buffer& buffer, bool all_namespaces, bool removed) {
   return with_namespace(
       all_namespaces, buffer.key().namespace_(),
-      {buffer.key().name(), removed ? "removed" : state_of(buffer), launch_of(buffer),
+      {short_name_of(buffer), removed ? "removed" : state_of(buffer), launch_of(buffer),
        attached_of(buffer), human_bytes(total_bytes(buffer.memory())), summarise(buffer.spec())});
 }
 
 void print_ranks(const google::protobuf::RepeatedPtrField<v1::Rank>& ranks) {
-  std::vector<Row> rows{{"RANK", "DEVICE", "POD", "PID", "OPERATION", "WORKER"}};
+  std::vector<Row> rows{
+      {"RANK", "DEVICE", "POD", "PID", "VERSION", "OPERATION", "DELAY", "WORKER"}};
   for (const v1::Rank& rank : ranks) {
     const bool known = rank.pid() != 0;
     rows.push_back({std::to_string(rank.rank()), or_dash(rank.device_uuid()), or_dash(rank.pod()),
-                    known ? std::to_string(rank.pid()) : "-",
+                    known ? std::to_string(rank.pid()) : "-", or_dash(rank.version()),
                     known && rank.member() ? fmt::format("#{}", rank.operation()) : "-",
+                    known && rank.member()
+                        ? fmt::format("{:.3f} s", static_cast<double>(rank.delay_ns()) / 1e9)
+                        : "-",
                     standing_of(rank)});
   }
   fmt::print("\n");
@@ -133,6 +141,13 @@ void print_buffer(const v1::Buffer& buffer) {
       {"Launch:", launch_of(buffer) + reason},
       {"Lifetime:", buffer.persistent() ? "until it is destroyed" : "until its last worker leaves"},
       {"Memory a rank:", buffer.has_memory() ? describe_memory(buffer.memory()) : "none yet"}};
+  if (const v1::Purpose& purpose = buffer.purpose(); buffer.has_purpose()) {
+    facts.insert(facts.begin() + 1, {"Alias:", buffer.alias()});
+    facts.push_back(
+        {"Serves:", fmt::format("{}{}{}, group {}, through {}", purpose.engine(),
+                                purpose.engine_version().empty() ? "" : " ",
+                                purpose.engine_version(), purpose.group(), purpose.drop_in())});
+  }
   if (const auto bytes = shape_of(buffer.spec()).one_shot_max_bytes)
     facts.push_back({"One-shot:", "up to " + human_bytes(*bytes)});
   if (const v1::Relay& relay = buffer.relay(); buffer.has_relay()) {

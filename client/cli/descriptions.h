@@ -12,6 +12,8 @@ std::string describe_memory(const v1::MemoryUse& memory);
 std::string describe_use(const v1::DeviceUse& use);
 /// "ranks 1, 3" for those of which `test` holds, or nothing.
 std::string name_ranks_where(const v1::Buffer& buffer, bool (v1::Rank::*test)() const);
+/// Its alias, or else its name.
+const std::string& short_name_of(const v1::Buffer& buffer);
 std::string state_of(const v1::Buffer& buffer);
 /// "7/8"
 std::string attached_of(const v1::Buffer& buffer);

@@ -138,6 +138,7 @@ int run(int argc, char** argv, Globals& globals) {
   std::string token;
   std::vector<std::string> devices;
   std::vector<int> ranks;
+  int back = 0;
   bool force = false;
   bool all_namespaces = false;
   bool healthy = true;
@@ -159,7 +160,7 @@ int run(int argc, char** argv, Globals& globals) {
     return *added;
   };
   const auto named = [&](CLI::App& added) -> CLI::App& {
-    added.add_option("name", name, "The buffer's name")->required();
+    added.add_option("name", name, "The buffer's name or alias")->required();
     return added;
   };
 
@@ -221,7 +222,7 @@ int run(int argc, char** argv, Globals& globals) {
                             [&] { watch_buffers(globals, name, all_namespaces); });
   watch.add_option("name", name, "Only this buffer");
   watch.add_flag("-A,--all-namespaces", all_namespaces, "Of every namespace");
-  CLI::App& live = command("top", "Show memory, operation rates and rank lag, live; q quits",
+  CLI::App& live = command("top", "Show memory, operation rates and slow ranks, live; q quits",
                            " -A --interval 2", [&] { top(globals, top_flags, all_namespaces); });
   live.add_flag("-A,--all-namespaces", all_namespaces, "Of every namespace");
   live.add_option("-d,--interval", top_flags.interval_s, "Seconds between looks")
@@ -230,6 +231,9 @@ int run(int argc, char** argv, Globals& globals) {
   add_number(live, "-n,--count", top_flags.count, "Print this many looks, and end");
   named(command("dump", "Show each rank's last operations, also after the buffer has gone", " tp0",
                 [&] { dump_buffer(globals, name); }));
+  add_number(named(command("trace", "Write the ranks' recent operations as a timeline for Perfetto",
+                           " tp0 > trace.json", [&] { trace_buffer(globals, name, back); })),
+             "--back", back, "Of the generation this many before the newest, as `dump` lists them");
   named(command("destroy", "Destroy a buffer", " tp0", [&] {
     destroy_buffer(globals, name, force);
   })).add_flag("--force", force, "Fail its workers instead of refusing");

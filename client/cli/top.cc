@@ -1,4 +1,4 @@
-// `commctl top`: memory, rates and lag, from asking the daemon again and again.
+// `commctl top`: memory, rates and slow ranks, from asking the daemon again and again.
 #include <fmt/chrono.h>
 #include <unistd.h>
 
@@ -49,6 +49,8 @@ struct Traffic {
   double bytes_per_s = 0;
   std::uint64_t lag = 0;
   std::string late;
+  /// For each rank, the part of the time in which all others waited for it alone.
+  std::vector<double> delays;
 
   Traffic(const v1::Buffer& now, const Sample& earlier, double seconds)
       : buffer(&now), late(name_ranks_where(now, &v1::Rank::late)) {
@@ -62,6 +64,14 @@ struct Traffic {
              other.key().namespace_() == now.key().namespace_() &&
              other.generation() == now.generation();
     });
+    for (int index = 0; const v1::Rank& rank : now.ranks()) {
+      const bool was_there = same != buffers.end() && index < same->ranks_size();
+      const std::uint64_t before_ns = was_there ? same->ranks(index).delay_ns() : rank.delay_ns();
+      const std::uint64_t delay_ns = rank.delay_ns() - std::min(before_ns, rank.delay_ns());
+      // A long wait counts when it ends, all at once.
+      delays.push_back(std::min(static_cast<double>(delay_ns) / 1e9 / seconds, 1.0));
+      ++index;
+    }
     // The counts start again with each generation and each group.
     Totals before(same == buffers.end() ? v1::Buffer() : *same);
     if (before.operations > totals.operations || before.input_bytes > totals.input_bytes)
@@ -70,6 +80,13 @@ struct Traffic {
     bytes_per_s = static_cast<double>(totals.input_bytes - before.input_bytes) / seconds;
   }
 
+  [[nodiscard]] std::string describe_slowest() const {
+    constexpr double kLeastShown = 0.01;
+    const auto most = std::ranges::max_element(delays);
+    if (most == delays.end() || *most < kLeastShown) return "-";
+    return fmt::format("rank {} ({:.0f}%)",
+                       buffer->ranks(static_cast<int>(most - delays.begin())).rank(), 100 * *most);
+  }
   [[nodiscard]] std::int64_t memory_bytes() const { return buffer->total_bytes(); }
 };
 
@@ -94,17 +111,17 @@ std::string as_text(const Sample& now, const std::vector<Traffic>& all, bool all
     devices.push_back({device.uuid(), describe_use(use), human_bytes(use.pinned_bytes()),
                        human_bytes(device.memory_bytes())});
   }
-  std::vector<Row> buffers{
-      with_namespace(all_namespaces, "NAMESPACE",
-                     {"NAME", "STATE", "ATTACHED", "MEMORY", "OPS/S", "INPUT/S", "LAG", "LATE"})};
+  std::vector<Row> buffers{with_namespace(
+      all_namespaces, "NAMESPACE",
+      {"NAME", "STATE", "ATTACHED", "MEMORY", "OPS/S", "INPUT/S", "SLOWEST", "LAG", "LATE"})};
   for (const Traffic& traffic : all) {
     const v1::Buffer& buffer = *traffic.buffer;
     buffers.push_back(with_namespace(
         all_namespaces, buffer.key().namespace_(),
-        {buffer.key().name(), state_of(buffer), attached_of(buffer),
+        {short_name_of(buffer), state_of(buffer), attached_of(buffer),
          human_bytes(traffic.memory_bytes()), fmt::format("{:.0f}", traffic.operations_per_s),
-         human_bytes(static_cast<std::int64_t>(traffic.bytes_per_s)), std::to_string(traffic.lag),
-         traffic.late.empty() ? "-" : traffic.late}));
+         human_bytes(static_cast<std::int64_t>(traffic.bytes_per_s)), traffic.describe_slowest(),
+         std::to_string(traffic.lag), traffic.late.empty() ? "-" : traffic.late}));
   }
   return fmt::format("{}  commd {}, {} backend{}\n\n{}\n{}", time_of_day(),
                      now.daemon.daemon_version(), backend_name(now.daemon.backend()),
@@ -125,11 +142,13 @@ Object as_json(const Sample& now, const std::vector<Traffic>& all) {
   for (const Traffic& traffic : all) {
     const v1::Buffer& buffer = *traffic.buffer;
     Object& object = *buffers.add_values()->mutable_struct_value() =
-        to_object({"namespace", "name", "state", "memory_bytes", "operations_per_second",
+        to_object({"namespace", "name", "alias", "state", "memory_bytes", "operations_per_second",
                    "input_bytes_per_second", "lag_operations"},
-                  {buffer.key().namespace_(), buffer.key().name(), state_name(buffer.state()),
-                   number(traffic.memory_bytes()), traffic.operations_per_s, traffic.bytes_per_s,
-                   number(traffic.lag)});
+                  {buffer.key().namespace_(), buffer.key().name(), buffer.alias(),
+                   state_name(buffer.state()), number(traffic.memory_bytes()),
+                   traffic.operations_per_s, traffic.bytes_per_s, number(traffic.lag)});
+    auto& delays = *(*object.mutable_fields())["delay_by_rank"].mutable_list_value();
+    for (const double part : traffic.delays) delays.add_values()->set_number_value(part);
     auto& late = *(*object.mutable_fields())["late_ranks"].mutable_list_value();
     for (const v1::Rank& rank : buffer.ranks()) {
       if (rank.late()) late.add_values()->set_number_value(rank.rank());

@@ -47,7 +47,18 @@ v1::AttachRequest::Join describe_worker(const AttachParameters& parameters) {
   gethostname(host.data(), host.size() - 1);
   join.set_pod(plain(host.data()));
   join.set_layout_version(kLayoutVersion);
+  join.set_version(COMMD_VERSION);
+  if (const std::optional<Purpose>& purpose = parameters.options.purpose) {
+    join.mutable_purpose()->set_engine(plain(purpose->engine));
+    join.mutable_purpose()->set_engine_version(plain(purpose->engine_version));
+    join.mutable_purpose()->set_group(plain(purpose->group));
+    join.mutable_purpose()->set_drop_in(plain(purpose->drop_in));
+  }
   *join.mutable_spec() = parameters.spec;
+  if (const Checkpoint* checkpoint = parameters.checkpoint) {
+    *join.mutable_restoring() = checkpoint->membership;
+    if (parameters.spec.moe().elastic()) join.set_first_ranks(checkpoint->members);
+  }
   return join;
 }
 
@@ -107,6 +118,19 @@ std::string anchored(const std::string& socket) {
                                                                                    : socket;
 }
 
+/// A graph keeps the way in which it was launched.
+void require_like_group(const v1::Membership& earlier, const v1::Membership& now) {
+  const auto describe = [](const v1::Membership& group) {
+    return fmt::format("{} launch{}, {} rank(s) on a GPU of {} SMs, and {}",
+                       name_of(group.launch()), group.concurrent_with_daemon() ? " under MPS" : "",
+                       group.ranks_per_gpu(), group.sm_count(),
+                       is_relayed(group.spec()) ? "NCCL" : "peer access");
+  };
+  if (describe(earlier) == describe(now)) return;
+  fail(ErrorCode::kMismatch, "before the checkpoint it had {}, but now it would have {}",
+       describe(earlier), describe(now));
+}
+
 v1::AttachRequest as_request(const v1::AttachRequest::Join& join) {
   v1::AttachRequest request;
   *request.mutable_join() = join;
@@ -129,7 +153,8 @@ Attachment::Attachment(const AttachParameters& parameters)
   Platform* platform = nullptr;
   int device = 0;
   try {
-    settings = Settings::from(options);
+    settings = parameters.checkpoint != nullptr ? parameters.checkpoint->settings
+                                                : Settings::from(options);
     for (const int rank : options.first_ranks) {
       require_range("a rank in first_ranks", rank, 0, kMaxRanks - 1);
       join.set_first_ranks(join.first_ranks() | only(rank));
@@ -146,12 +171,15 @@ Attachment::Attachment(const AttachParameters& parameters)
     fail(error.code(), "buffer {}: {}", quote(name()), error.what());
   }
 
-  const auto deadline = Clock::now() + std::chrono::nanoseconds(settings.join_timeout_ns);
+  const auto deadline =
+      Clock::now() + std::chrono::nanoseconds(parameters.checkpoint != nullptr
+                                                  ? parameters.checkpoint->restore_timeout_ns
+                                                  : settings.join_timeout_ns);
   join.mutable_spec()->set_launch(settings.launch);
   *join.mutable_device() = platform->devices().at(device);
   while (true) {
     try {
-      if (try_to_join(*platform, device, deadline)) return;
+      if (try_to_join(*platform, device, deadline, parameters.checkpoint)) return;
     } catch (const DaemonAway&) {
       // The page says whether the others have begun. If so, the next daemon adopts this rank too.
       if (launcher &&
@@ -160,6 +188,7 @@ Attachment::Attachment(const AttachParameters& parameters)
       if (Clock::now() >= deadline) throw;
     }
     launcher.reset();
+    if (parameters.checkpoint != nullptr) parameters.checkpoint->memory->detach();
     memory.reset();
     lease.reset();
     std::this_thread::sleep_for(Interruption::kInterval);
@@ -170,7 +199,8 @@ Attachment::Attachment(const AttachParameters& parameters)
   }
 }
 
-bool Attachment::try_to_join(Platform& platform, int device, Clock::time_point deadline) {
+bool Attachment::try_to_join(Platform& platform, int device, Clock::time_point deadline,
+                             const Checkpoint* checkpoint) {
   using std::chrono::milliseconds;
   lease = open_lease(socket);
   join.set_join_timeout_ms(
@@ -183,14 +213,7 @@ bool Attachment::try_to_join(Platform& platform, int device, Clock::time_point d
   v1::AttachRequest request;
   request.mutable_mapped();
   try {
-    require_same_layout(kLayoutVersion, membership.layout_version());
-    std::vector<UniqueFd> fds = redeem_token(socket, grant.token());
-    memory = std::make_unique<RankMemory>(platform, device, join.rank(), membership, fds);
-    PendingRemap(*memory, membership, std::span(fds).subspan(kFirstChunkFd), only(join.rank()), 0)
-        .apply();
-    store_sys(memory->own_status().timeout_ns, settings.timeout_ns);
-    store_sys(memory->own_status().usable_bytes, memory->usable_bytes(Capacity::of(membership)));
-    launcher = make_launcher(*memory);
+    map_memory(platform, device, grant.token(), checkpoint);
   } catch (const Error& error) {
     *request.mutable_mapped()->mutable_problem() = to_problem(error);
   }
@@ -210,6 +233,30 @@ bool Attachment::try_to_join(Platform& platform, int device, Clock::time_point d
   return true;
 }
 
+void Attachment::map_memory(Platform& platform, int device, const std::string& token,
+                            const Checkpoint* checkpoint) {
+  require_same_layout(kLayoutVersion, membership.layout_version());
+  if (checkpoint != nullptr) require_like_group(checkpoint->membership, membership);
+  std::vector<UniqueFd> fds = redeem_token(socket, token);
+  memory = checkpoint != nullptr
+               ? checkpoint->memory
+               : std::make_shared<RankMemory>(platform, device, join.rank(), membership);
+  const Capacity capacity = Capacity::of(membership);
+  if (const std::int64_t pinned_bytes = memory->arena->pinned_bytes();
+      !capacity.suspended && pinned_bytes > capacity.arena_bytes) {
+    fail(ErrorCode::kConflict, "it has tensors in the first {} of its arena, which now has only {}",
+         human_bytes(pinned_bytes), human_bytes(capacity.arena_bytes));
+  }
+  memory->attach(membership, fds);
+  PendingRemap(*memory, membership, std::span(fds).subspan(kFirstChunkFd), only(join.rank()), 0)
+      .apply();
+  store_sys(memory->own_status().timeout_ns, settings.timeout_ns);
+  store_sys(memory->own_status().usable_bytes, memory->usable_bytes(capacity));
+  launcher = make_launcher(*memory);
+  starts_guarded = memory->live_graphs.furthest().bytes > memory->usable_bytes(capacity);
+  if (starts_guarded) launcher->order_gate({GateOrder::kGuard});
+}
+
 Error Attachment::with_context(const Error& error) const {
   return {error.code(), fmt::format("buffer {}: {}", quote(name()), error.what())};
 }
@@ -217,6 +264,7 @@ Error Attachment::with_context(const Error& error) const {
 void Attachment::reattach() {
   v1::AttachRequest request = as_request(join);
   *request.mutable_join()->mutable_returning() = membership;
+  request.mutable_join()->clear_restoring();
   // A timeout could only drop the lease, which a slow daemon would take for a death.
   const auto never = Clock::time_point::max();
   lease = open_lease(socket);

@@ -9,12 +9,24 @@
 
 namespace commd::client {
 
+/// What a rank keeps while it is away for a checkpoint.
+struct Checkpoint {
+  std::shared_ptr<RankMemory> memory;  ///< Detached.
+  v1::Membership membership;
+  RankSet members;
+  std::string socket;
+  Settings settings;
+  std::uint64_t restore_timeout_ns = settings.join_timeout_ns;
+};
+
 struct AttachParameters {
   const ClientOptions& client;
   Backend backend;
   const std::string& name;
   const v1::BufferSpec& spec;
   const JoinOptions& options;
+  /// Optional. The rank then gets its old addresses. If that throws, detach them again.
+  const Checkpoint* checkpoint = nullptr;
 };
 
 /// A rank's hold on a buffer. Building one goes through the first steps of Attach, and starts
@@ -34,12 +46,17 @@ struct Attachment {
   std::unique_ptr<Lease> lease;
   Settings settings;
   v1::Membership membership;
-  std::unique_ptr<RankMemory> memory;
+  std::shared_ptr<RankMemory> memory;
   std::unique_ptr<Launcher> launcher;
+  /// Whether a graph from before a checkpoint needs more memory than there is.
+  bool starts_guarded = false;
 
  private:
   /// False if the group is to form again, without mapping GPUs that it does not see.
-  bool try_to_join(Platform& platform, int device, Clock::time_point deadline);
+  bool try_to_join(Platform& platform, int device, Clock::time_point deadline,
+                   const Checkpoint* checkpoint);
+  void map_memory(Platform& platform, int device, const std::string& token,
+                  const Checkpoint* checkpoint);
 };
 
 v1::Problem to_problem(const Error& error);

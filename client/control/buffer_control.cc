@@ -165,6 +165,16 @@ void BufferControl::change_members(std::span<const int> add, std::span<const int
   let_go(remove, [&] { ask(&Stub::ChangeMembers, request, timeout_ns); });
 }
 
+void BufferControl::readmit(std::uint64_t wait_ns) {
+  if (memory().status().rank_mask().masked_ranks() == 0) return;
+  const Calls::Lock lock = calls_.lock_launches();
+  finish_own_work("readmit ranks");
+  v1::ChangeMembersRequest request;
+  request.set_readmit_within_ms(
+      std::chrono::ceil<std::chrono::milliseconds>(std::chrono::nanoseconds(wait_ns)).count());
+  ask(&Stub::ChangeMembers, request, wait_ns + attachment_.settings.join_timeout_ns);
+}
+
 void BufferControl::mask(std::span<const int> ranks) {
   v1::MaskRanksRequest request;
   request.mutable_ranks()->Add(ranks.begin(), ranks.end());

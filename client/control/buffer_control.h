@@ -50,6 +50,7 @@ class BufferControl {
   [[nodiscard]] Members members() const;
   void change_members(std::span<const int> add, std::span<const int> remove,
                       std::optional<double> timeout_s);
+  void readmit(std::uint64_t wait_ns);
   void mask(std::span<const int> ranks);
 
  private:

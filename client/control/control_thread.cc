@@ -31,6 +31,7 @@ ControlThread::ControlThread(Attachment& attachment, CallSequencer& sequencer, W
       watchdog_(watchdog),
       mask_watch_(rank_mask),
       resets_(resets),
+      guarded_(attachment.starts_guarded),
       spec_(attachment.membership.spec()),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -234,11 +235,11 @@ void ControlThread::open_gate() {
 bool ControlThread::release_destroyed() {
   if (launcher_.order_gate({GateOrder::kGuardAndFail}) == GateOrder::kBusy) return false;
   store_sys(memory_.own_status().mapped_ranks, RankSet{0});
-  if (memory_.slots) memory_.slots->unmap(0, memory_.slots->bytes());
+  if (memory_.slots) memory_.slots->clear();
   for (const auto& arena : memory_.peer_arenas) {
-    if (arena.use_count() == 1) arena->unmap(0, arena->bytes());
+    if (arena.use_count() == 1) arena->clear();
   }
-  memory_.staging.unmap(0, memory_.staging.bytes());
+  memory_.staging.clear();
   memory_.chunk_fds = {};
   if (memory_.status().has_masked(memory_.group.rank)) return true;
   v1::AttachRequest answer;

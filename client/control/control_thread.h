@@ -62,7 +62,7 @@ class ControlThread {
   ResetNews& resets_;
   std::optional<Pending> pending_;
   std::uint64_t drained_operation_ = 0;
-  bool guarded_ = false;
+  bool guarded_;
   bool destroyed_ = false;  // Or masked, which is the same to this rank.
   bool must_release_ = false;
 

@@ -47,10 +47,11 @@ std::optional<Error> MaskWatch::take_report() {
 
 std::optional<Error> read_stop(const StatusPage& status, int rank, std::string_view buffer) {
   if (!status.has_masked(rank)) return read_fault(status, buffer);
-  return Error(ErrorCode::kAborted,
-               fmt::format("buffer {}: rank {} is no longer a member; close it, and join again to "
-                           "come back",
-                           quote(buffer), rank));
+  return Error(
+      ErrorCode::kAborted,
+      fmt::format("buffer {}: rank {} is no longer a member; to come back, call readmit() with "
+                  "the members, or close it and join again",
+                  quote(buffer), rank));
 }
 
 }  // namespace commd::client

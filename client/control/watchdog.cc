@@ -12,11 +12,12 @@
 
 namespace commd::client {
 
-Watchdog::Watchdog(std::string name, RankMemory& memory, MaskWatch& rank_mask, OnFault on_fault)
+Watchdog::Watchdog(std::string name, RankMemory& memory, MaskWatch& rank_mask,
+                   const Settings& settings)
     : name_(std::move(name)),
       memory_(memory),
       mask_watch_(rank_mask),
-      on_fault_(on_fault),
+      settings_(settings),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 void Watchdog::forget_fault() {
@@ -100,8 +101,10 @@ void Watchdog::handle_fault() {
   const StatusPage& status = memory_.status();
   if (memory_.waits_on_stream) release_stream();
   const bool is_news = !std::exchange(fault_logged_, true);
-  if (status.has_masked(memory_.group.rank) && mask_watch_.has_asked_to_leave()) return;
-  const bool exits = on_fault_ == OnFault::kExit && has_failed_operation();
+  const bool is_masked = status.has_masked(memory_.group.rank);
+  if (is_masked && mask_watch_.has_asked_to_leave()) return;
+  const bool exits = settings_.on_fault == OnFault::kExit &&
+                     !(is_masked && settings_.outlives_mask) && has_failed_operation();
   if (!is_news && !exits) return;
   if (const auto fault = read_stop(status, memory_.group.rank, name_)) log(fault->what());
   // Not exit(): its handlers would wait for the GPU and for other threads.

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "client/control/mask_watch.h"
-#include "commd/commd.h"
+#include "client/process/settings.h"
 
 namespace commd::client {
 
@@ -17,7 +17,7 @@ namespace commd::client {
 /// block it.
 class Watchdog {
  public:
-  Watchdog(std::string name, RankMemory& memory, MaskWatch& rank_mask, OnFault on_fault);
+  Watchdog(std::string name, RankMemory& memory, MaskWatch& rank_mask, const Settings& settings);
 
   /// Meanwhile no lease tells of a peer's death, so this looks for itself.
   void set_daemon_away(bool away) {
@@ -45,7 +45,7 @@ class Watchdog {
   std::string name_;
   RankMemory& memory_;
   MaskWatch& mask_watch_;
-  OnFault on_fault_;
+  Settings settings_;
   std::atomic<bool> daemon_away_ = false;
   std::atomic<bool> has_failed_call_ = false;
   std::mutex news_mutex_;

@@ -1,17 +1,20 @@
 """Runs a Llama-style model tensor-parallel through commd, and compares it with the whole model.
 
 Each worker holds some of every layer's attention heads and MLP columns, and some embeddings.
-Every reduction, with its residual add and RMSNorm, is one commd call. Needs a running daemon,
-PyTorch and Transformers:
+Every reduction, with its residual add and RMSNorm, is one commd call. A worker that is killed is
+replaced, and the text goes on. Needs a running daemon, PyTorch and Transformers:
 
     python tensor_parallel.py --ranks 3 --launch inline
 """
 
 import argparse
+import functools
 import multiprocessing
+import multiprocessing.connection
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,6 +35,7 @@ SEEDED_CONFIG = {
     "initializer_range": 0.04,
     "tie_word_embeddings": True,
 }
+SLOW_SECONDS = 0.5
 
 
 def load_model(options: argparse.Namespace) -> Any:
@@ -46,10 +50,32 @@ def load_model(options: argparse.Namespace) -> Any:
     return model
 
 
+class Cache:
+    """A layer's keys and values. They keep their addresses, as a CUDA graph needs."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.planes: list[Tensor] = []
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+        if not self.planes:
+            self.planes = [k.new_zeros(*k.shape[:2], self.length, k.shape[3]) for _ in "kv"]
+        keys, values = self.planes
+        keys.index_copy_(2, positions, k)
+        values.index_copy_(2, positions, v)
+        visible = torch.arange(self.length, device=q.device) <= positions[:, None]
+        return functional.scaled_dot_product_attention(q, keys, values, visible, enable_gqa=True)
+
+    def clear(self) -> None:
+        """A failed step leaves NaN, which no mask would hide."""
+        for plane in self.planes:
+            plane.zero_()
+
+
 class Layer:
     """One rank's share of a decoder layer. Both halves stop before their last projection."""
 
-    def __init__(self, layer: Any, rank: int, ranks: int, device: str) -> None:
+    def __init__(self, layer: Any, rank: int, ranks: int, device: str, length: int) -> None:
         def shard(linear: Any, axis: int) -> Tensor:
             return linear.weight.tensor_split(ranks, axis)[rank].to(device, copy=True)
 
@@ -60,22 +86,15 @@ class Layer:
         self.out, self.down = shard(attention.o_proj, 1), shard(mlp.down_proj, 1)
         self.attention_norm = layer.input_layernorm.weight.to(device)
         self.mlp_norm = layer.post_attention_layernorm.weight.to(device)
-        self.cache: tuple[Tensor, Tensor] | None = None
+        self.cache = Cache(length)
 
-    def attend(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def attend(self, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         def rotate(heads: Tensor) -> Tensor:
             low, high = heads.chunk(2, -1)
             return heads * cos + torch.cat((-high, low), -1) * sin
 
         q, k, v = ((x @ w.T).view(1, len(x), -1, self.head_size).transpose(1, 2) for w in self.qkv)
-        q, k = rotate(q), rotate(k)
-        is_prompt = self.cache is None
-        if self.cache is not None:
-            k, v = torch.cat((self.cache[0], k), 2), torch.cat((self.cache[1], v), 2)
-        self.cache = k, v
-        mixed = functional.scaled_dot_product_attention(
-            q, k, v, is_causal=is_prompt, enable_gqa=True
-        )
+        mixed = self.cache.attend(rotate(q), rotate(k), v, positions)
         return mixed.transpose(1, 2).reshape(len(x), -1)
 
     def mlp(self, x: Tensor) -> Tensor:
@@ -83,10 +102,10 @@ class Layer:
 
 
 class ShardedModel:
-    def __init__(self, model: Any, tp: commd.AllReduceBuffer, device: str) -> None:
+    def __init__(self, model: Any, tp: commd.AllReduceBuffer, device: str, length: int) -> None:
         self.tp = tp
         self.eps = model.config.rms_norm_eps
-        self.layers = [Layer(layer, tp.rank, tp.world_size, device) for layer in model.model.layers]
+        self.layers = [Layer(layer, tp.rank, tp.world_size, device, length) for layer in model.model.layers]
         self.embeddings = model.model.embed_tokens.weight[tp.rank :: tp.world_size].to(device)
         self.rotary = model.model.rotary_emb.to(device)
         self.final_norm = model.model.norm.weight.to(device)
@@ -109,40 +128,124 @@ class ShardedModel:
         residual = None
         for layer in self.layers:
             x, residual = self.reduce(partial, residual, layer.attention_norm)
-            partial = self.project(layer.attend(x, cos, sin), layer.out)
+            partial = self.project(layer.attend(x, positions, cos, sin), layer.out)
             x, residual = self.reduce(partial, residual, layer.mlp_norm)
             partial = self.project(layer.mlp(x), layer.down)
         x, _ = self.reduce(partial, residual, self.final_norm)
         return self.head @ x[-1]
 
 
+class Decoder:
+    """Picks the next token. On a GPU, a decode step is a graph that is captured only once."""
+
+    def __init__(self, model: ShardedModel, device: str) -> None:
+        self.model, self.device = model, device
+        self.token, self.position, self.choice = torch.zeros(3, 1, dtype=torch.long, device=device)
+        self.step: Callable[[], None] | None = None
+
+    def prefill(self, text: list[int]) -> int:
+        for layer in self.model.layers:
+            layer.cache.clear()
+        positions = torch.arange(len(text), device=self.device)
+        self.choose(torch.tensor(text, device=self.device), positions)
+        return self.read_choice()
+
+    def decode(self, text: list[int]) -> int:
+        self.token.fill_(text[-1])
+        self.position.fill_(len(text) - 1)
+        self.step = self.step or self.capture(lambda: self.choose(self.token, self.position))
+        self.step()
+        return self.read_choice()
+
+    def choose(self, tokens: Tensor, positions: Tensor) -> None:
+        self.choice.copy_(self.model.logits(tokens, positions).argmax())
+
+    def read_choice(self) -> int:
+        choice = int(self.choice)
+        self.model.tp.check()  # A failed step has chosen among NaNs.
+        return choice
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        if self.device == "cpu":
+            return step
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        return graph.replay
+
+
+def share_text(tp: commd.AllReduceBuffer, text: list[int], device: str) -> list[int]:
+    """After a reset: as much as all survivors had, which the first of them sends as a sum."""
+    known = min(stop.step or 0 for stop in tp.stops)
+    part = torch.zeros(known, 1, device=device)
+    if tp.rank == tp.stops[0].rank:
+        part[:, 0] = torch.tensor(text[:known])
+    total = tp.all_reduce(part).cpu()
+    tp.check()
+    return [int(token) for token in total]
+
+
 def generate_sharded(
-    rank: int, name: str, prompt: list[int], options: argparse.Namespace
-) -> list[int]:
+    rank: int, prompt: list[int], options: argparse.Namespace, results: Any
+) -> None:
     torch.set_grad_enabled(False)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
     client = commd.connect()
-    gpu = rank % torch.cuda.device_count() if client.backend == "cuda" else None
-    device = "cpu" if gpu is None else f"cuda:{gpu}"
-    whole = load_model(options)
-    spec = {"max_tokens": len(prompt), "hidden": whole.config.hidden_size, "launch": options.launch}
+    device = "cpu"
+    if client.backend == "cuda":
+        device = f"cuda:{rank % torch.cuda.device_count()}"
+        torch.cuda.set_device(device)
+    whole, length = load_model(options), len(prompt) + options.new_tokens
+    spec = {"max_tokens": length, "hidden": whole.config.hidden_size, "launch": options.launch}
     with client.all_reduce_buffer(
-        name, rank=rank, world_size=options.ranks, dtype="float32", device=gpu, **spec
+        options.name, rank=rank, world_size=options.ranks, dtype="float32", **spec
     ) as tp:
-        model = ShardedModel(whole, tp, device)
+        decoder = Decoder(ShardedModel(whole, tp, device, length), device)
         del whole
-        tokens = torch.tensor(prompt, device=device)
-        positions = torch.arange(len(prompt), device=device)
-        generated = []
-        for _ in range(options.new_tokens):
-            tokens, positions = model.logits(tokens, positions).argmax()[None], positions[-1:] + 1
-            generated.append(int(tokens))
-        tp.check()
-        if rank == 0:
-            print(
-                f"{options.ranks} ranks, {client.backend} backend, {tp.launch} launch", flush=True
-            )
-        return generated
+        is_slow = rank == options.slow_rank and not tp.stops  # Only a replacement has those.
+        say = functools.partial(print, flush=True) if rank == 0 else lambda _: None
+        say(f"{options.ranks} ranks, {client.backend} backend, {tp.launch} launch")
+        text = list(prompt)
+        while True:
+            try:
+                text = share_text(tp, text, device) if tp.stops else text
+                pick = decoder.prefill
+                while len(text) < length:
+                    time.sleep(SLOW_SECONDS if is_slow else 0)
+                    text.append(pick(text))
+                    pick = decoder.decode
+                    if (len(text) - len(prompt)) % 10 == 0:
+                        say(f"{len(text) - len(prompt)} tokens")
+                break
+            except commd.AbortedError as error:
+                say(f"{error}; waiting for a replacement")
+                tp.reset(step=len(text))
+        results.put(text[len(prompt) :])
+
+
+def run_workers(prompt: list[int], options: argparse.Namespace) -> list[list[int]]:
+    """Starts a process for each rank, and a new one for any that a signal kills."""
+    context = multiprocessing.get_context("spawn")
+    results = context.Queue()
+
+    def start(rank: int) -> Any:
+        arguments = rank, prompt, options, results
+        worker = context.Process(target=generate_sharded, args=arguments, daemon=True)
+        worker.start()
+        return worker
+
+    workers = {rank: start(rank) for rank in range(options.ranks)}
+    while workers:
+        multiprocessing.connection.wait([worker.sentinel for worker in workers.values()])
+        for rank, status in [(rank, worker.exitcode) for rank, worker in workers.items()]:
+            if status == 0:
+                del workers[rank]
+            elif status is not None and status < 0 and len(workers) == options.ranks:
+                print(f"rank {rank} was killed; starting another worker", flush=True)
+                workers[rank] = start(rank)
+            elif status is not None:
+                sys.exit(f"rank {rank} ended with status {status}")
+    return [results.get() for _ in range(options.ranks)]
 
 
 def generate_whole(model: Any, prompt: list[int], count: int) -> list[int]:
@@ -166,6 +269,8 @@ def main() -> int:
     parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--ranks", type=int, default=3)
     parser.add_argument("--launch", choices=["auto", "daemon", "inline"], default="auto")
+    parser.add_argument("--name", default=f"example-{os.getpid()}", help="the buffer's")
+    parser.add_argument("--slow-rank", type=int, help="its first worker is late for every token")
     options = parser.parse_args()
 
     commd.connect()
@@ -179,15 +284,8 @@ def main() -> int:
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         prompt, decode = tokenizer.encode(text, add_special_tokens=False), tokenizer.decode
 
-    with ProcessPoolExecutor(options.ranks, multiprocessing.get_context("spawn")) as pool:
-        name = f"example-{os.getpid()}"
-        workers = [
-            pool.submit(generate_sharded, rank, name, prompt, options)
-            for rank in range(options.ranks)
-        ]
-        expected = generate_whole(model, prompt, options.new_tokens)
-        results = [worker.result() for worker in workers]
-
+    results = run_workers(prompt, options)
+    expected = generate_whole(model, prompt, options.new_tokens)
     print(f"whole:   {decode(expected)!r}\nsharded: {decode(results[0])!r}")
     same = all(result == expected for result in results)
     print(f"all {len(expected)} tokens match on every rank" if same else "the tokens differ")

@@ -260,6 +260,8 @@ __global__ void __launch_bounds__(kCopies ? SmallCopy::kThreads : kPostThreads)
   __syncwarp();
   if (threadIdx.x == 0 && posts) {
     gate.history.begin(self.operation, self.signature, args.handoff.input_bytes, now_ns());
+  } else if (threadIdx.x == 0 && !gate_state.failed()) {
+    gate.history.begin_again(self.operation, now_ns());
   }
 
   if (threadIdx.x == 0 && args.half == Half::kSend) {

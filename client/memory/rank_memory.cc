@@ -1,5 +1,6 @@
 #include "client/memory/rank_memory.h"
 
+#include "client/process/log.h"
 #include "kernels/base/fail.h"
 #include "proto/ipc/presence.h"
 
@@ -20,7 +21,7 @@ UniqueFd take(std::span<UniqueFd> fds, GrantedFd which) {
 }  // namespace
 
 RankMemory::RankMemory(Platform& platform, int device, int local_rank,
-                       const v1::Membership& membership, std::span<UniqueFd> fds)
+                       const v1::Membership& membership)
     : platform(platform),
       device(device),
       shape(shape_of(membership.spec())),
@@ -28,21 +29,16 @@ RankMemory::RankMemory(Platform& platform, int device, int local_rank,
       world_size(count_ranks(membership.spec())),
       relay(is_relayed(membership.spec()) ? std::optional(topology_of(membership.spec()))
                                           : std::nullopt),
-      page_fd(take(fds, kPageFd)),
-      doorbell(take(fds, kDoorbellFd)),
-      control_fd(take(fds, kControlFd)),
-      page(platform, device, page_fd.fd()),
-      presence(announce_presence(page_fd.fd(), page.host(), local_rank)),
-      control(platform, device, membership.layout().control_bytes(), control_fd.fd()),
+      page(platform, device),
+      control(platform, {device}, membership.layout().control_bytes()),
       staging(platform, {device}, room_to_grow(membership.layout().staging())),
       arena(std::make_shared<Arena>(platform, device, room_to_grow(membership.layout().arena()))),
-      group{nullptr,    reinterpret_cast<Gate*>(control.base()), &page.device()->status, 0,
+      group{nullptr,    reinterpret_cast<Gate*>(control.base()), nullptr, 0,
             local_rank, membership.spec().world_size()},
       share{membership.sm_count(), membership.ranks_per_gpu()},
       waits_on_stream(platform.backend() == v1::BACKEND_CUDA &&
                       membership.launch() == v1::LAUNCH_DAEMON &&
-                      !membership.concurrent_with_daemon()),
-      num_experts(shape.num_experts) {
+                      !membership.concurrent_with_daemon()) {
   if (membership.launch() == v1::LAUNCH_INLINE) {
     slots = std::make_unique<Mapping>(platform, std::vector{device},
                                       Group::slot_offset(group.world_size, 0));
@@ -57,9 +53,24 @@ RankMemory::RankMemory(Platform& platform, int device, int local_rank,
       peer_arenas.at(peer) =
           std::make_shared<Mapping>(platform, std::vector{device}, arena->mapping().bytes());
   }
+}
+
+void RankMemory::attach(const v1::Membership& membership, std::span<UniqueFd> fds) {
+  page_fd = PrivateFd(take(fds, kPageFd));
+  doorbell = PrivateFd(take(fds, kDoorbellFd));
+  control_fd = PrivateFd(take(fds, kControlFd));
+  page.map(&page_fd.fd());
+  // CUDA promises the same address only where a GPU can use the host's own, as is usual.
+  if (group.status != &page.device()->status && !live_graphs.is_empty())
+    fail(ErrorCode::kConflict, "the GPU has its status page at a new address; destroy its graphs");
+  group.status = &page.device()->status;
+  presence = PrivateFd(announce_presence(page_fd.fd(), page.host(), group.rank));
+  has_own_gate_ = false;
+  control.clear();
+  control.map(0, control_fd.fd(), control.bytes());
   wipe_chunk(platform, device, control.base(), control.bytes());
   // The page may hold the gate of a worker that this one replaces.
-  Gate& shown = page.host().gates[local_rank];
+  Gate& shown = page.host().gates[group.rank];
   for (std::uint64_t* word : {&shown.state, &shown.exits, &shown.occupants})
     store_sys(*word, std::uint64_t{0});
   shown.history.clear();
@@ -67,15 +78,47 @@ RankMemory::RankMemory(Platform& platform, int device, int local_rank,
   const std::uint64_t masked_ranks = membership.layout().absent_ranks();
   if (group.elastic)
     platform.copy(device, &group.gate->masked_ranks, &masked_ranks, sizeof masked_ranks);
-  group.spoiled = &group.status->ranks[local_rank].spoiled;
+  group.spoiled = &group.status->ranks[group.rank].spoiled;
   store_sys(own_status().spoiled, std::uint64_t{0});
   store_sys(own_status().may_be_behind, 0U);
-  MemoryInUse& memory_in_use = page.host().memory_in_use[local_rank];
+  MemoryInUse& memory_in_use = page.host().memory_in_use[group.rank];
   store_sys(memory_in_use.staging_room_bytes, staging.bytes());
   store_sys(memory_in_use.arena_room_bytes, arena->mapping().bytes());
   group.loads = find_loads(platform, control.base(), page.host());
-  if (is_moe()) clear_loads(shape.num_experts);
+  num_experts = membership.spec().moe().num_experts();
+  if (is_moe()) clear_loads(num_experts);
   publish_memory_in_use();
+}
+
+void RankMemory::detach() noexcept {
+  for (Mapping* mapping : {slots.get(), &staging, &arena->mapping(), &control}) {
+    if (mapping != nullptr) mapping->clear();
+  }
+  for (const auto& peer_arena : peer_arenas) {
+    if (peer_arena) peer_arena->clear();
+  }
+  chunk_fds = {};
+  for (PrivateFd* fd : {&page_fd, &doorbell, &control_fd, &presence}) *fd = {};
+  cover_arenas();
+  has_own_gate_ = false;
+  try {
+    page.map(nullptr);
+    report(FaultKind::kSuspended);
+    if (platform.backend() == v1::BACKEND_HOST) return;
+    control.map_private();
+    wipe_chunk(platform, device, control.base(), control.bytes());
+    const std::uint64_t failed = GateState::kGuarded | GateState::kFailed;
+    platform.copy(device, &group.gate->state, &failed, sizeof failed);
+    has_own_gate_ = true;
+  } catch (const std::exception& error) {
+    log(fmt::format("replay no graph of a buffer until it is restored: {}", error.what()));
+  }
+}
+
+bool RankMemory::was_used_while_detached() const {
+  GateState gate_state{};
+  if (has_own_gate_) platform.copy(device, &gate_state, &group.gate->state, sizeof gate_state);
+  return gate_state.begun() > 0;
 }
 
 std::pair<int, int> RankMemory::own_loads(int experts) const {
@@ -142,16 +185,16 @@ std::vector<int> RankMemory::fds_to_hand_back() const {
   return fds;
 }
 
-void release(std::unique_ptr<RankMemory> memory) {
+void release(std::shared_ptr<RankMemory> memory) {
   memory->slots.reset();
-  memory->staging.unmap(0, memory->staging.bytes());
+  memory->staging.clear();
   memory->arena.reset();
   memory->peer_arenas = {};
   memory->chunk_fds = {};
   memory->presence = {};
 
   static std::mutex mutex;
-  static auto* const kept = new std::vector<std::unique_ptr<RankMemory>>;
+  static auto* const kept = new std::vector<std::shared_ptr<RankMemory>>;
   const std::lock_guard lock(mutex);
   kept->push_back(std::move(memory));
   std::erase_if(*kept, [](const auto& closed) { return closed->live_graphs.is_empty(); });

@@ -17,9 +17,16 @@ namespace commd::client {
 /// One rank's ranges of addresses for a buffer, which never move. A PendingRemap fills and empties
 /// them.
 struct RankMemory {
-  /// Takes the first descriptors of a Grant.
-  RankMemory(Platform& platform, int device, int local_rank, const v1::Membership& membership,
-             std::span<UniqueFd> fds);
+  /// Only reserves the addresses.
+  RankMemory(Platform& platform, int device, int local_rank, const v1::Membership& membership);
+
+  /// Takes the first descriptors of a Grant. After detach(), that may be another group's.
+  void attach(const v1::Membership& membership, std::span<UniqueFd> fds);
+  /// Lets go of all that is shared, and keeps the addresses. A graph that is replayed finds a
+  /// failed gate of the process's own, and poisons its outputs. No kernel may be running.
+  void detach() noexcept;
+  /// Whether a graph has been replayed since then.
+  [[nodiscard]] bool was_used_while_detached() const;
 
   [[nodiscard]] bool is_inline() const { return slots != nullptr; }
   [[nodiscard]] bool is_moe() const { return shape.moe; }
@@ -77,14 +84,15 @@ struct RankMemory {
   GpuShare share;
   /// Whether operations wait with a stream memory operation, which has no deadline of its own.
   bool waits_on_stream;
-  std::atomic<int> num_experts;
+  std::atomic<int> num_experts = 0;
 
  private:
+  bool has_own_gate_ = false;
   std::mutex in_use_mutex_;
 };
 
 /// Frees the memory. If a graph is still alive, the gate and the page stay mapped, so that a replay
 /// finds the failed gate and poisons its outputs. A later release() frees those.
-void release(std::unique_ptr<RankMemory> memory);
+void release(std::shared_ptr<RankMemory> memory);
 
 }  // namespace commd::client

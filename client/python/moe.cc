@@ -290,6 +290,7 @@ void bind_moe(nb::module_& module) {
       .def("members", &members, Unlocked())
       .def("change_members", &MoeBuffer::change_members, "add"_a, "remove"_a, any("timeout"),
            Unlocked())
+      .def("readmit", &MoeBuffer::readmit, Unlocked())
       .def("mask", &MoeBuffer::mask, Unlocked())
       .def("read_mask", &read_mask, any("out"), "stream"_a)
       .def("replace_tables", &replace_tables, "placement"_a, "replicas"_a, "replica_counts"_a,

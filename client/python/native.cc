@@ -62,6 +62,11 @@ Stops reset(Buffer& buffer, const std::string& join_token, const std::string& gr
   return as_tuples(buffer.reset(ResetOptions{join_token, group_token, step}));
 }
 
+void checkpoint_restore(Buffer& buffer, const std::string& join_token,
+                        const std::string& group_token, std::optional<double> timeout_s) {
+  buffer.checkpoint_restore({join_token, group_token, timeout_s});
+}
+
 /// Takes the arguments of either kind of buffer, and returns `(client.*kJoin)(name, spec,
 /// options)`.
 template <class Spec, auto kJoin>
@@ -77,11 +82,16 @@ auto join(const Client& client, const Keywords& given) {
              "timeout", options.timeout_s, "join_timeout", options.join_timeout_s, "on_fault",
              options.on_fault, "join_token", options.join_token, "group_token", options.group_token,
              "job", options.job, "_may_relay", options.may_relay);
+  if (const nb::object served = given["_purpose"]; !served.is_none()) {
+    Purpose& purpose = options.purpose.emplace();
+    read_items(nb::borrow<Keywords>(served), "engine", purpose.engine, "engine_version",
+               purpose.engine_version, "group", purpose.group, "drop_in", purpose.drop_in);
+  }
   if constexpr (std::is_same_v<Spec, MoeSpec>) {
     read_items(given, "num_experts", spec.num_experts, "top_k", spec.top_k, "role", spec.role,
                "elastic", spec.elastic, "mask_lost", spec.mask_lost, "shared_arenas",
                spec.shared_arenas, "first_ranks", options.first_ranks, "_any_shape",
-               options.any_shape);
+               options.any_shape, "_outlives_mask", options.outlives_mask);
   } else {
     read_items(given, "one_shot_max_bytes", spec.one_shot_max_bytes, "multicast", spec.multicast,
                "any_dtype", options.any_dtype);
@@ -128,6 +138,9 @@ void bind(nb::module_& module) {
       .def("resize", &resize)
       .def("suspend", &Buffer::suspend, Unlocked())
       .def("resume", &Buffer::resume, Unlocked())
+      .def("checkpoint_prepare", &Buffer::checkpoint_prepare, Unlocked())
+      .def("checkpoint_restore", &checkpoint_restore, "join_token"_a, "group_token"_a,
+           any("timeout"), Unlocked())
       .def("reset", &reset, "join_token"_a, "group_token"_a, any("step"), Unlocked())
       .def(
           "stops", [](const Buffer& self) { return as_tuples(self.stops()); }, Unlocked())

@@ -14,7 +14,24 @@ Watcher::Event make_event(const v1::Buffer& buffer, bool removed) {
   return std::make_shared<const std::string>(event.SerializeAsString());
 }
 
+bool is_called(const v1::Buffer& buffer, const std::string& name) {
+  return name == buffer.key().name() || name == buffer.alias();
+}
+
 }  // namespace
+
+v1::Dump shortened(const v1::Dump& dump) {
+  v1::Dump copy;
+  *copy.mutable_buffer() = dump.buffer();
+  copy.set_ending(dump.ending());
+  for (const v1::Dump::Trail& whole : dump.trails()) {
+    v1::Dump::Trail& trail = *copy.add_trails();
+    trail.set_rank(whole.rank());
+    const auto& all = whole.operations();
+    trail.mutable_operations()->Add(all.end() - std::min(all.size(), kShortTrail), all.end());
+  }
+  return copy;
+}
 
 void Watcher::push(const Event& event, bool first) {
   // Beyond what a change to every buffer at once would take.
@@ -57,20 +74,25 @@ void BufferEvents::introduce(Watcher& watcher, const v1::Buffer& buffer) const {
 
 void BufferEvents::remember(v1::Dump dump, std::uint64_t ended_group_id) {
   constexpr std::size_t kMaxPast = 256;
+  constexpr std::size_t kMaxWhole = 16;  // Each may take 3 MiB.
   if (history_.size() == kMaxPast) history_.pop_back();
+  if (history_.size() >= kMaxWhole) {
+    v1::Dump& older = history_[kMaxWhole - 1].dump;
+    older = shortened(older);
+  }
   *dump.mutable_ending() += fmt::format(", at {:%FT%TZ}", fmt::gmtime(std::time(nullptr)));
   history_.push_front({std::move(dump), ended_group_id});
 }
 
-void BufferEvents::add_past_dumps(Caller caller, const Key& key,
-                                  std::vector<v1::Dump>& dumps) const {
-  constexpr std::size_t kMaxDumps = 4;
+std::vector<const v1::Dump*> BufferEvents::past_dumps(Caller caller, const Key& key) const {
+  std::vector<const v1::Dump*> dumps;
   for (const Past& past : history_) {
     const v1::Buffer& buffer = past.dump.buffer();
-    if (dumps.size() < kMaxDumps && Key{buffer.key().namespace_(), buffer.key().name()} == key &&
+    if (buffer.key().namespace_() == key.name_space && is_called(buffer, key.name) &&
         may_use(config_, caller, buffer.owner_uid(), buffer.spec()))
-      dumps.push_back(past.dump);
+      dumps.push_back(&past.dump);
   }
+  return dumps;
 }
 
 bool BufferEvents::has_ended(std::uint64_t group_id) const {
@@ -78,12 +100,10 @@ bool BufferEvents::has_ended(std::uint64_t group_id) const {
 }
 
 bool BufferEvents::concerns(const Watcher& watcher, const v1::Buffer& buffer) const {
-  const auto passes = [](const std::string& filter, const std::string& name) {
-    return filter.empty() || filter == name;
-  };
+  const v1::WatchBuffersRequest& filter = watcher.filter;
   return may_use(config_, watcher.caller, buffer.owner_uid(), buffer.spec()) &&
-         passes(watcher.filter.namespace_(), buffer.key().namespace_()) &&
-         passes(watcher.filter.name(), buffer.key().name());
+         (filter.namespace_().empty() || filter.namespace_() == buffer.key().namespace_()) &&
+         (filter.name().empty() || is_called(buffer, filter.name()));
 }
 
 }  // namespace commd::daemon

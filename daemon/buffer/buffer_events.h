@@ -12,6 +12,12 @@
 
 namespace commd::daemon {
 
+/// How many operations of each rank a dump has, unless it is for a trace.
+inline constexpr int kShortTrail = 16;
+
+/// A copy with no more than those.
+v1::Dump shortened(const v1::Dump& dump);
+
 /// One client's view of the changes to buffers. Thread-safe.
 class Watcher {
  public:
@@ -49,8 +55,8 @@ class BufferEvents {
 
   /// For a generation that is over. `ended_group_id` is 0 if its group went on.
   void remember(v1::Dump dump, std::uint64_t ended_group_id);
-  /// The newest first, until there are four.
-  void add_past_dumps(Caller caller, const Key& key, std::vector<v1::Dump>& dumps) const;
+  /// The newest first, by the buffer's name or its alias. They last until the next remember().
+  [[nodiscard]] std::vector<const v1::Dump*> past_dumps(Caller caller, const Key& key) const;
   [[nodiscard]] bool has_ended(std::uint64_t group_id) const;
 
   void count_fault(FaultKind kind) { ++faults_[kind]; }

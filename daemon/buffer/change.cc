@@ -94,6 +94,7 @@ void add_rivals(Blockers& blockers, const WorkerGroup& group) {
 
 std::string Change::label() const {
   if (kind == kSuspend) return "suspend";
+  if (readmit_within) return "readmit masked ranks";
   if ((add | remove) != 0) {
     return (add != 0 ? "add " + name_ranks(add) : "") + (add != 0 && remove != 0 ? " and " : "") +
            (remove != 0 ? "remove " + name_ranks(remove) : "");
@@ -116,6 +117,24 @@ void keep_operators_state(const v1::Record& before, v1::Record& after) {
   if (!before.persistent() || before.has_without_workers()) return;
   *after.mutable_without_workers()->mutable_spec() = before.spec();
   after.mutable_without_workers()->set_suspended(before.suspended());
+}
+
+void restore_sizes(v1::Record& record, const v1::BufferSpec& earlier) {
+  const Shape shape = shape_of(earlier);
+  v1::ResizeBufferRequest sizes;
+  sizes.set_max_tokens(shape.max_tokens);
+  sizes.set_hidden(shape.hidden);
+  sizes.set_dtype(to_proto(shape.dtype));
+  if (earlier.has_arena_bytes()) sizes.set_arena_bytes(earlier.arena_bytes());
+  if (shape.moe) {
+    sizes.set_num_experts(shape.num_experts);
+    sizes.set_top_k(shape.top_k);
+    sizes.set_role(to_proto(shape.role));
+  }
+  const v1::Record before = record;
+  apply(sizes, *record.mutable_spec());
+  if (record.SerializeAsString() != before.SerializeAsString())
+    keep_operators_state(before, record);
 }
 
 ChangePlan plan_change(const ManagedBuffer& buffer, const Change& change,

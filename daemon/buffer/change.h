@@ -21,6 +21,8 @@ struct Change {
   /// For a reset that changes an elastic buffer's members.
   RankSet add = 0;
   RankSet remove = 0;
+  /// If set, it adds those masked ranks whose workers join again within this time.
+  std::optional<std::chrono::milliseconds> readmit_within{};
   // For a reset.
   std::string join_token{};
   std::string group_token{};
@@ -30,7 +32,7 @@ struct Change {
   }
   /// A worker's reset(). It meets the others even if the buffer is sound.
   [[nodiscard]] bool is_joint_reset() const {
-    return kind == kReset && is_collective() && (add | remove) == 0;
+    return kind == kReset && is_collective() && (add | remove) == 0 && !readmit_within;
   }
   /// For adding ranks, force only vouches that the workers are between steps.
   [[nodiscard]] bool may_fail_traffic() const { return options.force() && add == 0; }
@@ -52,6 +54,9 @@ struct ChangePlan {
   /// The ranks that get a new worker.
   RankSet incoming = 0;
 };
+
+/// Gives it the sizes that its workers had before a checkpoint, as their own resize would.
+void restore_sizes(v1::Record& record, const v1::BufferSpec& earlier);
 
 /// Throws kInvalidArgument if the resulting spec is not valid.
 ChangePlan plan_change(const ManagedBuffer& buffer, const Change& change, std::int64_t granularity);

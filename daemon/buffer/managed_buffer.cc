@@ -38,6 +38,8 @@ v1::Buffer ManagedBuffer::describe() const {
   v1::Buffer buffer;
   *buffer.mutable_key() = record_.key();
   *buffer.mutable_spec() = record_.spec();
+  if (record_.has_purpose()) *buffer.mutable_purpose() = record_.purpose();
+  buffer.set_alias(record_.alias());
   buffer.set_persistent(record_.persistent());
   buffer.set_owner_uid(record_.owner_uid());
   buffer.set_suspended(record_.suspended());
@@ -60,12 +62,12 @@ v1::Buffer ManagedBuffer::describe() const {
   return buffer;
 }
 
-v1::Dump ManagedBuffer::dump(const std::string& ending) const {
+v1::Dump ManagedBuffer::dump(const std::string& ending, int most) const {
   v1::Dump dump;
   *dump.mutable_buffer() = describe();
-  group_->progress().add_trails(dump);
-  for (v1::Dump::Trail& trail : *dump.mutable_trails())
-    trail.set_rank(group_->first_rank() + trail.rank());
+  const RankSet ranks =
+      first_ranks(group_->world_size()) & ~group_->membership.layout().absent_ranks();
+  group_->timings().add_trails(dump, ranks, group_->first_rank(), most);
   dump.set_ending(ending);
   return dump;
 }
@@ -118,8 +120,10 @@ ManagedBuffer::Reservation ManagedBuffer::reserve(Lock* lock, const v1::Record& 
   return memory;
 }
 
-ManagedBuffer::Reservation ManagedBuffer::reserve(Lock* lock, const v1::Record& next) {
-  v1::Layout layout = plan_layout(next.spec(), next.suspended(), services_.platform.granularity());
+ManagedBuffer::Reservation ManagedBuffer::reserve_all(Lock* lock, const v1::Record& next,
+                                                      const v1::Layout& earlier) {
+  v1::Layout layout = with_nothing_kept(
+      plan_layout(next.spec(), next.suspended(), services_.platform.granularity(), earlier));
   layout.set_absent_ranks(next.absent_ranks());
   return reserve(lock, next, layout);
 }
@@ -278,18 +282,20 @@ void ManagedBuffer::become_idle(bool lost) {
   // under the lock, or another buffer could take the room.
   commit(record, {});
   try {
-    commit(record, reserve(nullptr, record));
+    commit(record, reserve_all(nullptr, record));
   } catch (const Error& error) {
     spdlog::warn("{}: {}; the next join will try again", key_.label(), error.what());
   }
   publish();
 }
 
-void ManagedBuffer::tick(Lock& lock) {
+bool ManagedBuffer::tick(Lock& lock) {
   if (is(State::kRunning) && group_->has_news()) follow_group(lock, true);
-  if (group_ || is_removed_ || is_changing_ || !expires_ || Clock::now() < *expires_) return;
+  if (group_) return is(State::kRunning) && group_->progress().is_moving();
+  if (is_removed_ || is_changing_ || !expires_ || Clock::now() < *expires_) return false;
   become_idle(is(State::kAwaitingWorkers));
   services_.on_unused(key_);
+  return false;
 }
 
 void ManagedBuffer::destroy(const std::string& ending) {
@@ -346,6 +352,7 @@ void ManagedBuffer::publish() {
   for (v1::Rank& rank : *steady.mutable_ranks()) {
     rank.clear_operation();
     rank.clear_input_bytes();
+    rank.clear_delay_ns();
     rank.clear_expert_tokens();
     rank.clear_dropped_choices();
   }

@@ -41,8 +41,8 @@ class ManagedBuffer : public std::enable_shared_from_this<ManagedBuffer> {
   [[nodiscard]] bool is_in_use() const { return group_ || is(State::kAwaitingWorkers); }
   [[nodiscard]] bool has_started() const { return is(State::kMapping) || is(State::kRunning); }
   [[nodiscard]] v1::Buffer describe() const;
-  /// Needs has_started().
-  [[nodiscard]] v1::Dump dump(const std::string& ending) const;
+  /// Needs has_started(). It has each rank's `most` latest operations.
+  [[nodiscard]] v1::Dump dump(const std::string& ending, int most = OpHistory::kLength) const;
 
   // Changes take turns, since each releases the lock while it allocates or waits for workers.
 
@@ -66,8 +66,9 @@ class ManagedBuffer : public std::enable_shared_from_this<ManagedBuffer> {
   /// it releases that meanwhile, and throws if the buffer or its group has ended by then.
   Reservation reserve(Lock* lock, const v1::Record& next, const v1::Layout& layout,
                       RankSet renewed = 0);
-  /// For a buffer with no storage: all the memory that `next` asks for.
-  Reservation reserve(Lock* lock, const v1::Record& next);
+  /// For a buffer with no storage: all the memory that `next` asks for, with any padding that an
+  /// `earlier` layout had.
+  Reservation reserve_all(Lock* lock, const v1::Record& next, const v1::Layout& earlier = {});
   /// The only way to replace the record or the storage. The record is saved when it can be.
   void commit(v1::Record record, Reservation memory);
   void release_memory() { commit(record_, {}); }
@@ -88,8 +89,8 @@ class ManagedBuffer : public std::enable_shared_from_this<ManagedBuffer> {
   void end_group(const Error& error, const std::string& ending, bool lost);
   /// For a buffer with no group. If its workers were `lost`, it keeps its room for the grace time.
   void become_idle(bool lost);
-  /// Notices faults and progress, and ends a grace time.
-  void tick(Lock& lock);
+  /// Notices faults and progress, and ends a grace time. True if it has traffic.
+  bool tick(Lock& lock);
 
   /// Fails any workers, and removes it.
   void destroy(const std::string& ending);

@@ -85,7 +85,7 @@ Outcome WorkerRequest::run() {
   if (participant.has_joint_changes() &&
       participant.joint_changes() < group_->membership.joint_changes())
     return {buffer_.describe(), {}};
-  if (!buffer_.is_changing() &&
+  if (!buffer_.is_changing() && !change_.readmit_within &&
       !plan_change(buffer_, change_, services_.platform.granularity()).needed)
     return carry_out(change_, request_.cancelled);
 
@@ -148,7 +148,16 @@ void WorkerRequest::try_to_settle(CollectiveRequest& pending) {
   };
   if (group.has_ended()) fail(ErrorCode::kAborted, "it was destroyed while in use");
   buffer_.follow_mask();
-  const ChangePlan plan = plan_change(buffer_, change_, services_.platform.granularity());
+  Change change = change_;
+  if (change.readmit_within) {
+    change.add = group.may_return();
+    if (Clock::now() >= pending.since + *change.readmit_within) change.add &= group.waiting();
+    if (change.add == 0) {
+      pending.outcome = {buffer_.describe(), {}};
+      return;
+    }
+  }
+  const ChangePlan plan = plan_change(buffer_, change, services_.platform.granularity());
   const RankSet silent = (group.attached() | group.absent()) & ~pending.arrived;
   const RankSet unreplaced = group.unreplaced(plan.incoming);
   pending.newcomers |= change_.add & group.waiting();
@@ -168,7 +177,7 @@ void WorkerRequest::try_to_settle(CollectiveRequest& pending) {
   } else if (((silent | unreplaced) == 0 || is_decided) && !any_cancelled()) {
     pending.underway = true;
     show_pending(group);
-    pending.outcome = carry_out(change_, any_cancelled);
+    pending.outcome = carry_out(change, any_cancelled);
   } else if (is_late && silent != 0) {
     fail(ErrorCode::kTimeout, "{} did not ask to {} in time; every rank must", group.name(silent),
          change_.label());

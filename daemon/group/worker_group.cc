@@ -77,6 +77,7 @@ void WorkerGroup::start(v1::Membership first_membership, std::shared_ptr<const P
   membership = std::move(first_membership);
   page_ = std::move(group_page);
   progress_ = std::make_unique<Progress>(page(), world_size());
+  timings_ = std::make_unique<Timings>(page(), world_size());
   store_sys(page().status.first_rank, first_rank());
   if (is_elastic() && !running_) {
     store_sys(page().status.mask_bits, RankMask::of(1, membership.layout().absent_ranks()).bits);
@@ -120,6 +121,12 @@ void WorkerGroup::forget(const Worker& worker) {
   rivals.erase(&worker);
 }
 
+void WorkerGroup::expect_back(const Worker& worker) {
+  constexpr std::chrono::seconds kTimeToRejoin{2};
+  if (std::ranges::count(masked_, &worker, &std::shared_ptr<Worker>::get) > 0)
+    expected_until_.at(worker.rank()) = Clock::now() + kTimeToRejoin;
+}
+
 void WorkerGroup::look_for_absent() {
   if (absent_ == 0) return;
   const RankSet dead = find_dead(page_->fd.get(), page(), absent_);
@@ -155,6 +162,7 @@ void WorkerGroup::clear_page(RankSet replaced) {
   store_sys(shared.status.resetting, RankSet{0});
   store_sys(shared.status.abort, 0U);
   progress_->restart();
+  timings_->restart(replaced);
   fault_noted = false;
 }
 
@@ -185,7 +193,13 @@ Progress& WorkerGroup::progress() {
   return *progress_;
 }
 
+Timings& WorkerGroup::timings() {
+  timings_->look(enrolled_);
+  return *timings_;
+}
+
 bool WorkerGroup::has_news() {
+  timings_->look(enrolled_);
   const RankSet late = progress().late(enrolled_);
   const bool masked = is_elastic() && (page().status.rank_mask().masked_ranks() & enrolled_) != 0;
   return std::exchange(late_, late) != late || absent_ != 0 || masked ||
@@ -202,17 +216,28 @@ RankSet WorkerGroup::waiting() const {
   return ranks;
 }
 
+RankSet WorkerGroup::may_return() const {
+  RankSet ranks = 0;
+  for (int rank = 0; rank < world_size(); ++rank) {
+    const bool waits = replacements[rank] && replacements[rank]->join.has_restoring();
+    if (masked_[rank] || waits || Clock::now() < expected_until_.at(rank)) ranks |= only(rank);
+  }
+  return ranks & ~enrolled_;
+}
+
 std::string WorkerGroup::name(RankSet ranks) const {
   return name_ranks(ranks, first_rank(), has_started() ? &page().status : nullptr);
 }
 
 void WorkerGroup::describe(v1::Buffer& buffer) {
   constexpr std::size_t kMaxPodLength = 253;
+  constexpr std::size_t kMaxVersionLength = 64;
   buffer.set_state(state());
   buffer.set_launch(membership.launch());
   buffer.set_launch_reason(plain(membership.launch_reason()));
   buffer.set_generation(membership.generation());
   const RankSet late = has_started() ? progress().late(enrolled_) : 0;
+  if (has_started()) timings_->look(enrolled_);
   if (is_elastic()) buffer.set_members_version(page().status.rank_mask().version());
   for (v1::Rank& rank : *buffer.mutable_ranks()) {
     const int index = rank.rank();
@@ -224,12 +249,14 @@ void WorkerGroup::describe(v1::Buffer& buffer) {
     rank.set_awaiting_reset(replacements[index] != nullptr);
     rank.set_pid(join.pid());
     rank.set_pod(plain(join.pod().substr(0, kMaxPodLength)));
+    rank.set_version(plain(join.version().substr(0, kMaxVersionLength)));
     if (rank.device_uuid().empty()) rank.set_device_uuid(join.device().uuid());
     if (!has_started() || !rank.member()) continue;
     if (membership.spec().has_moe()) describe_loads(rank);
     if (join.pid() == 0) rank.set_pid(load_sys(page().status.ranks[index].pid));
     rank.set_operation(progress_->rank(index).operation);
     rank.set_input_bytes(progress_->rank(index).input_bytes);
+    rank.set_delay_ns(timings_->delay_ns(index));
     rank.set_late(includes(late, index));
   }
   if (!has_started()) return;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "daemon/group/progress.h"
+#include "daemon/group/timings.h"
 #include "daemon/group/worker.h"
 
 namespace commd::daemon {
@@ -36,6 +37,8 @@ class WorkerGroup {
   RankSet follow_mask();
   /// For a worker that was waiting to be let in, or had been masked.
   void forget(const Worker& worker);
+  /// For a worker that leaves cleanly. If it was masked, it may be about to join again.
+  void expect_back(const Worker& worker);
   /// Fails running and future operations.
   void abort(FaultKind kind) const;
   /// Readies the page for a new generation, in which `replaced` have new workers. Its members are
@@ -60,6 +63,8 @@ class WorkerGroup {
   [[nodiscard]] SharedPage& page() const { return page_->shared(); }
   /// Needs has_started(). Looks at the gates first.
   Progress& progress();
+  /// Likewise.
+  Timings& timings();
   /// Likewise. Whether something that no lease tells of may have changed since it was last asked.
   bool has_news();
   /// Of each rank's latest worker.
@@ -83,6 +88,8 @@ class WorkerGroup {
   [[nodiscard]] RankSet vacant() const { return vacant(enrolled_); }
   /// Those for which a worker waits to be let in.
   [[nodiscard]] RankSet waiting() const;
+  /// Masked ranks whose workers are alive, and so may come back.
+  [[nodiscard]] RankSet may_return() const;
   [[nodiscard]] RankSet unreplaced(RankSet ranks) const { return vacant(ranks) & ~waiting(); }
   [[nodiscard]] bool is_elastic() const { return membership.spec().moe().elastic(); }
   /// Null unless the rank's worker has been masked and is still there.
@@ -113,6 +120,7 @@ class WorkerGroup {
   RankSet enrolled_;
   std::vector<std::shared_ptr<Worker>> workers_;
   std::vector<std::shared_ptr<Worker>> masked_;
+  std::array<Clock::time_point, kMaxRanks> expected_until_{};
   std::vector<Join> joins_;
   RankSet absent_ = 0;
   RankSet late_ = 0;
@@ -120,6 +128,7 @@ class WorkerGroup {
   bool ended_ = false;
   std::shared_ptr<const Page> page_;
   std::unique_ptr<Progress> progress_;
+  std::unique_ptr<Timings> timings_;
 };
 
 }  // namespace commd::daemon

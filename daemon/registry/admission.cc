@@ -2,10 +2,14 @@
 
 #include <spdlog/spdlog.h>
 
+#include <bit>
+
 #include "daemon/auth/random_id.h"
+#include "daemon/buffer/change.h"
 #include "daemon/buffer/placement.h"
 #include "daemon/buffer/two_phase_commit.h"
 #include "daemon/registry/newcomers.h"
+#include "daemon/spec/sizing.h"
 #include "kernels/core/fault_report.h"
 #include "kernels/core/names.h"
 #include "proto/convert.h"
@@ -47,6 +51,18 @@ v1::BufferSpec with_asked_launch(v1::BufferSpec spec, const WorkerGroup& group) 
     if (join.spec().launch() != v1::LAUNCH_UNSPECIFIED) spec.set_launch(join.spec().launch());
   }
   return spec;
+}
+
+/// What the workers had before a checkpoint, if they are back from one. A rank may have left just
+/// before it heard of the last change.
+const v1::Membership* find_restored(const WorkerGroup& group) {
+  const v1::Membership* latest = nullptr;
+  for (const Join& join : group.joins()) {
+    if (join.has_restoring() &&
+        (latest == nullptr || join.restoring().revision() > latest->revision()))
+      latest = &join.restoring();
+  }
+  return latest;
 }
 
 void fail_group(ManagedBuffer& buffer, const Error& cause) {
@@ -156,7 +172,7 @@ BufferPtr Admission::admit(const std::shared_ptr<Worker>& worker) {
     buffer->commit(buffer->record(), {room});
   }
   const v1::Record& record = buffer->record();
-  if (auto difference = find_difference(record, join.spec())) throw Error(*difference);
+  if (auto difference = find_difference(record, join)) throw Error(*difference);
   if (!buffer->group()) {
     buffer->set_group(std::make_shared<WorkerGroup>(worker->key, join.spec().world_size(),
                                                     founders(join), join.node(), join.job()));
@@ -202,6 +218,9 @@ void Admission::grant_memory(Lock& lock, ManagedBuffer& buffer) {
                     group->joins());
     buffer.require_unchanged(group.get());
   }
+  if (const Join& first = group->joins().at(std::countr_zero(group->enrolled()));
+      first.has_purpose())
+    buffers_.set_purpose(buffer, first.purpose(), first.device().uuid());
   v1::Record record = buffer.record();
   const v1::BufferSpec asked = with_asked_launch(record.spec(), *group);
   if (!record.persistent()) {
@@ -212,6 +231,11 @@ void Admission::grant_memory(Lock& lock, ManagedBuffer& buffer) {
     if (worker) require_same_device(record, worker->join);
   }
   record.set_absent_ranks(first_ranks(group->world_size()) & ~group->enrolled());
+  const v1::Membership* restored = find_restored(*group);
+  if (restored != nullptr) {
+    validate_layout(*restored, services_.platform.granularity());
+    restore_sizes(record, restored->spec());
+  }
   const std::string relay_reason = decide_relay(services_, record, group->joins());
   const bool lacks_peer_access =
       record.spec().no_peer_access() != buffer.record().spec().no_peer_access();
@@ -220,10 +244,12 @@ void Admission::grant_memory(Lock& lock, ManagedBuffer& buffer) {
   if (!record.persistent() && asked.has_moe() && choice.launch == v1::LAUNCH_INLINE)
     record.mutable_spec()->set_launch(v1::LAUNCH_INLINE);
   if (!record.persistent() || record.absent_ranks() != buffer.record().absent_ranks() ||
-      lacks_peer_access)
+      lacks_peer_access || restored != nullptr)
     buffer.release_memory();
   ManagedBuffer::Reservation memory{buffer.storage()};
-  if (!memory.storage) memory = buffer.reserve(&lock, record);
+  if (!memory.storage)
+    memory =
+        buffer.reserve_all(&lock, record, restored != nullptr ? restored->layout() : v1::Layout());
   v1::Membership membership = first_membership(*group, record, *memory.storage, choice);
   membership.set_relay_reason(relay_reason);
   buffer.start_group(lock, record, std::move(memory), std::move(membership), choice.share);
@@ -348,6 +374,7 @@ void Admission::depart(Worker& worker, bool cleanly) {
   const BufferPtr buffer = buffers_.find(worker.key);
   if (services_.stopping || !buffer || !buffer->group()) return;
   WorkerGroup& group = *buffer->group();
+  if (cleanly) group.expect_back(worker);
   group.forget(worker);
   if (group.attached_where([&](const Worker& other) { return &other == &worker; }) == 0)
     return buffer->publish();

@@ -17,8 +17,16 @@ BufferPtr BufferTable::find(const Key& key) const {
 }
 
 BufferPtr BufferTable::find(Caller caller, const Key& key) const {
-  const BufferPtr buffer = find(key);
+  const bool is_alias = key.name.find(kAliasSeparator) != std::string::npos;
+  const BufferPtr buffer = is_alias ? find_alias(key) : find(key);
   return buffer && may_use(services_.config, caller, buffer->record()) ? buffer : nullptr;
+}
+
+BufferPtr BufferTable::find_alias(const Key& key) const {
+  const auto found = std::ranges::find_if(buffers_, [&](const auto& item) {
+    return item.first.name_space == key.name_space && item.second->record().alias() == key.name;
+  });
+  return found == buffers_.end() ? nullptr : found->second;
 }
 
 BufferPtr BufferTable::get(Caller caller, const Key& key) const {
@@ -72,7 +80,7 @@ BufferPtr BufferTable::create(Lock* lock, Caller caller, const v1::CreateBufferR
   record.set_from_config(from_config);
   place_ranks(services_, request, record);
   decide_relay(services_, record);
-  ManagedBuffer::Reservation memory = ManagedBuffer(services_, record).reserve(lock, record);
+  ManagedBuffer::Reservation memory = ManagedBuffer(services_, record).reserve_all(lock, record);
   if (find(key)) return nullptr;
   std::ignore = draft(key, caller.uid, request.spec());  // Others may have come meanwhile.
   // The config file would make its own again.
@@ -82,6 +90,30 @@ BufferPtr BufferTable::create(Lock* lock, Caller caller, const v1::CreateBufferR
   spdlog::info("{}: {} created it for {}", key.label(), caller.label(), summarise(request.spec()));
   buffer->publish();
   return buffer;
+}
+
+void BufferTable::set_purpose(ManagedBuffer& buffer, const v1::Purpose& purpose,
+                              const std::string& device) {
+  if (buffer.record().persistent() || buffer.record().has_purpose()) return;
+  std::string stem = fmt::format("{1}{0}{2}{0}{3}", kAliasSeparator, purpose.engine(),
+                                 purpose.group(), purpose.drop_in());
+  if (services_.platform.backend() == v1::BACKEND_CUDA)
+    stem += fmt::format("{}gpu{}", kAliasSeparator, services_.platform.find_device(device));
+  Key alias{buffer.key().name_space, stem};
+  for (int number = 2; const BufferPtr other = find_alias(alias); ++number) {
+    // It has kept its memory for this very job to start again.
+    if (!other->is_in_use() && !other->is_changing() &&
+        other->record().owner_uid() == buffer.record().owner_uid()) {
+      other->remove();
+      break;
+    }
+    alias.name = fmt::format("{}{}{}", stem, kAliasSeparator, number);
+  }
+  v1::Record record = buffer.record();
+  *record.mutable_purpose() = purpose;
+  record.mutable_purpose()->DiscardUnknownFields();
+  record.set_alias(alias.name);
+  buffer.commit(std::move(record), {buffer.storage()});
 }
 
 void BufferTable::replace(const BufferPtr& old, Caller caller,

@@ -13,7 +13,7 @@ class BufferTable {
 
   /// Null if there is none.
   [[nodiscard]] BufferPtr find(const Key& key) const;
-  /// Null also if the caller may not use it.
+  /// Null also if the caller may not use it. The key may have an alias for its name.
   [[nodiscard]] BufferPtr find(Caller caller, const Key& key) const;
   /// Throws kNotFound instead.
   [[nodiscard]] BufferPtr get(Caller caller, const Key& key) const;
@@ -28,10 +28,15 @@ class BufferTable {
   /// the name was taken meanwhile, this returns null.
   BufferPtr create(Lock* lock, Caller caller, const v1::CreateBufferRequest& request,
                    bool from_config);
+  /// Notes what a drop-in's buffer serves, and gives it the first alias for that which no group
+  /// has. Its first rank is on `device`.
+  void set_purpose(ManagedBuffer& buffer, const v1::Purpose& purpose, const std::string& device);
   /// Puts a new buffer in place of an idle one. If that cannot be made, the old one stays.
   void replace(const BufferPtr& old, Caller caller, const v1::CreateBufferRequest& request);
 
  private:
+  [[nodiscard]] BufferPtr find_alias(const Key& key) const;
+
   Services& services_;
   std::map<Key, BufferPtr> buffers_;
 };

@@ -81,7 +81,7 @@ void queue(Services& services, ManagedBuffer& buffer, const std::shared_ptr<Work
 /// with a worker that asks for a new rank.
 std::optional<std::string> find_obstacle(Services& services, ManagedBuffer& buffer,
                                          const std::shared_ptr<Worker>& worker) {
-  const std::optional<Error> difference = find_difference(buffer.record(), worker->join.spec());
+  const std::optional<Error> difference = find_difference(buffer.record(), worker->join);
   if (!buffer.group()) return difference ? difference->what() : "none is back yet";
   buffer.follow_mask();
   WorkerGroup& group = *buffer.group();

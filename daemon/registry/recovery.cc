@@ -180,6 +180,9 @@ BufferPtr Recovery::adopt_group(BufferPtr buffer, const Worker& worker, std::spa
   if (!buffer) buffer = buffers_.add(saved);
   buffer->commit(std::move(record), {storage});
   buffer->set_group(std::make_shared<WorkerGroup>(worker.key, membership, storage->page()));
+  if (const std::string& device = membership.device_uuids(0);
+      worker.join.has_purpose() && !device.empty())
+    buffers_.set_purpose(*buffer, worker.join.purpose(), device);
   return buffer;
 }
 

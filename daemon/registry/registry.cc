@@ -134,14 +134,25 @@ std::shared_ptr<Watcher> Registry::watch(Caller caller, const v1::WatchBuffersRe
   return watcher;
 }
 
-std::vector<v1::Dump> Registry::dump(Caller caller, const Key& key) {
+std::vector<v1::Dump> Registry::dump(Caller caller, const Key& key, std::optional<int> whole) {
+  constexpr std::size_t kMaxDumps = 4;
   const Lock lock(services_.mutex);
-  std::vector<v1::Dump> dumps;
-  if (const BufferPtr buffer = buffers_.find(caller, key); buffer && buffer->has_started())
-    dumps.push_back(buffer->dump(""));
-  services_.events.add_past_dumps(caller, key, dumps);
-  if (dumps.empty())
+  std::vector<const v1::Dump*> all = services_.events.past_dumps(caller, key);
+  v1::Dump current;
+  if (const BufferPtr buffer = buffers_.find(caller, key); buffer && buffer->has_started()) {
+    current = buffer->dump("", whole == 0 ? OpHistory::kLength : kShortTrail);
+    all.insert(all.begin(), &current);
+  }
+  if (all.empty())
     fail(ErrorCode::kNotFound, "{} has had no workers that this daemon remembers", key.label());
+  if (whole && (*whole < 0 || *whole >= std::ssize(all))) {
+    fail(ErrorCode::kNotFound, "the daemon remembers {} generation(s) of {}, so none is {} back",
+         all.size(), key.label(), *whole);
+  }
+  if (whole) return {*all[*whole]};
+  std::vector<v1::Dump> dumps;
+  for (const v1::Dump* one : std::span(all).first(std::min(all.size(), kMaxDumps)))
+    dumps.push_back(shortened(*one));
   return dumps;
 }
 
@@ -157,7 +168,7 @@ MetricsSnapshot Registry::snapshot() {
     MetricsSnapshot::Buffer& shown = snapshot.buffers.emplace_back();
     shown.description = buffer->describe();
     if (!buffer->has_started()) continue;
-    shown.latencies = buffer->group()->progress().latencies();
+    shown.latencies = buffer->group()->timings().latencies();
     shown.lingered = buffer->data_path()->lingered();
   }
   return snapshot;
@@ -189,14 +200,16 @@ std::map<std::string, std::string> Registry::problems() {
   return services_.problems.by_topic();
 }
 
-void Registry::tick() {
+bool Registry::tick() {
   Lock lock(services_.mutex);
-  if (services_.stopping) return;
+  if (services_.stopping) return false;
   services_.executor.check_health();
   services_.relays.tick();
+  bool has_traffic = false;
   for (const BufferPtr& buffer : buffers_.all()) {
-    if (!services_.stopping) buffer->tick(lock);
+    if (!services_.stopping && buffer->tick(lock)) has_traffic = true;
   }
+  return has_traffic;
 }
 
 void Registry::shut_down() {

@@ -41,7 +41,8 @@ class Registry {
   std::string make_join_token(Caller caller, int nodes);
   [[nodiscard]] std::uint64_t daemon_id() const { return services_.relays.daemon_id(); }
   std::shared_ptr<Watcher> watch(Caller caller, const v1::WatchBuffersRequest& filter);
-  std::vector<v1::Dump> dump(Caller caller, const Key& key);
+  /// As DumpBufferRequest describes.
+  std::vector<v1::Dump> dump(Caller caller, const Key& key, std::optional<int> whole = {});
   std::vector<v1::DeviceUse> device_uses();
   MetricsSnapshot snapshot();
   /// The buffers that have workers, or may get them back from an earlier daemon.
@@ -59,8 +60,9 @@ class Registry {
   Allowance& descriptors() { return services_.descriptors; }
   [[nodiscard]] bool is_stopping() const { return services_.stopping; }
 
-  /// Notices faults and progress, and ends grace times. Throws if the daemon must exit.
-  void tick();
+  /// Notices faults and progress, and ends grace times. True if any buffer has traffic. Throws if
+  /// the daemon must exit.
+  bool tick();
   /// Finishes running operations and fails nothing, so that a successor can go on.
   void shut_down();
 

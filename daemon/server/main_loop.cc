@@ -41,11 +41,13 @@ MainLoop::MainLoop(Registry& registry, const UniqueFd& signals, std::chrono::mil
 }
 
 int MainLoop::tick_until(const std::function<bool()>& done) {
-  constexpr int kIntervalMs = 100;
-  while (!done()) {
+  constexpr int kIdleIntervalMs = 100;
+  // Under traffic, a rank's history would come round between two slower looks.
+  constexpr int kBusyIntervalMs = 20;
+  for (int interval_ms = kIdleIntervalMs; !done();) {
     pollfd watched{signals_.get(), POLLIN, 0};
     signalfd_siginfo signal{};
-    if (poll(&watched, 1, kIntervalMs) > 0 && read(signals_.get(), &signal, sizeof signal) > 0 &&
+    if (poll(&watched, 1, interval_ms) > 0 && read(signals_.get(), &signal, sizeof signal) > 0 &&
         signal.ssi_signo != SIGHUP)
       return static_cast<int>(signal.ssi_signo);
     try {
@@ -54,7 +56,7 @@ int MainLoop::tick_until(const std::function<bool()>& done) {
         next_second_ = Clock::now() + std::chrono::seconds(1);
         duties_.every_second();
       }
-      registry_.tick();
+      interval_ms = registry_.tick() ? kBusyIntervalMs : kIdleIntervalMs;
     } catch (const std::exception& error) {
       // Cleaning up could wait on the broken context for ever. Workers take this as they take a
       // kill.

@@ -59,8 +59,7 @@ struct Families {
   MetricFamily state{"commd_buffer_state", "1 for the state that a buffer is in.",
                      MetricType::Gauge};
   MetricFamily bytes{"commd_buffer_bytes", "A buffer's memory, over all ranks.", MetricType::Gauge};
-  MetricFamily latency{"commd_operation_seconds",
-                       "A sample of operations, from a rank's start to its end.",
+  MetricFamily latency{"commd_operation_seconds", "Operations, from a rank's start to its end.",
                        MetricType::Histogram};
   MetricFamily operations{"commd_operations_total", "Operations begun.", MetricType::Counter};
   MetricFamily lingered{"commd_lingered_operations_total",
@@ -70,6 +69,11 @@ struct Families {
   MetricFamily lag{"commd_rank_lag_operations", "How far a rank is behind the foremost.",
                    MetricType::Gauge};
   MetricFamily late{"commd_rank_late", "1 if another rank has waited a second for this one.",
+                    MetricType::Gauge};
+  MetricFamily delay{"commd_rank_delay_seconds_total",
+                     "How long all other ranks have waited for this one alone.",
+                     MetricType::Counter};
+  MetricFamily info{"commd_buffer_info", "1, with what a drop-in's buffer serves.",
                     MetricType::Gauge};
   MetricFamily member{"commd_rank_member", "1 if an elastic buffer's operations include the rank.",
                       MetricType::Gauge};
@@ -97,7 +101,15 @@ struct Families {
     const v1::Buffer& buffer = counted.description;
     // On Kubernetes, the scraper has its own label "namespace".
     const Labels labels{{"buffer_namespace", buffer.key().namespace_()},
-                        {"buffer", buffer.key().name()}};
+                        {"buffer", buffer.alias().empty() ? buffer.key().name() : buffer.alias()}};
+    if (const v1::Purpose& purpose = buffer.purpose(); buffer.has_purpose()) {
+      Labels served = labels;
+      served.insert(served.end(), {{"engine", purpose.engine()},
+                                   {"engine_version", purpose.engine_version()},
+                                   {"group", purpose.group()},
+                                   {"drop_in", purpose.drop_in()}});
+      add(info, std::move(served), 1);
+    }
     add(state, with(labels, "state", state_name(buffer.state())), 1);
     add(bytes, labels, buffer.total_bytes());
     if (counted.lingered) add(lingered, labels, *counted.lingered);
@@ -118,6 +130,7 @@ struct Families {
       add(input, of_rank, rank.input_bytes());
       add(lag, of_rank, foremost - rank.operation());
       add(late, of_rank, rank.late());
+      add(delay, of_rank, static_cast<double>(rank.delay_ns()) / 1e9);
     }
   }
 };
@@ -140,9 +153,10 @@ class Collector final : public prometheus::Collectable {
     }
     for (const QuotaTracker::UserUse& use : snapshot.users) all.add_user(use);
     for (const MetricsSnapshot::Buffer& buffer : snapshot.buffers) all.add_buffer(buffer);
-    return {all.used,  all.pinned, all.limit,   all.user_used,  all.user_limit, all.faults,
-            all.state, all.bytes,  all.latency, all.operations, all.input,      all.lag,
-            all.late,  all.member, all.version, all.tokens,     all.dropped,    all.lingered};
+    return {all.used,   all.pinned,  all.limit,    all.user_used, all.user_limit,
+            all.faults, all.state,   all.bytes,    all.latency,   all.operations,
+            all.input,  all.lag,     all.late,     all.member,    all.version,
+            all.tokens, all.dropped, all.lingered, all.delay,     all.info};
   }
 
  private:

@@ -38,9 +38,16 @@ grpc::Status Service::answer_change(Context& context, Change change, const Reque
         if constexpr (std::is_same_v<Request, v1::ChangeMembersRequest>) {
           change.add = to_rank_set(request.add());
           change.remove = to_rank_set(request.remove());
-          if ((change.add | change.remove) == 0) fail_invalid("no rank was named");
+          const bool names_ranks = (change.add | change.remove) != 0;
+          if (request.has_readmit_within_ms()) {
+            if (names_ranks || !change.is_collective())
+              fail_invalid("readmit_within_ms is for a member's request that names no rank");
+            change.readmit_within = timeout_of("readmit_within_ms", request.readmit_within_ms());
+          } else if (!names_ranks) {
+            fail_invalid("no rank was named");
+          }
         }
-        Outcome outcome = registry_.change(caller, Key::from(request.key()), change, cancelled);
+        Outcome outcome = registry_.change(caller, Key::or_alias(request.key()), change, cancelled);
         *response.mutable_buffer() = std::move(outcome.buffer);
         *response.mutable_report() = std::move(outcome.report);
       },
@@ -72,7 +79,7 @@ grpc::Status Service::CreateBuffer(Context* context, const v1::CreateBufferReque
 grpc::Status Service::GetBuffer(Context* context, const v1::GetBufferRequest* request,
                                 v1::GetBufferResponse* response) {
   return answer(*context, [&](Caller caller) {
-    *response->mutable_buffer() = registry_.get(caller, Key::from(request->key()));
+    *response->mutable_buffer() = registry_.get(caller, Key::or_alias(request->key()));
   });
 }
 
@@ -112,7 +119,7 @@ grpc::Status Service::DestroyBuffer(Context* context, const v1::DestroyBufferReq
       *context,
       [&](Caller caller, const Cancelled& cancelled) {
         response->set_existed(
-            registry_.destroy(caller, Key::from(request->key()), request->force(), cancelled));
+            registry_.destroy(caller, Key::or_alias(request->key()), request->force(), cancelled));
       },
       true);
 }
@@ -149,15 +156,16 @@ grpc::Status Service::ChangeMembers(Context* context, const v1::ChangeMembersReq
 grpc::Status Service::MaskRanks(Context* context, const v1::MaskRanksRequest* request,
                                 v1::MaskRanksResponse* response) {
   return answer(*context, [&](Caller caller, const Cancelled& cancelled) {
-    *response->mutable_buffer() =
-        registry_.mask(caller, Key::from(request->key()), to_rank_set(request->ranks()), cancelled);
+    *response->mutable_buffer() = registry_.mask(caller, Key::or_alias(request->key()),
+                                                 to_rank_set(request->ranks()), cancelled);
   });
 }
 
 grpc::Status Service::DumpBuffer(Context* context, const v1::DumpBufferRequest* request,
                                  v1::DumpBufferResponse* response) {
   return answer(*context, [&](Caller caller) {
-    for (v1::Dump& dump : registry_.dump(caller, Key::from(request->key())))
+    const auto whole = request->has_whole() ? std::optional(request->whole()) : std::nullopt;
+    for (v1::Dump& dump : registry_.dump(caller, Key::or_alias(request->key()), whole))
       *response->add_dumps() = std::move(dump);
   });
 }

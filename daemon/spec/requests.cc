@@ -27,6 +27,18 @@ void validate_relayed(const v1::BufferSpec& spec) {
     fail_invalid("it {}, and so can neither be elastic nor share its arenas", why);
 }
 
+void validate(const v1::Purpose& purpose) {
+  constexpr int kMaxLength = 32;  // So that an alias is no longer than a name may be.
+  for (const auto& [what, text] : {std::pair("the engine", purpose.engine()),
+                                   {"the engine's group", purpose.group()},
+                                   {"the drop-in", purpose.drop_in()}}) {
+    require_range(fmt::format("the length of {}", what), std::ssize(text), 1, kMaxLength);
+    plain_name(what, text);
+  }
+  if (!purpose.engine_version().empty())
+    plain_name("the engine's version", purpose.engine_version());
+}
+
 }  // namespace
 
 std::string plain_name(std::string_view what, const std::string& name) {
@@ -46,6 +58,17 @@ Key Key::from(const v1::BufferKey& key) {
   const std::string name_space =
       key.namespace_().empty() ? std::string(kDefaultNamespace) : key.namespace_();
   return {plain_name("namespace", name_space), plain_name("buffer name", key.name())};
+}
+
+Key Key::or_alias(v1::BufferKey key) {
+  const std::string name = key.name();
+  std::ranges::replace(*key.mutable_name(), kAliasSeparator, '.');
+  try {
+    return {from(key).name_space, name};
+  } catch (const Error&) {
+    key.set_name(name);
+    return from(key);  // The error then has the name as it was given.
+  }
 }
 
 v1::BufferKey Key::to_proto() const {
@@ -105,6 +128,14 @@ void validate(const Join& join) {
   require_range("the length of the group token", std::ssize(join.job().group_token()), 0,
                 kMaxJobLength);
   validate(join.spec());
+  if (const v1::BufferSpec& restored = join.restoring().spec(); join.has_restoring()) {
+    validate(restored);
+    if (restored.kind_case() != join.spec().kind_case() ||
+        restored.world_size() != join.spec().world_size() ||
+        restored.nodes() != join.spec().nodes())
+      fail_invalid("the worker's account of its checkpoint contradicts its spec");
+  }
+  if (join.has_purpose()) validate(join.purpose());
   require_range("rank", join.rank(), 0, join.spec().world_size() - 1);
   require_range("node", join.node(), 0, count_nodes(join.spec()) - 1);
   timeout_of("join_timeout_ms", join.join_timeout_ms());
@@ -185,6 +216,12 @@ std::optional<Error> find_difference(const v1::Record& record, const v1::BufferS
   const bool as_it_began = !find_difference(record.first_spec(), wanted) &&
                            shape_of(wanted).is_like(shape_of(record.spec()));
   return as_it_began ? std::nullopt : find_difference(record.spec(), wanted);
+}
+
+std::optional<Error> find_difference(const v1::Record& record, const Join& join) {
+  if (join.has_restoring() && !find_difference(record, join.restoring().spec()))
+    return std::nullopt;
+  return find_difference(record, join.spec());
 }
 
 }  // namespace commd::daemon

@@ -20,11 +20,16 @@ inline std::int64_t number_of(const Join& join) {
   return std::int64_t{join.node()} * join.spec().world_size() + join.rank();
 }
 
+/// Between the parts of an alias. No name has it.
+inline constexpr char kAliasSeparator = ':';
+
 struct Key {
   std::string name_space;
   std::string name;
 
   static Key from(const v1::BufferKey& key);
+  /// For finding a buffer, which its alias does too.
+  static Key or_alias(v1::BufferKey key);
   [[nodiscard]] v1::BufferKey to_proto() const;
   /// `buffer "tp0"`, with the namespace unless that is the default.
   [[nodiscard]] std::string label() const;
@@ -56,4 +61,7 @@ void validate(const Join& join);
 std::optional<Error> find_difference(const v1::BufferSpec& existing, const v1::BufferSpec& wanted);
 /// A worker that starts again knows nothing of resizes, so the sizes before them do too.
 std::optional<Error> find_difference(const v1::Record& record, const v1::BufferSpec& wanted);
+/// One that is back from a checkpoint may also know the sizes after them.
+std::optional<Error> find_difference(const v1::Record& record, const Join& join);
+
 }  // namespace commd::daemon

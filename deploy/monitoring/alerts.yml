@@ -12,6 +12,15 @@ groups:
           summary: Rank {{ $labels.rank }} of buffer {{ $labels.buffer }} keeps its peers waiting
           action: commctl --namespace {{ $labels.buffer_namespace }} describe {{ $labels.buffer }}
 
+      - alert: CommdRankSlow
+        expr: rate(commd_rank_delay_seconds_total[5m]) > 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Buffer {{ $labels.buffer }} waits for rank {{ $labels.rank }} alone {{ $value | humanizePercentage }} of the time
+          action: commctl --namespace {{ $labels.buffer_namespace }} trace {{ $labels.buffer }} > trace.json
+
       - alert: CommdFaults
         expr: increase(commd_faults_total{cause!~"destroyed|reset"}[10m]) > 0
         labels:

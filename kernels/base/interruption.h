@@ -4,6 +4,7 @@
 #include <chrono>
 #include <exception>
 #include <functional>
+#include <mutex>
 #include <utility>
 
 namespace commd {
@@ -52,5 +53,15 @@ class Interruption {
   Interruption* outer_;
   std::exception_ptr cause_;
 };
+
+/// Takes a timed mutex, unless the thread is interrupted first.
+template <class Mutex>
+std::unique_lock<Mutex> lock_interruptibly(Mutex& mutex) {
+  std::unique_lock lock(mutex, std::try_to_lock);
+  // On the system clock, since ThreadSanitizer does not know the call that the steady one needs.
+  while (!lock && !lock.try_lock_until(std::chrono::system_clock::now() + Interruption::kInterval))
+    Interruption::check();
+  return lock;
+}
 
 }  // namespace commd

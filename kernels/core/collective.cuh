@@ -298,6 +298,7 @@ class BasicCollective {
     const std::uint64_t inside = fetch_add(gate.occupants, args.launch_id);
     __threadfence();
     const GateState gate_state{load_sys(gate.state) - GateState::kOperation};
+    if (block() == 0) gate.history.begin_again(gate_state.operation(), now_ns());
     admit(args, gate_state, inside, block() == 0);
   }
 

@@ -6,11 +6,12 @@
 
 namespace commd {
 
-/// A rank's latest operations, for `commctl dump`, the metrics and the account that a reset gives.
-/// No result depends on it, so it is written without fences, and a reader may find an entry that is
+/// A rank's latest operations, for traces, the metrics and the account that a reset gives. No
+/// result depends on it, so it is written without fences, and a reader may find an entry that is
 /// half new.
 struct OpHistory {
-  static constexpr int kLength = 16;
+  /// Several decode steps, and more than an engine makes between two looks of the daemon's.
+  static constexpr int kLength = 1024;
 
   struct Entry {
     std::uint64_t operation;
@@ -35,6 +36,11 @@ struct OpHistory {
     fetch_add(input_bytes, static_cast<std::uint64_t>(bytes));
   }
 
+  /// For the receive of a call that is split. Its caller's work since the send was no wait.
+  COMMD_HOST_DEVICE void begin_again(std::uint64_t operation, std::uint64_t now_ns) {
+    store_sys(entries[operation % kLength].begin_ns, now_ns);
+  }
+
   COMMD_HOST_DEVICE void end(std::uint64_t operation, std::uint64_t now_ns) {
     store_sys(entries[operation % kLength].end_ns, now_ns);
   }
@@ -55,6 +61,7 @@ struct OpHistory {
   COMMD_HOST_DEVICE void clear() {
     store_sys(first_failed, std::uint64_t{0});
     store_sys(input_bytes, std::uint64_t{0});
+    COMMD_NO_UNROLL
     for (Entry& entry : entries) store_sys(entry.operation, std::uint64_t{0});
   }
 };

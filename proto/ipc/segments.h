@@ -50,15 +50,28 @@ struct Staging {
 template <class Page>
 class ExposedPage {
  public:
-  ExposedPage(Platform& platform, int device, const UniqueFd& fd)
-      : mapping_(host_platform(), 0, SharedPage::kBytes, fd),
-        exposed_(platform.expose(device, mapping_.base(), SharedPage::kBytes)) {}
+  ExposedPage(Platform& platform, int device, const UniqueFd& fd) : ExposedPage(platform, device) {
+    map(&fd);
+  }
+  /// Only the addresses.
+  ExposedPage(Platform& platform, int device) : platform_(platform), device_(device) {}
+
+  /// Replaces the page, at the same host address. With no `fd`, it is zeros that no other process
+  /// has. No kernel may be using it.
+  void map(const UniqueFd* fd) {
+    exposed_.reset();
+    mapping_.clear();
+    fd != nullptr ? mapping_.map(0, *fd, SharedPage::kBytes) : mapping_.map_private();
+    exposed_ = platform_.expose(device_, mapping_.base(), SharedPage::kBytes);
+  }
 
   [[nodiscard]] Page& host() const { return *reinterpret_cast<Page*>(mapping_.base()); }
   [[nodiscard]] Page* device() const { return static_cast<Page*>(exposed_.get()); }
 
  private:
-  Mapping mapping_;
+  Platform& platform_;
+  int device_;
+  Mapping mapping_{host_platform(), {0}, SharedPage::kBytes};
   std::shared_ptr<void> exposed_;
 };
 using PageView = ExposedPage<SharedPage>;

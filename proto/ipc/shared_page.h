@@ -72,7 +72,7 @@ struct GrowthLog {
 
 /// A buffer's host memory, which all of its processes map. Zero at first.
 struct SharedPage {
-  static constexpr std::int64_t kBytes = 128 * kKiB;
+  static constexpr std::int64_t kBytes = 768 * kKiB;
 
   /// How long a worker of a failed buffer still waits for an operation that is_running().
   static constexpr std::uint64_t kGraceNs = 1'000'000'000;

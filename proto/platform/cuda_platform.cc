@@ -1,3 +1,4 @@
+#include <absl/cleanup/cleanup.h>
 #include <cuda_runtime_api.h>
 #include <fcntl.h>
 
@@ -62,6 +63,18 @@ CUmemAllocationProp shareable_on(int device) {
   return properties;
 }
 
+void map_handle(std::byte* at, CUmemGenericAllocationHandle handle, std::int64_t bytes,
+                std::span<const int> users) {
+  std::vector<CUmemAccessDesc> access;
+  for (const int user : users) {
+    access.push_back({{CU_MEM_LOCATION_TYPE_DEVICE, user}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
+  }
+  check(driver().cuMemMap(address(at), bytes, 0, handle, 0), "map memory");
+  const CUresult opened = driver().cuMemSetAccess(address(at), bytes, access.data(), access.size());
+  if (opened != CUDA_SUCCESS) driver().cuMemUnmap(address(at), bytes);
+  check(opened, "give a GPU access to memory");
+}
+
 class CudaPlatform final : public Platform {
  public:
   CudaPlatform() {
@@ -115,10 +128,6 @@ class CudaPlatform final : public Platform {
   }
 
   void map(std::byte* at, int fd, std::int64_t bytes, std::span<const int> users) override {
-    std::vector<CUmemAccessDesc> access;
-    for (const int user : users) {
-      access.push_back({{CU_MEM_LOCATION_TYPE_DEVICE, user}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
-    }
     const DeviceScope scope(users.front());
     const BesideCaptures beside;
     CUmemGenericAllocationHandle handle = 0;
@@ -127,13 +136,24 @@ class CudaPlatform final : public Platform {
     check(driver().cuMemImportFromShareableHandle(&handle, shareable,
                                                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
           "import memory");
-    const CUresult mapped = driver().cuMemMap(address(at), bytes, 0, handle, 0);
-    driver().cuMemRelease(handle);
-    check(mapped, "map memory");
-    const CUresult opened =
-        driver().cuMemSetAccess(address(at), bytes, access.data(), access.size());
-    if (opened != CUDA_SUCCESS) driver().cuMemUnmap(address(at), bytes);
-    check(opened, "give a GPU access to memory");
+    const absl::Cleanup release = [&] { driver().cuMemRelease(handle); };
+    map_handle(at, handle, bytes, users);
+  }
+
+  void map_private(int device, std::byte* at, std::int64_t bytes, std::int64_t copies) override {
+    const DeviceScope scope(device);
+    const BesideCaptures beside;
+    CUmemAllocationProp properties = shareable_on(device);
+    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_NONE;
+    CUmemGenericAllocationHandle handle = 0;
+    check(driver().cuMemCreate(&handle, bytes, &properties, 0), "allocate memory");
+    const absl::Cleanup release = [&] { driver().cuMemRelease(handle); };
+    std::int64_t mapped = 0;
+    absl::Cleanup undo = [&] {
+      while (mapped > 0) unmap(device, at + --mapped * bytes, bytes);
+    };
+    for (; mapped < copies; ++mapped) map_handle(at + mapped * bytes, handle, bytes, {&device, 1});
+    std::move(undo).Cancel();
   }
 
   void unmap(int device, std::byte* at, std::int64_t bytes) noexcept override {

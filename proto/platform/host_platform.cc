@@ -1,3 +1,4 @@
+#include <absl/cleanup/cleanup.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
@@ -117,6 +118,14 @@ class HostPlatform final : public Platform {
     }
     // Or a forked child would keep the memory, long after the daemon counts it as free.
     madvise(at, bytes, MADV_DONTFORK);
+  }
+
+  void map_private(int device, std::byte* at, std::int64_t bytes, std::int64_t copies) override {
+    const UniqueFd fd(memfd_create("private", MFD_CLOEXEC));
+    if (!fd || ftruncate(fd.get(), bytes) != 0) fail_errno("create memory");
+    absl::Cleanup undo = [&] { unmap(device, at, bytes * copies); };
+    for (std::int64_t copy = 0; copy < copies; ++copy) map(at + copy * bytes, fd.get(), bytes, {});
+    std::move(undo).Cancel();
   }
 
   void unmap(int /*device*/, std::byte* at, std::int64_t bytes) noexcept override {

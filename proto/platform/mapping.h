@@ -32,7 +32,7 @@ class Mapping {
 
   ~Mapping() {
     uncover();
-    unmap(0, bytes_);
+    clear();
     platform_.release(users_.front(), base_, bytes_);
   }
 
@@ -51,6 +51,14 @@ class Mapping {
     chunks_.emplace(offset, bytes);
   }
 
+  /// Fills an empty range with new memory, which no other process has.
+  void map_private() {
+    platform_.map_private(users_.front(), base_, bytes_, 1);
+    chunks_.emplace(0, bytes_);
+  }
+
+  void clear() noexcept { unmap(0, bytes_); }
+
   /// Unmaps the chunks that start from `begin` up to `end`, which nothing may be using. The
   /// addresses stay reserved.
   void unmap(std::int64_t begin, std::int64_t end) noexcept {
@@ -67,10 +75,9 @@ class Mapping {
     if (bytes <= 0 || covered_bytes_ > 0 || !chunks_.empty()) return;
     piece_bytes_ = round_up(ceil_div(bytes, kMostPieces), platform_.granularity());
     try {
-      const UniqueFd piece = platform_.allocate(users_.front(), piece_bytes_);
-      for (; covered_bytes_ < std::min(bytes, bytes_ - piece_bytes_ + 1);
-           covered_bytes_ += piece_bytes_)
-        platform_.map(base_ + covered_bytes_, piece.get(), piece_bytes_, users_);
+      const std::int64_t pieces = std::min(ceil_div(bytes, piece_bytes_), bytes_ / piece_bytes_);
+      platform_.map_private(users_.front(), base_, piece_bytes_, pieces);
+      covered_bytes_ = pieces * piece_bytes_;
       platform_.fill(users_.front(), base_, 0xFF, piece_bytes_);
     } catch (const std::exception&) {
       uncover();

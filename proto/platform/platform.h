@@ -43,6 +43,9 @@ class Platform {
   virtual void release(int device, std::byte* base, std::int64_t bytes) noexcept = 0;
   /// `users` are the devices that may access it.
   virtual void map(std::byte* at, int fd, std::int64_t bytes, std::span<const int> users) = 0;
+  /// Maps one new allocation of `bytes`, which no other process can have, `copies` times in a row.
+  /// If it throws, nothing is mapped.
+  virtual void map_private(int device, std::byte* at, std::int64_t bytes, std::int64_t copies) = 0;
   /// Does not wait for kernels.
   virtual void unmap(int device, std::byte* at, std::int64_t bytes) noexcept = 0;
 

@@ -30,6 +30,23 @@ CONFIG = {"vocab_size": 1024, "hidden_size": HIDDEN, "intermediate_size": 14336}
 CONFIG |= {"num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 1}
 
 
+class ContextCache:
+    """Keeps only the first call's keys and values, so every step has the same context, and needs no
+    mask."""
+
+    planes = None
+
+    def attend(self, q, k, v, _positions):
+        is_prompt = self.planes is None
+        if is_prompt:
+            self.planes = k, v
+        else:
+            k, v = torch.cat((self.planes[0], k), 2), torch.cat((self.planes[1], v), 2)
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=is_prompt, enable_gqa=True
+        )
+
+
 def use_symmetric_memory(model, memory, reduction):
     """The projections write straight into it."""
     shared = memory.view(torch.bfloat16).view(1, HIDDEN)
@@ -44,13 +61,11 @@ def use_symmetric_memory(model, memory, reduction):
     model.reduce = reduce
 
 
-def time_step(model, caches, pool=None):
+def time_step(model, pool=None):
     """Returns microseconds and logits."""
     token, position = (torch.tensor([value], device="cuda") for value in (7, CONTEXT))
 
     def step():
-        for layer, cache in zip(model.layers, caches, strict=True):
-            layer.cache = cache
         return model.logits(token, position)
 
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -75,28 +90,29 @@ def rank_main(rank, ranks):
         commd.connect().all_reduce_buffer(f"{launch}{ranks}", **spec, launch=launch)
         for launch in ("inline", "daemon")
     )
-    model = ShardedModel(whole, inline, "cuda")
+    model = ShardedModel(whole, inline, "cuda", CONTEXT)
+    for layer in model.layers:
+        layer.cache = ContextCache()
     prompt = torch.arange(CONTEXT, device="cuda")
     model.logits(prompt, prompt)
-    caches = [layer.cache for layer in model.layers]
 
-    results = {"commd inline": time_step(model, caches)}
+    results = {"commd inline": time_step(model)}
     memory, _ = shared_bytes(2 * HIDDEN)
     tried = []
     for name in ("one_shot_all_reduce_out", "two_shot_all_reduce_out"):
         peer = copy.copy(model)
         use_symmetric_memory(peer, memory, getattr(torch.ops.symm_mem, name))
-        tried.append(time_step(peer, caches))
+        tried.append(time_step(peer))
     results["PyTorch symmetric"] = min(tried, key=lambda result: result[0])
     model.tp = daemon
-    results["commd daemon"] = time_step(model, caches)
+    results["commd daemon"] = time_step(model)
     pool = daemon.make_arena_pool()
     with pool:
         for layer in model.layers:
             layer.attention_norm, layer.mlp_norm = (
                 norm.clone() for norm in (layer.attention_norm, layer.mlp_norm)
             )
-    results["commd daemon, arena pool"] = time_step(model, caches, pool)
+    results["commd daemon, arena pool"] = time_step(model, pool)
 
     inline.check(), daemon.check()
     expected = results["PyTorch symmetric"][1].double()

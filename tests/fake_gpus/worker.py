@@ -1,5 +1,6 @@
 """worker.py RANK WORLD_SIZE SCENARIO OPTIONS: a rank on the fake GPUs. It prints how it fared."""
 
+import ctypes
 import itertools
 import json
 import os
@@ -46,6 +47,25 @@ def life_cycle():
     tp.resume()
     add(tp)
     tp.reset()
+    add(tp)
+    tp.checkpoint_prepare()
+    tp.checkpoint_restore()
+    add(tp)
+    return tp
+
+
+def checkpoint():
+    """A graph is replayed before, during and after. The stand-in sees any address that is gone."""
+    tp, cuda = all_reduce(), ctypes.CDLL("libcuda.so.1")
+    x, graph, instance = empty(tp, [16, 1024]), ctypes.c_void_p(), ctypes.c_void_p()
+    cuda.cudaStreamBeginCapture(None, 0)
+    tp.all_reduce(x, out=x)
+    assert cuda.cudaStreamEndCapture(None, ctypes.byref(graph)) == 0
+    cuda.cudaGraphInstantiate(ctypes.byref(instance), graph, 0)
+    for step in (tp.checkpoint_prepare, tp.checkpoint_restore, tp.check):
+        cuda.cudaGraphLaunch(instance, None)
+        cuda.cudaStreamSynchronize(None)
+        step()
     add(tp)
     return tp
 

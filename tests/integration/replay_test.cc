@@ -40,7 +40,7 @@ struct Worker {
   Attachment attachment;
   CallSequencer sequencer{Capacity::of(attachment.membership)};
   MaskWatch rank_mask{"tp", *attachment.memory, 0};
-  Watchdog watchdog{"tp", *attachment.memory, rank_mask, OnFault::kRaise};
+  Watchdog watchdog{"tp", *attachment.memory, rank_mask, {}};
   ResetNews resets{attachment.name(), *attachment.memory, attachment.membership.revision()};
   ControlThread control_thread{attachment, sequencer, watchdog, rank_mask, resets};
 };

@@ -217,7 +217,7 @@ def a_checkpoint_keeps_graphs(w):
     total = nans(case.x)
     replay = w.replayable(lambda: comm.allreduce_fusion(case.x, workspace, 0, output=total))
     workspace.checkpoint_prepare()
-    with pytest.raises(commd.ConflictError, match="suspended"):
+    with pytest.raises(commd.ConflictError, match="checkpoint_restore"):
         comm.allreduce_fusion(case.x, workspace, 0)
     workspace.checkpoint_restore(None)
     replay()

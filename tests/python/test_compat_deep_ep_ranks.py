@@ -1,5 +1,6 @@
 """DeepEP's calls when ranks differ, die, or have more tokens than an operation takes."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -178,6 +179,38 @@ def no_call_needs_the_daemon_and_a_death_is_told(w, daemon_pid):
 def test_a_buffer_has_joined_once_it_is_made(host):
     scenarios = [no_call_needs_the_daemon_and_a_death_is_told]
     run_group(host, 2, scenarios, host.process.pid, may_die=[1])
+
+
+def a_stalled_rank_is_back_after_the_masks_are_cleaned(w):
+    buffer, t = deep_ep.Buffer(w.group, low_latency_mode=True, enable_shrink=True), Tokens(w, 6)
+    status, results = torch.empty(3, dtype=torch.int32, device=w.device), []
+    t.assert_summed(decode(buffer, t), t.weight_sums())
+    replay = w.replayable(lambda: results.append(decode(buffer, t)))
+    for _ in range(2):
+        w.meet()
+        if w.rank != 2:
+            replay()
+            w.sync()
+            replay()
+            t.assert_summed(results[-1], t.weight_sums(t.ids.masked_fill(t.ids >= 8, -1)))
+            buffer.low_latency_query_mask_buffer(status)
+            assert status.tolist() == [0, 0, 1]
+        w.meet()
+        if w.rank == 2:
+            with contextlib.suppress(commd.AbortedError):
+                replay()
+                w.sync()
+        buffer.low_latency_clean_mask_buffer()
+        buffer.low_latency_query_mask_buffer(status)
+        assert status.tolist() == [0, 0, 0]
+        w.meet()
+        replay()
+        t.assert_summed(results[-1], t.weight_sums())
+
+
+def test_an_engines_retry_brings_back_a_stalled_rank(fast_node, launch):
+    scenarios = [a_stalled_rank_is_back_after_the_masks_are_cleaned]
+    run_group(fast_node, 3, scenarios, launch=launch, COMMD_TIMEOUT="3", COMMD_ON_FAULT="")
 
 
 def deadlines(w):

@@ -165,7 +165,7 @@ def flashinfers_workspace_is_shared(w, folder):
         assert isinstance(workspace, comm.Workspace)
         assert (workspace.backend, workspace.mc_ptr) == ("mnnvl", 4096)
         workspace.checkpoint_prepare()
-        with pytest.raises(commd.ConflictError, match="suspended"):
+        with pytest.raises(commd.ConflictError, match="checkpoint_restore"):
             comm.allreduce_fusion(small.x, workspace, 0)
         workspace.checkpoint_restore(None)
         small.check_sum(comm.allreduce_fusion(small.x, workspace, 0))

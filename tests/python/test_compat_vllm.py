@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ import commd.compat
 import engine_parts
 from backends import FAST_KINDS
 from commd.compat import _vllm_moe
+from daemon import commctl, shared_bytes
 from exact_tokens import EXPERTS, Tokens
 from fused_reference import assert_is_norm
 from pool import cases
@@ -21,12 +23,13 @@ pytestmark = pytest.mark.skipif(not engine_parts.SITE.exists(), reason="tests/ru
 load = importlib.import_module
 COMMUNICATORS = "vllm.distributed.device_communicators"
 MOE = "vllm.model_executor.layers.fused_moe"
+WORKER = "vllm.v1.worker.gpu_worker"
 FILES = ["all2all", "all_reduce_utils", "base_device_communicator", "cuda_communicator"]
 FILES += ["custom_all_reduce", "flashinfer_all_reduce"]
 REAL = {f"{COMMUNICATORS}.{name}" for name in FILES}
 REAL |= {f"{MOE}.prepare_finalize.deepep_{name}" for name in ("ht", "ll", "v2")}
 REAL |= {f"{MOE}.topk_weight_and_reduce", "vllm.models.beam.nvidia.allreduce"}
-REAL |= {"vllm.envs", "vllm.utils.math_utils", "vllm.v1.worker.ubatching"}
+REAL |= {"vllm.envs", "vllm.utils.math_utils", "vllm.v1.worker.ubatching", WORKER}
 UNQUANTISED = types.SimpleNamespace(
     **dict.fromkeys(["quant_dtype", "block_shape", "a1_scale", "a2_scale"]),
     **dict.fromkeys(["is_block_quantized", "per_act_token_quant", "is_scale_swizzled"], False),
@@ -52,6 +55,7 @@ def set_up(w):
     }
     load("vllm.forward_context").is_forward_context_available.return_value = False
     state = load("vllm.distributed.parallel_state")
+    state._groups = {}
     state._node_count.return_value = 1
     state.in_the_same_node_as.return_value = [True]
     kernels = load("vllm")._custom_ops
@@ -177,6 +181,74 @@ def its_beam_module_is_taken_over(w):
     assert_is_norm(normed, case.hidden, case.weight.cpu(), 0)
 
 
+def make_group(w, name):
+    """As vLLM's coordinator, which it knows by name."""
+    group = mock.Mock(cpu_group=torch.distributed.new_group(backend="gloo"))
+    load("vllm.distributed.parallel_state")._groups[name] = weakref.ref(group)
+    group.device_communicator = load(f"{COMMUNICATORS}.cuda_communicator").CudaCommunicator(
+        group.cpu_group, torch.device(w.device), unique_name=name
+    )
+    group.device_communicator.all2all_manager = None
+    return group
+
+
+def its_communicator_lets_go_for_a_sleep_or_a_checkpoint(w):
+    before, group, case = shared_bytes(os.getpid()), make_group(w, "tp:0"), w.case(7, 4096)
+    communicator, totals = group.device_communicator, []
+    replay = w.replayable(lambda: totals.append(communicator.all_reduce(case.x)))
+    for leave, come_back in [("suspend", "resume"), ("checkpoint_prepare", "checkpoint_restore")]:
+        getattr(communicator, leave)()
+        assert shared_bytes(os.getpid()) == before
+        with pytest.raises(commd.ConflictError, match="checkpoint_restore"):
+            communicator.all_reduce(case.x)
+        getattr(communicator, come_back)()
+        replay()
+        case.check_sum(totals[-1])
+    communicator.ca_comm.close()
+    communicator.suspend()
+    communicator.resume()
+
+
+def its_worker_sleeps_without_what_no_other_engine_shares(w):
+    load("vllm.v1.worker.worker_base").WorkerBase = type("WorkerBase", (), {})
+    load("vllm.sequence").IntermediateTensors = object
+    worker_class, case = load(WORKER).Worker, w.case(2, 4096)
+    # vLLM adds a user's worker extension like this.
+    worker_class.__bases__ += (type("Extension", (), {}),)
+    worker = object.__new__(worker_class)
+    groups = [make_group(w, name) for name in ("tp:0", "dp:0")]
+    calls = [
+        lambda: case.check_sum(groups[0].device_communicator.all_reduce(case.x)),
+        lambda: groups[1].device_communicator.all_gatherv(case.x, 0, [2, 2]),
+    ]
+
+    def work():
+        outcomes = []
+        for call in calls:
+            try:
+                call()
+                outcomes.append("served")
+            except commd.ConflictError:
+                outcomes.append("left")
+        return outcomes
+
+    own = mock.patch.multiple(worker_class.__bases__[1], sleep=mock.DEFAULT, wake_up=mock.DEFAULT)
+    with own as own_calls:
+        for engines, asleep in [(1, ["left", "left"]), (2, ["left", "served"])]:
+            worker.parallel_config = types.SimpleNamespace(data_parallel_size=engines)
+            assert work() == ["served", "served"]
+            worker.sleep(level=2)
+            assert work() == asleep
+            worker.wake_up(["weights"])
+            worker.wake_up(["kv_cache"])
+    assert work() == ["served", "served"]
+    own_calls["sleep"].assert_called_with(level=2)
+    own_calls["wake_up"].assert_called_with(["kv_cache"])
+    w.sync()
+    for group in groups:
+        group.device_communicator.destroy()
+
+
 def run_layer(w, exchange, graph):
     t = Tokens(w, [7, 5], 2048)
     y = torch.empty_like(t.x)
@@ -246,6 +318,8 @@ def its_deep_ep_managers_and_adapters_run_a_layer(w):
         the_default_moe_path_reaches_commd,
         its_flashinfer_class_falls_back_to_trtllm,
         its_beam_module_is_taken_over,
+        its_communicator_lets_go_for_a_sleep_or_a_checkpoint,
+        its_worker_sleeps_without_what_no_other_engine_shares,
         its_deep_ep_managers_and_adapters_run_a_layer,
     ],
     FAST_KINDS,
@@ -253,6 +327,20 @@ def its_deep_ep_managers_and_adapters_run_a_layer(w):
 def test_its_classes(pool, kind, scenario, monkeypatch):
     monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")  # Mocks keep their arguments for good.
     pool.run(scenario, kind, "inline", 2, group=True, set_up=set_up)
+
+
+def describe_its_buffer(w):
+    group = make_group(w, "tp:0")
+    shown = commctl("describe", "vllm:tp-0:vllm-custom-all-reduce").stdout
+    w.meet()
+    group.device_communicator.destroy()
+    return shown
+
+
+def test_a_buffer_says_which_group_it_serves(pool, monkeypatch):
+    monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")
+    shown, _ = pool.run(describe_its_buffer, "host", "inline", 2, group=True, set_up=set_up)
+    assert "vllm, group tp-0, through vllm-custom-all-reduce" in shown
 
 
 @pytest.mark.parametrize(

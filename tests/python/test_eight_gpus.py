@@ -44,6 +44,12 @@ def test_each_process_keeps_to_its_own_gpus(scenario, launch, mps):
         assert node.daemon_contexts() == (set(range(8)) if launch == "daemon" else set())
 
 
+def test_a_graph_finds_memory_at_its_addresses_all_through_a_checkpoint(capfd):
+    with FakeNode() as node:
+        assert node.run("checkpoint", UPPER) == launched("inline", UPPER)
+    assert capfd.readouterr().err.count("a graph was replayed before it was restored") == 4
+
+
 @pytest.mark.parametrize("launch", ["inline", "daemon"])
 def test_a_full_first_gpu_harms_no_job_on_the_others(launch):
     with FakeNode(full=0) as node:

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -44,3 +45,25 @@ def test_a_sharded_model_generates_the_same_tokens(node, launch):
     output = run(*command, env=os.environ | node.env)
     assert f"3 ranks, {node.backend} backend, {launch} launch" in output
     assert "all 12 tokens match on every rank" in output
+
+
+@pytest.mark.timeout(600)
+def test_the_tutorial_finds_a_slow_rank_and_the_text_outlives_it(plain_node, tmp_path):
+    pytest.importorskip("transformers")
+    text = (ROOT / "docs/tutorial-slow-rank.md").read_text()
+    script = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL))
+    (tmp_path / "client").symlink_to(ROOT / "client")
+    path = os.pathsep.join([str(BIN), os.path.dirname(sys.executable), os.environ["PATH"]])
+    env = os.environ | plain_node.env | {"PATH": path}
+    output = run("bash", "-ec", script, env=env, cwd=tmp_path)
+    assert re.search(r"(?m)^tp0 +ready +3/3 .* rank 1 \(\d+%\)", output)
+    assert "rank 1 was killed" in output
+    assert "all 40 tokens match on every rank" in output
+
+    def slices(file):
+        events = json.loads((tmp_path / file).read_text())["traceEvents"]
+        return [event for event in events if event["ph"] == "X"]
+
+    long = [s["name"] for s in slices("trace.json") if s["cat"] == "wait" and s["dur"] > 400_000]
+    assert long.count("waiting for rank 1") >= 10
+    assert {s["tid"] for s in slices("death.json")} == {1, 2, 3}

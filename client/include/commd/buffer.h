@@ -57,6 +57,15 @@ struct ResetOptions {
   std::optional<std::int64_t> step{};
 };
 
+struct RestoreOptions {
+  /// For a buffer that spans nodes: a fresh one, the same on every rank.
+  std::string join_token{};
+  /// In place of the one that its ranks had. The same on every rank.
+  std::string group_token{};
+  /// How long to wait for the daemon, and then for the other ranks. By default the join timeout.
+  std::optional<double> timeout_s{};
+};
+
 /// What is unset stays as it is.
 struct NewSizes {
   std::optional<std::int64_t> max_tokens{};
@@ -67,6 +76,15 @@ struct NewSizes {
   std::optional<int> num_experts{};
   std::optional<int> top_k{};
   std::optional<Role> role{};
+};
+
+/// What a buffer is for, as `commctl describe` and the metrics show it. Each part but the version
+/// has 1 to 32 letters, digits, dots, dashes and underscores.
+struct Purpose {
+  std::string engine;
+  std::string engine_version;
+  std::string group;
+  std::string drop_in;
 };
 
 /// What is unset comes from the environment variable beside it, or else has the default shown.
@@ -101,6 +119,11 @@ struct JoinOptions {
   std::string group_token{};
   /// If false, the join fails where NCCL would have to carry the traffic.
   bool may_relay = true;
+  /// With OnFault::kExit, being masked does not end the process. For a caller that reads the mask
+  /// after each step.
+  bool outlives_mask = false;
+  /// Gives the buffer an alias that lasts, for a caller whose names differ from run to run.
+  std::optional<Purpose> purpose{};
 };
 
 /// One rank's handle on a buffer. Every rank makes the same calls in the same order. On a GPU a
@@ -154,6 +177,18 @@ class COMMD_API Buffer {
   std::vector<Stop> reset(const std::string& join_token = {});
   /// Where the survivors of the last reset had stopped. Replacements get the same answer.
   [[nodiscard]] std::vector<Stop> stops() const;
+
+  /// Waits for this process's GPU work, then leaves the daemon and keeps only the addresses. It
+  /// then has no shared memory, descriptor or socket, so the process can be snapshotted. Arena
+  /// tensors lose their values. Every rank calls it, but it waits for no other, and needs no
+  /// daemon.
+  ///
+  /// Until checkpoint_restore(), a call throws kConflict and a graph gives NaN. Replay none while
+  /// either of the two is running. Both do nothing if there is nothing to do.
+  void checkpoint_prepare();
+  /// Every rank calls it. Joins again, at this daemon or a new one, with the sizes and addresses
+  /// that it had, so graphs stay valid. If it throws, nothing has changed, and it can be retried.
+  void checkpoint_restore(const RestoreOptions& options = {});
 
   /// Waits for this process's GPU work, then leaves. A graph that is replayed afterwards gives
   /// NaN. It ends any call that is blocked. The destructor does the same.

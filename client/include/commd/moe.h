@@ -249,6 +249,12 @@ class COMMD_API MoeBuffer : public Buffer {
   void change_members(const std::vector<int>& add, const std::vector<int>& remove = {},
                       std::optional<double> timeout_s = {});
 
+  /// Every rank that is alive calls it, masked or not, between the same two steps. Masked ranks
+  /// that call within `wait_s` are members again, and their graphs stay valid; their arena tensors
+  /// lose their values. It waits for no rank that has died. One that comes too late throws
+  /// kTimeout.
+  void readmit(double wait_s = 30);
+
   /// Any one rank drops `ranks` at once, itself too if it likes. That may spoil a running step.
   void mask(const std::vector<int>& ranks);
 

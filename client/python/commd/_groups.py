@@ -18,6 +18,7 @@ class Members(NamedTuple):
     framework: FrameworkName | None
     name: str = ""
     """PyTorch's for the group, which is the same in every run of a program."""
+    group: Any = None
 
 
 ALONE = Members(0, 1, lambda value: [value], None)
@@ -26,7 +27,7 @@ ALONE = Members(0, 1, lambda value: [value], None)
 def members_of(group: Any) -> Members:
     """Takes a PyTorch, Paddle or MPI group, or None for the default one. It sends nothing."""
     if hasattr(group, "Get_rank"):
-        return Members(group.Get_rank(), group.Get_size(), group.allgather, None)
+        return Members(group.Get_rank(), group.Get_size(), group.allgather, None, group=group)
     names: tuple[FrameworkName, ...] = ("torch", "paddle")
     for name in names:
         library = sys.modules.get(f"{name}.distributed")
@@ -44,7 +45,7 @@ def members_of(group: Any) -> Members:
         if rank < 0:
             raise InvalidArgumentError("this process is not in the group")
         gather = functools.partial(_gather, library, group, size, name)
-        return Members(rank, size, gather, name, _name_of(library, group))
+        return Members(rank, size, gather, name, _name_of(library, group), group)
     if group is None:
         raise InvalidArgumentError("group is None, and there is no default process group")
     raise InvalidArgumentError(

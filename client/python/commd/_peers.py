@@ -21,7 +21,7 @@ class Peers:
 
     def __init__(self, members: Members, wait: float | None = None) -> None:
         """`wait` is that of `connect`."""
-        self.rank, self.world_size, self.gather, self.framework, self.group_name = members
+        self.rank, self.world_size, self.gather, self.framework, self.group_name = members[:5]
         node = Path("/proc/sys/kernel/random/boot_id").read_text()
         tokens, nodes = zip(*self.gather((uuid.uuid4().hex[:12], node)), strict=True)
         self._token = tokens[0]

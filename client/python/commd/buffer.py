@@ -52,6 +52,7 @@ class Buffer:
         self.device: int | None = native.device if native.device >= 0 else None
         self._native = native
         self._client = client
+        self._is_closed = False
         # Also runs at exit, so that peers do not take the end of a script for a crash.
         weakref.finalize(self, _close_dropped, native)
 
@@ -132,11 +133,7 @@ class Buffer:
         `group` is a new process group, with which the new workers join. Across nodes it needs that,
         or a fresh `join_token`.
         """
-        if group is not None and join_token is not None:
-            raise InvalidArgumentError("give group or join_token, but not both")
-        tokens = _arguments.text("join_token", join_token or ""), ""
-        if group is not None:
-            tokens = _nodes.place_in(self._client, group)[3:]
+        tokens = self._agree_on_tokens(group, join_token)
         return [Stop(*stop) for stop in self._native.reset(*tokens, optional_integer("step", step))]
 
     @property
@@ -144,11 +141,33 @@ class Buffer:
         """Where the survivors of the last reset had stopped. Replacements see the same."""
         return [Stop(*stop) for stop in self._native.stops()]
 
+    def checkpoint_prepare(self) -> None:
+        """Leaves the daemon and keeps only the addresses, so that the process can be snapshotted.
+
+        It then has no shared memory, descriptor or socket, and arena tensors lose their values.
+        Every rank calls it. It waits for this process's GPU work, but for no peer or daemon. Until
+        `checkpoint_restore`, a call raises ConflictError and a graph gives NaN.
+        """
+        self._native.checkpoint_prepare()
+
+    def checkpoint_restore(
+        self, *, group: object = None, join_token: str | None = None, timeout: float | None = None
+    ) -> None:
+        """Joins again, at this daemon or a new one. Every rank calls it; graphs stay valid.
+
+        If the daemon, a rank or the memory is lacking, it raises and can be tried again. `timeout`
+        defaults to `join_timeout`. `group` and `join_token` are as for `reset`; give the `group` if
+        copies of one snapshot may be restored on one daemon, so that their ranks cannot mix.
+        """
+        seconds = None if timeout is None else _arguments.real("timeout", timeout)
+        self._native.checkpoint_restore(*self._agree_on_tokens(group, join_token), seconds)
+
     def close(self) -> None:
         """Waits for this process's GPU work, then leaves. Its graphs give NaN from then on.
 
         It ends any call that is blocked in another thread, or that a signal handler interrupted.
         """
+        self._is_closed = True
         self._native.close(True)
         free_pools(self._native)
 
@@ -161,6 +180,14 @@ class Buffer:
     def __repr__(self) -> str:
         place = f"rank {self.rank} of {self.world_size}"
         return f"<{type(self).__name__} {self.name!r}: {place}, {self.dtype}, {self.launch} launch>"
+
+    def _agree_on_tokens(self, group: object, join_token: str | None) -> tuple[str, str]:
+        """The join token and the group token of a reset or a restore."""
+        if group is None:
+            return _arguments.text("join_token", join_token or ""), ""
+        if join_token is not None:
+            raise InvalidArgumentError("give group or join_token, but not both")
+        return _nodes.place_in(self._client, group)[3:]
 
     def _stream(self, name: str, tensor: object) -> int:
         return 0 if self.device is None else _frameworks.of(name, tensor).stream(self.device)

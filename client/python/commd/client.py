@@ -47,6 +47,7 @@ class Client:
         join_timeout: float | None = None,
         on_fault: OnFault | None = None,
         _may_relay: bool = True,
+        _purpose: dict[str, str] | None = None,
     ) -> AllReduceBuffer:
         """Creates or joins a buffer, and waits for all of its ranks.
 
@@ -99,7 +100,9 @@ class Client:
         join_timeout: float | None = None,
         on_fault: OnFault | None = None,
         _may_relay: bool = True,
+        _purpose: dict[str, str] | None = None,
         _any_shape: bool = False,
+        _outlives_mask: bool = False,
     ) -> MoeBuffer:
         """Like `all_reduce_buffer`, for expert-parallel dispatch and combine.
 

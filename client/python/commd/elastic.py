@@ -47,6 +47,15 @@ class ElasticBuffer(Buffer):
             None if timeout is None else real("timeout", timeout),
         )
 
+    def readmit(self, wait: float = 30) -> None:
+        """Every rank that is alive calls it, masked or not, between the same two steps.
+
+        Masked ranks that call within `wait` seconds are members again. Graphs stay valid; handles
+        do not, and a masked rank's arena tensors lose their values. It waits for no rank that has
+        died. One that comes too late raises DeadlineError, and all may try again.
+        """
+        self._native.readmit(real("wait", wait))
+
     def mask(self, ranks: Iterable[int]) -> None:
         """Any one rank drops `ranks` at once, itself too if it likes. That may spoil a step."""
         self._native.mask(integers("ranks", ranks, 32))

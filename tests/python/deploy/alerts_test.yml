@@ -21,6 +21,22 @@ tests:
               summary: Rank 1 of buffer tp keeps its peers waiting
               action: commctl --namespace n describe tp
 
+  - name: a rank is slow if it keeps costing a tenth of the time, and not for one stall
+    interval: 1m
+    input_series:
+      - {series: 'commd_rank_delay_seconds_total{buffer_namespace="n",buffer="tp",rank="0"}', values: 0+3x20}
+      - {series: 'commd_rank_delay_seconds_total{buffer_namespace="n",buffer="tp",rank="1"}', values: 0+15x20}
+      - {series: 'commd_rank_delay_seconds_total{buffer_namespace="n",buffer="tp",rank="2"}', values: 0 0 120x18}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: CommdRankSlow}
+      - eval_time: 16m
+        alertname: CommdRankSlow
+        exp_alerts:
+          - exp_labels: {severity: warning, buffer_namespace: "n", buffer: tp, rank: "1"}
+            exp_annotations:
+              summary: Buffer tp waits for rank 1 alone 25% of the time
+              action: commctl --namespace n trace tp > trace.json
+
   - name: a fault alerts for a while, unless an operator caused it
     interval: 1m
     input_series:

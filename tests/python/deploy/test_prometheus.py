@@ -11,7 +11,7 @@ import numpy as np
 import commd
 from daemon import ROOT, wait_until
 from programs import free_ports, need, run, serving
-from threads import assert_works, in_background, join_all
+from threads import in_background, join_all
 
 MONITORING = ROOT / "deploy/monitoring"
 LIMITS = '[limits]\nbytes_per_device = "{0}"\nbytes_per_uid = "{0}"'
@@ -40,7 +40,7 @@ def test_a_real_scrape_feeds_every_panel_and_every_alert(host, tmp_path):
     }
     (tmp_path / "config.yml").write_text(json.dumps(config))
     rules = (MONITORING / "alerts.yml").read_text()
-    (tmp_path / "alerts.yml").write_text(rules.replace("[2m]", "[1s]"))
+    (tmp_path / "alerts.yml").write_text(rules.replace("[2m]", "[1s]").replace("[5m]", "[1s]"))
     (port,) = free_ports(1)
 
     def query(expression):
@@ -64,9 +64,13 @@ def test_a_real_scrape_feeds_every_panel_and_every_alert(host, tmp_path):
     ):
         wait_until(lambda: query("count_over_time(commd_buffer_bytes[1m]) > 2"), 60)
         assert alerts() == set()
-        assert_works(group)
-        waiting = in_background(group[0].all_reduce, np.ones((1, 16), np.float32))
+        ones = np.ones((1, 16), np.float32)
+        waiting = in_background(group[0].all_reduce, ones)
         wait_until(lambda: alerts() == {"CommdRankStuck"})
+        group[1].all_reduce(ones)
+        waiting.result()
+        wait_until(lambda: query('max_over_time(ALERTS{alertname="CommdRankSlow",rank="1"}[1m])'))
+        waiting = in_background(group[0].all_reduce, ones)
         group[0].set_timeout(0.1)
         assert isinstance(waiting.exception(), commd.DeadlineError)
         others = join_all(host, 2, name="other")
@@ -78,5 +82,5 @@ def test_a_real_scrape_feeds_every_panel_and_every_alert(host, tmp_path):
         host.json("create", "filler", *spec)
         wanted = {"CommdFaults", "CommdBufferFailed", "CommdDeviceQuota", "CommdUserQuota"}
         wait_until(lambda: wanted <= alerts())
-        assert len(wanted) + 2 == rules.count("- alert:")
+        assert len(wanted) + 3 == rules.count("- alert:")
         assert [expression for expression in dashboard_queries() if not query(expression)] == []

@@ -8,7 +8,8 @@ from commd import _frameworks
 from commd._groups import Members
 from commd._peers import Joined, Peers
 from commd.buffer import Buffer
-from commd.compat import _settings
+from commd.compat import _checkpoints, _settings
+from commd.compat._purpose import describe_purpose
 from commd.errors import Error, UnavailableError
 
 Served = TypeVar("Served")
@@ -29,7 +30,7 @@ class Offer:
 
     def __init__(self, members: Members, owner: str, has_own_path: Callable[[], object]) -> None:
         global _daemon_was_missing
-        self.owner = owner
+        self.owner, self._members = owner, members
         # An engine makes several such objects, and should wait for the daemon only once.
         self.peers = Peers(members, 0 if _daemon_was_missing else None)
         _daemon_was_missing = self.peers.no_daemon is not None
@@ -74,7 +75,10 @@ class Offer:
         usual = peers.options() | {"on_fault": _settings.unless_set("COMMD_ON_FAULT", "exit")}
         # Without peer access the engine's own NCCL is faster than the daemon's.
         usual["_may_relay"] = False
-        return peers.together(lambda: join(peers.new_name(purpose), **usual | options))
+        usual["_purpose"] = describe_purpose(self._members, self.owner)
+        buffer = peers.together(lambda: join(peers.new_name(purpose), **usual | options))
+        _checkpoints.note(buffer, self._members.group)
+        return buffer
 
     def announce(self, buffer: Buffer, calls: str) -> None:
         log(f'{self._place()}: buffer "{buffer.name}" serves {self.owner}: {calls}')

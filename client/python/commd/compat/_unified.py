@@ -30,12 +30,12 @@ class _Lifetime(EngineClass):  # type: ignore[misc]
     """In front of a workspace's own class."""
 
     def checkpoint_prepare(self) -> None:
-        self.commd_reducer.buffer.suspend()
+        self.commd_reducer.buffer.checkpoint_prepare()
         super().checkpoint_prepare()
 
     def checkpoint_restore(self, comm_backend: Any = None) -> None:
         super().checkpoint_restore(comm_backend)
-        self.commd_reducer.buffer.resume()
+        self.commd_reducer.buffer.checkpoint_restore(group=comm_backend)
 
     def destroy(self) -> None:
         self.commd_reducer.buffer.close()

@@ -97,8 +97,9 @@ def _find_pcie_objection(offer: Offer, device: Any) -> str | None:
     return "it has more than two GPUs without NVLink; see COMMD_MAX_MIB"
 
 
-class _Communicator(EngineClass):  # type: ignore[misc]
-    """Which of its groups vLLM uses for this shows only at the first call, so it joins then."""
+class MoePath(EngineClass):  # type: ignore[misc]
+    """In front of vLLM's communicator. Which of its groups vLLM uses for this shows only at the
+    first call, so it joins then."""
 
     commd_key: str | None = None
     _commd: _Exchange | None = None
@@ -155,6 +156,3 @@ class _Communicator(EngineClass):  # type: ignore[misc]
             )
             self.commd_key = None if self._commd is None else self._commd.reducer.key
         return self._commd
-
-
-EXTENSIONS = {"CudaCommunicator": _Communicator}

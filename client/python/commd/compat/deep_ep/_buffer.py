@@ -35,7 +35,8 @@ class Buffer(HighThroughputCalls, LowLatencyCalls):
             objection = "single-batch overlap needs a combine that runs beside the matmul"
         shrinks = bool(given["enable_shrink"])
         timeout = _settings.unless_set("COMMD_TIMEOUT", _SHRINK_SECONDS if shrinks else None)
-        made = _joining.make(cls, home, given, objection, mask_lost=shrinks, timeout=timeout)
+        elastic = {"mask_lost": shrinks, "_outlives_mask": shrinks, "timeout": timeout}
+        made = _joining.make(cls, home, given, objection, **elastic)
         return made or original(*home)(*arguments, **options)
 
     def __init__(

@@ -150,7 +150,11 @@ class LowLatencyCalls:
         mask_status[:] = self._need_masks().read()
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._need_masks().update(range(self.group_size), False)
+        """A rank that was masked for stalling comes back, if it makes this call too."""
+        masks = self._need_masks()
+        with self._channel.lock:
+            self._channel.buffer.readmit()
+        masks.update(range(self.group_size), False)
 
     def _need_masks(self) -> Masks:
         if self._masks is None:
