@@ -105,7 +105,9 @@ class ShardedModel:
     def __init__(self, model: Any, tp: commd.AllReduceBuffer, device: str, length: int) -> None:
         self.tp = tp
         self.eps = model.config.rms_norm_eps
-        self.layers = [Layer(layer, tp.rank, tp.world_size, device, length) for layer in model.model.layers]
+        self.layers = [
+            Layer(layer, tp.rank, tp.world_size, device, length) for layer in model.model.layers
+        ]
         self.embeddings = model.model.embed_tokens.weight[tp.rank :: tp.world_size].to(device)
         self.rotary = model.model.rotary_emb.to(device)
         self.final_norm = model.model.norm.weight.to(device)

@@ -240,6 +240,9 @@ void Admission::grant_memory(Lock& lock, ManagedBuffer& buffer) {
   const bool lacks_peer_access =
       record.spec().no_peer_access() != buffer.record().spec().no_peer_access();
   LaunchChoice choice = choose_launch(services_.platform, record, asked.launch(), group->joins());
+  // Such workers ask for the launch mode that they had, whoever chose it.
+  if (restored != nullptr && restored->launch() == choice.launch)
+    choice.reason = plain(restored->launch_reason());
   // An MoE buffer's staging is large, and inline launch has no use for it.
   if (!record.persistent() && asked.has_moe() && choice.launch == v1::LAUNCH_INLINE)
     record.mutable_spec()->set_launch(v1::LAUNCH_INLINE);

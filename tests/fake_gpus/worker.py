@@ -58,6 +58,7 @@ def checkpoint():
     """A graph is replayed before, during and after. The stand-in sees any address that is gone."""
     tp, cuda = all_reduce(), ctypes.CDLL("libcuda.so.1")
     x, graph, instance = empty(tp, [16, 1024]), ctypes.c_void_p(), ctypes.c_void_p()
+    cuda.cudaSetDevice(tp.device)
     cuda.cudaStreamBeginCapture(None, 0)
     tp.all_reduce(x, out=x)
     assert cuda.cudaStreamEndCapture(None, ctypes.byref(graph)) == 0
@@ -113,9 +114,7 @@ def drop_in():
         join = offer.peers.client().all_reduce_buffer
         return offer.join(join, "tp", **SIZES, device=OPTIONS["device"])
 
-    return Offer(Members(RANK, WORLD_SIZE, gather, "numpy", None), "an engine", lambda: True).take(
-        serve
-    )
+    return Offer(Members(RANK, WORLD_SIZE, gather, "numpy"), "an engine", lambda: True).take(serve)
 
 
 try:

@@ -241,5 +241,5 @@ def test_a_rank_that_comes_too_late_to_be_readmitted_can_try_again(host, spawn_g
     assert "has not been let in" in told
     group[2].begin("tp.readmit()")
     wait_until(lambda: group[0].do("tp.members.waiting") == [2])
-    assert together(group[:2], "tp.readmit()") + [group[2].result()] == [None] * 3
+    assert [*together(group[:2], "tp.readmit()"), group[2].result()] == [None] * 3
     assert together(group, "round_trip()") == [3] * 3
