@@ -129,8 +129,13 @@ struct JoinOptions {
 /// One rank's handle on a buffer. Every rank makes the same calls in the same order. On a GPU a
 /// call only enqueues work, and can be captured in a graph. On the host it blocks.
 ///
-/// A failed operation fills its outputs with NaN and zero counts, and fails the buffer until it is
-/// reset. Thread-safe.
+/// An operation throws kInvalidArgument for a wrong dtype, device or shape, and kConflict while the
+/// buffer is suspended or prepared for a checkpoint. One that fails as it runs fills its outputs
+/// with NaN and zero counts. From then until reset(), check() and every operation throw the cause:
+/// kTimeout for a late rank, kMismatch for calls that differ, kAborted for a rank that has gone, or
+/// kUnavailable for a node that has.
+///
+/// Thread-safe.
 class COMMD_API Buffer {
  public:
   class Impl;
@@ -145,6 +150,7 @@ class COMMD_API Buffer {
   void reject_call(void* stream = nullptr);
 
   /// Memory in the arena, which daemon launch uses in place. It stays valid while it is held.
+  /// Throws kOutOfMemory if the arena is full.
   std::shared_ptr<std::byte> allocate(std::int64_t bytes);
 
   /// Throws if the buffer has failed or is closed. Never blocks. An elastic buffer also throws
@@ -159,14 +165,15 @@ class COMMD_API Buffer {
   void set_timeout(double timeout_s);
 
   // These four take effect on every rank or on none.
-  // Addresses stay the same, so captured graphs stay valid.
+  // Addresses stay the same, so captured graphs stay valid. They throw kOutOfMemory if there is no
+  // room, and kTimeout if they need a rank that does not come.
 
   /// Any one rank may grow the buffer, under traffic, and gets at least the sizes that it asks for.
   /// To shrink it, or change its dtype, experts or role, every rank must call this between the same
   /// two calls.
   void resize(const NewSizes& sizes);
   /// Every rank calls it. Returns all memory but the control words; arena tensors lose their values
-  /// and reads as NaN until resume().
+  /// and read as NaN until resume().
   void suspend();
   /// Every rank calls it. If there is no memory, it throws and the buffer stays suspended.
   void resume();

@@ -32,7 +32,10 @@ class COMMD_API Client {
   /// With the defaults filled in.
   [[nodiscard]] const ClientOptions& options() const { return options_; }
 
-  // These create or join a buffer, and wait for all of its ranks. They all succeed or all throw.
+  // These create or join a buffer, and wait for all of its ranks. They all succeed or all throw:
+  // kMismatch if their specs differ, kTimeout if one does not come, or kOutOfMemory. A rank that is
+  // taken, or another job's name, is kConflict.
+  //
   // In place of a rank that a running group has lost, they wait for that group's reset.
   [[nodiscard]] AllReduceBuffer all_reduce_buffer(const std::string& name,
                                                   const AllReduceSpec& spec,

@@ -14,7 +14,7 @@ Tensor = TypeVar("Tensor")
 
 
 class AllReduceBuffer(Buffer):
-    """Made by `Client.all_reduce_buffer`."""
+    """Made by `Client.all_reduce_buffer`. `Buffer` lists the errors of its operations."""
 
     _native: _native.AllReduceBuffer
 
@@ -32,11 +32,16 @@ class AllReduceBuffer(Buffer):
         sm_budget: int = 0,
         pdl: Pdl = False,
     ) -> Tensor:
-        """Sums `x` over the ranks, in float32 and rank order. `out` may be `x`.
+        """Returns the sum of `x` over the ranks, added in float32 and rank order, and rounded once.
 
-        `sm_budget` caps the SMs used; 0 uses half the GPU. `pdl` allows programmatic dependent
-        launch; with "start", this kernel may start early but the next may not. All ranks must pass
-        the same `algorithm` and `sm_budget`.
+        Args:
+            x: [..., hidden], of the same shape on all ranks.
+            out: Receives the sum, and may be `x`. By default, a new tensor.
+            algorithm: "one_shot", "two_shot" or "auto"; the same on all ranks. It changes no bits.
+            sm_budget: The most SMs to use, the same on all ranks. 0 uses up to half the GPU.
+            pdl: Programmatic dependent launch. With "start", this kernel may start before the
+                previous one ends. With True, so may the next, which must then wait for this one's
+                outputs itself.
         """
         options = self._options(x, algorithm, sm_budget, pdl)
         result: Tensor = _frameworks.empty_like(x) if out is None else out
@@ -59,11 +64,22 @@ class AllReduceBuffer(Buffer):
         sm_budget: int = 0,
         pdl: Pdl = False,
     ) -> tuple[Any, Tensor]:
-        """Returns `(rms_norm(h) * (weight_bias + weight), h)` for `h = all_reduce(x) + residual`.
+        """Sums `x` over the ranks, adds the residual and normalises, in one kernel.
 
-        `weight` has the dtype of `x`, or float32. `out` and `residual_out` receive the two results,
-        and each may be `x` or `residual`. With `quantise`, the first is a `Quantised`. The other
-        options are those of `all_reduce`.
+        The arguments that are not listed are those of `all_reduce`.
+
+        Args:
+            x: [..., hidden], or an MoE layer's `ExpertRows`.
+            residual: Like the sum, or None.
+            weight: [hidden], in the dtype of `x` or float32.
+            eps: Added to the mean square.
+            weight_bias: Added to the weight; 1 gives Gemma's norm.
+            quantise: Makes the first result a `Quantised`.
+            out: Receives the first result. It may be `x` or `residual`.
+            residual_out: Likewise for the second.
+
+        Returns:
+            `(rms_norm(h) * (weight_bias + weight), h)`, where `h = all_reduce(x) + residual`.
         """
         options = self._options(x, algorithm, sm_budget, pdl)
         result, narrow, normed, summed = _fused.outputs(x, None, True, quantise, out, residual_out)
@@ -89,10 +105,19 @@ class AllReduceBuffer(Buffer):
         sm_budget: int = 0,
         pdl: Pdl = False,
     ) -> tuple[Any, Tensor]:
-        """Returns `(next_norm(h), h)`, or `(None, h)` if there is no next norm.
+        """Like `all_reduce_rmsnorm`, for models that also normalise or scale before the residual.
 
-        `h` is `post_norm(all_reduce(x)) * scales[0] + residual * scales[1]`, with a rounding to the
-        dtype after each step that is asked for. The rest is as in `all_reduce_rmsnorm`.
+        Each step that is asked for rounds to the dtype.
+
+        Args:
+            post_norm: Applied to the sum.
+            scales: Factors for that result and for the residual.
+            next_norm: Applied to `h`.
+            weight_bias: Added to both norms' weights.
+
+        Returns:
+            `(next_norm(h), h)`, where `h = post_norm(all_reduce(x)) * scales[0] + residual *
+            scales[1]`. Without a `next_norm`, the first is None.
         """
         stages = _fused.Stages(post_norm, scales, next_norm, weight_bias, quantise)
         options = self._options(x, algorithm, sm_budget, pdl)
@@ -115,7 +140,10 @@ class AllReduceBuffer(Buffer):
         sm_budget: int = 0,
         pdl: Pdl = False,
     ) -> tuple[Any, Tensor]:
-        """`all_reduce_sandwich` with `all_gather(x, counts)` in place of the sum."""
+        """`all_reduce_sandwich`, with `all_gather(x, counts)` in place of the sum.
+
+        `x` has this rank's tokens. `residual` and both results have every rank's.
+        """
         stages = _fused.Stages(post_norm, scales, next_norm, weight_bias, quantise)
         options = self._options(x, "auto", sm_budget, pdl)
         split = _fused.token_counts(counts, self.world_size)
@@ -132,9 +160,13 @@ class AllReduceBuffer(Buffer):
         sm_budget: int = 0,
         pdl: Pdl = False,
     ) -> Tensor:
-        """Returns every rank's tokens, in rank order. `x` may be this rank's slice of `out`.
+        """Returns every rank's tokens in rank order, as [tokens, hidden].
 
-        `counts` says how many each rank has; by default, as many as this one.
+        Args:
+            x: This rank's tokens. It may be this rank's slice of `out`.
+            counts: How many each rank has; the same list on all. By default, as many as this one.
+            out: Receives the result. By default, a new tensor.
+            sm_budget: As in `all_reduce`, and so is `pdl`.
         """
         options = self._options(x, "auto", sm_budget, pdl)
         split = _fused.token_counts(counts, self.world_size)
@@ -153,9 +185,13 @@ class AllReduceBuffer(Buffer):
         sm_budget: int = 0,
         pdl: Pdl = False,
     ) -> Tensor:
-        """Returns this rank's tokens of `all_reduce(x)`. `out` may be that slice of `x`.
+        """Returns this rank's tokens of `all_reduce(x)`, as [tokens, hidden].
 
-        `counts` says how many each rank gets, in rank order; by default, equal shares.
+        Args:
+            x: Every rank's tokens, in rank order.
+            counts: How many each rank gets; the same list on all. By default, equal shares.
+            out: Receives the result, and may be this rank's slice of `x`.
+            sm_budget: As in `all_reduce`, and so is `pdl`.
         """
         options = self._options(x, "auto", sm_budget, pdl)
         split = _fused.token_counts(counts, self.world_size)
@@ -186,6 +222,10 @@ class AllReduceBuffer(Buffer):
 
         Any one rank may grow the buffer, under traffic, and gets at least what it asks for. To
         shrink it or change its dtype, every rank must call this between the same two calls.
+
+        Raises:
+            OutOfMemoryError: There is no room. Nothing has changed.
+            DeadlineError: It needed every rank, and one did not call it in time.
         """
         self._native.resize(locals())
 

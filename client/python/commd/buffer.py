@@ -32,11 +32,25 @@ def _close_dropped(native: _native.Buffer) -> None:
 
 
 class Buffer:
-    """One rank's handle on a buffer. Every rank makes the same calls in the same order.
+    """One rank's handle on a buffer. Every rank makes the same operations in the same order.
 
-    Tensors are contiguous, with the hidden size last. On a GPU a call enqueues work on the current
-    stream and can be captured in a graph; on the host it blocks. A failed operation fills its
-    outputs with NaN and zero counts, and every call raises until `reset`.
+    Tensors are contiguous, with the hidden size last. On a GPU an operation enqueues work on the
+    current stream and can be captured in a graph. On the host it blocks.
+
+    An operation raises InvalidArgumentError for a wrong dtype, device, shape or stride, and
+    ConflictError while the buffer is suspended or prepared for a checkpoint.
+
+    One that fails as it runs fills its outputs with NaN and zero counts. From then until `reset`,
+    `check` and every operation raise the cause:
+
+    - DeadlineError: a rank did not make the call in time.
+    - MismatchError: ranks made different calls, or only some were refused.
+    - AbortedError: a rank died or closed the buffer, or the buffer was destroyed.
+    - UnavailableError: another node has gone.
+
+    Attributes:
+        launch: Who launches the kernels: this process ("inline") or the "daemon".
+        device: The CUDA ordinal of this rank's GPU, or None on the host backend.
     """
 
     def __init__(
@@ -75,11 +89,19 @@ class Buffer:
         *,
         framework: FrameworkName | None = None,
     ) -> Any:
-        """An uninitialised tensor in the arena, which daemon launch uses with no staging copy.
+        """Returns an uninitialised tensor in the arena, which daemon launch uses with no copy.
 
         Its memory is reused once it is dropped, so keep it for as long as a graph or another stream
-        uses it. `dtype` defaults to the buffer's, and `framework` to whichever of PyTorch and
-        Paddle was imported first, or else NumPy.
+        uses it.
+
+        Args:
+            shape: Its sizes.
+            dtype: Any dtype, by default the buffer's.
+            framework: "torch", "paddle" or "numpy". By default, whichever of the first two was
+                imported first, or else NumPy.
+
+        Raises:
+            OutOfMemoryError: The arena is full. `resize(arena_bytes=...)` makes it larger.
         """
         sizes = [
             _arguments.integer("size", size)
@@ -96,10 +118,11 @@ class Buffer:
         return ArenaPool(self._native, self.name)
 
     def check(self) -> None:
-        """Raises if a finished operation failed. Never blocks.
+        """Raises the error of any operation that has failed. Never blocks.
 
-        An elastic buffer also raises SpoiledError, once, if a rank has dropped out or an operation
-        has been spoiled since the last check.
+        It knows only of operations that have run, so call it after waiting for their results. An
+        elastic buffer also raises SpoiledError, once, if a rank has dropped out or an operation has
+        been spoiled since the last check.
         """
         self._native.check()
 
@@ -108,30 +131,43 @@ class Buffer:
         self._native.set_timeout(_arguments.real("timeout", seconds))
 
     def suspend(self) -> None:
-        """Returns all memory but the control words. Every rank calls it.
+        """Frees all but 2 MiB of each rank's memory, and keeps the addresses. Every rank calls it.
 
         Arena tensors lose their values, and read as NaN until `resume`.
+
+        Raises:
+            DeadlineError: Another rank did not call it in time. Nothing has changed.
         """
         self._native.suspend()
 
     def resume(self) -> None:
-        """Restores the memory at the same addresses. Every rank calls it.
+        """Restores the memory at the same addresses, so graphs stay valid. Every rank calls it.
 
-        If there is none to be had, it raises, and the buffer stays suspended.
+        Raises:
+            OutOfMemoryError: There is no room. The buffer stays suspended.
+            DeadlineError: Another rank did not call it in time. Nothing has changed.
         """
         self._native.resume()
 
     def reset(
         self, *, step: int | None = None, group: object = None, join_token: str | None = None
     ) -> list[Stop]:
-        """Clears a fault, and returns `stops`. Every surviving rank calls it; graphs stay valid.
+        """Clears a fault. Every surviving rank calls it, and graphs stay valid.
 
         It waits for the other survivors, and fails any that makes an operation instead. It also
         waits for workers to join in place of those that have gone. Each rank's next call then pairs
-        with every other's. `step` is the caller's own count of where it is, for all to see.
+        with every other's.
 
-        `group` is a new process group, with which the new workers join. Across nodes it needs that,
-        or a fresh `join_token`.
+        Args:
+            step: The caller's own count of where it is, for all ranks to see.
+            group: A new process group, with which the new workers join.
+            join_token: A fresh one. A buffer that spans nodes needs this or `group`.
+
+        Returns:
+            `stops`, from which the ranks can work out the step that all must go back to.
+
+        Raises:
+            DeadlineError: A survivor or a replacement did not come within `join_timeout`.
         """
         tokens = self._agree_on_tokens(group, join_token)
         return [Stop(*stop) for stop in self._native.reset(*tokens, optional_integer("step", step))]
@@ -153,11 +189,22 @@ class Buffer:
     def checkpoint_restore(
         self, *, group: object = None, join_token: str | None = None, timeout: float | None = None
     ) -> None:
-        """Joins again, at this daemon or a new one. Every rank calls it; graphs stay valid.
+        """Joins again after `checkpoint_prepare`, at this daemon or a new one.
 
-        If the daemon, a rank or the memory is lacking, it raises and can be tried again. `timeout`
-        defaults to `join_timeout`. `group` and `join_token` are as for `reset`; give the `group` if
-        copies of one snapshot may be restored on one daemon, so that their ranks cannot mix.
+        Every rank calls it, and graphs stay valid. If it raises, nothing has changed, and it can be
+        tried again.
+
+        Args:
+            group: As for `reset`. Give it if copies of one snapshot may be restored on one daemon,
+                so that their ranks cannot mix.
+            join_token: As for `reset`.
+            timeout: Seconds to wait for the daemon, and again for ranks. By default `join_timeout`.
+
+        Raises:
+            UnavailableError: No daemon answered.
+            DeadlineError: A rank did not come.
+            OutOfMemoryError: There is no room.
+            MismatchError: The kernels would be launched differently from those in its graphs.
         """
         seconds = None if timeout is None else _arguments.real("timeout", timeout)
         self._native.checkpoint_restore(*self._agree_on_tokens(group, join_token), seconds)

@@ -36,10 +36,18 @@ class ElasticBuffer(Buffer):
     def change_members(
         self, *, add: Iterable[int] = (), remove: Iterable[int] = (), timeout: float | None = None
     ) -> None:
-        """Every member calls it, between the same two steps. If it raises, nothing has changed.
+        """Adds and removes ranks. Every member calls it, between the same two steps.
 
-        It waits for a worker to join as each of `add`, by default for `join_timeout`, and clears
-        any fault. Graphs stay valid; handles do not. A rank that is removed can only close.
+        It also clears any fault. Graphs stay valid; handles do not. If it raises, nothing has
+        changed.
+
+        Args:
+            add: Ranks to let in. It waits for a worker to join as each.
+            remove: Ranks to drop. They can then only close the buffer.
+            timeout: Seconds to wait. By default `join_timeout`.
+
+        Raises:
+            DeadlineError: A member or a newcomer did not come in time.
         """
         self._native.change_members(
             integers("add", add, 32),
@@ -72,7 +80,13 @@ class ElasticBuffer(Buffer):
         most_replicas: int | None = None,
         framework: FrameworkName | None = None,
     ) -> "ExpertTables":
-        """`replicas` has, for each of the model's experts, the buffer's that hold its weights."""
+        """Returns tables that send each of the model's experts to one of its copies.
+
+        Args:
+            replicas: For each of the model's experts, the buffer's experts that hold its weights.
+            most_replicas: The most that a later `replace` may give one. By default, the most now.
+            framework: As in `empty`.
+        """
         return ExpertTables(self, _lists(replicas), most_replicas, framework)
 
 

@@ -25,12 +25,19 @@ from commd.routing import experts_by_rank
 
 
 class MoeBuffer(ElasticBuffer):
-    """Made by `Client.moe_buffer`.
+    """Made by `Client.moe_buffer`. `Buffer` lists the errors of its operations.
 
-    Operations take these options. `sm_budget` caps the SMs used, and must be the same on all ranks;
-    0 uses at most 32. `pdl` is as in `AllReduceBuffer.all_reduce`. With `hook`, the call only
-    sends: its outputs are valid after the hook has been called, and until then its inputs must not
-    change. The buffer's next operation calls a hook that is still due.
+    Some arguments can be checked only by the kernel, such as an expert id that is out of range, or
+    more rows than the outputs have. Those fail the buffer, with InvalidArgumentError or
+    MismatchError.
+
+    Operations share these options:
+
+    - `sm_budget` is the most SMs to use, the same on all ranks. 0 uses at most 32.
+    - `pdl` is as in `AllReduceBuffer.all_reduce`.
+    - With `hook=True` a call only sends, and gives a function, the hook, that receives. Until that
+      is called, the outputs are not valid and the inputs must not change. The buffer's next
+      operation calls a hook that is still due.
     """
 
     def __init__(self, native: Any, name: str, place: Place, client: _native.Client) -> None:
@@ -79,24 +86,34 @@ class MoeBuffer(ElasticBuffer):
         sm_budget: int = 0,
         pdl: Pdl = False,
     ) -> Dispatched:
-        """Sends each row of `x`, once, to every rank that has one of its experts.
+        """Sends each token, once, to every rank that has one of its experts.
 
-        `topk_idx` is [tokens, top_k], where -1 chooses nothing and any other id stands for
-        `placement[id]` if that is given. With a `handle` in its place, the routing and the layout
-        are those of an earlier dispatch.
+        Args:
+            x: [tokens, hidden], of any dtype. Ranks may have different numbers of tokens.
+            topk_idx: [tokens, top_k] expert ids, int32 or int64. -1 chooses nothing.
+            topk_weights: [tokens, top_k] float32, to go with the tokens.
+            layout: How received rows are arranged; see `Dispatched`. By default "flat". "balanced"
+                is `balance`, a `prefetch`, and a dispatch by that plan.
+            max_tokens: The most that any rank has in this call. By default, the buffer's.
+            alignment: Each expert's first row is a multiple of this.
+            rows: How many the outputs of "flat" or "grouped" have. By default, enough for any
+                routing. "exact" counts them first, which waits for the GPU and so cannot be
+                captured; all ranks must then ask for it.
+            placement: An int32 table. An id other than -1 then stands for expert `placement[id]`.
+            handle: An earlier dispatch's, in place of `topk_idx`, to reuse its routing and layout.
+            prefetch: For "balanced", the weights whose borrowed experts to copy here.
+            quantise: A format to convert bfloat16 or float16 to on the way.
+            factors: A float32 vector, which some of those formats take.
+            scales: A row for each token, if `x` is quantised already.
+            column_major_scales: Gives the received scales a stride of 1 between rows.
+            extras: Up to four more tensors, with a row for each token.
+            sources: Also returns where each row came from.
+            arena: Makes the outputs in the arena.
+            out: The result of a like call, to fill again. It gives the defaults of `layout`,
+                `max_tokens`, `alignment`, `rows` and `sources`.
 
-        `layout` is "flat" by default. Outputs are made for any routing of `max_tokens` on each
-        rank, by default the buffer's. "flat" and "grouped" take fewer `rows`; "exact" counts them
-        first, which waits for the GPU, and all ranks must ask for it. `alignment` is that of each
-        expert's offset.
-
-        "balanced" is `balance`, a dispatch by that plan, and a `prefetch` of each of those weights.
-
-        `quantise` converts bfloat16 or float16 on the way, with `factors` for some formats.
-        Otherwise `x` may have any dtype, and `scales` go with it. So do up to four `extras`.
-
-        `arena` puts the outputs in the arena. `out` refills the result of a like call, and gives
-        the defaults of `layout`, `max_tokens`, `alignment`, `rows` and `sources`.
+        Returns:
+            The rows for this rank's experts, and the handle that `combine` takes.
         """
         _frameworks.of("x", x)
         sizes = {"max_tokens": max_tokens, "alignment": alignment, "rows": rows}
@@ -248,14 +265,20 @@ class MoeBuffer(ElasticBuffer):
         sm_budget: int = 0,
         pdl: Pdl = False,
     ) -> Any:
-        """Sums each token's rows of `x`, which is laid out as the dispatch's, on the token's rank.
+        """Sends the experts' results back, and sums each token's on the rank that it came from.
 
-        The sum is plain unless `topk_weights` is this rank's [tokens, top_k], or "dispatched" for
-        those that its dispatch had. With the former, `topk_idx` repeats the dispatch's ids, with -1
-        to leave a choice out. `bias` is a tensor like the result, or two. Peers read a plain "flat"
-        or "rank_major" `x` in place if it is in the arena.
+        Args:
+            x: A row for each row of the dispatch. Peers read it in place, which is faster, if it is
+                in the arena, the layout is "flat" or "rank_major", and the sum has no weights.
+            handle: That dispatch's.
+            topk_weights: This rank's [tokens, top_k], or "dispatched" for those that the dispatch
+                had. By default, each row counts once.
+            topk_idx: Beside a tensor of weights: the dispatch's ids, with -1 to leave a choice out.
+            bias: A tensor like the result, or two, to add.
+            out: Receives the sum. By default, a new tensor.
 
-        Returns the sum, or with `hook` the sum and the hook.
+        Returns:
+            The sum, as [tokens, hidden]. With `hook`, the sum and the hook.
         """
         options = self._options(x, sm_budget, pdl, hook)
         native = native_handle(handle)
@@ -297,9 +320,10 @@ class MoeBuffer(ElasticBuffer):
         pdl: Pdl = False,
         _num_experts: int | None = None,
     ) -> RowCounts:
-        """What a dispatch would bring this rank. All ranks call it.
+        """Returns the counts that a dispatch would bring this rank, and sends no rows.
 
-        `max_tokens` may exceed the buffer's, to hear from ranks that have just grown it.
+        All ranks call it. The arguments are those of `dispatch`, but `max_tokens` may exceed the
+        buffer's, to hear from ranks that have just grown it.
         """
         int32 = _frameworks.of("topk_idx", topk_idx).dtype("int32")
         options = self._options(topk_idx, sm_budget, pdl, False)
@@ -324,9 +348,16 @@ class MoeBuffer(ElasticBuffer):
         rows: int | None = None,
         placement: Any = None,
     ) -> Plan:
-        """Plans for every rank to get the same number of rows, give or take one. All ranks call it.
+        """Returns a plan by which every rank gets the same number of rows, give or take one.
 
-        The experts of which a rank borrows most get its `slots`. `alignment` pads each group.
+        All ranks call it, and then pass the plan to `dispatch` as its `handle`. A rank with too few
+        rows borrows some, and so needs other ranks' experts.
+
+        Args:
+            topk_idx: As in `dispatch`, and so are `max_tokens`, `rows` and `placement`.
+            slots: How many borrowed experts `prefetch` copies to a rank; the same on all. Those
+                with the most rows get them, and the rest are read in their owners' arenas.
+            alignment: Each group of rows is padded to a multiple of this.
         """
         options = self._options(topk_idx, 0, False, False)
         arrangement = Arrangement("grouped", max_tokens, alignment, rows)
@@ -358,17 +389,28 @@ class MoeBuffer(ElasticBuffer):
         slots: int | ExpertWeights = 4,
         framework: FrameworkName | None = None,
     ) -> ExpertWeights:
-        """Room in the arena for a tensor of `shape` for each local expert, and for borrowed ones.
+        """Makes room in the arena for one weight tensor of each expert, where peers can read it.
 
         It must have the same place on every rank, so make all weights first and in one order.
-        `slots` may be another layer's weights, whose slots these then share.
+
+        Args:
+            shape: That of one expert's tensor.
+            dtype: As in `empty`, and so is `framework`.
+            slots: Room for this many borrowed experts; or another layer's weights, to share theirs.
+
+        Raises:
+            OutOfMemoryError: The arena is full.
         """
         return ExpertWeights(self, shape, dtype, slots, framework)
 
     def count_tokens(
         self, topk_idx: Any, *, placement: Any = None, _num_experts: int | None = None
     ) -> TokenCounts:
-        """What this rank would send. Other ranks need not call it."""
+        """Returns how many tokens this rank would send to each rank and each expert.
+
+        The arguments are those of `dispatch`. Other ranks need not call it, but an id that is out
+        of range fails the buffer for all.
+        """
         library, empty = _frameworks.of("topk_idx", topk_idx), self._maker(topk_idx, False)
         experts = optional_integer("num_experts", _num_experts, 32)
         counts = TokenCounts(
@@ -397,6 +439,10 @@ class MoeBuffer(ElasticBuffer):
         Any one rank may grow the buffer, under traffic, and gets at least what it asks for. To
         shrink it, or change its dtype, experts or role, every rank must call this between the same
         two calls.
+
+        Raises:
+            OutOfMemoryError: There is no room. Nothing has changed.
+            DeadlineError: It needed every rank, and one did not call it in time.
         """
         self._native.resize(locals())
 

@@ -125,10 +125,17 @@ def start_daemon(
     backend: Literal["auto", "cuda", "host"] | None = None,
     config: str | os.PathLike[str] | None = None,
 ) -> PrivateDaemon:
-    """Starts a daemon that lasts until `stop()`, the end of its `with`, or that of this process.
+    """Starts a daemon for a notebook or a test.
 
-    Meanwhile COMMD_SOCKET names it, so `connect()` finds it here and in new child processes.
-    `config` is the path of a file of settings, and `backend` wins over it.
+    It lasts until `stop()`, the end of its `with`, or that of this process. Meanwhile COMMD_SOCKET
+    names it, so `connect()` finds it here and in new child processes.
+
+    Args:
+        backend: "cuda", "host" or "auto". It wins over the config file.
+        config: The path of a config file.
+
+    Raises:
+        UnavailableError: The daemon did not start. The message has its log.
     """
     arguments = []
     if backend is not None:

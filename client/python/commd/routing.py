@@ -1,14 +1,4 @@
-"""Choosing experts for tokens. This needs no daemon, and runs where `logits` is.
-
-`logits` is [tokens, experts] in float32. A router returns `(topk_idx, topk_weights)`, in int64 and
-float32, best first. Ties go to the lower id, and ids are valid and distinct whatever the logits.
-`bias` affects the choice but not the weights. `dense` adds a third result: the weights as
-[tokens, experts], with 0 where not chosen.
-
-With `replicas`, [experts, most replicas], and `replica_counts`, each chosen expert is swapped for
-one of its replicas, by a draw that depends only on the token's place in the batch. `loads` then
-rises by 1 each time that an expert is chosen. All three are int32.
-"""
+"""Choosing experts for tokens, and placing experts on ranks."""
 
 import itertools
 from typing import Any
@@ -29,7 +19,26 @@ def route_softmax(
     replica_counts: Any = None,
     loads: Any = None,
 ) -> tuple[Any, ...]:
-    """The `top_k` of softmax(logits) + bias."""
+    """Chooses the `top_k` experts of softmax(logits) + bias for each token.
+
+    Args:
+        logits: [tokens, experts] float32. The router runs on its device, and needs no daemon.
+        top_k: 1 to 32.
+        bias: [experts] float32. It affects the choice but not the weights.
+        normalise: Divides each token's weights by their sum.
+        dense: Adds a third result: the weights as [tokens, experts], with 0 where not chosen.
+        replicas: [experts, most replicas] int32. Each chosen expert is swapped for one of its
+            replicas, by a draw that depends only on the token's place in the batch.
+        replica_counts: [experts] int32, needed beside `replicas`.
+        loads: [experts] int32. With replicas, it rises by 1 each time that an expert is chosen.
+
+    Returns:
+        `(topk_idx, topk_weights)`, in int64 and float32, best first. Ties go to the lower id, and
+        ids are valid and distinct whatever the logits.
+
+    Raises:
+        InvalidArgumentError: A tensor has the wrong dtype, device or shape.
+    """
     return _route(logits, top_k, bias, normalise, dense, None, (replicas, replica_counts, loads))
 
 
@@ -47,10 +56,14 @@ def route_grouped(
     replica_counts: Any = None,
     loads: Any = None,
 ) -> tuple[Any, ...]:
-    """The `top_k` of sigmoid(logits) + bias, within the best `kept_groups` (noaux_tc).
+    """Chooses the `top_k` experts of sigmoid(logits) + bias within the best groups (noaux_tc).
 
-    Groups are equal runs of experts, and each scores the sum of its two best. `scale` multiplies
-    the weights.
+    The results, the errors and the other arguments are those of `route_softmax`.
+
+    Args:
+        groups: How many equal runs the experts form. Each scores the sum of its two best.
+        kept_groups: How many of those the choice is made from.
+        scale: Multiplies the weights.
     """
     grouping = (
         integer("groups", groups, 32),

@@ -145,10 +145,17 @@ class PrepareFinalize:
         defer_input_quant: bool = False,
         prefetch: Sequence[ExpertWeights] = (),
     ) -> Prepared:
-        """`extras` have a row for each token, and go with it.
+        """Sends tokens to their experts, and returns this rank's as the backend arranges them.
 
-        `counts` gives every rank's tokens to "allgather_reducescatter", which then does not wait
-        for the GPU and can be captured. "moonep" fills the slots of the weights in `prefetch`.
+        The first three arguments, and the errors, are those of `MoeBuffer.dispatch`.
+
+        Args:
+            extras: Tensors with a row for each token, to go with it.
+            counts: Every rank's number of tokens. With it, "allgather_reducescatter" does not wait
+                for the GPU, and so can be captured.
+            apply_router_weight_on_input: Multiplies `x` by its weight first. For top-1 only.
+            defer_input_quant: Sends `x` as it is, for the experts to quantise.
+            prefetch: For "moonep", the weights whose borrowed experts to copy here.
         """
         kind, buffer = self._kind, self.buffer
         self._check_tensors(x, topk_idx, topk_weights, extras)
@@ -332,5 +339,14 @@ def make_prepare_finalize(
     *,
     framework: FrameworkName | None = None,
 ) -> PrepareFinalize:
-    """All ranks of the group call it together. `framework` is by default the group's."""
+    """Joins a buffer that acts as one of vLLM's all-to-all backends. All ranks call it together.
+
+    The errors are those of `Client.all_reduce_buffer`.
+
+    Args:
+        parallel: The backend and the process group.
+        layer: The layer's sizes.
+        quant: How the experts want their input. By default, unquantised.
+        framework: "torch" or "paddle". By default, the group's.
+    """
     return PrepareFinalize(parallel, layer, quant or QuantConfig(), framework)

@@ -60,6 +60,7 @@ class ExpertParallel:
         return self._buffer
 
     def runner(self, phase: Phase) -> "PrefillRunner | DecodeRunner":
+        """Returns the calls for a phase. Raises InvalidArgumentError if the role lacks it."""
         choice("phase", phase, ("prefill", "decode"))
         if self.role not in ("mixed", phase):
             raise InvalidArgumentError(f"a worker in the {self.role} role has no {phase} phase")
