@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from daemon import BIN, ROOT
+from manual import code_in, run_shell_in
 from programs import run
 
 
@@ -22,12 +23,22 @@ def test_the_cpp_example_runs_on_libcommd(host, launch):
         assert process.communicate(timeout=60)[0] == f"rank {rank}: residual 16, normed 2\n"
 
 
-def test_the_readmes_example_runs(tmp_path):
+def run_python_in(page, folder):
     pytest.importorskip("torch")
-    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (tmp_path / "example.py").write_text(script)
-    output = run(sys.executable, tmp_path / "example.py")
+    (folder / "example.py").write_text(code_in(page, "python"))
+    return run(sys.executable, folder / "example.py")
+
+
+def test_the_readmes_example_runs(tmp_path):
+    output = run_python_in("README.md", tmp_path)
     assert sorted(re.findall(r"\d 3\.0", output)) == ["0 3.0", "1 3.0"]
+
+
+def test_the_tutorials_model_matches_and_outlives_a_mistake(tmp_path):
+    output = run_python_in("docs/tutorial-api.md", tmp_path)
+    assert output.count("matches the whole model") == 6
+    assert output.count("ranks disagree") == 2
+    assert output.count("after the reset, 1 + 1 = 2") == 2
 
 
 def test_a_sharded_moe_block_matches_the_whole_one(node, launch):
@@ -50,12 +61,8 @@ def test_a_sharded_model_generates_the_same_tokens(node, launch):
 @pytest.mark.timeout(600)
 def test_the_tutorial_finds_a_slow_rank_and_the_text_outlives_it(plain_node, tmp_path):
     pytest.importorskip("transformers")
-    text = (ROOT / "docs/tutorial-slow-rank.md").read_text()
-    script = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL))
     (tmp_path / "client").symlink_to(ROOT / "client")
-    path = os.pathsep.join([str(BIN), os.path.dirname(sys.executable), os.environ["PATH"]])
-    env = os.environ | plain_node.env | {"PATH": path}
-    output = run("bash", "-ec", script, env=env, cwd=tmp_path)
+    output = run_shell_in("docs/tutorial-slow-rank.md", tmp_path, plain_node.env)
     assert re.search(r"(?m)^tp0 +ready +3/3 .* rank 1 \(\d+%\)", output)
     assert "rank 1 was killed" in output
     assert "all 40 tokens match on every rank" in output

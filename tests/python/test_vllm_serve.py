@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import json
+import re
 import signal
 from typing import NamedTuple
 
@@ -9,7 +11,9 @@ import pytest
 
 from daemon import has_gpu, wait_until
 from engine_parts import SITE
-from vllm_engine import Engine, prompt
+from manual import run_shell_in
+from programs import free_ports, need
+from vllm_engine import Engine, install_on_host, prompt
 from worker import torch
 
 pytest.importorskip("transformers")
@@ -110,7 +114,7 @@ def gpu_count():
 @pytest.fixture(scope="module")
 def engines(request, tmp_path_factory):
     items = (item for item in request.session.items if item.module is request.module)
-    names = [item.callspec.params["name"] for item in items]
+    names = [item.callspec.params["name"] for item in items if "engine" in item.fixturenames]
     names = [name for name in names if name == "host" or gpu_count()]
     with contextlib.closing(Engines(names, tmp_path_factory)) as started:
         yield started
@@ -153,6 +157,21 @@ def check_a_restart(engine, name):
         assert engine.model.mean_error(request.result()) < SETUPS[name].most_error
     wait_until(lambda: engine.operations(SETUPS[name].owner) > before)
     check_answers(engine, name)
+
+
+def test_the_tutorial_runs_as_written(tmp_path):
+    from cut_down_models import Model
+
+    need("curl")
+    env = install_on_host(tmp_path) | {"no_proxy": "localhost", "PORT": str(*free_ports(1))}
+    env["MODEL"] = str(Model("tiny", tmp_path / "model", "cpu").folder)
+    output = run_shell_in("docs/tutorial-engine.md", tmp_path, env)
+    assert len(re.findall(rf'commd: rank . of 2: buffer "\S+" serves {CUSTOM}', output)) >= 2
+    assert re.search(r"(?m)^vllm:tp\S+ +ready ", output)
+    assert "all_reduce of 1 x 256 float32" in output
+    replies = [json.loads(line) for line in output.splitlines() if line.startswith('{"id"')]
+    before, after = (reply["choices"][0]["text"] for reply in replies)
+    assert before == after != ""
 
 
 @pytest.mark.parametrize("name", ["host"])

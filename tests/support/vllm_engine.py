@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -19,6 +20,7 @@ from daemon import ROOT, Daemon, wait_until
 from engine_parts import SITE
 from mps import Mps
 
+COMMAND = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 FLAGS = "--host 127.0.0.1 --served-model-name model --disable-uvicorn-access-log"
 FLAGS += " --distributed-executor-backend mp --no-enable-prefix-caching"
 # So that several fit on a GPU, and none compiles kernels with nvcc.
@@ -59,6 +61,22 @@ def declare_plugins(folder):
     (record / "entry_points.txt").write_text("\n".join(lines))
 
 
+def find_vllm(folder):
+    """The variables with which COMMAND finds vLLM and commd, and keeps its caches in `folder`."""
+    declare_plugins(folder)
+    paths = [folder, ROOT / "tests/engines/plugins", SITE, Path(commd.__file__).parents[1]]
+    env = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "VLLM_CACHE_ROOT": str(folder)}
+    return env | {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
+
+
+def install_on_host(folder):
+    """Puts a `vllm` command for the host backend in `folder`, and returns its variables."""
+    flags = shlex.join(f"{FLAGS} {HOST_FLAGS}".split())
+    (folder / "vllm").write_text(f'#!/bin/sh\nexec {shlex.join(COMMAND)} "$@" {flags}\n')
+    (folder / "vllm").chmod(0o755)
+    return ENV | HOST_ENV | find_vllm(folder)
+
+
 class Engine(contextlib.ExitStack):
     """`gpus` is how many the machine has. Ranks share the first if that is too few."""
 
@@ -73,15 +91,10 @@ class Engine(contextlib.ExitStack):
         env = ENV | self.daemon.env | ({} if gpus else HOST_ENV) | env
         if self._mps:
             flags, env = f"{flags} --device-ids {','.join('0' * ranks)}", ONE_GPU_ENV | env
-        declare_plugins(folder)
-        paths = [folder, ROOT / "tests/engines/plugins", SITE, Path(commd.__file__).parents[1]]
-        env |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "VLLM_CACHE_ROOT": str(folder)}
-        env |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model.folder]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [*command, *flags.split()],
-                env=os.environ | env,
+                [*COMMAND, "serve", model.folder, *flags.split()],
+                env=os.environ | env | find_vllm(folder),
                 cwd=folder,
                 stdout=log,
                 stderr=log,
