@@ -71,5 +71,6 @@ int Buffer::rank() const { return impl_->rank; }
 int Buffer::device() const { return impl_->device; }
 Launch Buffer::launch() const { return impl_->launch; }
 bool Buffer::shares_gpu() const { return impl_->shares_gpu; }
+double Buffer::join_timeout_s() const { return impl_->join_timeout_s; }
 
 }  // namespace commd

@@ -16,7 +16,8 @@ Buffer::Impl::Impl(const client::AttachParameters& parameters)
       rank(parameters.options.rank),
       device(open_->device()),
       launch(open_->launch()),
-      shares_gpu(open_->shares_gpu()) {}
+      shares_gpu(open_->shares_gpu()),
+      join_timeout_s(static_cast<double>(open_->settings().join_timeout_ns) / 1e9) {}
 
 void Buffer::Impl::require_usable() const {
   if (in_forked_child())

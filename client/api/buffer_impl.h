@@ -114,6 +114,7 @@ class Buffer::Impl {
   const int device;
   const Launch launch;
   const bool shares_gpu;
+  const double join_timeout_s;
 };
 
 }  // namespace commd

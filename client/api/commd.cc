@@ -87,7 +87,12 @@ std::string Client::make_join_token(int nodes) const {
       .join_token();
 }
 
-std::uint64_t Client::daemon_id() const { return client::wait_for_daemon(options_).daemon_id(); }
+std::uint64_t Client::daemon_id(std::optional<double> wait_s) const {
+  ClientOptions options = options_;
+  if (wait_s)
+    options.wait_s = static_cast<double>(client::to_nanoseconds("timeout", *wait_s)) / 1e9;
+  return client::wait_for_daemon(options).daemon_id();
+}
 
 bool Client::destroy(const std::string& name, bool force) const {
   v1::DestroyBufferRequest request;

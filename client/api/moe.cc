@@ -119,8 +119,9 @@ void MoeBuffer::change_members(const std::vector<int>& add, const std::vector<in
 
 void MoeBuffer::readmit(double wait_s) {
   const std::uint64_t wait_ns = client::to_nanoseconds("wait", wait_s);
-  if (!impl().is_detached() && !impl().with_rank(&Rank::is_masked))
-    return impl().with_rank([&](Rank& open) { open.control().readmit(wait_ns); });
+  if (!impl().is_detached() &&
+      impl().with_rank([&](Rank& open) { return open.control().readmit(wait_ns); }))
+    return;
   impl().checkpoint_prepare();
   impl().checkpoint_restore({.timeout_s = wait_s});
 }

@@ -114,10 +114,10 @@ class Rank final : public BufferControl::Calls {
   void leave();
   /// In place of that, for a rank that will come back at the same addresses.
   Checkpoint leave_for_checkpoint();
-  [[nodiscard]] bool is_masked() const { return memory().status().has_masked(memory().group.rank); }
 
   [[nodiscard]] v1::BufferSpec spec() { return control_thread_->spec(); }
   [[nodiscard]] int device() const { return device_; }
+  [[nodiscard]] const Settings& settings() const { return attachment_.settings; }
   [[nodiscard]] bool shares_gpu() const { return memory().share.ranks_per_gpu > 1; }
   [[nodiscard]] Launch launch() const {
     return memory().is_inline() ? Launch::kInline : Launch::kDaemon;

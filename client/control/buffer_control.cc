@@ -165,14 +165,17 @@ void BufferControl::change_members(std::span<const int> add, std::span<const int
   let_go(remove, [&] { ask(&Stub::ChangeMembers, request, timeout_ns); });
 }
 
-void BufferControl::readmit(std::uint64_t wait_ns) {
-  if (memory().status().rank_mask().masked_ranks() == 0) return;
+bool BufferControl::readmit(std::uint64_t wait_ns) {
   const Calls::Lock lock = calls_.lock_launches();
+  // A step that is still in flight may yet mask a rank, and all must see the same mask.
   finish_own_work("readmit ranks");
+  if (memory().status().has_masked(memory().group.rank)) return false;
+  if (memory().status().rank_mask().masked_ranks() == 0) return true;
   v1::ChangeMembersRequest request;
   request.set_readmit_within_ms(
       std::chrono::ceil<std::chrono::milliseconds>(std::chrono::nanoseconds(wait_ns)).count());
   ask(&Stub::ChangeMembers, request, wait_ns + attachment_.settings.join_timeout_ns);
+  return true;
 }
 
 void BufferControl::mask(std::span<const int> ranks) {

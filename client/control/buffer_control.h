@@ -50,7 +50,8 @@ class BufferControl {
   [[nodiscard]] Members members() const;
   void change_members(std::span<const int> add, std::span<const int> remove,
                       std::optional<double> timeout_s);
-  void readmit(std::uint64_t wait_ns);
+  /// False if this rank is the one that is masked, and so must join again.
+  bool readmit(std::uint64_t wait_ns);
   void mask(std::span<const int> ranks);
 
  private:

@@ -148,6 +148,7 @@ void bind(nb::module_& module) {
       .def("close", &close_buffer)
       .def_prop_ro("device", &Buffer::device)
       .def_prop_ro("shares_gpu", &Buffer::shares_gpu)
+      .def_prop_ro("join_timeout", &Buffer::join_timeout_s)
       .def_prop_ro("launch", [](const Buffer& self) { return name_of(self.launch()); });
   bind_all_reduce(module);
   bind_arena_pool(module);
@@ -159,7 +160,7 @@ void bind(nb::module_& module) {
       .def_prop_ro("socket", [](const Client& self) { return self.options().socket; })
       .def_prop_ro("namespace", [](const Client& self) { return self.options().name_space; })
       .def("make_join_token", &Client::make_join_token, Unlocked())
-      .def("daemon_id", &Client::daemon_id, Unlocked())
+      .def("daemon_id", &Client::daemon_id, "wait"_a.none(), Unlocked())
       .def("destroy", &Client::destroy, Unlocked())
       .def("all_reduce_buffer", &join<AllReduceSpec, &Client::all_reduce_buffer>)
       .def("moe_buffer", &join<MoeSpec, &Client::moe_buffer>);

@@ -243,3 +243,33 @@ def test_a_rank_that_comes_too_late_to_be_readmitted_can_try_again(host, spawn_g
     wait_until(lambda: group[0].do("tp.members.waiting") == [2])
     assert [*together(group[:2], "tp.readmit()"), group[2].result()] == [None] * 3
     assert together(group, "round_trip()") == [3] * 3
+
+
+def test_readmit_sees_a_rank_that_a_step_in_flight_will_mask(plain_node, spawn_group, launch):
+    group = spawn_group(3, launch=launch, **ELASTIC)
+    together(group, "tp.set_timeout(0.5)")
+    together(group[:2], "0; sent = send()")
+    for worker in group[:2]:
+        worker.begin("tp.readmit()")
+    wait_until(lambda: group[2].do("tp.members.ranks") == [0, 1])
+    assert [group[2].do("tp.readmit()"), group[0].result(), group[1].result()] == [None] * 3
+    together(group, "tp.set_timeout(30)")
+    assert all("SpoiledError" in told for told in together(group[:2], "tp.check()"))
+    assert together(group, "round_trip()") == [3] * 3
+
+
+def test_a_restore_with_a_process_group_waits_its_own_time_for_the_daemon(host, spawn, tmp_path):
+    pytest.importorskip("torch")
+    worker = spawn()
+    worker.do("os.environ.update(GLOO_SOCKET_IFNAME='lo'); import torch.distributed as dist")
+    worker.do(f"dist.init_process_group('gloo', 'file://{tmp_path}/store', rank=0, world_size=1)")
+    spec = "group=dist.group.WORLD, max_tokens=8, hidden=16, dtype='float32'"
+    worker.do(f"tp = commd.connect(wait=0).all_reduce_buffer('tp', {spec}, join_timeout=0.4)")
+    assert worker.do(PREPARE) is None
+    host.stop()
+    restore = "tp.checkpoint_restore(group=dist.group.WORLD, timeout={})".format
+    assert "after 0.4 s" in worker.do(restore(None))
+    assert "after 0.2 s" in worker.do(restore(0.2))
+    worker.begin(restore(60))
+    host.start()
+    assert (worker.result(), worker.do("total()")) == (None, 1)

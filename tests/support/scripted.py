@@ -18,12 +18,16 @@ def total(value=1.0):
     if last != last:
         tp.check()
     return last
-def round_trip(value=1.0, tokens=2):
+def for_every_rank(value=1.0, tokens=2):
     x = np.full((tokens, 16), value, "float32")
     ids = np.tile(np.arange(tp.world_size), (tokens, 1))
     if tp.device is not None:
         x, ids = torch.from_numpy(x).cuda(), torch.from_numpy(ids).cuda()
-    got = tp.dispatch(x, ids, arena=True)
+    return x, ids
+def send():
+    return tp.dispatch(*for_every_rank(), hook=True)
+def round_trip(value=1.0, tokens=2):
+    got = tp.dispatch(*for_every_rank(value, tokens), arena=True)
     last = float(tp.combine(got.x, got.handle)[-1, -1])
     tp.check()
     return last

@@ -208,6 +208,8 @@ class COMMD_API Buffer {
   [[nodiscard]] Launch launch() const;
   /// Whether several ranks are on one GPU.
   [[nodiscard]] bool shares_gpu() const;
+  /// The option, or its default.
+  [[nodiscard]] double join_timeout_s() const;
 
  protected:
   [[nodiscard]] const Impl& impl() const { return *impl_; }

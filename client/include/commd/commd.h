@@ -45,8 +45,8 @@ class COMMD_API Client {
 
   /// For a buffer that spans `nodes`, from the client of rank 0. It serves one join or reset.
   [[nodiscard]] std::string make_join_token(int nodes) const;
-  /// Tells the daemon that is running now from any other.
-  [[nodiscard]] std::uint64_t daemon_id() const;
+  /// Tells the daemon that is running now from any other. `wait_s` overrides the option.
+  [[nodiscard]] std::uint64_t daemon_id(std::optional<double> wait_s = {}) const;
 
   /// True if the buffer existed. One in use is refused, unless `force` fails its workers.
   bool destroy(const std::string& name, bool force = false) const;

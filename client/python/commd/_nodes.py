@@ -36,10 +36,10 @@ def _gather(members: Members, find: Callable[[], T]) -> list[T]:
     return outcomes
 
 
-def place_in(client: _native.Client, group: object) -> Place:
-    """Every rank of the group calls it, whether to join or to reset."""
+def place_in(client: _native.Client, group: object, wait: float | None = None) -> Place:
+    """Every rank calls it, to join, reset or restore. `wait` overrides the client's."""
     members = members_of(group)
-    daemons = _gather(members, client.daemon_id)
+    daemons = _gather(members, lambda: client.daemon_id(wait))
     order = list(dict.fromkeys(daemons))
     if daemons != [daemon for daemon in order for _ in range(len(daemons) // len(order))]:
         raise InvalidArgumentError(

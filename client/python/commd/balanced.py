@@ -41,7 +41,7 @@ class ExpertWeights:
         self._views = {buffer.rank: self.local}
 
     def of_rank(self, rank: int) -> Any:
-        """That rank's `local`, read over the link. Nothing may read it while that is no member."""
+        """That rank's `local`, read over the link. It is NaN while that rank is no member."""
         if integer("rank", rank, 32) not in self._views:
             native, shape = self._buffer._native, list(self._all.shape)
             view = self._library.wrap(

@@ -206,8 +206,8 @@ class Buffer:
             OutOfMemoryError: There is no room.
             MismatchError: The kernels would be launched differently from those in its graphs.
         """
-        seconds = None if timeout is None else _arguments.real("timeout", timeout)
-        self._native.checkpoint_restore(*self._agree_on_tokens(group, join_token), seconds)
+        wait = self._native.join_timeout if timeout is None else _arguments.real("timeout", timeout)
+        self._native.checkpoint_restore(*self._agree_on_tokens(group, join_token, wait), wait)
 
     def close(self) -> None:
         """Waits for this process's GPU work, then leaves. Its graphs give NaN from then on.
@@ -228,13 +228,15 @@ class Buffer:
         place = f"rank {self.rank} of {self.world_size}"
         return f"<{type(self).__name__} {self.name!r}: {place}, {self.dtype}, {self.launch} launch>"
 
-    def _agree_on_tokens(self, group: object, join_token: str | None) -> tuple[str, str]:
+    def _agree_on_tokens(
+        self, group: object, join_token: str | None, wait: float | None = None
+    ) -> tuple[str, str]:
         """The join token and the group token of a reset or a restore."""
         if group is None:
             return _arguments.text("join_token", join_token or ""), ""
         if join_token is not None:
             raise InvalidArgumentError("give group or join_token, but not both")
-        return _nodes.place_in(self._client, group)[3:]
+        return _nodes.place_in(self._client, group, wait)[3:]
 
     def _stream(self, name: str, tensor: object) -> int:
         return 0 if self.device is None else _frameworks.of(name, tensor).stream(self.device)

@@ -58,9 +58,10 @@ class ElasticBuffer(Buffer):
     def readmit(self, wait: float = 30) -> None:
         """Every rank that is alive calls it, masked or not, between the same two steps.
 
-        Masked ranks that call within `wait` seconds are members again. Graphs stay valid; handles
-        do not, and a masked rank's arena tensors lose their values. It waits for no rank that has
-        died. One that comes too late raises DeadlineError, and all may try again.
+        It first waits for this process's GPU work. Masked ranks that call within `wait` seconds are
+        members again. Graphs stay valid; handles do not, and a masked rank's arena tensors lose
+        their values. It waits for no rank that has died. One that comes too late raises
+        DeadlineError, and all may try again.
         """
         self._native.readmit(real("wait", wait))
 

@@ -152,8 +152,9 @@ class LowLatencyCalls:
     def low_latency_clean_mask_buffer(self) -> None:
         """A rank that was masked for stalling comes back, if it makes this call too."""
         masks = self._need_masks()
-        with self._channel.lock:
-            self._channel.buffer.readmit()
+        if not self._channel.is_capturing():  # A graph can only undo the caller's own masks.
+            with self._channel.lock:
+                self._channel.buffer.readmit()
         masks.update(range(self.group_size), False)
 
     def _need_masks(self) -> Masks:
