@@ -8,7 +8,6 @@ replaced, and the text goes on. Needs a running daemon, PyTorch and Transformers
 """
 
 import argparse
-import functools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -173,7 +172,8 @@ class Decoder:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             step()
-        return graph.replay
+        replay: Callable[[], None] = graph.replay
+        return replay
 
 
 def share_text(tp: commd.AllReduceBuffer, text: list[int], device: str) -> list[int]:
@@ -190,6 +190,10 @@ def share_text(tp: commd.AllReduceBuffer, text: list[int], device: str) -> list[
 def generate_sharded(
     rank: int, prompt: list[int], options: argparse.Namespace, results: Any
 ) -> None:
+    def say(text: str) -> None:
+        if rank == 0:
+            print(text, flush=True)
+
     torch.set_grad_enabled(False)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
     client = commd.connect()
@@ -205,7 +209,6 @@ def generate_sharded(
         decoder = Decoder(ShardedModel(whole, tp, device, length), device)
         del whole
         is_slow = rank == options.slow_rank and not tp.stops  # Only a replacement has those.
-        say = functools.partial(print, flush=True) if rank == 0 else lambda _: None
         say(f"{options.ranks} ranks, {client.backend} backend, {tp.launch} launch")
         text = list(prompt)
         while True:

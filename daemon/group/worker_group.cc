@@ -123,8 +123,12 @@ void WorkerGroup::forget(const Worker& worker) {
 
 void WorkerGroup::expect_back(const Worker& worker) {
   constexpr std::chrono::seconds kTimeToRejoin{2};
-  if (std::ranges::count(masked_, &worker, &std::shared_ptr<Worker>::get) > 0)
-    expected_until_.at(worker.rank()) = Clock::now() + kTimeToRejoin;
+  const int rank = worker.rank();
+  // It reads its mask from the page, and so may leave before follow_mask() has seen that.
+  const auto is_this = [&](const std::shared_ptr<Worker>& other) { return other.get() == &worker; };
+  if (std::ranges::any_of(masked_, is_this) ||
+      (is_running() && std::ranges::any_of(workers_, is_this) && page().status.has_masked(rank)))
+    expected_until_.at(rank) = Clock::now() + kTimeToRejoin;
 }
 
 void WorkerGroup::look_for_absent() {

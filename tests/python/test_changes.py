@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import commd
-from daemon import is_sanitized, shared_bytes, usage, wait_until
+from daemon import PAGE_BYTES, is_sanitized, shared_bytes, usage, wait_until
 from threads import assert_works, in_background, join, join_all, on_all
 
 LARGE = {"max_tokens": 1024, "hidden": 1024}
@@ -68,15 +68,15 @@ def test_shrinking_and_suspending_return_the_memory(host, launch):
         return shared_bytes(os.getpid(), host.process.pid) - others - memory_of(host)
 
     large = memory_of(host)
-    assert unaccounted() <= 256 << 10
+    assert unaccounted() <= 2 * PAGE_BYTES
     host.json("resize", "tp", "--max-tokens", 16)
     assert memory_of(host) < large / 5
-    assert unaccounted() <= 256 << 10
+    assert unaccounted() <= 2 * PAGE_BYTES
     assert_works(group)
 
     on_all(group, commd.AllReduceBuffer.suspend)
     assert memory_of(host) == 2 * (64 << 10)
-    assert unaccounted() <= 256 << 10
+    assert unaccounted() <= 2 * PAGE_BYTES
     with pytest.raises(commd.ConflictError, match="suspended"):
         group[0].empty(4)
     host.json("resize", "tp", "--max-tokens", 1024)

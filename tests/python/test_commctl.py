@@ -4,7 +4,8 @@ import re
 import socket
 import subprocess
 
-from daemon import BIN, commctl, shared_bytes
+import commd
+from daemon import BIN, PAGE_BYTES, commctl, shared_bytes
 from threads import join
 
 SPEC = ["--world-size", 8, "--max-tokens", 2048, "--hidden", 7168]
@@ -24,7 +25,7 @@ def test_create_takes_what_estimate_says_and_destroy_is_repeatable(node):
 def test_the_estimate_is_what_the_daemon_holds(host):
     total = int(host.json("estimate", *SPEC)["total_bytes"])
     host.json("create", "tp0", *SPEC)
-    assert shared_bytes(host.process.pid) == total + (128 << 10)  # With the status page.
+    assert shared_bytes(host.process.pid) == total + PAGE_BYTES
 
 
 def test_tables_show_the_buffer_and_its_workers(host):
@@ -35,7 +36,8 @@ def test_tables_show_the_buffer_and_its_workers(host):
         )
         description = host.ctl("describe", "tp").stdout
     assert "daemon, because the hand-off is cheap on the host backend" in description
-    assert re.search(rf"0 +host +{socket.gethostname()} +{os.getpid()} +#0 +attached", description)
+    worker = f"{socket.gethostname()} +{os.getpid()} +{commd.__version__}"
+    assert re.search(rf"0 +host +{worker} +#0 +0.000 s +attached", description)
     assert "shared memory" in host.ctl("devices").stdout
 
 
@@ -75,9 +77,10 @@ def test_each_kind_of_failure_has_its_exit_code(host):
 def test_each_command_has_an_example_that_parses(tmp_path):
     overview = commctl("--help").stdout
     commands = re.findall(r"^  ([a-z]+)  ", overview.partition("Subcommands:")[2], re.MULTILINE)
-    assert len(commands) == 19
+    assert len(commands) == 20
     for command in commands:
-        example = re.search(r"Example: commctl (.*)", commctl(command, "--help").stdout)[1].split()
+        shown = commctl(command, "--help").stdout
+        example = re.search(r"Example: commctl ([^>\n]*)", shown)[1].split()
         assert example[0] == command
         # A path that is too long is refused after parsing, and with no wait.
         result = commctl(*example, "--socket", tmp_path / ("x" * 200))

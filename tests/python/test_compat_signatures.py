@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 from commd.compat import beam, deep_ep, flashinfer_comm, vllm
-from commd.compat._vllm_moe import EXTENSIONS
+from commd.compat._vllm_sleep import EXTENSIONS
 from engine_parts import SITE, SOURCES
 
 pytestmark = pytest.mark.skipif(not SITE.exists(), reason="tests/run fetches the originals")

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import runpy
 import sys
 import types
 import weakref
@@ -43,7 +44,9 @@ def set_up(w):
     commd.compat.install()
     engine_parts.install(engine_parts.SITE, REAL)
     if not hasattr(load("flashinfer"), "__version__"):  # A stand-in has only commd's names.
-        sys.modules["flashinfer.comm.mnnvl"] = load("vllm.a_mock")
+        sys.modules["flashinfer.comm.mnnvl"] = mnnvl = load("vllm.a_mock")
+        backends = runpy.run_path(engine_parts.SITE / "flashinfer/comm/comm_backend.py")
+        mnnvl.TorchDistBackend = backends["TorchDistBackend"]
     platform = load("vllm.platforms").current_platform
     platform.is_rocm.return_value = False
     platform.get_device_capability.return_value = None
@@ -165,6 +168,16 @@ def its_flashinfer_class_falls_back_to_trtllm(w):
     module.checkpoint_restore_fi_ar_workspaces(w.group)
     case.check_sum(reducer.all_reduce(case.x))
     reducer.destroy()
+
+
+def flashinfers_communicator_can_stand_for_the_group(w):
+    comm, case = load("flashinfer.comm"), w.case(5, 1024)
+    backend = load("flashinfer.comm.mnnvl").TorchDistBackend(w.group)
+    workspace = comm.create_allreduce_fusion_workspace(
+        "trtllm", 2, w.rank, 8, 1024, torch.bfloat16, comm_backend=backend
+    )
+    case.check_sum(comm.allreduce_fusion(case.x, workspace, 0))
+    workspace.destroy()
 
 
 def its_beam_module_is_taken_over(w):
@@ -317,6 +330,7 @@ def its_deep_ep_managers_and_adapters_run_a_layer(w):
         commd_takes_what_the_kernel_would_have_had,
         the_default_moe_path_reaches_commd,
         its_flashinfer_class_falls_back_to_trtllm,
+        flashinfers_communicator_can_stand_for_the_group,
         its_beam_module_is_taken_over,
         its_communicator_lets_go_for_a_sleep_or_a_checkpoint,
         its_worker_sleeps_without_what_no_other_engine_shares,

@@ -31,7 +31,7 @@ def run_python_in(page, folder):
 
 def test_the_readmes_example_runs(tmp_path):
     output = run_python_in("README.md", tmp_path)
-    assert sorted(re.findall(r"\d 3\.0", output)) == ["0 3.0", "1 3.0"]
+    assert sorted(re.findall(r"rank (\d): 3\.0", output)) == ["0", "1"]
 
 
 def test_the_tutorials_model_matches_and_outlives_a_mistake(tmp_path):

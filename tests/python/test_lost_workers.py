@@ -100,7 +100,7 @@ def test_a_stopped_worker_is_late_not_dead(plain_node, launch, spawn_group):
         (rank["pid"], rank["operation"], rank["late"]) for rank in plain_node.describe()["ranks"]
     ]
     assert ranks == [(group[0].process.pid, "2", False), (group[1].process.pid, "1", True)]
-    assert re.search(r"#1 +late", plain_node.ctl("describe", "tp").stdout)
+    assert re.search(r"#1 +[\d.]+ s +late", plain_node.ctl("describe", "tp").stdout)
     group[1].process.send_signal(signal.SIGCONT)
     assert (group[1].do("total()"), group[0].result()) == (2, 2)
 

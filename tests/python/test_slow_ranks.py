@@ -74,11 +74,14 @@ def replay_with_one_rank_late(w):
 def test_every_wait_counts_under_graph_replay_and_outlasts_the_job(fast_node, launch):
     run_workers(fast_node, launch, 2, [replay_with_one_rank_late])
     (dump,) = fast_node.json("dump", "tp")["dumps"]
-    first, late = (int(rank["delay_ns"]) / 1e9 for rank in dump["buffer"]["ranks"])
-    assert late > max(1.5, 2 * first)
+    assert int(dump["buffer"]["ranks"][1]["delay_ns"]) > 1.5e9
     assert [len(trail["operations"]) for trail in dump["trails"]] == [16, 16]
-    works = [s for s in read_trace(fast_node, "tp")[0] if s["cat"] == "work"]
-    assert [s["args"]["operation"] for s in works] == list(range(2400 - 1023, 2401))
+    slices = read_trace(fast_node, "tp")[0]
+    works = [s["args"]["operation"] for s in slices if s["cat"] == "work"]
+    assert works == list(range(2400 - 1023, 2401))
+    # Within a replay, either rank may be late by the scheduler's choice.
+    firsts = [s["name"] for s in slices if s["args"]["operation"] % 60 == 1]
+    assert firsts.count("waiting for rank 1") > len(works) // 60 // 2
 
 
 def work_between_a_send_and_its_hook(w):

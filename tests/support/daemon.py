@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("COMMD_BUILD", ROOT / "build")).resolve() / "bin"
+PAGE_BYTES = 768 << 10  # A buffer's status page, which its size leaves out.
 
 
 def wait_until(condition, seconds=20):

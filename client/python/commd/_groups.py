@@ -27,7 +27,9 @@ ALONE = Members(0, 1, lambda value: [value], None)
 def members_of(group: Any) -> Members:
     """Takes a PyTorch, Paddle or MPI group, or None for the default one. It sends nothing."""
     if hasattr(group, "Get_rank"):
-        return Members(group.Get_rank(), group.Get_size(), group.allgather, None, group=group)
+        rank, size = group.Get_rank(), group.Get_size()
+        # FlashInfer's communicators give tuples.
+        return Members(rank, size, lambda value: list(group.allgather(value)), None, group=group)
     names: tuple[FrameworkName, ...] = ("torch", "paddle")
     for name in names:
         library = sys.modules.get(f"{name}.distributed")
