@@ -62,7 +62,7 @@ inline void require_wanted(const Cancelled& cancelled) {
 
 /// Runs slow work with the lock released. The caller must check its buffer again afterwards.
 template <class Work>
-auto unlocked(Lock& lock, Work work) {
+auto unlocked(Lock& lock, const Work& work) {
   lock.unlock();
   const absl::Cleanup relock = [&] { lock.lock(); };
   return work();

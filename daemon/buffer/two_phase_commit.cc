@@ -31,8 +31,10 @@ RankSet slots_to_ready(const WorkerGroup& group, const Change& change, bool drai
 
 }  // namespace
 
-void offer_grant(Worker& worker, Tokens& tokens, const v1::Membership& membership,
-                 const std::shared_ptr<const Storage>& storage, const std::string& warning) {
+v1::AttachResponse::Grant& offer_grant(Worker& worker, Tokens& tokens,
+                                       const v1::Membership& membership,
+                                       const std::shared_ptr<const Storage>& storage,
+                                       const std::string& warning) {
   const ChunkOwners owners = ChunkOwners::mapped_by(worker.rank(), membership);
   Claim claim{worker.caller.uid, storage->granted_fds(worker.rank(), owners), storage};
   worker.handed_back = claim.handed_back.get_future();
@@ -42,6 +44,7 @@ void offer_grant(Worker& worker, Tokens& tokens, const v1::Membership& membershi
   *grant.mutable_membership()->mutable_layout() = storage->layout();
   grant.set_token(*worker.token);
   grant.set_warning(warning);
+  return grant;
 }
 
 void throw_any_problem(const Worker& worker, const v1::Problem& problem, std::string_view step) {

@@ -56,8 +56,10 @@ class TwoPhaseCommit {
 };
 
 /// Offers `worker` its part of a group's memory.
-void offer_grant(Worker& worker, Tokens& tokens, const v1::Membership& membership,
-                 const std::shared_ptr<const Storage>& storage, const std::string& warning);
+v1::AttachResponse::Grant& offer_grant(Worker& worker, Tokens& tokens,
+                                       const v1::Membership& membership,
+                                       const std::shared_ptr<const Storage>& storage,
+                                       const std::string& warning);
 
 /// Throws the worker's problem, if it has one. `step` says what it tried.
 void throw_any_problem(const Worker& worker, const v1::Problem& problem, std::string_view step);

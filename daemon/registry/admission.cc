@@ -266,8 +266,8 @@ void Admission::grant_memory(Lock& lock, ManagedBuffer& buffer) {
   for (const auto& worker : group->workers()) {
     if (!worker) continue;
     refusals_.erase(applicant_of(*worker));
-    offer_grant(*worker, services_.tokens, group->membership, buffer.storage(), choice.warning);
-    worker->offer->mutable_grant()->set_is_tentative(choice.is_tentative);
+    offer_grant(*worker, services_.tokens, group->membership, buffer.storage(), choice.warning)
+        .set_is_tentative(choice.is_tentative);
   }
   spdlog::info("{}: {} joined, of uid {}; {} launch, because {}", buffer.key().label(),
                summarise(record.spec()), record.owner_uid(), name_of(choice.launch), choice.reason);

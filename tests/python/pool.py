@@ -31,10 +31,12 @@ def _run(rank, scenarios, args, leaves):
             torch.distributed.init_process_group("gloo", store, rank=rank, world_size=world_size)
             _worker.group = torch.distributed.group.WORLD
     results = [scenario(_worker.with_first_seed(), *args) for scenario in scenarios]
-    if not leaves:
-        gc.collect()  # So that no buffer that was dropped lasts into the next scenario.
-    elif store:
+    if leaves and store:
         torch.distributed.destroy_process_group()
+        # Gloo's threads end with the last reference. One that needs the GIL at exit aborts.
+        _worker.group = None
+    if store or not leaves:
+        gc.collect()  # Also so that no buffer that was dropped lasts into the next scenario.
     return results[-1] if results else None
 
 
