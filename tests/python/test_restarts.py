@@ -211,3 +211,17 @@ def test_a_join_goes_on_over_a_restart(host, how):
     wait_until(lambda: host.buffers() == ["tp"])
     host.restart(how)
     assert_works([join(host, 1, 2), early.result()])
+
+
+def test_a_worker_that_was_out_of_descriptors_comes_back_later(host, spawn_group):
+    group = spawn_group(2)
+    limit = "resource.setrlimit(resource.RLIMIT_NOFILE, ({}, limits[1]))".format
+    group[0].do("0; import resource; limits = resource.getrlimit(resource.RLIMIT_NOFILE)")
+    group[0].do(limit(3))
+    host.restart(signal.SIGKILL)
+    wait_until(lambda: host.buffers() == ["tp"])
+    time.sleep(0.5)
+    assert [rank["attached"] for rank in host.describe()["ranks"]] == [False, True]
+    group[0].do(limit("limits[0]"))
+    wait_until(lambda: host.state() == "ready")
+    assert together(group, "total()") == [2, 2]
