@@ -15,7 +15,9 @@ add_executable(unit_tests
   unit/linger_test.cc
   unit/mailbox_test.cc
   unit/message_cap_test.cc
+  unit/moe_step.cc
   unit/moe_test.cc
+  unit/moe_transport_test.cc
   unit/plan_test.cc
   unit/rig.cc
   unit/shared_page_test.cc)
@@ -35,6 +37,8 @@ if(COMMD_CUDA)
   add_library(broken_driver MODULE support/broken_driver.cc)
   target_link_libraries(broken_driver PRIVATE commd_proto CUDA::toolkit)
   add_subdirectory(fake_gpus)
+  add_subdirectory(simt)
+  target_link_libraries(unit_tests PRIVATE simt)
   add_library(gpu_fault MODULE support/gpu_fault.cc)
   target_link_libraries(gpu_fault PRIVATE CUDA::toolkit ${CMAKE_DL_LIBS} Threads::Threads)
 endif()

@@ -41,6 +41,10 @@ std::int64_t moe_staging_bytes(const Shape& shape, int world_size) {
              : std::max(prefill, decode(std::min(shape.max_tokens, kMixedDecodeTokens)));
 }
 
+std::int64_t most_slot_bytes(const v1::BufferSpec& spec) {
+  return spec.has_moe() ? kMaxMoeSlotBytes : Slot::kMaxBytes;
+}
+
 std::int64_t wanted_bytes(const v1::BufferSpec& spec, Region region) {
   const Shape shape = shape_of(spec);
   if (region == Region::kArena) return wanted_arena_bytes(spec);
@@ -115,7 +119,7 @@ v1::Layout plan_layout(const v1::BufferSpec& spec, bool suspended, std::int64_t 
     region_of(layout, region) =
         refit(region_of(current, region),
               suspended ? 0 : round_up(wanted_bytes(spec, region), granularity), granularity,
-              is_slot(region) ? Slot::kMaxBytes : std::numeric_limits<std::int64_t>::max());
+              is_slot(region) ? most_slot_bytes(spec) : std::numeric_limits<std::int64_t>::max());
   }
   layout.set_relay_bytes(relay_bytes(spec, layout, suspended));
   return layout;
@@ -149,7 +153,7 @@ void validate_layout(const v1::Membership& membership, std::int64_t granularity)
                                         chunk_bytes % granularity == 0;
                                }) &&
            size_bytes(chunks) >= bytes && size_bytes(chunks) <= with_padding(bytes, granularity) &&
-           (!is_slot(region) || size_bytes(chunks) <= std::max(bytes, Slot::kMaxBytes)) &&
+           (!is_slot(region) || size_bytes(chunks) <= std::max(bytes, most_slot_bytes(membership.spec()))) &&
            (!is_slot(region) || bytes == 0 || chunks.chunk_bytes(0) >= Slot::kPayloadOffset);
   };
   if (layout.control_bytes() != whole.control_bytes() || !std::ranges::all_of(kRegions, fits) ||

@@ -45,16 +45,14 @@ struct Streamed {
 
   template <class Format>
   static __device__ void store(std::byte* row, int packet, int /*elements*/, const Packet& value) {
-    asm("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(reinterpret_cast<uint4*>(row) + packet),
-        "r"(value.words[0]), "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3])
-        : "memory");
+    store_streaming(reinterpret_cast<Packet*>(row) + packet, value);
   }
 
   static __device__ void store_part(std::byte* to, std::uint32_t word) {
-    asm("st.global.cs.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+    store_streaming(to, word);
   }
   static __device__ void store_part(std::byte* to, std::uint32_t low, std::uint32_t high) {
-    asm("st.global.cs.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(low), "r"(high) : "memory");
+    store_streaming(to, low, high);
   }
 };
 

@@ -51,6 +51,15 @@ __device__ inline void store_bytes(std::byte* to, int count, const Packet& value
   if (count > 0) store_odd_bytes(to, count, value);
 }
 
+/// The same for a `count` of at most 8.
+__device__ inline void store_narrow(std::byte* to, int count, std::uint32_t low,
+                                    std::uint32_t high) {
+  const auto address = reinterpret_cast<std::uintptr_t>(to);
+  if (count == 8 && address % 8 == 0) return Streamed::store_part(to, low, high);
+  if (count == 4 && address % 4 == 0) return Streamed::store_part(to, low);
+  if (count > 0) store_odd_bytes(to, count, {{low, high}});
+}
+
 /// For rows that start on a packet boundary and hold whole packets.
 struct WholePackets {
   static __device__ Packet load(const std::byte* from, int count) {

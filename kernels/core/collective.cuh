@@ -196,18 +196,14 @@ class BasicCollective {
   /// such a warp has deadlocked in a later __syncthreads().
   __device__ bool sync() {
     __syncwarp();
-    int failed = static_cast<int>(failed_);
-    asm volatile(
-        "{ .reg .pred p; setp.ne.s32 p, %0, 0; barrier.red.or.pred p, 0, p; selp.s32 %0, 1, 0, p; }"
-        : "+r"(failed)::"memory");
-    failed_ = failed != 0;
+    failed_ = barrier_or(failed_);
     return ok();
   }
 
   /// A barrier of the same kind for only `threads` threads of the block, in whole warps.
   static __device__ void sync_some(int threads) {
     __syncwarp();
-    asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
+    barrier_of(threads);
   }
 
   /// For when thread 0 has data from the same block of every rank.
@@ -391,7 +387,7 @@ class BasicCollective {
     __threadfence();
     const std::uint64_t exits = fetch_add(gate.exits, share()) + share();
     if (exits % GateState::kOperation != 0) return;
-    __threadfence_system();
+    fence_system();
     // One store, so that a daemon which is killed cannot complete a stream without waking it.
     const std::uint32_t done = has_failed(gate) ? completion.number - 1 : completion.number;
     store_sys(*completion.answer, std::uint64_t{1} << 32 | done);

@@ -3,14 +3,9 @@
 
 #include <cuda_runtime.h>
 
-namespace commd::gpu {
+#include "kernels/core/ptx.cuh"
 
-/// A kernel that is launched early may read nothing before this.
-__device__ inline void wait_for_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
+namespace commd::gpu {
 
 /// Brings a kernel's parameter into the constant cache, while the kernel ahead is still running.
 template <class Args>
@@ -21,13 +16,6 @@ __device__ void fetch_parameters(const Args& args) {
   for (unsigned at = 0; at < sizeof(Args) / 4; at += kLineWords)
     any |= reinterpret_cast<const unsigned*>(&args)[at];
   if (any == 0) __nanosleep(0);  // A use, or the loads would be dropped.
-}
-
-/// The next kernel may start once every block has called this or exited.
-__device__ inline void release_later_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
 }
 
 /// Each `cluster_height` blocks of a column are a cluster. That and `early` need sm_90.

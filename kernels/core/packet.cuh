@@ -6,15 +6,9 @@
 
 #include <cstdint>
 
+#include "kernels/core/ptx.cuh"
+
 namespace commd::gpu {
-
-inline constexpr int kWarpSize = 32;
-
-struct alignas(16) Packet {
-  std::uint32_t words[4];
-
-  static __device__ Packet filled(std::uint32_t word) { return {{word, word, word, word}}; }
-};
 
 /// What a slot holds where nothing has arrived. It is NaN in every dtype, so a sender can swap it
 /// for another NaN, and every other value, -0 included, travels as it is. Each word shows its own
@@ -33,48 +27,7 @@ __device__ inline bool has_arrived(const Packet& packet) {
          kEmptyWord;
 }
 
-__device__ inline void send(Packet* address, const Packet& packet) {
-  asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address),
-               "r"(packet.words[0]), "r"(packet.words[1]), "r"(packet.words[2]),
-               "r"(packet.words[3]));
-}
-
-/// A multicast address is an alias of memory that was last erased through another. This must stand
-/// between that erasure and send_to_all(), in any thread that orders the two. So does a kernel's
-/// end.
-__device__ inline void fence_aliases() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.proxy.alias;" ::: "memory");
-#endif
-}
-
-/// `address` is a multicast one; see fence_aliases().
-/// Code for GPUs before sm_90 stores nothing, which the check of a multicast finds.
-__device__ inline void send_to_all([[maybe_unused]] Packet* address,
-                                   [[maybe_unused]] const Packet& packet) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address),
-               "r"(packet.words[0]), "r"(packet.words[1]), "r"(packet.words[2]),
-               "r"(packet.words[3]));
-#endif
-}
-
-__device__ inline Packet peek(const Packet* address) {
-  Packet packet;
-  asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(packet.words[0]), "=r"(packet.words[1]), "=r"(packet.words[2]),
-                 "=r"(packet.words[3])
-               : "l"(address));
-  return packet;
-}
-
 __device__ inline void erase(Packet* address) { send(address, Packet::filled(kEmptyWord)); }
-
-/// Keeps work on `packet` from being hoisted above this point, where it would hold registers.
-__device__ inline void pin(Packet& packet) {
-#pragma unroll
-  for (std::uint32_t& word : packet.words) asm volatile("" : "+r"(word));
-}
 
 // Number formats. `add` on two words rounds once to the format. That equals an FP32 sum rounded to
 // it, because FP32 has more than twice the precision of either 16-bit format.

@@ -4,47 +4,10 @@
 #include <cstdint>
 
 #include "kernels/core/group.h"
+#include "kernels/core/ptx.cuh"
 #include "kernels/core/wait_checks.h"
 
 namespace commd::gpu {
-
-__device__ inline std::uint64_t now_ns() {
-  std::uint64_t time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
-}
-
-__device__ inline void store_release(std::uint32_t& word, std::uint32_t value) {
-  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(&word), "r"(value) : "memory");
-}
-
-__device__ inline std::uint32_t load_acquire(const std::uint32_t& word) {
-  std::uint32_t value;
-  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(&word) : "memory");
-  return value;
-}
-
-__device__ inline std::uint64_t load_acquire(const std::uint64_t& word) {
-  std::uint64_t value;
-  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
-  return value;
-}
-
-/// Follows relaxed loads of `word`, and acquires what the last of them saw.
-__device__ inline void acquire_after_polling([[maybe_unused]] const std::uint64_t& word) {
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12080
-  asm volatile("fence.acquire.sys;" ::: "memory");
-#else
-  load_acquire(word);
-#endif
-}
-
-/// Makes the relaxed stores that follow it releases. It is lighter than fence_system().
-__device__ inline void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
-
-__device__ inline void fence_release_on_device() {
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");
-}
 
 __device__ inline bool has_failed(const Gate& gate) {
   return GateState{load_sys(gate.state)}.failed();

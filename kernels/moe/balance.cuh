@@ -104,10 +104,7 @@ class Balance {
     static __device__ int sum_so_far(int value) { return sum_up_to_lane(value); }
   };
 
-  static __device__ State& state() {
-    __shared__ State block_state;
-    return block_state;
-  }
+  static __device__ State& state() { return scratch<State>(); }
 
   [[nodiscard]] __device__ std::int32_t* table() const {
     return link_.in_slot<std::int32_t>(op_.rank, plan_.offer.table_offset);

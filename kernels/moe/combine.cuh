@@ -1,19 +1,16 @@
 #pragma once
 
 #include "kernels/moe/link.cuh"
+#include "kernels/moe/sums.cuh"
 
 namespace commd::gpu {
 
-/// A block's part of a combine. It sums the rows that this rank has for a token and stages that
+/// A block's part of a combine that is pulled. It sums the rows that this rank has for a token and stages that
 /// part, unless peers can read the input where it is. A token's own rank sums the parts.
 template <class Format, class Rows>
 class Combine {
  public:
-  static __device__ void prepare(const MoeArgs& args) {
-    const int peer = static_cast<int>(threadIdx.x) - kWarpSize;
-    if (peer >= 0 && peer < args.op.world_size)
-      state().tokens[peer] = load_sys(args.op.as<HandleHead>(MoeOp::kOldHandle)->rank_tokens[peer]);
-  }
+  static __device__ void prepare(const MoeArgs& /*args*/) {}
 
   __device__ Combine(const MoeArgs& args, Link& link)
       : op_(args.op),
@@ -89,26 +86,17 @@ class Combine {
     const int count = planned.counts[entry];
     if (count == 0) return;
     const int start = plan_.stage_pieces.remainder(piece) * kPieceBytes + lane() * kPacketBytes;
-    Values<Format> sums[kPieceSweeps];
-#pragma unroll
-    for (Values<Format>& sum : sums)
-      sum = count > 0 ? Values<Format>::negative_zero() : Values<Format>{};
+    PartSum<Format> part(count > 0);
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
       const WeightedRow share = planned.shares[entry * op_.top_k + i];
-      const std::byte* row =
-          op_.at[MoeOp::kInput] + std::int64_t{share.row} * plan_.input_bytes + start;
-      Packet packets[kPieceSweeps];
-#pragma unroll
-      for (int j = 0; j < kPieceSweeps; ++j)
-        packets[j] = Rows::load(row + j * kSweepBytes, plan_.input_bytes - start - j * kSweepBytes);
-#pragma unroll
-      for (int j = 0; j < kPieceSweeps; ++j) sums[j].add(packets[j], share.weight);
+      part.add(load_input_piece<Rows>(op_, plan_, share.row, start), share.weight);
     }
+    const Piece piece_of_part = part.rounded();
     auto* record = link_.in_slot<Packet>(op_.rank, planned.records[entry] + start);
 #pragma unroll
     for (int i = 0; i < kPieceSweeps; ++i) {
-      if (start + i * kSweepBytes < plan_.record_bytes) record[i * kWarpSize] = sums[i].rounded();
+      if (start + i * kSweepBytes < plan_.record_bytes) record[i * kWarpSize] = piece_of_part.packets[i];
     }
   }
 
@@ -142,13 +130,7 @@ class Combine {
         std::int64_t{Link::source(op_.rank).chunk.first + wave * wave_tokens_ + entry} *
             plan_.input_bytes +
         at;
-    const bool has_bias =
-        op_.at[MoeOp::kInput + 1] != nullptr || op_.at[MoeOp::kInput + 2] != nullptr;
-    auto sum = count > 0 || has_bias ? Values<Format>::negative_zero() : Values<Format>{};
-#pragma unroll 1
-    for (int bias = MoeOp::kInput + 1; has_bias && bias <= MoeOp::kInput + 2; ++bias) {
-      if (op_.at[bias] != nullptr) sum.add(Rows::load(op_.at[bias] + offset, left));
-    }
+    Values<Format> sum = begin_total<Format, Rows>(op_, offset, left, count > 0);
 #pragma unroll 1
     for (int first = 0; first < count; first += kPullRows) {
       const std::byte* const* parts = planned.parts + entry * op_.world_size + first;
@@ -184,16 +166,12 @@ class Combine {
   struct State {
     Staged staged[2];
     Pulled pulled[2];
-    int tokens[kMaxRanks];  // As the handle has them.
   };
 
-  static __device__ State& state() {
-    __shared__ State block_state;
-    return block_state;
-  }
+  static __device__ State& state() { return scratch<State>(); }
 
   [[nodiscard]] __device__ Chunk chunk_of(int peer) const {
-    return {min(max(state().tokens[peer], 0), op_.max_tokens), block(), plan_.blocks,
+    return {OldHandle::tokens(peer), block(), plan_.blocks,
             plan_.offer.ring_tokens};
   }
 
@@ -232,7 +210,7 @@ class Combine {
   }
 
   [[nodiscard]] __device__ int most_tokens() const {
-    return link_.most_of([&](int peer) { return chunk_of(peer).count; });
+    return most_of(op_.world_size, [&](int peer) { return chunk_of(peer).count; });
   }
 
   /// Each rank has at most this many tokens in a wave that is staged.
@@ -243,7 +221,7 @@ class Combine {
   __device__ __forceinline__ bool hear_peers() {
     if (!link_.hear_offers([] {})) return false;
     const int peer = lane();
-    const bool differs = peer < op_.world_size && Link::source(peer).tokens != state().tokens[peer];
+    const bool differs = peer < op_.world_size && Link::source(peer).tokens != OldHandle::tokens(peer);
     if (differs && warp() == 0) refuse(peer);
     return __any_sync(kAllLanes, differs) == 0;
   }

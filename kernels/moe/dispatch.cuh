@@ -5,7 +5,7 @@
 
 namespace commd::gpu {
 
-/// A block's part of a dispatch, or of a count of rows. `kLong` only tunes it for many tokens.
+/// A block's part of a dispatch that is pulled, or of a count of rows. `kLong` only tunes it for many tokens.
 template <class Rows, class Wire, bool kLong = false>
 class Dispatch {
  public:
@@ -25,16 +25,8 @@ class Dispatch {
   __device__ __forceinline__ bool send() {
     MoeCollective& collective = link_.collective();
     placing_.count(own_);
-    const bool scans = needs_largest();
-    if (scans) {
-      for (std::int64_t token = own_.first + warp(); token < own_.first + own_.count;
-           token += kEnvoy + 1) {
-        if (!is_routed(plan_.ids, op_.top_k, token)) continue;
-        atomicMax(&state().largest,
-                  largest_of_row(op_.dtype, op_.at[MoeOp::kInput] + token * plan_.input_bytes,
-                                 plan_.input_bytes));
-      }
-    }
+    const bool scans = needs_largest<Wire>(op_);
+    if (scans) raise_largest(op_, plan_, own_.first, own_.count, state().largest);
     if (!collective.sync()) return false;
     // The counts travel, and the peers plan, while the rows are staged.
     if (Link::is_envoy()) {
@@ -48,13 +40,15 @@ class Dispatch {
   }
 
   __device__ __forceinline__ void receive() {
-    if (args_.half == Half::kReceive && needs_largest() && !share_largest()) return;
+    if (link_.half() == Half::kReceive && needs_largest<Wire>(op_) && !share_largest()) return;
     if (!link_.hear_offers([&] { placing_.gather_counts(); })) return;
-    placing_.describe_rows();
+    // The first warps plan, one for each rank.
+    if (const int helper = warp() - op_.world_size; helper >= 0 && !Link::is_envoy())
+      describe_rows(args_, link_.collective(), placing_, helper, kEnvoy - op_.world_size);
     if (op_.kind == OpKind::kCountRows) return;
-    most_tokens_ = link_.most_of([](int peer) { return Link::source(peer).chunk.count; });
+    most_tokens_ = most_of(op_.world_size, [](int peer) { return Link::source(peer).chunk.count; });
     const bool paced =
-        !plan_.is_short(link_.most_of([](int peer) { return Link::source(peer).tokens; }));
+        !plan_.is_short(most_of(op_.world_size, [](int peer) { return Link::source(peer).tokens; }));
     link_.stream(*this, plan_.wave_tokens.ceiling(most_tokens_), own_waves(), paced);
   }
 
@@ -143,20 +137,15 @@ class Dispatch {
   };
 
   struct State {
+    Placing::State placing;  // First, where Placing looks for it.
     Wave waves[2];
     std::uint32_t largest;
   };
 
-  static __device__ State& state() {
-    __shared__ State block_state;
-    return block_state;
-  }
+  static __device__ State& state() { return scratch<State>(); }
 
   [[nodiscard]] __device__ int places_in(int wave) const {
     return min(most_tokens_ - wave * plan_.wave_tokens.value, plan_.wave_tokens.value);
-  }
-  [[nodiscard]] __device__ bool needs_largest() const {
-    return Wire::format(op_) == Quantisation::kFp8Tensor && op_.needs_tensor_largest();
   }
   [[nodiscard]] __device__ int own_waves() const { return plan_.wave_tokens.ceiling(own_.count); }
 

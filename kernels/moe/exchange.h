@@ -1,4 +1,4 @@
-// What the ranks of an MoE operation leave in the slots for each other.
+// What the ranks of an MoE operation leave in the slots for each other, when they pull.
 //
 // A rank stages rows in its own slot and tells its peers, which read them from there. Its tokens
 // are cut into a chunk for each block, and a chunk into waves. Block b deals only with chunk b of
@@ -9,11 +9,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/core/group.h"
+#include "kernels/moe/push_layout.h"
 
 namespace commd {
 
-inline constexpr int kMaxMoeBlocks = 128;
 /// For each rank, a count of its tokens and then one for each of its experts.
 inline constexpr int kMaxCounts = kMaxExperts + 2 * kMaxRanks;
 
@@ -72,10 +71,12 @@ struct MoeSlot {
   /// [source][block][column]: tokens for this rank, and then for each of its experts. A source has
   /// the same part in every operation, since one that has been masked may write late.
   std::int32_t counts[kMaxMoeBlocks * kMaxCounts];
+  PushSlot push;
 };
 static_assert(sizeof(Signal) == 64);
-inline constexpr std::int64_t kMoeTablesOffset = 3 * kMiB / 2;
+inline constexpr std::int64_t kMoeTablesOffset = 11 * kMiB / 2;
 static_assert(sizeof(MoeSlot) <= kMoeTablesOffset);
+inline constexpr std::int64_t kMaxMoeSlotBytes = 34 * kMiB;
 
 /// One block's tokens of a rank's.
 struct Chunk {

@@ -7,12 +7,15 @@
 
 #include "commd/types.h"
 #include "kernels/moe/experts.h"
+#include "kernels/moe/push_layout.h"
 
 namespace commd {
 
 struct HandleHead {
   /// As `members`: the dispatch was spoiled, and so is whatever uses its handle.
   static constexpr std::uint32_t kSpoiled = 0xA5A5FFFF;
+  /// In `stamp`: the handle has HandleLayout::own_rows and own_weights.
+  static constexpr std::uint32_t kHasOwnRows = 1U << 30;
 
   std::uint32_t stamp;    ///< Names the dispatch, alike on all ranks. 0 unless it succeeded.
   std::uint32_t seal;     ///< Stands for the shape that the tables have.
@@ -23,7 +26,7 @@ struct HandleHead {
 
   /// Operation numbers start again after a reset, so the time is in it too.
   static COMMD_HOST_DEVICE std::uint32_t make_stamp(std::uint64_t operation, std::uint64_t now_ns) {
-    return static_cast<std::uint32_t>(operation + now_ns / 32) | 1U << 31;
+    return static_cast<std::uint32_t>(operation + now_ns / 32) % kHasOwnRows | 1U << 31;
   }
 };
 
@@ -42,6 +45,8 @@ struct HandleLayout {
   int token_rows;      ///< A row of the token, or -1.
   int choice_rows;     ///< For each of its top_k choices, the row or -1.
   int choice_weights;
+  int own_rows;  ///< For each of this rank's choices, the row that its expert's rank gave it.
+  int own_weights;
   int words;
 
   COMMD_HOST_DEVICE HandleLayout(int experts, int world_size, int max_tokens, int top_k)
@@ -53,7 +58,9 @@ struct HandleLayout {
         token_rows(own_ids + max_tokens * top_k),
         choice_rows(token_rows + world_size * max_tokens),
         choice_weights(choice_rows + world_size * max_tokens * top_k),
-        words(choice_weights + world_size * max_tokens * top_k) {}
+        own_rows(choice_weights + world_size * max_tokens * top_k),
+        own_weights(own_rows + lesser(max_tokens * top_k, int{kMaxPushChoices})),
+        words(2 * own_weights - own_rows) {}
 };
 
 }  // namespace commd

@@ -1,4 +1,4 @@
-// How a block of a dispatch or a combine keeps step with the same block of every rank.
+// How a block that pulls keeps step with the same block of every rank.
 //
 // A block goes in steps, with one barrier each. In a step its warps take pieces of work as they
 // come free: of the wave that it pulls, and of a later one that it stages. Some first plan the next
@@ -8,70 +8,32 @@
 
 #include <cstdint>
 
-#include "kernels/core/bytes.cuh"
-#include "kernels/core/collective.cuh"
-#include "kernels/moe/sources.h"
+#include "kernels/moe/block.cuh"
 
 namespace commd::gpu {
 
-inline constexpr int kMoeThreads = 768;
-inline constexpr int kEnvoy = kMoeThreads / kWarpSize - 1;
-inline constexpr unsigned kAllLanes = ~0U;
-
-using MoeCollective = BasicCollective<true>;
-
-struct MoeArgs {
-  CollectiveArgs collective;
-  MoeOp op;
-  MoePlan plan;
-  PeerArenas arenas;
-  Half half;
-};
-
-__device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
-__device__ inline int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
-__device__ inline int block() { return static_cast<int>(blockIdx.x); }
-
-/// How many of `lanes` are below this one.
-__device__ inline int place_among(unsigned lanes) { return __popc(lanes & ((1U << lane()) - 1)); }
-
-/// The sum of `value` over this lane and those below it.
-__device__ inline int sum_up_to_lane(int value) {
-  for (int step = 1; step < kWarpSize; step *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, value, step);
-    if (lane() >= step) value += below;
-  }
-  return value;
-}
-
-/// Whether this is the first lane with its `key`. All lanes ask together.
-__device__ inline bool is_first_with(int key) {
-  return place_among(__match_any_sync(kAllLanes, key)) == 0;
-}
-
-/// The envoy's acquire and a barrier order this after the peer's stores. The row will soon be dead,
-/// so L2 may drop it first.
-__device__ inline Packet load_staged(const std::byte* address) {
-  return Streamed::load<void>(address, 0, 0);
-}
-
 class Link {
  public:
-  /// Comes before the Collective, whose barrier it needs.
-  static __device__ void prepare(const MoeArgs& args) {
-    if (threadIdx.x != kMoeThreads - 1) return;
-    state().next_piece = 0;
-    const GivenHandle handle = GivenHandle::read(args.op, args.plan);
-    state().stamp = handle.stamp;
-    state().handle_members = handle.members;
+  /// A barrier must follow.
+  static __device__ void prepare() {
+    if (threadIdx.x == 0) state().next_piece = 0;
   }
 
-  __device__ Link(const MoeArgs& args, MoeCollective& collective)
-      : args_(args), collective_(collective) {}
+  __device__ Link(const MoeArgs& args, MoeCollective& collective, Half half)
+      : args_(args), collective_(collective), half_(half) {}
+
+  /// For a block that has failed, and so will not stay while peers read its input; see part().
+  static __device__ void withdraw(const MoeCollective& collective) {
+    if (is_envoy() && collective.has(lane())) {
+      Signal& signal = slot_of(collective, lane()).signals[block()][collective.rank()];
+      store_before_loads(signal.staged, std::uint64_t{0});
+    }
+  }
 
   static __device__ bool is_envoy() { return warp() == kEnvoy; }
   static __device__ const Source& source(int peer) { return state().sources[peer]; }
 
+  [[nodiscard]] __device__ Half half() const { return half_; }
   [[nodiscard]] __device__ MoeCollective& collective() const { return collective_; }
   [[nodiscard]] __device__ const Group& group() const { return args_.collective.group; }
   /// Names a new handle, once the offers have been heard.
@@ -84,22 +46,7 @@ class Link {
     return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(&collective_.slot(owner)) + offset);
   }
   [[nodiscard]] __device__ Signal& from(int peer, int of_block = block()) const {
-    return in_slot<MoeSlot>(collective_.rank(), 0)->signals[of_block][peer];
-  }
-
-  /// Checks what needs no peer. False for the whole block if its handle is of no use; the next
-  /// barrier tells of anything else.
-  __device__ bool begin() {
-    if (block() == 0 && args_.half != Half::kReceive) collective_.send_header();
-    const FaultKind kind = GivenHandle{state().stamp, state().handle_members}.judge(
-        args_.op, MoeCollective::members());
-    if (threadIdx.x == kMoeThreads - 1) {
-      if (block() == 0 && !alternate_halves(*group().gate, args_.half))
-        collective_.refuse(FaultKind::kUnpairedHook, only(collective_.rank()));
-      if (kind != FaultKind::kNone)
-        refuse_offer(collective_, args_.op, kind, collective_.rank(), {});
-    }
-    return kind == FaultKind::kNone;
+    return slot_of(collective_, collective_.rank()).signals[of_block][peer];
   }
 
   /// For the envoy: makes the offers, before anything has been staged.
@@ -108,7 +55,7 @@ class Link {
         __shfl_sync(kAllLanes, HandleHead::make_stamp(MoeCollective::operation(), now_ns()), 0);
     if (collective_.has(lane())) {
       Offer made = args_.plan.offer_to(lane());
-      made.stamp = state().stamp;
+      made.stamp = OldHandle::stamp();
       made.members = MoeCollective::members();
       made.largest = largest;
       made.new_stamp = new_stamp;
@@ -129,7 +76,7 @@ class Link {
 
   /// Ends a send. In a whole call, stream() tells the peers of the first waves.
   __device__ bool finish_send(int own_waves) const {
-    if (args_.half == Half::kWhole) return true;
+    if (half_ == Half::kWhole) return true;
     if (collective_.sync() && is_envoy()) publish(args_.plan.first_waves, own_waves);
     return collective_.ok();
   }
@@ -172,7 +119,7 @@ class Link {
       heard_ = await(from(lane()).staged, 0);
       offer = from(lane()).read_offer();
       kind = follow_offer(args_.op, args_.plan, args_.collective.group, args_.arenas,
-                          collective_.slot(lane()), lane(), block(), state().stamp,
+                          collective_.slot(lane()), lane(), block(), OldHandle::stamp(),
                           MoeCollective::members(), offer, state().sources[lane()]);
     } else if (lane() < collective_.world_size()) {
       state().sources[lane()] = Source::none();
@@ -181,12 +128,6 @@ class Link {
     if (!collective_.sync()) return false;
     if (kind != FaultKind::kNone) refuse_offer(collective_, args_.op, kind, lane(), offer);
     return collective_.sync();
-  }
-
-  /// The greatest of each rank's `count(rank)`.
-  template <class Count>
-  [[nodiscard]] __device__ int most_of(Count count) const {
-    return __reduce_max_sync(kAllLanes, lane() < collective_.world_size() ? count(lane()) : 0);
   }
 
   /// Every warp calls this, once between two barriers. One of them does `work(piece)` for each
@@ -217,7 +158,7 @@ class Link {
       const int ahead = wave + kLeadWaves;
       const bool has_next = wave + 1 < waves;
       const bool has_news =
-          wave < 0 ? args_.half == Half::kWhole && own_waves > 0 : paced && has_next;
+          wave < 0 ? half_ == Half::kWhole && own_waves > 0 : paced && has_next;
       if (is_envoy() && has_news) publish(max(ahead, plan.first_waves), own_waves, max(wave, 0));
       if (has_next) steps.plan_pull(wave + 1);
       if (stages(ahead + 1)) steps.plan_stage(ahead + 1);
@@ -244,18 +185,10 @@ class Link {
       await(from(lane()).pulled, Progress::kAll);
   }
 
-  /// For a block that has failed, and so will not stay.
-  __device__ void withdraw() const {
-    if (is_envoy() && collective_.has(lane()))
-      store_before_loads(to(lane()).staged, std::uint64_t{0});
-  }
-
  private:
   struct State {
     Source sources[kMaxRanks];
     int next_piece;
-    std::uint32_t stamp;
-    RankSet handle_members;
   };
 
   static __device__ State& state() {
@@ -279,11 +212,12 @@ class Link {
   }
 
   [[nodiscard]] __device__ Signal& to(int peer) const {
-    return in_slot<MoeSlot>(peer, 0)->signals[block()][collective_.rank()];
+    return slot_of(collective_, peer).signals[block()][collective_.rank()];
   }
 
   const MoeArgs& args_;
   MoeCollective& collective_;
+  Half half_;
   int first_piece_ = 0;
   int heard_ = 0;  // How far the word that the lane polls in await_step() has come at least.
 };

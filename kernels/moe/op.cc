@@ -21,11 +21,6 @@ int MoeOp::output_bytes(int plane) const {
   return plane == 0 && quant::is_by_expert(quantisation) ? hidden : wire_bytes(plane);
 }
 
-int MoeOp::run_rows() const {
-  if (layout == Layout::kBatched) return world_size * max_tokens;
-  return layout == Layout::kRankMajor ? max_tokens : rows;
-}
-
 HandleLayout MoeOp::handle_layout() const {
   return {handle_experts(), world_size, kind == OpKind::kCountRows ? 0 : max_tokens, top_k};
 }

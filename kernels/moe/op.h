@@ -78,8 +78,9 @@ struct MoeOp {
   }
 
   /// Whether a token has a row for each of its experts, not one for the rank.
-  [[nodiscard]] COMMD_HOST_DEVICE bool is_expanded() const {
-    return layout == Layout::kBatched || layout == Layout::kGrouped;
+  [[nodiscard]] COMMD_HOST_DEVICE bool is_expanded() const { return row_layout().is_expanded(); }
+  [[nodiscard]] COMMD_HOST_DEVICE RowLayout row_layout() const {
+    return {layout, column_major_scales, max_tokens, alignment, rows};
   }
   /// Whether each run starts at a row that does not depend on the routing.
   [[nodiscard]] COMMD_HOST_DEVICE bool has_fixed_runs() const {
@@ -107,8 +108,7 @@ struct MoeOp {
   [[nodiscard]] int wire_bytes(int plane) const;
   [[nodiscard]] int output_bytes(int plane) const;
 
-  /// Rows come in runs that start this far apart.
-  [[nodiscard]] int run_rows() const;
+  [[nodiscard]] int run_rows() const { return row_layout().run_rows(world_size); }
   [[nodiscard]] HandleLayout handle_layout() const;
   /// HandleHead::seal.
   [[nodiscard]] std::uint32_t seal() const;

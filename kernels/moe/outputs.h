@@ -29,13 +29,18 @@ COMMD_HOST_DEVICE inline void add_load(const MoeOp& op, const MoePlan& plan, con
     fetch_add(group.loads[ExpertLoads::start(group.rank, plan.first_expert) + index], count);
 }
 
+COMMD_HOST_DEVICE inline void note_dropped_choice(const MoeOp& op, const MoePlan& plan,
+                                                  const Group& group) {
+  add_load(op, plan, group, 0, 1);
+}
+
 /// `expert`, or kNone if its rank is no member.
 COMMD_HOST_DEVICE inline int if_present(const MoeOp& op, const MoePlan& plan, const Group& group,
                                         RankSet members, int expert) {
   if (members == first_ranks(op.world_size) || expert < 0 ||
       includes(members, plan.ranges.owner(expert)))
     return expert;
-  add_load(op, plan, group, 0, 1);
+  note_dropped_choice(op, plan, group);
   return ExpertIds::kNone;
 }
 
@@ -92,12 +97,16 @@ COMMD_HOST_DEVICE inline void mark_unused(const MoeOp& op, std::int64_t begin, s
   }
 }
 
-/// The first of a row's column-major scale words. The next is MoePlan::run_rows further.
+/// Which word is the first of a row's column-major scales. The next is `run_rows` further.
+COMMD_HOST_DEVICE inline std::int64_t first_scale_word(const MoePlan& plan, int row, int run_rows) {
+  const int in_run = row % run_rows;
+  return std::int64_t{row - in_run} * (plan.output_bytes[1] / 4) + in_run;
+}
+
+/// That word of this rank's output.
 COMMD_HOST_DEVICE inline std::uint32_t* scale_column(const MoeOp& op, const MoePlan& plan,
                                                      int row) {
-  const int in_run = row % plan.run_rows;
-  return op.as<std::uint32_t>(MoeOp::kOutput + 1) +
-         std::int64_t{row - in_run} * (plan.output_bytes[1] / 4) + in_run;
+  return op.as<std::uint32_t>(MoeOp::kOutput + 1) + first_scale_word(plan, row, plan.run_rows);
 }
 
 }  // namespace commd

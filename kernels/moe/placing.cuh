@@ -1,16 +1,23 @@
-// Which rows a block of a dispatch fills. Every block of every rank tells each rank how many tokens
+// Which rows a block of a pulled dispatch fills. Every block of every rank tells each rank how many tokens
 // it has for that rank and for each of its experts. Sums of those give a block its first rows, and
 // so an order that does not depend on timing.
 #pragma once
 
 #include "kernels/moe/link.cuh"
-#include "kernels/moe/outputs.h"
+#include "kernels/moe/received.cuh"
 
 namespace commd::gpu {
 
 class Placing {
  public:
-  /// Comes before the Collective, whose barrier it needs.
+  struct State {
+    // Each is [rank][column].
+    int sent[kMaxCounts];
+    int totals[kMaxCounts];
+    int cursors[kMaxCounts];
+  };
+
+  /// A barrier must follow.
   static __device__ void prepare(const MoeArgs& args) {
 #pragma unroll 1
     for (int i = static_cast<int>(threadIdx.x); i < args.op.world_size * args.plan.columns;
@@ -36,7 +43,7 @@ class Placing {
           link_.collective().refuse(FaultKind::kBadExpert, only(op_.rank), token, seen);
         expert = if_present(op_, plan_, link_.group(), MoeCollective::members(), expert);
         table[index] = {expert, weight};
-        if (op_.kind == OpKind::kDispatch) handle()[plan_.handle.own_ids + index] = expert;
+        if (op_.kind == OpKind::kDispatch) op_.as<std::int32_t>(MoeOp::kHandle)[plan_.handle.own_ids + index] = expert;
       }
       const int owner = expert < 0 ? -1 : plan_.ranges.owner(expert);
       int* counts = state().sent + max(owner, 0) * plan_.columns;
@@ -88,61 +95,21 @@ class Placing {
   /// For warp `peer`, a barrier after gather_counts(). Readies its cursors. False if the outputs
   /// are too small.
   __device__ bool place_runs(int peer) {
-    int earlier = 0;
-    std::int64_t rows = sum_column(0, peer, earlier);
+    std::int64_t rows = sum_column(0, op_.world_size);
     if (lane() == 0)
-      cursor(peer, 0) += op_.layout == Layout::kRankMajor ? peer * op_.max_tokens : earlier;
+      cursor(peer, 0) +=
+          op_.layout == Layout::kRankMajor ? peer * op_.max_tokens : sum_column(0, peer);
     if (op_.is_expanded()) {
-      rows = for_each_expert(peer,
-                             [&](int local, int /*rows*/, int /*padded*/, int offset, int before) {
-                               if (local < plan_.local_experts)
-                                 cursor(peer, 1 + local) += offset + before;
-                             });
+      rows = for_each_run(
+          op_.row_layout(), op_.world_size, plan_.local_experts,
+          [&](int local) { return expert_rows(local); },
+          [&](int local, int /*rows*/, int /*padded*/, int offset) {
+            if (local < plan_.local_experts)
+              cursor(peer, 1 + local) += offset + sum_column(1 + local, peer);
+          });
     }
     __syncwarp();
     return !op_.lacks_room_for(rows);
-  }
-
-  /// For the other warps, meanwhile. Marks the rows that are not in use, and reports the counts.
-  __device__ void describe_rows() const {
-    const int helper = warp() - op_.world_size;
-    const int helpers = kEnvoy - op_.world_size;
-    if (helper < 0 || helper >= helpers) return;
-    const bool reports = block() == 0 && helper == helpers - 1;
-    const bool marks = op_.kind == OpKind::kDispatch;
-    const int thread = (block() * helpers + helper) * kWarpSize + lane();
-    const int threads = plan_.blocks.value * helpers * kWarpSize;
-    const auto mark = [&](std::int64_t begin, std::int64_t end, int index, int count) {
-      if (marks) mark_unused(op_, begin, lesser<std::int64_t>(end, op_.rows), index, count);
-    };
-
-    int earlier = 0;
-    std::int64_t rows = sum_column(0, 0, earlier);
-    if (op_.is_expanded() || reports) {
-      const std::int64_t expert_rows =
-          for_each_expert(0, [&](int local, int used, int padded, int offset, int /*before*/) {
-            if (reports) handle()[plan_.handle.expert_offsets + local] = offset;
-            if (local == plan_.local_experts) return;
-            if (reports) handle()[plan_.handle.expert_rows + local] = used;
-            if (reports) note_tokens(op_, plan_, link_.group(), local, used);
-            const int run_rows = op_.has_fixed_runs() ? plan_.run_rows : padded;
-            if (op_.is_expanded())
-              mark(std::int64_t{offset} + used, std::int64_t{offset} + run_rows, thread / kWarpSize,
-                   threads / kWarpSize);
-          });
-      if (op_.is_expanded()) rows = expert_rows;
-    }
-    if (op_.lacks_room_for(rows))
-      link_.collective().refuse(FaultKind::kTooManyRows, only(op_.rank), rows, op_.rows);
-    if (reports) report(static_cast<int>(rows));
-    if (!op_.has_fixed_runs()) mark(rows, op_.rows, thread, threads);
-#pragma unroll 1
-    for (int peer = helper; op_.layout == Layout::kRankMajor && peer < op_.world_size;
-         peer += helpers) {
-      const int start = peer * op_.max_tokens;
-      mark(start + state().totals[peer * plan_.columns], start + op_.max_tokens,
-           block() * kWarpSize + lane(), plan_.blocks.value * kWarpSize);
-    }
   }
 
   /// For warp `peer`, with that rank's tokens in order, as many at once as it has lanes for. Lane i
@@ -150,127 +117,55 @@ class Placing {
   /// rows, and writes those to its top_k of `targets`. Returns how many the lane's token has.
   __device__ int place_tokens(int peer, int token, bool has_choice, Choice choice,
                               WeightedRow* targets) {
-    const int k = plan_.top_k.remainder(lane());
-    const int first_lane = lane() - k;
-    const unsigned token_lanes = kAllLanes >> (kWarpSize - op_.top_k) << first_lane;
-    const int local = has_choice ? plan_.local_of(choice.expert) : -1;
-    const int column = local < 0 ? -1 : op_.is_expanded() ? 1 + local : 0;
-    const unsigned same_column = __match_any_sync(kAllLanes, column);
-    const unsigned sharers = same_column & token_lanes;
-    const bool leads = local >= 0 && place_among(sharers) == 0;
-    const unsigned all_leaders = __ballot_sync(kAllLanes, leads);
-    const unsigned leaders = all_leaders & token_lanes;
-    const unsigned column_leaders = all_leaders & same_column;
-    const int row =
-        local < 0 ? -1 : cursor(peer, column) + __popc(column_leaders & ((1U << first_lane) - 1));
-    if (__any_sync(kAllLanes, local >= 0 && (row < 0 || row >= op_.rows))) {
+    const ReceivedChoice got(op_, plan_, has_choice, choice);
+    const int first_lane = lane() - got.k;
+    const unsigned leaders = got.all_leaders & got.token_lanes;
+    const unsigned column_leaders = got.all_leaders & got.same_column;
+    const int row = got.local < 0 ? -1
+                                  : cursor(peer, got.column) +
+                                        __popc(column_leaders & ((1U << first_lane) - 1));
+    if (__any_sync(kAllLanes, got.local >= 0 && (row < 0 || row >= op_.rows))) {
       link_.collective().refuse(FaultKind::kBadOffer, only(peer));
       return 0;
     }
-
-    const int entry = peer * op_.max_tokens + token;
-    const int first_row =
-        __shfl_sync(kAllLanes, row, leaders == 0 ? lane() : __ffs(static_cast<int>(leaders)) - 1);
-    if (has_choice) {
-      if (k == 0) handle()[plan_.handle.token_rows + entry] = first_row;
-      const int index = entry * op_.top_k + k;
-      handle()[plan_.handle.choice_rows + index] = row | (leads ? 0 : HandleLayout::kRepeat);
-      handle()[plan_.handle.choice_weights + index] = __float_as_int(choice.weight);
-      if (!op_.is_expanded() && first_row >= 0) store_choice(op_, first_row, k, choice, local);
-    }
-    const float weight = op_.is_expanded() ? with_repeats(choice.weight, leads ? sharers : 0) : 0;
+    got.record(peer * op_.max_tokens + token, row);
     __syncwarp();
-    if (leads) {
-      store_if_wanted(op_, MoeOp::kSources, row, entry);
-      if (op_.is_expanded()) store_if_wanted(op_, MoeOp::kOutWeights, row, weight);
-      if (column_leaders >> lane() == 1) cursor(peer, column) = row + 1;
+    if (got.leads) {
+      if (column_leaders >> lane() == 1) cursor(peer, got.column) = row + 1;
       targets[first_lane + place_among(leaders)] = {row, multiplier_of(op_, choice.expert)};
     }
     __syncwarp();
     return __popc(leaders);
   }
 
+  // For describe_rows(), a barrier after gather_counts().
+  [[nodiscard]] __device__ int rank_rows(int peer) const {
+    return state().totals[peer * plan_.columns];
+  }
+  [[nodiscard]] __device__ int expert_rows(int local) const {
+    return sum_column(1 + local, op_.world_size);
+  }
+  static __device__ int rank_tokens(int peer) { return Link::source(peer).tokens; }
+  static __device__ std::uint32_t stamp() { return Link::new_stamp(); }
+
  private:
-  struct State {
-    // Each is [rank][column].
-    int sent[kMaxCounts];
-    int totals[kMaxCounts];
-    int cursors[kMaxCounts];
-  };
+  static __device__ State& state() { return scratch<State>(); }
 
-  static __device__ State& state() {
-    __shared__ State block_state;
-    return block_state;
-  }
-
-  [[nodiscard]] __device__ std::int32_t* handle() const {
-    return op_.as<std::int32_t>(MoeOp::kHandle);
-  }
   [[nodiscard]] __device__ int& cursor(int peer, int column) const {
     return state().cursors[peer * plan_.columns + column];
   }
   [[nodiscard]] __device__ std::int32_t* counts_in(int owner, int source, int of_block) const {
-    return link_.in_slot<MoeSlot>(owner, 0)->counts + source * plan_.counts_stride +
+    return slot_of(link_.collective(), owner).counts + source * plan_.counts_stride +
            of_block * plan_.columns;
   }
 
-  /// Adds the weights of the lanes after the first of `sharers`, in order. All lanes ask together.
-  static __device__ float with_repeats(float weight, unsigned sharers) {
-    float total = weight;
-#pragma unroll 1
-    for (unsigned rest = sharers & (sharers - 1); __any_sync(kAllLanes, rest != 0);
-         rest &= rest - 1) {
-      const float other = __shfl_sync(kAllLanes, weight, __ffs(static_cast<int>(rest)) - 1);
-      if (rest != 0) total += other;
-    }
-    return total;
-  }
-
-  /// Over all ranks. `earlier` gets the sum over those before `peer`.
-  __device__ int sum_column(int column, int peer, int& earlier) const {
+  /// Over the first `ranks`.
+  [[nodiscard]] __device__ int sum_column(int column, int ranks) const {
     int total = 0;
 #pragma unroll 1
-    for (int source = 0; source < op_.world_size; ++source) {
-      if (source == peer) earlier = total;
+    for (int source = 0; source < ranks; ++source)
       total += state().totals[source * plan_.columns + column];
-    }
     return total;
-  }
-
-  /// Calls `visit(local, rows, padded, offset, rows from ranks before peer)` in one lane for each
-  /// local expert, and for one more. Returns the rows of all, with their padding.
-  template <class Visit>
-  __device__ __forceinline__ std::int64_t for_each_expert(int peer, Visit visit) const {
-    std::int64_t start = 0;
-#pragma unroll 1
-    for (int first = 0; first <= plan_.local_experts; first += kWarpSize) {
-      const int local = first + lane();
-      const bool exists = local < plan_.local_experts;
-      int earlier = 0;
-      const int rows = exists ? sum_column(1 + local, peer, earlier) : 0;
-      const int padded = op_.alignment == 1 ? rows : round_up(rows, op_.alignment);
-      const int end = sum_up_to_lane(padded);
-      const std::int64_t offset = op_.layout == Layout::kBatched
-                                      ? std::int64_t{local} * plan_.run_rows
-                                      : start + end - padded;
-      if (local <= plan_.local_experts)
-        visit(local, rows, padded, static_cast<int>(offset), earlier);
-      start += __shfl_sync(kAllLanes, end, kWarpSize - 1);
-    }
-    return start;
-  }
-
-  __device__ void report(int rows) const {
-    HandleHead& head = *op_.as<HandleHead>(MoeOp::kHandle);
-    if (lane() < op_.world_size) {
-      head.rank_rows[lane()] = state().totals[lane() * plan_.columns];
-      head.rank_tokens[lane()] = Link::source(lane()).tokens;
-    }
-    if (lane() != 0) return;
-    head.stamp = Link::new_stamp();
-    head.members = MoeCollective::members();
-    head.seal = plan_.seal;
-    head.rows = rows;
   }
 
   const MoeOp& op_;

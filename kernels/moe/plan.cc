@@ -14,6 +14,9 @@ constexpr std::int64_t kRingBytes = GpuShare{}.ring_bytes;
 constexpr int kWaveBytes = 24 * kKiB;
 constexpr int kHostWaveBytes = 512 * kKiB;
 constexpr int kDefaultMostBlocks = 32;
+int few_pieces() { const char* knob = getenv("FEW"); return knob ? atoi(knob) : 384; } // KNOB
+/// Where a scale depends on all of a rank's tokens, each block that pushes reads them all.
+constexpr int kMostScannedBytes = 256 * kKiB;
 
 /// A block fills an SM.
 int wanted_blocks(int sm_budget, const GpuShare& share) {
@@ -36,26 +39,77 @@ void lay_out_record(const MoeOp& op, MoePlan& plan) {
   plan.record_bytes = plan.plane_starts[kMaxPlanes];
 }
 
-/// -1 unless the input lies in the rank's arena, on a packet.
-std::int64_t offset_of_input(const MoeOp& op, const PeerArenas& arenas) {
+/// -1 unless the operand lies in the rank's arena, on a packet.
+std::int64_t offset_in_arena(const MoeOp& op, int operand, const PeerArenas& arenas) {
+  const std::int64_t bytes = op.bytes(operand);
+  if (bytes == 0) return 0;
   const auto offset =
-      static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(op.at[MoeOp::kInput]) -
+      static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(op.at[operand]) -
                                 reinterpret_cast<std::uintptr_t>(arenas.bases[op.rank]));
-  const bool inside = offset >= 0 && offset <= arenas.bytes - op.bytes(MoeOp::kInput);
+  const bool inside = offset >= 0 && offset <= arenas.bytes - bytes;
   return inside && offset % kPacketBytes == 0 ? offset : -1;
 }
 
-/// The offset of a combine's input if peers can read it where it is, or else -1.
+/// The offset of a combine's input if peers that pull can read it where it is, or else -1.
 std::int64_t arena_offset(const MoeOp& op, const PeerArenas& arenas) {
   if (op.kind != OpKind::kCombine || op.is_expanded() || op.weighting != Weighting::kNone)
     return -1;
   if (op.rows == 0) return 0;
-  return op.input_bytes(0) % kPacketBytes == 0 ? offset_of_input(op, arenas) : -1;
+  return op.input_bytes(0) % kPacketBytes == 0 ? offset_in_arena(op, MoeOp::kInput, arenas) : -1;
+}
+
+/// Puts in `notice` where peers find a dispatch's outputs or a combine's input. False if they
+/// cannot use those where they are.
+bool offer_arena(const MoeOp& op, const Group& group, const PeerArenas& arenas, Notice& notice) {
+  const bool combines = op.kind == OpKind::kCombine;
+  // An elastic buffer goes on after a mask, while the masked rank may still be storing.
+  if (combines ? op.input_bytes(0) % kPacketBytes != 0
+               : group.elastic || quant::is_by_expert(op.quantisation))
+    return false;
+  for (int plane = 0; plane < (combines ? 1 : kMaxPlanes); ++plane) {
+    const int operand = (combines ? MoeOp::kInput : MoeOp::kOutput) + plane;
+    const std::int64_t offset = offset_in_arena(op, operand, arenas);
+    if (offset < 0) return false;
+    notice.words[Notice::kOffsets + plane] = offset;
+    std::uint64_t& reach = notice.words[Notice::kArenaBytes];
+    reach = std::max<std::uint64_t>(reach, offset + op.bytes(operand));
+  }
+  return true;
+}
+
+PushPlan plan_push(const MoeOp& op, const MoePlan& plan, const Group& group,
+                   const PeerArenas& arenas) {
+  PushPlan push{.inbox_pieces = kInboxPieces / op.world_size,
+                .larger = Divisor::of(plan.ranges.each + 1),
+                .smaller = Divisor::of(plan.ranges.each)};
+  if (!op.moves_tokens()) return push;
+  for (int plane = 0; plane < kMaxPlanes; ++plane) {
+    push.first_pieces[plane + 1] =
+        push.first_pieces[plane] + ceil_div(op.input_bytes(plane), kPieceBytes);
+  }
+  const int pieces = push.first_pieces[kMaxPlanes];
+  push.pieces = Divisor::of(pieces);
+  push.piece_scale_bytes = quant::scale_bytes(op.quantisation, kPieceBytes / 2);
+  push.sweeps = Divisor::of(ceil_div(plan.input_bytes, kSweepBytes));
+  push.warp_sweeps = ceil_div(op.tokens * push.sweeps.value, plan.blocks.value * (kMoeWarps - 1));
+  push.notice.words[Notice::kPlanes] = plan.offer.planes;
+  push.notice.set_row_layout(op.row_layout());
+
+  int most = kMaxPushChoices / op.top_k;
+  if (op.kind == OpKind::kDispatch) {
+    const int words = kBitmapWords / (op.world_size + op.experts) - 1;
+    most = std::min(most, words * 32 / op.world_size);
+    if (op.needs_tensor_largest()) most = std::min(most, kMostScannedBytes / plan.input_bytes);
+  }
+  push.inbox_tokens = std::min(most, push.inbox_pieces / pieces);
+  push.few_tokens = std::min(push.inbox_tokens, few_pieces() / op.world_size / pieces);
+  if (offer_arena(op, group, arenas, push.notice)) push.direct_tokens = most;
+  return push;
 }
 
 /// Ranks compare the weights' size and place as they would the widths of planes.
 void find_weights(const MoeOp& op, const PeerArenas& arenas, MoePlan& plan) {
-  plan.weights_offset = offset_of_input(op, arenas);
+  plan.weights_offset = offset_in_arena(op, MoeOp::kInput, arenas);
   if (plan.weights_offset < 0) fail_invalid("the expert weights are not in the buffer's arena");
   constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15;
   plan.offer.planes = static_cast<std::uint32_t>(plan.weights_offset * kOdd >> 32) + op.rows;
@@ -111,6 +165,7 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
   // A lane that sums parts has a packet of each in flight.
   plan.pull_pieces =
       Divisor::of(ceil_div(plan.wire_bytes[0], combines ? kSweepBytes : kPieceBytes));
+  if (!on_host) plan.push = plan_push(op, plan, group, arenas);
 
   const std::int64_t choices = std::int64_t{op.tokens} * op.top_k;
   plan.table_stride = combines ? round_up(op.max_tokens * 4, kPacketBytes) : 0;
@@ -165,7 +220,7 @@ std::int64_t moe_slot_bytes(Role role, int world_size, std::int64_t max_tokens,
   // Prefill needs only the rings. Decode is split by hooks, which gain most if the whole call fits.
   const std::int64_t rows_bytes =
       role == Role::kPrefill ? std::min(call_bytes, kRingBytes) : call_bytes;
-  return std::min(kMoeTablesOffset + table_bytes + rows_bytes, Slot::kMaxBytes);
+  return std::min(kMoeTablesOffset + table_bytes + rows_bytes, kMaxMoeSlotBytes);
 }
 
 }  // namespace commd

@@ -16,10 +16,31 @@ inline constexpr int kLeadWaves = 2;
 /// Each block that plans a balanced dispatch reads the counts of all the others.
 inline constexpr int kBalanceBlocks = 4;
 
-/// How many packets of a row each lane of a warp moves in one piece of work.
-inline constexpr int kPieceSweeps = 4;
-inline constexpr int kSweepBytes = 32 * kPacketBytes;
-inline constexpr int kPieceBytes = kPieceSweeps * kSweepBytes;
+inline constexpr int kMoeWarps = 24;
+
+/// The part of a MoePlan for the transports that push.
+struct PushPlan {
+  // The most tokens that a rank may have, for each of the Ways. -1 if it cannot take that way.
+  int inbox_tokens = -1;
+  int direct_tokens = -1;
+  int few_tokens = -1;
+
+  int inbox_pieces;                  ///< Of each source.
+  Divisor pieces;                    ///< Of a token, over all its planes.
+  int first_pieces[kMaxPlanes + 1];  ///< Scales that are made on the way go with their codes.
+  int piece_scale_bytes;
+  Divisor sweeps;     ///< Of a row of a combine.
+  int warp_sweeps;    ///< How many of its output's each warp sums.
+  Divisor larger;     ///< The experts of the first ranks,
+  Divisor smaller;    ///< and of the others.
+  Notice notice;      ///< Without what only the kernel knows.
+
+  [[nodiscard]] COMMD_HOST_DEVICE unsigned ways(int tokens) const {
+    return (tokens <= inbox_tokens ? Ways::kInbox : 0) |
+           (tokens <= direct_tokens ? Ways::kDirect : 0) |
+           (tokens <= few_tokens ? Ways::kFewRows : 0);
+  }
+};
 
 /// How a call is laid over blocks and the slot, with what the kernels would otherwise work out.
 struct MoePlan {
@@ -55,6 +76,7 @@ struct MoePlan {
   ExpertIds ids;
   std::int64_t weights_offset;  ///< For a prefetch: of the input, in every rank's arena.
   std::int64_t poisoned_bytes[MoeOp::kOperands - MoeOp::kOutput];
+  PushPlan push;
 
   [[nodiscard]] COMMD_HOST_DEVICE bool is_in_place() const { return offer.ring_tokens == 0; }
   /// A dispatch of so few tokens stages them all at once.
@@ -65,6 +87,11 @@ struct MoePlan {
   [[nodiscard]] COMMD_HOST_DEVICE int local_of(int expert) const {
     return expert >= first_expert && expert < first_expert + local_experts ? expert - first_expert
                                                                            : -1;
+  }
+  /// ExpertRanges::owner(), without dividing.
+  [[nodiscard]] COMMD_HOST_DEVICE int owner_of(int expert) const {
+    return expert < ranges.first(ranges.extra) ? push.larger.quotient(expert)
+                                               : push.smaller.quotient(expert - ranges.extra);
   }
   [[nodiscard]] COMMD_HOST_DEVICE Offer offer_to(int peer) const {
     Offer made = offer;

@@ -2,7 +2,7 @@
 // one piece of the first plane. Whoever has the last piece also moves the other planes.
 #pragma once
 
-#include "kernels/moe/link.cuh"
+#include "kernels/moe/block.cuh"
 #include "kernels/moe/outputs.h"
 #include "kernels/quant/packets.cuh"
 
@@ -24,6 +24,21 @@ struct AnyWire {
   static __device__ Quantisation format(const MoeOp& op) { return op.quantisation; }
   static __device__ DType dtype(const MoeOp& op) { return op.dtype; }
 };
+
+template <class Wire>
+__device__ bool needs_largest(const MoeOp& op) {
+  return Wire::format(op) == Quantisation::kFp8Tensor && op.needs_tensor_largest();
+}
+
+/// For a whole block. Raises `largest` to the magnitudes of `count` tokens, but for padding.
+__device__ inline void raise_largest(const MoeOp& op, const MoePlan& plan, int first, int count,
+                                     std::uint32_t& largest) {
+  for (std::int64_t token = first + warp(); token < first + count; token += kMoeWarps) {
+    if (!is_routed(plan.ids, op.top_k, token)) continue;
+    const std::byte* row = op.at[MoeOp::kInput] + token * plan.input_bytes;
+    atomicMax(&largest, largest_of_row(op.dtype, row, plan.input_bytes));
+  }
+}
 
 __device__ inline Packet& packet_at(std::byte* address) {
   return *reinterpret_cast<Packet*>(address);
@@ -52,12 +67,7 @@ __device__ __forceinline__ void write_record(const MoeOp& op, const MoePlan& pla
     largest = largest_of_row(op.dtype, row, plan.input_bytes);
 
   const int start = piece * kPieceBytes + lane() * kPacketBytes;
-  Packet packets[kPieceSweeps];
-#pragma unroll
-  for (int i = 0; i < kPieceSweeps; ++i) {
-    const int at = start + i * kSweepBytes;
-    packets[i] = Rows::load(row + at, plan.input_bytes - at);
-  }
+  const Piece loaded = load_piece<Rows>(row, start, plan.input_bytes);
   if ((piece + 1) * kPieceBytes >= plan.input_bytes) {
     for_side_packets(plan, quantises ? 2 : 1, [&](int plane, int at) {
       const int bytes = plan.wire_bytes[plane];
@@ -69,11 +79,12 @@ __device__ __forceinline__ void write_record(const MoeOp& op, const MoePlan& pla
   for (int i = 0; i < kPieceSweeps; ++i) {
     const int at = start + i * kSweepBytes;
     if (quantises) {
-      quantise_packet(Wire::format(op), Wire::dtype(op), op.hidden, op.as<float>(MoeOp::kFactors),
-                      largest, at / kPacketBytes, packets[i], record,
-                      record + plan.plane_starts[1]);
+      const Packet codes = quantise_packet(
+          Wire::format(op), Wire::dtype(op), op.hidden, op.as<float>(MoeOp::kFactors), largest,
+          at / kPacketBytes, loaded.packets[i], record + plan.plane_starts[1]);
+      store_codes(Wire::format(op), op.hidden, at / kPacketBytes, codes, record);
     } else if (at < plan.input_bytes) {
-      packet_at(record + at) = packets[i];
+      packet_at(record + at) = loaded.packets[i];
     }
   }
 }

@@ -39,21 +39,29 @@ struct Source {
   }
 };
 
+/// Why a peer's call does not go with this one, or kNone; kMasked if the peer has other members.
+COMMD_HOST_DEVICE inline FaultKind compare_offer(const MoeOp& op, const MoePlan& plan,
+                                                 const Group& group, std::uint32_t stamp,
+                                                 RankSet members, const Offer& offer) {
+  if (offer.members != members) return group.elastic ? FaultKind::kMasked : FaultKind::kBadOffer;
+  if (offer.planes != plan.offer.planes)
+    return op.kind == OpKind::kPrefetch ? FaultKind::kOtherWeights : FaultKind::kOtherPayload;
+  if (offer.stamp != stamp) return FaultKind::kStaleHandle;
+  if (offer.tokens <= op.max_tokens) return FaultKind::kNone;
+  return op.kind == OpKind::kCombine ? FaultKind::kStaleHandle : FaultKind::kTooManyTokens;
+}
+
 /// Checks an offer from `peer` that has been copied out of the slot, and fills in `source`.
-/// Returns the fault's kind if it cannot be followed; kMasked if the peer has other members.
+/// Returns the fault's kind if it cannot be followed.
 COMMD_HOST_DEVICE inline FaultKind follow_offer(const MoeOp& op, const MoePlan& plan,
                                                 const Group& group, const PeerArenas& arenas,
                                                 const Slot& slot, int peer, int block,
                                                 std::uint32_t stamp, RankSet members,
                                                 const Offer& offer, Source& source) {
-  if (offer.members != members) return group.elastic ? FaultKind::kMasked : FaultKind::kBadOffer;
-  if (offer.planes != plan.offer.planes)
-    return op.kind == OpKind::kPrefetch ? FaultKind::kOtherWeights : FaultKind::kOtherPayload;
-  if (offer.stamp != stamp) return FaultKind::kStaleHandle;
-  const bool combines = op.kind == OpKind::kCombine;
-  if (offer.tokens > op.max_tokens)
-    return combines ? FaultKind::kStaleHandle : FaultKind::kTooManyTokens;
+  const FaultKind kind = compare_offer(op, plan, group, stamp, members, offer);
+  if (kind != FaultKind::kNone) return kind;
 
+  const bool combines = op.kind == OpKind::kCombine;
   const RankStatus& status = group.status->ranks[group.rank];
   const auto in_slot = [&](std::int64_t offset, std::int64_t bytes) {
     return is_mapped(offset, bytes, group.slot_bytes, status.mapped_slot_bytes);
@@ -149,6 +157,15 @@ COMMD_HOST_DEVICE inline GivenChoice read_given(const MoeOp& op, const MoePlan& 
   return {bits, id == sent ? ExpertIds::kNone : id};
 }
 
+/// What a choice adds to this rank's part, if HandleLayout::choice_rows has `row` for it.
+COMMD_HOST_DEVICE inline WeightedRow weigh_row(Weighting weighting, int row,
+                                               std::int32_t weight_bits) {
+  if (weighting == Weighting::kNone) return {(row & HandleLayout::kRepeat) == 0 ? row : -1, 1};
+  if (weighting == Weighting::kGiven && weight_bits == kLeftOut)
+    return {row < 0 ? -1 : kLeftOut, 0};
+  return {row & ~HandleLayout::kRepeat, float_of(weight_bits)};
+}
+
 /// What choice `k` of a token of `peer`, whose slot is `slot`, adds to this rank's part.
 COMMD_HOST_DEVICE inline WeightedRow read_weighted_row(const MoeOp& op, const MoePlan& plan,
                                                        const Slot& slot, int peer, int token,
@@ -156,13 +173,12 @@ COMMD_HOST_DEVICE inline WeightedRow read_weighted_row(const MoeOp& op, const Mo
   const std::int32_t* handle = op.as<std::int32_t>(MoeOp::kOldHandle);
   const int choice = (peer * op.max_tokens + token) * op.top_k + k;
   const int row = load_sys(handle[plan.handle.choice_rows + choice]);
-  if (op.weighting == Weighting::kNone) return {(row & HandleLayout::kRepeat) == 0 ? row : -1, 1};
+  if (op.weighting == Weighting::kNone) return weigh_row(op.weighting, row, 0);
   const auto* given = reinterpret_cast<const std::int32_t*>(&slot) + kMoeTablesOffset / 4;
   const std::int32_t weight =
       load_sys(op.weighting == Weighting::kGiven ? given[token * op.top_k + k]
                                                  : handle[plan.handle.choice_weights + choice]);
-  if (op.weighting == Weighting::kGiven && weight == kLeftOut) return {row < 0 ? -1 : kLeftOut, 0};
-  return {row & ~HandleLayout::kRepeat, float_of(weight)};
+  return weigh_row(op.weighting, row, weight);
 }
 
 }  // namespace commd

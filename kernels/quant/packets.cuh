@@ -85,29 +85,34 @@ __device__ inline Packet cast_packet(Quantisation format, DType dtype, const Pac
 }
 
 /// For a format with scales. Lanes hold consecutive packets of a row, and zeros past its end. This
-/// one is number `index`. `row_largest` counts only if a row has one scale. `codes` and `scales`
-/// are aligned, and `codes` is padded to whole packets.
-__device__ inline void quantise_packet(Quantisation format, DType dtype, int hidden,
-                                       const float* factor, std::uint32_t row_largest, int index,
-                                       const Packet& packet, std::byte* codes, std::byte* scales) {
+/// one is number `index`. `row_largest` counts only if a row has one scale. Writes the packet's
+/// scale to `scales`, which are aligned, and returns its codes.
+__device__ inline Packet quantise_packet(Quantisation format, DType dtype, int hidden,
+                                         const float* factor, std::uint32_t row_largest, int index,
+                                         const Packet& packet, std::byte* scales) {
   const int lanes = quant::block_values(format) / kPacketValues;
   const std::uint32_t largest =
       lanes == 0 ? row_largest : largest_of_lanes(dtype, fold_largest(0, packet), lanes);
   const quant::Scale scale = quant::scale_of(format, largest, factor);
-  const Packet cast = cast_packet(format, dtype, packet, scale.multiplier);
-  if (index * kPacketValues < hidden) {
-    if (format == Quantisation::kNvFp4) {
-      reinterpret_cast<std::uint32_t*>(codes)[index] = cast.words[0];
+  const int block = lanes == 0 ? 0 : index >> (__ffs(lanes) - 1);
+  if (index == block * lanes && block < quant::scale_count(format, hidden)) {
+    if (quant::has_byte_scales(format)) {
+      scales[block] = static_cast<std::byte>(scale.stored);
     } else {
-      reinterpret_cast<uint2*>(codes)[index] = {cast.words[0], cast.words[1]};
+      reinterpret_cast<std::uint32_t*>(scales)[block] = scale.stored;
     }
   }
-  const int block = lanes == 0 ? 0 : index >> (__ffs(lanes) - 1);
-  if (index != block * lanes || block >= quant::scale_count(format, hidden)) return;
-  if (quant::has_byte_scales(format)) {
-    scales[block] = static_cast<std::byte>(scale.stored);
+  return cast_packet(format, dtype, packet, scale.multiplier);
+}
+
+/// For what that returns. `codes` is aligned, and padded to whole packets.
+__device__ inline void store_codes(Quantisation format, int hidden, int index, const Packet& cast,
+                                   std::byte* codes) {
+  if (index * kPacketValues >= hidden) return;
+  if (format == Quantisation::kNvFp4) {
+    reinterpret_cast<std::uint32_t*>(codes)[index] = cast.words[0];
   } else {
-    reinterpret_cast<std::uint32_t*>(scales)[block] = scale.stored;
+    reinterpret_cast<uint2*>(codes)[index] = {cast.words[0], cast.words[1]};
   }
 }
 

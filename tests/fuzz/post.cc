@@ -31,7 +31,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
         if (op.bytes(operand) < 0) std::abort();
         if (op.at[operand] != nullptr) require_inside(op.at[operand], op.bytes(operand));
       }
-      const MoePlan plan = make_plan(op, {.slot_bytes = 2 * kMiB}, {132}, {}, false);
+      const MoePlan plan = make_plan(op, {.slot_bytes = 6 * kMiB}, {132}, {}, false);
       if (plan.extent_bytes < kMoeTablesOffset || plan.wave_tokens.value < 1) std::abort();
       return 0;
     }

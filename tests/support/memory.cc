@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <stdexcept>
@@ -39,7 +40,7 @@ std::shared_ptr<std::byte> allocate_cuda(std::int64_t bytes, bool host_visible) 
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, Place place) {
-  return out << (place == Place::kHost ? "host" : "cuda");
+  return out << std::array{"host", "cuda", "simt"}.at(static_cast<int>(place));
 }
 
 bool is_available(Place place) {
@@ -48,6 +49,7 @@ bool is_available(Place place) {
   // Ranks here are streams of one process, and each needs a hardware queue of its own.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);  // NOLINT(concurrency-mt-unsafe)
   if (place == Place::kCuda && cudaGetDeviceCount(&gpus) != cudaSuccess) gpus = 0;
+  if (place == Place::kSimt) return true;
 #endif
   return place == Place::kHost || gpus > 0;
 }
@@ -64,18 +66,18 @@ std::shared_ptr<std::byte> allocate([[maybe_unused]] Place place, std::int64_t b
 
 void copy(Place place, void* to, const void* from, std::size_t bytes) {
   if (bytes == 0) return;
-  if (place == Place::kHost) std::memcpy(to, from, bytes);
+  if (place != Place::kCuda) std::memcpy(to, from, bytes);
 #ifdef COMMD_CUDA
-  if (place == Place::kHost) return;
+  if (place != Place::kCuda) return;
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread));
   synchronize(place, cudaStreamPerThread);
 #endif
 }
 
 void fill(Place place, void* to, std::uint8_t value, std::size_t bytes) {
-  if (place == Place::kHost) std::memset(to, value, bytes);
+  if (place != Place::kCuda) std::memset(to, value, bytes);
 #ifdef COMMD_CUDA
-  if (place == Place::kHost) return;
+  if (place != Place::kCuda) return;
   check(cudaMemsetAsync(to, value, bytes, cudaStreamPerThread));
   synchronize(place, cudaStreamPerThread);
 #endif

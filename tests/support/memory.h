@@ -10,7 +10,8 @@
 
 namespace commd::testing {
 
-enum class Place : std::uint8_t { kHost, kCuda };
+/// kSimt is the MoE kernels' CUDA source on the CPU, with the host's memory.
+enum class Place : std::uint8_t { kHost, kCuda, kSimt };
 
 std::ostream& operator<<(std::ostream& out, Place place);
 bool is_available(Place place);

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kExperts = 7;
 constexpr int kTopK = 3;
-constexpr std::int64_t kSlotBytes = 8 * kMiB;
+constexpr std::int64_t kSlotBytes = 12 * kMiB;
 
 /// One rank's dispatch, and a combine of what that gives it.
 struct Trip {
@@ -96,7 +96,7 @@ TEST_P(MoeKernels, BringEachTokenBackOnceForEachOfItsRows) {
 }
 
 TEST_P(MoeKernels, RunOnMoreRanksThanThereAreExperts) {
-  Rig rig(GetParam(), kMaxRanks, 4 * kMiB);
+  Rig rig(GetParam(), kMaxRanks, 8 * kMiB);
   for (const Layout layout : {Layout::kFlat, Layout::kGrouped}) {
     std::vector<Trip> trips;
     trips.reserve(kMaxRanks);
@@ -117,7 +117,8 @@ TEST(CudaMoeKernels, StayInBoundsWhateverIsInTheCountsAndTables) {
   for (int trial = 0; trial < 8; ++trial) {
     Rig rig(Place::kCuda, 2, kSlotBytes);
     const auto layout = static_cast<Layout>(trial % 4);
-    const std::array trips{Trip(rig, 0, layout, 40, 64), Trip(rig, 1, layout, 40, 64)};
+    // So many tokens are pulled.
+    const std::array trips{Trip(rig, 0, layout, 2000, 64), Trip(rig, 1, layout, 2000, 64)};
     for (const Trip& trip : trips) rig.enqueue(trip.dispatch.rank, trip.dispatch, Half::kSend);
     rig.run();
     std::mt19937 random(trial);

@@ -16,6 +16,7 @@
 
 #include "kernels/all_reduce/cuda.h"
 #include "kernels/moe/cuda.h"
+#include "tests/simt/moe.h"
 #endif
 
 namespace commd::testing {
@@ -26,6 +27,7 @@ constexpr float kEps = 1e-5F;
 Rig::Rig(Place place, int world_size, std::int64_t slot_bytes)
     : place_(place), queues_(world_size) {
   share_.ranks_per_gpu = world_size;
+  if (place == Place::kSimt) share_.sm_count = 132;
 #ifdef COMMD_CUDA
   if (place == Place::kCuda) {
     cudaDeviceGetAttribute(&share_.sm_count, cudaDevAttrMultiProcessorCount, 0);
@@ -46,11 +48,25 @@ Rig::Rig(Place place, int world_size, std::int64_t slot_bytes)
     }
     auto* gate = reinterpret_cast<Gate*>(keep(allocate(place, sizeof(Gate))));
     groups_.push_back({slots, gate, status, slot_bytes, rank, world_size});
+    groups_.back().spoiled = &status->ranks[rank].spoiled;
     streams_.push_back(make_stream(place));
     status->ranks[rank].pid = 100 + rank;
   }
   side_stream_ = make_stream(place);
   set_timeout_ms(10'000);
+}
+
+void Rig::add_arenas(std::int64_t bytes) {
+  arenas_.bytes = bytes;
+  for (int rank = 0; rank < world_size(); ++rank)
+    arenas_.bases[rank] = memory_.emplace_back(allocate(place_, bytes)).get();
+}
+
+void Rig::make_elastic() {
+  for (Group& group : groups_) {
+    group.elastic = true;
+    status().ranks[group.rank].mapped_ranks = first_ranks(world_size());
+  }
 }
 
 void Rig::set_timeout_ms(std::uint64_t timeout_ms) const {
@@ -93,12 +109,13 @@ void Rig::enqueue(int rank, const AllReduceOp& op) {
 
 void Rig::enqueue(int rank, const MoeOp& op, Half half) {
   validate(op);
-  const MoePlan plan = make_plan(op, group(rank), share_, {}, half != Half::kWhole);
+  const MoePlan plan = make_plan(op, group(rank), share_, arenas_, half != Half::kWhole);
   queues_.at(rank).emplace_back([=, this] {
-    if (place_ == Place::kHost && half != Half::kSend) host::run_moe(op, plan, group(rank), {});
+    if (place_ == Place::kHost && half != Half::kSend) host::run_moe(op, plan, group(rank), arenas_);
 #ifdef COMMD_CUDA
-    if (place_ == Place::kHost) return;
-    gpu::launch_moe(op, plan, half, group(rank), share_, {},
+    if (place_ == Place::kSimt) simt::run_moe(op, plan, half, group(rank), arenas_);
+    if (place_ != Place::kCuda) return;
+    gpu::launch_moe(op, plan, half, group(rank), share_, arenas_,
                     static_cast<gpu::Stream>(stream(rank)));
 #endif
   });
@@ -117,6 +134,13 @@ void Rig::reject(int rank) {
 void Rig::pause(int rank, int milliseconds) {
   queues_.at(rank).emplace_back(
       [=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); });
+}
+
+void Rig::then(int rank, std::function<void()> action) {
+  queues_.at(rank).emplace_back([=, this, action = std::move(action)] {
+    synchronize(place_, stream(rank));
+    action();
+  });
 }
 
 void Rig::run() {

@@ -11,7 +11,7 @@
 #include "commd/error.h"
 #include "kernels/all_reduce/op.h"
 #include "kernels/core/group.h"
-#include "kernels/moe/op.h"
+#include "kernels/moe/plan.h"
 #include "tests/support/memory.h"
 
 namespace commd::testing {
@@ -28,6 +28,11 @@ class Rig {
   [[nodiscard]] const GpuShare& share() const { return share_; }
   [[nodiscard]] bool has_clusters() const { return has_clusters_; }
 
+  [[nodiscard]] const PeerArenas& arenas() const { return arenas_; }
+
+  void add_arenas(std::int64_t bytes);
+  /// For an MoE buffer whose ranks can be masked.
+  void make_elastic();
   void set_timeout_ms(std::uint64_t timeout_ms) const;
   void set_gate_states(std::uint64_t bits) const;
   /// Beside whatever the rank is running.
@@ -40,6 +45,8 @@ class Rig {
   void enqueue(int rank, const MoeOp& op, Half half = Half::kWhole);
   void reject(int rank);
   void pause(int rank, int milliseconds);
+  /// Once the rank's earlier steps have ended.
+  void then(int rank, std::function<void()> action);
   void run();
 
   /// The fault's message, or "" if there is none.
@@ -53,6 +60,7 @@ class Rig {
   std::vector<std::shared_ptr<void>> streams_;
   std::shared_ptr<void> side_stream_;
   std::vector<Group> groups_;
+  PeerArenas arenas_;
   std::vector<std::vector<std::function<void()>>> queues_;
 };
 
