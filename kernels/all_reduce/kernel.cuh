@@ -30,7 +30,7 @@ __device__ __forceinline__ Collective run_one_tile(const AllReduceArgs& args,
     if constexpr (kLoadsAtOnce) epilogue.load_early();
   }
 
-  Collective collective(args.collective, Half::kWhole, stay);
+  Collective collective(args.collective, stay);
   if (collective.ok() && has_row) {
     const auto input = Method::send_row(plan, collective, share, prologue, row, started);
     if constexpr (Method::kTrips == 2) {

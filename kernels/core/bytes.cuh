@@ -68,6 +68,15 @@ struct WholePackets {
   static __device__ void store(std::byte* to, int count, const Packet& value) {
     if (count > 0) Streamed::store<void>(to, 0, 0, value);
   }
+
+  // For `width` bytes, 4 or 8, where those lie whole and aligned too.
+  static __device__ std::uint32_t load_word(const std::byte* from, int count) {
+    return count > 0 ? __ldcs(reinterpret_cast<const std::uint32_t*>(from)) : 0;
+  }
+  static __device__ void store_part(std::byte* to, int count, int width, std::uint32_t low,
+                                    std::uint32_t high = 0) {
+    if (count > 0) width == 4 ? Streamed::store_part(to, low) : Streamed::store_part(to, low, high);
+  }
 };
 
 struct AnyBytes {
@@ -76,6 +85,13 @@ struct AnyBytes {
   }
   static __device__ void store(std::byte* to, int count, const Packet& value) {
     store_bytes(to, count, value);
+  }
+  static __device__ std::uint32_t load_word(const std::byte* from, int count) {
+    return count > 0 ? load_odd_bytes(from, min(count, 4)).words[0] : 0;
+  }
+  static __device__ void store_part(std::byte* to, int count, int width, std::uint32_t low,
+                                    std::uint32_t high = 0) {
+    store_narrow(to, min(count, width), low, high);
   }
 };
 

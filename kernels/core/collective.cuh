@@ -20,6 +20,9 @@ __device__ inline void take_turn(const CollectiveArgs& args) {
 /// A block that has been through a round before may have split warps; see BasicCollective::sync().
 enum class Stay : std::uint8_t { kOneOperation, kManyOperations };
 
+/// Which lanes of a warp are in a wait. If all are, they give it up together too.
+enum class Lanes : std::uint8_t { kAny, kAll };
+
 /// With `kMaskable`, some ranks may be no members; see rank_mask.cuh.
 template <bool kMaskable>
 class BasicCollective {
@@ -28,10 +31,16 @@ class BasicCollective {
   static constexpr std::uint64_t kBlockCountMask = 0xFFFF;
 
   /// The whole block enters together.
-  __device__ explicit BasicCollective(const CollectiveArgs& args, Half half = Half::kWhole,
-                                      Stay stay = Stay::kOneOperation)
+  __device__ explicit BasicCollective(const CollectiveArgs& args, Stay stay = Stay::kOneOperation)
+      : BasicCollective(args, Half::kWhole, [] {}, stay) {}
+
+  /// Every thread does `meanwhile()` before the barrier at which the gate's answer is shared.
+  template <class Meanwhile>
+  __device__ __forceinline__ BasicCollective(const CollectiveArgs& args, Half half,
+                                             Meanwhile meanwhile, Stay stay = Stay::kOneOperation)
       : args_(args) {
-    if (thread() == 0) half == Half::kReceive ? resume(args) : announce(args);
+    if (thread() == 0) enter(args, half);
+    meanwhile();
     if (stay == Stay::kOneOperation) {
       __syncthreads();
     } else {
@@ -40,10 +49,16 @@ class BasicCollective {
     const GateState gate_state = state().gate_state;
     failed_ = gate_state.failed();
     slots_ = reinterpret_cast<std::byte*>(&args.group.slot(0, gate_state.operation()));
+    if (kMaskable) slots_ = pinned(slots_);
   }
 
-  static __device__ unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
-  static __device__ unsigned block() { return blockIdx.y * gridDim.x + blockIdx.x; }
+  // The MoE kernels' blocks and grids have one dimension.
+  static __device__ unsigned thread() {
+    return kMaskable ? threadIdx.x : threadIdx.y * blockDim.x + threadIdx.x;
+  }
+  static __device__ unsigned block() {
+    return kMaskable ? blockIdx.x : blockIdx.y * gridDim.x + blockIdx.x;
+  }
   [[nodiscard]] __device__ int rank() const { return args_.group.rank; }
   [[nodiscard]] __device__ int world_size() const { return args_.group.world_size; }
   [[nodiscard]] static __device__ RankSet members() { return state().members; }
@@ -59,7 +74,8 @@ class BasicCollective {
   }
 
   [[nodiscard]] __device__ Slot& slot(int owner) const {
-    return *reinterpret_cast<Slot*>(slots_ + Group::slot_offset(owner, 0));
+    constexpr auto kRankBytes = static_cast<std::uint32_t>(Group::slot_offset(1, 0));
+    return *reinterpret_cast<Slot*>(slots_ + std::uint64_t{kRankBytes} * static_cast<unsigned>(owner));
   }
   [[nodiscard]] __device__ Packet* packets(int owner) const {
     return reinterpret_cast<Packet*>(slot(owner).payload());
@@ -105,8 +121,9 @@ class BasicCollective {
     Signature other{};
     const bool arrived = (has_prefetched_ && prefetched_.is_of(self.operation, other)) ||
                          spin_until([&] { return header.read(self.operation, other); },
-                                    [this](unsigned) { return keeps_members() && judge(args_); });
-    if (arrived && other == self.signature) return;
+                                    [this](unsigned) { return judge(args_); });
+    if (arrived && other == self.signature)
+      return;
     if (arrived) raise_mismatch(args_, other.shape, other.call);
     failed_ = true;
   }
@@ -114,18 +131,11 @@ class BasicCollective {
   /// Polls until `ready()`, or until the operation fails. This is inlined in every hot loop, so it
   /// only notices failure and leaves the explaining to check_headers() and leave().
   template <class Ready>
-  __device__ __forceinline__ void wait(Ready ready) {
-    const auto keep_waiting = [this](unsigned polls) {
-      constexpr unsigned kPollsPerLook = 1 << 15;
-      const Group& group = args_.group;
-      if (failed_ || has_failed(*group.gate) || !keeps_members()) return false;
-      if (polls % kPollsPerLook != 0) return true;
-      const std::uint64_t since_ns = start_ns();
-      const auto waited_ns = static_cast<std::int64_t>(now_ns() - since_ns);
-      const std::uint64_t wait_limit_ns = kMaskable
-                                              ? group.status->wait_limit_ns(rank())
-                                              : load_sys(group.status->ranks[rank()].timeout_ns);
-      return !group.status->aborted() && waited_ns < static_cast<std::int64_t>(wait_limit_ns);
+  __device__ __forceinline__ void wait(Ready ready, Lanes lanes = Lanes::kAny) {
+    const auto keep_waiting = [this, lanes](unsigned polls) {
+      if (!kMaskable) return !failed_ && may_wait_on(args_, polls);
+      const bool goes_on = may_wait_on_outlined(args_, polls) & !failed_;
+      return lanes == Lanes::kAll ? __all_sync(~0U, goes_on) != 0 : goes_on;
     };
     const auto poll = [&] {
       if (prefetches_) prefetch_headers();
@@ -215,7 +225,8 @@ class BasicCollective {
   __device__ void leave(Half half = Half::kWhole) {
     const Completion& completion = args_.completion;
     // Thread 0 speaks for the block, so the stores that followed the last sync() must be done.
-    if (failed_ || completion.is_wanted()) sync();
+    if (failed_ || completion.is_wanted())
+      sync();
     if (thread() != 0) return;
     if (failed_) {
       raise_stall(args_);
@@ -229,10 +240,10 @@ class BasicCollective {
     }
     Gate& gate = *args_.group.gate;
     if (state().sent_header && !failed_) gate.history.end(state().gate_state.operation(), now_ns());
-    fetch_add(gate.occupants, 0 - args_.launch_id);
+    fetch_add_alone(gate.occupants, 0 - args_.launch_id);
     if (half == Half::kReceive) return;
     if (completion.answer == nullptr) {
-      fetch_add(gate.exits, share());
+      fetch_add_alone(gate.exits, share());
     } else {
       exit_and_wake(gate, completion);
     }
@@ -259,7 +270,7 @@ class BasicCollective {
   }
 
   static __device__ std::uint64_t share() {
-    return GateState::share(block(), gridDim.x * gridDim.y);
+    return GateState::share(block(), kMaskable ? gridDim.x : gridDim.x * gridDim.y);
   }
 
   /// Thread p speaks to rank p.
@@ -268,10 +279,23 @@ class BasicCollective {
   }
 
   /// For a wait that lasts.
-  [[nodiscard]] __device__ bool keeps_members() const {
-    if (!kMaskable || !args_.group.elastic) return true;
-    refresh_mask(args_);
-    return !is_spoiled(args_.group, operation(), members());
+  static __device__ bool keeps_members(const CollectiveArgs& args) {
+    if (!kMaskable || !args.group.elastic) return true;
+    refresh_mask(args);
+    return !is_spoiled(args.group, operation(), members());
+  }
+
+  static __device__ __forceinline__ bool may_wait_on(const CollectiveArgs& args, unsigned polls) {
+    constexpr unsigned kPollsPerLook = 1 << 15;
+    const Group& group = args.group;
+    if (has_failed(*group.gate) || !keeps_members(args)) return false;
+    if (polls % kPollsPerLook != 0) return true;
+    const std::uint64_t since_ns = start_ns();
+    const auto waited_ns = static_cast<std::int64_t>(now_ns() - since_ns);
+    const std::uint64_t wait_limit_ns = kMaskable
+                                            ? group.status->wait_limit_ns(group.rank)
+                                            : load_sys(group.status->ranks[group.rank].timeout_ns);
+    return !group.status->aborted() && waited_ns < static_cast<std::int64_t>(wait_limit_ns);
   }
 
   static __device__ Waiter waiter(const CollectiveArgs& args) {
@@ -280,38 +304,37 @@ class BasicCollective {
             args.signature.after_rejections(gate_state.rejections())};
   }
 
-  static __device__ void announce(const CollectiveArgs& args) {
+  static __device__ void enter(const CollectiveArgs& args, Half half) {
     Gate& gate = *args.group.gate;
-    const GateState gate_state{fetch_add(gate.state, share())};
-    const std::uint64_t inside = fetch_add(gate.occupants, args.launch_id);
-    admit(args, gate_state, inside, false);
-  }
-
-  /// This takes no gate state, so it shows itself and then reads the gate. Gate::obey() does the
-  /// reverse.
-  static __device__ void resume(const CollectiveArgs& args) {
-    Gate& gate = *args.group.gate;
-    const std::uint64_t inside = fetch_add(gate.occupants, args.launch_id);
-    __threadfence();
-    const GateState gate_state{load_sys(gate.state) - GateState::kOperation};
-    if (block() == 0) gate.history.begin_again(gate_state.operation(), now_ns());
-    admit(args, gate_state, inside, block() == 0);
-  }
-
-  static __device__ void admit(const CollectiveArgs& args, GateState gate_state,
-                               std::uint64_t inside, bool sent_header) {
+    const bool resumes = half == Half::kReceive;
+    GateState gate_state{fetch_add_alone(gate.state, resumes ? 0 : share())};
+    const std::uint64_t inside = fetch_add_alone(gate.occupants, args.launch_id);
+    if (resumes) {
+      // This takes no share, so it shows itself and then reads the gate. Gate::obey() does the
+      // reverse.
+      __threadfence();
+      gate_state.bits = load_sys(gate.state) - GateState::kOperation;
+      if (block() == 0) gate.history.begin_again(gate_state.operation(), now_ns());
+    }
     const RankSet members = kMaskable ? read_members(args.group) : 0;
     state().gate_state = gate_state;
     state().start_ns = 0;
-    state().sent_header = sent_header;
+    state().sent_header = resumes && block() == 0;
     const bool overlaps = inside != (inside & kBlockCountMask) * args.launch_id;
     if constexpr (kMaskable) state().members = members;
-    if (overlaps || gate_state.guarded()) examine(args, overlaps);
-    if (kMaskable && !includes(state().members, args.group.rank))
+    if (overlaps || gate_state.guarded())
+      examine(args, overlaps);
+    if (kMaskable && !includes(load_sys(state().members), args.group.rank))
       state().gate_state.bits |= GateState::kFailed;
   }
 
   // The rare paths stay out of line, so that they cost the hot loops no registers.
+
+  /// For kernels with so many waits that fetching their instructions would be most of their time.
+  static __device__ __noinline__ bool may_wait_on_outlined(const CollectiveArgs& args,
+                                                           unsigned polls) {
+    return may_wait_on(args, polls);
+  }
 
   static __device__ __noinline__ void examine(const CollectiveArgs& args, bool overlaps) {
     const Group& group = args.group;
@@ -346,7 +369,7 @@ class BasicCollective {
         },
         [&](unsigned) {
           if (group.elastic) refresh_mask(args);
-          return judge(args);
+          return is_in_time(args);
         });
   }
 
@@ -376,6 +399,10 @@ class BasicCollective {
   }
 
   static __device__ __noinline__ bool judge(const CollectiveArgs& args) {
+    return keeps_members(args) && is_in_time(args);
+  }
+
+  static __device__ bool is_in_time(const CollectiveArgs& args) {
     const Group& group = args.group;
     const Waiter self = waiter(args);
     return may_keep_waiting(*group.gate, *group.status, self, start_ns(),

@@ -22,6 +22,14 @@ __device__ inline std::uint64_t now_ns() {
   return time;
 }
 
+/// An atomic add for lane 0 of a warp. The assembler would add 20 instructions to merge the adds of
+/// all lanes, unless it takes their addresses to differ.
+__device__ inline std::uint64_t fetch_add_alone(std::uint64_t& word, std::uint64_t value) {
+  unsigned lane;
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return atomicAdd(reinterpret_cast<unsigned long long*>(&word) + lane, value);
+}
+
 __device__ inline void store_release(std::uint32_t& word, std::uint32_t value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(&word), "r"(value) : "memory");
 }
@@ -87,6 +95,22 @@ __device__ inline Packet peek(const Packet* address) {
                  "=r"(packet.words[3])
                : "l"(address));
   return packet;
+}
+
+/// Two words, each read whole. `words` are aligned to 16 bytes.
+__device__ inline void peek_pair(const std::uint64_t* words, std::uint64_t* seen) {
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(seen[0]), "=l"(seen[1])
+               : "l"(words)
+               : "memory");
+}
+
+/// An address in global memory that is kept in registers, and not worked out again at every use.
+template <class T>
+__device__ T* pinned(T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
 }
 
 /// Keeps work on `packet` from being hoisted above this point, where it would hold registers.

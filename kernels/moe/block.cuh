@@ -35,6 +35,9 @@ __device__ inline MoeSlot& slot_of(const MoeCollective& collective, int owner) {
 /// How many of `lanes` are below this one.
 __device__ inline int place_among(unsigned lanes) { return __popc(lanes & ((1U << lane()) - 1)); }
 
+/// The highest of `bits`, which are not none.
+__device__ inline int last_of(unsigned bits) { return kWarpSize - 1 - __clz(static_cast<int>(bits)); }
+
 /// The sum of `value` over this lane and those below it.
 __device__ inline int sum_up_to_lane(int value) {
   for (int step = 1; step < kWarpSize; step *= 2) {
@@ -55,6 +58,11 @@ __device__ inline Packet load_staged(const std::byte* address) {
   return Streamed::load<void>(address, 0, 0);
 }
 
+/// Neither number is negative, which makes this one instruction.
+__device__ inline std::byte* in_row(std::byte* rows, unsigned row, unsigned row_bytes) {
+  return rows + std::uint64_t{row} * row_bytes;
+}
+
 /// A lane's packets of a piece of a row, a sweep apart.
 struct Piece {
   Packet packets[kPieceSweeps];
@@ -66,44 +74,51 @@ __device__ __forceinline__ Piece load_piece(const std::byte* row, int start, int
   Piece piece;
 #pragma unroll
   for (int i = 0; i < kPieceSweeps; ++i)
-    piece.packets[i] = Rows::load(row + start + i * kSweepBytes, bytes - start - i * kSweepBytes);
+    piece.packets[i] = Rows::load(row + static_cast<unsigned>(start) + i * kSweepBytes, bytes - start - i * kSweepBytes);
   return piece;
 }
 
 template <class Rows>
 __device__ __forceinline__ Piece load_input_piece(const MoeOp& op, const MoePlan& plan,
-                                                  std::int64_t row, int start) {
-  return load_piece<Rows>(op.at[MoeOp::kInput] + row * plan.input_bytes, start, plan.input_bytes);
+                                                  int row, int start) {
+  return load_piece<Rows>(in_row(op.at[MoeOp::kInput], row, plan.input_bytes), start,
+                          plan.input_bytes);
 }
 
 /// What a block knows of the handle that its call was given.
 class OldHandle {
  public:
-  /// Comes before the Collective, whose barrier it needs.
+  /// Comes before the Collective's barrier.
+  template <bool kCombines>
   static __device__ void prepare(const MoeArgs& args) {
-    if (warp() != kEnvoy) return;
-    if (args.op.kind == OpKind::kCombine && lane() < args.op.world_size) {
-      const HandleHead& head = *args.op.as<HandleHead>(MoeOp::kOldHandle);
-      state().tokens[lane()] = min(max(load_sys(head.rank_tokens[lane()]), 0), args.op.max_tokens);
-    }
+    if (warp() != 2) return;
+    unsigned tokens = 0;
+    if (kCombines && lane() < args.op.world_size)
+      tokens = load_sys(args.op.as<HandleHead>(MoeOp::kOldHandle)->rank_tokens[lane()]);
     const GivenHandle handle = GivenHandle::read(args.op, args.plan);
+    if (kCombines) {
+      tokens = min(tokens, static_cast<unsigned>(args.op.max_tokens));
+      state().tokens[lane()] = static_cast<int>(tokens);
+      tokens = __reduce_max_sync(kAllLanes, tokens);
+    }
     if (lane() != 0) return;
     state().stamp = handle.stamp;
     state().members = handle.members;
+    state().most_tokens = static_cast<int>(tokens);
   }
 
   static __device__ std::uint32_t stamp() { return state().stamp; }
   /// For a combine: how many tokens `peer` dispatched.
   static __device__ int tokens(int peer) { return state().tokens[peer]; }
-  static __device__ FaultKind judge(const MoeOp& op) {
-    return GivenHandle{state().stamp, state().members}.judge(op, MoeCollective::members());
-  }
+  static __device__ int most_tokens() { return state().most_tokens; }
+  static __device__ GivenHandle given() { return {state().stamp, state().members}; }
 
  private:
   struct State {
-    int tokens[kMaxRanks];
     std::uint32_t stamp;
     RankSet members;
+    int most_tokens;
+    int tokens[kWarpSize];
   };
 
   static __device__ State& state() {

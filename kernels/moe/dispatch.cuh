@@ -43,9 +43,12 @@ class Dispatch {
     if (link_.half() == Half::kReceive && needs_largest<Wire>(op_) && !share_largest()) return;
     if (!link_.hear_offers([&] { placing_.gather_counts(); })) return;
     // The first warps plan, one for each rank.
-    if (const int helper = warp() - op_.world_size; helper >= 0 && !Link::is_envoy())
-      describe_rows(args_, link_.collective(), placing_, helper, kEnvoy - op_.world_size);
+    const int helper = warp() - op_.world_size;
+    const int helpers = kEnvoy - 1 - op_.world_size;
+    if (helper == helpers && block() == 0) report_rows(args_, link_.collective(), placing_);
     if (op_.kind == OpKind::kCountRows) return;
+    if (helper >= 0 && helper < helpers)
+      mark_unused_rows(args_, placing_, helper * plan_.blocks.value + block(), helpers * plan_.blocks.value);
     most_tokens_ = most_of(op_.world_size, [](int peer) { return Link::source(peer).chunk.count; });
     const bool paced =
         !plan_.is_short(most_of(op_.world_size, [](int peer) { return Link::source(peer).tokens; }));

@@ -63,13 +63,12 @@ struct ExpertIds {
                 : load_sys(reinterpret_cast<const std::int32_t*>(ids)[index]);
   }
   [[nodiscard]] COMMD_HOST_DEVICE int place(std::int64_t seen) const {
-    if (seen == kNone) return kNone;
-    std::int64_t expert = seen;
-    if (placement != nullptr) {
-      if (seen < 0 || seen >= placement_size) return kBad;
-      expert = load_sys(placement[seen]);
+    int expert = seen == static_cast<int>(seen) ? static_cast<int>(seen) : kBad;
+    if (placement != nullptr && expert != kNone) {
+      const auto index = static_cast<unsigned>(expert);
+      expert = index < static_cast<unsigned>(placement_size) ? load_sys(placement[index]) : kBad;
     }
-    return expert >= kNone && expert < experts ? static_cast<int>(expert) : kBad;
+    return expert >= kNone && expert < experts ? expert : kBad;
   }
 };
 

@@ -22,9 +22,9 @@ constexpr std::array kCombines{kCombine<BFloat16, Rows>, kCombine<Float16, Rows>
 
 /// Indexed by whether the call is long.
 template <Quantisation kFormat>
-constexpr std::array kDispatches{exchange<Dispatch<WholePackets, FixedWire<kFormat>, false>, PushDispatch<FixedWire<kFormat>>>,
+constexpr std::array kDispatches{exchange<Dispatch<WholePackets, FixedWire<kFormat>, false>, PushDispatch<WholePackets, FixedWire<kFormat>>>,
                                  exchange<Dispatch<WholePackets, FixedWire<kFormat>, true>>};
-inline constexpr std::array kAnyDispatch{exchange<Dispatch<AnyBytes, AnyWire>, PushDispatch<AnyWire>>};
+inline constexpr std::array kAnyDispatch{exchange<Dispatch<AnyBytes, AnyWire>, PushDispatch<AnyBytes, AnyWire>>};
 
 inline constexpr std::array kLending{exchange<Balance>, exchange<Prefetch>};
 
@@ -37,12 +37,22 @@ inline bool has_whole_packets(const MoeOp& op) {
   return bits % kPacketBytes == 0;
 }
 
+inline bool has_whole_side_words(const MoeOp& op) {
+  std::uintptr_t bits = 0;
+  for (int plane = 1; plane < kMaxPlanes; ++plane) {
+    bits |= op.output_bytes(plane) | reinterpret_cast<std::uintptr_t>(op.at[MoeOp::kInput + plane]) |
+            reinterpret_cast<std::uintptr_t>(op.at[MoeOp::kOutput + plane]);
+  }
+  return bits % 4 == 0;
+}
+
 inline auto kernel_for(const MoeOp& op, const MoePlan& plan) {
   if (lends_experts(op.kind)) return kLending[op.kind == OpKind::kBalance ? 0 : 1];
   const bool whole = has_whole_packets(op);
   if (op.kind == OpKind::kCombine)
     return (whole ? kCombines<WholePackets> : kCombines<AnyBytes>).at(static_cast<int>(op.dtype));
-  const int length = plan.is_short(op.tokens) || plan.push.ways(op.tokens) != 0 ? 0 : 1;
+  const int length = plan.is_short(op.tokens) || plan.push.own_ways != 0 ? 0 : 1;
+  if (length == 0 && !has_whole_side_words(op)) return kAnyDispatch[0];
   if (whole && op.quantisation == Quantisation::kNone)
     return kDispatches<Quantisation::kNone>.at(length);
   const bool common =

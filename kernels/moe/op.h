@@ -78,9 +78,11 @@ struct MoeOp {
   }
 
   /// Whether a token has a row for each of its experts, not one for the rank.
-  [[nodiscard]] COMMD_HOST_DEVICE bool is_expanded() const { return row_layout().is_expanded(); }
+  [[nodiscard]] COMMD_HOST_DEVICE bool is_expanded() const {
+    return RowLayout{.layout = layout}.is_expanded();
+  }
   [[nodiscard]] COMMD_HOST_DEVICE RowLayout row_layout() const {
-    return {layout, column_major_scales, max_tokens, alignment, rows};
+    return {layout, column_major_scales, run_rows(), alignment, rows};
   }
   /// Whether each run starts at a row that does not depend on the routing.
   [[nodiscard]] COMMD_HOST_DEVICE bool has_fixed_runs() const {
@@ -108,7 +110,10 @@ struct MoeOp {
   [[nodiscard]] int wire_bytes(int plane) const;
   [[nodiscard]] int output_bytes(int plane) const;
 
-  [[nodiscard]] int run_rows() const { return row_layout().run_rows(world_size); }
+  [[nodiscard]] COMMD_HOST_DEVICE int run_rows() const {
+    if (layout == Layout::kBatched) return world_size * max_tokens;
+    return layout == Layout::kRankMajor ? max_tokens : rows;
+  }
   [[nodiscard]] HandleLayout handle_layout() const;
   /// HandleHead::seal.
   [[nodiscard]] std::uint32_t seal() const;

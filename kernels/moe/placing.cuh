@@ -101,7 +101,7 @@ class Placing {
           op_.layout == Layout::kRankMajor ? peer * op_.max_tokens : sum_column(0, peer);
     if (op_.is_expanded()) {
       rows = for_each_run(
-          op_.row_layout(), op_.world_size, plan_.local_experts,
+          op_.row_layout(), plan_.local_experts,
           [&](int local) { return expert_rows(local); },
           [&](int local, int /*rows*/, int /*padded*/, int offset) {
             if (local < plan_.local_experts)
@@ -109,7 +109,9 @@ class Placing {
           });
     }
     __syncwarp();
-    return !op_.lacks_room_for(rows);
+    if (!op_.lacks_room_for(rows)) return true;
+    link_.collective().refuse(FaultKind::kTooManyRows, only(op_.rank), rows, op_.rows);
+    return false;
   }
 
   /// For warp `peer`, with that rank's tokens in order, as many at once as it has lanes for. Lane i
@@ -138,7 +140,7 @@ class Placing {
     return __popc(leaders);
   }
 
-  // For describe_rows(), a barrier after gather_counts().
+  // For report_rows() and mark_unused_rows(), a barrier after gather_counts().
   [[nodiscard]] __device__ int rank_rows(int peer) const {
     return state().totals[peer * plan_.columns];
   }

@@ -17,6 +17,7 @@ constexpr int kDefaultMostBlocks = 32;
 int few_pieces() { const char* knob = getenv("FEW"); return knob ? atoi(knob) : 384; } // KNOB
 /// Where a scale depends on all of a rank's tokens, each block that pushes reads them all.
 constexpr int kMostScannedBytes = 256 * kKiB;
+constexpr std::int64_t kMarkedWordsPerTask = 4096;
 
 /// A block fills an SM.
 int wanted_blocks(int sm_budget, const GpuShare& share) {
@@ -69,12 +70,21 @@ bool offer_arena(const MoeOp& op, const Group& group, const PeerArenas& arenas, 
   for (int plane = 0; plane < (combines ? 1 : kMaxPlanes); ++plane) {
     const int operand = (combines ? MoeOp::kInput : MoeOp::kOutput) + plane;
     const std::int64_t offset = offset_in_arena(op, operand, arenas);
-    if (offset < 0) return false;
-    notice.words[Notice::kOffsets + plane] = offset;
-    std::uint64_t& reach = notice.words[Notice::kArenaBytes];
-    reach = std::max<std::uint64_t>(reach, offset + op.bytes(operand));
+    const auto end = ceil_div<std::int64_t>(offset + op.bytes(operand), kPacketBytes);
+    if (offset < 0 || end > UINT32_MAX) return false;
+    notice.words[Notice::kOffsets + plane].low = offset / kPacketBytes;
+    std::uint32_t& reach = notice.words[Notice::kReach].low;
+    reach = std::max<std::uint32_t>(reach, end);
   }
   return true;
+}
+
+/// The most that mark_unused() may write.
+std::int64_t marked_words(const MoeOp& op) {
+  std::int64_t bytes = 0;
+  for (const int operand : {MoeOp::kOutIds, MoeOp::kOutWeights, MoeOp::kSources})
+    bytes += op.poisoned_bytes(operand);
+  return bytes / 4;
 }
 
 PushPlan plan_push(const MoeOp& op, const MoePlan& plan, const Group& group,
@@ -83,27 +93,43 @@ PushPlan plan_push(const MoeOp& op, const MoePlan& plan, const Group& group,
                 .larger = Divisor::of(plan.ranges.each + 1),
                 .smaller = Divisor::of(plan.ranges.each)};
   if (!op.moves_tokens()) return push;
-  for (int plane = 0; plane < kMaxPlanes; ++plane) {
-    push.first_pieces[plane + 1] =
-        push.first_pieces[plane] + ceil_div(op.input_bytes(plane), kPieceBytes);
+  push.scale_lanes = ceil_div(quant::scale_bytes(op.quantisation, kPieceBytes / 2), 4);
+  int side_words = 0;
+  for (int plane = 1; plane < kMaxPlanes; ++plane) {
+    side_words += ceil_div(op.input_bytes(plane), 4);
+    if (op.input_bytes(plane) > 0) push.last_plane = plane;
   }
-  const int pieces = push.first_pieces[kMaxPlanes];
+  const bool combines = op.kind == OpKind::kCombine;
+  const int pieces = std::max(ceil_div(plan.input_bytes, kPieceBytes),
+                              combines ? 0 : ceil_div(side_words, 32 - push.scale_lanes));
   push.pieces = Divisor::of(pieces);
-  push.piece_scale_bytes = quant::scale_bytes(op.quantisation, kPieceBytes / 2);
   push.sweeps = Divisor::of(ceil_div(plan.input_bytes, kSweepBytes));
   push.warp_sweeps = ceil_div(op.tokens * push.sweeps.value, plan.blocks.value * (kMoeWarps - 1));
-  push.notice.words[Notice::kPlanes] = plan.offer.planes;
+  push.marking_tasks = static_cast<int>(
+      std::min<std::int64_t>(ceil_div(marked_words(op), kMarkedWordsPerTask), plan.blocks.value));
+  push.notice.words[Notice::kShape].low = plan.offer.planes;
+  push.notice.words[Notice::kStamp].high = op.layout == Layout::kGrouped ? 0 : Ways::kUngrouped;
   push.notice.set_row_layout(op.row_layout());
 
-  int most = kMaxPushChoices / op.top_k;
-  if (op.kind == OpKind::kDispatch) {
-    const int words = kBitmapWords / (op.world_size + op.experts) - 1;
+  // Each word of a message has a thread of its own, and one more erases an old choice.
+  int most = std::min(kMaxPushChoices, plan.blocks.value * kMoeWarps * 32 - Notice::kWords - 1) /
+             op.top_k;
+  if (!combines) {
+    if (op.experts > SentChoice::kMaxExperts) return push;
+    const int words = (kBitmapWords - kMaxRanks) / (op.world_size + op.experts) - 1;
     most = std::min(most, words * 32 / op.world_size);
+    const int used = 1 + ceil_div(std::min(most, op.max_tokens) * op.world_size, 32);
+    push.bitmap_words = round_up(used * (op.world_size + op.experts), 4);
     if (op.needs_tensor_largest()) most = std::min(most, kMostScannedBytes / plan.input_bytes);
   }
   push.inbox_tokens = std::min(most, push.inbox_pieces / pieces);
   push.few_tokens = std::min(push.inbox_tokens, few_pieces() / op.world_size / pieces);
   if (offer_arena(op, group, arenas, push.notice)) push.direct_tokens = most;
+  push.own_ways = push.ways(op.tokens);
+  if (push.own_ways == 0) return push;
+  push.notice.words[Notice::kTokens].high = op.tokens;
+  if (!combines || op.weighting == Weighting::kGiven) push.choices = op.tokens * op.top_k;
+  push.items = op.tokens * (combines ? push.sweeps.value : pieces);
   return push;
 }
 

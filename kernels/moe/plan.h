@@ -17,6 +17,8 @@ inline constexpr int kLeadWaves = 2;
 inline constexpr int kBalanceBlocks = 4;
 
 inline constexpr int kMoeWarps = 24;
+/// So many warps of a block do one task of a pushed dispatch's bookkeeping.
+inline constexpr int kTaskWarps = 12;
 
 /// The part of a MoePlan for the transports that push.
 struct PushPlan {
@@ -25,10 +27,15 @@ struct PushPlan {
   int direct_tokens = -1;
   int few_tokens = -1;
 
-  int inbox_pieces;                  ///< Of each source.
-  Divisor pieces;                    ///< Of a token, over all its planes.
-  int first_pieces[kMaxPlanes + 1];  ///< Scales that are made on the way go with their codes.
-  int piece_scale_bytes;
+  unsigned own_ways;
+  int items;         ///< The pieces of a dispatch's tokens, or the sweeps of a combine's.
+  int choices;       ///< That follow the notice.
+  int inbox_pieces;  ///< Of each source.
+  Divisor pieces;    ///< Of a token; see TokenPiece.
+  int scale_lanes;   ///< That carry the scales which are made of their piece.
+  int last_plane;
+  int bitmap_words;   ///< That a dispatch can use.
+  int marking_tasks;  ///< That mark the rows which are not in use.
   Divisor sweeps;     ///< Of a row of a combine.
   int warp_sweeps;    ///< How many of its output's each warp sums.
   Divisor larger;     ///< The experts of the first ranks,
@@ -90,8 +97,7 @@ struct MoePlan {
   }
   /// ExpertRanges::owner(), without dividing.
   [[nodiscard]] COMMD_HOST_DEVICE int owner_of(int expert) const {
-    return expert < ranges.first(ranges.extra) ? push.larger.quotient(expert)
-                                               : push.smaller.quotient(expert - ranges.extra);
+    return greater(push.larger.quotient(expert), push.smaller.quotient(greater(expert - ranges.extra, 0)));
   }
   [[nodiscard]] COMMD_HOST_DEVICE Offer offer_to(int peer) const {
     Offer made = offer;

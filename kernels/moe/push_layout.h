@@ -19,7 +19,9 @@ inline constexpr int kPieceSweeps = 4;
 inline constexpr int kSweepBytes = 32 * kPacketBytes;
 inline constexpr int kPieceBytes = kPieceSweeps * kSweepBytes;
 
-inline constexpr int kInboxPieces = 1888;     ///< Of all sources together.
+/// An inbox has room for a word from each lane after a piece's packets.
+inline constexpr int kInboxPieceBytes = kPieceBytes + 32 * 4;
+inline constexpr int kInboxPieces = 1776;     ///< Of all sources together.
 inline constexpr int kMaxPushChoices = 2048;  ///< Of one source.
 /// Shared memory for a dispatch's RoutingBitmap.
 inline constexpr int kBitmapWords = 10800;
@@ -37,6 +39,8 @@ struct Ways {
   /// With kInbox: so few rows that copying them costs less than kDirect's further crossings.
   static constexpr unsigned kFewRows = 4;
   static constexpr unsigned kAll = 7;
+  /// Not a way, but ANDed over the ranks like one: its rows are not in Layout::kGrouped.
+  static constexpr unsigned kUngrouped = 8;
 
   /// `shared` has the ways that all ranks have.
   static COMMD_HOST_DEVICE Transport choose(unsigned shared) {
@@ -49,56 +53,66 @@ struct Ways {
 struct RowLayout {
   Layout layout;
   bool column_major_scales;
-  int max_tokens;
+  int run_rows;  ///< Rows come in runs that start this far apart, or else in one.
   int alignment;
   int rows;
 
   [[nodiscard]] COMMD_HOST_DEVICE bool is_expanded() const {
     return layout == Layout::kBatched || layout == Layout::kGrouped;
   }
-  /// Rows come in runs that start this far apart.
-  [[nodiscard]] COMMD_HOST_DEVICE int run_rows(int world_size) const {
-    if (layout == Layout::kBatched) return world_size * max_tokens;
-    return layout == Layout::kRankMajor ? max_tokens : rows;
+};
+
+/// The payload of a Tagged word, in two fields. No word that is sent has all ones in `high`.
+struct Fields {
+  std::uint32_t low;
+  std::uint16_t high;
+  std::uint16_t tag;
+};
+
+/// What a rank says of its call.
+struct alignas(16) Notice {
+  enum Word : std::uint8_t {
+    kShape,   ///< Offer::planes, and the ranks that are no members.
+    kStamp,   ///< That of its old handle, and its Ways.
+    kTokens,  ///< A stamp for the new handle, and its tokens if it has any Ways.
+    kReach,   ///< How many packets of its arena the offsets reach into.
+    kRows,
+    kRuns,     ///< These two are its RowLayout.
+    kOffsets,  ///< In packets: of each plane of a dispatch's output, or of a combine's input.
+    kWords = 12,
+  };
+
+  Fields words[kWords];
+
+  [[nodiscard]] COMMD_HOST_DEVICE int tokens() const { return words[kTokens].high; }
+
+  void set_row_layout(const RowLayout& rows) {
+    words[kRows] = {static_cast<std::uint32_t>(rows.rows),
+                    static_cast<std::uint16_t>(static_cast<int>(rows.layout) |
+                                               (rows.column_major_scales ? 0x100 : 0))};
+    words[kRuns] = {static_cast<std::uint32_t>(rows.run_rows), static_cast<std::uint16_t>(rows.alignment)};
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE RowLayout row_layout() const {
+    return {static_cast<Layout>(words[kRows].high & 0xFF), words[kRows].high > 0xFF,
+            static_cast<int>(words[kRuns].low), words[kRuns].high, static_cast<int>(words[kRows].low)};
   }
 };
 
-/// What a rank says of its call. Its words travel as Tagged payloads.
-struct Notice {
-  enum Word : std::uint8_t {
-    kCall,  ///< Its tokens, its members and its Ways.
-    kPlanes,
-    kStamp,
-    kNewStamp,  ///< These three are as in an Offer.
-    kRows,
-    kRuns,        ///< These two are its RowLayout.
-    kArenaBytes,  ///< How much of its arena the next words reach into.
-    kOffsets,     ///< Of each plane of a dispatch's output, or of a combine's input.
-    kWords = 16,
-  };
+/// A choice of a dispatch, as the payload of a Tagged word. That of zero has no expert.
+struct SentChoice {
+  static constexpr int kDropped = -2;  ///< As `expert`: its rank is no member.
+  static constexpr int kMaxExperts = 4090;
 
-  std::uint64_t words[kWords];
+  int expert;
+  int owner;
+  float weight;
 
-  static COMMD_HOST_DEVICE std::uint64_t call(int tokens, RankSet members, unsigned ways) {
-    return tokens | std::uint64_t{members} << 20 | std::uint64_t{ways} << 40;
+  [[nodiscard]] COMMD_HOST_DEVICE std::uint64_t payload() const {
+    return static_cast<std::uint64_t>(owner << 12 | (expert + 3)) << 32 | bits_of(weight);
   }
-  static COMMD_HOST_DEVICE int tokens_of(std::uint64_t call) {
-    return static_cast<int>(call & 0xFFFFF);
-  }
-  static COMMD_HOST_DEVICE unsigned ways_of(std::uint64_t call) { return call >> 40 & Ways::kAll; }
-
-  [[nodiscard]] COMMD_HOST_DEVICE int tokens() const { return tokens_of(words[kCall]); }
-  [[nodiscard]] COMMD_HOST_DEVICE RankSet members() const { return words[kCall] >> 20 & 0xFFFF; }
-
-  void set_row_layout(const RowLayout& rows) {
-    words[kRows] = rows.rows | std::uint64_t{static_cast<std::uint8_t>(rows.layout)} << 32 |
-                   std::uint64_t{rows.column_major_scales} << 40;
-    words[kRuns] = rows.max_tokens | static_cast<std::uint64_t>(rows.alignment) << 32;
-  }
-  [[nodiscard]] COMMD_HOST_DEVICE RowLayout row_layout() const {
-    return {static_cast<Layout>(words[kRows] >> 32 & 0xFF), words[kRows] >> 40 != 0,
-            static_cast<int>(words[kRuns]), static_cast<int>(words[kRuns] >> 32),
-            static_cast<int>(words[kRows])};
+  static COMMD_HOST_DEVICE SentChoice of(std::uint64_t word) {
+    const auto high = static_cast<int>(word >> 32);
+    return {(high & 0xFFF) - 3, high >> 12 & 0xF, float_of(static_cast<std::uint32_t>(word))};
   }
 };
 
@@ -106,9 +120,9 @@ struct Notice {
 struct PushSlot {
   static constexpr std::uint64_t kNothing = ~std::uint64_t{0};
 
-  alignas(256) Notice notices[kMaxRanks];
-  /// Tagged: a dispatch's expert + 1 above its weight, or a combine's given weight.
-  std::uint64_t choices[kMaxRanks][kMaxPushChoices];
+  /// From each source, as Tagged words: its Notice, and then its choices. Those are SentChoices in
+  /// a dispatch, and the given weights in a combine.
+  alignas(256) std::uint64_t messages[kMaxRanks][Notice::kWords + kMaxPushChoices];
 
   // The rest hold whole operation numbers, as outcome() makes them.
 
@@ -122,17 +136,13 @@ struct PushSlot {
   std::uint64_t released[kInboxPieces];
 
   /// Empty words between operations. The receiver erases what it takes.
-  alignas(256) std::byte inbox[kInboxPieces][kPieceBytes];
+  alignas(256) std::byte inbox[kInboxPieces][kInboxPieceBytes];
 
   static COMMD_HOST_DEVICE std::uint64_t outcome(std::uint64_t operation, bool holds) {
     return 2 * operation + (holds ? 1 : 0);
   }
   static COMMD_HOST_DEVICE bool is_outcome_of(std::uint64_t word, std::uint64_t operation) {
     return word / 2 == operation;
-  }
-  /// For a Tagged word.
-  static COMMD_HOST_DEVICE bool has_come(std::uint64_t word, std::uint64_t operation) {
-    return Tagged::lead(word, operation) == 0 && word != kNothing;
   }
 };
 

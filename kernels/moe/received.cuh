@@ -7,81 +7,107 @@
 
 namespace commd::gpu {
 
-/// For a warp. Calls `visit(local, rows, padded, offset)` in one lane for each of a rank's `experts`,
-/// and for one more. `rows_of(local)` counts an expert's. Returns the rows of all, with padding.
+/// For a warp. Calls `visit(local, rows, padded, offset)` in a lane for each of a rank's `experts`,
+/// and in the others with no rows. `rows_of(local)` counts an expert's. Returns the rows of all,
+/// with padding.
 template <class RowsOf, class Visit>
-__device__ __forceinline__ std::int64_t for_each_run(const RowLayout& layout, int world_size,
-                                                     int experts, RowsOf rows_of, Visit visit) {
+__device__ __forceinline__ std::int64_t for_each_run(const RowLayout& layout, int experts,
+                                                     RowsOf rows_of, Visit visit) {
   std::int64_t start = 0;
 #pragma unroll 1
-  for (int first = 0; first <= experts; first += kWarpSize) {
+  for (int first = 0; first < experts; first += kWarpSize) {
     const int local = first + lane();
     const int rows = local < experts ? rows_of(local) : 0;
-    const int padded = layout.alignment == 1 ? rows : round_up(rows, layout.alignment);
+    int padded = rows;
+    if (layout.alignment != 1)
+      padded = round_up(rows, layout.alignment);
     const int end = sum_up_to_lane(padded);
-    const std::int64_t offset = layout.layout == Layout::kBatched
-                                    ? std::int64_t{local} * layout.run_rows(world_size)
-                                    : start + end - padded;
-    if (local <= experts) visit(local, rows, padded, static_cast<int>(offset));
+    visit(local, rows, padded,
+          layout.layout == Layout::kBatched ? local * layout.run_rows
+                                            : static_cast<int>(start) + end - padded);
     start += __shfl_sync(kAllLanes, end, kWarpSize - 1);
   }
   return start;
 }
 
-/// For `helpers` warps of every block, of which this is number `helper`. Marks the rows that are
-/// not in use, and reports the counts. `counts` gives those, and the new handle's stamp.
+/// For one warp of the rank. Writes the counts and the head of the handle, which `counts` gives, and
+/// fails the call if its outputs are too small.
 template <class Counts>
-__device__ __forceinline__ void describe_rows(const MoeArgs& args, MoeCollective& collective,
-                                              const Counts& counts, int helper, int helpers) {
+__device__ __forceinline__ void report_rows(const MoeArgs& args, MoeCollective& collective,
+                                            const Counts& counts) {
   const MoeOp& op = args.op;
   const MoePlan& plan = args.plan;
   auto* handle = op.as<std::int32_t>(MoeOp::kHandle);
-  const bool reports = block() == 0 && helper == helpers - 1;
-  const int thread = (block() * helpers + helper) * kWarpSize + lane();
-  const int threads = plan.blocks.value * helpers * kWarpSize;
-  const auto mark = [&](std::int64_t begin, std::int64_t end, int index, int count) {
-    if (op.kind == OpKind::kDispatch)
-      mark_unused(op, begin, lesser<std::int64_t>(end, op.rows), index, count);
-  };
-
-  const int rank_rows = lane() < op.world_size ? counts.rank_rows(lane()) : 0;
-  std::int64_t rows = __reduce_add_sync(kAllLanes, rank_rows);
-  if (op.is_expanded() || reports) {
-    const std::int64_t expert_rows = for_each_run(
-        op.row_layout(), op.world_size, plan.local_experts,
-        [&](int local) { return counts.expert_rows(local); },
-        [&](int local, int used, int padded, int offset) {
-          if (reports) handle[plan.handle.expert_offsets + local] = offset;
-          if (local == plan.local_experts) return;
-          if (reports) handle[plan.handle.expert_rows + local] = used;
-          if (reports) note_tokens(op, plan, args.collective.group, local, used);
-          const int run_rows = op.has_fixed_runs() ? plan.run_rows : padded;
-          if (op.is_expanded())
-            mark(std::int64_t{offset} + used, std::int64_t{offset} + run_rows, thread / kWarpSize,
-                 threads / kWarpSize);
-        });
-    if (op.is_expanded()) rows = expert_rows;
-  }
-  if (op.lacks_room_for(rows))
-    collective.refuse(FaultKind::kTooManyRows, only(op.rank), rows, op.rows);
   HandleHead& head = *op.as<HandleHead>(MoeOp::kHandle);
-  if (reports && lane() < op.world_size) {
-    head.rank_rows[lane()] = rank_rows;
+  int rank_rows = 0;
+  if (lane() < op.world_size) {
+    head.rank_rows[lane()] = rank_rows = counts.rank_rows(lane());
     head.rank_tokens[lane()] = counts.rank_tokens(lane());
   }
-  if (reports && lane() == 0) {
+  const int token_rows = __reduce_add_sync(kAllLanes, rank_rows);
+  const std::int64_t expert_rows = for_each_run(
+      op.row_layout(), plan.local_experts, [&](int local) { return counts.expert_rows(local); },
+      [&](int local, int used, int /*padded*/, int offset) {
+        if (local >= plan.local_experts) return;
+        handle[plan.handle.expert_offsets + local] = offset;
+        handle[plan.handle.expert_rows + local] = used;
+        note_tokens(op, plan, args.collective.group, local, used);
+      });
+  const std::int64_t rows = op.is_expanded() ? expert_rows : token_rows;
+  if (lane() == 0) {
+    handle[plan.handle.expert_offsets + plan.local_experts] =
+        op.layout == Layout::kBatched ? plan.local_experts * plan.run_rows
+                                      : static_cast<int>(expert_rows);
     head.stamp = counts.stamp();
     head.members = MoeCollective::members();
     head.seal = plan.seal;
     head.rows = static_cast<int>(rows);
   }
-  if (!op.has_fixed_runs()) mark(rows, op.rows, thread, threads);
+  if (op.lacks_room_for(rows))
+    collective.refuse(FaultKind::kTooManyRows, only(op.rank), rows, op.rows);
+}
+
+/// For `warps` warps of the rank, of which this is number `helper`. Each run of rows ends in some
+/// that are not in use.
+template <class Counts>
+__device__ __forceinline__ void mark_unused_rows(const MoeArgs& args, const Counts& counts,
+                                                 int helper, int warps) {
+  const MoeOp& op = args.op;
+  const MoePlan& plan = args.plan;
+  const bool by_source = op.layout == Layout::kRankMajor;
+  // The rows after the last expert's are one more run, with none in use.
+  const int runs = op.is_expanded() ? plan.local_experts + (op.has_fixed_runs() ? 0 : 1)
+                   : by_source      ? op.world_size
+                                    : 1;
+  std::int64_t start = 0;
 #pragma unroll 1
-  for (int peer = helper; op.layout == Layout::kRankMajor && peer < op.world_size;
-       peer += helpers) {
-    const int start = peer * op.max_tokens;
-    mark(start + __shfl_sync(kAllLanes, rank_rows, peer), start + op.max_tokens,
-         block() * kWarpSize + lane(), plan.blocks.value * kWarpSize);
+  for (int first = 0; first < runs; first += kWarpSize) {
+    const int run = first + lane();
+    int used = 0;
+    if (op.is_expanded() && run < plan.local_experts) used = counts.expert_rows(run);
+    if (!op.is_expanded() && run < op.world_size) used = counts.rank_rows(run);
+    if (op.layout == Layout::kFlat) used = __reduce_add_sync(kAllLanes, used);
+    std::int64_t begin = std::int64_t{run} * plan.run_rows;
+    std::int64_t end = begin + plan.run_rows;
+    if (op.layout == Layout::kGrouped) {
+      const int padded = round_up(used, op.alignment);
+      const int sum = sum_up_to_lane(padded);
+      begin = start + sum - padded;
+      end = run == plan.local_experts ? op.rows : start + sum;
+      start += __shfl_sync(kAllLanes, sum, kWarpSize - 1);
+    }
+    const auto from = static_cast<int>(lesser<std::int64_t>(begin + used, op.rows));
+    const auto to = static_cast<int>(run < runs ? lesser<std::int64_t>(end, op.rows) : 0);
+    // All warps share a long run, and one has a short one to itself.
+    const bool is_long = to - from > 2 * kWarpSize;
+    const bool is_own = to > from && (lane() & (only(last_of(warps)) - 1)) == helper;
+#pragma unroll 1
+    for (unsigned rest = __ballot_sync(kAllLanes, is_long || is_own); rest != 0; rest &= rest - 1) {
+      const int i = last_of(rest & -rest);
+      const bool shares = __shfl_sync(kAllLanes, is_long, i);
+      mark_unused(op, __shfl_sync(kAllLanes, from, i), __shfl_sync(kAllLanes, to, i),
+                  (shares ? helper * kWarpSize : 0) + lane(), (shares ? warps : 1) * kWarpSize);
+    }
   }
 }
 

@@ -111,10 +111,13 @@ struct GivenHandle {
     return {load_sys(head->seal) == plan.seal ? stamp : 0, members};
   }
 
+  [[nodiscard]] COMMD_HOST_DEVICE bool fits(const MoeOp& op, RankSet now) const {
+    return op.at[MoeOp::kOldHandle] == nullptr || (stamp != 0 && members == now);
+  }
+
   /// kNone, kStaleHandle, or kMasked if a rank has dropped out since the dispatch began.
   [[nodiscard]] COMMD_HOST_DEVICE FaultKind judge(const MoeOp& op, RankSet now) const {
-    if (op.at[MoeOp::kOldHandle] == nullptr || (stamp != 0 && members == now))
-      return FaultKind::kNone;
+    if (fits(op, now)) return FaultKind::kNone;
     const bool had_more = (stamp != 0 || members == HandleHead::kSpoiled) && (now & ~members) == 0;
     return had_more && now != first_ranks(op.world_size) ? FaultKind::kMasked
                                                          : FaultKind::kStaleHandle;

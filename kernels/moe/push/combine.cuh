@@ -10,6 +10,8 @@ namespace commd::gpu {
 template <class Format, class Rows>
 class PushCombine {
  public:
+  static constexpr bool kCombines = true;
+
   /// A lane's choice of one token, as the handle and the caller have it.
   struct Chosen {
     int expert;
@@ -23,29 +25,24 @@ class PushCombine {
     Chosen own;       ///< Of the first token that the warp sums.
   };
 
-  static __device__ __forceinline__ Preloaded prepare(const MoeArgs& args) {
-    const MoeOp& op = args.op;
-    Preloaded first{};
-    if (warp() == kEnvoy || args.plan.push.ways(op.tokens) == 0) return first;
+  static __device__ __forceinline__ void prepare(const MoeArgs& args, Preloaded& first) {
+    const PushPlan& push = args.plan.push;
+    if (warp() == kEnvoy || push.own_ways == 0) return;
     first.received = load_received(args, first_item(args.plan));
-    if (const int token = args.plan.push.sweeps.quotient(first_sweep(args.plan)); token < op.tokens)
+    if (const int token = push.sweeps.quotient(first_sweep(args.plan)); token < args.op.tokens)
       first.own = load_own(args, token);
-    return first;
   }
 
   /// The handle tells every rank how many tokens the others have.
   static __device__ unsigned ways(const MoeArgs& args) {
-    const unsigned ways = args.plan.push.ways(most_tokens(args.op));
+    const unsigned ways = args.plan.push.ways(OldHandle::most_tokens());
     return (OldHandle::stamp() & HandleHead::kHasOwnRows) != 0 ? ways : ways & ~Ways::kDirect;
-  }
-  static __device__ int choices(const MoeOp& op) {
-    return needs_choices_to_send(op) ? op.tokens * op.top_k : 0;
   }
   static __device__ bool needs_choices_to_send(const MoeOp& op) {
     return op.weighting == Weighting::kGiven;
   }
 
-  __device__ PushCombine(const MoeArgs& args, const Notices& notices, const Preloaded& first)
+  __device__ PushCombine(const MoeArgs& args, const Notices& notices, Preloaded& first)
       : args_(args),
         op_(args.op),
         plan_(args.plan),
@@ -53,36 +50,36 @@ class PushCombine {
         inbox_(args, notices),
         first_(first) {}
 
-  __device__ __forceinline__ void send_choices() const {
-    notices_.send_choices(choices(op_), [&](int index, std::uint64_t& payload) {
-      const GivenChoice given = read_given(op_, plan_, index);
-      payload = static_cast<std::uint32_t>(given.weight_bits);
-      if (given.other_id == ExpertIds::kNone) return true;
-      notices_.collective().refuse(FaultKind::kOtherChoice, only(op_.rank), index / op_.top_k,
-                                   given.other_id);
-      return false;
-    });
+  __device__ __forceinline__ bool make_choice(int index, std::uint64_t& payload) const {
+    const GivenChoice given = read_given(op_, plan_, index);
+    payload = static_cast<std::uint32_t>(given.weight_bits);
+    if (given.other_id == ExpertIds::kNone)
+      return true;
+    notices_.collective().refuse(FaultKind::kOtherChoice, only(op_.rank),
+                                 plan_.top_k.quotient(index), given.other_id);
+    return false;
   }
 
-  __device__ void hear_meanwhile() const {}
-  static __device__ bool place_rows() { return true; }
+  __device__ void encode() const {}
 
-  template <bool kAtOnce>
   __device__ __forceinline__ void send_to_inboxes() const {
-    const int items = received_items();
-    Chosen next = first_.received;
+    const int items = OldHandle::most_tokens() * op_.world_size * plan_.push.pieces.value;
+    Chosen chosen = first_.received;
 #pragma unroll 1
-    for (int item = first_item(plan_); item < items; item += item_step(plan_)) {
-      const Chosen chosen = next;
-      if (item + item_step(plan_) < items) next = load_received(args_, item + item_step(plan_));
+    for (int item = first_item(plan_); item < items;) {
       const ItemAt at = item_at(plan_, item);
-      if (at.token < OldHandle::tokens(at.source) && notices_.collective().has(at.source))
-        send_part(at, chosen);
+      const Chosen now = chosen;
+      item += item_step(plan_);
+      if (item < items) chosen = load_received(args_, item);
+      if (at.token < OldHandle::tokens(at.source) && notices_.has(at.source))
+        send_part(at, now);
     }
   }
 
   /// All ranks know all counts, so none guesses wrongly.
   __device__ void retract() const {}
+
+  static __device__ bool place_rows() { return true; }
 
   /// A rank's notice says that its experts have written its input.
   __device__ void send_directly() const {}
@@ -91,21 +88,19 @@ class PushCombine {
     const bool in_place = transport == Transport::kDirect;
     if (warp() == kEnvoy) return in_place ? void() : compare_parts();
     const Divisor sweeps = plan_.push.sweeps;
-    const int first = first_sweep(plan_);
-    const int end = min(first + plan_.push.warp_sweeps, op_.tokens * sweeps.value);
-    TermList terms{};
+    int item = first_sweep(plan_);
+    const int end = min(item + plan_.push.warp_sweeps, plan_.push.items);
+    Chosen chosen = first_.own;
 #pragma unroll 1
-    for (int item = first; item < end; ++item) {
+    while (item < end) {
       const int token = sweeps.quotient(item);
-      const int sweep = sweeps.remainder(item);
-      if (item == first || sweep == 0) {
-        const Chosen chosen = item == first ? first_.own : load_own(args_, token);
-        __syncwarp();
-        terms = in_place ? list_rows(chosen) : list_parts(token, chosen);
-        __syncwarp();
-      }
+      const TermList terms = list_terms(token, chosen, in_place);
       if (__any_sync(kAllLanes, !notices_.collective().ok())) return;
-      sum(token, sweep * kSweepBytes + lane() * kPacketBytes, terms, in_place);
+      const int first = token * sweeps.value;
+#pragma unroll 1
+      for (; item < min(end, first + sweeps.value); ++item)
+        sum(token, (item - first) * kSweepBytes + lane() * kPacketBytes, terms, in_place);
+      if (item < end) chosen = load_own(args_, token + 1);
     }
   }
 
@@ -114,9 +109,9 @@ class PushCombine {
   static constexpr int kBatch = 8;
 
   struct alignas(16) Term {
-    const std::byte* row;
+    std::byte* row;
     float weight;
-    bool ends_part;  // It is the last of its rank's.
+    int ends_part;  // It is the last of its rank's.
   };
 
   /// Of a token's Terms, which are in the order in which they are added.
@@ -137,9 +132,6 @@ class PushCombine {
   };
 
   static __device__ Term* terms() { return scratch<State>().terms[warp()]; }
-  static __device__ int most_tokens(const MoeOp& op) {
-    return most_of(op.world_size, [](int peer) { return OldHandle::tokens(peer); });
-  }
   static __device__ int first_sweep(const MoePlan& plan) {
     return first_item(plan) * plan.push.warp_sweeps;
   }
@@ -149,35 +141,26 @@ class PushCombine {
     const int entry = plan.push.pieces.quotient(item);
     return {plan.ranks.remainder(entry), plan.ranks.quotient(entry), plan.push.pieces.remainder(item)};
   }
-  [[nodiscard]] __device__ int received_items() const {
-    return most_tokens(op_) * op_.world_size * plan_.push.pieces.value;
-  }
 
   static __device__ __forceinline__ Chosen load_received(const MoeArgs& args, int item) {
     const MoeOp& op = args.op;
+    const HandleLayout& layout = args.plan.handle;
     const ItemAt at = item_at(args.plan, item);
     if (lane() >= op.top_k || at.token >= op.max_tokens) return {.row = -1};
-    const std::int32_t* handle = op.as<std::int32_t>(MoeOp::kOldHandle) +
-                                 (at.source * op.max_tokens + at.token) * op.top_k + lane();
-    return {.row = load_sys(handle[args.plan.handle.choice_rows]),
-            .weight_bits = op.weighting == Weighting::kDispatched
-                               ? load_sys(handle[args.plan.handle.choice_weights])
-                               : 0};
+    const unsigned index = (at.source * op.max_tokens + at.token) * op.top_k + lane();
+    const std::int32_t* handle = op.as<std::int32_t>(MoeOp::kOldHandle);
+    return {.row = __ldcg(handle + (layout.choice_rows + index)),
+            .weight_bits = __ldcg(handle + (layout.choice_weights + index))};
   }
 
   static __device__ __forceinline__ Chosen load_own(const MoeArgs& args, int token) {
     const MoeOp& op = args.op;
     const HandleLayout& layout = args.plan.handle;
     if (lane() >= op.top_k) return {.expert = ExpertIds::kNone};
-    const int index = token * op.top_k + lane();
-    const std::int32_t* handle = op.as<std::int32_t>(MoeOp::kOldHandle) + index;
-    Chosen chosen{.expert = load_sys(handle[layout.own_ids])};
-    if (op.tokens > args.plan.push.direct_tokens) return chosen;
-    chosen.row = load_sys(handle[layout.own_rows]);
-    chosen.weight_bits = op.weighting == Weighting::kGiven
-                             ? read_given(op, args.plan, index).weight_bits
-                             : load_sys(handle[layout.own_weights]);
-    return chosen;
+    const unsigned index = token * op.top_k + lane();
+    const std::int32_t* handle = op.as<std::int32_t>(MoeOp::kOldHandle);
+    return {__ldcg(handle + (layout.own_ids + index)), __ldcg(handle + (layout.own_rows + index)),
+            __ldcg(handle + (layout.own_weights + index))};
   }
 
   __device__ void refuse(int peer) const {
@@ -186,141 +169,169 @@ class PushCombine {
 
   /// The rank of an expert from the handle, or -1.
   [[nodiscard]] __device__ int owner_of(int expert) const {
-    const int owner = expert >= 0 && expert < op_.experts ? plan_.owner_of(expert) : -1;
-    return owner >= 0 && notices_.collective().has(owner) ? owner : -1;
+    const int owner = plan_.owner_of(expert);
+    return static_cast<unsigned>(expert) < op_.experts && notices_.has(owner) ? owner
+                                                                                           : -1;
+  }
+
+  /// For a warp. The weight that `source` has given for the lane's choice of a token.
+  [[nodiscard]] __device__ __forceinline__ std::int32_t await_weight(int source, int token) const {
+    return static_cast<std::int32_t>(
+        notices_.await(notices_.choice(source, token * op_.top_k + lane()), lane() < op_.top_k));
   }
 
   __device__ __forceinline__ void send_part(const ItemAt& at, Chosen chosen) const {
-    const int place = inbox_.place(op_.rank, at.token, at.piece);
+    const unsigned place = inbox_.place(op_.rank, at.token, at.piece);
     const unsigned here = __ballot_sync(kAllLanes, chosen.row >= 0);
     if (at.piece == 0 && lane() == 0)
       store_sys(notices_.slot(at.source).has_part[place],
                 PushSlot::outcome(MoeCollective::operation(), here != 0));
     if (here == 0) return;
     const int row = chosen.row & ~HandleLayout::kRepeat;
-    if (__any_sync(kAllLanes, row >= op_.rows)) return refuse(op_.rank);
+    if (__any_sync(kAllLanes, row >= op_.rows))
+      return refuse(op_.rank);
 
     // The first row is on its way while the weights come.
     const int start = at.piece * kPieceBytes + lane() * kPacketBytes;
     const auto load = [&](int k) {
       return load_input_piece<Rows>(op_, plan_, __shfl_sync(kAllLanes, row, k), start);
     };
-    const int first = __ffs(static_cast<int>(here)) - 1;
-    Piece piece = load(first);
-    if (op_.weighting == Weighting::kGiven && chosen.row >= 0)
-      chosen.weight_bits = static_cast<std::int32_t>(
-          notices_.await(notices_.own_slot().choices[at.source][at.token * op_.top_k + lane()]));
-    const WeightedRow share = weigh_row(op_.weighting, chosen.row, chosen.weight_bits);
-    const unsigned counted = __ballot_sync(kAllLanes, share.row >= 0);
-    // A part that was made without its weights must not pass for the real one.
-    if (__any_sync(kAllLanes, !notices_.collective().ok())) return;
-    if (op_.weighting != Weighting::kNone || counted != only(first)) {
+    const int first = last_of(here & -here);
+    Parcel parcel{load(first)};
+    if (op_.weighting != Weighting::kNone ||
+        __ballot_sync(kAllLanes, chosen.row == row && row >= 0) != only(first)) {
+      if (op_.weighting == Weighting::kGiven) chosen.weight_bits = await_weight(at.source, at.token);
+      // A part that was made without its weights must not pass for the real one.
+      if (__any_sync(kAllLanes, !notices_.collective().ok())) return;
+      const WeightedRow share = weigh_row(op_.weighting, chosen.row, chosen.weight_bits);
+      const unsigned counted = __ballot_sync(kAllLanes, share.row >= 0);
       PartSum<Format> part(counted != 0);
 #pragma unroll 1
       for (unsigned rest = counted; rest != 0; rest &= rest - 1) {
-        const int k = __ffs(static_cast<int>(rest)) - 1;
-        if (k != first) piece = load(k);
-        part.add(piece, __shfl_sync(kAllLanes, share.weight, k));
+        const int k = last_of(rest & -rest);
+        if (k != first) parcel.piece = load(k);
+        part.add(parcel.piece, __shfl_sync(kAllLanes, share.weight, k));
       }
-      piece = part.rounded();
+      parcel.piece = part.rounded();
     }
-    inbox_.send(only(at.source), place, piece, packets_in_row(start, plan_.input_bytes));
+    inbox_.send(only(at.source), place, parcel, {plan_.input_bytes - start, false});
   }
 
   /// For the envoy. A part that is sent but not taken would pass for one of a later call, so a
   /// handle whose tables were overwritten must fail this one.
   __device__ void compare_parts() const {
-    const std::int32_t* ids = op_.as<std::int32_t>(MoeOp::kOldHandle) + plan_.handle.own_ids;
     const std::uint64_t operation = MoeCollective::operation();
 #pragma unroll 1
-    for (int token = block(); token < op_.tokens; token += plan_.blocks.value) {
-      const int expert = lane() < op_.top_k ? load_sys(ids[token * op_.top_k + lane()]) : -1;
+    for (int token = plan_.blocks.value - 1 - block(); token < op_.tokens;
+         token += plan_.blocks.value) {
+      const int expert = load_own(args_, token).expert;
+      const int peer = notices_.own_peer();
+      const std::uint64_t& word = notices_.own_slot().has_part[inbox_.place(peer, token, 0)];
       std::uint64_t seen = 0;
-      if (notices_.collective().has(lane())) {
-        const std::uint64_t& word = notices_.own_slot().has_part[inbox_.place(lane(), token, 0)];
-        notices_.collective().wait(
-            [&] { return together(PushSlot::is_outcome_of(seen = load_sys(word), operation)); });
-      }
-      if (seen == PushSlot::outcome(operation, !includes(owners_of(expert), lane()))) refuse(lane());
+      notices_.wait([&] { return PushSlot::is_outcome_of(seen = load_sys(word), operation); });
+      const int owner = owner_of(expert);
+      const RankSet owners = __reduce_or_sync(kAllLanes, owner < 0 ? 0 : only(owner));
+      if (seen == PushSlot::outcome(operation, !includes(owners, peer))) refuse(peer);
     }
   }
 
-  /// Of all lanes' experts.
-  [[nodiscard]] __device__ RankSet owners_of(int expert) const {
-    const int owner = owner_of(expert);
-    return __reduce_or_sync(kAllLanes, owner < 0 ? 0 : only(owner));
-  }
-
-  [[nodiscard]] __device__ __forceinline__ TermList list_parts(int token,
-                                                               const Chosen& chosen) const {
-    const RankSet owners = owners_of(chosen.expert);
-    if (includes(owners, lane()))
-      terms()[place_among(owners)].row = notices_.own_slot().inbox[inbox_.place(lane(), token, 0)];
-    return {__popc(owners), true, false};
-  }
-
-  [[nodiscard]] __device__ __forceinline__ TermList list_rows(const Chosen& chosen) const {
+  /// For a warp. A token's terms are the rows `in_place`, or else the parts in the inbox.
+  [[nodiscard]] __device__ __forceinline__ TermList list_terms(int token, Chosen chosen,
+                                                               bool in_place) const {
     const int owner = owner_of(chosen.expert);
-    const bool is_weighted = op_.weighting != Weighting::kNone;
-    const bool is_left_out = op_.weighting == Weighting::kGiven && chosen.weight_bits == kLeftOut;
-    bool is_repeat = false;
-    unsigned same_rank = 0;
-    unsigned earlier = 0;
-#pragma unroll 4
-    for (int k = 0; k < op_.top_k; ++k) {
-      const int other = __shfl_sync(kAllLanes, owner, k);
-      const int other_row = __shfl_sync(kAllLanes, chosen.row, k);
-      same_rank |= other == owner ? only(k) : 0;
-      earlier |= other < owner || (other == owner && k < lane()) ? only(k) : 0;
-      is_repeat |= other == owner && k < lane() && other_row == chosen.row;
+    const bool is_weighted = in_place && op_.weighting != Weighting::kNone;
+    bool counts = owner >= 0;
+    if (is_weighted && op_.weighting == Weighting::kGiven) {
+      chosen.weight_bits = await_weight(op_.rank, token);
+      counts &= chosen.weight_bits != kLeftOut;
     }
-    const bool counts = owner >= 0 && !is_left_out && (is_weighted || !is_repeat);
+    __syncwarp();
+    if (!is_weighted) counts &= is_first_with((in_place ? chosen.row << 5 : 0) | (owner & 31));
+
+    // Terms are in the order of their ranks, and then of their choices.
     const unsigned counted = __ballot_sync(kAllLanes, counts);
-    const bool ends_part = (same_rank & counted) >> lane() == 1;
-    if (counts) {
-      if (chosen.row < 0 || chosen.row >= Notices::of(owner).row_layout().rows) refuse(owner);
-      terms()[__popc(earlier & counted)] = {
-          notices_.in_arena(owner, 0) + std::int64_t{chosen.row} * plan_.input_bytes,
-          is_weighted ? float_of(chosen.weight_bits) : 1, ends_part};
+    unsigned same_rank = counted;
+    unsigned lower_rank = 0;
+#pragma unroll
+    for (int bit = kMaxRanks / 2; bit > 0; bit /= 2) {
+      const unsigned ones = __ballot_sync(kAllLanes, (owner & bit) != 0);
+      if ((owner & bit) != 0) lower_rank |= same_rank & ~ones;
+      same_rank &= (owner & bit) != 0 ? ones : ~ones;
     }
+    const bool ends_part = same_rank >> lane() == 1;
+    if (counts) {
+      std::byte* row = notices_.own_slot().inbox[inbox_.place(owner, token, 0)];
+      if (in_place) {
+        row = in_row(notices_.in_arena(owner, 0), chosen.row, plan_.input_bytes);
+        if (static_cast<unsigned>(chosen.row) >= Notices::of(owner).row_layout().rows)
+          refuse(owner);
+      }
+      terms()[__popc(lower_rank) + place_among(same_rank)] = {
+          row, is_weighted ? float_of(chosen.weight_bits) : 1, ends_part};
+    }
+    __syncwarp();
     return {__popc(counted), !is_weighted && __all_sync(kAllLanes, !counts || ends_part) != 0,
-            __any_sync(kAllLanes, owner >= 0 && (same_rank & counted) == 0) != 0};
+            __any_sync(kAllLanes, owner >= 0 && same_rank == 0) != 0};
+  }
+
+  /// For a warp. Gets the packets `at` bytes into the rows of the first `count` of `batch`.
+  __device__ __forceinline__ void fetch(Packet (&packets)[kBatch], const Term* batch, int count,
+                                        int at, bool in_place) const {
+    if (!in_place) at += at / kPieceBytes * (kInboxPieceBytes - kPieceBytes);
+    const auto address = [&](int i) { return reinterpret_cast<Packet*>(batch[i].row + static_cast<unsigned>(at)); };
+    const auto look = [&] {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (i < count) packets[i] = peek(address(i));
+      }
+      return in_place ? 0 : greatest_word(packets);
+    };
+    inbox_.await(look, [&] {
+      bool all = true;
+#pragma unroll 1
+      for (int i = 0; i < min(count, kBatch); ++i)
+        all &= has_arrived(peek(address(i))) || inbox_.is_released(batch[i].row + at);
+      return all;
+    });
+    if (in_place) return;
+#pragma unroll 1
+    for (int i = 0; i < min(count, kBatch); ++i) erase(address(i));
   }
 
   /// For a warp. This lane sums the packet `at` bytes into a token's row.
   __device__ __forceinline__ void sum(int token, int at, const TermList& list,
                                       bool in_place) const {
+    constexpr int kUnrolled = 4;
     const int left = plan_.input_bytes - at;
     const std::int64_t offset = std::int64_t{token} * plan_.input_bytes + at;
     Values<Format> total = begin_total<Format, Rows>(op_, offset, left, list.count > 0);
-    if (list.has_zero_part) total.add(Packet{});
+    if (list.has_zero_part)
+      total.add(Packet{});
     Values<Format> part = begin_sum<Format>(true);
+    Packet packets[kBatch];
 #pragma unroll 1
-    for (int first = 0; first < list.count; first += kBatch) {
+    for (int first = 0; first < list.count; first += kUnrolled) {
       const Term* batch = terms() + first;
-      const unsigned used = left > 0 ? only(min(list.count - first, kBatch)) - 1 : 0;
-      Packet packets[kBatch] = {};
-      if (in_place) {
+      const int count = list.count - first;
+      if (first % kBatch == 0) {
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          if (includes(used, i)) packets[i] = load_staged(batch[i].row + at);
-        }
+        for (Packet& packet : packets) packet = {};
+        fetch(packets, batch, left > 0 ? count : 0, at, in_place);
+      }
+      if (list.are_parts) {
+#pragma unroll
+        for (int i = 0; i < kUnrolled && i < count; ++i) total.add(packets[i]);
       } else {
-        const std::byte* inbox = notices_.own_slot().inbox[0];
-        inbox_.take(packets, used, [&](int i) { return static_cast<int>(batch[i].row - inbox) + at; });
+#pragma unroll
+        for (int i = 0; i < kUnrolled && i < count; ++i) {
+          part.add(packets[i], batch[i].weight);
+          if (batch[i].ends_part == 0) continue;
+          total.add(part.rounded());
+          part = begin_sum<Format>(true);
+        }
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i >= list.count) break;
-        if (list.are_parts) {
-          total.add(packets[i]);
-          continue;
-        }
-        part.add(packets[i], batch[i].weight);
-        if (!batch[i].ends_part) continue;
-        total.add(part.rounded());
-        part = begin_sum<Format>(true);
-      }
+      for (int i = 0; i < kUnrolled; ++i) packets[i] = packets[i + kUnrolled];
     }
     Rows::store(op_.at[MoeOp::kOutput] + offset, left, total.rounded());
   }

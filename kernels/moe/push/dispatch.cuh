@@ -1,6 +1,5 @@
 #pragma once
 
-#include "kernels/moe/push/routing_bitmap.cuh"
 #include "kernels/moe/push/token_piece.cuh"
 #include "kernels/moe/received.cuh"
 
@@ -8,43 +7,42 @@ namespace commd::gpu {
 
 /// A block's part of a dispatch that is pushed. Every rank gets every rank's choices. Rows then go
 /// straight to their places in the receivers' outputs, or to their inboxes.
-template <class Wire>
+template <class Rows, class Wire>
 class PushDispatch {
  public:
+  static constexpr bool kCombines = false;
+
+  /// A piece of one of this rank's tokens. They are numbered by token.
+  struct Item {
+    int number;
+    std::int64_t id;  ///< The lane's choice of the token.
+    Parcel parcel;
+  };
+
   /// What a thread starts to load while the gate answers.
   struct Preloaded {
-    Piece piece;            ///< The warp's first.
-    std::int64_t token_id;  ///< The lane's choice of that token.
-    std::int64_t id;        ///< The thread's first of the choices that are sent.
+    Item item;        ///< The warp's first.
+    std::int64_t id;  ///< The thread's choice in the rank's message.
     float weight;
   };
 
-  static __device__ __forceinline__ Preloaded prepare(const MoeArgs& args) {
+  static __device__ __forceinline__ void prepare(const MoeArgs& args, Preloaded& first) {
     const MoeOp& op = args.op;
     const MoePlan& plan = args.plan;
-    Preloaded first{};
-    if (plan.push.ways(op.tokens) == 0) return first;
-    if (const int index = static_cast<int>(threadIdx.x); index < op.tokens * op.top_k) {
-      first.id = plan.ids.load(index);
-      first.weight = weight_of(op, index);
+    if (const unsigned index = Notices::own_choice(plan); index < plan.push.choices) {
+      first.id = plan.ids.load(static_cast<int>(index));
+      first.weight = weight_of(op, static_cast<int>(index));
     }
-    if (const int item = first_item(plan); item < op.tokens * plan.push.pieces.value)
-    {
-      first.token_id = load_id(args, item);
-      first.piece = load_item(args, item);
-    }
-    RoutingBitmap::clear(state().bitmap);
-    if (threadIdx.x == 0) state().largest = 0;
-    return first;
+    first.item.number = first_item(plan);
+    if (first.item.number < items(args)) load(args, first.item);
+    RoutingBitmap::clear(state().bitmap, plan.push.bitmap_words);
+    if (needs_largest<Wire>(op) && threadIdx.x == 0) state().largest = 0;
   }
 
-  static __device__ unsigned ways(const MoeArgs& args) {
-    return args.plan.push.ways(args.op.tokens);
-  }
-  static __device__ int choices(const MoeOp& op) { return op.tokens * op.top_k; }
+  static __device__ unsigned ways(const MoeArgs& args) { return args.plan.push.own_ways; }
   static __device__ bool needs_choices_to_send(const MoeOp& /*op*/) { return false; }
 
-  __device__ PushDispatch(const MoeArgs& args, const Notices& notices, const Preloaded& first)
+  __device__ PushDispatch(const MoeArgs& args, const Notices& notices, Preloaded& first)
       : args_(args),
         op_(args.op),
         plan_(args.plan),
@@ -52,85 +50,71 @@ class PushDispatch {
         inbox_(args, notices),
         first_(first) {}
 
-  __device__ __forceinline__ void send_choices() const {
-    notices_.send_choices(choices(op_), [&](int index, std::uint64_t& payload) {
-      const bool is_first = index < kMoeThreads;
-      const std::int64_t id = is_first ? first_.id : plan_.ids.load(index);
-      const int expert = plan_.ids.place(id);
-      if (expert == ExpertIds::kBad) {
-        notices_.collective().refuse(FaultKind::kBadExpert, only(op_.rank), index / op_.top_k, id);
-        return false;
-      }
-      payload = static_cast<std::uint64_t>(expert + 1) << 32 |
-                bits_of(is_first ? first_.weight : weight_of(op_, index));
+  __device__ __forceinline__ bool make_choice(int index, std::uint64_t& payload) const {
+    const SentChoice choice = route(first_.id, first_.weight);
+    payload = choice.payload();
+    if (choice.owner >= 0)
       return true;
-    });
+    notices_.collective().refuse(FaultKind::kBadExpert, only(op_.rank), plan_.top_k.quotient(index),
+                                 first_.id);
+    return false;
   }
 
-  /// Beside Notices::hear(). Ranks often have as many tokens as each other, so it polls for that
-  /// many choices too, and saves a trip to memory.
-  __device__ __forceinline__ void hear_meanwhile() {
-    const ChoiceAt at = choice_at(own_choice());
-    if (at.token >= op_.tokens || !notices_.collective().has(at.source)) return;
-    const std::uint64_t& call = notices_.own_slot().notices[at.source].words[Notice::kCall];
-    const std::uint64_t& word = choice_word(at);
-    notices_.collective().wait([&] {
-      const std::uint64_t seen = load_sys(call);
-      first_choice_ = load_sys(word);
-      return together(PushSlot::has_come(seen, MoeCollective::operation()));
-    });
-  }
-
-  /// For the whole block, once it is known that the call is pushed. False if it has failed.
-  __device__ __forceinline__ bool place_rows() {
-    MoeCollective& collective = notices_.collective();
-    most_tokens_ = most_of(op_.world_size, [](int peer) { return Notices::of(peer).tokens(); });
-    add_choices();
-    if (!collective.sync()) return false;
-    const bool is_grouped =
-        lane() < op_.world_size && Notices::of(lane()).row_layout().layout == Layout::kGrouped;
-    const unsigned grouped = __ballot_sync(kAllLanes, is_grouped);
-    if (grouped == 0) return true;
-    if (includes(grouped, warp())) {
-      const int first = plan_.ranges.first(warp());
-      const int experts = plan_.ranges.count(warp());
-      for_each_run(
-          Notices::of(warp()).row_layout(), op_.world_size, experts,
-          [&](int local) { return bitmap().expert_rows(first + local); },
-          [&](int local, int /*rows*/, int /*padded*/, int offset) {
-            if (local < experts) bitmap().start(first + local) = offset;
-          });
+  /// For the whole block, before it sends anything.
+  __device__ __forceinline__ void encode() const {
+    if (needs_largest<Wire>(op_)) {
+      raise_largest(op_, plan_, 0, op_.tokens, state().largest);
+      notices_.collective().sync();
     }
-    return collective.sync();
+    if (first_.item.number < items(args_)) encode(first_.item);
   }
 
-  /// `kAtOnce` if no wait has come since prepare(). Registers are too few to hold a piece over one.
-  template <bool kAtOnce>
   __device__ __forceinline__ void send_to_inboxes() const {
-    for_each_own_piece<kAtOnce>([&](int token, const TokenPiece<Wire>& at, auto piece, int expert) {
+    for_each_own_piece([&](const Item& item, const Part& part, const SentChoice& choice) {
       const RankSet owners =
-          __reduce_or_sync(kAllLanes, expert < 0 ? 0 : only(plan_.owner_of(expert)));
-      inbox_.send(owners, inbox_.place(op_.rank, token, at.number()), piece(), at.used());
+          __reduce_or_sync(kAllLanes, choice.expert < 0 ? 0 : only(choice.owner));
+      inbox_.send(owners, inbox_.place(op_.rank, 0, item.number), item.parcel, part.filling());
     });
   }
 
   __device__ void retract() const {
 #pragma unroll 1
-    for (int item = first_item(plan_); item < op_.tokens * plan_.push.pieces.value;
-         item += item_step(plan_))
+    for (int item = first_item(plan_); item < items(args_); item += item_step(plan_))
       inbox_.retract(inbox_.place(op_.rank, 0, item));
+    advance(first_.item, first_item(plan_));
+  }
+
+  /// For the whole block, once it is known that the call is pushed. False if it has failed.
+  [[nodiscard]] __device__ __forceinline__ bool place_rows() const {
+    add_choices();
+    if (!notices_.collective().sync()) return false;
+    if (!Notices::is_any_grouped())
+      return true;
+    const RowLayout layout = Notices::of(warp() % kMaxRanks).row_layout();
+    if (warp() < op_.world_size && layout.layout == Layout::kGrouped) {
+      const int first = plan_.ranges.first(warp());
+      const int experts = plan_.ranges.count(warp());
+      for_each_run(
+          layout, experts, [&](int local) { return bitmap().expert_rows(first + local); },
+          [&](int local, int /*rows*/, int /*padded*/, int offset) {
+            if (local < experts) bitmap().start(first + local) = offset;
+          });
+    }
+    return notices_.collective().sync();
   }
 
   __device__ __forceinline__ void send_directly() const {
-    for_each_own_piece<false>([&](int token, const TokenPiece<Wire>& at, auto piece, int expert) {
-      const int owner = expert < 0 ? op_.rank : plan_.owner_of(expert);
-      const RowLayout layout = Notices::of(owner).row_layout();
-      const int column = layout.is_expanded() ? op_.world_size + expert : owner;
-      const bool leads = is_first_with(expert < 0 ? -1 : column) && expert >= 0;
-      const int row = leads ? bitmap().row_of(layout, owner, expert, op_.rank, token) : -1;
-      const Target target = at.target(layout, max(row, 0), max(expert, 0),
-                                      [&](int plane) { return notices_.in_arena(owner, plane); });
-      at.store(piece(), target, __ballot_sync(kAllLanes, row >= 0));
+    for_each_own_piece([&](const Item& item, const Part& part, const SentChoice& choice) {
+      RowPlace place{-1, 0};
+      if (choice.expert >= 0)
+        place = bitmap().place(Notices::of(choice.owner).row_layout(), choice.owner, choice.expert,
+                               op_.rank, plan_.push.pieces.quotient(item.number));
+      const bool leads = is_first_with(place.row << 4 | choice.owner);
+      for_each_row(leads && place.row >= 0, place, [&](int from, RowPlace row) {
+        const int owner = __shfl_sync(kAllLanes, choice.owner, from);
+        part.store(item.parcel, Notices::of(owner).row_layout(), row, 1,
+                   [&](int plane) { return notices_.in_arena(owner, plane); });
+      });
     });
     if (!notices_.collective().sync() || warp() != kEnvoy) return;
     fence_release();
@@ -138,21 +122,11 @@ class PushDispatch {
   }
 
   __device__ __forceinline__ void receive(Transport transport) const {
+    if (warp() < kTaskWarps) keep_books();
     if (transport == Transport::kInbox) copy_from_inbox();
-    // These warps are the last to be given pieces.
-    constexpr int kHelpers = 4;
-    if (warp() < kHelpers) {
-      describe_rows(args_, notices_.collective(), *this, warp(), kHelpers);
-    } else if (warp() < 2 * kHelpers) {
-      record_own_choices(((warp() - kHelpers) * plan_.blocks.value + block()) * kWarpSize + lane(),
-                         kHelpers * plan_.blocks.value * kWarpSize);
-    } else if (warp() < kEnvoy) {
-      record_tokens((warp() - 2 * kHelpers) * plan_.blocks.value + block(),
-                    (kEnvoy - 2 * kHelpers) * plan_.blocks.value);
-    }
   }
 
-  // For describe_rows().
+  // For report_rows() and mark_unused_rows().
   [[nodiscard]] __device__ int rank_rows(int peer) const {
     return bitmap().rank_rows(op_.rank, peer);
   }
@@ -163,182 +137,173 @@ class PushDispatch {
   static __device__ std::uint32_t stamp() { return Notices::new_stamp() | HandleHead::kHasOwnRows; }
 
  private:
+  using Part = TokenPiece<Rows, Wire>;
+
   struct State {
     std::uint32_t bitmap[kBitmapWords];
-    TokenPiece<Wire>::Scales scales[kMoeWarps];
+    Part::Scales scales[kMoeWarps];
     std::uint32_t largest;
-  };
-
-  struct ChoiceAt {
-    int source;
-    int token;
-    int k;
   };
 
   static __device__ State& state() { return scratch<State>(); }
   [[nodiscard]] __device__ RoutingBitmap bitmap() const {
-    return {args_, state().bitmap, most_tokens_};
+    return {args_, state().bitmap, Notices::most_tokens()};
   }
 
-  // This rank's pieces are numbered by token.
+  static __device__ int items(const MoeArgs& args) { return args.plan.push.items; }
 
-  /// The lane's choice of the piece's token.
-  static __device__ __forceinline__ std::int64_t load_id(const MoeArgs& args, int item) {
-    const int index = args.plan.push.pieces.quotient(item) * args.op.top_k + lane();
-    return lane() < args.op.top_k ? args.plan.ids.load(index) : ExpertIds::kNone;
-  }
-  static __device__ __forceinline__ Piece load_item(const MoeArgs& args, int item) {
+  static __device__ __forceinline__ void load(const MoeArgs& args, Item& item) {
     const Divisor pieces = args.plan.push.pieces;
-    return TokenPiece<Wire>(args, pieces.remainder(item)).load(pieces.quotient(item));
+    const int token = pieces.quotient(item.number);
+    item.id = lane() < args.op.top_k ? args.plan.ids.load(token * args.op.top_k + lane())
+                                     : ExpertIds::kNone;
+    item.parcel = Part(args, pieces.remainder(item.number)).load(token);
   }
 
-  /// `expert`, or kNone if it is none of a member's.
-  [[nodiscard]] __device__ int if_member(int expert) const {
-    const bool exists = expert >= 0 && expert < op_.experts;
-    return exists && notices_.collective().has(plan_.owner_of(expert)) ? expert : ExpertIds::kNone;
-  }
-
-  /// Calls `visit(token, at, piece, expert)` in a warp for each piece of this rank's tokens. A lane
-  /// has one of the token's choices, or kNone. `piece()` gives what is to be sent.
-  template <bool kIsPreloaded, class Visit>
-  __device__ __forceinline__ void for_each_own_piece(Visit visit) const {
-    if (needs_largest<Wire>(op_)) {
-      raise_largest(op_, plan_, 0, op_.tokens, state().largest);
-      notices_.collective().sync();
-    }
+  __device__ __forceinline__ void encode(Item& item) const {
     const Divisor pieces = plan_.push.pieces;
-    const int items = op_.tokens * pieces.value;
-    int item = first_item(plan_);
-    if (item >= items) return;
-    std::int64_t id = first_.token_id;
-    Piece loaded = kIsPreloaded ? first_.piece : load_item(args_, item);
+    item.parcel = Part(args_, pieces.remainder(item.number))
+                      .to_wire(item.parcel, pieces.quotient(item.number), state().largest,
+                               state().scales[warp()]);
+  }
+
+  /// Its owner is negative if `id` is no expert's.
+  [[nodiscard]] __device__ __forceinline__ SentChoice route(std::int64_t id, float weight) const {
+    const int expert = plan_.ids.place(id);
+    const int owner = plan_.owner_of(max(expert, 0));
+    const int present = notices_.has(owner) ? expert : SentChoice::kDropped;
+    return {expert < 0 ? ExpertIds::kNone : present, expert == ExpertIds::kBad ? -1 : owner, weight};
+  }
+
+  /// Calls `visit(item, part, choice)` in a warp for each of its pieces of this rank's tokens. A
+  /// lane has one of the token's choices, or none.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_own_piece(Visit visit) const {
+    Item& item = first_.item;
 #pragma unroll 1
-    while (true) {
-      const int token = pieces.quotient(item);
-      const TokenPiece<Wire> at(args_, pieces.remainder(item));
-      const int expert = if_member(plan_.ids.place(id));
-      item += item_step(plan_);
-      if (item < items) id = load_id(args_, item);
-      const auto piece = [&] {
-        return at.to_wire(loaded, token, state().largest, state().scales[warp()]);
-      };
-      visit(token, at, piece, expert);
-      if (item >= items) return;
-      loaded = load_item(args_, item);
+    while (item.number < items(args_)) {
+      visit(item, Part(args_, plan_.push.pieces.remainder(item.number)), route(item.id, 0));
+      advance(item, item.number + item_step(plan_));
     }
   }
 
-  /// All ranks' choices are numbered by token, then by source.
-  [[nodiscard]] __device__ ChoiceAt choice_at(int number) const {
-    const int entry = plan_.top_k.quotient(number);
-    return {plan_.ranks.remainder(entry), plan_.ranks.quotient(entry), number - entry * op_.top_k};
-  }
-  /// The number of this thread's first. The lowest go to those that can hear_meanwhile().
-  static __device__ int own_choice() {
-    const int number = static_cast<int>(threadIdx.x) - Notices::kFirstFreeWarp * kWarpSize;
-    return number < 0 ? number + kMoeThreads : number;
-  }
-  static __device__ bool exists(const ChoiceAt& at) {
-    return at.token < Notices::of(at.source).tokens();
-  }
-  [[nodiscard]] __device__ const std::uint64_t& choice_word(const ChoiceAt& at) const {
-    return notices_.own_slot().choices[at.source][at.token * op_.top_k + at.k];
-  }
-  static __device__ Choice choice_in(std::uint64_t word) {
-    return {static_cast<int>(Tagged::payload(word) >> 32) - 1,
-            float_of(static_cast<std::uint32_t>(word))};
+  __device__ __forceinline__ void advance(Item& item, int number) const {
+    item.number = number;
+    if (number >= items(args_)) return;
+    load(args_, item);
+    encode(item);
   }
 
+  /// For a warp. Calls `visit(lane, its place)` for each lane that `has_row`.
+  template <class Visit>
+  static __device__ __forceinline__ void for_each_row(bool has_row, RowPlace place, Visit visit) {
+#pragma unroll 1
+    for (unsigned rest = __ballot_sync(kAllLanes, has_row); rest != 0; rest ^= only(last_of(rest))) {
+      const int from = last_of(rest);
+      visit(from, RowPlace{__shfl_sync(kAllLanes, place.row, from),
+                           __shfl_sync(kAllLanes, place.in_run, from)});
+    }
+  }
+
+  /// Whether a choice that a peer has sent has an expert.
+  [[nodiscard]] __device__ bool is_routed(const SentChoice& choice) const {
+    return static_cast<unsigned>(choice.expert) < op_.experts;
+  }
+
+  /// A thread takes two choices at a time, and a warp's are of one source.
   __device__ __forceinline__ void add_choices() const {
-    constexpr int kBatch = 4;
-    const auto add = [&](const ChoiceAt& at, std::uint64_t seen) {
-      const int expert = if_member(choice_in(notices_.await(choice_word(at), seen)).expert);
-      if (expert >= 0) bitmap().add(at.source, at.token, expert);
-    };
-    if (const ChoiceAt at = choice_at(own_choice()); exists(at)) add(at, first_choice_);
-    const int count = most_tokens_ * op_.world_size * op_.top_k;
 #pragma unroll 1
-    for (int first = own_choice() + kMoeThreads; first < count; first += kBatch * kMoeThreads) {
-      std::uint64_t seen[kBatch] = {};
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (const ChoiceAt at = choice_at(first + i * kMoeThreads); exists(at))
-          seen[i] = load_sys(choice_word(at));
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (const ChoiceAt at = choice_at(first + i * kMoeThreads); exists(at)) add(at, seen[i]);
+    for (int turn = warp();; turn += kMoeWarps) {
+      const int source = plan_.ranks.remainder(turn);
+      const int first = (plan_.ranks.quotient(turn) * kWarpSize + lane()) * 2;
+      if (first - 2 * lane() >= Notices::most_tokens() * op_.top_k) return;
+      const int left = Notices::of(source).tokens() * op_.top_k - first;
+      std::uint64_t seen[2];
+      notices_.wait([&] {
+        peek_pair(&notices_.choice(source, first), seen);
+        return (left < 1) | ((notices_.age(seen[0]) < Notices::kStale) &
+                             ((left < 2) | (notices_.age(seen[1]) < Notices::kStale)));
+      });
+#pragma unroll 1
+      for (int i = 0; i < min(left, 2); ++i) {
+        if (const SentChoice choice = SentChoice::of(i == 0 ? seen[0] : seen[1]); is_routed(choice))
+          bitmap().add(source, plan_.top_k.quotient(first + i), choice);
       }
     }
-  }
-
-  /// This rank's row for `expert`, or -1.
-  [[nodiscard]] __device__ int own_row(int expert, const ChoiceAt& at) const {
-    return bitmap().row_of(op_.row_layout(), op_.rank, expert, at.source, at.token);
   }
 
   __device__ __forceinline__ void copy_from_inbox() const {
     const Divisor pieces = plan_.push.pieces;
 #pragma unroll 1
-    for (int item = first_item(plan_); item < most_tokens_ * op_.world_size * pieces.value;
+    for (int item = first_item(plan_); item < Notices::most_tokens() * op_.world_size * pieces.value;
          item += item_step(plan_)) {
-      const int entry = pieces.quotient(item);
-      const ChoiceAt choice{plan_.ranks.remainder(entry), plan_.ranks.quotient(entry), lane()};
-      if (!bitmap().goes_to(op_.rank, choice.source, choice.token)) continue;
+      const int source = plan_.ranks.remainder(pieces.quotient(item));
+      const int token = plan_.ranks.quotient(pieces.quotient(item));
+      if (!bitmap().goes_to(op_.rank, source, token)) continue;
       const bool chooses = op_.is_expanded() && lane() < op_.top_k;
-      const std::uint64_t word = chooses ? load_sys(choice_word(choice)) : 0;
+      const SentChoice choice =
+          SentChoice::of(chooses ? load_sys(notices_.choice(source, token * op_.top_k + lane())) : 0);
 
-      const TokenPiece<Wire> at(args_, pieces.remainder(item));
-      const int start = inbox_.place(choice.source, choice.token, pieces.remainder(item)) * kPieceBytes +
-                        lane() * kPacketBytes;
-      Piece piece{};
-      inbox_.take(piece.packets, at.used(), [&](int i) { return start + i * kSweepBytes; });
-      if (__any_sync(kAllLanes, !notices_.collective().ok())) return;
+      const Part part(args_, pieces.remainder(item));
+      const Parcel parcel = inbox_.take(inbox_.place(source, token, pieces.remainder(item)), part.filling());
 
       // An expert that is chosen twice gets the same bytes twice.
-      const int expert = choice_in(word).expert;
-      const bool has_row = op_.is_expanded() ? plan_.local_of(expert) >= 0 : lane() == 0;
-      const int row = has_row ? own_row(expert, choice) : -1;
-      const Target target = at.target(op_.row_layout(), max(row, 0), has_row ? max(expert, 0) : 0,
-                                      [&](int plane) { return op_.at[MoeOp::kOutput + plane]; });
-      at.store(piece, target, __ballot_sync(kAllLanes, row >= 0));
+      RowPlace place{-1, 0};
+      if (op_.is_expanded() ? plan_.local_of(choice.expert) >= 0 : lane() == 0)
+        place = bitmap().place(op_.row_layout(), op_.rank, choice.expert, source, token);
+      for_each_row(place.row >= 0, place, [&](int from, RowPlace row) {
+        const float multiplier = quant::is_by_expert(Wire::format(op_))
+                                     ? multiplier_of(op_, __shfl_sync(kAllLanes, choice.expert, from))
+                                     : 1;
+        part.store(parcel, op_.row_layout(), row, multiplier,
+                   [&](int plane) { return op_.at[MoeOp::kOutput + plane]; });
+      });
     }
   }
 
-  /// For `warps` warps together, of which this is number `first`.
-  __device__ __forceinline__ void record_tokens(int first, int warps) const {
-    const int warp_choices = plan_.top_k.quotient(kWarpSize) * op_.top_k;
+  /// Each task goes to one block, from the last, so that the others need not fetch its instructions.
+  __device__ __forceinline__ void keep_books() const {
+    const int marking = plan_.push.marking_tasks;
+    const int warp_tokens = plan_.top_k.quotient(kWarpSize);
 #pragma unroll 1
-    for (int number = first * warp_choices; number < most_tokens_ * op_.world_size * op_.top_k;
-         number += warps * warp_choices) {
-      const ChoiceAt at = choice_at(number + lane());
-      const bool has_choice = lane() < warp_choices && exists(at);
-      Choice choice = choice_in(has_choice ? load_sys(choice_word(at)) : 0);
-      choice.expert = if_member(choice.expert);
-      const ReceivedChoice got(op_, plan_, has_choice, choice);
-      const int row = got.local < 0 ? -1 : own_row(choice.expert, at);
-      // describe_rows() says that the outputs are too small.
-      if (__any_sync(kAllLanes, got.local >= 0 && row < 0)) return;
-      got.record(at.source * op_.max_tokens + at.token, row);
+    for (int task = plan_.blocks.value - 1 - block();; task += plan_.blocks.value) {
+      if (task > marking) {
+        const int first = ((task - marking - 1) * kTaskWarps + warp()) * warp_tokens;
+        if (first >= Notices::most_tokens() * op_.world_size) return;
+        record_tokens(first, warp_tokens);
+      } else if (task > 0) {
+        mark_unused_rows(args_, *this, (task - 1) * kTaskWarps + warp(), marking * kTaskWarps);
+      } else if (warp() == 0) {
+        report_rows(args_, notices_.collective(), *this);
+      }
     }
   }
 
-  /// For `threads` threads together, of which this is number `first`.
-  __device__ __forceinline__ void record_own_choices(int first, int threads) const {
-    auto* handle = op_.as<std::int32_t>(MoeOp::kHandle);
-#pragma unroll 1
-    for (int index = first; index < choices(op_); index += threads) {
-      const Choice choice = choice_in(load_sys(notices_.own_slot().choices[op_.rank][index]));
-      const int expert = if_member(choice.expert);
-      if (expert != choice.expert) note_dropped_choice(op_, plan_, args_.collective.group);
+  /// For a warp, which has a lane for each choice. All ranks' tokens are numbered in turn.
+  __device__ __forceinline__ void record_tokens(int first, int count) const {
+    const int nth = plan_.top_k.quotient(lane());
+    const int source = plan_.ranks.remainder(first + nth);
+    const int token = plan_.ranks.quotient(first + nth);
+    const int index = token * op_.top_k + plan_.top_k.remainder(lane());
+    const bool exists = nth < count && token < Notices::of(source).tokens();
+    const SentChoice choice = SentChoice::of(exists ? load_sys(notices_.choice(source, index)) : 0);
+    const int expert = is_routed(choice) ? choice.expert : ExpertIds::kNone;
+    const bool is_own = exists && source == op_.rank;
+    int row = -1;
+    if (expert >= 0 && (is_own || choice.owner == op_.rank))
+      row = bitmap().place(Notices::of(choice.owner).row_layout(), choice.owner, expert, source, token).row;
+    if (is_own) {
+      auto* handle = op_.as<std::int32_t>(MoeOp::kHandle);
       handle[plan_.handle.own_ids + index] = expert;
+      handle[plan_.handle.own_rows + index] = row;
       handle[plan_.handle.own_weights + index] = __float_as_int(choice.weight);
-      const int owner = plan_.owner_of(max(expert, 0));
-      handle[plan_.handle.own_rows + index] =
-          expert < 0 ? -1
-                     : bitmap().row_of(Notices::of(owner).row_layout(), owner, expert, op_.rank,
-                                       plan_.top_k.quotient(index));
+      if (choice.expert == SentChoice::kDropped)
+        note_dropped_choice(op_, plan_, args_.collective.group);
     }
+    const ReceivedChoice got(op_, plan_, exists, {expert, choice.weight});
+    // report_rows() says that the outputs are too small.
+    if (__any_sync(kAllLanes, got.local >= 0 && row < 0)) return;
+    got.record(source * op_.max_tokens + token, got.local < 0 ? -1 : row);
   }
 
   const MoeArgs& args_;
@@ -346,9 +311,7 @@ class PushDispatch {
   const MoePlan& plan_;
   const Notices& notices_;
   Inbox inbox_;
-  const Preloaded& first_;
-  std::uint64_t first_choice_ = PushSlot::kNothing;
-  int most_tokens_ = 0;
+  Preloaded& first_;
 };
 
 }  // namespace commd::gpu

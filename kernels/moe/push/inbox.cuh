@@ -16,9 +16,29 @@ __device__ inline int first_item(const MoePlan& plan) {
 }
 __device__ inline int item_step(const MoePlan& plan) { return kEnvoy * plan.blocks.value; }
 
-/// Which packets of a Piece hold any of a row's `bytes`, a bit each.
-__device__ inline unsigned packets_in_row(int start, int bytes) {
-  return (1U << min(max(ceil_div(bytes - start, kSweepBytes), 0), kPieceSweeps)) - 1;
+/// What a lane has of a piece on the wire. The rest is zero.
+struct Parcel {
+  Piece piece;
+  std::uint32_t word;
+};
+
+/// How much of a Parcel travels.
+struct Filling {
+  int bytes;  ///< Packet i does if this is over i sweeps.
+  bool has_word;
+
+  [[nodiscard]] __device__ bool has_packet(int i) const { return bytes > i * kSweepBytes; }
+};
+
+/// kEmptyWord if that or any of the packets' words is.
+template <int kCount>
+__device__ std::uint32_t greatest_word(const Packet (&packets)[kCount], std::uint32_t word = 0) {
+#pragma unroll
+  for (const Packet& packet : packets) {
+#pragma unroll
+    for (const std::uint32_t each : packet.words) word = max(word, each);
+  }
+  return word;
 }
 
 class Inbox {
@@ -27,78 +47,89 @@ class Inbox {
       : plan_(args.plan), notices_(notices) {}
 
   /// Where piece `piece` of a token of `source` goes, in any rank's inbox.
-  [[nodiscard]] __device__ int place(int source, int token, int piece) const {
+  [[nodiscard]] __device__ unsigned place(int source, int token, int piece) const {
     return source * plan_.push.inbox_pieces + token * plan_.push.pieces.value + piece;
   }
 
-  /// For a warp. Sends the packets that are `used` to each of `peers`.
-  __device__ __forceinline__ void send(RankSet peers, int place, const Piece& piece,
-                                       unsigned used) const {
-    bool looks_empty = false;
-#pragma unroll
-    for (int i = 0; i < kPieceSweeps; ++i)
-      looks_empty |= includes(used, i) && !has_arrived(piece.packets[i]);
-    store(peers, place, piece, used);
-    if (__any_sync(kAllLanes, looks_empty) == 0) return;
-    __syncwarp();
-    fence_release();
-    if (includes(peers, lane()))
-      store_sys(notices_.slot(lane()).released[place], MoeCollective::operation());
+  /// For a warp.
+  __device__ __forceinline__ void send(RankSet peers, unsigned place, const Parcel& parcel,
+                                       Filling filling) const {
+#pragma unroll 1
+    for (RankSet rest = peers; rest != 0; rest ^= only(last_of(rest)))
+      store(notices_.slot(last_of(rest)).inbox[place], parcel, filling);
+    if (__any_sync(kAllLanes, greatest_word(parcel.piece.packets, parcel.word) == kEmptyWord)) {
+      __syncwarp();
+      fence_release();
+      if (includes(peers, lane()))
+        store_sys(notices_.slot(lane()).released[place], MoeCollective::operation());
+    }
   }
 
   /// For the warp that may have sent a piece, if the ranks have chosen another transport after all.
-  __device__ void retract(int place) const {
-    const Packet empty = Packet::filled(kEmptyWord);
-    store(MoeCollective::members(), place, {{empty, empty, empty, empty}}, (1U << kPieceSweeps) - 1);
+  __device__ void retract(unsigned place) const {
+#pragma unroll 1
+    for (int peer = 0; peer < kMaxRanks; ++peer) {
+      if (notices_.has(peer))
+        store(notices_.slot(peer).inbox[place], empty(), {kPieceBytes, true});
+    }
   }
 
-  /// Waits for each of `packets` that is `used`, and erases it. `offset_of(i)` is its place in this
-  /// rank's inbox, in bytes.
-  template <int kCount, class OffsetOf>
-  __device__ __forceinline__ void take(Packet (&packets)[kCount], unsigned used,
-                                       OffsetOf offset_of) const {
-    constexpr int kPollsPerLook = 8;
-    PushSlot& slot = notices_.own_slot();
-    const auto address = [&](int i) { return reinterpret_cast<Packet*>(slot.inbox[0] + offset_of(i)); };
-    unsigned released = 0;
+  /// For a warp. Waits for a piece, and erases it.
+  [[nodiscard]] __device__ __forceinline__ Parcel take(unsigned place, Filling filling) const {
+    std::byte* from = notices_.own_slot().inbox[place];
+    Parcel parcel{};
+    const auto look = [&] {
+#pragma unroll
+      for (int i = 0; i < kPieceSweeps; ++i) {
+        if (filling.has_packet(i)) parcel.piece.packets[i] = peek(packet_of(from, i));
+      }
+      if (filling.has_word) parcel.word = load_sys(word_of(from));
+      return greatest_word(parcel.piece.packets, parcel.word);
+    };
+    await(look, [&] { return is_released(from); });
+    store(from, empty(), filling);
+    return parcel;
+  }
+
+  /// For a warp. Calls `look()`, which gives the greatest_word() that it has loaded, until all
+  /// lanes have theirs. `is_settled()` says that the next look() will find them, however they look.
+  template <class Look, class IsSettled>
+  __device__ __forceinline__ void await(Look look, IsSettled is_settled) const {
+    constexpr int kPollsPerFlag = 8;
     int polls = 0;
-    notices_.collective().wait([&] {
-      if (++polls % kPollsPerLook == 0) {
-#pragma unroll 1
-        for (int i = 0; i < kCount; ++i) {
-          if (includes(used, i) &&
-              load_acquire(slot.released[offset_of(i) / kPieceBytes]) == MoeCollective::operation())
-            released |= only(i);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (includes(used, i)) packets[i] = peek(address(i));
-      }
-      bool all = true;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) all &= !includes(used & ~released, i) || has_arrived(packets[i]);
-      return together(all);
+    bool settled = false;
+    notices_.wait([&] {
+      if (++polls % kPollsPerFlag == 0) settled = is_settled();
+      return (look() != kEmptyWord) | settled;
     });
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (includes(used, i)) erase(address(i));
-    }
+  }
+
+  /// Of the piece that has `address`, in this rank's inbox.
+  [[nodiscard]] __device__ bool is_released(const std::byte* address) const {
+    const PushSlot& slot = notices_.own_slot();
+    const auto place = static_cast<unsigned>(address - slot.inbox[0]) / kInboxPieceBytes;
+    return load_acquire(slot.released[place]) == MoeCollective::operation();
   }
 
  private:
-  __device__ __forceinline__ void store(RankSet peers, int place, const Piece& piece,
-                                        unsigned used) const {
-#pragma unroll 1
-    for (RankSet rest = peers; rest != 0; rest &= rest - 1) {
-      std::byte* to = notices_.slot(__ffs(static_cast<int>(rest)) - 1).inbox[place];
+  static __device__ Packet* packet_of(std::byte* piece, int sweep) {
+    return reinterpret_cast<Packet*>(piece) + threadIdx.x % kWarpSize + sweep * kWarpSize;
+  }
+  static __device__ std::uint32_t& word_of(std::byte* piece) {
+    return reinterpret_cast<std::uint32_t*>(piece + kPieceBytes)[threadIdx.x % kWarpSize];
+  }
+  static __device__ Parcel empty() {
+    const Packet packet = Packet::filled(kEmptyWord);
+    return {{{packet, packet, packet, packet}}, kEmptyWord};
+  }
+
+  static __device__ __forceinline__ void store(std::byte* to, const Parcel& parcel,
+                                               Filling filling) {
 #pragma unroll
-      for (int i = 0; i < kPieceSweeps; ++i) {
-        if (includes(used, i))
-          gpu::send(reinterpret_cast<Packet*>(to) + i * kWarpSize + lane(), piece.packets[i]);
-      }
+    for (int i = 0; i < kPieceSweeps; ++i) {
+      if (filling.has_packet(i)) gpu::send(packet_of(to, i), parcel.piece.packets[i]);
     }
+    if (filling.has_word) store_sys(word_of(to), parcel.word);
   }
 
   const MoePlan& plan_;

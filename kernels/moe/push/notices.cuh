@@ -9,32 +9,55 @@ namespace commd::gpu {
 
 class Notices {
  public:
-  /// Warp 0 reads the headers, and those before this one the notices.
-  static constexpr int kFirstFreeWarp = 1 + kMaxRanks * Notice::kWords / kWarpSize;
+  /// Which choice of the rank's message this thread sends. The notice's words come before the first.
+  static __device__ int own_choice(const MoePlan& plan) {
+    return (plan.blocks.value - block()) * kMoeThreads - 1 - Notice::kWords -
+           static_cast<int>(threadIdx.x);
+  }
 
-  /// Comes before the Collective, whose barrier it needs.
-  static __device__ void prepare(const MoeArgs& args) {
+  /// Comes before the Collective's barrier. Gives a thread its word of the notice, if it has one.
+  static __device__ Fields prepare(const MoeArgs& args) {
     const Group& group = args.collective.group;
-    if (warp() != kEnvoy - 1) return;
-    if (lane() < Notice::kWords) state().own.words[lane()] = args.plan.push.notice.words[lane()];
-    if (lane() != 0) return;
-    state().now_ns = now_ns();
-    state().spoiled = group.elastic ? load_sys(group.gate->spoiled) : 0;
-    state().swept = group.elastic ? load_sys(group.gate->swept) : 0;
+    if (group.elastic && threadIdx.x == kWarpSize) {
+      state().spoiled = load_sys(group.gate->spoiled);
+      state().swept = load_sys(group.gate->swept);
+    }
+    const int index = own_choice(args.plan) + Notice::kWords;
+    return index < Notice::kWords ? args.plan.push.notice.words[index] : Fields{};
   }
 
   __device__ Notices(const MoeArgs& args, MoeCollective& collective)
-      : args_(args), collective_(collective) {}
+      : args_(args),
+        collective_(collective),
+        own_slot_(pinned(&slot(collective.rank()))),
+        tag_(static_cast<std::uint32_t>(Tagged::make(MoeCollective::operation(), 0) >> 32)),
+        members_(MoeCollective::members()) {}
 
   [[nodiscard]] __device__ MoeCollective& collective() const { return collective_; }
+  [[nodiscard]] __device__ RankSet members() const { return members_; }
+  [[nodiscard]] __device__ bool has(int peer) const { return includes(members_, peer); }
+  /// The rank that this lane listens to. A lane with no member of its own has this rank.
+  [[nodiscard]] __device__ int own_peer() const { return has(lane()) ? lane() : collective_.rank(); }
   [[nodiscard]] __device__ PushSlot& slot(int owner) const {
     return slot_of(collective_, owner).push;
   }
-  [[nodiscard]] __device__ PushSlot& own_slot() const { return slot(collective_.rank()); }
+  [[nodiscard]] __device__ PushSlot& own_slot() const { return *own_slot_; }
+  [[nodiscard]] __device__ const std::uint64_t& choice(int source, int index) const {
+    return (own_slot().messages[0] + Notice::kWords)[message_word(source, index)];
+  }
+
+  /// For a Tagged word: below kStale if it is this operation's. The greatest of several tells of all.
+  [[nodiscard]] __device__ std::uint32_t age(std::uint64_t word) const {
+    return static_cast<std::uint32_t>(word >> 32) - tag_;
+  }
+  static constexpr std::uint32_t kStale = 0xFFFF;
+  [[nodiscard]] __device__ std::uint64_t tagged(std::uint64_t payload) const {
+    return std::uint64_t{tag_} << 32 | payload;
+  }
 
   /// Whether a spoiled operation may have left rows in the inboxes.
-  static __device__ bool inboxes_are_dirty() {
-    return state().spoiled != 0 &&
+  [[nodiscard]] __device__ bool inboxes_are_dirty() const {
+    return args_.collective.group.elastic && state().spoiled != 0 &&
            (state().spoiled >= state().swept || state().swept == MoeCollective::operation());
   }
 
@@ -51,110 +74,95 @@ class Notices {
     if (threadIdx.x == 0) store_sys(group.gate->swept, MoeCollective::operation());
   }
 
+  /// Sends every member the rank's message. `make_choice(index, payload)` is false for one that it
+  /// withholds, so that no peer can finish the call either.
+  ///
   /// Every operation does this, so that no word gets as old as its tag's range. For the same reason
-  /// it erases one of the choices beyond the call's `choices`, in turn.
-  __device__ void send(unsigned ways, int choices) const {
-    const int peer = static_cast<int>(threadIdx.x) / Notice::kWords;
-    const int index = static_cast<int>(threadIdx.x) % Notice::kWords;
-    if (block() != args_.plan.blocks.value - 1 || warp() * 2 >= collective_.world_size()) return;
-    const std::uint64_t operation = MoeCollective::operation();
-    std::uint64_t word = state().own.words[index];
-    if (index == Notice::kCall) word = Notice::call(args_.op.tokens, MoeCollective::members(), ways);
-    if (index == Notice::kStamp) word = OldHandle::stamp();
-    if (index == Notice::kNewStamp) word = HandleHead::make_stamp(operation, state().now_ns);
-    if (!collective_.has(peer)) return;
-    store_sys(slot(peer).notices[collective_.rank()].words[index], Tagged::make(operation, word));
-    const auto stale = static_cast<int>(operation / 2 % kMaxPushChoices);
-    if (index == 0 && stale >= choices)
-      store_sys(slot(peer).choices[collective_.rank()][stale], PushSlot::kNothing);
-  }
-
-  /// Sends every member `count` choices. `make(index, payload)` is false for one that it refuses,
-  /// so that no peer can finish the call either.
-  template <class Make>
-  __device__ __forceinline__ void send_choices(int count, Make make) const {
-#pragma unroll 1
-    for (int index = static_cast<int>(threadIdx.x);
-         index < count && block() < collective_.world_size(); index += kMoeThreads) {
-      std::uint64_t payload = 0;
-      if (!make(index, payload)) continue;
-#pragma unroll 1
-      for (int peer = block(); peer < collective_.world_size(); peer += args_.plan.blocks.value) {
-        if (collective_.has(peer))
-          store_sys(slot(peer).choices[collective_.rank()][index],
-                    Tagged::make(MoeCollective::operation(), payload));
-      }
+  /// it erases one of the choices beyond its own, in turn.
+  template <class MakeChoice>
+  __device__ __forceinline__ void send(Fields own_word, unsigned ways,
+                                       MakeChoice make_choice) const {
+    const int choices = args_.plan.push.choices;
+    int index = own_choice(args_.plan);
+    if (index > choices) return;
+    std::uint64_t payload = complete(own_word, index + Notice::kWords, ways);
+    RankSet peers = members_;
+    if (index >= 0 && index < choices && !make_choice(index, payload)) peers = 0;
+    std::uint64_t word = tagged(payload);
+    if (index == choices) {
+      index = static_cast<int>((tag_ >> 17) % kMaxPushChoices);
+      if (index < choices) peers = 0;
+      word = PushSlot::kNothing;
     }
+    const unsigned at = message_word(collective_.rank(), Notice::kWords + index);
+#pragma unroll 1
+    for (; peers != 0; peers ^= only(last_of(peers)))
+      store_sys(*(slot(last_of(peers)).messages[0] + at), word);
   }
 
-  /// The payload of a Tagged word that is sure to be sent. `seen` is what an earlier load gave.
-  [[nodiscard]] __device__ __forceinline__ std::uint64_t await(
-      const std::uint64_t& word, std::uint64_t seen = PushSlot::kNothing) const {
-    const auto has_come = [&] { return PushSlot::has_come(seen, MoeCollective::operation()); };
-    collective_.wait([&] {
-      if (!has_come()) seen = load_sys(word);
-      return together(has_come());
+  /// For a warp. A lane that `is_wanted` gets the payload of a Tagged word that is sure to be sent.
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t await(const std::uint64_t& word,
+                                                               bool is_wanted) const {
+    std::uint64_t seen = tagged(0);
+    wait([&] {
+      if (is_wanted) seen = load_sys(word);
+      return age(seen) < kStale;
     });
-    return has_come() ? Tagged::payload(seen) : 0;
+    return static_cast<std::uint32_t>(seen);
+  }
+
+  /// For a warp. Polls until all its lanes are `ready()`, or the call fails.
+  template <class Ready>
+  __device__ __forceinline__ void wait(Ready ready) const {
+    collective_.wait([&] { return __all_sync(kAllLanes, ready()) != 0; }, Lanes::kAll);
   }
 
   /// Whether all notices come within some microseconds. The same for the whole block.
   [[nodiscard]] __device__ bool come_soon() const {
     constexpr int kMostPolls = 64;
     if (warp() == 0) {
-      bool has_come = !collective_.has(lane());
+      bool has_come = !has(lane());
 #pragma unroll 1
       for (int polls = 0; polls < kMostPolls && !has_come; ++polls)
-        has_come = PushSlot::has_come(load_sys(own_slot().notices[lane()].words[Notice::kCall]),
-                                      MoeCollective::operation());
+        has_come = age(load_sys(own_slot().messages[lane()][Notice::kStamp])) < kStale;
       state().came_soon = __all_sync(kAllLanes, has_come);
     }
     return collective_.sync() && state().came_soon;
   }
 
   /// Waits for every rank's header and notice, and compares the calls. False for the whole block if
-  /// it has failed. `meanwhile()` is for the warps from kFirstFreeWarp on.
-  template <class Meanwhile>
-  __device__ __forceinline__ bool hear(Meanwhile meanwhile) const {
+  /// it has failed.
+  template <bool kCombines>
+  [[nodiscard]] __device__ __forceinline__ bool hear() const {
     collective_.check_headers();
-    const int peer = static_cast<int>(threadIdx.x) / Notice::kWords - 2;
-    const int index = static_cast<int>(threadIdx.x) % Notice::kWords;
-    if (warp() >= kFirstFreeWarp) {
-      meanwhile();
-    } else if (peer >= 0 && collective_.has(peer)) {
-      const std::uint64_t& word = own_slot().notices[peer].words[index];
-      state().heard[peer].words[index] = await(word);
-      acquire_after_polling(word);
-    } else if (peer >= 0) {
-      state().heard[peer].words[index] = index == Notice::kCall ? Notice::call(0, 0, Ways::kAll) : 0;
-    }
+    if (warp() == 1) read_notices<kCombines>();
     // Ranks that make different calls send odd notices too, so that is reported first.
     if (!collective_.sync()) return false;
-    const bool is_member = collective_.has(lane());
-    const FaultKind kind = is_member ? compare(lane()) : FaultKind::kNone;
-    if (kind != FaultKind::kNone && warp() == 0)
-      refuse_offer(collective_, args_.op, kind, lane(), {.tokens = of(lane()).tokens()});
-    return __all_sync(kAllLanes, kind == FaultKind::kNone) != 0;
+    if (state().shared_ways < kLooksWrong) return true;
+    if (warp() == 0 && has(lane())) {
+      if (const FaultKind kind = compare(args_, lane()); kind != FaultKind::kNone)
+        refuse_offer(collective_, args_.op, kind, lane(), {.tokens = of(lane()).tokens()});
+    }
+    return collective_.sync();
   }
 
   // These follow hear(). A rank that is no member has no tokens.
 
   static __device__ const Notice& of(int peer) { return state().heard[peer]; }
-  /// All lanes ask together.
-  static __device__ Transport transport() {
-    return Ways::choose(
-        __reduce_and_sync(kAllLanes, Notice::ways_of(of(lane() % kMaxRanks).words[Notice::kCall])));
-  }
+  static __device__ Transport transport() { return Ways::choose(state().shared_ways); }
+  static __device__ bool is_any_grouped() { return (state().shared_ways & Ways::kUngrouped) == 0; }
+  static __device__ int most_tokens() { return state().most_tokens; }
   static __device__ std::uint32_t new_stamp() {
-    return of(__ffs(static_cast<int>(MoeCollective::members())) - 1).words[Notice::kNewStamp];
+    return of(__ffs(static_cast<int>(MoeCollective::members())) - 1).words[Notice::kTokens].low;
   }
   [[nodiscard]] __device__ std::byte* in_arena(int peer, int plane) const {
-    return args_.arenas.bases[peer] + of(peer).words[Notice::kOffsets + plane];
+    return args_.arenas.bases[peer] +
+           std::uint64_t{of(peer).words[Notice::kOffsets + plane].low} * kPacketBytes;
   }
 
   /// For the envoy, a barrier after the block's last access to its peers' arenas.
   __device__ void finish(bool has_succeeded = true) const {
-    if (collective_.has(lane()))
+    if (has(lane()))
       store_sys(slot(lane()).finished[block()][collective_.rank()],
                 PushSlot::outcome(MoeCollective::operation(), has_succeeded));
   }
@@ -162,10 +170,9 @@ class Notices {
   /// For the envoy. The kernel cannot end until every block of every peer has finished. It also
   /// shows that no peer had left before this block finished, since abandon() takes the word back.
   __device__ void await_finished() const {
-    if (!collective_.has(lane())) return;
     const std::uint64_t wanted = PushSlot::outcome(MoeCollective::operation(), true);
-    const std::uint64_t& word = own_slot().finished[block()][lane()];
-    collective_.wait([&] { return together(load_acquire(word) == wanted); });
+    const std::uint64_t& word = own_slot().finished[block()][own_peer()];
+    wait([&] { return load_acquire(word) == wanted; });
   }
 
   /// For a block that has failed, before it poisons the outputs. If peers may store into those, it
@@ -177,8 +184,7 @@ class Notices {
     fence_system();
     finish(false);
     if (has_offered_outputs)
-      store_sys(slot(lane()).notices[collective_.rank()].words[Notice::kCall],
-                PushSlot::kNothing);
+      store_sys(slot(lane()).messages[collective_.rank()][Notice::kStamp], PushSlot::kNothing);
     fence_system();
     Signature signature{};
     if (!has_offered_outputs || !ArrivedHeaders{args_.collective.group, operation}(lane(), signature))
@@ -190,12 +196,15 @@ class Notices {
   }
 
  private:
+  /// Beside the shared Ways: compare() may find something.
+  static constexpr unsigned kLooksWrong = 1U << 16;
+
   struct State {
-    Notice own;
     Notice heard[kMaxRanks];
+    unsigned shared_ways;
+    int most_tokens;
     std::uint64_t spoiled;  // As in the gate.
     std::uint64_t swept;
-    std::uint64_t now_ns;
     bool came_soon;
   };
 
@@ -204,26 +213,76 @@ class Notices {
     return block_state;
   }
 
-  [[nodiscard]] __device__ FaultKind compare(int peer) const {
-    const Group& group = args_.collective.group;
-    const Notice& notice = of(peer);
-    const FaultKind kind = compare_offer(args_.op, args_.plan, group, OldHandle::stamp(),
-                                         MoeCollective::members(),
-                                         {.planes = static_cast<std::uint32_t>(notice.words[Notice::kPlanes]),
-                                          .stamp = static_cast<std::uint32_t>(notice.words[Notice::kStamp]),
-                                          .members = notice.members(),
-                                          .tokens = notice.tokens()});
+  static __device__ unsigned message_word(int source, int index) {
+    return source * (Notice::kWords + kMaxPushChoices) + index;
+  }
+
+  [[nodiscard]] __device__ std::uint16_t absent() const { return ~members_; }
+
+  /// Adds what only the kernel knows to word `index` of the notice.
+  [[nodiscard]] __device__ std::uint64_t complete(Fields word, int index, unsigned ways) const {
+    if (index == Notice::kShape) word.high = absent();
+    if (index == Notice::kStamp) word = {OldHandle::stamp(), static_cast<std::uint16_t>(word.high | ways)};
+    if (index == Notice::kTokens) word.low = HandleHead::make_stamp(MoeCollective::operation(), now_ns());
+    return std::uint64_t{word.high} << 32 | word.low;
+  }
+
+  /// For a warp, which has a lane for each rank.
+  template <bool kCombines>
+  __device__ __forceinline__ void read_notices() const {
+    constexpr int kWords = kCombines ? Notice::kOffsets + 2 : Notice::kWords;
+    const std::uint64_t* sent = own_slot().messages[0] + message_word(own_peer(), 0);
+    std::uint64_t seen[Notice::kWords];
+    wait([&] {
+      std::uint32_t oldest = 0;
+#pragma unroll
+      for (int i = 0; i < kWords; i += 2) peek_pair(sent + i, seen + i);
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) oldest = max(oldest, age(seen[i]));
+      return oldest < kStale;
+    });
+    acquire_after_polling(sent[0]);
+    if (!has(lane())) seen[Notice::kTokens] = 0;
+    if (lane() < kMaxRanks) memcpy(&state().heard[lane()], seen, kWords * sizeof *seen);
+
+    const auto low = [&](int index) { return static_cast<std::uint32_t>(seen[index]); };
+    const auto high = [&](int index) { return static_cast<std::uint16_t>(seen[index] >> 32); };
+    const int tokens = high(Notice::kTokens);
+    const bool looks_right =
+        (low(Notice::kShape) == args_.plan.offer.planes) & (high(Notice::kShape) == absent()) &
+        (low(Notice::kStamp) == OldHandle::stamp()) &
+        (kCombines ? !has(lane()) | (tokens == OldHandle::tokens(lane())) : tokens <= args_.op.max_tokens) &
+        (low(Notice::kReach) <= static_cast<std::uint64_t>(args_.arenas.bytes) / kPacketBytes);
+    const unsigned ways = __reduce_and_sync(kAllLanes, high(Notice::kStamp) | (looks_right ? kLooksWrong : 0));
+    state().most_tokens = __reduce_max_sync(kAllLanes, tokens);
+    state().shared_ways = ways ^ kLooksWrong;
+  }
+
+  /// Why a peer's call does not go with this one, or kNone. A pull finds that out itself.
+  static __device__ __noinline__ FaultKind compare(const MoeArgs& args, int peer) {
+    if (transport() == Transport::kPull) return FaultKind::kNone;
+    const Group& group = args.collective.group;
+    const Fields* words = of(peer).words;
+    const Offer offer{.planes = words[Notice::kShape].low,
+                      .stamp = words[Notice::kStamp].low,
+                      .members = static_cast<std::uint16_t>(~words[Notice::kShape].high),
+                      .tokens = of(peer).tokens()};
+    const FaultKind kind =
+        compare_offer(args.op, args.plan, group, OldHandle::stamp(), MoeCollective::members(), offer);
     if (kind != FaultKind::kNone) return kind;
-    if (args_.op.kind == OpKind::kCombine && notice.tokens() != OldHandle::tokens(peer))
+    if (args.op.kind == OpKind::kCombine && offer.tokens != OldHandle::tokens(peer))
       return FaultKind::kStaleHandle;
-    return is_mapped(0, static_cast<std::int64_t>(notice.words[Notice::kArenaBytes]),
-                     args_.arenas.bytes, group.status->ranks[group.rank].mapped_arena_bytes)
+    return is_mapped(0, std::int64_t{words[Notice::kReach].low} * kPacketBytes, args.arenas.bytes,
+                     group.status->ranks[group.rank].mapped_arena_bytes)
                ? FaultKind::kNone
                : FaultKind::kBadOffer;
   }
 
   const MoeArgs& args_;
   MoeCollective& collective_;
+  PushSlot* own_slot_;
+  std::uint32_t tag_;  // The upper half of a Tagged word with no payload.
+  RankSet members_;
 };
 
 }  // namespace commd::gpu

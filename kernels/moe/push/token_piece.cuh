@@ -2,156 +2,112 @@
 #pragma once
 
 #include "kernels/moe/push/inbox.cuh"
+#include "kernels/moe/push/routing_bitmap.cuh"
 #include "kernels/moe/records.cuh"
 
 namespace commd::gpu {
 
-/// Where a token goes in one rank's outputs.
-struct Target {
-  std::byte* row;     ///< In the piece's plane.
-  std::byte* scales;  ///< The row's first word of them,
-  int scale_stride;   ///< and how many words on the next is.
-  float multiplier;   ///< For the formats by expert.
-
-  [[nodiscard]] __device__ Target of_lane(int from) const {
-    const auto pointer = [&](std::byte* address) {
-      return reinterpret_cast<std::byte*>(
-          __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(address), from));
-    };
-    return {pointer(row), pointer(scales), __shfl_sync(kAllLanes, scale_stride, from),
-            __shfl_sync(kAllLanes, multiplier, from)};
-  }
-};
-
-/// One of the pieces into which PushPlan cuts every token. Once it is quantised, a lane has its
-/// codes in two packets, and a word of the piece's scales in a third.
-template <class Wire>
+/// One of the pieces into which PushPlan cuts every token. A lane has some packets of the first
+/// plane, or their codes in half as many. It also has one word of another plane: of the scales that
+/// are made of this piece, or else of the given planes, whose words are dealt out in order.
+template <class Rows, class Wire>
 class TokenPiece {
  public:
   /// Shared memory in which a warp gathers a piece's scales.
   using Scales = std::uint32_t[kPieceBytes / 2 / quant::block_values(Quantisation::kNvFp4) / 4];
 
-  __device__ TokenPiece(const MoeArgs& args, int number) : op_(args.op), plan_(args.plan) {
+  __device__ __forceinline__ TokenPiece(const MoeArgs& args, int number)
+      : op_(args.op), plan_(args.plan), start_(number * kPieceBytes + lane() * kPacketBytes) {
+    const int scale_lanes = is_quantised() ? plan_.push.scale_lanes : 0;
+    if (lane() < scale_lanes) {
+      offset_ = 4 * (number * scale_lanes + lane());
+    } else {
+      offset_ = 4 * (number * (kWarpSize - scale_lanes) + lane() - scale_lanes);
+      plane_ = is_quantised() ? 2 : 1;
 #pragma unroll 1
-    while (number >= plan_.push.first_pieces[plane_ + 1]) ++plane_;
-    number_ = number - plan_.push.first_pieces[plane_];
+      for (; plane_ < plan_.push.last_plane && offset_ >= plan_.wire_bytes[plane_]; ++plane_)
+        offset_ -= (plan_.wire_bytes[plane_] + 3) & ~3;
+    }
+    side_bytes_ = plan_.wire_bytes[plane_];
   }
 
-  /// Among all of the token's.
-  [[nodiscard]] __device__ int number() const { return plan_.push.first_pieces[plane_] + number_; }
-
-  [[nodiscard]] __device__ __forceinline__ Piece load(std::int64_t token) const {
-    return load_piece<AnyBytes>(op_.at[MoeOp::kInput + plane_] + token * input_bytes(), start(),
-                                input_bytes());
+  [[nodiscard]] __device__ __forceinline__ Parcel load(int token) const {
+    const bool is_made = is_quantised() && plane_ == 1;
+    return {load_input_piece<Rows>(op_, plan_, token, start_),
+            Rows::load_word(in_row(op_.at[MoeOp::kInput + plane_], token, side_bytes_) + static_cast<unsigned>(offset_),
+                            is_made ? 0 : side_bytes_ - offset_)};
   }
 
   /// For a warp. `largest` counts only if the whole tensor has one scale.
-  [[nodiscard]] __device__ __forceinline__ Piece to_wire(const Piece& loaded, std::int64_t token,
-                                                         std::uint32_t largest,
-                                                         Scales& scales) const {
+  [[nodiscard]] __device__ __forceinline__ Parcel to_wire(const Parcel& loaded, std::int64_t token,
+                                                          std::uint32_t largest,
+                                                          Scales& scales) const {
     if (!is_quantised()) return loaded;
     if (Wire::format(op_) == Quantisation::kFp8Token)
       largest = largest_of_row(op_.dtype, op_.at[MoeOp::kInput] + token * plan_.input_bytes,
                                plan_.input_bytes);
-    Piece piece{};
+    Parcel parcel{.word = loaded.word};
 #pragma unroll
     for (int i = 0; i < kPieceSweeps; ++i) {
-      const Packet codes = quantise_packet(
-          Wire::format(op_), Wire::dtype(op_), kPieceBytes / 2, op_.as<float>(MoeOp::kFactors),
-          largest, i * kWarpSize + lane(), loaded.packets[i], reinterpret_cast<std::byte*>(scales));
-      piece.packets[i / 2].words[i % 2 * 2] = codes.words[0];
-      piece.packets[i / 2].words[i % 2 * 2 + 1] = codes.words[1];
+      const Packet codes =
+          quantise_packet(Wire::format(op_), Wire::dtype(op_), kPieceBytes / 2,
+                          op_.as<float>(MoeOp::kFactors), largest, i * kWarpSize + lane(),
+                          loaded.piece.packets[i], reinterpret_cast<std::byte*>(scales));
+      parcel.piece.packets[i / 2].words[i % 2 * 2] = codes.words[0];
+      parcel.piece.packets[i / 2].words[i % 2 * 2 + 1] = codes.words[1];
     }
     __syncwarp();
-    if (has_scale_word()) piece.packets[2].words[0] = scales[lane()];
+    if (plane_ == 1 && filling().has_word) parcel.word = scales[lane()];
     __syncwarp();
-    return piece;
+    return parcel;
   }
 
-  /// Which of this lane's packets hold anything on the wire, a bit each.
-  [[nodiscard]] __device__ unsigned used() const {
-    const unsigned loaded = packets_in_row(start(), input_bytes());
-    if (!is_quantised()) return loaded;
-    return (loaded & 1) | (loaded >> 1 & 2) | (has_scale_word() ? 4 : 0);
+  [[nodiscard]] __device__ Filling filling() const {
+    const int left = plan_.input_bytes - start_;
+    return {is_quantised() ? min(left, kPieceBytes) >> 1 : left, offset_ < side_bytes_};
   }
 
-  /// `plane_of(plane)` is where a rank with `layout` has that output.
+  /// Stores what came from to_wire() in one row. `plane_of(plane)` is where a rank with `layout` has
+  /// that output. `multiplier` is for the formats by expert.
   template <class PlaneOf>
-  [[nodiscard]] __device__ __forceinline__ Target target(const RowLayout& layout, int row,
-                                                         int expert, PlaneOf plane_of) const {
-    Target made{plane_of(plane_) + std::int64_t{row} * plan_.output_bytes[plane_], nullptr, 1,
-                quant::is_by_expert(Wire::format(op_)) ? multiplier_of(op_, expert) : 1};
-    if (plane_ != 1 && !is_quantised()) return made;
-    made.scales = plane_of(1) + std::int64_t{row} * plan_.output_bytes[1];
-    if (!layout.column_major_scales) return made;
-    const int run_rows = layout.run_rows(op_.world_size);
-    made.scales = plane_of(1) + 4 * first_scale_word(plan_, row, run_rows);
-    made.scale_stride = run_rows;
-    return made;
-  }
-
-  /// For a warp. Stores what came from to_wire() at the `target` of each of `lanes`.
-  __device__ __forceinline__ void store(const Piece& piece, const Target& target,
-                                        unsigned lanes) const {
-#pragma unroll 1
-    for (unsigned rest = lanes; rest != 0; rest &= rest - 1)
-      store(piece, target.of_lane(__ffs(static_cast<int>(rest)) - 1));
+  __device__ __forceinline__ void store(const Parcel& parcel, const RowLayout& layout,
+                                        RowPlace place, float multiplier, PlaneOf plane_of) const {
+    const Quantisation format = Wire::format(op_);
+    const int bytes = plan_.output_bytes[0];
+    const int shrink = format == Quantisation::kNvFp4 ? 2 : format == Quantisation::kNone ? 0 : 1;
+    const int left = bytes - (start_ >> shrink);
+    std::byte* to = in_row(plane_of(0), place.row, bytes) + static_cast<unsigned>(start_ >> shrink);
+#pragma unroll
+    for (int i = 0; i < kPieceSweeps; ++i) {
+      const int at = i * kSweepBytes >> shrink;
+      if (format == Quantisation::kNone) {
+        Rows::store(to + at, left - at, parcel.piece.packets[i]);
+        continue;
+      }
+      const std::uint32_t* made = parcel.piece.packets[i / 2].words + i % 2 * 2;
+      const Packet codes = is_quantised()
+                               ? Packet{{made[0], made[1]}}
+                               : cast_packet(format, op_.dtype, parcel.piece.packets[i], multiplier);
+      Rows::store_part(to + at, left - at, kPacketBytes >> shrink, codes.words[0], codes.words[1]);
+    }
+    const bool in_column = plane_ == 1 && layout.column_major_scales;
+    const int in_run = in_column ? place.in_run : 0;
+    std::byte* first = in_row(in_row(plane_of(plane_), place.row - in_run, side_bytes_), in_run, 4);
+    Rows::store_part(in_row(first, offset_, in_column ? layout.run_rows : 1), side_bytes_ - offset_,
+                     4, parcel.word);
   }
 
  private:
   [[nodiscard]] __device__ bool is_quantised() const {
-    return plane_ == 0 && quant::has_scales(Wire::format(op_));
-  }
-  [[nodiscard]] __device__ int input_bytes() const {
-    return plane_ == 0 ? plan_.input_bytes : plan_.wire_bytes[plane_];
-  }
-  [[nodiscard]] __device__ int start() const {
-    return number_ * kPieceBytes + lane() * kPacketBytes;
-  }
-  [[nodiscard]] __device__ int scale_offset() const {
-    return number_ * plan_.push.piece_scale_bytes + lane() * 4;
-  }
-  [[nodiscard]] __device__ bool has_scale_word() const {
-    return lane() * 4 < plan_.push.piece_scale_bytes && scale_offset() < plan_.wire_bytes[1];
-  }
-
-  __device__ __forceinline__ void store(const Piece& piece, const Target& target) const {
-    const Quantisation format = Wire::format(op_);
-    const int bytes = plan_.output_bytes[plane_];
-    const auto scale_word = [&](int offset) {
-      return target.scales + std::int64_t{offset} * target.scale_stride;
-    };
-    if (is_quantised() && has_scale_word())
-      store_narrow(scale_word(scale_offset()), min(plan_.wire_bytes[1] - scale_offset(), 4),
-                   piece.packets[2].words[0], 0);
-#pragma unroll
-    for (int i = 0; i < kPieceSweeps; ++i) {
-      const int at = start() + i * kSweepBytes;
-      const Packet& packet = piece.packets[i];
-      if (is_quantised()) {
-        const int shrink = format == Quantisation::kNvFp4 ? 2 : 1;
-        const std::uint32_t* codes = piece.packets[i / 2].words + i % 2 * 2;
-        store_narrow(target.row + (at >> shrink), min(bytes - (at >> shrink), kPacketBytes >> shrink),
-                     codes[0], codes[1]);
-      } else if (plane_ == 0 && quant::is_by_expert(format)) {
-        const Packet codes = cast_packet(format, op_.dtype, packet, target.multiplier);
-        store_narrow(target.row + at / 2, min(bytes - at / 2, kPacketValues), codes.words[0],
-                     codes.words[1]);
-      } else if (target.scale_stride == 1) {
-        store_bytes(target.row + at, bytes - at, packet);
-      } else {
-#pragma unroll
-        for (int word = 0; word < 4; ++word) {
-          if (at + 4 * word < bytes) Streamed::store_part(scale_word(at + 4 * word), packet.words[word]);
-        }
-      }
-    }
+    return quant::has_scales(Wire::format(op_));
   }
 
   const MoeOp& op_;
   const MoePlan& plan_;
-  int plane_ = 0;
-  int number_;  // In its plane.
+  int start_;      // The lane's first byte of the first plane.
+  int plane_ = 1;  // Of its word,
+  int offset_;
+  int side_bytes_;  // and of a row there.
 };
 
 }  // namespace commd::gpu

@@ -19,6 +19,10 @@ inline std::uint64_t now_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+inline std::uint64_t fetch_add_alone(std::uint64_t& word, std::uint64_t value) {
+  return fetch_add(word, value);
+}
+
 auto load_acquire(const auto& word) { return load_sys(word); }
 inline void acquire_after_polling(const std::uint64_t& /*word*/) {}
 inline void fence_release() { fence_system(); }
@@ -34,6 +38,12 @@ inline Packet peek(const Packet* address) {
   for (int i = 0; i < 4; ++i) packet.words[i] = strong_load(address->words[i]);
   return packet;
 }
+
+inline void peek_pair(const std::uint64_t* words, std::uint64_t* seen) {
+  for (int i = 0; i < 2; ++i) seen[i] = load_sys(words[i]);
+}
+
+auto* pinned(auto* address) { return address; }
 
 inline void store_streaming(Packet* to, const Packet& value) { send(to, value); }
 inline void store_streaming(std::byte* to, std::uint32_t word) { simt::store(to, word, 4); }
