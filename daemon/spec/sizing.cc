@@ -153,7 +153,8 @@ void validate_layout(const v1::Membership& membership, std::int64_t granularity)
                                         chunk_bytes % granularity == 0;
                                }) &&
            size_bytes(chunks) >= bytes && size_bytes(chunks) <= with_padding(bytes, granularity) &&
-           (!is_slot(region) || size_bytes(chunks) <= std::max(bytes, most_slot_bytes(membership.spec()))) &&
+           (!is_slot(region) ||
+            size_bytes(chunks) <= std::max(bytes, most_slot_bytes(membership.spec()))) &&
            (!is_slot(region) || bytes == 0 || chunks.chunk_bytes(0) >= Slot::kPayloadOffset);
   };
   if (layout.control_bytes() != whole.control_bytes() || !std::ranges::all_of(kRegions, fits) ||

@@ -39,18 +39,20 @@ class BasicCollective {
   __device__ __forceinline__ BasicCollective(const CollectiveArgs& args, Half half,
                                              Meanwhile meanwhile, Stay stay = Stay::kOneOperation)
       : args_(args) {
-    if (thread() == 0) enter(args, half);
+    // Another test of thread() == 0 would be kept, and spilled, for the end of a large kernel.
+    if (kMaskable ? thread() < kWarpSize && lane_id() == 0 : thread() == 0) enter(args, half);
     meanwhile();
     if (stay == Stay::kOneOperation) {
       __syncthreads();
     } else {
       sync();
     }
-    const GateState gate_state = state().gate_state;
-    failed_ = gate_state.failed();
-    slots_ = reinterpret_cast<std::byte*>(&args.group.slot(0, gate_state.operation()));
-    if (kMaskable) slots_ = pinned(slots_);
+    failed_ = state().gate_state.failed();
+    find_slots();
   }
+
+  /// For a function that is not inlined, in a block that has entered. It has its own ok().
+  static __device__ BasicCollective rejoin(const CollectiveArgs& args) { return {args, nullptr}; }
 
   // The MoE kernels' blocks and grids have one dimension.
   static __device__ unsigned thread() {
@@ -69,13 +71,16 @@ class BasicCollective {
   /// This thread's view. It is the block's only after the constructor and sync().
   [[nodiscard]] __device__ bool ok() const { return !failed_; }
 
+  [[nodiscard]] static __device__ bool has_entered() { return !state().gate_state.failed(); }
+
   [[nodiscard]] static __device__ std::uint64_t operation() {
     return state().gate_state.operation();
   }
 
   [[nodiscard]] __device__ Slot& slot(int owner) const {
     constexpr auto kRankBytes = static_cast<std::uint32_t>(Group::slot_offset(1, 0));
-    return *reinterpret_cast<Slot*>(slots_ + std::uint64_t{kRankBytes} * static_cast<unsigned>(owner));
+    return *reinterpret_cast<Slot*>(slots_ +
+                                    std::uint64_t{kRankBytes} * static_cast<unsigned>(owner));
   }
   [[nodiscard]] __device__ Packet* packets(int owner) const {
     return reinterpret_cast<Packet*>(slot(owner).payload());
@@ -101,6 +106,13 @@ class BasicCollective {
     }
   }
 
+  /// What check_headers() waits for from every peer.
+  [[nodiscard]] __device__ Header own_header() const {
+    const Waiter self = waiter(args_);
+    return {Tagged::make(self.operation, self.signature.shape),
+            Tagged::make(self.operation, self.signature.call)};
+  }
+
   /// Starts to read the peers' greetings. If they are there, check_headers() makes no trip to L2.
   __device__ void prefetch_headers() {
     if (is_peer_thread()) prefetched_ = slot(rank()).headers[threadIdx.x].copy();
@@ -122,16 +134,15 @@ class BasicCollective {
     const bool arrived = (has_prefetched_ && prefetched_.is_of(self.operation, other)) ||
                          spin_until([&] { return header.read(self.operation, other); },
                                     [this](unsigned) { return judge(args_); });
-    if (arrived && other == self.signature)
-      return;
+    if (arrived && other == self.signature) return;
     if (arrived) raise_mismatch(args_, other.shape, other.call);
     failed_ = true;
   }
 
-  /// Polls until `ready()`, or until the operation fails. This is inlined in every hot loop, so it
-  /// only notices failure and leaves the explaining to check_headers() and leave().
+  /// Polls until `ready()`. False if the operation fails first. This is inlined in every hot loop,
+  /// so it only notices failure and leaves the explaining to check_headers() and leave().
   template <class Ready>
-  __device__ __forceinline__ void wait(Ready ready, Lanes lanes = Lanes::kAny) {
+  __device__ __forceinline__ bool wait(Ready ready, Lanes lanes = Lanes::kAny) {
     const auto keep_waiting = [this, lanes](unsigned polls) {
       if (!kMaskable) return !failed_ && may_wait_on(args_, polls);
       const bool goes_on = may_wait_on_outlined(args_, polls) & !failed_;
@@ -141,7 +152,9 @@ class BasicCollective {
       if (prefetches_) prefetch_headers();
       return ready();
     };
-    if (!spin_until(poll, keep_waiting)) failed_ = true;
+    if (spin_until(poll, keep_waiting)) return true;
+    failed_ = true;
+    return false;
   }
 
   /// Fails the operation for what this thread has found. The next sync() tells the block.
@@ -151,7 +164,10 @@ class BasicCollective {
     failed_ = true;
   }
 
-  /// Likewise, for a peer or a handle that has other members. The buffer does not fail.
+  /// For a failure that a rejoin() has found.
+  __device__ void give_up() { failed_ = true; }
+
+  /// Like refuse(), for a peer or a handle that has other members. The buffer does not fail.
   __device__ void spoil() {
     mark_spoiled(args_.group, operation());
     failed_ = true;
@@ -223,30 +239,30 @@ class BasicCollective {
 
   /// Follows the last sync() and any poisoning.
   __device__ void leave(Half half = Half::kWhole) {
-    const Completion& completion = args_.completion;
+    if (leave_if_plain(half)) return;
     // Thread 0 speaks for the block, so the stores that followed the last sync() must be done.
-    if (failed_ || completion.is_wanted())
-      sync();
+    sync();
     if (thread() != 0) return;
+    const Completion& completion = args_.completion;
+    Gate& gate = *args_.group.gate;
     if (failed_) {
       raise_stall(args_);
-      args_.group.gate->history.fail(operation());
-    }
-    if (!failed_ && completion.shares != nullptr) {
+      gate.history.fail(operation());
+    } else if (completion.shares != nullptr) {
       // The worker's kernels are on this GPU, so device scope orders the outputs before this. The
       // fence also makes the exit below a release, for a kernel that lingers.
       fence_release_on_device();
       fetch_add(*completion.shares, share());
     }
-    Gate& gate = *args_.group.gate;
-    if (state().sent_header && !failed_) gate.history.end(state().gate_state.operation(), now_ns());
-    fetch_add_alone(gate.occupants, 0 - args_.launch_id);
-    if (half == Half::kReceive) return;
-    if (completion.answer == nullptr) {
-      fetch_add_alone(gate.exits, share());
-    } else {
-      exit_and_wake(gate, completion);
-    }
+    vacate(half, completion.answer == nullptr);
+    if (half != Half::kReceive && completion.answer != nullptr) exit_and_wake(gate, completion);
+  }
+
+  /// The same, unless the block has failed or must tell a worker. True if it has left.
+  __device__ bool leave_if_plain(Half half) const {
+    if (failed_ | args_.completion.is_wanted()) return false;
+    if (thread() == 0) vacate(half, true);
+    return true;
   }
 
  private:
@@ -257,6 +273,15 @@ class BasicCollective {
     bool spoiled;
     RankSet members;
   };
+
+  __device__ BasicCollective(const CollectiveArgs& args, std::nullptr_t) : args_(args) {
+    find_slots();
+  }
+
+  __device__ void find_slots() {
+    slots_ = reinterpret_cast<std::byte*>(&args_.group.slot(0, operation()));
+    if (kMaskable) slots_ = pinned(slots_);
+  }
 
   static __device__ State& state() {
     __shared__ State block_state;
@@ -307,25 +332,15 @@ class BasicCollective {
   static __device__ void enter(const CollectiveArgs& args, Half half) {
     Gate& gate = *args.group.gate;
     const bool resumes = half == Half::kReceive;
-    GateState gate_state{fetch_add_alone(gate.state, resumes ? 0 : share())};
+    const GateState gate_state{fetch_add_alone(gate.state, resumes ? 0 : share())};
     const std::uint64_t inside = fetch_add_alone(gate.occupants, args.launch_id);
-    if (resumes) {
-      // This takes no share, so it shows itself and then reads the gate. Gate::obey() does the
-      // reverse.
-      __threadfence();
-      gate_state.bits = load_sys(gate.state) - GateState::kOperation;
-      if (block() == 0) gate.history.begin_again(gate_state.operation(), now_ns());
-    }
-    const RankSet members = kMaskable ? read_members(args.group) : 0;
     state().gate_state = gate_state;
     state().start_ns = 0;
-    state().sent_header = resumes && block() == 0;
+    state().sent_header = false;
+    if (kMaskable) state().members = first_ranks(args.group.world_size);
     const bool overlaps = inside != (inside & kBlockCountMask) * args.launch_id;
-    if constexpr (kMaskable) state().members = members;
-    if (overlaps || gate_state.guarded())
-      examine(args, overlaps);
-    if (kMaskable && !includes(load_sys(state().members), args.group.rank))
-      state().gate_state.bits |= GateState::kFailed;
+    const bool has_mask = kMaskable && (args.group.elastic | (args.group.masked_ranks != 0));
+    if (overlaps | gate_state.guarded() | resumes | has_mask) admit(args, overlaps, resumes);
   }
 
   // The rare paths stay out of line, so that they cost the hot loops no registers.
@@ -336,7 +351,28 @@ class BasicCollective {
     return may_wait_on(args, polls);
   }
 
-  static __device__ __noinline__ void examine(const CollectiveArgs& args, bool overlaps) {
+  static __device__ __noinline__ void admit(const CollectiveArgs& args, bool overlaps,
+                                            bool resumes) {
+    GateState& gate_state = state().gate_state;
+    if (kMaskable && resumes) {
+      // It has taken no share, so it shows itself and then reads the gate. Gate::obey() does the
+      // reverse.
+      Gate& gate = *args.group.gate;
+      __threadfence();
+      gate_state.bits = load_sys(gate.state) - GateState::kOperation;
+      state().sent_header = block() == 0;
+      if (block() == 0) gate.history.begin_again(gate_state.operation(), now_ns());
+    }
+    if (overlaps || gate_state.guarded()) examine(args, overlaps);
+    if (!kMaskable) return;
+    RankSet members = read_members(args.group);
+    if (args.group.elastic && !resumes && !gate_state.failed())
+      members = agree_on_members(*args.group.gate, operation(), members);
+    state().members = members;
+    if (!includes(members, args.group.rank)) gate_state.bits |= GateState::kFailed;
+  }
+
+  static __device__ void examine(const CollectiveArgs& args, bool overlaps) {
     const Group& group = args.group;
     if (overlaps) {
       raise_fault(*group.gate, *group.status, group.rank,
@@ -344,10 +380,8 @@ class BasicCollective {
     } else if (state().gate_state.failed()) {
       return;
     } else if (may_pass_guard(*group.gate, *group.status, waiter(args), args.extent_bytes)) {
-      if (!kMaskable || !group.elastic) return;
       // The memory of a rank that has gone may have been unmapped meanwhile.
-      follow_mask(group);
-      state().members = read_members(group);
+      if (kMaskable && group.elastic) follow_mask(group);
       return;
     }
     state().gate_state.bits |= GateState::kFailed;
@@ -407,6 +441,13 @@ class BasicCollective {
     const Waiter self = waiter(args);
     return may_keep_waiting(*group.gate, *group.status, self, start_ns(),
                             ArrivedHeaders{group, self.operation});
+  }
+
+  __device__ void vacate(Half half, bool exits) const {
+    Gate& gate = *args_.group.gate;
+    if (state().sent_header && !failed_) gate.history.end(operation(), now_ns());
+    fetch_add_alone(gate.occupants, 0 - args_.launch_id);
+    if (half != Half::kReceive && exits) fetch_add_alone(gate.exits, share());
   }
 
   /// The last block out wakes the worker's stream.

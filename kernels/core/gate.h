@@ -71,8 +71,9 @@ struct Gate {
   alignas(128) std::uint32_t unreceived;    ///< 1 from a Half::kSend until its Half::kReceive.
   alignas(128) std::uint64_t masked_ranks;  ///< The rank mask's, as far as a GPU has followed it.
   std::uint64_t spoiled;                    ///< The last operation that a mask spoiled.
-  std::uint64_t swept;  ///< The last that erased what spoiled ones left in the inboxes.
-  std::uint64_t followed_ns;                ///< When a waiting thread last read the rank mask.
+  std::uint64_t swept;        ///< The last that erased what spoiled ones left in the inboxes.
+  std::uint64_t agreed;       ///< An operation above its members; see agree_on_members().
+  std::uint64_t followed_ns;  ///< When a waiting thread last read the rank mask.
   /// The start of the latest post, for a kernel of the daemon's that lingers.
   alignas(128) std::uint64_t posted[kPostedWords];
   alignas(128) OpHistory history;
@@ -105,6 +106,7 @@ struct Gate {
     store_sys(unreceived, 0U);
     store_sys(spoiled, std::uint64_t{0});
     store_sys(swept, std::uint64_t{0});
+    store_sys(agreed, std::uint64_t{0});
     for (std::uint64_t& word : posted) store_sys(word, std::uint64_t{0});
     history.clear();
     // A hand-off occupies the gate before it takes a gate state, and may have seen the failure.

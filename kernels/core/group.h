@@ -55,7 +55,7 @@ inline constexpr int kRingTurns = 4;
 /// A slot starts out filled with kFillByte, and its payload returns to that after each use.
 struct Slot {
   static constexpr std::int64_t kStrideBytes = 64 * kMiB;  ///< Address space, whatever the size.
-  static constexpr std::int64_t kMaxBytes = 30 * kMiB;  ///< For all-reduces.
+  static constexpr std::int64_t kMaxBytes = 30 * kMiB;     ///< For all-reduces.
   static constexpr std::int64_t kPayloadOffset = 256 * kKiB;
   static constexpr std::uint8_t kFillByte = 0xFF;
   static constexpr int kMaxSplitBlocks = 256;

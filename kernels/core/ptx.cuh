@@ -22,12 +22,16 @@ __device__ inline std::uint64_t now_ns() {
   return time;
 }
 
+__device__ inline unsigned lane_id() {
+  unsigned lane;
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 /// An atomic add for lane 0 of a warp. The assembler would add 20 instructions to merge the adds of
 /// all lanes, unless it takes their addresses to differ.
 __device__ inline std::uint64_t fetch_add_alone(std::uint64_t& word, std::uint64_t value) {
-  unsigned lane;
-  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return atomicAdd(reinterpret_cast<unsigned long long*>(&word) + lane, value);
+  return atomicAdd(reinterpret_cast<unsigned long long*>(&word) + lane_id(), value);
 }
 
 __device__ inline void store_release(std::uint32_t& word, std::uint32_t value) {
@@ -43,6 +47,24 @@ __device__ inline std::uint32_t load_acquire(const std::uint32_t& word) {
 __device__ inline std::uint64_t load_acquire(const std::uint64_t& word) {
   std::uint64_t value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+// For a word of shared memory, between the warps of a block.
+
+__device__ inline void store_release_in_block(int& word, int value) {
+  asm volatile("st.release.cta.shared.s32 [%0], %1;" ::"r"(
+                   static_cast<unsigned>(__cvta_generic_to_shared(&word))),
+               "r"(value)
+               : "memory");
+}
+
+__device__ inline int load_acquire_in_block(const int& word) {
+  int value;
+  asm volatile("ld.acquire.cta.shared.s32 %0, [%1];"
+               : "=r"(value)
+               : "r"(static_cast<unsigned>(__cvta_generic_to_shared(&word)))
+               : "memory");
   return value;
 }
 
@@ -145,6 +167,18 @@ __device__ inline bool barrier_or(bool vote) {
 }
 
 /// Likewise, for only `threads` threads of the block, in whole warps.
+__device__ inline bool barrier_or(bool vote, int threads) {
+  int any = static_cast<int>(vote);
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %0, 0; barrier.red.or.pred p, 1, %1, p; selp.s32 %0, 1, 0, "
+      "p; }"
+      : "+r"(any)
+      : "r"(threads)
+      : "memory");
+  return any != 0;
+}
+
+/// The same without a vote.
 __device__ inline void barrier_of(int threads) {
   asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
 }

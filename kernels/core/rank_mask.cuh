@@ -2,7 +2,7 @@
 // operation.
 //
 // A launch takes its members from the gate. Whoever finds a wait long, or is told by the process,
-// copies the rank mask there. An operation in which two blocks or ranks differ on the members, or
+// copies the rank mask there. An operation in which two ranks differ on the members, or
 // in which one drops out, is spoiled: its outputs are poisoned, but the buffer goes on.
 #pragma once
 
@@ -29,6 +29,15 @@ __device__ inline RankSet read_members(const Group& group) {
   const RankSet masked_ranks =
       group.elastic ? static_cast<RankSet>(load_sys(group.gate->masked_ranks)) : group.masked_ranks;
   return first_ranks(group.world_size) & ~masked_ranks;
+}
+
+/// The members that the first block to ask has read. One block speaks for all to the peers, who
+/// would wait in vain for another that was spoiled by an older view.
+__device__ inline RankSet agree_on_members(Gate& gate, std::uint64_t operation, RankSet members) {
+  const std::uint64_t seen = load_sys(gate.agreed);
+  if (seen >> kMaxRanks != operation)
+    compare_and_swap(gate.agreed, seen, operation << kMaxRanks | members);
+  return static_cast<RankSet>(load_sys(gate.agreed)) & first_ranks(kMaxRanks);
 }
 
 __device__ __noinline__ inline void mark_spoiled(const Group& group, std::uint64_t operation) {

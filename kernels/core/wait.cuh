@@ -88,14 +88,15 @@ __device__ __forceinline__ bool spin_until(Ready ready, KeepWaiting keep_waiting
   constexpr unsigned kPollsPerQuestion = 256;
   // In this shape the compiler makes only one copy of `ready()`.
   unsigned polls = 0;
-  bool is_ready = false;
   do {
+    bool is_ready = false;
 #pragma unroll 1
     do {
       is_ready = ready();
     } while (!is_ready & (++polls % kPollsPerQuestion != 0));
-  } while (!is_ready && keep_waiting(polls));
-  return is_ready;
+    if (is_ready) return true;
+  } while (keep_waiting(polls));
+  return false;
 }
 
 }  // namespace commd::gpu

@@ -36,7 +36,9 @@ __device__ inline MoeSlot& slot_of(const MoeCollective& collective, int owner) {
 __device__ inline int place_among(unsigned lanes) { return __popc(lanes & ((1U << lane()) - 1)); }
 
 /// The highest of `bits`, which are not none.
-__device__ inline int last_of(unsigned bits) { return kWarpSize - 1 - __clz(static_cast<int>(bits)); }
+__device__ inline int last_of(unsigned bits) {
+  return kWarpSize - 1 - __clz(static_cast<int>(bits));
+}
 
 /// The sum of `value` over this lane and those below it.
 __device__ inline int sum_up_to_lane(int value) {
@@ -74,13 +76,14 @@ __device__ __forceinline__ Piece load_piece(const std::byte* row, int start, int
   Piece piece;
 #pragma unroll
   for (int i = 0; i < kPieceSweeps; ++i)
-    piece.packets[i] = Rows::load(row + static_cast<unsigned>(start) + i * kSweepBytes, bytes - start - i * kSweepBytes);
+    piece.packets[i] = Rows::load(row + static_cast<unsigned>(start) + i * kSweepBytes,
+                                  bytes - start - i * kSweepBytes);
   return piece;
 }
 
 template <class Rows>
-__device__ __forceinline__ Piece load_input_piece(const MoeOp& op, const MoePlan& plan,
-                                                  int row, int start) {
+__device__ __forceinline__ Piece load_input_piece(const MoeOp& op, const MoePlan& plan, int row,
+                                                  int start) {
   return load_piece<Rows>(in_row(op.at[MoeOp::kInput], row, plan.input_bytes), start,
                           plan.input_bytes);
 }
@@ -91,7 +94,7 @@ class OldHandle {
   /// Comes before the Collective's barrier.
   template <bool kCombines>
   static __device__ void prepare(const MoeArgs& args) {
-    if (warp() != 2) return;
+    if (warp() != kMoeWarps / 2) return;
     unsigned tokens = 0;
     if (kCombines && lane() < args.op.world_size)
       tokens = load_sys(args.op.as<HandleHead>(MoeOp::kOldHandle)->rank_tokens[lane()]);

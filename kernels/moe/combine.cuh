@@ -5,8 +5,9 @@
 
 namespace commd::gpu {
 
-/// A block's part of a combine that is pulled. It sums the rows that this rank has for a token and stages that
-/// part, unless peers can read the input where it is. A token's own rank sums the parts.
+/// A block's part of a combine that is pulled. It sums the rows that this rank has for a token and
+/// stages that part, unless peers can read the input where it is. A token's own rank sums the
+/// parts.
 template <class Format, class Rows>
 class Combine {
  public:
@@ -96,7 +97,8 @@ class Combine {
     auto* record = link_.in_slot<Packet>(op_.rank, planned.records[entry] + start);
 #pragma unroll
     for (int i = 0; i < kPieceSweeps; ++i) {
-      if (start + i * kSweepBytes < plan_.record_bytes) record[i * kWarpSize] = piece_of_part.packets[i];
+      if (start + i * kSweepBytes < plan_.record_bytes)
+        record[i * kWarpSize] = piece_of_part.packets[i];
     }
   }
 
@@ -171,8 +173,7 @@ class Combine {
   static __device__ State& state() { return scratch<State>(); }
 
   [[nodiscard]] __device__ Chunk chunk_of(int peer) const {
-    return {OldHandle::tokens(peer), block(), plan_.blocks,
-            plan_.offer.ring_tokens};
+    return {OldHandle::tokens(peer), block(), plan_.blocks, plan_.offer.ring_tokens};
   }
 
   /// Of this rank's own.
@@ -221,7 +222,8 @@ class Combine {
   __device__ __forceinline__ bool hear_peers() {
     if (!link_.hear_offers([] {})) return false;
     const int peer = lane();
-    const bool differs = peer < op_.world_size && Link::source(peer).tokens != OldHandle::tokens(peer);
+    const bool differs =
+        peer < op_.world_size && Link::source(peer).tokens != OldHandle::tokens(peer);
     if (differs && warp() == 0) refuse(peer);
     return __any_sync(kAllLanes, differs) == 0;
   }

@@ -5,7 +5,8 @@
 
 namespace commd::gpu {
 
-/// A block's part of a dispatch that is pulled, or of a count of rows. `kLong` only tunes it for many tokens.
+/// A block's part of a dispatch that is pulled, or of a count of rows. `kLong` only tunes it for
+/// many tokens.
 template <class Rows, class Wire, bool kLong = false>
 class Dispatch {
  public:
@@ -26,7 +27,8 @@ class Dispatch {
     MoeCollective& collective = link_.collective();
     placing_.count(own_);
     const bool scans = needs_largest<Wire>(op_);
-    if (scans) raise_largest(op_, plan_, own_.first, own_.count, state().largest);
+    if (scans)
+      raise_largest(op_, plan_, own_.first, own_.count, state().largest, warp(), kMoeWarps);
     if (!collective.sync()) return false;
     // The counts travel, and the peers plan, while the rows are staged.
     if (Link::is_envoy()) {
@@ -45,13 +47,18 @@ class Dispatch {
     // The first warps plan, one for each rank.
     const int helper = warp() - op_.world_size;
     const int helpers = kEnvoy - 1 - op_.world_size;
-    if (helper == helpers && block() == 0) report_rows(args_, link_.collective(), placing_);
+    if (helper == helpers && block() == 0) {
+      report_ranks(args_, link_.collective(), placing_);
+      __syncwarp();
+      report_experts(args_, link_.collective(), placing_);
+    }
     if (op_.kind == OpKind::kCountRows) return;
     if (helper >= 0 && helper < helpers)
-      mark_unused_rows(args_, placing_, helper * plan_.blocks.value + block(), helpers * plan_.blocks.value);
+      mark_unused_rows(args_, placing_, helper * plan_.blocks.value + block(),
+                       helpers * plan_.blocks.value);
     most_tokens_ = most_of(op_.world_size, [](int peer) { return Link::source(peer).chunk.count; });
-    const bool paced =
-        !plan_.is_short(most_of(op_.world_size, [](int peer) { return Link::source(peer).tokens; }));
+    const bool paced = !plan_.is_short(
+        most_of(op_.world_size, [](int peer) { return Link::source(peer).tokens; }));
     link_.stream(*this, plan_.wave_tokens.ceiling(most_tokens_), own_waves(), paced);
   }
 

@@ -18,13 +18,16 @@ constexpr auto kCombine = exchange<Combine<Format, Rows>, PushCombine<Format, Ro
 
 /// In the order of DType.
 template <class Rows>
-constexpr std::array kCombines{kCombine<BFloat16, Rows>, kCombine<Float16, Rows>, kCombine<Float32, Rows>};
+constexpr std::array kCombines{kCombine<BFloat16, Rows>, kCombine<Float16, Rows>,
+                               kCombine<Float32, Rows>};
 
 /// Indexed by whether the call is long.
 template <Quantisation kFormat>
-constexpr std::array kDispatches{exchange<Dispatch<WholePackets, FixedWire<kFormat>, false>, PushDispatch<WholePackets, FixedWire<kFormat>>>,
+constexpr std::array kDispatches{exchange<Dispatch<WholePackets, FixedWire<kFormat>, false>,
+                                          PushDispatch<WholePackets, FixedWire<kFormat>>>,
                                  exchange<Dispatch<WholePackets, FixedWire<kFormat>, true>>};
-inline constexpr std::array kAnyDispatch{exchange<Dispatch<AnyBytes, AnyWire>, PushDispatch<AnyBytes, AnyWire>>};
+inline constexpr std::array kAnyDispatch{
+    exchange<Dispatch<AnyBytes, AnyWire>, PushDispatch<AnyBytes, AnyWire>>};
 
 inline constexpr std::array kLending{exchange<Balance>, exchange<Prefetch>};
 
@@ -40,7 +43,8 @@ inline bool has_whole_packets(const MoeOp& op) {
 inline bool has_whole_side_words(const MoeOp& op) {
   std::uintptr_t bits = 0;
   for (int plane = 1; plane < kMaxPlanes; ++plane) {
-    bits |= op.output_bytes(plane) | reinterpret_cast<std::uintptr_t>(op.at[MoeOp::kInput + plane]) |
+    bits |= op.output_bytes(plane) |
+            reinterpret_cast<std::uintptr_t>(op.at[MoeOp::kInput + plane]) |
             reinterpret_cast<std::uintptr_t>(op.at[MoeOp::kOutput + plane]);
   }
   return bits % 4 == 0;

@@ -157,8 +157,7 @@ class Link {
     for (int wave = -1; wave < waves; ++wave) {
       const int ahead = wave + kLeadWaves;
       const bool has_next = wave + 1 < waves;
-      const bool has_news =
-          wave < 0 ? half_ == Half::kWhole && own_waves > 0 : paced && has_next;
+      const bool has_news = wave < 0 ? half_ == Half::kWhole && own_waves > 0 : paced && has_next;
       if (is_envoy() && has_news) publish(max(ahead, plan.first_waves), own_waves, max(wave, 0));
       if (has_next) steps.plan_pull(wave + 1);
       if (stages(ahead + 1)) steps.plan_stage(ahead + 1);

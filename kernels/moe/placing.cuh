@@ -1,6 +1,6 @@
-// Which rows a block of a pulled dispatch fills. Every block of every rank tells each rank how many tokens
-// it has for that rank and for each of its experts. Sums of those give a block its first rows, and
-// so an order that does not depend on timing.
+// Which rows a block of a pulled dispatch fills. Every block of every rank tells each rank how many
+// tokens it has for that rank and for each of its experts. Sums of those give a block its first
+// rows, and so an order that does not depend on timing.
 #pragma once
 
 #include "kernels/moe/link.cuh"
@@ -43,7 +43,8 @@ class Placing {
           link_.collective().refuse(FaultKind::kBadExpert, only(op_.rank), token, seen);
         expert = if_present(op_, plan_, link_.group(), MoeCollective::members(), expert);
         table[index] = {expert, weight};
-        if (op_.kind == OpKind::kDispatch) op_.as<std::int32_t>(MoeOp::kHandle)[plan_.handle.own_ids + index] = expert;
+        if (op_.kind == OpKind::kDispatch)
+          op_.as<std::int32_t>(MoeOp::kHandle)[plan_.handle.own_ids + index] = expert;
       }
       const int owner = expert < 0 ? -1 : plan_.ranges.owner(expert);
       int* counts = state().sent + max(owner, 0) * plan_.columns;
@@ -101,8 +102,7 @@ class Placing {
           op_.layout == Layout::kRankMajor ? peer * op_.max_tokens : sum_column(0, peer);
     if (op_.is_expanded()) {
       rows = for_each_run(
-          op_.row_layout(), plan_.local_experts,
-          [&](int local) { return expert_rows(local); },
+          op_.row_layout(), plan_.local_experts, [&](int local) { return expert_rows(local); },
           [&](int local, int /*rows*/, int /*padded*/, int offset) {
             if (local < plan_.local_experts)
               cursor(peer, 1 + local) += offset + sum_column(1 + local, peer);
@@ -140,7 +140,7 @@ class Placing {
     return __popc(leaders);
   }
 
-  // For report_rows() and mark_unused_rows(), a barrier after gather_counts().
+  // For those of received.cuh, a barrier after gather_counts().
   [[nodiscard]] __device__ int rank_rows(int peer) const {
     return state().totals[peer * plan_.columns];
   }

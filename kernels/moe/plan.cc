@@ -14,7 +14,8 @@ constexpr std::int64_t kRingBytes = GpuShare{}.ring_bytes;
 constexpr int kWaveBytes = 24 * kKiB;
 constexpr int kHostWaveBytes = 512 * kKiB;
 constexpr int kDefaultMostBlocks = 32;
-int few_pieces() { const char* knob = getenv("FEW"); return knob ? atoi(knob) : 384; } // KNOB
+/// Up to so many pieces from all ranks together, copying them costs less than a fence.
+constexpr int kFewPieces = 384;
 /// Where a scale depends on all of a rank's tokens, each block that pushes reads them all.
 constexpr int kMostScannedBytes = 256 * kKiB;
 constexpr std::int64_t kMarkedWordsPerTask = 4096;
@@ -89,7 +90,8 @@ std::int64_t marked_words(const MoeOp& op) {
 
 PushPlan plan_push(const MoeOp& op, const MoePlan& plan, const Group& group,
                    const PeerArenas& arenas) {
-  PushPlan push{.inbox_pieces = kInboxPieces / op.world_size,
+  PushPlan push{.first_speaker = plan.blocks.value - 1,
+                .inbox_pieces = kInboxPieces / op.world_size,
                 .larger = Divisor::of(plan.ranges.each + 1),
                 .smaller = Divisor::of(plan.ranges.each)};
   if (!op.moves_tokens()) return push;
@@ -104,7 +106,7 @@ PushPlan plan_push(const MoeOp& op, const MoePlan& plan, const Group& group,
                               combines ? 0 : ceil_div(side_words, 32 - push.scale_lanes));
   push.pieces = Divisor::of(pieces);
   push.sweeps = Divisor::of(ceil_div(plan.input_bytes, kSweepBytes));
-  push.warp_sweeps = ceil_div(op.tokens * push.sweeps.value, plan.blocks.value * (kMoeWarps - 1));
+  push.warp_sweeps = ceil_div(op.tokens * push.sweeps.value, plan.blocks.value * kDataWarps);
   push.marking_tasks = static_cast<int>(
       std::min<std::int64_t>(ceil_div(marked_words(op), kMarkedWordsPerTask), plan.blocks.value));
   push.notice.words[Notice::kShape].low = plan.offer.planes;
@@ -112,23 +114,26 @@ PushPlan plan_push(const MoeOp& op, const MoePlan& plan, const Group& group,
   push.notice.set_row_layout(op.row_layout());
 
   // Each word of a message has a thread of its own, and one more erases an old choice.
-  int most = std::min(kMaxPushChoices, plan.blocks.value * kMoeWarps * 32 - Notice::kWords - 1) /
-             op.top_k;
+  int most =
+      std::min(kMaxPushChoices, plan.blocks.value * kMoeWarps * 32 - Notice::kWords - 1) / op.top_k;
   if (!combines) {
     if (op.experts > SentChoice::kMaxExperts) return push;
     const int words = (kBitmapWords - kMaxRanks) / (op.world_size + op.experts) - 1;
     most = std::min(most, words * 32 / op.world_size);
-    const int used = 1 + ceil_div(std::min(most, op.max_tokens) * op.world_size, 32);
+    push.most_tokens = std::min(most, op.max_tokens);
+    const int used = 1 + ceil_div(push.most_tokens * op.world_size, 32);
     push.bitmap_words = round_up(used * (op.world_size + op.experts), 4);
     if (op.needs_tensor_largest()) most = std::min(most, kMostScannedBytes / plan.input_bytes);
   }
   push.inbox_tokens = std::min(most, push.inbox_pieces / pieces);
-  push.few_tokens = std::min(push.inbox_tokens, few_pieces() / op.world_size / pieces);
+  push.few_tokens = std::min(push.inbox_tokens, kFewPieces / op.world_size / pieces);
   if (offer_arena(op, group, arenas, push.notice)) push.direct_tokens = most;
   push.own_ways = push.ways(op.tokens);
   if (push.own_ways == 0) return push;
   push.notice.words[Notice::kTokens].high = op.tokens;
   if (!combines || op.weighting == Weighting::kGiven) push.choices = op.tokens * op.top_k;
+  push.first_speaker =
+      plan.blocks.value - ceil_div(Notice::kWords + push.choices + 1, kMoeWarps * 32);
   push.items = op.tokens * (combines ? push.sweeps.value : pieces);
   return push;
 }

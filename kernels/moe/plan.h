@@ -17,6 +17,7 @@ inline constexpr int kLeadWaves = 2;
 inline constexpr int kBalanceBlocks = 4;
 
 inline constexpr int kMoeWarps = 24;
+inline constexpr int kDataWarps = kMoeWarps - 1;  ///< Of a call that is pushed.
 /// So many warps of a block do one task of a pushed dispatch's bookkeeping.
 inline constexpr int kTaskWarps = 12;
 
@@ -28,12 +29,14 @@ struct PushPlan {
   int few_tokens = -1;
 
   unsigned own_ways;
-  int items;         ///< The pieces of a dispatch's tokens, or the sweeps of a combine's.
-  int choices;       ///< That follow the notice.
-  int inbox_pieces;  ///< Of each source.
-  Divisor pieces;    ///< Of a token; see TokenPiece.
-  int scale_lanes;   ///< That carry the scales which are made of their piece.
+  int items;          ///< The pieces of a dispatch's tokens, or the sweeps of a combine's.
+  int first_speaker;  ///< The blocks from this one on send the message.
+  int choices;        ///< That follow the notice.
+  int inbox_pieces;   ///< Of each source.
+  Divisor pieces;     ///< Of a token; see TokenPiece.
+  int scale_lanes;    ///< That carry the scales which are made of their piece.
   int last_plane;
+  int most_tokens;    ///< That any rank can have in a dispatch.
   int bitmap_words;   ///< That a dispatch can use.
   int marking_tasks;  ///< That mark the rows which are not in use.
   Divisor sweeps;     ///< Of a row of a combine.
@@ -97,7 +100,8 @@ struct MoePlan {
   }
   /// ExpertRanges::owner(), without dividing.
   [[nodiscard]] COMMD_HOST_DEVICE int owner_of(int expert) const {
-    return greater(push.larger.quotient(expert), push.smaller.quotient(greater(expert - ranges.extra, 0)));
+    return greater(push.larger.quotient(expert),
+                   push.smaller.quotient(greater(expert - ranges.extra, 0)));
   }
   [[nodiscard]] COMMD_HOST_DEVICE Offer offer_to(int peer) const {
     Offer made = offer;

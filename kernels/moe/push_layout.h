@@ -69,6 +69,10 @@ struct Fields {
   std::uint16_t tag;
 };
 
+COMMD_HOST_DEVICE inline Fields fields_of(std::uint64_t word) {
+  return {static_cast<std::uint32_t>(word), static_cast<std::uint16_t>(word >> 32)};
+}
+
 /// What a rank says of its call.
 struct alignas(16) Notice {
   enum Word : std::uint8_t {
@@ -90,11 +94,13 @@ struct alignas(16) Notice {
     words[kRows] = {static_cast<std::uint32_t>(rows.rows),
                     static_cast<std::uint16_t>(static_cast<int>(rows.layout) |
                                                (rows.column_major_scales ? 0x100 : 0))};
-    words[kRuns] = {static_cast<std::uint32_t>(rows.run_rows), static_cast<std::uint16_t>(rows.alignment)};
+    words[kRuns] = {static_cast<std::uint32_t>(rows.run_rows),
+                    static_cast<std::uint16_t>(rows.alignment)};
   }
   [[nodiscard]] COMMD_HOST_DEVICE RowLayout row_layout() const {
     return {static_cast<Layout>(words[kRows].high & 0xFF), words[kRows].high > 0xFF,
-            static_cast<int>(words[kRuns].low), words[kRuns].high, static_cast<int>(words[kRows].low)};
+            static_cast<int>(words[kRuns].low), words[kRuns].high,
+            static_cast<int>(words[kRows].low)};
   }
 };
 
@@ -128,7 +134,8 @@ struct PushSlot {
 
   /// [block][source]: it touches this rank's arena no more. True unless it has failed.
   std::uint64_t finished[kMaxMoeBlocks][kMaxRanks];
-  /// For each of this rank's own blocks: the send half of a call has sent the rows.
+  /// For each of this rank's own blocks: a send half awaits its receive. True if it has sent the
+  /// rows by the transport that the ranks chose.
   std::uint64_t sent[kMaxMoeBlocks];
   /// For a token's first piece in a combine: whether the source has a part for it.
   std::uint64_t has_part[kInboxPieces];

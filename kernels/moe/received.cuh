@@ -19,8 +19,7 @@ __device__ __forceinline__ std::int64_t for_each_run(const RowLayout& layout, in
     const int local = first + lane();
     const int rows = local < experts ? rows_of(local) : 0;
     int padded = rows;
-    if (layout.alignment != 1)
-      padded = round_up(rows, layout.alignment);
+    if (layout.alignment != 1) padded = round_up(rows, layout.alignment);
     const int end = sum_up_to_lane(padded);
     visit(local, rows, padded,
           layout.layout == Layout::kBatched ? local * layout.run_rows
@@ -30,22 +29,40 @@ __device__ __forceinline__ std::int64_t for_each_run(const RowLayout& layout, in
   return start;
 }
 
-/// For one warp of the rank. Writes the counts and the head of the handle, which `counts` gives, and
-/// fails the call if its outputs are too small.
+/// Fails the call if its outputs are too small.
+__device__ inline void report_total(const MoeOp& op, MoeCollective& collective, std::int64_t rows) {
+  op.as<HandleHead>(MoeOp::kHandle)->rows = static_cast<int>(rows);
+  if (op.lacks_room_for(rows))
+    collective.refuse(FaultKind::kTooManyRows, only(op.rank), rows, op.rows);
+}
+
+// Each of these two is for one warp of the rank. They write what `counts` gives to the handle.
+
 template <class Counts>
-__device__ __forceinline__ void report_rows(const MoeArgs& args, MoeCollective& collective,
-                                            const Counts& counts) {
+__device__ __forceinline__ void report_ranks(const MoeArgs& args, MoeCollective& collective,
+                                             const Counts& counts) {
   const MoeOp& op = args.op;
-  const MoePlan& plan = args.plan;
-  auto* handle = op.as<std::int32_t>(MoeOp::kHandle);
   HandleHead& head = *op.as<HandleHead>(MoeOp::kHandle);
   int rank_rows = 0;
   if (lane() < op.world_size) {
     head.rank_rows[lane()] = rank_rows = counts.rank_rows(lane());
     head.rank_tokens[lane()] = counts.rank_tokens(lane());
   }
-  const int token_rows = __reduce_add_sync(kAllLanes, rank_rows);
-  const std::int64_t expert_rows = for_each_run(
+  const int rows = __reduce_add_sync(kAllLanes, rank_rows);
+  if (lane() != 0) return;
+  head.stamp = counts.stamp();
+  head.members = MoeCollective::members();
+  head.seal = args.plan.seal;
+  if (!op.is_expanded()) report_total(op, collective, rows);
+}
+
+template <class Counts>
+__device__ __forceinline__ void report_experts(const MoeArgs& args, MoeCollective& collective,
+                                               const Counts& counts) {
+  const MoeOp& op = args.op;
+  const MoePlan& plan = args.plan;
+  auto* handle = op.as<std::int32_t>(MoeOp::kHandle);
+  const std::int64_t rows = for_each_run(
       op.row_layout(), plan.local_experts, [&](int local) { return counts.expert_rows(local); },
       [&](int local, int used, int /*padded*/, int offset) {
         if (local >= plan.local_experts) return;
@@ -53,18 +70,10 @@ __device__ __forceinline__ void report_rows(const MoeArgs& args, MoeCollective& 
         handle[plan.handle.expert_rows + local] = used;
         note_tokens(op, plan, args.collective.group, local, used);
       });
-  const std::int64_t rows = op.is_expanded() ? expert_rows : token_rows;
-  if (lane() == 0) {
-    handle[plan.handle.expert_offsets + plan.local_experts] =
-        op.layout == Layout::kBatched ? plan.local_experts * plan.run_rows
-                                      : static_cast<int>(expert_rows);
-    head.stamp = counts.stamp();
-    head.members = MoeCollective::members();
-    head.seal = plan.seal;
-    head.rows = static_cast<int>(rows);
-  }
-  if (op.lacks_room_for(rows))
-    collective.refuse(FaultKind::kTooManyRows, only(op.rank), rows, op.rows);
+  if (lane() != 0) return;
+  handle[plan.handle.expert_offsets + plan.local_experts] =
+      op.layout == Layout::kBatched ? plan.local_experts * plan.run_rows : static_cast<int>(rows);
+  if (op.is_expanded()) report_total(op, collective, rows);
 }
 
 /// For `warps` warps of the rank, of which this is number `helper`. Each run of rows ends in some

@@ -30,10 +30,11 @@ __device__ bool needs_largest(const MoeOp& op) {
   return Wire::format(op) == Quantisation::kFp8Tensor && op.needs_tensor_largest();
 }
 
-/// For a whole block. Raises `largest` to the magnitudes of `count` tokens, but for padding.
+/// For `warps` warps, of which this is number `helper`. Raises `largest` to the magnitudes of
+/// `count` tokens, but for padding.
 __device__ inline void raise_largest(const MoeOp& op, const MoePlan& plan, int first, int count,
-                                     std::uint32_t& largest) {
-  for (std::int64_t token = first + warp(); token < first + count; token += kMoeWarps) {
+                                     std::uint32_t& largest, int helper, int warps) {
+  for (std::int64_t token = first + helper; token < first + count; token += warps) {
     if (!is_routed(plan.ids, op.top_k, token)) continue;
     const std::byte* row = op.at[MoeOp::kInput] + token * plan.input_bytes;
     atomicMax(&largest, largest_of_row(op.dtype, row, plan.input_bytes));

@@ -42,8 +42,7 @@ __device__ __forceinline__ Values<Format> begin_total(const MoeOp& op, std::int6
                                                       int left, bool has_parts) {
   const bool has_bias = op.at[MoeOp::kInput + 1] != nullptr || op.at[MoeOp::kInput + 2] != nullptr;
   Values<Format> sum = begin_sum<Format>(has_parts || has_bias);
-  if (!has_bias)
-    return sum;
+  if (!has_bias) return sum;
 #pragma unroll 1
   for (int bias = MoeOp::kInput + 1; bias <= MoeOp::kInput + 2; ++bias) {
     if (op.at[bias] != nullptr) sum.add(Rows::load(op.at[bias] + offset, left));

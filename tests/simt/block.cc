@@ -117,10 +117,11 @@ class Block {
     return values;
   }
 
-  bool barrier(bool vote) {
-    bool& any = votes_.at(barriers_ % 2);
-    any = vote || (any && !at_barrier_.empty());
-    if (meet(at_barrier_, launch.threads)) ++barriers_;
+  bool barrier(int number, bool vote, int threads) {
+    Barrier& barrier = barriers_.at(number);
+    bool& any = barrier.votes.at(barrier.rounds % 2);
+    any = vote || (any && !barrier.waiting.empty());
+    if (meet(barrier.waiting, threads)) ++barrier.rounds;
     return any;
   }
 
@@ -138,6 +139,12 @@ class Block {
     std::vector<int> waiting;
     std::string_view instruction;
     std::array<std::array<std::uint64_t, 32>, 2> values{};
+    unsigned rounds = 0;
+  };
+
+  struct Barrier {
+    std::vector<int> waiting;
+    std::array<bool, 2> votes{};
     unsigned rounds = 0;
   };
 
@@ -167,9 +174,7 @@ class Block {
   std::vector<fiber> fibers_;
   fiber scheduler_;
   std::vector<int> ready_;
-  std::vector<int> at_barrier_;
-  std::array<bool, 2> votes_{};
-  unsigned barriers_ = 0;
+  std::array<Barrier, 2> barriers_;
 };
 
 thread_local Block* current = nullptr;
@@ -213,7 +218,8 @@ void yield() { current->yield(); }
 const std::array<std::uint64_t, 32>& gather(const char* instruction, std::uint64_t value) {
   return current->gather(instruction, value);
 }
-bool barrier(bool vote) { return current->barrier(vote); }
+bool barrier(bool vote) { return current->barrier(0, vote, current->launch.threads); }
+bool barrier(bool vote, int threads) { return current->barrier(1, vote, threads); }
 void store(void* to, std::uint64_t bits, std::size_t bytes) { current->store(to, {bits, bytes}); }
 void fence() { current->fence(); }
 

@@ -1,7 +1,8 @@
 // A thread block on the CPU. Each of its threads is a fiber, and they take turns at random.
 //
 // Stores to another GPU's memory wait in a buffer, from which they land in any order, a word at a
-// time. Only a fence or the block's end empties it. So a missing fence shows, as it cannot on one GPU.
+// time. Only a fence or the block's end empties it. So a missing fence shows, as it cannot on one
+// GPU.
 #pragma once
 
 #include <array>
@@ -34,6 +35,8 @@ void yield();
 const std::array<std::uint64_t, 32>& gather(const char* instruction, std::uint64_t value);
 /// Waits for the whole block. True if any thread votes so.
 bool barrier(bool vote);
+/// A second barrier, for so many of the threads.
+bool barrier(bool vote, int threads);
 
 /// Of 1, 2, 4 or 8 bytes, which land together.
 void store(void* to, std::uint64_t bits, std::size_t bytes);

@@ -113,8 +113,12 @@ T reduce_lanes(T value, Fold fold) {
 }
 auto __reduce_add_sync(unsigned /*lanes*/, auto value) { return reduce_lanes(value, std::plus()); }
 auto __reduce_or_sync(unsigned /*lanes*/, auto value) { return reduce_lanes(value, std::bit_or()); }
-auto __reduce_and_sync(unsigned /*lanes*/, auto value) { return reduce_lanes(value, std::bit_and()); }
-auto __reduce_max_sync(unsigned /*lanes*/, auto value) { return reduce_lanes(value, std::ranges::max); }
+auto __reduce_and_sync(unsigned /*lanes*/, auto value) {
+  return reduce_lanes(value, std::bit_and());
+}
+auto __reduce_max_sync(unsigned /*lanes*/, auto value) {
+  return reduce_lanes(value, std::ranges::max);
+}
 
 // commd's own accesses at system scope have CPU versions that are stronger than a GPU's.
 #define load_sys strong_load

@@ -13,9 +13,16 @@ void run_moe(const MoeOp& op, const MoePlan& plan, Half half, const Group& group
   static std::atomic<std::uint32_t> launches{0};
   const std::uint32_t launch = ++launches;
   const std::uint64_t launch_id = launch * (gpu::MoeCollective::kBlockCountMask + 1) + 1;
-  const gpu::MoeArgs args{{group, op.signature(plan.blocks.value), {}, launch_id,
-                           op.bytes(MoeOp::kInput), plan.extent_bytes},
-                          op, plan, arenas, half};
+  const gpu::MoeArgs args{{group,
+                           op.signature(plan.blocks.value),
+                           {},
+                           launch_id,
+                           op.bytes(MoeOp::kInput),
+                           plan.extent_bytes},
+                          op,
+                          plan,
+                          arenas,
+                          half};
   const auto is_remote = [&](const void* address) {
     const auto is_in = [&](const std::byte* base, std::int64_t bytes) {
       return address >= base && address < base + bytes;

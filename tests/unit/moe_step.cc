@@ -33,20 +33,21 @@ MoeStep::MoeStep(Rig& rig, const StepSpec& spec)
 
 void MoeStep::make_dispatch(Rank& rank, int number) {
   MoeOp& op = rank.dispatch;
-  op = {.layout = spec_.layout,
-        .quantisation = spec_.quantisation,
-        .weighting = Weighting::kGiven,
-        .column_major_scales = spec_.column_major_scales,
-        .sm_budget = 2,
-        .rank = number,
-        .world_size = rig_.world_size(),
-        .experts = spec_.experts,
-        .top_k = spec_.top_k,
-        .tokens = spec_.tokens.at(number),
-        .max_tokens = std::ranges::max(spec_.tokens) + 1 + number,  // Ranks need not agree on these.
-        .hidden = spec_.hidden,
-        .alignment = spec_.alignment * (1 + number % 2),
-        .side_bytes = {0, spec_.extra_bytes}};
+  op = {
+      .layout = spec_.layout,
+      .quantisation = spec_.quantisation,
+      .weighting = Weighting::kGiven,
+      .column_major_scales = spec_.column_major_scales,
+      .sm_budget = 2,
+      .rank = number,
+      .world_size = rig_.world_size(),
+      .experts = spec_.experts,
+      .top_k = spec_.top_k,
+      .tokens = spec_.tokens.at(number),
+      .max_tokens = std::ranges::max(spec_.tokens) + 1 + number,  // Ranks need not agree on these.
+      .hidden = spec_.hidden,
+      .alignment = spec_.alignment * (1 + number % 2),
+      .side_bytes = {0, spec_.extra_bytes}};
   if (spec_.column_major_scales && spec_.quantisation == Quantisation::kNone) op.side_bytes[0] = 24;
   op.rows = static_cast<int>(worst_case_rows(op));
 
@@ -60,10 +61,12 @@ void MoeStep::make_dispatch(Rank& rank, int number) {
     Bytes values = random_values(op.dtype, op.bytes(operand));
     // These look like words that have not arrived.
     if (values.size() >= 12 && op.quantisation == Quantisation::kNone)
-      std::fill_n(values.begin() + static_cast<int>(random_() % (values.size() - 11)), 12, std::byte{0xFF});
+      std::fill_n(values.begin() + static_cast<int>(random_() % (values.size() - 11)), 12,
+                  std::byte{0xFF});
     place(rank, op, operand, values);
   }
-  for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand) place(rank, op, operand);
+  for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand)
+    place(rank, op, operand);
 }
 
 void MoeStep::make_combine(Rank& rank) {
@@ -116,7 +119,8 @@ void MoeStep::place(Rank& rank, MoeOp& op, int operand, const Bytes& bytes) {
 Bytes MoeStep::random_values(DType dtype, std::int64_t bytes) {
   const std::int64_t count = ceil_div<std::int64_t>(bytes, element_bytes(dtype));
   // A short cycle of them, since these are slow to make.
-  const Bytes some = encode(dtype, random_numbers(dtype, std::min<std::int64_t>(count, 4099), random_()));
+  const Bytes some =
+      encode(dtype, random_numbers(dtype, std::min<std::int64_t>(count, 4099), random_()));
   Bytes values(bytes);
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = some[i % some.size()];
   return values;
@@ -137,7 +141,8 @@ void MoeStep::enqueue_dispatch(int rank) {
   Rank& own = ranks_.at(rank);
   const auto overwrite = [this, &op = own.dispatch] {
     for (int operand = MoeOp::kOutput; operand < MoeOp::kOutIds; ++operand) {
-      if (op.at[operand] != nullptr) fill(rig_.place(), op.at[operand], kOverwritten, op.bytes(operand));
+      if (op.at[operand] != nullptr)
+        fill(rig_.place(), op.at[operand], kOverwritten, op.bytes(operand));
     }
   };
   rig_.then(rank, overwrite);
@@ -154,7 +159,8 @@ void MoeStep::enqueue_dispatch(int rank) {
 void MoeStep::enqueue_combine(int rank) {
   Rank& own = ranks_.at(rank);
   std::byte* input = own.combine.at[MoeOp::kInput];
-  rig_.then(rank, [=, this, &own] { copy(rig_.place(), input, own.results.data(), own.results.size()); });
+  rig_.then(rank,
+            [=, this, &own] { copy(rig_.place(), input, own.results.data(), own.results.size()); });
   enqueue(own.combine);
   rig_.then(rank, [=, this, &own] {
     if (input != nullptr) fill(rig_.place(), input, kOverwritten, own.results.size());
@@ -174,10 +180,12 @@ void MoeStep::enqueue_on(RankSet ranks) {
   const Rank& own = ranks_.at(rank);
   for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand) {
     const Bytes& got = own.received.at(operand - MoeOp::kOutput);
-    const auto [at, _] = std::ranges::mismatch(got, other.ranks_.at(rank).received.at(operand - MoeOp::kOutput));
+    const auto [at, _] =
+        std::ranges::mismatch(got, other.ranks_.at(rank).received.at(operand - MoeOp::kOutput));
     if (at != got.end()) {
-      return ::testing::AssertionFailure() << describe_operand(own.dispatch, operand).name << " of rank "
-                                           << rank << " differs at byte " << at - got.begin();
+      return ::testing::AssertionFailure()
+             << describe_operand(own.dispatch, operand).name << " of rank " << rank
+             << " differs at byte " << at - got.begin();
     }
   }
   return identical(own.sums, other.sums(rank)) << " in the sums of rank " << rank;

@@ -13,12 +13,15 @@ using ::testing::HasSubstr;
 
 constexpr int kRanks = 3;
 constexpr RankSet kAllRanks = first_ranks(kRanks);
-constexpr std::array kLayouts{Layout::kFlat, Layout::kBatched, Layout::kGrouped, Layout::kRankMajor};
+constexpr std::array kLayouts{Layout::kFlat, Layout::kBatched, Layout::kGrouped,
+                              Layout::kRankMajor};
 
 /// Sizes that take each transport, if the rows are in the arena.
 StepSpec step_for(Transport transport) {
-  if (transport == Transport::kInbox) return {.tokens = {3, 0, 5}, .hidden = 1160, .in_arena = kAllRanks};
-  if (transport == Transport::kDirect) return {.tokens = {70, 3, 33}, .hidden = 1160, .in_arena = kAllRanks};
+  if (transport == Transport::kInbox)
+    return {.tokens = {3, 0, 5}, .hidden = 1160, .in_arena = kAllRanks};
+  if (transport == Transport::kDirect)
+    return {.tokens = {70, 3, 33}, .hidden = 1160, .in_arena = kAllRanks};
   return {.tokens = {2, 700, 90}, .hidden = 24, .in_arena = kAllRanks};
 }
 
@@ -53,7 +56,9 @@ class MoeTransports : public OnEachBackend {
     auto wanted = expected.begin();
     for (int number = 0; const MoeStep& step : steps) {
       for (int rank = 0; rank < rig->world_size(); ++rank)
-        EXPECT_TRUE(!includes(members, rank) ? ::testing::AssertionSuccess() : step.matches(*wanted, rank)) << "step " << number;
+        EXPECT_TRUE(!includes(members, rank) ? ::testing::AssertionSuccess()
+                                             : step.matches(*wanted, rank))
+            << "step " << number;
       ++wanted, ++number;
     }
   }
@@ -112,7 +117,8 @@ TEST_P(MoeTransports, GiveTheSameBitsInEveryWireFormat) {
     for (int format = static_cast<int>(Quantisation::kInt8ByExpert); format > 0; --format) {
       StepSpec& spec = specs.emplace_back(step_for(transport));
       spec.quantisation = static_cast<Quantisation>(format);
-      spec.layout = kLayouts.at(quant::is_by_expert(spec.quantisation) ? 1 + format % 2 : format % 4);
+      spec.layout =
+          kLayouts.at(quant::is_by_expert(spec.quantisation) ? 1 + format % 2 : format % 4);
       spec.column_major_scales = format < 5 && format != 2;
       if (format % 2 == 0) spec.hidden = 1157;
     }
@@ -139,7 +145,8 @@ TEST_P(MoeTransports, UseTheInboxesIfOneRankHasOrdinaryTensors) {
 }
 
 TEST_P(MoeTransports, TakeAnyNumberOfRanksExpertsAndChoices) {
-  for (const auto& [ranks, experts, top_k] : {std::array{1, 5, 1}, {2, 2048, 32}, {9, 4, 5}, {5, 100, 11}}) {
+  for (const auto& [ranks, experts, top_k] :
+       {std::array{1, 5, 1}, {2, 2048, 32}, {9, 4, 5}, {5, 100, 11}}) {
     start(ranks);
     std::vector<StepSpec> specs;
     for (const int most : {2, 130 / ranks + 20}) {
@@ -164,7 +171,8 @@ TEST_P(MoeTransports, LetASendEndBeforeAnyPeerHasBegun) {
       rig->enqueue(rank, step.dispatch(rank), Half::kSend);
       rig->run();
     }
-    for (int rank = 0; rank < kRanks; ++rank) rig->enqueue(rank, step.dispatch(rank), Half::kReceive);
+    for (int rank = 0; rank < kRanks; ++rank)
+      rig->enqueue(rank, step.dispatch(rank), Half::kReceive);
     rig->run();
     EXPECT_EQ(rig->fault(), "");
   }
@@ -212,7 +220,8 @@ TEST_P(MoeTransports, GoOnPushingWhereverARankIsMasked) {
     // The masked rank lives on, and may store late.
     std::list<MoeStep> spoiled;
     for (int i = 0; i < 3; ++i) spoiled.emplace_back(*rig, spec).enqueue_on(kAllRanks);
-    const auto pause = std::chrono::microseconds((GetParam() == Place::kSimt ? 25'000 : 150) * trial);
+    const auto pause =
+        std::chrono::microseconds((GetParam() == Place::kSimt ? 25'000 : 150) * trial);
     {
       const std::jthread masker([&] {
         std::this_thread::sleep_for(pause);

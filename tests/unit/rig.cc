@@ -111,7 +111,8 @@ void Rig::enqueue(int rank, const MoeOp& op, Half half) {
   validate(op);
   const MoePlan plan = make_plan(op, group(rank), share_, arenas_, half != Half::kWhole);
   queues_.at(rank).emplace_back([=, this] {
-    if (place_ == Place::kHost && half != Half::kSend) host::run_moe(op, plan, group(rank), arenas_);
+    if (place_ == Place::kHost && half != Half::kSend)
+      host::run_moe(op, plan, group(rank), arenas_);
 #ifdef COMMD_CUDA
     if (place_ == Place::kSimt) simt::run_moe(op, plan, half, group(rank), arenas_);
     if (place_ != Place::kCuda) return;

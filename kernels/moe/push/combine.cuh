@@ -6,7 +6,8 @@
 namespace commd::gpu {
 
 /// A block's part of a small combine. Either each rank pushes its part of a token to the inbox of
-/// the token's rank, or that rank reads the rows where the experts left them. The bits are the same.
+/// the token's rank, or that rank reads the rows where the experts left them. The bits are the
+/// same.
 template <class Format, class Rows>
 class PushCombine {
  public:
@@ -22,23 +23,19 @@ class PushCombine {
   /// What a thread starts to load while the gate answers.
   struct Preloaded {
     Chosen received;  ///< Of the token of the warp's first piece to send. It has no expert.
-    Chosen own;       ///< Of the first token that the warp sums.
   };
 
   static __device__ __forceinline__ void prepare(const MoeArgs& args, Preloaded& first) {
-    const PushPlan& push = args.plan.push;
-    if (warp() == kEnvoy || push.own_ways == 0) return;
+    if (first_item(args.plan) == kNoItem || args.plan.push.own_ways == 0) return;
     first.received = load_received(args, first_item(args.plan));
-    if (const int token = push.sweeps.quotient(first_sweep(args.plan)); token < args.op.tokens)
-      first.own = load_own(args, token);
   }
 
   /// The handle tells every rank how many tokens the others have.
   static __device__ unsigned ways(const MoeArgs& args) {
-    const unsigned ways = args.plan.push.ways(OldHandle::most_tokens());
+    const unsigned ways = args.plan.push.ways(max(OldHandle::most_tokens(), args.op.tokens));
     return (OldHandle::stamp() & HandleHead::kHasOwnRows) != 0 ? ways : ways & ~Ways::kDirect;
   }
-  static __device__ bool needs_choices_to_send(const MoeOp& op) {
+  static __device__ bool waits_to_send(const MoeOp& op) {
     return op.weighting == Weighting::kGiven;
   }
 
@@ -53,8 +50,7 @@ class PushCombine {
   __device__ __forceinline__ bool make_choice(int index, std::uint64_t& payload) const {
     const GivenChoice given = read_given(op_, plan_, index);
     payload = static_cast<std::uint32_t>(given.weight_bits);
-    if (given.other_id == ExpertIds::kNone)
-      return true;
+    if (given.other_id == ExpertIds::kNone) return true;
     notices_.collective().refuse(FaultKind::kOtherChoice, only(op_.rank),
                                  plan_.top_k.quotient(index), given.other_id);
     return false;
@@ -71,37 +67,31 @@ class PushCombine {
       const Chosen now = chosen;
       item += item_step(plan_);
       if (item < items) chosen = load_received(args_, item);
-      if (at.token < OldHandle::tokens(at.source) && notices_.has(at.source))
-        send_part(at, now);
+      if (at.token < OldHandle::tokens(at.source) && notices_.has(at.source)) send_part(at, now);
     }
   }
 
   /// All ranks know all counts, so none guesses wrongly.
   __device__ void retract() const {}
 
-  static __device__ bool place_rows() { return true; }
+  /// Before an attempt other than the first.
+  __device__ __forceinline__ void rewind() const { prepare(args_, first_); }
+
+  /// While the control warp hears the peers. Parts in the inbox show their own arrival.
+  template <Transport kTransport>
+  __device__ __forceinline__ void begin() {
+    if (const int item = first_sweep(plan_); item < plan_.push.items) {
+      order_ = order_terms<kTransport>(plan_.push.sweeps.quotient(item));
+      if (kTransport == Transport::kInbox) sum_sweeps<kTransport>();
+    }
+    if (kTransport == Transport::kInbox && warp() == kDataWarps / 2) compare_parts();
+  }
 
   /// A rank's notice says that its experts have written its input.
-  __device__ void send_directly() const {}
-
-  __device__ __forceinline__ void receive(Transport transport) const {
-    const bool in_place = transport == Transport::kDirect;
-    if (warp() == kEnvoy) return in_place ? void() : compare_parts();
-    const Divisor sweeps = plan_.push.sweeps;
-    int item = first_sweep(plan_);
-    const int end = min(item + plan_.push.warp_sweeps, plan_.push.items);
-    Chosen chosen = first_.own;
-#pragma unroll 1
-    while (item < end) {
-      const int token = sweeps.quotient(item);
-      const TermList terms = list_terms(token, chosen, in_place);
-      if (__any_sync(kAllLanes, !notices_.collective().ok())) return;
-      const int first = token * sweeps.value;
-#pragma unroll 1
-      for (; item < min(end, first + sweeps.value); ++item)
-        sum(token, (item - first) * kSweepBytes + lane() * kPacketBytes, terms, in_place);
-      if (item < end) chosen = load_own(args_, token + 1);
-    }
+  template <Transport kTransport>
+  __device__ __forceinline__ void finish(bool /*sends*/, bool receives) {
+    if (kTransport == Transport::kDirect && receives && first_sweep(plan_) < plan_.push.items)
+      sum_sweeps<kTransport>();
   }
 
  private:
@@ -114,11 +104,17 @@ class PushCombine {
     int ends_part;  // It is the last of its rank's.
   };
 
-  /// Of a token's Terms, which are in the order in which they are added.
-  struct TermList {
+  /// What a warp has made of a token's choices.
+  struct Order {
     int count;
-    bool are_parts;      // Each is all that its rank has, with no weight.
+    bool are_parts;      // Each term is all that its rank has, with no weight.
     bool has_zero_part;  // Some rank has only choices that are left out.
+    // Of the lane's choice.
+    int place;  // Among the terms, or -1.
+    int owner;
+    int row;
+    float weight;
+    bool ends_part;
   };
 
   struct State {
@@ -132,14 +128,19 @@ class PushCombine {
   };
 
   static __device__ Term* terms() { return scratch<State>().terms[warp()]; }
+  /// Sums are dealt from the second warp up, so that in a small call no warp both sends and sums.
   static __device__ int first_sweep(const MoePlan& plan) {
-    return first_item(plan) * plan.push.warp_sweeps;
+    const unsigned turn = warp() - 1;
+    return turn < kDataWarps
+               ? (static_cast<int>(turn) * plan.blocks.value + block()) * plan.push.warp_sweeps
+               : kNoItem;
   }
 
   /// The pieces that may be sent are numbered by token, then by the token's rank.
   static __device__ ItemAt item_at(const MoePlan& plan, int item) {
     const int entry = plan.push.pieces.quotient(item);
-    return {plan.ranks.remainder(entry), plan.ranks.quotient(entry), plan.push.pieces.remainder(item)};
+    return {plan.ranks.remainder(entry), plan.ranks.quotient(entry),
+            plan.push.pieces.remainder(item)};
   }
 
   static __device__ __forceinline__ Chosen load_received(const MoeArgs& args, int item) {
@@ -170,8 +171,7 @@ class PushCombine {
   /// The rank of an expert from the handle, or -1.
   [[nodiscard]] __device__ int owner_of(int expert) const {
     const int owner = plan_.owner_of(expert);
-    return static_cast<unsigned>(expert) < op_.experts && notices_.has(owner) ? owner
-                                                                                           : -1;
+    return static_cast<unsigned>(expert) < op_.experts && notices_.has(owner) ? owner : -1;
   }
 
   /// For a warp. The weight that `source` has given for the lane's choice of a token.
@@ -188,8 +188,7 @@ class PushCombine {
                 PushSlot::outcome(MoeCollective::operation(), here != 0));
     if (here == 0) return;
     const int row = chosen.row & ~HandleLayout::kRepeat;
-    if (__any_sync(kAllLanes, row >= op_.rows))
-      return refuse(op_.rank);
+    if (__any_sync(kAllLanes, row >= op_.rows)) return refuse(op_.rank);
 
     // The first row is on its way while the weights come.
     const int start = at.piece * kPieceBytes + lane() * kPacketBytes;
@@ -200,9 +199,10 @@ class PushCombine {
     Parcel parcel{load(first)};
     if (op_.weighting != Weighting::kNone ||
         __ballot_sync(kAllLanes, chosen.row == row && row >= 0) != only(first)) {
-      if (op_.weighting == Weighting::kGiven) chosen.weight_bits = await_weight(at.source, at.token);
+      if (op_.weighting == Weighting::kGiven)
+        chosen.weight_bits = await_weight(at.source, at.token);
       // A part that was made without its weights must not pass for the real one.
-      if (__any_sync(kAllLanes, !notices_.collective().ok())) return;
+      if (__any_sync(kAllLanes, DataWarps::is_stopped())) return;
       const WeightedRow share = weigh_row(op_.weighting, chosen.row, chosen.weight_bits);
       const unsigned counted = __ballot_sync(kAllLanes, share.row >= 0);
       PartSum<Format> part(counted != 0);
@@ -217,7 +217,7 @@ class PushCombine {
     inbox_.send(only(at.source), place, parcel, {plan_.input_bytes - start, false});
   }
 
-  /// For the envoy. A part that is sent but not taken would pass for one of a later call, so a
+  /// For a warp. A part that is sent but not taken would pass for one of a later call, so a
   /// handle whose tables were overwritten must fail this one.
   __device__ void compare_parts() const {
     const std::uint64_t operation = MoeCollective::operation();
@@ -228,25 +228,30 @@ class PushCombine {
       const int peer = notices_.own_peer();
       const std::uint64_t& word = notices_.own_slot().has_part[inbox_.place(peer, token, 0)];
       std::uint64_t seen = 0;
-      notices_.wait([&] { return PushSlot::is_outcome_of(seen = load_sys(word), operation); });
+      DataWarps::wait([&] { return PushSlot::is_outcome_of(seen = load_sys(word), operation); });
       const int owner = owner_of(expert);
       const RankSet owners = __reduce_or_sync(kAllLanes, owner < 0 ? 0 : only(owner));
       if (seen == PushSlot::outcome(operation, !includes(owners, peer))) refuse(peer);
     }
   }
 
-  /// For a warp. A token's terms are the rows `in_place`, or else the parts in the inbox.
-  [[nodiscard]] __device__ __forceinline__ TermList list_terms(int token, Chosen chosen,
-                                                               bool in_place) const {
+  /// For a warp. A token's terms are the parts in the inbox, or else the experts' rows.
+  template <Transport kTransport>
+  [[nodiscard]] __device__ __forceinline__ Order order_terms(int token) const {
+    Chosen chosen = load_own(args_, token);
     const int owner = owner_of(chosen.expert);
-    const bool is_weighted = in_place && op_.weighting != Weighting::kNone;
+    if (kTransport == Transport::kInbox) {
+      const RankSet owners = __reduce_or_sync(kAllLanes, owner < 0 ? 0 : only(owner));
+      return {__popc(owners), true, false, includes(owners, lane()) ? place_among(owners) : -1,
+              lane()};
+    }
+    const bool is_weighted = op_.weighting != Weighting::kNone;
     bool counts = owner >= 0;
-    if (is_weighted && op_.weighting == Weighting::kGiven) {
+    if (op_.weighting == Weighting::kGiven) {
       chosen.weight_bits = await_weight(op_.rank, token);
       counts &= chosen.weight_bits != kLeftOut;
     }
-    __syncwarp();
-    if (!is_weighted) counts &= is_first_with((in_place ? chosen.row << 5 : 0) | (owner & 31));
+    if (!is_weighted) counts &= is_first_with(chosen.row << 5 | (owner & 31));
 
     // Terms are in the order of their ranks, and then of their choices.
     const unsigned counted = __ballot_sync(kAllLanes, counts);
@@ -259,79 +264,123 @@ class PushCombine {
       same_rank &= (owner & bit) != 0 ? ones : ~ones;
     }
     const bool ends_part = same_rank >> lane() == 1;
-    if (counts) {
-      std::byte* row = notices_.own_slot().inbox[inbox_.place(owner, token, 0)];
-      if (in_place) {
-        row = in_row(notices_.in_arena(owner, 0), chosen.row, plan_.input_bytes);
-        if (static_cast<unsigned>(chosen.row) >= Notices::of(owner).row_layout().rows)
-          refuse(owner);
-      }
-      terms()[__popc(lower_rank) + place_among(same_rank)] = {
-          row, is_weighted ? float_of(chosen.weight_bits) : 1, ends_part};
+    return {__popc(counted),
+            !is_weighted && __all_sync(kAllLanes, !counts || ends_part) != 0,
+            __any_sync(kAllLanes, owner >= 0 && same_rank == 0) != 0,
+            counts ? __popc(lower_rank) + place_among(same_rank) : -1,
+            owner,
+            chosen.row,
+            is_weighted ? float_of(chosen.weight_bits) : 1,
+            ends_part};
+  }
+
+  /// For a warp. Fills in terms(). False if the handle names a row that is not there.
+  template <Transport kTransport>
+  [[nodiscard]] __device__ __forceinline__ bool list_terms(int token) const {
+    const Order& order = order_;
+    __syncwarp();
+    bool is_sound = true;
+    if (order.place >= 0 && kTransport == Transport::kInbox) {
+      terms()[order.place].row = notices_.own_slot().inbox[inbox_.place(order.owner, token, 0)];
+    } else if (order.place >= 0) {
+      is_sound = static_cast<unsigned>(order.row) < Notices::of(order.owner).row_layout().rows;
+      terms()[order.place] = {
+          in_row(notices_.in_arena(order.owner, 0), order.row, plan_.input_bytes), order.weight,
+          order.ends_part};
     }
     __syncwarp();
-    return {__popc(counted), !is_weighted && __all_sync(kAllLanes, !counts || ends_part) != 0,
-            __any_sync(kAllLanes, owner >= 0 && same_rank == 0) != 0};
+    if (__all_sync(kAllLanes, is_sound) != 0) return true;
+    refuse(is_sound ? op_.rank : order.owner);
+    return false;
+  }
+
+  /// For a warp that has sweeps, once it has ordered the terms of the first.
+  template <Transport kTransport>
+  __device__ __forceinline__ void sum_sweeps() {
+    const Divisor sweeps = plan_.push.sweeps;
+    int item = first_sweep(plan_);
+    const int end = min(item + plan_.push.warp_sweeps, plan_.push.items);
+#pragma unroll 1
+    for (int token = sweeps.quotient(item); list_terms<kTransport>(token);) {
+      const int first = token * sweeps.value;
+#pragma unroll 1
+      do {
+        sum<kTransport>(token, (item - first) * kSweepBytes + lane() * kPacketBytes);
+      } while (++item < min(end, first + sweeps.value));
+      if (item == end) return;
+      ++token;
+      order_ = order_terms<kTransport>(token);
+    }
+  }
+
+  /// Whether the next look at the first `count` of `batch` will find them, however they look.
+  static __device__ __noinline__ bool are_settled(const PushSlot& slot, const Term* batch,
+                                                  int count, unsigned at) {
+    bool all = true;
+#pragma unroll 1
+    for (int i = 0; i < min(count, kBatch); ++i) {
+      const std::byte* address = batch[i].row + at;
+      all &= has_arrived(peek(reinterpret_cast<const Packet*>(address))) ||
+             Inbox::is_released(slot, address);
+    }
+    return all;
   }
 
   /// For a warp. Gets the packets `at` bytes into the rows of the first `count` of `batch`.
+  template <Transport kTransport>
   __device__ __forceinline__ void fetch(Packet (&packets)[kBatch], const Term* batch, int count,
-                                        int at, bool in_place) const {
-    if (!in_place) at += at / kPieceBytes * (kInboxPieceBytes - kPieceBytes);
-    const auto address = [&](int i) { return reinterpret_cast<Packet*>(batch[i].row + static_cast<unsigned>(at)); };
+                                        unsigned at) const {
+    if (kTransport == Transport::kInbox) at += at / kPieceBytes * (kInboxPieceBytes - kPieceBytes);
     const auto look = [&] {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (i < count) packets[i] = peek(address(i));
+        const std::byte* address = batch[i].row + at;
+        packets[i] = i >= count ? Packet{}
+                     : kTransport == Transport::kDirect
+                         ? load_staged(address)
+                         : peek(reinterpret_cast<const Packet*>(address));
       }
-      return in_place ? 0 : greatest_word(packets);
+      return greatest_word(packets);
     };
-    inbox_.await(look, [&] {
-      bool all = true;
+    if (kTransport == Transport::kDirect) return void(look());
+    Inbox::await(look, [&] { return are_settled(notices_.own_slot(), batch, count, at); });
 #pragma unroll 1
-      for (int i = 0; i < min(count, kBatch); ++i)
-        all &= has_arrived(peek(address(i))) || inbox_.is_released(batch[i].row + at);
-      return all;
-    });
-    if (in_place) return;
-#pragma unroll 1
-    for (int i = 0; i < min(count, kBatch); ++i) erase(address(i));
+    for (int i = 0; i < min(count, kBatch); ++i)
+      erase(reinterpret_cast<Packet*>(batch[i].row + at));
   }
 
   /// For a warp. This lane sums the packet `at` bytes into a token's row.
-  __device__ __forceinline__ void sum(int token, int at, const TermList& list,
-                                      bool in_place) const {
+  template <Transport kTransport>
+  __device__ __forceinline__ void sum(int token, int at) const {
     constexpr int kUnrolled = 4;
     const int left = plan_.input_bytes - at;
     const std::int64_t offset = std::int64_t{token} * plan_.input_bytes + at;
-    Values<Format> total = begin_total<Format, Rows>(op_, offset, left, list.count > 0);
-    if (list.has_zero_part)
-      total.add(Packet{});
+    Values<Format> total = begin_total<Format, Rows>(op_, offset, left, order_.count > 0);
+    if (kTransport == Transport::kDirect && order_.has_zero_part) total.add(Packet{});
     Values<Format> part = begin_sum<Format>(true);
-    Packet packets[kBatch];
 #pragma unroll 1
-    for (int first = 0; first < list.count; first += kUnrolled) {
-      const Term* batch = terms() + first;
-      const int count = list.count - first;
-      if (first % kBatch == 0) {
+    for (int first = 0; first < order_.count; first += kBatch) {
+      Packet packets[kBatch];
+      const int count = min(order_.count - first, kBatch);
+      fetch<kTransport>(packets, terms() + first, left > 0 ? count : 0, at);
+#pragma unroll 1
+      for (int done = 0; done < count; done += kUnrolled) {
+        const Term* batch = terms() + first + done;
+        if (kTransport == Transport::kInbox || order_.are_parts) {
 #pragma unroll
-        for (Packet& packet : packets) packet = {};
-        fetch(packets, batch, left > 0 ? count : 0, at, in_place);
-      }
-      if (list.are_parts) {
+          for (int i = 0; i < kUnrolled && done + i < count; ++i) total.add(packets[i]);
+        } else {
 #pragma unroll
-        for (int i = 0; i < kUnrolled && i < count; ++i) total.add(packets[i]);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kUnrolled && i < count; ++i) {
-          part.add(packets[i], batch[i].weight);
-          if (batch[i].ends_part == 0) continue;
-          total.add(part.rounded());
-          part = begin_sum<Format>(true);
+          for (int i = 0; i < kUnrolled && done + i < count; ++i) {
+            part.add(packets[i], batch[i].weight);
+            if (batch[i].ends_part == 0) continue;
+            total.add(part.rounded());
+            part = begin_sum<Format>(true);
+          }
         }
-      }
 #pragma unroll
-      for (int i = 0; i < kUnrolled; ++i) packets[i] = packets[i + kUnrolled];
+        for (int i = 0; i < kUnrolled; ++i) packets[i] = packets[i + kUnrolled];
+      }
     }
     Rows::store(op_.at[MoeOp::kOutput] + offset, left, total.rounded());
   }
@@ -341,7 +390,8 @@ class PushCombine {
   const MoePlan& plan_;
   const Notices& notices_;
   Inbox inbox_;
-  const Preloaded& first_;
+  Preloaded& first_;
+  Order order_{};
 };
 
 }  // namespace commd::gpu

@@ -9,12 +9,15 @@
 
 namespace commd::gpu {
 
-/// Pieces are dealt to the warps before the envoy, from the last: the first have words to poll.
-/// One token's go to different blocks.
+inline constexpr int kNoItem = INT32_MAX;
+
+/// Pieces are dealt to the data warps from the last, since the first have words to poll. One
+/// token's go to different blocks.
 __device__ inline int first_item(const MoePlan& plan) {
-  return warp() == kEnvoy ? INT32_MAX : (kEnvoy - 1 - warp()) * plan.blocks.value + block();
+  const unsigned turn = kDataWarps - warp();
+  return turn < kDataWarps ? static_cast<int>(turn) * plan.blocks.value + block() : kNoItem;
 }
-__device__ inline int item_step(const MoePlan& plan) { return kEnvoy * plan.blocks.value; }
+__device__ inline int item_step(const MoePlan& plan) { return kDataWarps * plan.blocks.value; }
 
 /// What a lane has of a piece on the wire. The rest is zero.
 struct Parcel {
@@ -69,8 +72,7 @@ class Inbox {
   __device__ void retract(unsigned place) const {
 #pragma unroll 1
     for (int peer = 0; peer < kMaxRanks; ++peer) {
-      if (notices_.has(peer))
-        store(notices_.slot(peer).inbox[place], empty(), {kPieceBytes, true});
+      if (notices_.has(peer)) store(notices_.slot(peer).inbox[place], empty(), {kPieceBytes, true});
     }
   }
 
@@ -86,7 +88,7 @@ class Inbox {
       if (filling.has_word) parcel.word = load_sys(word_of(from));
       return greatest_word(parcel.piece.packets, parcel.word);
     };
-    await(look, [&] { return is_released(from); });
+    await(look, [&] { return is_released(notices_.own_slot(), from); });
     store(from, empty(), filling);
     return parcel;
   }
@@ -94,19 +96,21 @@ class Inbox {
   /// For a warp. Calls `look()`, which gives the greatest_word() that it has loaded, until all
   /// lanes have theirs. `is_settled()` says that the next look() will find them, however they look.
   template <class Look, class IsSettled>
-  __device__ __forceinline__ void await(Look look, IsSettled is_settled) const {
+  static __device__ __forceinline__ void await(Look look, IsSettled is_settled) {
     constexpr int kPollsPerFlag = 8;
+    constexpr unsigned kPauseNs = 100;
     int polls = 0;
     bool settled = false;
-    notices_.wait([&] {
+    DataWarps::wait([&] {
+      // Each look is kilobytes, which would hold up the stores that it waits for.
+      if (polls > 0) __nanosleep(kPauseNs);
       if (++polls % kPollsPerFlag == 0) settled = is_settled();
       return (look() != kEmptyWord) | settled;
     });
   }
 
   /// Of the piece that has `address`, in this rank's inbox.
-  [[nodiscard]] __device__ bool is_released(const std::byte* address) const {
-    const PushSlot& slot = notices_.own_slot();
+  static __device__ bool is_released(const PushSlot& slot, const std::byte* address) {
     const auto place = static_cast<unsigned>(address - slot.inbox[0]) / kInboxPieceBytes;
     return load_acquire(slot.released[place]) == MoeCollective::operation();
   }

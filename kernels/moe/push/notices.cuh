@@ -3,13 +3,14 @@
 
 #include <cstdint>
 
-#include "kernels/moe/block.cuh"
+#include "kernels/moe/push/data_warps.cuh"
 
 namespace commd::gpu {
 
 class Notices {
  public:
-  /// Which choice of the rank's message this thread sends. The notice's words come before the first.
+  /// Which choice of the rank's message this thread sends. The notice's words come before the
+  /// first.
   static __device__ int own_choice(const MoePlan& plan) {
     return (plan.blocks.value - block()) * kMoeThreads - 1 - Notice::kWords -
            static_cast<int>(threadIdx.x);
@@ -37,7 +38,9 @@ class Notices {
   [[nodiscard]] __device__ RankSet members() const { return members_; }
   [[nodiscard]] __device__ bool has(int peer) const { return includes(members_, peer); }
   /// The rank that this lane listens to. A lane with no member of its own has this rank.
-  [[nodiscard]] __device__ int own_peer() const { return has(lane()) ? lane() : collective_.rank(); }
+  [[nodiscard]] __device__ int own_peer() const {
+    return has(lane()) ? lane() : collective_.rank();
+  }
   [[nodiscard]] __device__ PushSlot& slot(int owner) const {
     return slot_of(collective_, owner).push;
   }
@@ -46,7 +49,13 @@ class Notices {
     return (own_slot().messages[0] + Notice::kWords)[message_word(source, index)];
   }
 
-  /// For a Tagged word: below kStale if it is this operation's. The greatest of several tells of all.
+  /// Of the notice that this lane listens to.
+  [[nodiscard]] __device__ const std::uint64_t& heard_word(int index) const {
+    return (own_slot().messages[0] + index)[message_word(own_peer(), 0)];
+  }
+
+  /// For a Tagged word: below kStale if it is this operation's. The greatest of several tells of
+  /// all.
   [[nodiscard]] __device__ std::uint32_t age(std::uint64_t word) const {
     return static_cast<std::uint32_t>(word >> 32) - tag_;
   }
@@ -55,21 +64,21 @@ class Notices {
     return std::uint64_t{tag_} << 32 | payload;
   }
 
-  /// Whether a spoiled operation may have left rows in the inboxes.
-  [[nodiscard]] __device__ bool inboxes_are_dirty() const {
-    return args_.collective.group.elastic && state().spoiled != 0 &&
+  /// For an elastic buffer: whether a spoiled operation may have left rows in the inboxes.
+  static __device__ __noinline__ bool inboxes_are_dirty() {
+    return state().spoiled != 0 &&
            (state().spoiled >= state().swept || state().swept == MoeCollective::operation());
   }
 
   /// For every block of a call that found them dirty, and has succeeded. Every member has therefore
   /// ended the earlier calls, and none pushes in this one.
-  __device__ void sweep_inboxes() const {
-    const Group& group = args_.collective.group;
+  static __device__ void sweep_inboxes(const MoeArgs& args) {
+    const Group& group = args.collective.group;
 #pragma unroll 1
     for (int parity = 0; parity < 2; ++parity) {
       PushSlot& slot = reinterpret_cast<MoeSlot&>(group.slot(group.rank, parity)).push;
       fill_bytes(slot.inbox[0], sizeof slot.inbox, Slot::kFillByte,
-                 block() * kMoeThreads + threadIdx.x, args_.plan.blocks.value * kMoeThreads);
+                 block() * kMoeThreads + threadIdx.x, args.plan.blocks.value * kMoeThreads);
     }
     if (threadIdx.x == 0) store_sys(group.gate->swept, MoeCollective::operation());
   }
@@ -100,50 +109,60 @@ class Notices {
       store_sys(*(slot(last_of(peers)).messages[0] + at), word);
   }
 
-  /// For a warp. A lane that `is_wanted` gets the payload of a Tagged word that is sure to be sent.
+  /// For a data warp. A lane that `is_wanted` gets the payload of a Tagged word that is sure to be
+  /// sent.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t await(const std::uint64_t& word,
                                                                bool is_wanted) const {
     std::uint64_t seen = tagged(0);
-    wait([&] {
+    DataWarps::wait([&] {
       if (is_wanted) seen = load_sys(word);
       return age(seen) < kStale;
     });
     return static_cast<std::uint32_t>(seen);
   }
 
-  /// For a warp. Polls until all its lanes are `ready()`, or the call fails.
-  template <class Ready>
-  __device__ __forceinline__ void wait(Ready ready) const {
-    collective_.wait([&] { return __all_sync(kAllLanes, ready()) != 0; }, Lanes::kAll);
-  }
-
-  /// Whether all notices come within some microseconds. The same for the whole block.
+  /// For the control warp: whether all notices come within some microseconds.
   [[nodiscard]] __device__ bool come_soon() const {
     constexpr int kMostPolls = 64;
-    if (warp() == 0) {
-      bool has_come = !has(lane());
+    bool has_come = false;
 #pragma unroll 1
-      for (int polls = 0; polls < kMostPolls && !has_come; ++polls)
-        has_come = age(load_sys(own_slot().messages[lane()][Notice::kStamp])) < kStale;
-      state().came_soon = __all_sync(kAllLanes, has_come);
-    }
-    return collective_.sync() && state().came_soon;
+    for (int polls = 0; polls < kMostPolls && !has_come; ++polls)
+      has_come = __all_sync(kAllLanes, age(load_sys(heard_word(0))) < kStale) != 0;
+    return has_come;
   }
 
-  /// Waits for every rank's header and notice, and compares the calls. False for the whole block if
-  /// it has failed.
+  /// For the control warp. Waits for every rank's header and notice, and compares the calls. False
+  /// if this one has failed.
   template <bool kCombines>
   [[nodiscard]] __device__ __forceinline__ bool hear() const {
-    collective_.check_headers();
-    if (warp() == 1) read_notices<kCombines>();
-    // Ranks that make different calls send odd notices too, so that is reported first.
-    if (!collective_.sync()) return false;
-    if (state().shared_ways < kLooksWrong) return true;
-    if (warp() == 0 && has(lane())) {
-      if (const FaultKind kind = compare(args_, lane()); kind != FaultKind::kNone)
-        refuse_offer(collective_, args_.op, kind, lane(), {.tokens = of(lane()).tokens()});
-    }
-    return collective_.sync();
+    constexpr int kQuickPolls = 256;
+    constexpr int kWords = kCombines ? Notice::kOffsets + 2 : Notice::kWords;
+    const Header wanted = collective_.own_header();
+    const Header& header = collective_.slot(collective_.rank()).headers[own_peer()];
+    std::uint64_t seen[kWords];
+    bool has_come = false;
+    int polls = 0;
+#pragma unroll 1
+    do {
+      std::uint64_t got[2];
+      peek_pair(&header.shape, got);
+      const bool is_alike = (got[0] == wanted.shape) & (got[1] == wanted.call);
+      has_come =
+          __all_sync(kAllLanes, look(seen) & (is_alike | (own_peer() == collective_.rank()))) != 0;
+    } while (!has_come & (++polls < kQuickPolls));
+    const unsigned ways = keep(seen);
+
+    const auto word = [&](int index) { return fields_of(seen[index]); };
+    const int tokens = word(Notice::kTokens).high;
+    const bool fits =
+        kCombines ? (!has(lane())) | ((tokens == OldHandle::tokens(lane())) &
+                                      (((ways ^ word(Notice::kStamp).high) & Ways::kInbox) == 0))
+                  : tokens <= args_.op.max_tokens;
+    const bool looks_right =
+        has_come & fits & (word(Notice::kShape).low == args_.plan.offer.planes) &
+        (word(Notice::kShape).high == absent()) & (word(Notice::kStamp).low == OldHandle::stamp()) &
+        (word(Notice::kReach).low <= static_cast<std::uint64_t>(args_.arenas.bytes) / kPacketBytes);
+    return __all_sync(kAllLanes, looks_right) != 0 || hear_slowly(args_);
   }
 
   // These follow hear(). A rank that is no member has no tokens.
@@ -160,15 +179,16 @@ class Notices {
            std::uint64_t{of(peer).words[Notice::kOffsets + plane].low} * kPacketBytes;
   }
 
-  /// For the envoy, a barrier after the block's last access to its peers' arenas.
+  /// For the control warp, after the block's last access to its peers' arenas.
   __device__ void finish(bool has_succeeded = true) const {
     if (has(lane()))
       store_sys(slot(lane()).finished[block()][collective_.rank()],
                 PushSlot::outcome(MoeCollective::operation(), has_succeeded));
   }
 
-  /// For the envoy. The kernel cannot end until every block of every peer has finished. It also
-  /// shows that no peer had left before this block finished, since abandon() takes the word back.
+  /// For the control warp. The kernel cannot end until every block of every peer has finished. It
+  /// also shows that no peer had left before this block finished, since abandon() takes the word
+  /// back.
   __device__ void await_finished() const {
     const std::uint64_t wanted = PushSlot::outcome(MoeCollective::operation(), true);
     const std::uint64_t& word = own_slot().finished[block()][own_peer()];
@@ -187,7 +207,8 @@ class Notices {
       store_sys(slot(lane()).messages[collective_.rank()][Notice::kStamp], PushSlot::kNothing);
     fence_system();
     Signature signature{};
-    if (!has_offered_outputs || !ArrivedHeaders{args_.collective.group, operation}(lane(), signature))
+    if (!has_offered_outputs ||
+        !ArrivedHeaders{args_.collective.group, operation}(lane(), signature))
       return;
     const std::uint64_t& word = own_slot().finished[block()][lane()];
     const Pause pause;
@@ -196,9 +217,6 @@ class Notices {
   }
 
  private:
-  /// Beside the shared Ways: compare() may find something.
-  static constexpr unsigned kLooksWrong = 1U << 16;
-
   struct State {
     Notice heard[kMaxRanks];
     unsigned shared_ways;
@@ -222,56 +240,78 @@ class Notices {
   /// Adds what only the kernel knows to word `index` of the notice.
   [[nodiscard]] __device__ std::uint64_t complete(Fields word, int index, unsigned ways) const {
     if (index == Notice::kShape) word.high = absent();
-    if (index == Notice::kStamp) word = {OldHandle::stamp(), static_cast<std::uint16_t>(word.high | ways)};
-    if (index == Notice::kTokens) word.low = HandleHead::make_stamp(MoeCollective::operation(), now_ns());
+    if (index == Notice::kStamp)
+      word = {OldHandle::stamp(), static_cast<std::uint16_t>(word.high | ways)};
+    if (index == Notice::kTokens)
+      word.low = HandleHead::make_stamp(MoeCollective::operation(), now_ns());
     return std::uint64_t{word.high} << 32 | word.low;
   }
 
-  /// For a warp, which has a lane for each rank.
-  template <bool kCombines>
-  __device__ __forceinline__ void read_notices() const {
-    constexpr int kWords = kCombines ? Notice::kOffsets + 2 : Notice::kWords;
-    const std::uint64_t* sent = own_slot().messages[0] + message_word(own_peer(), 0);
-    std::uint64_t seen[Notice::kWords];
-    wait([&] {
-      std::uint32_t oldest = 0;
-#pragma unroll
-      for (int i = 0; i < kWords; i += 2) peek_pair(sent + i, seen + i);
-#pragma unroll
-      for (int i = 0; i < kWords; ++i) oldest = max(oldest, age(seen[i]));
-      return oldest < kStale;
-    });
-    acquire_after_polling(sent[0]);
-    if (!has(lane())) seen[Notice::kTokens] = 0;
-    if (lane() < kMaxRanks) memcpy(&state().heard[lane()], seen, kWords * sizeof *seen);
-
-    const auto low = [&](int index) { return static_cast<std::uint32_t>(seen[index]); };
-    const auto high = [&](int index) { return static_cast<std::uint16_t>(seen[index] >> 32); };
-    const int tokens = high(Notice::kTokens);
-    const bool looks_right =
-        (low(Notice::kShape) == args_.plan.offer.planes) & (high(Notice::kShape) == absent()) &
-        (low(Notice::kStamp) == OldHandle::stamp()) &
-        (kCombines ? !has(lane()) | (tokens == OldHandle::tokens(lane())) : tokens <= args_.op.max_tokens) &
-        (low(Notice::kReach) <= static_cast<std::uint64_t>(args_.arenas.bytes) / kPacketBytes);
-    const unsigned ways = __reduce_and_sync(kAllLanes, high(Notice::kStamp) | (looks_right ? kLooksWrong : 0));
-    state().most_tokens = __reduce_max_sync(kAllLanes, tokens);
-    state().shared_ways = ways ^ kLooksWrong;
+  /// For the control warp. Polls until all its lanes are `ready()`. False if the call fails first.
+  template <class Ready>
+  __device__ __forceinline__ bool wait(Ready ready) const {
+    return collective_.wait([&] { return __all_sync(kAllLanes, ready()) != 0; }, Lanes::kAll);
   }
 
-  /// Why a peer's call does not go with this one, or kNone. A pull finds that out itself.
-  static __device__ __noinline__ FaultKind compare(const MoeArgs& args, int peer) {
-    if (transport() == Transport::kPull) return FaultKind::kNone;
+  /// Whether the notice that this lane listens to has come.
+  template <int kWords>
+  __device__ __forceinline__ bool look(std::uint64_t (&seen)[kWords]) const {
+    std::uint32_t oldest = 0;
+#pragma unroll
+    for (int i = 0; i < kWords; i += 2) peek_pair(&heard_word(i), seen + i);
+#pragma unroll
+    for (const std::uint64_t word : seen) oldest = max(oldest, age(word));
+    return oldest < kStale;
+  }
+
+  /// For a warp. Shows the block what look() has seen. Returns the Ways of all ranks.
+  template <int kWords>
+  __device__ __forceinline__ unsigned keep(std::uint64_t (&seen)[kWords]) const {
+    acquire_after_polling(heard_word(0));
+    if (!has(lane())) seen[Notice::kTokens] = 0;
+    if (lane() < kMaxRanks) memcpy(&state().heard[lane()], seen, sizeof seen);
+    state().most_tokens = __reduce_max_sync(kAllLanes, fields_of(seen[Notice::kTokens]).high + 0);
+    const unsigned ways = __reduce_and_sync(kAllLanes, fields_of(seen[Notice::kStamp]).high + 0U);
+    state().shared_ways = ways;
+    return ways;
+  }
+
+  /// For when a peer is late, or may be making another call. False if this one has failed.
+  static __device__ __noinline__ bool hear_slowly(const MoeArgs& args) {
+    MoeCollective collective = MoeCollective::rejoin(args.collective);
+    const Notices notices(args, collective);
+    // Ranks that make different calls send odd notices too, so that is reported first.
+    collective.check_headers();
+    if (__any_sync(kAllLanes, !collective.ok())) return false;
+    std::uint64_t seen[Notice::kWords];
+    if (!notices.wait([&] { return notices.look(seen); })) return false;
+    notices.keep(seen);
+    __syncwarp();
+    const FaultKind kind = notices.has(lane()) ? compare(args, lane()) : FaultKind::kNone;
+    if (kind != FaultKind::kNone)
+      refuse_offer(collective, args.op, kind, lane(), {.tokens = of(lane()).tokens()});
+    return __all_sync(kAllLanes, collective.ok()) != 0;
+  }
+
+  /// Why a peer's call does not go with this one, or kNone.
+  static __device__ FaultKind compare(const MoeArgs& args, int peer) {
     const Group& group = args.collective.group;
     const Fields* words = of(peer).words;
     const Offer offer{.planes = words[Notice::kShape].low,
                       .stamp = words[Notice::kStamp].low,
                       .members = static_cast<std::uint16_t>(~words[Notice::kShape].high),
                       .tokens = of(peer).tokens()};
-    const FaultKind kind =
-        compare_offer(args.op, args.plan, group, OldHandle::stamp(), MoeCollective::members(), offer);
+    const FaultKind kind = compare_offer(args.op, args.plan, group, OldHandle::stamp(),
+                                         MoeCollective::members(), offer);
     if (kind != FaultKind::kNone) return kind;
-    if (args.op.kind == OpKind::kCombine && offer.tokens != OldHandle::tokens(peer))
-      return FaultKind::kStaleHandle;
+    if (args.op.kind == OpKind::kCombine) {
+      // Handles that are alike give the same Ways, unless a rank is sweeping its inboxes.
+      const unsigned ways = words[Notice::kStamp].high & Ways::kAll;
+      const unsigned own_ways = of(group.rank).words[Notice::kStamp].high;
+      if ((ways != 0 && offer.tokens != OldHandle::tokens(peer)) ||
+          (!group.elastic && ((ways ^ own_ways) & Ways::kInbox) != 0))
+        return FaultKind::kStaleHandle;
+    }
     return is_mapped(0, std::int64_t{words[Notice::kReach].low} * kPacketBytes, args.arenas.bytes,
                      group.status->ranks[group.rank].mapped_arena_bytes)
                ? FaultKind::kNone

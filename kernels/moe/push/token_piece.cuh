@@ -34,7 +34,8 @@ class TokenPiece {
   [[nodiscard]] __device__ __forceinline__ Parcel load(int token) const {
     const bool is_made = is_quantised() && plane_ == 1;
     return {load_input_piece<Rows>(op_, plan_, token, start_),
-            Rows::load_word(in_row(op_.at[MoeOp::kInput + plane_], token, side_bytes_) + static_cast<unsigned>(offset_),
+            Rows::load_word(in_row(op_.at[MoeOp::kInput + plane_], token, side_bytes_) +
+                                static_cast<unsigned>(offset_),
                             is_made ? 0 : side_bytes_ - offset_)};
   }
 
@@ -67,8 +68,8 @@ class TokenPiece {
     return {is_quantised() ? min(left, kPieceBytes) >> 1 : left, offset_ < side_bytes_};
   }
 
-  /// Stores what came from to_wire() in one row. `plane_of(plane)` is where a rank with `layout` has
-  /// that output. `multiplier` is for the formats by expert.
+  /// Stores what came from to_wire() in one row. `plane_of(plane)` is where a rank with `layout`
+  /// has that output. `multiplier` is for the formats by expert.
   template <class PlaneOf>
   __device__ __forceinline__ void store(const Parcel& parcel, const RowLayout& layout,
                                         RowPlace place, float multiplier, PlaneOf plane_of) const {
@@ -85,9 +86,9 @@ class TokenPiece {
         continue;
       }
       const std::uint32_t* made = parcel.piece.packets[i / 2].words + i % 2 * 2;
-      const Packet codes = is_quantised()
-                               ? Packet{{made[0], made[1]}}
-                               : cast_packet(format, op_.dtype, parcel.piece.packets[i], multiplier);
+      const Packet codes =
+          is_quantised() ? Packet{{made[0], made[1]}}
+                         : cast_packet(format, op_.dtype, parcel.piece.packets[i], multiplier);
       Rows::store_part(to + at, left - at, kPacketBytes >> shrink, codes.words[0], codes.words[1]);
     }
     const bool in_column = plane_ == 1 && layout.column_major_scales;

@@ -19,11 +19,15 @@ inline std::uint64_t now_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+inline unsigned lane_id() { return threadIdx.x % kWarpSize; }
+
 inline std::uint64_t fetch_add_alone(std::uint64_t& word, std::uint64_t value) {
   return fetch_add(word, value);
 }
 
 auto load_acquire(const auto& word) { return load_sys(word); }
+inline void store_release_in_block(int& word, int value) { word = value; }
+inline int load_acquire_in_block(const int& word) { return load_sys(word); }
 inline void acquire_after_polling(const std::uint64_t& /*word*/) {}
 inline void fence_release() { fence_system(); }
 inline void fence_release_on_device() { __threadfence(); }
@@ -53,6 +57,7 @@ inline void store_streaming(std::byte* to, std::uint32_t low, std::uint32_t high
 }
 
 inline bool barrier_or(bool vote) { return simt::barrier(vote); }
+inline bool barrier_or(bool vote, int threads) { return simt::barrier(vote, threads); }
 void barrier_of(int threads);  // No MoE kernel has one.
 inline void wait_for_earlier_kernels() {}
 inline void release_later_kernels() {}
