@@ -212,6 +212,7 @@ void bind_descriptions(nb::module_& module) {
       .def_prop_ro("dtype", [](const MoeSpec& self) { return name_of(self.dtype); })
       .def_ro("num_experts", &MoeSpec::num_experts)
       .def_ro("top_k", &MoeSpec::top_k)
+      .def_prop_ro("arena_bytes", [](const MoeSpec& self) { return self.arena_bytes.value_or(0); })
       .def_ro("peer_access", &MoeSpec::peer_access)
       .def_prop_ro("role", [](const MoeSpec& self) { return name_of(self.role); });
   nb::class_<MoeOptions>(module, "MoeOptions")

@@ -1,6 +1,6 @@
 """Measures MoE dispatch and combine beside FlashInfer's, and writes moe.json.
 
-Eight ranks are processes that share one GPU under a private MPS server. Each figure is the better
+Ranks are processes that share one GPU under a private MPS server. Each figure is the better
 of two, with and without programmatic dependent launch.
 """
 
@@ -8,6 +8,7 @@ import argparse
 import ctypes
 import dataclasses
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -20,7 +21,7 @@ import commd
 import moe_contenders as contenders
 import peer_library
 from daemon import BIN, Daemon
-from moe_contenders import BF16_BYTES, EXPERTS, FP8_BYTES, HIDDEN, MAX_TOKENS, RANKS, TOP_K
+from moe_contenders import EXPERTS, HIDDEN, MAX_TOKENS, TOP_K
 from mps import Mps
 from sharing import run_group
 from timing import graph_of, line_up, time_replays
@@ -61,27 +62,31 @@ def measure(case, tokens, contender, library):
         if not tokens.is_right():
             raise RuntimeError(f"{case} gave a wrong result")
 
-    rows, sent, crossings = total(tokens.rows()), RANKS * case.tokens, total(tokens.crossings())
-    read_bytes = FP8_BYTES if case.input == "fp8" else BF16_BYTES
+    rows, sent, crossings = (
+        total(tokens.rows()),
+        case.ranks * case.tokens,
+        total(tokens.crossings()),
+    )
+    read_bytes = case.fp8_bytes if case.input == "fp8" else 2 * case.hidden
     return (
         dataclasses.asdict(case)
         | result
         | {
-            "dispatch_floor_us": (sent * read_bytes + rows * FP8_BYTES) / FLOOR_BYTES_PER_US,
-            "combine_floor_us": (sent + rows) * BF16_BYTES / FLOOR_BYTES_PER_US,
-            "dispatch_mb_out": crossings * FP8_BYTES / RANKS / 1e6,
-            "combine_mb_in": crossings * BF16_BYTES / RANKS / 1e6,
+            "dispatch_floor_us": (sent * read_bytes + rows * case.fp8_bytes) / FLOOR_BYTES_PER_US,
+            "combine_floor_us": (sent + rows) * 2 * case.hidden / FLOOR_BYTES_PER_US,
+            "dispatch_mb_out": crossings * case.fp8_bytes / case.ranks / 1e6,
+            "combine_mb_in": crossings * 2 * case.hidden / case.ranks / 1e6,
         }
     )
 
 
 def rank_main(rank, ranks, options):
     library = ctypes.CDLL(str(options.peer_library))
-    workspace = contenders.FlashInferWorkspace(library)
+    workspace = contenders.FlashInferWorkspace(library, ranks)
     spec = {"max_tokens": MAX_TOKENS, "hidden": HIDDEN, "num_experts": EXPERTS, "top_k": TOP_K}
     buffers = {
         launch: commd.connect().moe_buffer(
-            launch, rank=rank, world_size=ranks, **spec, launch=launch, timeout=30
+            f"{launch}-{ranks}", rank=rank, world_size=ranks, **spec, launch=launch, timeout=30
         )
         for launch in ("inline", "daemon")
     }
@@ -90,8 +95,10 @@ def rank_main(rank, ranks, options):
         torch.cuda.empty_cache()
         tokens = contenders.Tokens(case)
         line_up()
-        if case.contender == "FlashInfer":
+        if case.contender in contenders.PEERS:
             contender = contenders.FlashInfer(workspace, case, tokens)
+        elif case.contender not in buffers:
+            contender = contenders.LowLatency(case, tokens)
         else:
             contender = contenders.Commd(buffers[case.contender], case, tokens)
         row = measure(case, tokens, contender, library)
@@ -99,7 +106,11 @@ def rank_main(rank, ranks, options):
             print(table([row])[-1], file=sys.stderr, flush=True)
         return row
 
-    return [run(case) for case in contenders.cases() if options.only in str(case)]
+    return [run(case) for case in chosen(options) if case.ranks == ranks]
+
+
+def chosen(options):
+    return [case for case in contenders.cases() if re.search(options.only, str(case))]
 
 
 def table(rows):
@@ -119,7 +130,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=BIN.parent / "bench")
     parser.add_argument("--peer-library", type=Path, help="one that peer_library.py built earlier")
-    parser.add_argument("--only", default="", help="cases that have this text, such as tokens=128")
+    parser.add_argument("--only", default="", help="a pattern for cases, such as tokens=128")
     parser.add_argument("--timeout", type=float, default=600, help="seconds")
     options = parser.parse_args()
     if not Mps.available():
@@ -130,11 +141,13 @@ def main():
         if not options.peer_library:
             options.peer_library = BIN.parent / "bench" / "libmoe_peers.so"
             peer_library.build("moe", options.peer_library, device["compute_capability"])
-        flags = ["--world-size", RANKS, "--max-tokens", 128, "--hidden", HIDDEN, "--role", "decode"]
+        flags = ["--world-size", 8, "--max-tokens", 128, "--hidden", HIDDEN, "--role", "decode"]
         memory = daemon.json("estimate", *flags, "--num-experts", EXPERTS, "--top-k", TOP_K)[
             "memory"
         ]
-        rows = run_group(daemon, rank_main, RANKS, options, timeout=options.timeout)
+        rows = []
+        for ranks in sorted({case.ranks for case in chosen(options)}, reverse=True):
+            rows += run_group(daemon, rank_main, ranks, options, timeout=options.timeout)
     results = {"device": device["name"], "memory_at_128_tokens": memory, "rows": rows}
     (options.out / "moe.json").write_text(json.dumps(results, indent=1))
     print(device["name"], *table(rows), f"Memory at 128 tokens: {memory}", sep="\n")

@@ -6,11 +6,13 @@ import dataclasses
 import torch
 import torch.distributed as dist
 
+from commd.compat import deep_ep
 from gpu_contenders import check, shared_bytes, stream
 
-RANKS, HIDDEN, EXPERTS, TOP_K, SMS = 8, 7168, 256, 8, 16
+HIDDEN, EXPERTS, TOP_K = 7168, 256, 8
 MAX_TOKENS = 4096
-FP8_BYTES, BF16_BYTES = HIDDEN + HIDDEN // 32, 2 * HIDDEN
+# FlashInfer as its kernels are at their fastest, and as its Python class runs them.
+PEERS = ("FlashInfer", "FlashInfer, marked")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,27 +23,43 @@ class Case:
     input: str = "fp8"
     tensors: str = "arena"
     routing: str = "uniform"
+    ranks: int = 8
+    hidden: int = HIDDEN
+    experts: int = EXPERTS
+    sms: int = 0
+    """commd's sm_budget. Its default on a shared GPU is half of a rank's SMs."""
+
+    @property
+    def scales(self):
+        return -(-self.hidden // 128)
+
+    @property
+    def fp8_bytes(self):
+        return self.hidden + 4 * self.scales
 
 
 def cases():
-    for tokens in (4096, 128):
-        for given in ("fp8", "bf16"):
-            yield from (
-                Case("inline", "flat", tokens, given, place) for place in ("arena", "ordinary")
-            )
-        yield Case("inline", "flat", tokens, routing="skewed")
-        yield Case("inline", "grouped", tokens, tensors="ordinary")
+    for tokens in (1, 4, 16, 32, 128, 4096):
+        yield from (Case(name, "rank_major", tokens) for name in ("inline", *PEERS))
+        yield Case("inline", "rank_major", tokens, sms=16)
+    for tokens in (1, 4, 16, 32, 128):
+        for sms in (0, 16):
+            yield Case("inline", "flat", tokens, tensors="ordinary", sms=sms)
         yield from (
-            Case("daemon", "flat", tokens, tensors=place) for place in ("arena", "ordinary")
+            Case("DeepEP drop-in", "batched", tokens, "bf16", t) for t in ("arena", "ordinary")
         )
-    for tokens in (1, 16, 128):
+    yield Case("inline", "batched", 128, "bf16", sms=16)
+    yield Case("daemon", "batched", 128, sms=16)
+    for place in ("arena", "ordinary"):
         yield from (
-            Case("inline", "batched", tokens, given, "ordinary") for given in ("fp8", "bf16")
+            Case(name, "flat", 4096, tensors=place, sms=16) for name in ("inline", "daemon")
         )
-    yield Case("inline", "batched", 128, tensors="ordinary", routing="skewed")
-    yield Case("daemon", "batched", 128)
-    for tokens in (1, 16, 32, 64, 128, 4096):
-        yield from (Case(contender, "rank_major", tokens) for contender in ("inline", "FlashInfer"))
+    yield Case("inline", "flat", 4096, "bf16", sms=16)
+    yield Case("inline", "grouped", 4096, tensors="ordinary", sms=16)
+    others = [{"hidden": 2048}, {"hidden": 2880}, {"experts": 32}, {"experts": 896}]
+    for other in (*others, {"routing": "skewed"}, {"ranks": 4}, {"ranks": 2}):
+        for tokens in (1, 16):
+            yield from (Case(name, "rank_major", tokens, **other) for name in ("inline", *PEERS))
 
 
 class Tokens:
@@ -50,16 +68,16 @@ class Tokens:
     def __init__(self, case):
         torch.manual_seed(dist.get_rank())
         # Skewed: expert e is 1 / (e + 1) as popular as the first, in a shuffled order.
-        order = torch.randperm(EXPERTS, generator=torch.Generator().manual_seed(0)).cuda()
+        order = torch.randperm(case.experts, generator=torch.Generator().manual_seed(0)).cuda()
         popularity = 1 / (order + 1) if case.routing == "skewed" else torch.ones_like(order).float()
         self.ids = torch.multinomial(popularity.expand(case.tokens, -1), TOP_K).int()
         self.weights = torch.ones(case.tokens, TOP_K, device="cuda")
-        self.scales = torch.ones(case.tokens, HIDDEN // 128, device="cuda")
+        self.scales = torch.ones(case.tokens, case.scales, device="cuda")
         dtype = torch.float8_e4m3fn if case.input == "fp8" else torch.bfloat16
-        self.x = torch.empty(case.tokens, HIDDEN, dtype=dtype, device="cuda")
-        self.out = torch.empty(case.tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
-        owners = self.ids // (EXPERTS // RANKS)
-        self.in_rank = (owners[..., None] == torch.arange(RANKS, device="cuda")).any(1)
+        self.x = torch.empty(case.tokens, case.hidden, dtype=dtype, device="cuda")
+        self.out = torch.empty(case.tokens, case.hidden, dtype=torch.bfloat16, device="cuda")
+        owners = self.ids // (case.experts // case.ranks)
+        self.in_rank = (owners[..., None] == torch.arange(case.ranks, device="cuda")).any(1)
         self.expanded = case.layout in ("batched", "grouped")
         self.refill()
 
@@ -78,24 +96,26 @@ class Tokens:
 
 
 def decode(codes, scales, out):
-    """In pieces, since eight ranks share the GPU's memory."""
+    """In pieces, since all ranks share the GPU's memory."""
     pieces = (tensor.flatten(0, -2).split(4096) for tensor in (codes, scales, out))
     for some_codes, some_scales, some_out in zip(*pieces, strict=True):
-        values = some_codes.unflatten(1, (-1, 128)).float() * some_scales[..., None]
-        some_out.copy_(values.round_().flatten(1))
+        scaled = some_codes.float() * some_scales.repeat_interleave(128, 1)[:, : codes.shape[-1]]
+        some_out.copy_(scaled.round_())
 
 
 class Commd:
     spinning_kernel = None
 
     def __init__(self, ep, case, tokens):
-        self.ep, self.tokens = ep, tokens
+        self.ep, self.tokens, self.sms = ep, tokens, case.sms
+        if ep.num_experts != case.experts:
+            ep.resize(num_experts=case.experts)
         arena = case.tensors == "arena"
         if arena and ep.launch == "daemon":
             for name in ("x", "scales", "ids", "weights", "out"):
                 tensor = getattr(tokens, name)
                 setattr(tokens, name, ep.empty(tensor.shape, tensor.dtype).copy_(tensor))
-        self.options = {"layout": case.layout, "max_tokens": case.tokens, "sm_budget": SMS}
+        self.options = {"layout": case.layout, "max_tokens": case.tokens, "sm_budget": case.sms}
         self.options |= (
             {"scales": tokens.scales} if case.input == "fp8" else {"quantise": "fp8_block"}
         )
@@ -118,8 +138,35 @@ class Commd:
     def combine(self, pdl):
         weights = "dispatched" if self.tokens.expanded else None
         self.ep.combine(
-            self.results, self.got.handle, weights, out=self.tokens.out, sm_budget=SMS, pdl=pdl
+            self.results, self.got.handle, weights, out=self.tokens.out, sm_budget=self.sms, pdl=pdl
         )
+
+
+class LowLatency:
+    """With "arena" tensors, the experts write to the buffer that the drop-in offers."""
+
+    spinning_kernel = None
+
+    def __init__(self, case, tokens):
+        self.case, self.tokens = case, tokens
+        self.buffer = deep_ep.Buffer(dist.group.WORLD, low_latency_mode=True)
+        self.dispatch(True)
+        self.results = self.buffer.get_next_low_latency_combine_buffer(self.handle)
+        if case.tensors == "ordinary":
+            self.results = torch.empty_like(self.results)
+
+    def dispatch(self, _pdl):
+        self.got = None
+        self.got, _, self.handle, *_ = self.buffer.low_latency_dispatch(
+            self.tokens.x, self.tokens.ids, self.case.tokens, self.case.experts
+        )
+
+    def run_experts(self):
+        decode(*self.got, self.results)
+
+    def combine(self, _pdl):
+        t = self.tokens
+        self.buffer.low_latency_combine(self.results, t.ids, t.weights, self.handle, out=t.out)
 
 
 class Exchange(ctypes.Structure):
@@ -133,14 +180,17 @@ class Exchange(ctypes.Structure):
     )
 
 
-class FlashInferWorkspace:
-    WIDTHS = (HIDDEN, HIDDEN // 32, 4 * TOP_K, 4 * TOP_K)
+def payload_bytes(case):
+    return case.hidden, 4 * case.scales, 4 * TOP_K, 4 * TOP_K
 
-    def __init__(self, library):
+
+class FlashInferWorkspace:
+    def __init__(self, library, ranks):
         self.library = library
-        sizes = [RANKS * MAX_TOKENS * width for width in (*self.WIDTHS, BF16_BYTES)]
+        widths = (*payload_bytes(Case("", "", 0)), 2 * HIDDEN)
+        sizes = [ranks * MAX_TOKENS * width for width in widths]
         self.regions = [shared_bytes(size) for size in (*sizes, 4096)]
-        self.tables = [(ctypes.c_void_p * RANKS)(*addresses) for _, addresses in self.regions]
+        self.tables = [(ctypes.c_void_p * ranks)(*addresses) for _, addresses in self.regions]
         self.scratch = torch.zeros(256 + 2 * MAX_TOKENS * TOP_K, dtype=torch.int32, device="cuda")
 
 
@@ -149,14 +199,10 @@ class FlashInfer:
     spinning_kernel = "moeA2ACombineKernel"
 
     def __init__(self, workspace, case, t):
-        self.library, self.regions, self.rows = (
-            workspace.library,
-            workspace.regions,
-            RANKS * case.tokens,
-        )
+        self.library, self.regions, self.case = workspace.library, workspace.regions, case
         self.exchange = Exchange(
-            (dist.get_rank(), RANKS, case.tokens, EXPERTS, TOP_K, HIDDEN),
-            workspace.WIDTHS,
+            (dist.get_rank(), case.ranks, case.tokens, case.experts, TOP_K, case.hidden),
+            payload_bytes(case),
             tuple(tensor.data_ptr() for tensor in (t.x, t.scales, t.ids, t.weights)),
             tuple(workspace.tables),
             workspace.scratch.data_ptr(),
@@ -164,21 +210,25 @@ class FlashInfer:
         )
 
     def view(self, region, dtype, width):
-        return self.regions[region][0].view(dtype)[: self.rows * width].view(self.rows, width)
+        rows = self.case.ranks * self.case.tokens
+        return self.regions[region][0].view(dtype)[: rows * width].view(rows, width)
 
     def dispatch(self, pdl):
         check(
             self.library.flashinfer_dispatch(
-                ctypes.byref(self.exchange), ctypes.c_bool(pdl), stream()
+                ctypes.byref(self.exchange),
+                ctypes.c_bool(pdl),
+                ctypes.c_bool(self.case.contender == PEERS[1]),
+                stream(),
             )
         )
 
     def run_experts(self):
         codes, scales = (
-            self.view(0, torch.float8_e4m3fn, HIDDEN),
-            self.view(1, torch.float32, HIDDEN // 128),
+            self.view(0, torch.float8_e4m3fn, self.case.hidden),
+            self.view(1, torch.float32, self.case.scales),
         )
-        decode(codes, scales, self.view(4, torch.bfloat16, HIDDEN))
+        decode(codes, scales, self.view(4, torch.bfloat16, self.case.hidden))
 
     def combine(self, pdl):
         check(

@@ -21,7 +21,7 @@ PARTS = {
     ),
     "moe": (
         ["flashinfer_moe.cu", "support.cu"],
-        ["tensorrt_llm/kernels/communicationKernels/moeAlltoAllKernels.cu"]
+        ["tensorrt_llm/kernels/moe/communication/moeAlltoAllKernels.cu"]
         + [
             f"cpp/common/{name}.cpp"
             for name in ("envUtils", "tllmException", "logger", "stringUtils")
@@ -42,6 +42,7 @@ def package_data():
 
 def include_flags():
     folders = ["include", "spdlog/include", "cutlass/include", "cccl/libcudacxx/include"]
+    folders += ["cccl/cub", "cccl/thrust"]
     folders += [INTERNAL, f"{INTERNAL}/include"]
     return [flag for folder in folders for flag in ("-isystem", str(package_data() / folder))]
 
@@ -57,7 +58,9 @@ def build(benchmark, path, architecture):
     path.parent.mkdir(parents=True, exist_ok=True)
     command = [nvcc, "-std=c++17", "-O3", "-DNDEBUG", "-use_fast_math", "--expt-relaxed-constexpr"]
     command += ["-w", f"-gencode=arch=compute_{architecture},code=sm_{architecture}"]
-    command += ["-Xcompiler=-fPIC", *features, "-DENABLE_BF16", *include_flags()]
+    command += ["-Xcompiler=-fPIC", *features, "-DENABLE_BF16"]
+    # Its own copy of CCCL must come before the toolkit's.
+    command += ["-I" if flag == "-isystem" else flag for flag in include_flags()]
 
     def run(*arguments):
         subprocess.run([*command, *arguments], check=True)

@@ -180,6 +180,28 @@ def a_handle_or_hook_does_not_keep_the_rows(w):
     w.sync()
 
 
+def results_stay_for_as_long_as_they_are_held(w):
+    buffer, steps = deep_ep.Buffer(w.group), [Tokens(w, [40, 3, 17], 2048) for _ in range(5)]
+
+    def dispatch(t):
+        return buffer.low_latency_dispatch(t.x, t.ids, 40, EXPERTS, use_fp8=False)[:3]
+
+    addresses = [dispatch(t)[0].data_ptr() for t in steps]
+    with torch.inference_mode():
+        # Only views of them are kept.
+        held = [(x[:], *rest) for x, *rest in map(dispatch, steps)]
+    inputs = [buffer.get_next_low_latency_combine_buffer(handle) for *_, handle in held]
+    for (x, *_), results in zip(held, inputs, strict=True):
+        results.copy_(x)
+    for t, (x, counts, handle), results in zip(steps, held, inputs, strict=True):
+        check_batched(t, x, counts)
+        y, *_ = buffer.low_latency_combine(results, t.ids, t.weights, handle)
+        t.assert_summed(y, t.weight_sums())
+    if buffer._channel.buffer.launch == "inline":
+        assert addresses[:3] == addresses[2:]
+        assert [x.data_ptr() in addresses for x, *_ in held] == [True, True, False, False, False]
+
+
 def masks_reach_captured_graphs(w):
     buffer, t = deep_ep.Buffer(w.group, low_latency_mode=True, enable_shrink=True), Tokens(w, 6)
     results, status = [], torch.empty(3, dtype=torch.int32, device=w.device)
@@ -398,6 +420,7 @@ SCENARIOS = [
     scales_worst_case_rows_and_routing_by_rank,
     low_latency,
     a_handle_or_hook_does_not_keep_the_rows,
+    results_stay_for_as_long_as_they_are_held,
     masks_reach_captured_graphs,
     the_rest_go_on_without_a_lost_rank,
     two_threads_take_turns_on_their_own_streams,
@@ -425,8 +448,10 @@ def dropping_a_buffer_frees_it(w):
         buffer = deep_ep.Buffer(w.group, 4 << 30, 4 << 30, low_latency_mode=True)
         kept = buffer.low_latency_dispatch(t.x, t.ids, 8, EXPERTS, return_recv_hook=True)
         kept[4]()
-        assert 0 < shared_bytes(os.getpid()) < 128 << 20
+        assert 0 < shared_bytes(os.getpid()) < 160 << 20
         del buffer
+        assert shared_bytes(os.getpid()) <= 4 << 20  # The arena, in which the rows are.
+        del kept
         assert shared_bytes(os.getpid()) == 0
 
 

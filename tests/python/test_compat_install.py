@@ -65,7 +65,7 @@ def test_the_rest_of_flashinfer_stays(first):
         import commd.compat, sys
         commd.compat.install()
         import flashinfer.comm as comm, flashinfer.comm.mnnvl as mnnvl
-        print(mnnvl.TorchDistBackend.__module__, comm.MoeAlltoAll.__module__)
+        print(mnnvl.TorchDistBackend.__module__, comm.Mapping.__module__)
         from commd.compat._takeover import replaced
         for (_, name), theirs in replaced.items():
             assert getattr(comm, name).__module__.startswith("commd")
@@ -74,7 +74,7 @@ def test_the_rest_of_flashinfer_stays(first):
     """
     assert output_of(program)[-3:] == [
         "flashinfer.comm.comm_backend",
-        "flashinfer.comm.trtllm_moe_alltoall",
+        "flashinfer.comm.mapping",
         "16",
     ]
 

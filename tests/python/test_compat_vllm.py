@@ -1,5 +1,6 @@
 """vLLM's own communicator classes, unmodified, on the drop-in modules."""
 
+import contextlib
 import importlib
 import os
 import runpy
@@ -29,10 +30,13 @@ FILES = ["all2all", "all_reduce_utils", "base_device_communicator", "cuda_commun
 FILES += ["custom_all_reduce", "flashinfer_all_reduce"]
 REAL = {f"{COMMUNICATORS}.{name}" for name in FILES}
 REAL |= {f"{MOE}.prepare_finalize.deepep_{name}" for name in ("ht", "ll", "v2")}
+REAL |= {f"{MOE}.prepare_finalize.flashinfer_nvlink_one_sided"}
 REAL |= {f"{MOE}.topk_weight_and_reduce", "vllm.models.beam.nvidia.allreduce"}
 REAL |= {"vllm.envs", "vllm.utils.math_utils", "vllm.v1.worker.ubatching", WORKER}
 UNQUANTISED = types.SimpleNamespace(
-    **dict.fromkeys(["quant_dtype", "block_shape", "a1_scale", "a2_scale"]),
+    **dict.fromkeys(
+        ["quant_dtype", "block_shape", "a1_scale", "a2_scale", "a1_gscale", "mx_alignment"]
+    ),
     **dict.fromkeys(["is_block_quantized", "per_act_token_quant", "is_scale_swizzled"], False),
     act_scale_is_tensor_wide=lambda scale: False,
 )
@@ -324,6 +328,52 @@ def its_deep_ep_managers_and_adapters_run_a_layer(w):
     manager.destroy()
 
 
+def its_one_sided_manager_and_adapter_run_a_layer(w):
+    load("vllm.distributed.parallel_state").get_node_count.return_value = 1
+    backends = load("flashinfer.comm.comm_backend")
+    load(f"{COMMUNICATORS}.mnnvl_compat").CustomCommunicator = backends.TorchDistBackend
+    load(f"{MOE}.utils").restore_dispatched_scale_layout = lambda scales, *_: scales
+    manager = load(f"{COMMUNICATORS}.all2all").FlashInferNVLinkOneSidedManager(w.group)
+    load("vllm.distributed").get_ep_group().device_communicator.all2all_manager = manager
+    sizes = load("vllm.forward_context").get_forward_context().dp_metadata
+    module = load(f"{MOE}.prepare_finalize.flashinfer_nvlink_one_sided")
+    reduced = load(f"{MOE}.topk_weight_and_reduce").TopKWeightAndReduceNoOP()
+    on_cpu = {"current_device_index": lambda: 0, "synchronize": w.sync, "empty_cache": w.sync}
+    with contextlib.nullcontext() if w.on_gpu else mock.patch.multiple(torch.accelerator, **on_cpu):
+        # A later layer that is larger makes vLLM replace the object.
+        for most in (8, 900):
+            exchange = module.FlashInferNVLinkOneSidedPrepareAndFinalize(most, 3, EXPERTS, 2048)
+
+    def run_step(tokens):
+        t = Tokens(w, tokens, 2048)
+        y = torch.empty_like(t.x)
+        sizes.get_chunk_sizes_across_dp_rank.return_value = tokens
+
+        def step():
+            x, _, _, ids, weights = exchange.prepare(
+                t.x, t.weights, t.ids, EXPERTS, None, False, UNQUANTISED
+            )
+            results = exchange.allocate_fused_expert_output(x.shape, x.dtype, x.device, reduced)
+            mine = (ids >= t.local.start) & (ids < t.local.stop)
+            results.copy_(x * (weights * mine).sum(-1, keepdim=True))
+            exchange.finalize(y, results, t.weights, t.ids, False, reduced)
+
+        step()
+        replay = w.replayable(step)
+        y.zero_()
+        replay()
+        t.assert_summed(y, t.weight_sums())
+
+    for tokens in ([7, 0], [100, 120], [900, 3]):
+        run_step(tokens)
+    w.sync()
+    manager.checkpoint_prepare()
+    manager.checkpoint_restore()
+    run_step([2, 5])
+    w.sync()
+    manager.cleanup()
+
+
 @cases(
     [
         the_cuda_communicator_sums_gathers_and_scatters,
@@ -341,6 +391,20 @@ def its_deep_ep_managers_and_adapters_run_a_layer(w):
 def test_its_classes(pool, kind, scenario, monkeypatch):
     monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")  # Mocks keep their arguments for good.
     pool.run(scenario, kind, "inline", 2, group=True, set_up=set_up)
+
+
+def set_up_with_flashinfer(w):
+    commd.compat.install()
+    sys.path.append(str(engine_parts.SITE))  # It has what FlashInfer imports.
+    load("flashinfer.moe_ep")
+    sys.path.pop()
+    set_up(w)
+
+
+@cases([its_one_sided_manager_and_adapter_run_a_layer], FAST_KINDS)
+def test_its_one_sided_classes(pool, kind, scenario, monkeypatch):
+    monkeypatch.setenv("LSAN_OPTIONS", "detect_leaks=0")
+    pool.run(scenario, kind, "inline", 2, group=True, set_up=set_up_with_flashinfer)
 
 
 def describe_its_buffer(w):

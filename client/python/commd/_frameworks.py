@@ -61,6 +61,10 @@ class Framework(ABC):
     def contiguous(self, tensor: Any) -> Any:
         return tensor.contiguous()
 
+    def user_counter(self, tensor: Any) -> Callable[[], int] | None:
+        """What counts the tensors that share this one's memory, if the library can."""
+        return None
+
     def tensor(self, values: Sequence[int], dtype: str, device: int | None) -> Any:
         """Not during graph capture."""
         place = "cpu" if device is None else f"cuda:{device}"
@@ -143,6 +147,11 @@ class _Torch(_TorchLike):
 
     def device(self, tensor: Any) -> int | None:
         return int(tensor.device.index) if tensor.is_cuda else None
+
+    def user_counter(self, tensor: Any) -> Callable[[], int] | None:
+        if not self._is_torch:
+            return None
+        return functools.partial(self.module._C._storage_Use_Count, tensor.untyped_storage()._cdata)
 
     def uses_gpu(self) -> bool:
         return bool(self.module.cuda.is_initialized())

@@ -35,6 +35,16 @@ class Outputs(NamedTuple):
     extras: list[Any]
 
 
+MakeOutputs = Callable[[Inputs, _native.DispatchShape, Framework], Outputs]
+Sizes = tuple[list[int], Any]
+"""A tensor's shape and dtype."""
+
+
+def describe_outputs(inputs: Inputs, shape: _native.DispatchShape, library: Framework) -> Outputs:
+    """With `Sizes` in place of tensors."""
+    return make_outputs(inputs, shape, library, lambda sizes, dtype: (list(sizes), dtype))
+
+
 def reuse_outputs(
     earlier: Dispatched, inputs: Inputs, shape: _native.DispatchShape, library: Framework
 ) -> Outputs:
@@ -50,7 +60,7 @@ def reuse_outputs(
             return [describe(item) for item in tensor]
         return None if tensor is None else (list(tensor.shape), tensor.dtype)
 
-    needed = make_outputs(inputs, shape, library, lambda sizes, dtype: (list(sizes), dtype))
+    needed = describe_outputs(inputs, shape, library)
     for name, tensor, wanted in zip(Outputs._fields, outputs, needed, strict=True):
         if describe(tensor) != wanted:
             field = "handle" if name == "words" else name

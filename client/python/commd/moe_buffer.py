@@ -15,7 +15,7 @@ from commd._moe_arguments import (
 )
 from commd._native import Arrangement, MoeOptions
 from commd._nodes import Place
-from commd._outputs import Inputs, make_outputs, reuse_outputs
+from commd._outputs import Inputs, MakeOutputs, make_outputs, reuse_outputs
 from commd._refusals import operation
 from commd.balanced import ExpertWeights
 from commd.dispatched import Dispatched, Handle, Plan, RowCounts, TokenCounts
@@ -108,7 +108,7 @@ class MoeBuffer(ElasticBuffer):
             column_major_scales: Gives the received scales a stride of 1 between rows.
             extras: Up to four more tensors, with a row for each token.
             sources: Also returns where each row came from.
-            arena: Makes the outputs in the arena.
+            arena: Makes the outputs in the arena, where peers can often store rows directly.
             out: The result of a like call, to fill again. It gives the defaults of `layout`,
                 `max_tokens`, `alignment`, `rows` and `sources`.
 
@@ -188,6 +188,7 @@ class MoeBuffer(ElasticBuffer):
         out: Dispatched | None = None,
         pdl: Pdl = False,
         num_experts: int | None = None,
+        make: MakeOutputs | None = None,
     ) -> Dispatched:
         """With the layout, max_tokens, alignment and rows settled. The drop-ins start here."""
         library = _frameworks.of("x", x)
@@ -195,18 +196,18 @@ class MoeBuffer(ElasticBuffer):
         if scales is not None:
             scales = _frameworks.of("scales", scales).contiguous(scales)
         call = _native.DispatchCall(
-            x=x,
-            topk_idx=topk_idx,
-            topk_weights=topk_weights,
-            placement=placement,
-            num_experts=optional_integer("num_experts", num_experts, 32),
-            handle=None if handle is None else native_handle(handle),
-            arrangement=Arrangement(*arrangement),
-            quantise=quantise or "none",
-            factors=factors,
-            scales=as_rows(scales),
-            column_major_scales=bool(column_major_scales),
-            extras=[as_rows(extra) for extra in extras],
+            x,
+            topk_idx,
+            topk_weights,
+            placement,
+            optional_integer("num_experts", num_experts, 32),
+            None if handle is None else native_handle(handle),
+            Arrangement(*arrangement),
+            quantise or "none",
+            factors,
+            as_rows(scales),
+            bool(column_major_scales),
+            list(map(as_rows, extras)),
         )
         shape = call.shape(self._native)
         id_dtype = library.dtype(topk_idx.dtype if handle is None else handle._id_dtype)
@@ -220,7 +221,9 @@ class MoeBuffer(ElasticBuffer):
             topk_weights is not None,
             sources or (out is not None and out.sources is not None),
         )
-        if out is None:
+        if make is not None:
+            outputs = make(wanted, shape, library)
+        elif out is None:
             outputs = make_outputs(wanted, shape, library, self._maker(x, arena))
         else:
             outputs = reuse_outputs(out, wanted, shape, library)
@@ -268,8 +271,8 @@ class MoeBuffer(ElasticBuffer):
         """Sends the experts' results back, and sums each token's on the rank that it came from.
 
         Args:
-            x: A row for each row of the dispatch. Peers read it in place, which is faster, if it is
-                in the arena, the layout is "flat" or "rank_major", and the sum has no weights.
+            x: A row for each row of the dispatch. In the arena, peers can often read it in place,
+                which is faster.
             handle: That dispatch's.
             topk_weights: This rank's [tokens, top_k], or "dispatched" for those that the dispatch
                 had. By default, each row counts once.

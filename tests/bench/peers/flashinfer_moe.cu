@@ -6,10 +6,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "tensorrt_llm/common/dataType.h"
-#include "tensorrt_llm/kernels/communicationKernels/moeAlltoAllKernels.h"
+#include "tensorrt_llm/kernels/moe/communication/moeAlltoAllKernels.h"
 
-namespace a2a = tensorrt_llm::kernels::moe_alltoall;
+namespace a2a = tensorrt_llm::kernels::moe_comm;
 
 constexpr int kPayloads = 4;
 
@@ -20,7 +19,7 @@ struct Exchange {
   void* payloads[kPayloads];  // The third is the ids.
   char** received[kPayloads];
   char** results;
-  char** words;  // A rank's completion flags, then its received counts.
+  char** words;  // A rank's completion flags, then two banks of its received counts.
   int* scratch;
   void* out;
 };
@@ -38,7 +37,7 @@ Params common_params(const Exchange& exchange, bool pdl, cudaStream_t stream) {
   params.top_k = exchange.top_k;
   params.flag_val = reinterpret_cast<std::uint32_t*>(exchange.scratch);
   params.topk_target_ranks = exchange.scratch + kFirstRoute;
-  params.topk_send_indices = params.topk_target_ranks + exchange.tokens * exchange.top_k;
+  params.topk_target_indices = params.topk_target_ranks + exchange.tokens * exchange.top_k;
   for (int rank = 0; rank < exchange.ranks; ++rank)
     params.completion_flags[rank] = reinterpret_cast<std::uint32_t*>(exchange.words[rank]);
   params.stream = stream;
@@ -51,7 +50,9 @@ int* counts_of(const Exchange& exchange, int rank) {
 
 }  // namespace
 
-extern "C" int flashinfer_dispatch(const Exchange* exchange, bool pdl, cudaStream_t stream) {
+/// FlashInfer's Python class also `marks` the ids of the rows that are not in use, as commd does.
+extern "C" int flashinfer_dispatch(const Exchange* exchange, bool pdl, bool marks,
+                                   cudaStream_t stream) {
   auto params = common_params<a2a::MoeA2ADispatchParams>(*exchange, pdl, stream);
   params.num_experts = exchange->experts;
   params.token_selected_experts = static_cast<const std::int32_t*>(exchange->payloads[2]);
@@ -66,6 +67,12 @@ extern "C" int flashinfer_dispatch(const Exchange* exchange, bool pdl, cudaStrea
   }
   a2a::moe_a2a_prepare_dispatch_launch(params);
   a2a::moe_a2a_dispatch_launch(params);
+  if (marks) {
+    a2a::moe_a2a_sanitize_expert_ids_launch(
+        reinterpret_cast<std::int32_t*>(exchange->received[2][exchange->rank]),
+        counts_of(*exchange, exchange->rank), params.flag_val, -1, exchange->ranks,
+        exchange->tokens, exchange->top_k, stream, pdl);
+  }
   return cudaGetLastError();
 }
 
@@ -74,10 +81,13 @@ extern "C" int flashinfer_combine(const Exchange* exchange, bool pdl, cudaStream
   auto params = common_params<a2a::MoeA2ACombineParams>(*exchange, pdl, stream);
   params.output_data = exchange->out;
   params.elements_per_token = exchange->hidden;
-  params.dtype = nvinfer1::DataType::kBF16;
+  params.dtype = tensorrt_llm::DataType::kBF16;
+  params.source_payload = exchange->results[exchange->rank];
+  params.source_stride_per_token = params.workspace_stride_per_token =
+      params.reduce_stride_per_token = params.wire_bytes_per_token = 2 * exchange->hidden;
   params.recv_counters = counts_of(*exchange, exchange->rank);
   for (int rank = 0; rank < exchange->ranks; ++rank)
-    params.recv_buffers[rank] = exchange->results[rank];
+    params.combine_input_buffers[rank] = reinterpret_cast<std::uint8_t*>(exchange->results[rank]);
   a2a::moe_a2a_prepare_combine_launch(params);
   a2a::moe_a2a_combine_launch(params);
   return cudaGetLastError();

@@ -37,6 +37,8 @@ class Channel:
         self._no_ids = self.library.tensor([], "int32", self.buffer.device).reshape([0, 1])
         self._grows = self.buffer.launch != "inline"
         self._shares_gpu = self.buffer._native.shares_gpu
+        self.shares_arenas = not (self._grows or self.masks_lost)
+        self._arena_bytes = 0
         self._asked = 1, 1, 1  # By this rank. A peer may have grown the buffer further.
 
     def most_tokens(self, top_k: int) -> int:
@@ -56,6 +58,13 @@ class Channel:
         """Later work on the stream waits until every rank's has come here."""
         with self.lock:
             self.buffer.count_rows(self._no_ids)
+
+    def grow_arena(self, size: int) -> None:
+        """By room for `size` more bytes, unless a peer has done that."""
+        needed = self._arena_bytes + size
+        if needed > self.buffer._native.spec().arena_bytes:
+            self.buffer.resize(arena_bytes=needed)
+        self._arena_bytes = needed
 
     def fit(self, tokens: int, rows: int, row_bytes: int, top_k: int) -> MoeBuffer:
         """The buffer, with room for a call in which `rows` arrive or leave."""

@@ -14,6 +14,7 @@ from commd.compat._fallback import log
 from commd.errors import InvalidArgumentError
 
 FLASHINFER = "flashinfer.comm"
+FLASHINFER_MOE_EP = "flashinfer.moe_ep"
 DEEP_EP = "deep_ep"
 PADDLE_DEEP_EP = "paddle.distributed.communication.deep_ep"
 BEAM = "vllm.models.beam.nvidia.allreduce"
@@ -35,6 +36,7 @@ class _Target(NamedTuple):
 _TARGETS = {
     "flashinfer": _Target("flashinfer", None, stands_in=True, patches=False),
     FLASHINFER: _Target("flashinfer", "flashinfer_comm", stands_in=True),
+    FLASHINFER_MOE_EP: _Target("flashinfer", "flashinfer_moe_ep"),
     DEEP_EP: _Target("deep_ep", "deep_ep", stands_in=True),
     f"{DEEP_EP}.buffer": _Target("deep_ep", "deep_ep", stands_in=True, patches=False),
     f"{DEEP_EP}.utils": _Target("deep_ep", "deep_ep", stands_in=True, patches=False),
@@ -72,7 +74,7 @@ def install(*, fallback: bool | None = None) -> None:
             continue
         patch = functools.partial(_patch, target)
         hook = _imports.Hook(patch if target.patches else None)
-        if has_engine and target.library == "flashinfer":
+        if has_engine and target.library == "flashinfer" and target.stands_in:
             # An engine would take a stand-in for all of FlashInfer, and does well without any.
             hook = hook._replace(failed=_report_as_missing)
         elif target.stands_in:

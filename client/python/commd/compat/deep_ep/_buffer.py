@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from commd._frameworks import FrameworkName
 from commd.compat import _settings, _sglang
+from commd.compat._arena import TensorRing
 from commd.compat._takeover import DEEP_EP, original, replaced
 from commd.compat.deep_ep import _joining
 from commd.compat.deep_ep._config import Config, low_latency_size_hint, round_up
@@ -63,6 +64,8 @@ class Buffer(HighThroughputCalls, LowLatencyCalls):
         self.enable_shrink = enable_shrink
         self._overlap = Overlap(channel.library, channel.buffer.device)
         self._masks = Masks(channel) if enable_shrink else None
+        # DeepEP promises two results at a time.
+        self._received, self._combine_inputs = TensorRing(channel, 2), TensorRing(channel, 1)
         self._scratch: dict[bool, Any] = {}
 
     def destroy(self) -> None:

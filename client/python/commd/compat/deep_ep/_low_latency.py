@@ -4,6 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from commd._arguments import Quantisation
+from commd._frameworks import Framework
+from commd._native import DispatchShape
+from commd._outputs import Inputs, Outputs, describe_outputs, make_outputs
+from commd.compat._arena import TensorRing
 from commd.compat._channel import Channel, row_bytes
 from commd.compat._reducer import PDL
 from commd.compat.deep_ep._events import EventOverlap, Overlap
@@ -22,6 +26,8 @@ class LowLatencyCalls:
     _channel: Channel
     _overlap: Overlap
     _masks: Masks | None
+    _received: TensorRing
+    _combine_inputs: TensorRing
     _combine_input: Any = None
 
     @collective
@@ -126,9 +132,14 @@ class LowLatencyCalls:
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Any:
         found = find_handle(handle, BatchedHandle)
-        self._combine_input = found.route.words.new_empty(
-            [*found.route.handle._row_shape, found.hidden], dtype=found.dtype
-        )
+        shape, words = [*found.route.handle._row_shape, found.hidden], found.route.words
+        self._combine_input = None
+        with self._channel.lock:
+            kept = self._combine_inputs.take((*shape, found.dtype), lambda: [(shape, found.dtype)])
+            if kept:  # The last combine may be reading it on another stream.
+                buffer = self._channel.buffer
+                buffer._native.follow(buffer._stream("the handle", words))
+        self._combine_input = kept[0] if kept else words.new_empty(shape, dtype=found.dtype)
         return self._combine_input
 
     def clean_low_latency_buffer(
@@ -165,6 +176,17 @@ class LowLatencyCalls:
     def _fit(self, tokens: int, experts: int, size: int, top_k: int) -> MoeBuffer:
         rows = self.group_size * tokens * min(top_k, -(-experts // self.group_size))
         return self._channel.fit(tokens, rows, size, top_k)
+
+    def _make_outputs(self, inputs: Inputs, shape: DispatchShape, library: Framework) -> Outputs:
+        x = inputs.x
+        key = shape.arrangement.rows, shape.run_rows, shape.row_bytes, inputs.quantise, x.dtype
+        kept = self._received.take(
+            key, lambda: [sizes for sizes in describe_outputs(inputs, shape, library)[:2] if sizes]
+        )
+        if kept is None:
+            return make_outputs(inputs, shape, library, lambda *sizes: library.empty(*sizes, x))
+        words = library.empty([shape.handle_words], library.module.int32, x)
+        return Outputs(kept[0], kept[1] if kept[1:] else None, words, None, None, None, [])
 
     def _dispatch_batched(
         self,
@@ -204,6 +226,7 @@ class LowLatencyCalls:
                     hook=hook,
                     pdl=PDL,
                     num_experts=experts,
+                    make=self._make_outputs,
                 )
             counts = got.handle.expert_rows
             received = (got.x, got.scales) if is_fp8 else got.x
