@@ -21,7 +21,7 @@ inline constexpr int kPieceBytes = kPieceSweeps * kSweepBytes;
 
 /// An inbox has room for a word from each lane after a piece's packets.
 inline constexpr int kInboxPieceBytes = kPieceBytes + 32 * 4;
-inline constexpr int kInboxPieces = 1776;     ///< Of all sources together.
+inline constexpr int kInboxPieces = 1792;  ///< Of all sources together: 32 tokens of 14 KiB from 8.
 inline constexpr int kMaxPushChoices = 2048;  ///< Of one source.
 /// Shared memory for a dispatch's RoutingBitmap.
 inline constexpr int kBitmapWords = 10800;

@@ -65,7 +65,7 @@ def bad_ids(worker, ep):
     with fails(worker, ep, commd.InvalidArgumentError, "count_tokens failed: token 1 .* id 10,"):
         ep.count_tokens(ids)
     with fails(worker, ep, commd.InvalidArgumentError, "expert id 3, .* placement table"):
-        ep.dispatch(traffic.x[:2], ids % 5, placement=ids[0].int())
+        ep.dispatch(traffic.x[:2], ids % 4, placement=ids[0].int())
 
 
 def too_many_tokens(worker, ep):

@@ -1,6 +1,8 @@
 #include "tests/unit/rig.h"
 
+#include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <new>
 #include <thread>
 
@@ -98,19 +100,19 @@ Gate Rig::read_gate(int rank) const {
 
 void Rig::enqueue(int rank, const AllReduceOp& op) {
   validate(op);
-  queues_.at(rank).emplace_back([=, this] {
+  queues_.at(rank).push_back({[=, this] {
     if (place_ == Place::kHost) host::run_all_reduce(op, group(rank));
 #ifdef COMMD_CUDA
     if (place_ == Place::kHost) return;
     gpu::launch_all_reduce(op, group(rank), share_, static_cast<gpu::Stream>(stream(rank)));
 #endif
-  });
+  }});
 }
 
 void Rig::enqueue(int rank, const MoeOp& op, Half half) {
   validate(op);
   const MoePlan plan = make_plan(op, group(rank), share_, arenas_, half != Half::kWhole);
-  queues_.at(rank).emplace_back([=, this] {
+  queues_.at(rank).push_back({[=, this] {
     if (place_ == Place::kHost && half != Half::kSend)
       host::run_moe(op, plan, group(rank), arenas_);
 #ifdef COMMD_CUDA
@@ -119,37 +121,46 @@ void Rig::enqueue(int rank, const MoeOp& op, Half half) {
     gpu::launch_moe(op, plan, half, group(rank), share_, arenas_,
                     static_cast<gpu::Stream>(stream(rank)));
 #endif
-  });
+  }});
 }
 
 void Rig::reject(int rank) {
-  queues_.at(rank).emplace_back([=, this] {
+  queues_.at(rank).push_back({[=, this] {
     if (place_ == Place::kHost) host::count_rejection(group(rank));
 #ifdef COMMD_CUDA
     if (place_ == Place::kHost) return;
     gpu::launch_rejection(group(rank), static_cast<gpu::Stream>(stream(rank)));
 #endif
-  });
+  }});
 }
 
 void Rig::pause(int rank, int milliseconds) {
-  queues_.at(rank).emplace_back(
-      [=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); });
+  queues_.at(rank).push_back(
+      {[=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); }});
 }
 
 void Rig::then(int rank, std::function<void()> action) {
-  queues_.at(rank).emplace_back([=, this, action = std::move(action)] {
+  const auto step = [=, this, action = std::move(action)] {
     synchronize(place_, stream(rank));
     action();
-  });
+  };
+  queues_.at(rank).push_back({step, false});
 }
 
 void Rig::run() {
+  const bool in_lockstep = std::getenv("COMMD_TESTS_LOCKSTEP") != nullptr;
+  for (bool launches = false; !std::ranges::all_of(queues_, &std::deque<Step>::empty);
+       launches = !launches)
+    run_while([=](const Step& step) { return !in_lockstep || step.is_launch == launches; });
+}
+
+void Rig::run_while(const std::function<bool(const Step&)>& wanted) {
   std::vector<std::jthread> threads;
   threads.reserve(queues_.size());
   for (int rank = 0; rank < world_size(); ++rank) {
-    threads.emplace_back([=, this] {
-      for (const auto& step : std::exchange(queues_[rank], {})) step();
+    threads.emplace_back([&, rank] {
+      for (auto& queue = queues_[rank]; !queue.empty() && wanted(queue.front()); queue.pop_front())
+        queue.front().action();
       synchronize(place_, stream(rank));
     });
   }

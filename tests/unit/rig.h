@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <deque>
 #include <functional>
 #include <optional>
 #include <string>
@@ -47,12 +48,22 @@ class Rig {
   void pause(int rank, int milliseconds);
   /// Once the rank's earlier steps have ended.
   void then(int rank, std::function<void()> action);
+  /// With COMMD_TESTS_LOCKSTEP, no rank does a then() while another's kernel waits for it, which
+  /// compute-sanitizer would not let it finish.
   void run();
 
   /// The fault's message, or "" if there is none.
   [[nodiscard]] std::string fault() const;
 
  private:
+  struct Step {
+    std::function<void()> action;
+    bool is_launch = true;
+  };
+
+  /// Each rank's steps, up to the first that is not `wanted`.
+  void run_while(const std::function<bool(const Step&)>& wanted);
+
   Place place_;
   GpuShare share_;
   bool has_clusters_ = false;
@@ -61,7 +72,7 @@ class Rig {
   std::shared_ptr<void> side_stream_;
   std::vector<Group> groups_;
   PeerArenas arenas_;
-  std::vector<std::vector<std::function<void()>>> queues_;
+  std::vector<std::deque<Step>> queues_;
 };
 
 /// Does `action` while the ranks are waiting.

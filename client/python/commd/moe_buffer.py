@@ -210,7 +210,10 @@ class MoeBuffer(ElasticBuffer):
             list(map(as_rows, extras)),
         )
         shape = call.shape(self._native)
-        id_dtype = library.dtype(topk_idx.dtype if handle is None else handle._id_dtype)
+        if type(topk_idx) is type(x):
+            id_dtype = topk_idx.dtype
+        else:
+            id_dtype = library.dtype(topk_idx.dtype if handle is None else handle._id_dtype)
         wanted = Inputs(
             x,
             scales,
