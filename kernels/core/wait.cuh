@@ -86,17 +86,10 @@ __device__ __forceinline__ bool together(bool ready) { return __all_sync(__activ
 template <class Ready, class KeepWaiting>
 __device__ __forceinline__ bool spin_until(Ready ready, KeepWaiting keep_waiting) {
   constexpr unsigned kPollsPerQuestion = 256;
-  // In this shape the compiler makes only one copy of `ready()`.
-  unsigned polls = 0;
-  do {
-    bool is_ready = false;
-#pragma unroll 1
-    do {
-      is_ready = ready();
-    } while (!is_ready & (++polls % kPollsPerQuestion != 0));
-    if (is_ready) return true;
-  } while (keep_waiting(polls));
-  return false;
+  for (unsigned polls = 1; !ready(); ++polls) {
+    if (polls % kPollsPerQuestion == 0 && !keep_waiting(polls)) return false;
+  }
+  return true;
 }
 
 }  // namespace commd::gpu

@@ -143,7 +143,8 @@ class Commd:
 
 
 class LowLatency:
-    """With "arena" tensors, the experts write to the buffer that the drop-in offers."""
+    """With "arena" tensors, the experts write to the buffer that the drop-in offers. With "ordinary"
+    ones it is called as vLLM calls it, and so the dispatch has a hook."""
 
     spinning_kernel = None
 
@@ -157,9 +158,12 @@ class LowLatency:
 
     def dispatch(self, _pdl):
         self.got = None
-        self.got, _, self.handle, *_ = self.buffer.low_latency_dispatch(
-            self.tokens.x, self.tokens.ids, self.case.tokens, self.case.experts
+        t, case = self.tokens, self.case
+        self.got, _, self.handle, _, hook = self.buffer.low_latency_dispatch(
+            t.x, t.ids, case.tokens, case.experts, return_recv_hook=case.tensors == "ordinary"
         )
+        if hook:
+            hook()
 
     def run_experts(self):
         decode(*self.got, self.results)
