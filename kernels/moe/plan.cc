@@ -62,11 +62,11 @@ std::int64_t arena_offset(const MoeOp& op, const PeerArenas& arenas) {
 
 /// Puts in `notice` where peers find a dispatch's outputs or a combine's input. False if they
 /// cannot use those where they are.
-bool offer_arena(const MoeOp& op, const Group& group, const PeerArenas& arenas, Notice& notice) {
+bool offer_arena(const MoeOp& op, bool may_be_stored_into, const PeerArenas& arenas,
+                 Notice& notice) {
   const bool combines = op.kind == OpKind::kCombine;
-  // An elastic buffer goes on after a mask, while the masked rank may still be storing.
   if (combines ? op.input_bytes(0) % kPacketBytes != 0
-               : group.elastic || quant::is_by_expert(op.quantisation))
+               : !may_be_stored_into || quant::is_by_expert(op.quantisation))
     return false;
   for (int plane = 0; plane < (combines ? 1 : kMaxPlanes); ++plane) {
     const int operand = (combines ? MoeOp::kInput : MoeOp::kOutput) + plane;
@@ -89,7 +89,7 @@ std::int64_t marked_words(const MoeOp& op) {
 }
 
 PushPlan plan_push(const MoeOp& op, const MoePlan& plan, const Group& group,
-                   const PeerArenas& arenas) {
+                   const PeerArenas& arenas, bool split) {
   PushPlan push{.first_speaker = plan.blocks.value - 1,
                 .inbox_pieces = kInboxPieces / op.world_size,
                 .larger = Divisor::of(plan.ranges.each + 1),
@@ -127,7 +127,9 @@ PushPlan plan_push(const MoeOp& op, const MoePlan& plan, const Group& group,
   }
   push.inbox_tokens = std::min(most, push.inbox_pieces / pieces);
   push.few_tokens = std::min(push.inbox_tokens, kFewPieces / op.world_size / pieces);
-  if (offer_arena(op, group, arenas, push.notice)) push.direct_tokens = most;
+  // An elastic buffer goes on after a mask, while the masked rank may still be storing. And between
+  // the halves of a call, no kernel is there to take the offer back if the buffer fails.
+  if (offer_arena(op, !group.elastic && !split, arenas, push.notice)) push.direct_tokens = most;
   push.own_ways = push.ways(op.tokens);
   if (push.own_ways == 0) return push;
   push.notice.words[Notice::kTokens].high = op.tokens;
@@ -196,7 +198,7 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
   // A lane that sums parts has a packet of each in flight.
   plan.pull_pieces =
       Divisor::of(ceil_div(plan.wire_bytes[0], combines ? kSweepBytes : kPieceBytes));
-  if (!on_host) plan.push = plan_push(op, plan, group, arenas);
+  if (!on_host) plan.push = plan_push(op, plan, group, arenas, split);
 
   const std::int64_t choices = std::int64_t{op.tokens} * op.top_k;
   plan.table_stride = combines ? round_up(op.max_tokens * 4, kPacketBytes) : 0;

@@ -134,9 +134,6 @@ struct PushSlot {
 
   /// [block][source]: it touches this rank's arena no more. True unless it has failed.
   std::uint64_t finished[kMaxMoeBlocks][kMaxRanks];
-  /// For each of this rank's own blocks: a send half awaits its receive. True if it has sent the
-  /// rows by the transport that the ranks chose.
-  std::uint64_t sent[kMaxMoeBlocks];
   /// For a token's first piece in a combine: whether the source has a part for it.
   std::uint64_t has_part[kInboxPieces];
   /// The piece has arrived, though some of its words look empty.

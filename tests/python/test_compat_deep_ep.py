@@ -200,6 +200,12 @@ def results_stay_for_as_long_as_they_are_held(w):
     if buffer._channel.buffer.launch == "inline":
         assert addresses[:3] == addresses[2:]
         assert [x.data_ptr() in addresses for x, *_ in held] == [True, True, False, False, False]
+    del held, x
+
+    replay = w.replayable(lambda: [dispatch(t) and None for t in steps[:2]])
+    x, counts, _ = dispatch(steps[2])
+    replay()
+    check_batched(steps[2], x, counts)
 
 
 def masks_reach_captured_graphs(w):
@@ -450,8 +456,6 @@ def dropping_a_buffer_frees_it(w):
         kept[4]()
         assert 0 < shared_bytes(os.getpid()) < 160 << 20
         del buffer
-        assert shared_bytes(os.getpid()) <= 4 << 20  # The arena, in which the rows are.
-        del kept
         assert shared_bytes(os.getpid()) == 0
 
 

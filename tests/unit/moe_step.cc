@@ -50,6 +50,7 @@ void MoeStep::make_dispatch(Rank& rank, int number) {
       .side_bytes = {0, spec_.extra_bytes}};
   if (spec_.column_major_scales && spec_.quantisation == Quantisation::kNone) op.side_bytes[0] = 24;
   op.rows = static_cast<int>(worst_case_rows(op));
+  if (number == 0 && spec_.rows_of_first > 0) op.rows = spec_.rows_of_first;
 
   std::vector<std::int32_t> ids(op.bytes(MoeOp::kIds) / 4);
   for (std::int32_t& id : ids) id = static_cast<int>(random_() % (op.experts + 1)) - 1;

@@ -17,6 +17,7 @@ struct StepSpec {
   bool column_major_scales = false;
   int extra_bytes = 0;
   int alignment = 1;
+  int rows_of_first = 0;  ///< Of rank 0, if not enough for any routing.
   Weighting weighting = Weighting::kNone;
   DType combined = DType::kBFloat16;
   bool has_bias = false;

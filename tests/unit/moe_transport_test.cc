@@ -194,6 +194,27 @@ TEST_P(MoeTransports, KeepALateRankOutOfOutputsThatWereGivenUp) {
   }
 }
 
+TEST_P(MoeTransports, OfferNoOutputsWhileNoKernelCanTakeThemBack) {
+  StepSpec spec = step_for(Transport::kDirect);
+  spec.hooked = only(0);
+  expect_the_hosts_bits({spec});
+  EXPECT_EQ(last_transports(), std::pair(Transport::kInbox, Transport::kDirect));
+}
+
+TEST_P(MoeTransports, PoisonOutputsThatAreTooSmallOnceThePeersHaveStored) {
+  for (int trial = 0; trial < 4; ++trial) {
+    start(kRanks);
+    StepSpec spec = step_for(Transport::kDirect);
+    spec.rows_of_first = 60;
+    MoeStep step(*rig, spec);
+    for (int rank = 0; rank < kRanks; ++rank) step.enqueue_dispatch(rank);
+    rig->run();
+    EXPECT_THAT(rig->fault(), HasSubstr("rows"));
+    EXPECT_TRUE(step.is_dispatch_poisoned(0));
+    EXPECT_TRUE(step.are_rows_untouched(0));
+  }
+}
+
 TEST_P(MoeTransports, FailACombineWhoseHandleWasOverwritten) {
   MoeStep step(*rig, step_for(Transport::kInbox));
   const MoeOp& op = step.dispatch(2);

@@ -18,7 +18,8 @@ class PushedCall {
   /// This rank's Ways are not none.
   ///
   /// A rank that would choose the inboxes fills them at once, and retracts that if it was wrong.
-  /// Peers of an elastic buffer must be heard first, since they may be sweeping theirs.
+  /// Peers of an elastic buffer must be heard first, since they may be sweeping theirs. Otherwise
+  /// the send half of a call hears nobody, unless it needs their weights.
   __device__ PushedCall(const MoeArgs& args, const Notices& notices)
       : args_(args),
         notices_(notices),
@@ -27,10 +28,7 @@ class PushedCall {
         guesses_((!must_hear_) & (Ways::choose(Push::ways(args)) == Transport::kInbox)) {}
 
   __device__ __forceinline__ Rest control() const {
-    // The send half of a call leaves the rows to its receive half if peers are late. In an elastic
-    // buffer it waits, or a worker that stalled between the halves could not be masked.
-    const bool hears =
-        args_.half != Half::kSend || must_hear_ || (!guesses_ && notices_.come_soon());
+    const bool hears = args_.half != Half::kSend || must_hear_;
     if (hears && !notices_.template hear<Push::kCombines>()) {
       DataWarps::stop();
       return Rest::kGiveUp;
@@ -43,8 +41,7 @@ class PushedCall {
   }
 
   __device__ __forceinline__ void move_data(Push& call) const {
-    const bool is_unsent = args_.half != Half::kReceive || guesses_ || !has_sent(load_sys(sent()));
-    bool sends = is_unsent && (args_.half != Half::kReceive || !guesses_);
+    bool sends = guesses_ ? args_.half != Half::kReceive : !has_sent();
     Transport transport = guesses_ ? Transport::kInbox : Transport::kDirect;
     call.encode();
     if (args_.half == Half::kSend && !guesses_) transport = DataWarps::sync_for_verdict();
@@ -55,49 +52,37 @@ class PushedCall {
                       : attempt<Transport::kDirect>(call, sends, transport))
         break;
       if (tries_inbox && guesses_) call.retract();
-      sends = is_unsent;
+      sends = !has_sent();
       call.rewind();
     }
     DataWarps::report(DataWarps::kDone);
   }
 
  private:
-  [[nodiscard]] __device__ std::uint64_t& sent() const { return notices_.own_slot().sent[block()]; }
-  static __device__ bool has_sent(std::uint64_t word) {
-    return word == PushSlot::outcome(MoeCollective::operation(), true);
+  /// Whether a send half has sent by the transport that the ranks chose.
+  [[nodiscard]] __device__ bool has_sent() const {
+    return (args_.half == Half::kReceive) & must_hear_;
   }
 
   /// The rest of control().
   __device__ __forceinline__ Rest see_through(Transport transport) const {
     MoeCollective& collective = notices_.collective();
     const Half half = args_.half;
-    const std::uint64_t word = half == Half::kReceive ? load_sys(sent()) : 0;
-    // With no send before it, a receive would store into the outputs of an earlier call.
-    if (half != Half::kReceive || PushSlot::is_outcome_of(word, MoeCollective::operation()))
-      DataWarps::decide(transport);
-
-    const bool is_direct = transport == Transport::kDirect;
-    if (!Push::kCombines && is_direct && !has_sent(word)) {
+    DataWarps::decide(transport);
+    const bool is_direct = transport == Transport::kDirect && half != Half::kSend;
+    if (!Push::kCombines && is_direct) {
       if (!DataWarps::await(collective, DataWarps::kRowsSent)) return Rest::kGiveUp;
       fence_release();
       notices_.finish();
     }
     if (!DataWarps::await(collective, DataWarps::kDone)) return Rest::kGiveUp;
-    // A rank's blocks wait for each other as they stage, so all must do that in one half.
-    const bool pulls = transport == Transport::kPull && (half != Half::kSend || must_hear_);
-    if (half != Half::kWhole)
-      store_sys(sent(), half == Half::kReceive
-                            ? 0
-                            : PushSlot::outcome(MoeCollective::operation(),
-                                                pulls || transport != Transport::kPull));
-    if (pulls)
-      return half == Half::kReceive && !has_sent(word) ? Rest::kPullBothHalves : Rest::kPull;
+    if (transport == Transport::kPull && (half != Half::kSend || must_hear_))
+      return half == Half::kReceive && !has_sent() ? Rest::kPullBothHalves : Rest::kPull;
 
-    const bool ends_directly = is_direct && half != Half::kSend;
     // A combine has used all that it read, so it needs no fence.
-    if (Push::kCombines && ends_directly) notices_.finish();
+    if (Push::kCombines && is_direct) notices_.finish();
     collective.observe_failure();
-    if (ends_directly) notices_.await_finished();
+    if (is_direct) notices_.template await_finished<Push::kCombines>();
     return collective.ok() ? Rest::kNothing : Rest::kGiveUp;
   }
 
@@ -112,7 +97,7 @@ class PushedCall {
     if (kTransport == Transport::kInbox && Push::kCombines) return true;
     chosen = DataWarps::sync_for_verdict();
     if (chosen != kTransport) return false;
-    call.template finish<kTransport>(sends, receives);
+    if (receives) call.template finish<kTransport>();
     return true;
   }
 

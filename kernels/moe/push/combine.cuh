@@ -89,8 +89,8 @@ class PushCombine {
 
   /// A rank's notice says that its experts have written its input.
   template <Transport kTransport>
-  __device__ __forceinline__ void finish(bool /*sends*/, bool receives) {
-    if (kTransport == Transport::kDirect && receives && first_sweep(plan_) < plan_.push.items)
+  __device__ __forceinline__ void finish() {
+    if (kTransport == Transport::kDirect && first_sweep(plan_) < plan_.push.items)
       sum_sweeps<kTransport>();
   }
 

@@ -82,6 +82,7 @@ class PushDispatch {
 #pragma unroll 1
     for (int item = first_item(plan_); item < items(args_); item += item_step(plan_))
       inbox_.retract(inbox_.place(op_.rank, 0, item));
+    fence_release();  // A later combine polls those places before it has heard from this rank.
   }
 
   /// Before an attempt other than the first.
@@ -95,10 +96,10 @@ class PushDispatch {
 
   /// Once it is known that the ranks have chosen `kTransport`.
   template <Transport kTransport>
-  __device__ __forceinline__ void finish(bool sends, bool receives) const {
+  __device__ __forceinline__ void finish() const {
     if (Notices::is_any_grouped()) place_groups(args_);
-    if (kTransport == Transport::kDirect && sends) send_directly();
-    if (receives && warp() <= kTaskWarps) keep_books(warp() - 1);
+    if (kTransport == Transport::kDirect) send_directly();
+    if (warp() <= kTaskWarps) keep_books(warp() - 1);
     if (kTransport == Transport::kInbox) copy_from_inbox();
   }
 

@@ -121,16 +121,6 @@ class Notices {
     return static_cast<std::uint32_t>(seen);
   }
 
-  /// For the control warp: whether all notices come within some microseconds.
-  [[nodiscard]] __device__ bool come_soon() const {
-    constexpr int kMostPolls = 64;
-    bool has_come = false;
-#pragma unroll 1
-    for (int polls = 0; polls < kMostPolls && !has_come; ++polls)
-      has_come = __all_sync(kAllLanes, age(load_sys(heard_word(0))) < kStale) != 0;
-    return has_come;
-  }
-
   /// For the control warp. Waits for every rank's header and notice, and compares the calls. False
   /// if this one has failed.
   template <bool kCombines>
@@ -189,30 +179,51 @@ class Notices {
   /// For the control warp. The kernel cannot end until every block of every peer has finished. It
   /// also shows that no peer had left before this block finished, since abandon() takes the word
   /// back.
-  __device__ void await_finished() const {
+  template <bool kCombines>
+  __device__ __forceinline__ void await_finished() const {
+    // The block that has offered the outputs waits for all that store there, and then looks for a
+    // failure: their rows may have landed on another block's poison.
+    const bool has_offered = !kCombines && block() == args_.plan.blocks.value - 1;
+    const int first = has_offered ? 0 : block();
     const std::uint64_t wanted = PushSlot::outcome(MoeCollective::operation(), true);
-    const std::uint64_t& word = own_slot().finished[block()][own_peer()];
-    wait([&] { return load_acquire(word) == wanted; });
+    const auto word = [&](int of_block) -> const std::uint64_t& {
+      return own_slot().finished[of_block][own_peer()];
+    };
+    wait([&] {
+      std::uint64_t differing = 0;
+#pragma unroll 1
+      for (int at = first; at <= block(); at += 4) {
+#pragma unroll
+        for (int i = 0; i < (kCombines ? 1 : 4); ++i)
+          differing |= load_sys(word(min(at + i, block()))) ^ wanted;
+      }
+      return differing == 0;
+    });
+    acquire_after_polling(word(block()));
+    if (has_offered && has_failed(*args_.collective.group.gate)) collective_.give_up();
   }
 
   /// For a block that has failed, before it poisons the outputs. If peers may store into those, it
   /// takes back the notice that lets them, and gives any that has begun the call time to stop.
   __device__ void abandon(bool has_offered_outputs) const {
     constexpr std::uint64_t kMostWaitNs = 200'000'000;
+    // A peer that has just read the notice has sent its header, which may still be on its way.
+    constexpr std::uint64_t kHeaderWaitNs = 2'000'000;
     if (warp() != kEnvoy || !collective_.has(lane())) return;
     const std::uint64_t operation = MoeCollective::operation();
     fence_system();
     finish(false);
-    if (has_offered_outputs)
-      store_sys(slot(lane()).messages[collective_.rank()][Notice::kStamp], PushSlot::kNothing);
+    if (!has_offered_outputs) return;
+    store_sys(slot(lane()).messages[collective_.rank()][Notice::kStamp], PushSlot::kNothing);
     fence_system();
-    Signature signature{};
-    if (!has_offered_outputs ||
-        !ArrivedHeaders{args_.collective.group, operation}(lane(), signature))
-      return;
-    const std::uint64_t& word = own_slot().finished[block()][lane()];
     const Pause pause;
-    while (!PushSlot::is_outcome_of(load_acquire(word), operation) && pause() < kMostWaitNs) {
+    Signature signature{};
+#pragma unroll 1
+    for (int at = 0; at < args_.plan.blocks.value; ++at) {
+      while (!PushSlot::is_outcome_of(load_acquire(own_slot().finished[at][lane()]), operation)) {
+        const bool has_begun = ArrivedHeaders{args_.collective.group, operation}(lane(), signature);
+        if (pause() >= (has_begun ? kMostWaitNs : kHeaderWaitNs)) return;
+      }
     }
   }
 
@@ -223,7 +234,6 @@ class Notices {
     int most_tokens;
     std::uint64_t spoiled;  // As in the gate.
     std::uint64_t swept;
-    bool came_soon;
   };
 
   static __device__ State& state() {

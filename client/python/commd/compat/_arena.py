@@ -26,6 +26,7 @@ class _Group:
         library = channel.library
         with library.outside_inference_mode():
             self.tensors = [library.in_arena(channel.buffer._native, *each) for each in sizes]
+        self.is_captured = False
         self._counters: list[Any] = [library.user_counter(tensor) for tensor in self.tensors]
         self._idle = [count() for count in self._counters]
 
@@ -46,17 +47,19 @@ class TensorRing:
         self._may_grow = channel.shares_arenas and channel.library.user_counter(like) is not None
 
     def take(self, key: Hashable, describe: Callable[[], list[Sizes]]) -> list[Any] | None:
-        """None if there is no room, or if the caller still has the tensors whose turn it is."""
-        ring = self._rings.get(key)
+        """None if there is no room, or if the caller or a graph has those whose turn it is."""
+        ring, captures = self._rings.get(key), self._channel.is_capturing()
         if ring is None:
-            if not self._may_grow or self._channel.is_capturing():
+            if not self._may_grow or captures:
                 return None
             ring = self._rings[key] = self._make(describe())
             self._may_grow &= sum(map(bool, self._rings.values())) < _MOST_SHAPES
         self._turn = (self._turn + 1) % self._turns
-        if not ring or not ring[self._turn].is_free():
+        group = ring[self._turn] if ring else None
+        if group is None or not group.is_free() or (group.is_captured and not captures):
             return None
-        return [tensor.detach() for tensor in ring[self._turn].tensors]
+        group.is_captured = captures
+        return [tensor.detach() for tensor in group.tensors]
 
     def _make(self, sizes: list[Sizes]) -> list[_Group]:
         size = sum(aligned_bytes(*each) for each in sizes)

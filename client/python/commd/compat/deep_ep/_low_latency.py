@@ -226,7 +226,8 @@ class LowLatencyCalls:
                     hook=hook,
                     pdl=PDL,
                     num_experts=experts,
-                    make=self._make_outputs,
+                    # Peers store into the results only of a call that is not split.
+                    make=None if hook else self._make_outputs,
                 )
             counts = got.handle.expert_rows
             received = (got.x, got.scales) if is_fp8 else got.x
