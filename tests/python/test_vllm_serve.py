@@ -50,6 +50,13 @@ SETUPS = {
     "moe-high-throughput": Setup(
         "moe", 2, f"{EXPERTS} triton --all2all-backend deepep_high_throughput", ON, "DeepEP"
     ),
+    "moe-one-sided": Setup(
+        "moe",
+        2,
+        f"{EXPERTS} triton --all2all-backend flashinfer_nvlink_one_sided",
+        ON,
+        "FlashInfer's one-sided",
+    ),
     "moe-low-latency": Setup(
         "moe",
         2,
