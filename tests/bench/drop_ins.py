@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 import commd
 from commd._groups import members_of
-from commd._peers import Peers
-from commd.compat import beam, deep_ep, flashinfer_comm
+from commd.compat import _switch, beam, deep_ep, flashinfer_comm
+from commd.compat._fallback import Offer
+from commd.compat._reducer import Reducer
 from commd.moe import LayerConfig, ParallelConfig, make_prepare_finalize
 from daemon import Daemon
 from report import markdown
@@ -67,7 +68,10 @@ def all_reduce_pairs(client, x):
         lambda: tp.all_reduce(x, out=out),
     )
 
-    sandwich = beam.BeamAllReduceWorkspace(Peers(members_of(group)), HIDDEN, 4, x.dtype)
+    # Its create() makes nothing for one rank.
+    offer = Offer(members_of(group), "the benchmark", lambda: None)
+    sandwich = beam.BeamAllReduceWorkspace(members_of(group), HIDDEN, 4, None)
+    _switch.attach(offer, Reducer(offer, 4, HIDDEN, x.dtype), sandwich, shares=False)
     norms = {"post_norm": commd.Norm(weight), "next_norm": commd.Norm(weight), "scales": (1.0, 1.0)}
     yield (
         "beam_allreduce_norm_residual_norm",

@@ -161,9 +161,11 @@ void Rig::run_while(const std::function<bool(const Step&)>& wanted) {
     threads.emplace_back([&, rank] {
       for (auto& queue = queues_[rank]; !queue.empty() && wanted(queue.front()); queue.pop_front())
         queue.front().action();
-      synchronize(place_, stream(rank));
     });
   }
+  // Under compute-sanitizer, a thread that waits for its stream holds up the others' launches.
+  threads.clear();
+  for (int rank = 0; rank < world_size(); ++rank) synchronize(place_, stream(rank));
 }
 
 std::string Rig::fault() const {

@@ -33,7 +33,7 @@ class PushDispatch {
       first.id = plan.ids.load(static_cast<int>(index));
       first.weight = weight_of(op, static_cast<int>(index));
     }
-    first.item.number = first_item(plan);
+    first.item.number = first_to_send(args);
     if (first.item.number < items(args)) load(args, first.item);
     RoutingBitmap::clear(state().bitmap, plan.push.bitmap_words);
     if (needs_largest<Wire>(op) && threadIdx.x == 0) state().largest = 0;
@@ -86,7 +86,7 @@ class PushDispatch {
   }
 
   /// Before an attempt other than the first.
-  __device__ __forceinline__ void rewind() const { advance(first_.item, first_item(plan_)); }
+  __device__ __forceinline__ void rewind() const { advance(first_.item, first_to_send(args_)); }
 
   /// While the control warp hears the peers.
   template <Transport kTransport>
@@ -127,6 +127,10 @@ class PushDispatch {
     return {args_, state().bitmap, Notices::most_tokens()};
   }
 
+  /// A receive half finds its pieces sent, or else pulls.
+  static __device__ int first_to_send(const MoeArgs& args) {
+    return args.half == Half::kReceive ? kNoItem : first_item(args.plan);
+  }
   static __device__ int items(const MoeArgs& args) { return args.plan.push.items; }
 
   static __device__ __forceinline__ void load(const MoeArgs& args, Item& item) {
