@@ -80,7 +80,9 @@ __device__ __forceinline__ Rest start(const MoeArgs& args, MoeCollective& collec
       return Rest::kNothing;
     }
   }
-  return Rest::kPull;
+  // A peer that has other members and meant to push is spoiled before it makes an offer.
+  const bool hears = args.collective.group.elastic && args.op.moves_tokens() && has_sound_handle;
+  return hears && warp() == 0 && !Notices::hear_slowly(args) ? Rest::kGiveUp : Rest::kPull;
 }
 
 /// Does what start() has left to do, as any thread has it.

@@ -36,7 +36,7 @@ class MoeTransports : public OnEachBackend {
     for (auto [each, place] : {std::pair(&rig, GetParam()), std::pair(&host, Place::kHost)}) {
       each->emplace(place, world_size, 14 * kMiB);
       (*each)->add_arenas(16 * kMiB);
-      (*each)->set_timeout_ms(60'000);
+      (*each)->set_timeout_ms(30'000);
     }
   }
 
@@ -81,6 +81,14 @@ class MoeTransports : public OnEachBackend {
   void expect_transport(const std::vector<StepSpec>& specs, Transport transport) {
     expect_the_hosts_bits(specs);
     EXPECT_EQ(last_transports(), std::pair(transport, transport));
+  }
+
+  /// Tells one rank's GPU that rank 1 is masked, as its control thread would.
+  void show_mask(int rank) {
+    const std::uint64_t masked = only(1);
+    const std::uint32_t shut_out = 1;
+    copy(GetParam(), &rig->group(rank).slot(1, 0).shut_out, &shut_out, sizeof shut_out);
+    copy(GetParam(), &rig->group(rank).gate->masked_ranks, &masked, sizeof masked);
   }
 
   std::optional<Rig> rig;
@@ -229,32 +237,58 @@ TEST_P(MoeTransports, FailACombineWhoseHandleWasOverwritten) {
   EXPECT_TRUE(all_nan(step.sums(2)));
 }
 
+TEST_P(MoeTransports, SpoilAPullWhosePeerHadAnOlderMaskAndMeantToPush) {
+  constexpr RankSet kSurvivors = 5;
+  for (const RankSet hooked : {0U, kAllRanks}) {
+    start(kRanks);
+    for (Rig* each : {&*rig, &*host}) {
+      each->make_elastic();
+      each->status().mask(only(1), kRanks);
+    }
+    show_mask(0);
+    MoeStep step(*rig, {.tokens = {700, 2, 2}, .hidden = 24, .hooked = hooked});
+    step.enqueue_on(kSurvivors);
+    rig->run();
+    ASSERT_EQ(rig->fault(), "");
+    EXPECT_TRUE(step.is_dispatch_poisoned(0) && step.is_dispatch_poisoned(2));
+    expect_the_hosts_bits({step_for(Transport::kInbox)}, kSurvivors);
+  }
+}
+
 TEST_P(MoeTransports, GoOnPushingWhereverARankIsMasked) {
   constexpr RankSet kSurvivors = 5;
-  StepSpec spec{.tokens = {9, 40, 12}, .hidden = 1160, .layout = Layout::kBatched};
+  // With --gtest_shuffle, each repeat is another.
+  std::mt19937 random(::testing::UnitTest::GetInstance()->random_seed() * GTEST_FLAG_GET(shuffle));
+  const auto make_spec = [&](bool may_pull) {
+    StepSpec spec{.tokens = {9, 40, 12}, .hidden = 24, .layout = kLayouts.at(random() % 4)};
+    if (may_pull && random() % 3 == 0) spec.tokens.at(random() % kRanks) = 700;
+    spec.weighting = static_cast<Weighting>(random() % 3);
+    spec.hooked = random() % 2 == 0 ? 0 : random() & kAllRanks;
+    spec.in_arena = random() % 2 == 0 ? 0 : kAllRanks;
+    return spec;
+  };
   for (int trial = 0; trial < 8; ++trial) {
     start(kRanks);
     rig->make_elastic();
     host->make_elastic();
-    spec.hooked = trial % 2 == 0 ? 0 : kAllRanks;
-    spec.in_arena = trial % 4 < 2 ? 0 : kAllRanks;
     // The masked rank lives on, and may store late.
     std::list<MoeStep> spoiled;
-    for (int i = 0; i < 3; ++i) spoiled.emplace_back(*rig, spec).enqueue_on(kAllRanks);
+    for (int i = 0; i < 3; ++i) spoiled.emplace_back(*rig, make_spec(true)).enqueue_on(kAllRanks);
     const auto pause =
-        std::chrono::microseconds((GetParam() == Place::kSimt ? 25'000 : 150) * trial);
+        std::chrono::microseconds(random() % (GetParam() == Place::kSimt ? 200'000 : 1200));
     {
-      const std::jthread masker([&] {
+      const std::jthread masker([&, told = random() % 2 * 2] {
         std::this_thread::sleep_for(pause);
         rig->status().mask(only(1), kRanks);
+        show_mask(static_cast<int>(told));
       });
       rig->run();
     }
     host->status().mask(only(1), kRanks);
     // Whatever happened so far, this one learns of the mask.
-    spoiled.emplace_back(*rig, spec).enqueue_on(kSurvivors);
+    spoiled.emplace_back(*rig, make_spec(true)).enqueue_on(kSurvivors);
     rig->run();
-    expect_the_hosts_bits({spec, spec}, kSurvivors);
+    expect_the_hosts_bits({make_spec(false), make_spec(false)}, kSurvivors);
     EXPECT_EQ(last_transports().first, Transport::kInbox);
   }
 }

@@ -136,7 +136,8 @@ void Rig::reject(int rank) {
 
 void Rig::pause(int rank, int milliseconds) {
   queues_.at(rank).push_back(
-      {[=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); }});
+      {[=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); },
+       std::nullopt});
 }
 
 void Rig::then(int rank, std::function<void()> action) {
@@ -151,7 +152,9 @@ void Rig::run() {
   const bool in_lockstep = std::getenv("COMMD_TESTS_LOCKSTEP") != nullptr;
   for (bool launches = false; !std::ranges::all_of(queues_, &std::deque<Step>::empty);
        launches = !launches)
-    run_while([=](const Step& step) { return !in_lockstep || step.is_launch == launches; });
+    run_while([=](const Step& step) {
+      return !in_lockstep || step.is_launch.value_or(launches) == launches;
+    });
 }
 
 void Rig::run_while(const std::function<bool(const Step&)>& wanted) {

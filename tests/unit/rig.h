@@ -58,7 +58,7 @@ class Rig {
  private:
   struct Step {
     std::function<void()> action;
-    bool is_launch = true;
+    std::optional<bool> is_launch = true;  // A pause goes with either kind.
   };
 
   /// Each rank's steps, up to the first that is not `wanted`.

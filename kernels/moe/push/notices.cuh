@@ -155,6 +155,23 @@ class Notices {
     return __all_sync(kAllLanes, looks_right) != 0 || hear_slowly(args_);
   }
 
+  /// The same, for when a peer is late or may be making another call.
+  static __device__ __noinline__ bool hear_slowly(const MoeArgs& args) {
+    MoeCollective collective = MoeCollective::rejoin(args.collective);
+    const Notices notices(args, collective);
+    // Ranks that make different calls send odd notices too, so that is reported first.
+    collective.check_headers();
+    if (__any_sync(kAllLanes, !collective.ok())) return false;
+    std::uint64_t seen[Notice::kWords];
+    if (!notices.wait([&] { return notices.look(seen); })) return false;
+    notices.keep(seen);
+    __syncwarp();
+    const FaultKind kind = notices.has(lane()) ? compare(args, lane()) : FaultKind::kNone;
+    if (kind != FaultKind::kNone)
+      refuse_offer(collective, args.op, kind, lane(), {.tokens = of(lane()).tokens()});
+    return __all_sync(kAllLanes, collective.ok()) != 0;
+  }
+
   // These follow hear(). A rank that is no member has no tokens.
 
   static __device__ const Notice& of(int peer) { return state().heard[peer]; }
@@ -284,23 +301,6 @@ class Notices {
     const unsigned ways = __reduce_and_sync(kAllLanes, fields_of(seen[Notice::kStamp]).high + 0U);
     state().shared_ways = ways;
     return ways;
-  }
-
-  /// For when a peer is late, or may be making another call. False if this one has failed.
-  static __device__ __noinline__ bool hear_slowly(const MoeArgs& args) {
-    MoeCollective collective = MoeCollective::rejoin(args.collective);
-    const Notices notices(args, collective);
-    // Ranks that make different calls send odd notices too, so that is reported first.
-    collective.check_headers();
-    if (__any_sync(kAllLanes, !collective.ok())) return false;
-    std::uint64_t seen[Notice::kWords];
-    if (!notices.wait([&] { return notices.look(seen); })) return false;
-    notices.keep(seen);
-    __syncwarp();
-    const FaultKind kind = notices.has(lane()) ? compare(args, lane()) : FaultKind::kNone;
-    if (kind != FaultKind::kNone)
-      refuse_offer(collective, args.op, kind, lane(), {.tokens = of(lane()).tokens()});
-    return __all_sync(kAllLanes, collective.ok()) != 0;
   }
 
   /// Why a peer's call does not go with this one, or kNone.
