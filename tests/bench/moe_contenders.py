@@ -143,8 +143,8 @@ class Commd:
 
 
 class LowLatency:
-    """With "arena" tensors, the experts write to the buffer that the drop-in offers. With "ordinary"
-    ones it is called as vLLM calls it, and so the dispatch has a hook."""
+    """With "arena" tensors, the experts write to the buffer that the drop-in offers. With
+    "ordinary" ones it is called as vLLM calls it, and so the dispatch has a hook."""
 
     spinning_kernel = None
 
