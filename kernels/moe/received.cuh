@@ -48,7 +48,7 @@ __device__ __forceinline__ void report_ranks(const MoeArgs& args, MoeCollective&
     head.rank_rows[lane()] = rank_rows = counts.rank_rows(lane());
     head.rank_tokens[lane()] = counts.rank_tokens(lane());
   }
-  const int rows = __reduce_add_sync(kAllLanes, rank_rows);
+  const int rows = static_cast<int>(__reduce_add_sync(kAllLanes, rank_rows));
   if (lane() != 0) return;
   head.stamp = counts.stamp();
   head.members = MoeCollective::members();
@@ -95,7 +95,7 @@ __device__ __forceinline__ void mark_unused_rows(const MoeArgs& args, const Coun
     int used = 0;
     if (op.is_expanded() && run < plan.local_experts) used = counts.expert_rows(run);
     if (!op.is_expanded() && run < op.world_size) used = counts.rank_rows(run);
-    if (op.layout == Layout::kFlat) used = __reduce_add_sync(kAllLanes, used);
+    if (op.layout == Layout::kFlat) used = static_cast<int>(__reduce_add_sync(kAllLanes, used));
     std::int64_t begin = std::int64_t{run} * plan.run_rows;
     std::int64_t end = begin + plan.run_rows;
     if (op.layout == Layout::kGrouped) {

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <list>
+#include <memory>
 
 #include "tests/unit/moe_step.h"
 
@@ -34,7 +35,7 @@ class MoeTransports : public OnEachBackend {
 
   void start(int world_size) {
     for (auto [each, place] : {std::pair(&rig, GetParam()), std::pair(&host, Place::kHost)}) {
-      each->emplace(place, world_size, 14 * kMiB);
+      *each = std::make_unique<Rig>(place, world_size, 14 * kMiB);
       (*each)->add_arenas(16 * kMiB);
       (*each)->set_timeout_ms(30'000);
     }
@@ -91,8 +92,8 @@ class MoeTransports : public OnEachBackend {
     copy(GetParam(), &rig->group(rank).gate->masked_ranks, &masked, sizeof masked);
   }
 
-  std::optional<Rig> rig;
-  std::optional<Rig> host;
+  std::unique_ptr<Rig> rig;
+  std::unique_ptr<Rig> host;
 
  private:
   std::uint32_t steps_so_far_ = 0;

@@ -149,7 +149,7 @@ void Rig::then(int rank, std::function<void()> action) {
 }
 
 void Rig::run() {
-  const bool in_lockstep = std::getenv("COMMD_TESTS_LOCKSTEP") != nullptr;
+  const bool in_lockstep = secure_getenv("COMMD_TESTS_LOCKSTEP") != nullptr;
   for (bool launches = false; !std::ranges::all_of(queues_, &std::deque<Step>::empty);
        launches = !launches)
     run_while([=](const Step& step) {

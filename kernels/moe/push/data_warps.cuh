@@ -53,6 +53,7 @@ class DataWarps {
   template <class Ready>
   static __device__ __forceinline__ void wait(Ready ready) {
 #pragma unroll 1
+    // NOLINTNEXTLINE(clang-diagnostic-bitwise-instead-of-logical): both loads are in flight at once
     while (__all_sync(kAllLanes, ready() | is_stopped()) == 0) {
     }
   }

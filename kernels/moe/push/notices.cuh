@@ -132,6 +132,7 @@ class Notices {
     std::uint64_t seen[kWords];
     bool has_come = false;
     int polls = 0;
+    // NOLINTBEGIN(clang-diagnostic-bitwise-instead-of-logical): a branch costs more than a test
 #pragma unroll 1
     do {
       std::uint64_t got[2];
@@ -152,6 +153,7 @@ class Notices {
         has_come & fits & (word(Notice::kShape).low == args_.plan.offer.planes) &
         (word(Notice::kShape).high == absent()) & (word(Notice::kStamp).low == OldHandle::stamp()) &
         (word(Notice::kReach).low <= static_cast<std::uint64_t>(args_.arenas.bytes) / kPacketBytes);
+    // NOLINTEND(clang-diagnostic-bitwise-instead-of-logical)
     return __all_sync(kAllLanes, looks_right) != 0 || hear_slowly(args_);
   }
 

@@ -168,7 +168,7 @@ class _OneSided:
         return Outputs(
             make(wanted.x, True),
             make(wanted.scales, True),
-            library.empty(*wanted.words, inputs.x),
+            library.empty([shape.handle_words], library.module.int32, inputs.x),
             make(wanted.topk_idx),
             make(wanted.topk_weights),
             None,

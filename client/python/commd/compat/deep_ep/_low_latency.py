@@ -1,5 +1,6 @@
 """The low-latency calls of DeepEP's first `Buffer`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -184,7 +185,7 @@ class LowLatencyCalls:
             key, lambda: [sizes for sizes in describe_outputs(inputs, shape, library)[:2] if sizes]
         )
         if kept is None:
-            return make_outputs(inputs, shape, library, lambda *sizes: library.empty(*sizes, x))
+            return make_outputs(inputs, shape, library, functools.partial(library.empty, like=x))
         words = library.empty([shape.handle_words], library.module.int32, x)
         return Outputs(kept[0], kept[1] if kept[1:] else None, words, None, None, None, [])
 
