@@ -13,7 +13,7 @@ namespace {
 using ::testing::ElementsAre;
 
 /// Clients and daemons of different ages share these. A change needs a new layout version.
-TEST(LayoutVersion6, StaysAsItIs) {
+TEST(LayoutVersion7, StaysAsItIs) {
   EXPECT_THAT((std::array{sizeof(RankStatus), sizeof(Fault), sizeof(StatusPage), sizeof(Mailbox),
                           sizeof(Gate), sizeof(MemoryInUse)}),
               ElementsAre(128, 56, 4352, 384, 42112, 56));
