@@ -160,6 +160,24 @@ MoeHandle MoeBuffer::count_rows(const Routes& routes, const Arrangement& arrange
   return handle_of(op, words, false);
 }
 
+MoeHandle MoeBuffer::begin_dispatch(const DispatchInputs& inputs, const Tensor& words,
+                                    const MoeOptions& options) {
+  const bool splits = counts_within_dispatch();
+  MoeOptions first = options;
+  first.hook = splits;
+  const MoeOp op = call(impl(), first, [&](const MoeContext& context) {
+    const MoeOp counting = make_counting_dispatch(context, inputs, words, first);
+    return splits ? counting
+                  : make_count_rows(context, inputs.routes.value_or(Routes{}), inputs.arrangement,
+                                    words, first);
+  });
+  return handle_of(op, words, false);
+}
+
+bool MoeBuffer::counts_within_dispatch() const {
+  return impl().with_rank([](Rank& open) { return open.counts_within_dispatch(); });
+}
+
 void MoeBuffer::count_tokens(const Routes& routes, const TokenCounts& counts, void* stream) {
   impl().with_rank([&](Rank& open) {
     open.count_tokens(open.inspect([&](const MoeContext& context) {

@@ -115,6 +115,28 @@ AllReduceContext Rank::all_reduce_context(const Capacity& capacity) const {
           memory().relay.has_value()};
 }
 
+MoeOp Rank::with_loads(MoeOp op) const {
+  if (any_shape_ && op.kind == OpKind::kDispatch)
+    op.counts_loads = memory().counts_loads_of(op.experts);
+  return op;
+}
+
+MoeOp Rank::give_outputs(const MoeOptions& options,
+                         const std::function<MoeOp(const MoeContext&)>& make_op) {
+  MoeCall& call = hook_->call;  // NOLINT(bugprone-unchecked-optional-access): the caller has
+  try {
+    const MoeOp op = as_counted(with_loads(make_op(context(sequencer_.latest()))), call.op);
+    call.plan = make_plan(op, call.group, memory().share, call.arenas, true);
+    call.op = op;
+  } catch (const Error& error) {
+    run_hook(options.stream);
+    throw with_context(error);
+  }
+  const MoeOp op = call.op;
+  if (!options.hook) end_split_call(options.stream);
+  return op;
+}
+
 /// This runs even if the buffer has failed, since it is what poisons the outputs. False if a reset
 /// has cut the call off.
 bool Rank::run_hook(void* stream) {
@@ -128,7 +150,12 @@ bool Rank::run_hook(void* stream) {
   // The graph has ended without it, and will say so when it is replayed.
   if (hook.captured && !capturing) return true;
   const CallSequencer::CallGuard guard = sequencer_.admit_other();
-  if (!hook.captured && guard.capacity.generation != hook.generation) {
+  const bool was_reset = !hook.captured && guard.capacity.generation != hook.generation;
+  if (hook.lacks_outputs()) {
+    if (!was_reset) abandon();
+    return true;
+  }
+  if (was_reset) {
     log(attachment_.name(),
         "a reset came between a call and its hook, so its outputs are poisoned");
     launcher().poison_outputs(hook.call.op, stream);
@@ -152,6 +179,10 @@ bool Rank::run_hook(void* stream) {
 void Rank::receive(void* stream) {
   const Turn turn(*this);
   if (!hook_) launcher().follow(stream);
+  end_split_call(stream);
+}
+
+void Rank::end_split_call(void* stream) {
   if (!run_hook(stream))
     throw with_context({ErrorCode::kAborted, "it was reset between a call and its hook"});
   check_call();

@@ -47,6 +47,8 @@ class Rank final : public BufferControl::Calls {
   template <class MakeOp>
   MoeOp call_moe(const MoeOptions& options, MakeOp make_op) {
     const Turn turn(*this);
+    if (hook_ && hook_->lacks_outputs())
+      return give_outputs(options, make_op);
     run_hook(options.stream);
     check_new_call();
     const bool capturing = launcher().is_capturing(options.stream);
@@ -57,10 +59,7 @@ class Rank final : public BufferControl::Calls {
         const Capacity capacity = sequencer_.latest();
         // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): a MoeOp keeps nothing of its
         // context
-        MoeOp op = make_op(context(capacity));
-        if (any_shape_ && op.kind == OpKind::kDispatch)
-          op.counts_loads = memory().counts_loads_of(op.experts);
-        return plan_call(memory(), capacity, op, options.hook);
+        return plan_call(memory(), capacity, with_loads(make_op(context(capacity))), options.hook);
       } catch (const Error& error) {
         launcher().reject(options.stream);
         throw with_context(error);
@@ -119,6 +118,10 @@ class Rank final : public BufferControl::Calls {
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] const Settings& settings() const { return attachment_.settings; }
   [[nodiscard]] bool shares_gpu() const { return memory().share.ranks_per_gpu > 1; }
+  /// A count that a mask has spoiled gives no sizes, so an elastic buffer counts apart.
+  [[nodiscard]] bool counts_within_dispatch() const {
+    return device_ != kHostDevice && memory().is_inline() && !memory().shape.elastic;
+  }
   [[nodiscard]] Launch launch() const {
     return memory().is_inline() ? Launch::kInline : Launch::kDaemon;
   }
@@ -129,6 +132,8 @@ class Rank final : public BufferControl::Calls {
     MoeCall call;
     std::uint64_t generation;
     bool captured;
+
+    [[nodiscard]] bool lacks_outputs() const { return call.op.sizing == Sizing::kCounting; }
   };
 
   /// An operation's hold on the launch mutex. One that is interrupted abandons the buffer.
@@ -165,7 +170,12 @@ class Rank final : public BufferControl::Calls {
   CallSequencer::CallGuard admit_any_size(bool capturing);
   [[nodiscard]] MoeContext context(const Capacity& capacity) const;
   [[nodiscard]] AllReduceContext all_reduce_context(const Capacity& capacity) const;
+  [[nodiscard]] MoeOp with_loads(MoeOp op) const;
+  /// Ends a dispatch whose send half has counted.
+  MoeOp give_outputs(const MoeOptions& options,
+                     const std::function<MoeOp(const MoeContext&)>& make_op);
   bool run_hook(void* stream);
+  void end_split_call(void* stream);
   [[noreturn]] void fail_launch(const Error& error);
 
   template <class Enqueue>

@@ -1,5 +1,8 @@
 #include "client/ops/moe_operands.h"
 
+#include <algorithm>
+#include <tuple>
+
 #include "client/ops/operands.h"
 #include "kernels/base/fail.h"
 #include "kernels/core/names.h"
@@ -61,6 +64,7 @@ class Builder {
     op.alignment = checked_size("alignment", arrangement.alignment, 1, kMaxAlignment);
     if (op.kind == OpKind::kCountRows) return;
     require_capacity(op.max_tokens, context_.shape.max_tokens, "max_tokens");
+    if (op.only_counts()) return;
     op.rows = checked_size("the number of rows", arrangement.rows.value_or(worst_case_rows(op)), 0,
                            HandleLayout::kRepeat - 1);
   }
@@ -128,8 +132,10 @@ class Builder {
 
 }  // namespace
 
-MoeOp describe_dispatch(const MoeContext& context, const DispatchInputs& inputs) {
+MoeOp describe_dispatch(const MoeContext& context, const DispatchInputs& inputs, Sizing sizing) {
   Builder call(context, {.quantisation = inputs.quantise,
+                         .weighting = inputs.topk_weights ? Weighting::kGiven : Weighting::kNone,
+                         .sizing = sizing,
                          .column_major_scales = inputs.column_major_scales});
   const MoeOp& op = call.op;
   if (inputs.routes && !inputs.handle) {
@@ -163,7 +169,6 @@ MoeOp make_dispatch(const MoeContext& context, const DispatchInputs& inputs,
                     const DispatchOutputs& outputs, const MoeOptions& options) {
   Builder call(context, describe_dispatch(context, inputs));
   MoeOp& op = call.op;
-  if (inputs.topk_weights) op.weighting = Weighting::kGiven;
   if (outputs.extras.size() != inputs.extras.size())
     fail_invalid("there are {} extras, but outputs for {}", inputs.extras.size(),
                  outputs.extras.size());
@@ -183,6 +188,25 @@ MoeOp make_dispatch(const MoeContext& context, const DispatchInputs& inputs,
   call.take_bytes(MoeOp::kOutWeights, outputs.topk_weights);
   call.take_bytes(MoeOp::kSources, outputs.sources);
   return call.finish(options);
+}
+
+MoeOp make_counting_dispatch(const MoeContext& context, const DispatchInputs& inputs,
+                             const Tensor& words, const MoeOptions& options) {
+  if (inputs.handle) fail_invalid("a dispatch by a handle has its counts already");
+  Builder call(context, describe_dispatch(context, inputs, Sizing::kCounting));
+  call.take(MoeOp::kHandle, words, {DType::kInt32}, 1, MoeBuffer::kCountWords);
+  return call.finish(options);
+}
+
+MoeOp as_counted(MoeOp op, const MoeOp& counting) {
+  const auto sent = [](const MoeOp& of) {
+    return std::tuple(of.signature(0), of.tokens, of.sm_budget, of.plane_types);
+  };
+  if (sent(op) != sent(counting) || !std::ranges::equal(op.side_bytes, counting.side_bytes) ||
+      !std::equal(op.at, op.at + MoeOp::kOutput, counting.at))
+    fail_invalid("begin_dispatch() must be followed by a dispatch of the same inputs");
+  op.sizing = Sizing::kCounted;
+  return op;
 }
 
 MoeOp make_combine(const MoeContext& context, const CombineOperands& operands,

@@ -21,10 +21,15 @@ struct MoeContext {
 };
 
 /// Its sizes are valid, and it has no outputs yet.
-MoeOp describe_dispatch(const MoeContext& context, const DispatchInputs& inputs);
+MoeOp describe_dispatch(const MoeContext& context, const DispatchInputs& inputs,
+                        Sizing sizing = Sizing::kGiven);
 
 MoeOp make_dispatch(const MoeContext& context, const DispatchInputs& inputs,
                     const DispatchOutputs& outputs, const MoeOptions& options);
+MoeOp make_counting_dispatch(const MoeContext& context, const DispatchInputs& inputs,
+                             const Tensor& words, const MoeOptions& options);
+/// `op` as the receive half of `counting`, which must have sent just what `op` would.
+MoeOp as_counted(MoeOp op, const MoeOp& counting);
 MoeOp make_combine(const MoeContext& context, const CombineOperands& operands,
                    const MoeOptions& options);
 MoeOp make_count_rows(const MoeContext& context, const Routes& routes,

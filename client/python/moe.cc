@@ -9,8 +9,9 @@ namespace commd::python {
 namespace {
 
 Routes routes_of(Operands& held, nb::handle topk_idx, nb::handle placement,
-                 std::optional<int> num_experts = {}) {
-  return {held.read("topk_idx", topk_idx), held.read_optional("placement", placement), num_experts};
+                 nb::handle num_experts = nb::none()) {
+  return {held.read("topk_idx", topk_idx), held.read_optional("placement", placement),
+          scalar<std::optional<int>>("num_experts", num_experts)};
 }
 
 void init_options(MoeOptions* self, std::uintptr_t stream, nb::handle sm_budget, nb::handle pdl,
@@ -45,7 +46,7 @@ class PreparedCall {
 class DispatchCall : public PreparedCall<DispatchInputs> {
  public:
   DispatchCall(nb::handle x, nb::handle topk_idx, nb::handle topk_weights, nb::handle placement,
-               std::optional<int> num_experts, const std::optional<MoeHandle>& handle,
+               nb::handle num_experts, const std::optional<MoeHandle>& handle,
                const Arrangement& arrangement, nb::handle quantise, nb::handle factors,
                nb::handle scales, bool column_major_scales, const List& extras) {
     inputs_ = {.x = held_.read("x", x),
@@ -59,6 +60,13 @@ class DispatchCall : public PreparedCall<DispatchInputs> {
     if (!topk_idx.is_none()) inputs_.routes = routes_of(held_, topk_idx, placement, num_experts);
     for (const nb::handle extra : extras) inputs_.extras.push_back(held_.read("an extra", extra));
   }
+
+  MoeHandle begin(MoeBuffer& buffer, nb::handle words, const MoeOptions& options) {
+    const Tensor counts = held_.write("words", words);
+    return run_operation([&] { return buffer.begin_dispatch(inputs_, counts, options); });
+  }
+
+  void arrange(const Arrangement& arrangement) { inputs_.arrangement = arrangement; }
 
   MoeHandle run(MoeBuffer& buffer, nb::handle x, nb::handle scales, nb::handle words,
                 nb::handle topk_idx, nb::handle topk_weights, nb::handle sources,
@@ -88,7 +96,7 @@ void combine(MoeBuffer& buffer, nb::handle x, const MoeHandle& handle, nb::handl
 }
 
 MoeHandle count_rows(MoeBuffer& buffer, nb::handle topk_idx, nb::handle placement,
-                     std::optional<int> num_experts, const Arrangement& arrangement,
+                     nb::handle num_experts, const Arrangement& arrangement,
                      nb::handle words, const MoeOptions& options) {
   Operands held;
   const Routes routes = routes_of(held, topk_idx, placement, num_experts);
@@ -97,7 +105,7 @@ MoeHandle count_rows(MoeBuffer& buffer, nb::handle topk_idx, nb::handle placemen
 }
 
 void count_tokens(MoeBuffer& buffer, nb::handle topk_idx, nb::handle placement,
-                  std::optional<int> num_experts, nb::handle per_rank, nb::handle per_expert,
+                  nb::handle num_experts, nb::handle per_rank, nb::handle per_expert,
                   nb::handle in_rank, std::uintptr_t stream) {
   Operands held;
   const Routes routes = routes_of(held, topk_idx, placement, num_experts);
@@ -247,13 +255,19 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("row_bytes", &DispatchShape::row_bytes)
       .def_ro("scale_bytes", &DispatchShape::scale_bytes)
       .def_ro("handle_words", &DispatchShape::handle_words)
-      .def_ro("top_k", &DispatchShape::top_k);
+      .def_ro("top_k", &DispatchShape::top_k)
+      .def("__eq__", std::equal_to<DispatchShape>(), nb::is_operator(),
+           nb::sig("def __eq__(self, other: object, /) -> bool"))
+      .def("__hash__", [](const DispatchShape& self) {
+        return self.arrangement.rows.value_or(0) * self.row_bytes + self.handle_words;
+      });
 }
 
 }  // namespace
 
 void bind_moe(nb::module_& module) {
   module.attr("count_words") = MoeBuffer::kCountWords;
+  module.attr("max_pushed_choices") = kMaxPushChoices;
   module.attr("repeated_row") = HandleLayout::kRepeat;
   module.def("address_of", &address_of);
   module.def("route", &route, any("logits"), any("bias"), any("topk_idx"), any("topk_weights"),
@@ -262,12 +276,14 @@ void bind_moe(nb::module_& module) {
   bind_descriptions(module);
 
   nb::class_<DispatchCall>(module, "DispatchCall")
-      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle, std::optional<int>,
+      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle, nb::handle,
                     const std::optional<MoeHandle>&, const Arrangement&, nb::handle, nb::handle,
                     nb::handle, bool, const List&>(),
            any("x"), any("topk_idx"), any("topk_weights"), any("placement"), any("num_experts"),
            any("handle"), "arrangement"_a, any("quantise"), any("factors"), any("scales"),
            "column_major_scales"_a, "extras"_a)
+      .def("begin", &DispatchCall::begin, "buffer"_a, "words"_a, "options"_a)
+      .def("arrange", &DispatchCall::arrange)
       .def("shape", &DispatchCall::shape, Unlocked())
       .def("run", &DispatchCall::run, "buffer"_a, any("x"), any("scales"), any("words"),
            any("topk_idx"), any("topk_weights"), any("sources"), "extras"_a, "options"_a);
@@ -284,6 +300,7 @@ void bind_moe(nb::module_& module) {
       .def("follow", on_stream(&MoeBuffer::follow), Unlocked())
       .def("count_rows", &count_rows, any("topk_idx"), any("placement"), any("num_experts"),
            "arrangement"_a, "words"_a, "options"_a)
+      .def("counts_within_dispatch", &MoeBuffer::counts_within_dispatch, Unlocked())
       .def("count_tokens", &count_tokens, any("topk_idx"), any("placement"), any("num_experts"),
            "per_rank"_a, "per_expert"_a, "in_rank"_a, "stream"_a)
       .def("prefetch", &prefetch, "slot_experts"_a, "weights"_a, "slots"_a, "options"_a)

@@ -52,7 +52,8 @@ class Dispatch {
       __syncwarp();
       report_experts(args_, link_.collective(), placing_);
     }
-    if (op_.kind == OpKind::kCountRows) return;
+    if (op_.only_counts()) return;
+    if (op_.sizing == Sizing::kCounted) placing_.keep_own_ids(own_);
     if (helper >= 0 && helper < helpers)
       mark_unused_rows(args_, placing_, helper * plan_.blocks.value + block(),
                        helpers * plan_.blocks.value);

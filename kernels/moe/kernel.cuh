@@ -39,7 +39,8 @@ __device__ __forceinline__ void pull(const MoeArgs& args, MoeCollective& collect
   if (!collective.sync()) return;
   Link link(args, collective, half);
   Pull call(args, link);
-  if ((half == Half::kReceive || call.send()) && half != Half::kSend) call.receive();
+  const bool receives = half != Half::kSend || args.op.sizing == Sizing::kCounting;
+  if ((half == Half::kReceive || call.send()) && receives) call.receive();
 }
 
 /// Tells the peers of the call, from the last blocks.

@@ -22,12 +22,12 @@ int MoeOp::output_bytes(int plane) const {
 }
 
 HandleLayout MoeOp::handle_layout() const {
-  return {handle_experts(), world_size, kind == OpKind::kCountRows ? 0 : max_tokens, top_k};
+  return {handle_experts(), world_size, only_counts() ? 0 : max_tokens, top_k};
 }
 
 std::uint32_t MoeOp::seal() const {
   constexpr std::uint32_t kPrime = 16777619;
-  std::uint32_t seal = kind == OpKind::kCountRows ? 1 : 2;
+  std::uint32_t seal = only_counts() ? 1 : 2;
   for (const int size :
        {rank, world_size, handle_experts(), top_k, tokens, max_tokens, static_cast<int>(layout)})
     seal = (seal ^ size) * kPrime;

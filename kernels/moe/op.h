@@ -15,6 +15,13 @@ inline constexpr int kMaxPlanes = 2 + kMaxExtras;
 inline constexpr int kMaxPlaneBytes = kMaxHidden * 4;
 inline constexpr int kMaxAlignment = 4096;
 
+/// When a dispatch gets its outputs. One that gets them between its two halves is always pulled.
+enum class Sizing : std::uint8_t {
+  kGiven,
+  kCounting,  ///< The send half. It hears the peers, and its only output is a handle's counts.
+  kCounted,   ///< The receive half.
+};
+
 /// One rank's part of an MoE call. Ranks may differ in `tokens`, `max_tokens`, `rows` and
 /// `alignment`.
 ///
@@ -47,6 +54,7 @@ struct MoeOp {
   Layout layout = Layout::kFlat;
   Quantisation quantisation = Quantisation::kNone;
   Weighting weighting = Weighting::kNone;
+  Sizing sizing = Sizing::kGiven;
   bool wide_ids = false;
   bool column_major_scales = false;
   bool programmatic_launch = false;
@@ -89,7 +97,10 @@ struct MoeOp {
     return layout == Layout::kBatched || layout == Layout::kRankMajor;
   }
   [[nodiscard]] COMMD_HOST_DEVICE bool lacks_room_for(std::int64_t needed_rows) const {
-    return kind == OpKind::kDispatch && !has_fixed_runs() && needed_rows > rows;
+    return kind == OpKind::kDispatch && !only_counts() && !has_fixed_runs() && needed_rows > rows;
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE bool only_counts() const {
+    return kind == OpKind::kCountRows || sizing == Sizing::kCounting;
   }
   [[nodiscard]] COMMD_HOST_DEVICE ExpertRanges ranges() const { return {experts, world_size}; }
   [[nodiscard]] COMMD_HOST_DEVICE BalancedGroups groups() const { return {ranges().most(), slots}; }

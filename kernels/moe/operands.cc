@@ -193,7 +193,7 @@ void validate_sizes(const MoeOp& op) {
   require_range("sm_budget", op.sm_budget, 0, kMaxSmBudget);
   for (const int bytes : op.side_bytes)
     require_range("the bytes in a row of scales or extras", bytes, 0, kMaxPlaneBytes);
-  if (op.has_fixed_runs() && op.kind != OpKind::kCountRows && op.rows != worst_case_rows(op)) {
+  if (op.has_fixed_runs() && !op.only_counts() && op.rows != worst_case_rows(op)) {
     fail_invalid("the {} layout has {} rows with max_tokens {}, not {}", name_of(op.layout),
                  worst_case_rows(op), op.max_tokens, op.rows);
   }

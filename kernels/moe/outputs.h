@@ -46,7 +46,7 @@ COMMD_HOST_DEVICE inline int if_present(const MoeOp& op, const MoePlan& plan, co
 
 COMMD_HOST_DEVICE inline void note_tokens(const MoeOp& op, const MoePlan& plan, const Group& group,
                                           int local, int tokens) {
-  add_load(op, plan, group, 1 + local, tokens);
+  if (op.sizing != Sizing::kCounting) add_load(op, plan, group, 1 + local, tokens);
 }
 
 /// Follows the poisoning of a spoiled operation's outputs.

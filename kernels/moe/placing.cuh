@@ -43,7 +43,7 @@ class Placing {
           link_.collective().refuse(FaultKind::kBadExpert, only(op_.rank), token, seen);
         expert = if_present(op_, plan_, link_.group(), MoeCollective::members(), expert);
         table[index] = {expert, weight};
-        if (op_.kind == OpKind::kDispatch)
+        if (!op_.only_counts())
           op_.as<std::int32_t>(MoeOp::kHandle)[plan_.handle.own_ids + index] = expert;
       }
       const int owner = expert < 0 ? -1 : plan_.ranges.owner(expert);
@@ -52,6 +52,15 @@ class Placing {
       if (is_first_with(expert) && owner >= 0)
         atomicAdd(counts + 1 + expert - plan_.ranges.first(owner), 1);
     }
+  }
+
+  /// Gives a handle that came after count() the ids which it lacks.
+  __device__ void keep_own_ids(const Chunk& chunk) const {
+    const auto* table = link_.in_slot<Choice>(op_.rank, plan_.offer.table_offset);
+#pragma unroll 1
+    for (int index = chunk.first * op_.top_k + static_cast<int>(threadIdx.x);
+         index < (chunk.first + chunk.count) * op_.top_k; index += kMoeThreads)
+      op_.as<std::int32_t>(MoeOp::kHandle)[plan_.handle.own_ids + index] = table[index].expert;
   }
 
   /// For the envoy, a barrier after count().

@@ -117,7 +117,7 @@ PushPlan plan_push(const MoeOp& op, const MoePlan& plan, const Group& group,
   int most =
       std::min(kMaxPushChoices, plan.blocks.value * kMoeWarps * 32 - Notice::kWords - 1) / op.top_k;
   if (!combines) {
-    if (op.experts > SentChoice::kMaxExperts) return push;
+    if (op.experts > SentChoice::kMaxExperts || op.sizing != Sizing::kGiven) return push;
     const int words = (kBitmapWords - kMaxRanks) / (op.world_size + op.experts) - 1;
     most = std::min(most, words * 32 / op.world_size);
     push.most_tokens = std::min(most, op.max_tokens);
@@ -168,6 +168,7 @@ MoePlan plan_records(const MoeOp& op) {
 
 MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
                   const PeerArenas& arenas, bool split) {
+  split &= op.sizing == Sizing::kGiven;  // The caller is waiting for the counts.
   MoePlan plan = plan_records(op);
   if (op.kind == OpKind::kPrefetch) find_weights(op, arenas, plan);
   plan.offer.planes += static_cast<std::uint32_t>(share.ring_bytes);  // Ranks must agree on it.

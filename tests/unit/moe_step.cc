@@ -138,6 +138,20 @@ void MoeStep::enqueue(const MoeOp& op) {
   for (const Half half : {Half::kSend, Half::kReceive}) rig_.enqueue(op.rank, op, half);
 }
 
+void MoeStep::enqueue_counted(Rank& rank) {
+  MoeOp first = rank.dispatch;
+  first.sizing = Sizing::kCounting;
+  first.rows = 0;
+  first.max_tokens = 4000;
+  std::fill(first.at + MoeOp::kOutput, first.at + MoeOp::kOperands, nullptr);
+  place(rank, first, MoeOp::kHandle);
+  rig_.enqueue(first.rank, first, Half::kSend);
+  rig_.then(first.rank, [=, this, &rank] { rank.early_counts = read(first, MoeOp::kHandle); });
+  MoeOp second = rank.dispatch;
+  second.sizing = Sizing::kCounted;
+  rig_.enqueue(second.rank, second, Half::kReceive);
+}
+
 void MoeStep::enqueue_dispatch(int rank) {
   Rank& own = ranks_.at(rank);
   const auto overwrite = [this, &op = own.dispatch] {
@@ -147,7 +161,8 @@ void MoeStep::enqueue_dispatch(int rank) {
     }
   };
   rig_.then(rank, overwrite);
-  enqueue(own.dispatch);
+  const bool counts = includes(spec_.counted, rank) && rig_.place() != Place::kHost;
+  counts ? enqueue_counted(own) : enqueue(own.dispatch);
   rig_.then(rank, [this, &own, overwrite] {
     for (int operand = MoeOp::kOutput; operand < MoeOp::kOperands; ++operand)
       own.received.push_back(read(own.dispatch, operand));
@@ -189,6 +204,12 @@ void MoeStep::enqueue_on(RankSet ranks) {
              << " differs at byte " << at - got.begin();
     }
   }
+  const auto counts = [](const Bytes& handle) {
+    return std::span(handle).subspan(offsetof(HandleHead, rows));
+  };
+  if (!own.early_counts.empty() &&
+      !std::ranges::equal(counts(own.early_counts), counts(own.received.back())))
+    return ::testing::AssertionFailure() << "the early counts of rank " << rank << " differ";
   return identical(own.sums, other.sums(rank)) << " in the sums of rank " << rank;
 }
 

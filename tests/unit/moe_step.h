@@ -23,6 +23,7 @@ struct StepSpec {
   bool has_bias = false;
   RankSet in_arena = 0;  ///< The ranks whose rows are there.
   RankSet hooked = 0;    ///< Those that split their calls.
+  RankSet counted = 0;   ///< Those that give their dispatches outputs only after the counts.
   std::uint32_t seed = 1;
 };
 
@@ -51,6 +52,7 @@ class MoeStep {
     MoeOp combine;
     Bytes results;
     std::vector<Bytes> received;
+    Bytes early_counts;
     Numbers sums;
     std::int64_t arena_bytes = 0;
   };
@@ -62,6 +64,7 @@ class MoeStep {
   Bytes random_values(DType dtype, std::int64_t bytes);
   [[nodiscard]] Bytes read(const MoeOp& op, int operand) const;
   void enqueue(const MoeOp& op);
+  void enqueue_counted(Rank& rank);
 
   Rig& rig_;
   StepSpec spec_;

@@ -147,6 +147,22 @@ TEST_P(MoeTransports, LeaveNothingBehindWhenARankGuessedWrongly) {
   expect_transport(specs, Transport::kInbox);
 }
 
+TEST_P(MoeTransports, CountAndDispatchInOneOperationWhateverThePeersDo) {
+  std::vector<StepSpec> specs;
+  for (const RankSet counted : {1U, 6U, 7U}) {
+    for (const Transport transport : {Transport::kInbox, Transport::kPull}) {
+      StepSpec& spec = specs.emplace_back(step_for(transport));
+      spec.counted = counted;
+      spec.hooked = specs.size() % 3 == 0 ? kAllRanks : 0;
+      spec.layout = specs.size() % 4 < 2 ? Layout::kFlat : Layout::kGrouped;
+      spec.alignment = 3;
+      spec.weighting = static_cast<Weighting>(specs.size() % 3);
+    }
+  }
+  expect_the_hosts_bits(specs);
+  EXPECT_EQ(GateState{rig->read_gate(0).state}.begun(), 2 * specs.size());
+}
+
 TEST_P(MoeTransports, UseTheInboxesIfOneRankHasOrdinaryTensors) {
   StepSpec spec = step_for(Transport::kDirect);
   spec.in_arena = 3;

@@ -80,6 +80,8 @@ struct Arrangement {
   int alignment = 1;  ///< Of each expert's offset.
   /// For kFlat and kGrouped: how many the outputs have. By default, enough for any routing.
   std::optional<std::int64_t> rows{};
+
+  bool operator==(const Arrangement&) const = default;
 };
 
 /// What a dispatch leaves for its combine. Any number may be in use at once.
@@ -131,6 +133,8 @@ struct DispatchShape {
   std::int64_t scale_bytes;
   std::int64_t handle_words;
   int top_k;
+
+  bool operator==(const DispatchShape&) const = default;
 };
 
 /// Rows that are not in use have ids of -1, weights of 0 and sources of -1. The rest of them is
@@ -219,6 +223,15 @@ class COMMD_API MoeBuffer : public Buffer {
   /// All ranks count what a dispatch would bring them. The result serves only for its counts.
   MoeHandle count_rows(const Routes& routes, const Arrangement& arrangement, const Tensor& words,
                        const MoeOptions& options = {});
+
+  /// Begins a dispatch, and gives its counts so that its outputs can have just the rows in use.
+  /// The rank's next call must be that dispatch(), which may differ only in its arrangement's
+  /// sizes; any other fails the buffer.
+  MoeHandle begin_dispatch(const DispatchInputs& inputs, const Tensor& words,
+                           const MoeOptions& options = {});
+  /// Whether those two are one operation, so that peers need not begin theirs likewise. That is so
+  /// under inline launch on a GPU, unless the buffer is elastic. Else the first is a count_rows().
+  [[nodiscard]] bool counts_within_dispatch() const;
 
   /// Counts what this rank would send. Other ranks need not call it.
   void count_tokens(const Routes& routes, const TokenCounts& counts, void* stream = nullptr);

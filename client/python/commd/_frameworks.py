@@ -25,8 +25,9 @@ _CARRIERS = {1: "bytes", 2: "float16", 4: "int32", 8: "int64"}
 
 
 def _known_name(dtype: object) -> str:
-    name = dtype_name(dtype)
-    choice("dtype", name, tuple(_ITEM_BYTES))
+    name = dtype if isinstance(dtype, str) and dtype in _ITEM_BYTES else dtype_name(dtype)
+    if name not in _ITEM_BYTES:
+        choice("dtype", name, tuple(_ITEM_BYTES))
     return name
 
 

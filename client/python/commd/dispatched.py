@@ -68,10 +68,10 @@ class RowCounts:
 
     def read(self) -> HostCounts:
         """Waits for the current stream, and brings the counts to the host in one copy."""
-        spans = [getattr(self._native, field) for field in HostCounts._fields]
-        words = self._words[: max(span.stop for span in spans)]
+        native = self._native
+        words = self._words[: native.expert_offsets.stop]
         numbers = _frameworks.of("the handle", words).to_list(words, self._buffer)
-        rows, *others = (numbers[span] for span in spans)
+        rows, *others = [numbers[getattr(native, field)] for field in HostCounts._fields]
         return HostCounts(rows[0], *others)
 
     def _exact_rows(self) -> int | None:
@@ -85,21 +85,27 @@ class RowCounts:
 class Handle(RowCounts):
     """A dispatch's routing, for its combine or for another dispatch. Any number may be in use."""
 
+    _overwritten = False
+    _plan: "Plan | None" = None
+
     def __init__(
         self,
         buffer: _native.Buffer,
         native: _native.MoeHandle,
         words: Any,
         id_dtype: Any,
-        row_shape: list[int],
+        row_shape: tuple[int, ...],
     ) -> None:
-        super().__init__(buffer, native, words)
-        self.layout = cast(Layout, native.arrangement.layout)
-        self.max_tokens: int = native.arrangement.max_tokens
-        self._id_dtype = id_dtype
-        self._row_shape = row_shape
-        self._overwritten = False
-        self._plan: Plan | None = None
+        self._buffer, self._native, self._words = buffer, native, words
+        self._id_dtype, self._row_shape = id_dtype, row_shape
+
+    @property
+    def layout(self) -> Layout:
+        return cast(Layout, self._native.arrangement.layout)
+
+    @property
+    def max_tokens(self) -> int:
+        return self._native.arrangement.max_tokens
 
     def _own_ids(self) -> Any:
         """A copy of the ids that this rank sent, after any placement."""
@@ -127,7 +133,7 @@ class Handle(RowCounts):
     def _with_rows(self, rows: int) -> "Handle":
         """For outputs that have been cut to the rows in use."""
         return Handle(
-            self._buffer, self._native.with_rows(rows), self._words, self._id_dtype, [rows]
+            self._buffer, self._native.with_rows(rows), self._words, self._id_dtype, (rows,)
         )
 
     def _arrangement(self) -> dict[str, Any]:
@@ -160,7 +166,7 @@ class Plan(Handle):
         groups: Any,
         slot_experts: Any,
     ) -> None:
-        super().__init__(buffer, native, words, id_dtype, [native.arrangement.rows])
+        super().__init__(buffer, native, words, id_dtype, (native.arrangement.rows,))
         self.cu_seqlens = groups[0]
         """Where each group ends, with its padding, and so where the next begins."""
         self.group_rows = groups[1]

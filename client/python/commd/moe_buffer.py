@@ -15,13 +15,16 @@ from commd._moe_arguments import (
 )
 from commd._native import Arrangement, MoeOptions
 from commd._nodes import Place
-from commd._outputs import Inputs, MakeOutputs, make_outputs, reuse_outputs
+from commd._outputs import Empty, Outputs, describe_outputs, make_outputs, reuse_outputs, row_of
 from commd._refusals import operation
 from commd.balanced import ExpertWeights
 from commd.dispatched import Dispatched, Handle, Plan, RowCounts, TokenCounts
 from commd.elastic import ElasticBuffer
-from commd.errors import InvalidArgumentError
+from commd.errors import ConflictError, InvalidArgumentError
 from commd.routing import experts_by_rank
+
+Arranged = tuple[str, object, object, object]
+"""A dispatch's layout, max_tokens, alignment and rows."""
 
 
 class MoeBuffer(ElasticBuffer):
@@ -116,14 +119,14 @@ class MoeBuffer(ElasticBuffer):
             The rows for this rank's experts, and the handle that `combine` takes.
         """
         _frameworks.of("x", x)
-        sizes = {"max_tokens": max_tokens, "alignment": alignment, "rows": rows}
+        given = {"max_tokens": max_tokens, "alignment": alignment, "rows": rows}
         refills_plan = layout is None and isinstance(out, Dispatched) and out.plan is not None
         balances = handle is None and (layout == "balanced" or refills_plan)
         has_plan = (
             balances or getattr(handle, "_plan", None) is not None or isinstance(handle, Plan)
         )
         layout = "grouped" if has_plan and layout in (None, "balanced") else layout
-        asked = settle({"layout": layout, **sizes}, handle, placement, out)
+        asked = settle({"layout": layout, **given}, handle, placement, out)
         slots = count_slots(prefetch, has_plan)
         had_slots = 0 if out is None or out.plan is None else out.plan.slot_experts.shape[0]
         if balances and had_slots and not prefetch:
@@ -142,15 +145,21 @@ class MoeBuffer(ElasticBuffer):
         if has_plan and handle is not None:
             for weights in prefetch:
                 self.prefetch(handle._plan or handle, weights, sm_budget=sm_budget)
-        if isinstance(asked["rows"], str) and asked["rows"] == "exact":
-            del asked["rows"]
-            counts = self.count_rows(topk_idx, placement=placement, sm_budget=sm_budget, **asked)
-            asked["rows"] = counts._exact_rows() if asked["layout"] in ("flat", "grouped") else None
+        sizes, arrange = (asked["layout"], asked["max_tokens"], asked["alignment"]), None
+        rows = asked["rows"]
+        if isinstance(rows, str) and rows == "exact":
+            rows = None
+            if sizes[0] in ("flat", "grouped"):
+
+                def arrange(counts: RowCounts) -> Arranged:
+                    return (*sizes, counts._exact_rows())
+
         return self._dispatch(
             x,
             topk_idx,
             topk_weights,
-            (asked["layout"], asked["max_tokens"], asked["alignment"], asked["rows"]),
+            (*sizes, rows),
+            arrange=arrange,
             sm_budget=sm_budget,
             scales=scales,
             sources=sources,
@@ -172,7 +181,7 @@ class MoeBuffer(ElasticBuffer):
         x: Any,
         topk_idx: Any,
         topk_weights: Any,
-        arrangement: tuple[str, object, object, object],
+        arrangement: Arranged,
         *,
         sm_budget: int = 0,
         scales: Any = None,
@@ -188,11 +197,14 @@ class MoeBuffer(ElasticBuffer):
         out: Dispatched | None = None,
         pdl: Pdl = False,
         num_experts: int | None = None,
-        make: MakeOutputs | None = None,
+        arrange: Callable[[RowCounts], Arranged] | None = None,
+        make: Callable[[Outputs, Empty], Outputs] = make_outputs,
     ) -> Dispatched:
-        """With the layout, max_tokens, alignment and rows settled. The drop-ins start here."""
-        library = _frameworks.of("x", x)
-        options = self._options(x, sm_budget, pdl, hook)
+        """The drop-ins start here. `arrange` gives the final arrangement, from the counts."""
+        library, buffer = _frameworks.of("x", x), self._native
+        stream = 0 if self.device is None else library.stream(self.device)
+        options = MoeOptions(stream, sm_budget, pdl, hook)
+        quantise, column_major_scales = quantise or "none", bool(column_major_scales)
         if scales is not None:
             scales = _frameworks.of("scales", scales).contiguous(scales)
         call = _native.DispatchCall(
@@ -200,43 +212,43 @@ class MoeBuffer(ElasticBuffer):
             topk_idx,
             topk_weights,
             placement,
-            optional_integer("num_experts", num_experts, 32),
+            num_experts,
             None if handle is None else native_handle(handle),
             Arrangement(*arrangement),
-            quantise or "none",
+            quantise,
             factors,
-            as_rows(scales),
-            bool(column_major_scales),
-            list(map(as_rows, extras)),
+            None if scales is None else as_rows(scales),
+            column_major_scales,
+            [as_rows(extra) for extra in extras],
         )
-        shape = call.shape(self._native)
         if type(topk_idx) is type(x):
             id_dtype = topk_idx.dtype
         else:
             id_dtype = library.dtype(topk_idx.dtype if handle is None else handle._id_dtype)
-        wanted = Inputs(
-            x,
-            scales,
-            extras,
-            id_dtype,
-            quantise or "none",
-            bool(column_major_scales),
-            topk_weights is not None,
-            sources or (out is not None and out.sources is not None),
-        )
-        if make is not None:
-            outputs = make(wanted, shape, library)
-        elif out is None:
-            outputs = make_outputs(wanted, shape, library, self._maker(x, arena))
-        else:
-            outputs = reuse_outputs(out, wanted, shape, library)
-            if handle is out.handle:  # It is read while the new one is written.
-                outputs = outputs._replace(words=_frameworks.empty_like(outputs.words))
-
         with self._lock:
-            native = call.run(self._native, *outputs, options)
+            if arrange is not None:
+                call.arrange(Arrangement(*arrange(self._begin(call, x, options))))
+            sizes = describe_outputs(
+                library,
+                call.shape(buffer),
+                ((x.shape[-1],), x.dtype),
+                None if scales is None else row_of(scales),
+                tuple(map(row_of, extras)),
+                id_dtype,
+                quantise,
+                column_major_scales,
+                topk_weights is not None,
+                sources or (out is not None and out.sources is not None),
+            )
+            if out is None:
+                outputs = make(sizes, self._maker(x, arena))
+            else:
+                outputs = reuse_outputs(out, sizes, column_major_scales)
+                if handle is out.handle:  # It is read while the new one is written.
+                    outputs = outputs._replace(words=_frameworks.empty_like(outputs.words))
+            native = call.run(buffer, *outputs, options)
             receive = self._hook(x, (call, handle, outputs) if hook else None)
-        made = Handle(self._native, native, outputs.words, id_dtype, list(outputs.x.shape[:-1]))
+        made = Handle(buffer, native, outputs.words, id_dtype, sizes.x[0][:-1])
         if handle is not None:
             made._plan = handle if isinstance(handle, Plan) else handle._plan
         if out is None:
@@ -250,7 +262,7 @@ class MoeBuffer(ElasticBuffer):
                 outputs.sources,
                 made,
             )
-            out._column_major_scales, out._in_arena = bool(column_major_scales), bool(arena)
+            out._column_major_scales, out._in_arena = column_major_scales, bool(arena)
         else:
             out.handle._overwritten = handle is not out.handle
             out.handle = made
@@ -289,9 +301,9 @@ class MoeBuffer(ElasticBuffer):
         options = self._options(x, sm_budget, pdl, hook)
         native = native_handle(handle)
         _frameworks.of("x", x)
-        if x.ndim > 2 and list(x.shape[:-1]) != handle._row_shape:
+        if x.ndim > 2 and tuple(x.shape[:-1]) != handle._row_shape:
             raise InvalidArgumentError(
-                f"x has shape {list(x.shape)}, but its dispatch gave {handle._row_shape}"
+                f"x has shape {list(x.shape)}, but its dispatch gave {list(handle._row_shape)}"
             )
         if out is None:
             out = self._maker(x, False)([native.tokens, *x.shape[-1:]], x.dtype)
@@ -333,12 +345,11 @@ class MoeBuffer(ElasticBuffer):
         """
         int32 = _frameworks.of("topk_idx", topk_idx).dtype("int32")
         options = self._options(topk_idx, sm_budget, pdl, False)
-        experts = optional_integer("num_experts", _num_experts, 32)
         arrangement = Arrangement(layout, max_tokens, alignment, None)
         words = self._maker(topk_idx, False)([_native.count_words], int32)
         with self._lock:
             native = self._native.count_rows(
-                topk_idx, placement, experts, arrangement, words, options
+                topk_idx, placement, _num_experts, arrangement, words, options
             )
             self._hook(topk_idx, None)
         return RowCounts(self._native, native, words)
@@ -418,14 +429,14 @@ class MoeBuffer(ElasticBuffer):
         of range fails the buffer for all.
         """
         library, empty = _frameworks.of("topk_idx", topk_idx), self._maker(topk_idx, False)
-        experts = optional_integer("num_experts", _num_experts, 32)
+        experts = optional_integer("num_experts", _num_experts, 32) or self.num_experts
         counts = TokenCounts(
             empty([self.world_size], library.dtype("int32")),
-            empty([max(_num_experts or self.num_experts, 0)], library.dtype("int32")),
+            empty([max(experts, 0)], library.dtype("int32")),
             empty([*topk_idx.shape[:-1], self.world_size], library.dtype("bool")),
         )
         self._native.count_tokens(
-            topk_idx, placement, experts, *counts, self._stream("topk_idx", topk_idx)
+            topk_idx, placement, _num_experts, *counts, self._stream("topk_idx", topk_idx)
         )
         return counts
 
@@ -455,7 +466,16 @@ class MoeBuffer(ElasticBuffer):
     def _options(self, x: object, sm_budget: int, pdl: Pdl, hook: bool) -> MoeOptions:
         return MoeOptions(self._stream("x", x), sm_budget, pdl, hook)
 
-    def _maker(self, like: object, arena: bool) -> Callable[[Sequence[int], Any], Any]:
+    def _begin(self, call: _native.DispatchCall, x: Any, options: MoeOptions) -> RowCounts:
+        library = _frameworks.of("x", x)
+        if library.is_capturing(self.device):
+            raise ConflictError("exact rows wait for the GPU, and so cannot be captured")
+        words = library.empty([_native.count_words], library.dtype("int32"), x)
+        counts = RowCounts(self._native, call.begin(self._native, words, options), words)
+        self._hook(x, None)
+        return counts
+
+    def _maker(self, like: object, arena: bool) -> Empty:
         library = _frameworks.of("x", like)
         if arena:
             return lambda shape, dtype: library.in_arena(self._native, shape, dtype)

@@ -1,7 +1,7 @@
 """Tensors that a drop-in hands out from its arena, where peers can reach them directly."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Sequence
 from typing import Any
 
 from commd._frameworks import item_bytes
@@ -17,12 +17,12 @@ _MOST_BYTES = 1024 * MIB
 _MOST_SHAPES = 2
 
 
-def aligned_bytes(shape: list[int], dtype: object) -> int:
+def aligned_bytes(shape: Sequence[int], dtype: object) -> int:
     return -(-math.prod(shape) * item_bytes(dtype) // ALIGNMENT) * ALIGNMENT
 
 
 class _Group:
-    def __init__(self, channel: Channel, sizes: list[Sizes]) -> None:
+    def __init__(self, channel: Channel, sizes: tuple[Sizes, ...]) -> None:
         library = channel.library
         with library.outside_inference_mode():
             self.tensors = [library.in_arena(channel.buffer._native, *each) for each in sizes]
@@ -42,17 +42,17 @@ class TensorRing:
 
     def __init__(self, channel: Channel, turns: int) -> None:
         self._channel, self._turns, self._turn = channel, turns, 0
-        self._rings: dict[Hashable, list[_Group]] = {}
+        self._rings: dict[tuple[Sizes, ...], list[_Group]] = {}
         like = channel.library.tensor([], "int32", channel.buffer.device)
         self._may_grow = channel.shares_arenas and channel.library.user_counter(like) is not None
 
-    def take(self, key: Hashable, describe: Callable[[], list[Sizes]]) -> list[Any] | None:
+    def take(self, *sizes: Sizes) -> list[Any] | None:
         """None if there is no room, or if the caller or a graph has those whose turn it is."""
-        ring, captures = self._rings.get(key), self._channel.is_capturing()
+        ring, captures = self._rings.get(sizes), self._channel.is_capturing()
         if ring is None:
             if not self._may_grow or captures:
                 return None
-            ring = self._rings[key] = self._make(describe())
+            ring = self._rings[sizes] = self._make(sizes)
             self._may_grow &= sum(map(bool, self._rings.values())) < _MOST_SHAPES
         self._turn = (self._turn + 1) % self._turns
         group = ring[self._turn] if ring else None
@@ -61,7 +61,7 @@ class TensorRing:
         group.is_captured = captures
         return [tensor.detach() for tensor in group.tensors]
 
-    def _make(self, sizes: list[Sizes]) -> list[_Group]:
+    def _make(self, sizes: tuple[Sizes, ...]) -> list[_Group]:
         size = sum(aligned_bytes(*each) for each in sizes)
         if not 0 < size <= _MOST_BYTES:
             return []

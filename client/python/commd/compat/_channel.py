@@ -37,6 +37,7 @@ class Channel:
         self._no_ids = self.library.tensor([], "int32", self.buffer.device).reshape([0, 1])
         self._grows = self.buffer.launch != "inline"
         self._shares_gpu = self.buffer._native.shares_gpu
+        self.counts_within_dispatch = self.buffer._native.counts_within_dispatch()
         self.shares_arenas = not (self._grows or self.masks_lost)
         self._arena_bytes = 0
         self._asked = 1, 1, 1  # By this rank. A peer may have grown the buffer further.

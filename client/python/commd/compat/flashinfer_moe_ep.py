@@ -6,10 +6,9 @@ import weakref
 from typing import Any
 
 from commd import _refusals
-from commd._frameworks import Framework
 from commd._groups import members_of
-from commd._native import DispatchShape
-from commd._outputs import Inputs, Outputs, Sizes, describe_outputs
+from commd._native import max_pushed_choices
+from commd._outputs import Empty, Outputs, Sizes
 from commd.compat import _settings
 from commd.compat._arena import ALIGNMENT, aligned_bytes
 from commd.compat._channel import Channel, row_bytes
@@ -24,7 +23,6 @@ __all__ = ["create_communication"]
 _BACKEND = "nvlink_one_sided"
 # Each asks for something that commd lacks.
 _OPTIONS = ("eplb_stats_num_experts", "enable_rank_mask", "use_low_precision_combine")
-_PUSHED_CHOICES = 2048  # A larger dispatch is pulled, and gains nothing from the arena.
 
 _collective = _refusals.collective(lambda given: given[0]._channel.buffer)
 
@@ -59,7 +57,8 @@ class _OneSided:
         self.bootstrap, self.params, self.config = bootstrap, params, config
         self.ep_rank, self.ep_size = offer.peers.rank, offer.peers.world_size
         self.num_local_experts = params.num_experts // self.ep_size
-        pushed_tokens = min(params.max_tokens_per_rank, _PUSHED_CHOICES // params.top_k)
+        # A larger dispatch is pulled, and gains nothing from the arena.
+        pushed_tokens = min(params.max_tokens_per_rank, max_pushed_choices // params.top_k)
         token_bytes = params.dispatch_bytes_per_token + config.extra_payload_bytes_per_token
         received = [self.ep_size * pushed_tokens * token_bytes + ALIGNMENT]
         results = [self.ep_size * params.max_tokens_per_rank * params.hidden_size * 2]
@@ -117,7 +116,7 @@ class _OneSided:
         return self._result_type(got.x, got.topk_idx, weights, tokens, got.scales)
 
     def get_combine_input_buffer(self, dtype: Any) -> Any:
-        shape = [self.ep_size * self._need_handle().max_tokens, self.params.hidden_size]
+        shape = self.ep_size * self._need_handle().max_tokens, self.params.hidden_size
         view = _view(self._results, 0, (shape, dtype))
         if view is None:
             raise InvalidArgumentError(f"the combine's input has no room for {dtype}")
@@ -149,26 +148,25 @@ class _OneSided:
             raise ConflictError("the one-sided all-to-all has no dispatch to combine")
         return self._handle
 
-    def _make_outputs(self, inputs: Inputs, shape: DispatchShape, library: Framework) -> Outputs:
+    def _make_outputs(self, wanted: Outputs, empty: Empty) -> Outputs:
         """With one dimension of rows."""
-        wanted = describe_outputs(inputs, shape, library)
         used = 0
 
         def make(sizes: Sizes | None, is_plane: bool = False) -> Any:
             nonlocal used
             if sizes is None:
                 return None
-            sizes = [sizes[0][0] * sizes[0][1], *sizes[0][2:]], sizes[1]
+            sizes = (sizes[0][0] * sizes[0][1], *sizes[0][2:]), sizes[1]
             view = _view(self._received, used, sizes) if is_plane else None
             if view is None:
-                return library.empty(*sizes, inputs.x)
-            used += -(-view.nbytes // ALIGNMENT) * ALIGNMENT
+                return empty(*sizes)
+            used += aligned_bytes([view.nbytes], "uint8")
             return view
 
         return Outputs(
             make(wanted.x, True),
             make(wanted.scales, True),
-            library.empty([shape.handle_words], library.module.int32, inputs.x),
+            empty(*wanted.words),
             make(wanted.topk_idx),
             make(wanted.topk_weights),
             None,

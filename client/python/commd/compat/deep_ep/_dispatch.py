@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from commd._arguments import Layout
@@ -12,6 +13,7 @@ from commd.compat.deep_ep._joining import need_rows
 from commd.compat.deep_ep._routes import Route, SplitRoute, Tokens, received_from
 from commd.dispatched import HostCounts, RowCounts
 from commd.errors import ConflictError, InvalidArgumentError, SpoiledError
+from commd.moe_buffer import Arranged
 
 
 class Dispatch:
@@ -40,13 +42,12 @@ class Dispatch:
         return [sum(rows) for rows in zip(*(c.expert_rows for c in self.counts), strict=True)]
 
     def run_exact(self) -> tuple[Tokens, Route]:
-        """Counts, waits for the counts, and dispatches."""
+        """Waits for the counts, so that the outputs have just the rows in use."""
         self._need_no_capture()
-        while not self.counts or max(self.counts[-1].rank_tokens) == self._window:
-            self.counts.append(self._read(self._count(self._ids_of(len(self.counts)))))
-        if len(self.counts) > 1:
-            return self._run_windows()
-        return self._run(self._tokens, max(*self.counts[0].rank_tokens, 1), self._exact_rows())
+        runs = [self._run_window(0)]
+        while self._is_full(self.counts[-1]):
+            runs.append(self._run_window(len(runs)))
+        return runs[0] if len(runs) == 1 else self._merge(runs)
 
     def run_bounded(self, most: int, rows: int | None, counts: bool) -> tuple[Tokens, Route]:
         """Does not wait. `counts` keeps it in step with peers that call `run_exact`."""
@@ -55,9 +56,19 @@ class Dispatch:
                 f"a dispatch that does not wait for its counts takes {self._window} tokens of top "
                 f"{self._top_k}, not {self._tokens.ids.shape[0]}"
             )
-        if counts:
-            self._count(self._tokens.ids)
-        return self._run(self._tokens, min(most, self._window), rows)
+        channel, tokens, most = self._channel, self._tokens, min(most, self._window)
+        if counts and not channel.counts_within_dispatch:
+            channel.fit(tokens.ids.shape[0], 0, 0, self._top_k).count_rows(
+                tokens.ids,
+                max_tokens=self._window,
+                sm_budget=self._budget,
+                pdl=PDL,
+                _num_experts=self._experts,
+            )
+        channel.fit(
+            most, self._most_rows(most) if rows is None else rows, row_bytes(tokens.x), self._top_k
+        )
+        return self._run(tokens, most, rows)
 
     def run_and_cut(self, most: int) -> tuple[Tokens, Route]:
         """Exact sizes from one operation, for outputs that are small at their largest."""
@@ -74,14 +85,34 @@ class Dispatch:
                 "pass num_worst_tokens, or do_cpu_sync=False"
             )
 
-    def _ids_of(self, window: int) -> Any:
-        ids, start = self._tokens.ids, window * self._window
-        return ids if start == 0 and len(ids) <= self._window else ids[start : start + self._window]
+    def _most_rows(self, tokens: int) -> int:
+        ranks = self._channel.buffer.world_size
+        each = 1 if self._layout == "flat" else min(self._top_k, -(-self._experts // ranks))
+        return ranks * tokens * each + self._experts * (self._alignment - 1)
 
-    def _count(self, ids: Any) -> RowCounts:
-        buffer = self._channel.fit(ids.shape[0], 0, 0, self._top_k)
-        options = {"sm_budget": self._budget, "pdl": PDL, "_num_experts": self._experts}
-        return buffer.count_rows(ids, max_tokens=self._window, **options)  # type: ignore[arg-type]
+    def _is_full(self, counts: HostCounts) -> bool:
+        """Whether some rank may have more tokens after that window."""
+        return max(counts.rank_tokens) == self._window
+
+    def _run_window(self, number: int) -> tuple[Tokens, Route]:
+        tokens, step = self._tokens, self._window
+        if number > 0 or tokens.ids.shape[0] > step:
+            for name, tensor in zip(Tokens._fields, tokens, strict=True):
+                if tensor is not None and len(tensor) != len(tokens.ids):
+                    raise InvalidArgumentError(f"{name} and topk_idx differ in their tokens")
+            tokens = tokens.cut(number * step, (number + 1) * step)
+
+        def arrange(counted: RowCounts) -> Arranged:
+            self.counts.append(counts := self._read(counted))
+            if number > 0 or self._is_full(counts):
+                most, alignment, rows = step, 1, sum(self._groups(counts))
+            else:
+                most, alignment, rows = max(*counts.rank_tokens, 1), self._alignment, counts.rows
+            self._channel.fit(most, rows, row_bytes(tokens.x), self._top_k)
+            return self._layout, most, alignment, rows
+
+        self._channel.fit(tokens.ids.shape[0], 0, 0, self._top_k)
+        return self._run(tokens, step, None, arrange)
 
     def _read(self, counted: RowCounts) -> HostCounts:
         counts = counted.read()
@@ -96,42 +127,35 @@ class Dispatch:
             return sum(aligned(self.expert_rows(), self._alignment))
         return sum(sum(counts.rank_rows) for counts in self.counts)
 
+    def _groups(self, counts: HostCounts) -> list[int]:
+        """Rows are in groups, of which the flat layout has one, and then by source."""
+        return [sum(counts.rank_rows)] if self._layout == "flat" else counts.expert_rows
+
     def _run(
-        self, tokens: Tokens, most: int, rows: int | None, alignment: int | None = None
+        self,
+        tokens: Tokens,
+        most: int,
+        rows: int | None,
+        arrange: Callable[[RowCounts], Arranged] | None = None,
     ) -> tuple[Tokens, Route]:
-        ranks = self._channel.buffer.world_size
-        room = rows
-        if room is None:
-            per_token = (
-                min(self._top_k, -(-self._experts // ranks)) if self._layout != "flat" else 1
-            )
-            room = ranks * most * per_token + self._experts * (self._alignment - 1)
-        got = self._channel.fit(most, room, row_bytes(tokens.x), self._top_k)._dispatch(
+        got = self._channel.buffer._dispatch(
             tokens.x,
             tokens.ids,
             tokens.weights,
-            (self._layout, most, alignment or self._alignment, rows),
+            (self._layout, most, self._alignment, rows),
             sm_budget=self._budget,
             scales=tokens.scales,
             sources=self._zero_unused,
             pdl=PDL,
             num_experts=self._experts,
+            arrange=arrange,
         )
         return received_from(got, self._zero_unused), Route(got.handle)
 
-    def _run_windows(self) -> tuple[Tokens, Route]:
-        step, is_flat = self._window, self._layout == "flat"
-        for name, tensor in zip(Tokens._fields, self._tokens, strict=True):
-            if tensor is not None and len(tensor) != len(self._tokens.ids):
-                raise InvalidArgumentError(f"{name} and topk_idx differ in their tokens")
-        # Rows are in groups, of which the flat layout has one, and then by source.
-        sizes = [[sum(c.rank_rows)] if is_flat else c.expert_rows for c in self.counts]
-        runs = [
-            self._run(self._tokens.cut(number * step, (number + 1) * step), step, sum(groups), 1)
-            for number, groups in enumerate(sizes)
-        ]
+    def _merge(self, runs: list[tuple[Tokens, Route]]) -> tuple[Tokens, Route]:
+        sizes = [self._groups(counts) for counts in self.counts]
         windows = [route for _, route in runs]
-        places = self._find_places(windows, sizes, 1 if is_flat else self._alignment)
+        places = self._find_places(windows, sizes, 1 if self._layout == "flat" else self._alignment)
         route = SplitRoute(self._channel.library.module, windows, places, self._exact_rows())
         return route.merge([received for received, _ in runs]), route
 

@@ -1,13 +1,10 @@
 """The low-latency calls of DeepEP's first `Buffer`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from commd._arguments import Quantisation
-from commd._frameworks import Framework
-from commd._native import DispatchShape
-from commd._outputs import Inputs, Outputs, describe_outputs, make_outputs
+from commd._outputs import Empty, Outputs, make_outputs
 from commd.compat._arena import TensorRing
 from commd.compat._channel import Channel, row_bytes
 from commd.compat._reducer import PDL
@@ -133,10 +130,10 @@ class LowLatencyCalls:
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Any:
         found = find_handle(handle, BatchedHandle)
-        shape, words = [*found.route.handle._row_shape, found.hidden], found.route.words
+        shape, words = (*found.route.handle._row_shape, found.hidden), found.route.words
         self._combine_input = None
         with self._channel.lock:
-            kept = self._combine_inputs.take((*shape, found.dtype), lambda: [(shape, found.dtype)])
+            kept = self._combine_inputs.take((shape, found.dtype))
             if kept:  # The last combine may be reading it on another stream.
                 buffer = self._channel.buffer
                 buffer._native.follow(buffer._stream("the handle", words))
@@ -178,16 +175,11 @@ class LowLatencyCalls:
         rows = self.group_size * tokens * min(top_k, -(-experts // self.group_size))
         return self._channel.fit(tokens, rows, size, top_k)
 
-    def _make_outputs(self, inputs: Inputs, shape: DispatchShape, library: Framework) -> Outputs:
-        x = inputs.x
-        key = shape.arrangement.rows, shape.run_rows, shape.row_bytes, inputs.quantise, x.dtype
-        kept = self._received.take(
-            key, lambda: [sizes for sizes in describe_outputs(inputs, shape, library)[:2] if sizes]
-        )
+    def _make_outputs(self, sizes: Outputs, empty: Empty) -> Outputs:
+        kept = self._received.take(*sizes[: 2 if sizes.scales else 1])
         if kept is None:
-            return make_outputs(inputs, shape, library, functools.partial(library.empty, like=x))
-        words = library.empty([shape.handle_words], library.module.int32, x)
-        return Outputs(kept[0], kept[1] if kept[1:] else None, words, None, None, None, [])
+            return make_outputs(sizes, empty)
+        return Outputs(kept[0], sizes.scales and kept[1], empty(*sizes.words), None, None, None, [])
 
     def _dispatch_batched(
         self,
@@ -228,7 +220,7 @@ class LowLatencyCalls:
                     pdl=PDL,
                     num_experts=experts,
                     # Peers store into the results only of a call that is not split.
-                    make=None if hook else self._make_outputs,
+                    make=make_outputs if hook else self._make_outputs,
                 )
             counts = got.handle.expert_rows
             received = (got.x, got.scales) if is_fp8 else got.x
