@@ -30,7 +30,8 @@ set_source_files_properties(all_reduce/host_rows.cc moe/host_records.cc quant/ho
 
 if(COMMD_CUDA)
   target_sources(commd_kernels PRIVATE core/cuda_launch.cu all_reduce/cuda.cu
-    all_reduce/cuda_exchange.cu all_reduce/cuda_fused.cu moe/cuda.cu relay/cuda.cu router/cuda.cu)
+    all_reduce/cuda_exchange.cu all_reduce/cuda_fused.cu all_reduce/cuda_in_place.cu moe/cuda.cu
+    relay/cuda.cu router/cuda.cu)
   target_compile_definitions(commd_kernels PUBLIC COMMD_CUDA)
   # The static runtime opens the driver when first used, so binaries start without one.
   target_link_libraries(commd_kernels PUBLIC CUDA::cudart_static)

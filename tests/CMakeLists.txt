@@ -9,6 +9,7 @@ add_executable(unit_tests
   unit/fault_test.cc
   unit/fd_passing_test.cc
   unit/gate_test.cc
+  unit/large_sum_test.cc
   unit/launch_choice_test.cc
   unit/launch_order_test.cc
   unit/layout_test.cc
@@ -39,6 +40,8 @@ if(COMMD_CUDA)
   add_subdirectory(fake_gpus)
   add_subdirectory(simt)
   target_link_libraries(unit_tests PRIVATE simt)
+  add_executable(one_rank_bench bench/one_rank.cu)
+  target_link_libraries(one_rank_bench PRIVATE commd_kernels)
   add_library(gpu_fault MODULE support/gpu_fault.cc)
   target_link_libraries(gpu_fault PRIVATE CUDA::toolkit ${CMAKE_DL_LIBS} Threads::Threads)
 endif()

@@ -47,8 +47,7 @@ class Rank final : public BufferControl::Calls {
   template <class MakeOp>
   MoeOp call_moe(const MoeOptions& options, MakeOp make_op) {
     const Turn turn(*this);
-    if (hook_ && hook_->lacks_outputs())
-      return give_outputs(options, make_op);
+    if (hook_ && hook_->lacks_outputs()) return give_outputs(options, make_op);
     run_hook(options.stream);
     check_new_call();
     const bool capturing = launcher().is_capturing(options.stream);

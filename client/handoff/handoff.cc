@@ -15,7 +15,7 @@ std::int64_t bytes_to_copy(const Transfers& transfers) {
 }
 
 /// 0 if there is nothing to copy, or it is no SmallCopy.
-int small_passes(const Transfers& transfers) {
+int small_passes(const Transfers& transfers, int most_blocks) {
   std::int64_t passes = 0;
   for (const Transfer& transfer : transfers) {
     if (!transfer.needed()) continue;
@@ -25,15 +25,17 @@ int small_passes(const Transfers& transfers) {
       return 0;
     passes = std::max(passes, ceil_div<std::int64_t>(transfer.bytes, SmallCopy::kPassBytes));
   }
-  return passes <= SmallCopy::kMostPasses ? static_cast<int>(passes) : 0;
+  return passes <= most_blocks * SmallCopy::kMostPasses ? static_cast<int>(passes) : 0;
 }
 
 /// An MoE call is left out, since it has halves and rows that are not in use.
 SmallCopy plan_small_copy(const Handoff& handoff) {
   if (is_moe(handoff.post.signature.kind())) return {};
   const bool copies_out = !handoff.post.wants_wake() && handoff.scales.bytes() == 0;
-  return {handoff.finalizing.tokens > 0 ? 0 : small_passes(handoff.inputs),
-          copies_out ? small_passes(handoff.outputs) : 0};
+  const int most = handoff.post.wants_wake() ? 1 : handoff.most_blocks;
+  const int in = handoff.finalizing.tokens > 0 ? 0 : small_passes(handoff.inputs, most);
+  const int out = copies_out ? small_passes(handoff.outputs, most) : 0;
+  return {std::clamp(std::max(in, out), 1, most), in, out};
 }
 
 }  // namespace

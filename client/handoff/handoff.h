@@ -94,6 +94,7 @@ struct Handoff {
   Transfers outputs;  ///< On failure each `to` is poisoned, staged or not.
   RowsInUse in_use;
   bool programmatic_launch = false;
+  int most_blocks = 1;  ///< That may wait for the daemon, each on half of an SM.
   std::int64_t input_bytes = 0;
   std::int64_t extent_bytes = 0;  ///< How much of staging the transfers touch.
 };

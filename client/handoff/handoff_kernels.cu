@@ -50,11 +50,14 @@ __device__ void copy(const Transfers& transfers, const RowsInUse& in_use) {
   }
 }
 
-__device__ void poison_outputs(const Handoff& handoff) {
+/// For `blocks` blocks together, of which this is number `block`.
+__device__ void poison_outputs(const Handoff& handoff, unsigned block, unsigned blocks) {
   for (const Transfer& output : handoff.outputs)
-    fill_bytes(output.to, output.bytes, output.poison, blockIdx.x * blockDim.x + threadIdx.x,
-               gridDim.x * blockDim.x);
+    fill_bytes(output.to, output.bytes, output.poison, block * blockDim.x + threadIdx.x,
+               blocks * blockDim.x);
 }
+
+__device__ std::uint64_t own_share() { return GateState::share(blockIdx.x, gridDim.x); }
 
 __device__ Waiter waiter(const HandoffArgs& args, GateState gate_state) {
   return {args.group.rank, args.group.world_size, gate_state.operation(),
@@ -179,7 +182,7 @@ __device__ GateState enter_gate(const HandoffArgs& args) {
                         ~(GateState::kFailed | GateState::kGuarded)},
                        claimed);
   } else {
-    const GateState taken{fetch_add(gate.state, GateState::kOperation)};
+    const GateState taken{fetch_add(gate.state, own_share())};
     gate_state = admit(args, taken, claim(args));
   }
   if (!args.may_split || alternate_halves(gate, args.half)) return gate_state;
@@ -188,15 +191,32 @@ __device__ GateState enter_gate(const HandoffArgs& args) {
   return {gate_state.bits | GateState::kFailed};
 }
 
-__device__ void leave(Gate& gate) {
-  fetch_add(gate.exits, GateState::kOperation);
-  store_sys(gate.occupants, std::uint64_t{0});
+/// For thread 0. True in the last block to leave.
+__device__ bool count_exit(Gate& gate) {
+  const std::uint64_t before = fetch_add(gate.exits, own_share());
+  return gridDim.x == 1 || (before + own_share()) % GateState::kOperation == 0;
+}
+
+__device__ void vacate(Gate& gate) { store_sys(gate.occupants, std::uint64_t{0}); }
+
+/// For the first warp, once the block has staged its part or has failed. True in the last block to
+/// come here, unless one has failed.
+__device__ bool is_last_to_stage(Gate& gate) {
+  bool is_last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    is_last = atomicInc(&gate.tickets, gridDim.x - 1) == gridDim.x - 1;
+    if (is_last) __threadfence();
+    is_last = is_last && !has_failed(gate);
+  }
+  __syncwarp();
+  return __shfl_sync(~0U, static_cast<int>(is_last), 0) != 0;
 }
 
 /// Thread 0 takes the gate state, while the block's loads fly.
 __device__ GateState enter_gate_and_stage(const HandoffArgs& args) {
   RegisterCopy registers;
-  registers.load(args.handoff.inputs, 0);
+  registers.load(args.handoff.inputs, RegisterCopy::first_pass());
   GateState gate_state{GateState::kFailed};
   if (threadIdx.x == 0) gate_state = enter_gate(args);
   if (ask_once([&] { return !gate_state.failed(); }))
@@ -232,7 +252,7 @@ __device__ __forceinline__ void write_post(const HandoffArgs& args, const Waiter
 /// The block has finished with staging when this returns.
 __device__ void fetch_small_outputs(const HandoffArgs& args) {
   RegisterCopy registers;
-  registers.load(args.handoff.outputs, 0);
+  registers.load(args.handoff.outputs, RegisterCopy::first_pass());
   registers.deliver(args.handoff.outputs, args.small.passes_out);
   __syncthreads();
 }
@@ -255,18 +275,20 @@ __global__ void __launch_bounds__(kCopies ? SmallCopy::kThreads : kPostThreads)
   gate_state.bits = __shfl_sync(~0U, gate_state.bits, 0);
   const Waiter self = waiter(args, gate_state);
 
-  const bool posts = !gate_state.failed() && args.half != Half::kReceive;
+  const bool speaks = !kCopies || gridDim.x == 1 || is_last_to_stage(gate);
+  const bool posts = speaks && !gate_state.failed() && args.half != Half::kReceive;
   if (posts) write_post(args, self, stages);
   __syncwarp();
   if (threadIdx.x == 0 && posts) {
     gate.history.begin(self.operation, self.signature, args.handoff.input_bytes, now_ns());
-  } else if (threadIdx.x == 0 && !gate_state.failed()) {
+  } else if (threadIdx.x == 0 && speaks && !gate_state.failed()) {
     gate.history.begin_again(self.operation, now_ns());
   }
 
   if (threadIdx.x == 0 && args.half == Half::kSend) {
     __threadfence();
-    leave(gate);
+    count_exit(gate);
+    vacate(gate);
   }
   if (!args.spin) {
     if (threadIdx.x == 0 && gate_state.failed()) store_sys(mailbox.wake, 1U);
@@ -281,10 +303,11 @@ __global__ void __launch_bounds__(kCopies ? SmallCopy::kThreads : kPostThreads)
   });
   if (!args.post_finishes) return;
   if (completed && fetches) fetch_small_outputs(args);
-  if (!completed) poison_outputs(args.handoff);
+  if (!completed) poison_outputs(args.handoff, 0, 1);  // Another block may not have failed.
   if (threadIdx.x != 0) return;
-  if (completed) gate.history.end(self.operation, now_ns());
-  leave(gate);
+  if (completed && blockIdx.x == 0) gate.history.end(self.operation, now_ns());
+  if (!completed && gridDim.x > 1) gate.history.fail(self.operation);
+  if (count_exit(gate)) vacate(gate);
 }
 
 /// Being woken proves nothing, since the client's watchdog also wakes a stream that is stuck.
@@ -302,7 +325,7 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
     args.handoff.scales.run(static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x),
                             static_cast<int>(gridDim.x * blockDim.x));
   } else {
-    poison_outputs(args.handoff);
+    poison_outputs(args.handoff, blockIdx.x, gridDim.x);
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
@@ -314,10 +337,9 @@ __global__ void finish(const __grid_constant__ HandoffArgs args) {
       __nanosleep(50'000);
     raise_fault(gate, *args.group.status, args.group.rank, {FaultKind::kLaunchFailed});
   }
-  const std::uint64_t share = GateState::share(blockIdx.x, gridDim.x);
-  if ((fetch_add(gate.exits, share) + share) % GateState::kOperation != 0) return;
+  if (!count_exit(gate)) return;
   if (completed) gate.history.end(GateState{load_sys(gate.state)}.begun(), now_ns());
-  store_sys(gate.occupants, std::uint64_t{0});
+  vacate(gate);
   if (!args.spin) store_sys(mailbox.wake, 0U);
 }
 
@@ -349,10 +371,10 @@ void launch_finalize_in(const HandoffArgs& args, Stream stream) {
 
 void launch_post(const HandoffArgs& args, Stream stream) {
   const bool copies = args.small.passes_in + args.small.passes_out > 0;
-  check_runtime(
-      launch(copies ? post<true> : post<false>, 1, copies ? SmallCopy::kThreads : kPostThreads,
-             stream, args.handoff.programmatic_launch, args),
-      "post to the daemon");
+  check_runtime(launch(copies ? post<true> : post<false>, args.small.blocks,
+                       copies ? SmallCopy::kThreads : kPostThreads, stream,
+                       args.handoff.programmatic_launch, args),
+                "post to the daemon");
 }
 
 void launch_finish(const HandoffArgs& args, std::int64_t bytes, Stream stream) {

@@ -10,8 +10,9 @@ struct SmallCopy {
   static constexpr int kTransfers = 4;
   static constexpr int kPackets = 2;
   static constexpr int kPassBytes = kThreads * kPackets * kPacketBytes;  ///< Of each transfer.
-  static constexpr int kMostPasses = 3;  ///< With one more, the two launches cost no more.
+  static constexpr int kMostPasses = 3;  ///< Of a block. With more, two launches cost no more.
 
+  int blocks = 1;  ///< Of the posting kernel, which take the passes in turn.
   int passes_in = 0;
   int passes_out = 0;
 };

@@ -4,21 +4,23 @@
 
 namespace commd::gpu {
 
-/// A thread's packets in one pass of a single block over the Transfers of a SmallCopy.
+/// A thread's packets in one pass of a block over the Transfers of a SmallCopy.
 /// All of its loads fly at once, and bypass L1, since the daemon may have written them.
 class RegisterCopy {
  public:
+  static __device__ int first_pass() { return static_cast<int>(blockIdx.x); }
+
   __device__ void load(const Transfers& transfers, int pass) {
     for_each(transfers, pass, [](uint4& packet, const Transfer& transfer, int at) {
       packet = __ldcg(reinterpret_cast<const uint4*>(transfer.from + at));
     });
   }
 
-  /// Stores pass 0, which has been loaded, and copies the rest.
+  /// Stores the block's first pass, which has been loaded, and copies its others.
   __device__ void deliver(const Transfers& transfers, int passes) {
 #pragma unroll 1
-    for (int pass = 0; pass < passes; ++pass) {
-      if (pass > 0) load(transfers, pass);
+    for (int pass = first_pass(); pass < passes; pass += static_cast<int>(gridDim.x)) {
+      if (pass > first_pass()) load(transfers, pass);
       for_each(transfers, pass, [](const uint4& packet, const Transfer& transfer, int at) {
         *reinterpret_cast<uint4*>(transfer.to + at) = packet;
       });

@@ -143,7 +143,8 @@ class CudaLauncher final : public Launcher {
       };
       if (memory_.is_inline()) {
         if (capturing) note(slot_extent(op, capacity.slot_bytes));
-        return gpu::launch_all_reduce(op, memory_.group_for(capacity), memory_.share, stream);
+        return gpu::launch_all_reduce(op, memory_.group_for(capacity), memory_.share, stream, {},
+                                      memory_.arenas_for(capacity));
       }
       for_each_handoff(memory_, capacity, op, [&](const Handoff& handoff) {
         if (capturing) note(handoff.extent_bytes);

@@ -73,7 +73,7 @@ struct RankMemory {
   Mapping staging;
   std::shared_ptr<Arena> arena;
   std::unique_ptr<Mapping> slots;  ///< Only for inline launch.
-  /// Only for MoE, if it is inline or shares them. Views of peers' weights keep them mapped.
+  /// For inline launch, or if the spec shares them. Views of peers' weights keep them mapped.
   std::array<std::shared_ptr<Mapping>, kMaxRanks> peer_arenas;
   /// The chunks of staging and of the arena that the next daemon will need.
   std::array<std::vector<PrivateFd>, 2> chunk_fds;

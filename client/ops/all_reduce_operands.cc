@@ -21,8 +21,8 @@ class OpBuilder {
             .dtype = context.dtype,
             .algorithm = call.options.algorithm,
             .sm_budget = call.options.sm_budget,
-            .programmatic_launch = call.options.pdl,
-            .holds_next_kernel = call.options.holds_next_kernel,
+            .programmatic_launch = call.options.pdl.value_or(true),
+            .earliest_release = earliest_release(call.options.pdl, call.options.holds_next_kernel),
             .hidden = 1} {}
 
   void take_input(const Tensor& input) {

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "commd/commd.h"
+#include "kernels/core/release.h"
 
 namespace commd::client {
 
@@ -20,5 +21,11 @@ std::byte* checked_data(std::string_view name, const Tensor& tensor, int device,
 std::int64_t bytes_of(const Tensor& tensor);
 
 int checked_size(std::string_view name, std::int64_t size, std::int64_t low, std::int64_t high);
+
+/// For those two of a call's options.
+inline Release earliest_release(std::optional<bool> pdl, bool holds_next_kernel) {
+  if (holds_next_kernel || pdl == false) return Release::kAtExit;
+  return pdl.has_value() ? Release::kAtStart : Release::kOncePeersRun;
+}
 
 }  // namespace commd::client

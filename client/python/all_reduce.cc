@@ -127,7 +127,7 @@ void barrier(AllReduceBuffer& buffer, const CallOptions& options) {
 void bind_all_reduce(nb::module_& module) {
   nb::class_<CallOptions>(module, "CallOptions")
       .def("__init__", &init_call_options, "stream"_a, any("algorithm") = "auto",
-           any("sm_budget") = 0, any("pdl") = false);
+           any("sm_budget") = 0, any("pdl") = nb::none());
   nb::class_<NarrowFormat>(module, "NarrowFormat")
       .def("__init__", &init_narrow_format, any("format"), any("layout"), "group_size"_a)
       .def_prop_ro("layout", [](const NarrowFormat& self) { return name_of(self.layout); })

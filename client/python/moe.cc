@@ -96,8 +96,8 @@ void combine(MoeBuffer& buffer, nb::handle x, const MoeHandle& handle, nb::handl
 }
 
 MoeHandle count_rows(MoeBuffer& buffer, nb::handle topk_idx, nb::handle placement,
-                     nb::handle num_experts, const Arrangement& arrangement,
-                     nb::handle words, const MoeOptions& options) {
+                     nb::handle num_experts, const Arrangement& arrangement, nb::handle words,
+                     const MoeOptions& options) {
   Operands held;
   const Routes routes = routes_of(held, topk_idx, placement, num_experts);
   const Tensor counts = held.write("words", words);

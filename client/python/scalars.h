@@ -82,11 +82,11 @@ Options common_options(std::uintptr_t stream, nanobind::handle sm_budget, nanobi
   const bool holds_next_kernel = nanobind::isinstance<nanobind::str>(pdl);
   if (holds_next_kernel && nanobind::cast<std::string_view>(pdl) != "start") {
     throw Error(ErrorCode::kInvalidArgument, std::string("pdl ") + nanobind::repr(pdl).c_str() +
-                                                 " is not True, False or 'start'");
+                                                 " is not None, True, False or 'start'");
   }
   return {.stream = as_stream(stream),
           .sm_budget = scalar<int>("sm_budget", sm_budget),
-          .pdl = scalar<bool>("pdl", pdl),
+          .pdl = scalar<std::optional<bool>>("pdl", pdl),
           .holds_next_kernel = holds_next_kernel};
 }
 

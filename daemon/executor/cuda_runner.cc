@@ -93,14 +93,14 @@ class Gpu {
     op.programmatic_launch = op.may_cluster = can_launch_early_;
     if (task.linger)
       return launch_persistent(op, task.group, task.share, stream, task.completion, *task.linger);
-    gpu::launch_all_reduce(op, task.group, task.share, stream, task.completion);
+    gpu::launch_all_reduce(op, task.group, task.share, stream, task.completion, task.arenas);
   }
 
   void launch(const MoeWork& work, const Task& task, gpu::Stream stream) const {
     const TraceRange range(work.op.kind);
     MoeOp op = work.op;
     op.programmatic_launch = can_launch_early_;
-    gpu::launch_moe(op, work.plan, Half::kWhole, task.group, task.share, work.arenas, stream,
+    gpu::launch_moe(op, work.plan, Half::kWhole, task.group, task.share, task.arenas, stream,
                     task.completion);
   }
 

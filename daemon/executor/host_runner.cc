@@ -26,7 +26,7 @@ class HostRunner final : public Runner {
   static void run(const Task& task) {
     const auto* moe = std::get_if<MoeWork>(&task.work);
     const bool ok = moe != nullptr
-                        ? host::run_moe(moe->op, moe->plan, task.group, moe->arenas)
+                        ? host::run_moe(moe->op, moe->plan, task.group, task.arenas)
                         : host::run_all_reduce(std::get<AllReduceOp>(task.work), task.group);
     if (!ok) return;
     host::publish_change(task.mailbox->completed, task.completion.number, task.mailbox->sleepers);

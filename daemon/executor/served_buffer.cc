@@ -41,9 +41,15 @@ ServedBuffer::ServedBuffer(Platform& platform, Runner& runner,
                     storage_->chunk(place), place.bytes);
       });
   for (int index = 0; index < world_size; ++index) {
-    if (devices[index] != kNoDevice)
-      add_rank(index, share, moe_ ? all : std::vector{devices[index]});
+    if (devices[index] != kNoDevice) add_rank(index, share, all);
   }
+  PeerArenas arenas;
+  for (const Rank& rank : ranks_) {
+    const OperandRegions& regions = rank.memory.regions();
+    arenas.bases[rank.task.group.rank] = regions.staging.data();
+    arenas.bytes = std::ssize(regions.staging) + std::ssize(regions.arena);
+  }
+  for (Rank& rank : ranks_) rank.task.arenas = arenas;
   if (shape.multicast) {
     multicast_ = earlier != nullptr ? earlier->multicast_
                                     : Multicast::make(platform, devices, ranks_.front().task.group);
@@ -65,10 +71,6 @@ void ServedBuffer::add_rank(int index, GpuShare share, std::vector<int> users) {
   pages.own.host().status.ranks[index].timeout_ns = kTimeoutNs;
 
   Rank& rank = ranks_.emplace_back(Rank{{platform_, *storage_, index, std::move(users)}});
-  const OperandRegions& regions = rank.memory.regions();
-  arenas_.bases[index] = regions.staging.data();
-  arenas_.bytes = std::ssize(regions.staging) + std::ssize(regions.arena);
-
   Task& task = rank.task;
   task.group = {slots_->base(),
                 nullptr,
@@ -247,7 +249,7 @@ void ServedBuffer::decode_post(Rank& rank) const {
   }
   const MoeOp op =
       rank.post.decode_moe(rank.memory.regions(), task.group.rank, task.group.world_size);
-  task.work = MoeWork{op, make_plan(op, task.group, task.share, arenas_, false), arenas_};
+  task.work = MoeWork{op, make_plan(op, task.group, task.share, task.arenas, false)};
 }
 
 bool ServedBuffer::accept_post(Rank& rank) {

@@ -91,7 +91,6 @@ class ServedBuffer {
   Multicast multicast_;
   std::vector<Rank> ranks_;  // The members, of which there is always one.
   std::vector<Rank> masked_;
-  PeerArenas arenas_;  // Staging counts too, so a combine reads its staged input in place.
   PersistentKernel persistent_;
   std::uint64_t earlier_operations_ = 0;  // The daemon's kernels count from after these.
   std::uint64_t operation_ = 1;

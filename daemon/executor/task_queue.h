@@ -28,7 +28,6 @@ struct StreamSlot {
 struct MoeWork {
   MoeOp op;
   MoePlan plan;
-  PeerArenas arenas;
 };
 
 /// One rank's part of an operation.
@@ -36,6 +35,7 @@ struct Task {
   std::variant<AllReduceOp, MoeWork> work;
   Group group;
   GpuShare share;
+  PeerArenas arenas;  ///< Each starts with the rank's staging.
   Completion completion;
   StreamSlot stream_slot;
   StatusPage* status = nullptr;  ///< The group's, as the CPU addresses it, like `mailbox`.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <future>
@@ -61,7 +62,8 @@ struct Worker {
   std::optional<v1::AttachRequest::Mapped> mapped;
   bool ready = false;
   std::optional<Error> refusal;
-  bool may_try_again = false;  ///< The refusal was no fault of the worker's.
+  /// The refusal was no fault of the worker's. Its stream reads this without the registry's lock.
+  std::atomic<bool> may_try_again = false;
   /// Once ready, and not changed afterwards, so the lease's thread may read it with no lock.
   std::weak_ptr<const Page> page;
 

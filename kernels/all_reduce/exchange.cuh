@@ -203,7 +203,7 @@ COMMD_ALL_REDUCE_KERNEL exchange_rows(const __grid_constant__ AllReduceArgs args
 
   Collective collective(args.collective);
   if (collective.ok() && is_helper) {
-    pace_ring(collective, turns + 1, turns > kRingTurns);
+    pace_ring(collective, share.channel(), turns + 1, turns > kRingTurns);
   } else if (collective.ok()) {
     if (Collective::block() == 0) {
       collective.send_header();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/all_reduce/algorithms.cuh"
+#include "kernels/all_reduce/channels.cuh"
 #include "kernels/all_reduce/siblings.cuh"
 #include "kernels/core/ring.cuh"
 
@@ -36,8 +37,11 @@ __device__ __forceinline__ Collective run_one_tile(const AllReduceArgs& args,
     if constexpr (Method::kTrips == 2) {
       // Each wait is for what other lanes do before it, so no lane may start one ahead of them.
       __syncwarp();
+      // The segment's packets are dealt to the row's blocks a warp at a time.
+      const auto warp = static_cast<int>(threadIdx.x / kWarpSize * gridDim.y + blockIdx.y);
       Method::template reduce<typename ThreadTiles::Format>(
-          plan, collective, prologue, row, static_cast<int>(threadIdx.x), plan.threads);
+          plan, collective, prologue, row,
+          warp * kWarpSize + static_cast<int>(threadIdx.x % kWarpSize), plan.threads * plan.parts);
       __syncwarp();
     }
     if constexpr (!kLoadsAtOnce) epilogue.load_early();
@@ -61,8 +65,7 @@ __device__ __forceinline__ Collective run_one_tile(const AllReduceArgs& args,
 template <class Method, class ThreadTiles, template <class> class Prologue,
           template <class> class Epilogue>
 COMMD_ALL_REDUCE_KERNEL all_reduce_one_tile(const __grid_constant__ AllReduceArgs args) {
-  constexpr bool kHasSiblings =
-      ThreadTiles::kMaySplit && Method::kTrips == 1 && !Epilogue<ThreadTiles>::kIsBrief;
+  constexpr bool kHasSiblings = ThreadTiles::kMaySplit && !Epilogue<ThreadTiles>::kIsBrief;
   fetch_parameters(args);
   if constexpr (kHasSiblings) Siblings::gather();
   take_turn(args.collective);
@@ -123,6 +126,14 @@ __device__ __forceinline__ void stream_sums(const Plan& plan, Collective& collec
   }
 }
 
+/// For the first block of a streamed sum.
+__device__ inline void announce(const AllReduceArgs& args, const Collective& collective) {
+  collective.send_header();
+  if (Collective::thread() < collective.world_size())
+    store_sys(collective.slot(static_cast<int>(threadIdx.x)).input_offers[collective.rank()],
+              Collective::operation() << 32 | args.input_offer);
+}
+
 template <class ThreadTiles, class Epilogue>
 __device__ void pad_with_all_teams(const Plan& plan, const ThreadTiles& share,
                                    const Epilogue& epilogue) {
@@ -130,32 +141,61 @@ __device__ void pad_with_all_teams(const Plan& plan, const ThreadTiles& share,
                plan.row_step * plan.threads);
 }
 
-/// For any call, an empty one too. Each block works through its rows in steps, with one barrier a
-/// step. Whatever a step reads was sent a step earlier, so in the steady state it never waits.
+template <class ThreadTiles, class Prologue>
+__device__ __forceinline__ Prologue::Started start_first_row(const Plan& plan,
+                                                             const ThreadTiles& share,
+                                                             const Prologue& prologue) {
+  return threadIdx.x < plan.threads && share.has_row(0)
+             ? prologue.start(share.first_row(), share.first_tile())
+             : typename Prologue::Started{};
+}
+
+/// Each block works through its rows in steps, with one barrier a step. Whatever a step reads was
+/// sent a step earlier, so in the steady state it never waits. If it `is_started`, `input` is that
+/// of the first row.
+template <class Method, class ThreadTiles, class Prologue, class Epilogue>
+__device__ __forceinline__ void push_rows(const AllReduceArgs& args, Collective& collective,
+                                          ThreadTiles& share, const Prologue& prologue,
+                                          Epilogue& epilogue, typename Prologue::Started input,
+                                          bool is_started) {
+  const Plan& plan = args.plan;
+  const Channels channels(args, share);
+  if (threadIdx.x < plan.threads) {
+    channels.for_each(collective, [&] {
+      if (!is_started) input = start_first_row(plan, share, prologue);
+      stream_rows<Method>(plan, collective, share, prologue, epilogue, input);
+      pad_with_all_teams(plan, share, epilogue);
+      input = {};
+      is_started = false;
+    });
+  } else if (threadIdx.x >= plan.threads + plan.summing_threads) {
+    channels.for_each(collective, [&] {
+      pace_ring(collective, share.channel(), share.turns() + Method::kTrips,
+                share.turns() > kRingTurns,
+                Method::kTrips == 2 && args.collective.group.multicast != nullptr);
+    });
+  } else if constexpr (Method::kTrips == 2) {
+    channels.for_each(collective, [&] { stream_sums<Method>(plan, collective, share, prologue); });
+  }
+}
+
+/// For any call, an empty one too.
 template <class Method, class ThreadTiles, template <class> class Prologue,
           template <class> class Epilogue>
 COMMD_ALL_REDUCE_KERNEL all_reduce_streaming(const __grid_constant__ AllReduceArgs args) {
-  const Plan& plan = args.plan;
-  const ThreadTiles share(plan);
-  const bool is_helper = threadIdx.x >= plan.threads;
+  ThreadTiles share(args.plan);
+  const Channels channels(args, share);
   take_turn(args.collective);
   const Prologue<ThreadTiles> prologue(args, share);
   typename Prologue<ThreadTiles>::Started input{};
-  if (!is_helper && share.has_row(0)) input = prologue.start(share.first_row(), share.first_tile());
+  if (!channels.is_spare()) input = start_first_row(args.plan, share, prologue);
   Epilogue<ThreadTiles> epilogue(args, share);
 
   Collective collective(args.collective);
-  if (collective.ok() && !is_helper) {
-    if (Collective::block() == 0) collective.send_header();
-    stream_rows<Method>(plan, collective, share, prologue, epilogue, input);
-    pad_with_all_teams(plan, share, epilogue);
-  } else if (collective.ok() && threadIdx.x >= plan.threads + plan.summing_threads) {
-    pace_ring(collective, share.turns() + Method::kTrips, share.turns() > kRingTurns,
-              Method::kTrips == 2 && args.collective.group.multicast != nullptr);
-  } else if constexpr (Method::kTrips == 2) {
-    if (collective.ok()) stream_sums<Method>(plan, collective, share, prologue);
-  }
-  if (!collective.ok() && !is_helper) share.for_rows([&](int row) { epilogue.poison(row); });
+  if (collective.ok() && Collective::block() == 0) announce(args, collective);
+  if (channels.begin(collective))
+    push_rows<Method>(args, collective, share, prologue, epilogue, input, !channels.is_spare());
+  if (!collective.ok()) channels.poison(epilogue);
   collective.leave();
 }
 

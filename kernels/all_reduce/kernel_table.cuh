@@ -1,4 +1,4 @@
-// The kernels that are compiled, in three families that build side by side.
+// The kernels that are compiled, in four families that build side by side.
 #pragma once
 
 #include <initializer_list>
@@ -101,6 +101,11 @@ constexpr KernelSet kRagged = {
 
 Kernel fused_kernel(const AllReduceOp& op, const Plan& plan, bool usual);
 bool load_fused_kernels();
+
+using InPlaceKernel = void (*)(InPlaceArgs);
+/// For a usual call. Null if there is none, and then the rank offers no input.
+InPlaceKernel in_place_kernel(const AllReduceOp& op, const Plan& plan);
+bool load_in_place_kernels();
 
 Kernel exchange_kernel(const AllReduceOp& op, bool usual);
 bool load_exchange_kernels();

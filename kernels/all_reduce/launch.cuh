@@ -3,16 +3,27 @@
 
 #include "kernels/all_reduce/op.h"
 #include "kernels/all_reduce/plan.h"
+#include "kernels/core/arenas.h"
 #include "kernels/core/collective.cuh"
 #include "kernels/core/cuda_launch.h"
 
 namespace commd::gpu {
+
+/// Where peers may read a rank's input: one more than its offset in the arena, in packets, or 0.
+using InputOffer = std::uint32_t;
 
 struct AllReduceArgs {
   CollectiveArgs collective;
   Plan plan;
   AllReduceOp op;
   quant::ScaleGrid scale_grid;
+  InputOffer input_offer;
+};
+
+struct InPlaceArgs {
+  AllReduceArgs call;
+  InPlacePlan plan;
+  PeerArenas arenas;
 };
 
 AllReduceArgs make_args(const AllReduceOp& op, const Group& group, const GpuShare& share,

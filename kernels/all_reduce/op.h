@@ -5,6 +5,7 @@
 #include <span>
 
 #include "commd/types.h"
+#include "kernels/core/release.h"
 #include "kernels/core/signature.h"
 #include "kernels/quant/normed.h"
 
@@ -110,7 +111,7 @@ struct AllReduceOp {
   Algorithm algorithm = Algorithm::kAuto;
   int sm_budget = 0;  ///< 0 leaves room on the GPU for a second operation.
   bool programmatic_launch = false;
-  bool holds_next_kernel = false;  ///< A programmatic dependent may not start before this ends.
+  Release earliest_release = Release::kAtExit;
   bool may_cluster = false;  ///< Set by a launcher whose kernels are for sm_90. Peers cannot tell.
   std::int64_t tokens = 0;   ///< Of all ranks together, in a gather or a scatter.
   std::int64_t hidden = 0;

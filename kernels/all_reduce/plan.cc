@@ -30,6 +30,10 @@ int max_blocks(int threads, int sm_budget, const GpuShare& share) {
   return std::clamp(share.sm_count / 2 / (share.ranks_per_gpu - 1), 1, resident);
 }
 
+std::uint32_t reciprocal_of(int divisor) {
+  return static_cast<std::uint32_t>(ceil_div<std::int64_t>(std::int64_t{1} << 32, divisor));
+}
+
 void set_rows(Plan& plan, std::int64_t rows, std::int64_t elements, DType dtype) {
   plan.rows = static_cast<int>(rows);
   plan.row_elements = static_cast<int>(elements);
@@ -67,8 +71,7 @@ void lay_out_slot(Plan& plan, const AllReduceOp& op, Algorithm algorithm, const 
   plan.algorithm = algorithm;
   plan.piece_packets =
       round_up(ceil_div(plan.row_packets, one_shot ? 1 : world_size), kLinePackets);
-  plan.piece_reciprocal =
-      static_cast<std::uint32_t>(ceil_div<std::int64_t>(std::int64_t{1} << 32, plan.piece_packets));
+  plan.piece_reciprocal = reciprocal_of(plan.piece_packets);
   // A piece from each peer and, for two-shot, the summed row after them.
   int pieces = one_shot ? world_size - 1 : 2 * world_size - 1;
   if (op.experts.form != Experts::kNone) ++pieces;
@@ -116,11 +119,10 @@ bool try_split(Plan& plan, const AllReduceOp& op, int world_size, const GpuShare
   const int totals = totals_per_row(op);
   int most_unsplit = totals > 0 ? 2 * kMaxBlockThreads / std::max(world_size - 1, 1) : 0;
   if (world_size <= 2) most_unsplit = preferred_packets(op, world_size) * kMaxBlockThreads;
+  if (plan.algorithm == Algorithm::kTwoShot) most_unsplit = kMaxBlockThreads;
   const int partials = ceil_div(plan.row_packets, kWarp) * std::max(totals, 1);
-  if (plan.algorithm != Algorithm::kOneShot || plan.row_packets <= most_unsplit ||
-      partials > Slot::kMaxSplitPartials || plan.odd_groups) {
+  if (plan.row_packets <= most_unsplit || partials > Slot::kMaxSplitPartials || plan.odd_groups)
     return false;
-  }
   for (const int threads : {128, 256, kMaxBlockThreads}) {
     const int parts = ceil_div(plan.row_packets, threads);
     const bool pays = plan.rows <= kFewBlocks / parts || (threads == kMaxBlockThreads && parts > 1);
@@ -136,8 +138,7 @@ bool try_whole_rows(Plan& plan, int preferred, int sm_budget, const GpuShare& sh
          try_one_tile(plan, 3 - preferred, 1, sm_budget, share);
 }
 
-void plan_stream(Plan& plan, const AllReduceOp& op, int tile_packets, const GpuShare& share) {
-  const int sm_budget = op.sm_budget;
+void plan_stream(Plan& plan, int sm_budget, int tile_packets, const GpuShare& share) {
   constexpr int kMaxSummingThreads = 256;
   constexpr int kStepPackets = kStreamTilePackets * kMaxBlockThreads;
   const int wanted = ceil_div(plan.row_packets, tile_packets);
@@ -151,9 +152,10 @@ void plan_stream(Plan& plan, const AllReduceOp& op, int tile_packets, const GpuS
   const int team_threads = plan.threads + plan.helper_threads;
   const int rings = plan.rows <= plan.slot_rows ? plan.rows : plan.slot_rows / kRingTurns;
 
-  // A budget counts blocks, and a step costs a barrier and a fence, so short rows then share them.
+  // A step costs a barrier and a fence, so where blocks are few, short rows share them.
+  const bool has_few_blocks = sm_budget > 0 || share.ranks_per_gpu > 1;
   const int teams = std::min(kStepPackets / plan.row_packets, kThreadsPerSm / team_threads);
-  if (plan.algorithm == Algorithm::kTwoShot && sm_budget > 0 && teams > 1 && !plan.odd_groups &&
+  if (plan.algorithm == Algorithm::kTwoShot && has_few_blocks && teams > 1 && !plan.odd_groups &&
       rings >= teams && plan.rows > max_blocks(teams * team_threads, sm_budget, share)) {
     plan.teams = teams;
   }
@@ -161,6 +163,28 @@ void plan_stream(Plan& plan, const AllReduceOp& op, int tile_packets, const GpuS
       plan.rows <= plan.slot_rows ? ceil_div(rings, plan.teams) : rings / plan.teams;
   plan.block_rows = std::clamp(fitting, 1, max_blocks(plan.teams * team_threads, sm_budget, share));
   plan.row_step = plan.block_rows * plan.teams;
+  plan.fixed_channels = plan.block_rows;
+}
+
+/// Where ranks share a GPU, a default grid is too small for a long call. So it gets spare blocks
+/// for the rest of the GPU, which work only if they find every rank running.
+void plan_streamed_sum(Plan& plan, const AllReduceOp& op, const GpuShare& share) {
+  // What those must save each block, in packets: to make up for their late start, and to be worth
+  // a meeting, without which a rank that comes late leaves them idle.
+  constexpr int kLeastSaved = 768;
+  constexpr int kLeastSavedToMeet = 32768;
+  Plan whole = plan;
+  plan_stream(plan, op.sm_budget, kStreamTilePackets, share);
+  if (op.sm_budget > 0 || share.ranks_per_gpu == 1) return;
+  plan_stream(whole, share.sm_count, kStreamTilePackets, share);
+  const std::int64_t saved =
+      std::int64_t{ceil_div(plan.rows, plan.row_step) - ceil_div(plan.rows, whole.row_step)} *
+      plan.row_packets * plan.teams;
+  if (saved < kLeastSaved) return;
+  plan = whole;
+  plan.fixed_channels = std::min(
+      plan.block_rows, max_blocks(plan.teams * (plan.threads + plan.helper_threads), 0, share));
+  plan.meets_first = share.waits_for_late_ranks && saved >= kLeastSavedToMeet;
 }
 
 void plan_sum(Plan& plan, const AllReduceOp& op, const Group& group, const GpuShare& share) {
@@ -172,7 +196,7 @@ void plan_sum(Plan& plan, const AllReduceOp& op, const Group& group, const GpuSh
   const int packets = plan.rows < kManyRows ? preferred_packets(op, group.world_size) : 1;
   if (!try_split(plan, op, group.world_size, share) &&
       !try_whole_rows(plan, packets, op.sm_budget, share)) {
-    plan_stream(plan, op, kStreamTilePackets, share);
+    plan_streamed_sum(plan, op, share);
   }
 }
 
@@ -188,7 +212,7 @@ void plan_exchange(Plan& plan, const AllReduceOp& op, const Group& group, const 
              kStretchBytes / element_bytes(op.dtype), op.dtype);
   }
   lay_out_slot(plan, op, Algorithm::kOneShot, group);
-  plan_stream(plan, op, op.has_residual() ? kStreamTilePackets : 1, share);
+  plan_stream(plan, op.sm_budget, op.has_residual() ? kStreamTilePackets : 1, share);
 }
 
 }  // namespace
@@ -198,6 +222,18 @@ Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share)
   (op.is_split() ? plan_exchange : plan_sum)(plan, op, group, share);
   plan.slot_rows = std::clamp(plan.rows, 1, kRingTurns * plan.row_step);
   return plan;
+}
+
+std::optional<InPlacePlan> plan_in_place(const AllReduceOp& op, const Plan& plan, int world_size) {
+  // Below this, six more crossings would cost more over NVLink than the slots' traffic does.
+  constexpr std::int64_t kLeastBytes = 4 * kMiB;
+  constexpr int kMostRoundTurns = 8;
+  if (op.tensor_bytes() < kLeastBytes || op.is_split() || plan.only_tile_packets > 0 ||
+      world_size == 1)
+    return std::nullopt;
+  const int segment = round_up(ceil_div(plan.row_packets, world_size), kLinePackets);
+  return InPlacePlan{segment, reciprocal_of(segment),
+                     std::min(kMostRoundTurns, plan.slot_row_packets / segment)};
 }
 
 bool is_ragged(const AllReduceOp& op, const Plan& plan) {
@@ -217,7 +253,8 @@ std::int64_t extent_bytes(const Plan& plan) {
 }
 
 std::uint32_t grid_code(const Plan& plan) {
-  return (plan.teams * 2 * kWarp + plan.parts) * 2 * kMaxBlocks + plan.row_step / plan.teams;
+  const int parts = plan.meets_first ? 0 : plan.parts;
+  return (plan.teams * 2 * kWarp + parts) * 2 * kMaxBlocks + plan.row_step / plan.teams;
 }
 
 }  // namespace commd::gpu

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "kernels/all_reduce/op.h"
 #include "kernels/core/group.h"
@@ -34,7 +35,8 @@ struct Plan {
   int row_elements;
   int row_packets;
   int row_step;
-  int block_rows;  ///< The grid is this by `parts`. Blocks beyond `row_step` have no rows.
+  int block_rows;      ///< The grid is this by `parts`. Blocks beyond `row_step` have no rows.
+  int fixed_channels;  ///< The streaming blocks after so many are spare ones; see channels.cuh.
   int parts;
   int part_packets;
   int slot_rows;
@@ -45,11 +47,24 @@ struct Plan {
   bool odd_groups;  ///< The values that share a scale are not an aligned run of a warp's lanes.
   bool has_one_peer;
   bool fits_clusters;  ///< A row's parts have totals to share, and may be launched as a cluster.
+  /// An empty operation comes first, in which the ranks wait for each other in one block each.
+  bool meets_first;
 
   bool operator==(const Plan&) const = default;
 };
 
 Plan make_plan(const AllReduceOp& op, const Group& group, const GpuShare& share);
+
+/// How a streamed sum goes if every rank's input can be read where it is; see in_place.cuh. It
+/// keeps the plan's grid, and touches no more of a slot.
+struct InPlacePlan {
+  int segment_packets;               ///< What one rank sums of each row.
+  std::uint32_t segment_reciprocal;  ///< 2^32 / segment_packets, rounded up.
+  int round_turns;                   ///< A team's rows from one flag to the next.
+};
+
+/// Empty if the call is too small to gain by that.
+std::optional<InPlacePlan> plan_in_place(const AllReduceOp& op, const Plan& plan, int world_size);
 
 /// Whether some row of an operand is not whole, aligned packets. Ranks may differ in this.
 bool is_ragged(const AllReduceOp& op, const Plan& plan);

@@ -53,8 +53,10 @@ class ThreadTiles {
       : plan_(plan), team_(kOneTile ? 0 : __shfl_sync(~0U, static_cast<int>(threadIdx.y), 0)) {}
 
   [[nodiscard]] __device__ int team() const { return team_; }
+  [[nodiscard]] __device__ int channel() const { return channel_; }
+  __device__ void move_to(int channel) { channel_ = channel; }
   [[nodiscard]] __device__ int first_row() const {
-    return static_cast<int>(kOneTile ? blockIdx.x : blockIdx.x * blockDim.y + team_);
+    return static_cast<int>(kOneTile ? blockIdx.x : channel_ * blockDim.y + team_);
   }
   /// The team's `turn`-th row. That of the last turn may be past the end.
   [[nodiscard]] __device__ Row row(int turn) const {
@@ -64,7 +66,7 @@ class ThreadTiles {
   }
   /// The same for the whole block.
   [[nodiscard]] __device__ int turns() const {
-    return ceil_div(plan_.rows - static_cast<int>(blockIdx.x * blockDim.y), plan_.row_step);
+    return ceil_div(plan_.rows - static_cast<int>(channel_ * blockDim.y), plan_.row_step);
   }
   [[nodiscard]] __device__ bool has_row(int turn) const {
     return turn >= 0 && row(turn).index < plan_.rows;
@@ -184,6 +186,7 @@ class ThreadTiles {
 
   const Plan& plan_;
   const int team_;
+  int channel_ = static_cast<int>(blockIdx.x);
 };
 
 }  // namespace commd::gpu

@@ -4,18 +4,16 @@
 #include <cstdint>
 
 #include "kernels/core/group.h"
+#include "kernels/core/release.h"
 
 namespace commd::gpu {
 
-/// When a programmatic dependent of the kernel may start.
-enum class Release : std::uint8_t { kAtExit, kAtStart, kOncePeersRun };
-
 /// Where ranks share a GPU, a dependent kernel that started at once could take a peer's SMs. So
 /// could another buffer's on the daemon's streams.
-inline Release choose_release(bool may_release, const GpuShare& share,
+inline Release choose_release(Release earliest, const GpuShare& share,
                               const Completion& completion) {
-  if (!may_release || completion.is_wanted()) return Release::kAtExit;
-  return share.ranks_per_gpu == 1 ? Release::kAtStart : Release::kOncePeersRun;
+  if (completion.is_wanted()) return Release::kAtExit;
+  return share.ranks_per_gpu == 1 ? earliest : lesser(earliest, Release::kOncePeersRun);
 }
 
 /// Must be a __grid_constant__ parameter, since Collective keeps its address.

@@ -64,10 +64,11 @@ struct Gate {
   static constexpr int kPostedWords = 10;
 
   alignas(128) std::uint64_t state;
-  alignas(128) std::uint64_t exits;         ///< Shares of the blocks that have left.
-  alignas(128) std::uint64_t occupants;     ///< Sum of the launch ids of the blocks inside.
-  alignas(128) std::uint64_t looked_ns;     ///< When a waiting thread last read the status page.
-  alignas(128) std::uint64_t completed;     ///< Shares of the daemon's blocks that have succeeded.
+  alignas(128) std::uint64_t exits;      ///< Shares of the blocks that have left.
+  alignas(128) std::uint64_t occupants;  ///< Sum of the launch ids of the blocks inside.
+  alignas(128) std::uint64_t looked_ns;  ///< When a waiting thread last read the status page.
+  alignas(128) std::uint64_t completed;  ///< Shares of the daemon's blocks that have succeeded.
+  alignas(128) std::uint32_t tickets;  ///< Drawn by the blocks of a launch, and 0 between launches.
   alignas(128) std::uint32_t unreceived;    ///< 1 from a Half::kSend until its Half::kReceive.
   alignas(128) std::uint64_t masked_ranks;  ///< The rank mask's, as far as a GPU has followed it.
   std::uint64_t spoiled;                    ///< The last operation that a mask spoiled.
@@ -104,6 +105,7 @@ struct Gate {
     fetch_add(exits, 0 - expected.entries());
     store_sys(completed, std::uint64_t{0});
     store_sys(unreceived, 0U);
+    store_sys(tickets, 0U);
     store_sys(spoiled, std::uint64_t{0});
     store_sys(swept, std::uint64_t{0});
     store_sys(agreed, std::uint64_t{0});

@@ -75,6 +75,8 @@ struct Slot {
   /// Parts of a row's totals, passed between this rank's blocks when they share the row.
   std::uint32_t partials[kMaxSplitBlocks][kMaxSplitPartials];
   TokenClaim claims[kMaxRanks];
+  /// From each rank of a streamed sum: the operation's number above an InputOffer.
+  std::uint64_t input_offers[kMaxRanks];
 
   COMMD_HOST_DEVICE std::byte* payload() {
     return reinterpret_cast<std::byte*>(this) + kPayloadOffset;

@@ -141,6 +141,11 @@ __device__ inline void pin(Packet& packet) {
   for (std::uint32_t& word : packet.words) asm volatile("" : "+r"(word));
 }
 
+/// Starts to bring 128 bytes into L2.
+__device__ inline void prefetch_line(const std::byte* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Stores that L2 evicts first.
 
 __device__ inline void store_streaming(Packet* to, const Packet& value) {

@@ -45,15 +45,14 @@ void launch_moe(const MoeOp& op, const MoePlan& plan, Half half, const Group& gr
                 const GpuShare& share, const PeerArenas& arenas, Stream stream,
                 const Completion& completion) {
   // That the peers have sent does not show that their receives have SMs.
-  const bool may_release = op.programmatic_launch && !op.holds_next_kernel &&
-                           (half != Half::kReceive || share.ranks_per_gpu == 1);
-  const MoeArgs args{
-      {group, op.signature(plan.blocks.value), completion, new_launch_id(), op.bytes(MoeOp::kInput),
-       plan.extent_bytes, choose_release(may_release, share, completion)},
-      op,
-      plan,
-      arenas,
-      half};
+  Release release = choose_release(op.earliest_release, share, completion);
+  if (half == Half::kReceive && release == Release::kOncePeersRun) release = Release::kAtExit;
+  const MoeArgs args{{group, op.signature(plan.blocks.value), completion, new_launch_id(),
+                      op.bytes(MoeOp::kInput), plan.extent_bytes, release},
+                     op,
+                     plan,
+                     arenas,
+                     half};
   check_runtime(launch(kernel_for(op, plan), plan.blocks.value, kMoeThreads, stream,
                        op.programmatic_launch, args),
                 "launch the dispatch or combine");

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/core/arenas.h"
 #include "kernels/moe/push_layout.h"
 
 namespace commd {
@@ -102,20 +103,5 @@ struct Chunk {
     return lesser<std::int64_t>(tokens, std::int64_t{blocks} * ring_tokens);
   }
 };
-
-/// Every rank's memory for tensors, as addresses in the launching process.
-struct PeerArenas {
-  std::byte* bases[kMaxRanks] = {};
-  std::int64_t bytes = 0;
-};
-
-/// Whether `bytes` from `offset` lie in memory that had `known_bytes` when the call was made or
-/// captured. `mapped_bytes` is on the host, and so is read only if that is too little.
-COMMD_HOST_DEVICE inline bool is_mapped(std::int64_t offset, std::int64_t bytes,
-                                        std::int64_t known_bytes,
-                                        const std::int64_t& mapped_bytes) {
-  if (offset < 0 || offset % 16 != 0 || bytes < 0) return false;
-  return offset <= known_bytes - bytes || offset <= load_sys(mapped_bytes) - bytes;
-}
 
 }  // namespace commd

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "commd/types.h"
+#include "kernels/core/release.h"
 #include "kernels/core/signature.h"
 #include "kernels/moe/handle.h"
 #include "kernels/quant/formats.h"
@@ -58,7 +59,7 @@ struct MoeOp {
   bool wide_ids = false;
   bool column_major_scales = false;
   bool programmatic_launch = false;
-  bool holds_next_kernel = false;  ///< A programmatic dependent may not start before this ends.
+  Release earliest_release = Release::kAtExit;
   /// Peers may have kFlat where this has kGrouped, or the reverse. Only the receiver places rows.
   bool own_layout = false;
   bool counts_loads = true;  ///< False if ExpertLoads is laid out for another number of experts.

@@ -44,12 +44,7 @@ void lay_out_record(const MoeOp& op, MoePlan& plan) {
 /// -1 unless the operand lies in the rank's arena, on a packet.
 std::int64_t offset_in_arena(const MoeOp& op, int operand, const PeerArenas& arenas) {
   const std::int64_t bytes = op.bytes(operand);
-  if (bytes == 0) return 0;
-  const auto offset =
-      static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(op.at[operand]) -
-                                reinterpret_cast<std::uintptr_t>(arenas.bases[op.rank]));
-  const bool inside = offset >= 0 && offset <= arenas.bytes - bytes;
-  return inside && offset % kPacketBytes == 0 ? offset : -1;
+  return bytes == 0 ? 0 : arenas.offset_of(op.rank, op.at[operand], bytes);
 }
 
 /// The offset of a combine's input if peers that pull can read it where it is, or else -1.

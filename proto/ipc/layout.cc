@@ -47,13 +47,13 @@ ChunkOwners ChunkOwners::mapped_by(int rank, const v1::Membership& membership, R
   const v1::BufferSpec& spec = membership.spec();
   const RankSet all = first_ranks(spec.world_size());
   const bool is_inline = membership.launch() == v1::LAUNCH_INLINE;
-  const bool reads_arenas = spec.has_moe() && (is_inline || spec.moe().shared_arenas());
+  const bool reads_arenas = is_inline || spec.moe().shared_arenas();
   return {only(rank), reads_arenas ? all : only(rank), is_inline ? all : 0, renewed};
 }
 
 ChunkOwners ChunkOwners::handed_back_by(int rank, const v1::Membership& membership) {
   const RankSet served = membership.launch() == v1::LAUNCH_INLINE ? 0 : only(rank);
-  return {served, membership.spec().has_moe() ? only(rank) : served};
+  return {served, only(rank)};
 }
 
 void for_each_chunk(const v1::Layout& layout, ChunkOwners owners,

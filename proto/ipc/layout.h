@@ -56,8 +56,8 @@ struct ChunkOwners {
   }
 
   static ChunkOwners all_of(RankSet ranks) { return {ranks, ranks, ranks}; }
-  /// What the worker of `rank` maps. Under daemon launch no worker gets the slots. A combine that
-  /// it launches itself reads its peers' arenas.
+  /// What the worker of `rank` maps. Under daemon launch no worker gets the slots. Kernels that it
+  /// launches itself use its peers' arenas.
   static ChunkOwners mapped_by(int rank, const v1::Membership& membership, RankSet renewed = 0);
   /// What that worker hands to a new daemon, which needs what it launches on, and what a
   /// replacement for another rank would map.

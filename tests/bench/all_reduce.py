@@ -16,7 +16,7 @@ import gpu_rank
 import host_rank
 import peer_library
 import report
-from cell import MAX_HIDDEN, MAX_TOKENS
+from cell import MAX_HIDDEN, MAX_TOKENS, add_grid_options
 from daemon import BIN, Daemon
 from mps import Mps
 from sharing import run_group
@@ -47,7 +47,8 @@ def main():
     parser.add_argument(
         "--backend", choices=["cuda", "host"], default="cuda" if Mps.available() else "host"
     )
-    parser.add_argument("--ranks", type=int, nargs="+", choices=[2, 4, 8])
+    parser.add_argument("--ranks", type=int, nargs="+", choices=range(2, 9))
+    add_grid_options(parser)
     parser.add_argument("--out", type=Path, default=BIN.parent / "bench")
     parser.add_argument("--peer-library", type=Path, help="one that peer_library.py built earlier")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each rank count")

@@ -1,6 +1,8 @@
 """One cell of the benchmark's grid: its operands, and the check of its result."""
 
 import dataclasses
+import itertools
+import math
 
 import torch
 
@@ -18,8 +20,15 @@ class Cell:
     tokens: int
 
 
-def grid(ranks):
-    return [Cell(ranks, hidden, tokens) for hidden in HIDDEN_SIZES for tokens in TOKEN_COUNTS]
+def add_grid_options(parser):
+    parser.add_argument("--hidden", type=int, nargs="+", default=HIDDEN_SIZES)
+    parser.add_argument("--tokens", type=int, nargs="+", default=TOKEN_COUNTS)
+
+
+def grid(ranks, options):
+    """Without the cells that are too large for the peers' workspaces."""
+    cells = itertools.product(options.hidden, options.tokens)
+    return [Cell(ranks, *cell) for cell in cells if math.prod(cell) <= MAX_HIDDEN * MAX_TOKENS]
 
 
 @dataclasses.dataclass

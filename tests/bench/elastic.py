@@ -31,7 +31,7 @@ PADDING, SLOTS, EXPERT_VALUES = 128, 4, 2048 * HIDDEN
 
 
 def timer(steps, *calls):
-    graph = graph_of(calls, False, steps, None)[0]
+    graph = graph_of(calls, None, steps, None)[0]
     return lambda: time_replays(graph, steps)
 
 

@@ -20,7 +20,7 @@ import moe
 import moe_contenders
 from cell import MAX_HIDDEN, Cell, Operands, Problem
 from daemon import commctl
-from gpu_contenders import Commd, commd_variants
+from gpu_contenders import OPERANDS, Commd, Variant
 from report import markdown
 from sharing import run_sharing_a_gpu
 from timing import capture, line_up, time_replays
@@ -49,17 +49,16 @@ def time_all_reduce(tokens):
         for x, residual, *outputs in zip(*rows, strict=True)
     ]
     spec = {"max_tokens": tokens, "hidden": MAX_HIDDEN, "arena_bytes": 0, "launch": "inline"}
-    times = []
     with join("all_reduce_buffer", f"tp{tokens}-", **spec) as tp:
-        for variant in commd_variants(whole, lambda **options: whole.run(tp, **options)):
-            for part in parts:
-                problem.load(part)
-            times.append(time_replays(capture(variant, 3, None)[0], 3))
-            for part in parts:
-                problem.error(part)
+        for part in parts:
+            problem.load(part)
+        variant = Variant("defaults", whole, lambda: whole.run(tp))
+        us = time_replays(capture(variant, 3, None)[0], 3)
+        for part in parts:
+            problem.error(part)
         memory = json.loads(commctl("--json", "describe", tp.name).stdout)["buffer"]["memory"]
         line_up()
-    return min(times), int(memory["protocol_bytes"]) / 2**20
+    return us, int(memory["protocol_bytes"]) / 2**20
 
 
 def time_moe(tokens):
@@ -78,7 +77,7 @@ def time_after_pauses():
     cell = Cell(dist.get_world_size(), 4096, 1)
     problem, medians = Problem(cell, dist.get_rank(), "cuda", 1), []
     with join("all_reduce_buffer", "idle", max_tokens=1, hidden=4096, launch="daemon") as tp:
-        variant = next(Commd(tp, use_arena=True).variants(cell))
+        variant = next(Commd(tp, OPERANDS).variants(cell))
         problem.load(variant.operands)
         graph, _ = capture(variant, 1, None)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

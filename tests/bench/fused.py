@@ -1,6 +1,7 @@
-"""Measures the other all-reduce patterns beside FlashInfer's and vLLM's, and writes fused.json.
+"""Measures the other all-reduce patterns beside their peers, and writes fused.json.
 
-Ranks are processes that share one card under a private MPS server. commd runs inline.
+Ranks are processes that share one card under a private MPS server.
+commd runs inline, with no options.
 """
 
 import argparse
@@ -18,9 +19,9 @@ sys.path.append(str(Path(__file__).parents[1] / "support"))
 
 import commd
 import peer_library
-from cell import MAX_HIDDEN, MAX_TOKENS, Problem, grid
+from cell import MAX_HIDDEN, MAX_TOKENS, Problem, add_grid_options, grid
 from daemon import BIN, Daemon
-from fused_patterns import PATTERNS, Vllm
+from fused_patterns import PATTERNS, Sglang, Vllm
 from gpu_contenders import FlashInfer
 from mps import Mps
 from report import markdown
@@ -51,13 +52,18 @@ def rank_main(rank, ranks, options):
     peers = types.SimpleNamespace(
         library=library, tp=tp, flashinfer=FlashInfer(library), vllm=Vllm(library)
     )
+    peers.sglang = Sglang(library, peers.vllm)
     peers.runs_flashinfer_finalize = options.flashinfer_finalize
     rows = []
-    cells = {cell: [Problem(cell, rank, "cuda", seed) for seed in (1, 2)] for cell in grid(ranks)}
+    cells = {
+        cell: [Problem(cell, rank, "cuda", seed) for seed in (1, 2)]
+        for cell in grid(ranks, options)
+    }
     for name in options.patterns:
         for cell, problems in cells.items():
             pattern = PATTERNS[name](cell, peers)
             for contender, variants in pattern.contenders().items():
+                pattern.prepare(contender)
                 result = measure(pattern, variants, cell, problems, library)
                 rows.append(
                     {**dataclasses.asdict(cell), "pattern": name, "contender": contender, **result}
@@ -69,7 +75,8 @@ def rank_main(rank, ranks, options):
 
 
 def table(rows):
-    """Each other contender's time over commd's. The sandwich is compared with the plain norm."""
+    """Each other contender's time over commd's, whose input lies in its arena if the other's lies
+    in registered memory. The richer epilogues are also compared with the plain norm."""
     times = {
         (row["pattern"], row["contender"], (row["ranks"], row["hidden"], row["tokens"])): row["us"]
         for row in rows
@@ -77,8 +84,9 @@ def table(rows):
     ratios = collections.defaultdict(dict)
     for (pattern, contender, cell), us in times.items():
         if contender != "commd":
-            ratios[pattern, contender][cell] = us / times[pattern, "commd", cell]
-        elif pattern == "sandwich" and ("norm", "commd", cell) in times:
+            own = "commd, arena" if contender in ("vLLM", "SGLang") else "commd"
+            ratios[pattern, contender][cell] = us / times[pattern, own, cell]
+        elif pattern.startswith(("sandwich", "fp8")) and ("norm", "commd", cell) in times:
             ratios[pattern, "commd's plain norm"][cell] = times["norm", "commd", cell] / us
     lines = []
     for pair, cells in ratios.items():
@@ -93,6 +101,7 @@ def table(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", choices=[2, 4, 8], default=[2, 4, 8])
+    add_grid_options(parser)
     parser.add_argument("--patterns", nargs="+", choices=PATTERNS, default=list(PATTERNS))
     parser.add_argument("--out", type=Path, default=BIN.parent / "bench")
     parser.add_argument("--peer-library", type=Path, help="one that peer_library.py built earlier")

@@ -2,13 +2,15 @@
 
 import ctypes
 import functools
+import itertools
+import struct
 
 import torch
 import torch.distributed as dist
 
 import commd
 from cell import EPS, Cell, Operands, relative_error, rms_norm
-from gpu_contenders import MAX_BYTES, Variant, check, commd_variants, pointers, shared_bytes, stream
+from gpu_contenders import MAX_BYTES, Variant, check, pointers, shared_bytes, stream
 
 GROUP = 128  # commd's default.
 TOP_K = 8
@@ -35,6 +37,45 @@ class Vllm:
             yield Variant(f"{blocks} blocks", o, step, spinning_kernel="cross_device_reduce")
 
 
+class Sglang:
+    """Its pulls read the memory of `registered`, and the two-shot one overwrites it."""
+
+    ALGORITHMS = ("one-shot push", "two-shot push", "one-shot pull", "two-shot pull")
+    MOST_PUSHED_BYTES = 8 << 20  # It pushes no more on any GPU.
+
+    def __init__(self, library, registered):
+        self.library, ranks = library, dist.get_world_size()
+        self.blocks = torch.cuda.get_device_properties(0).multi_processor_count // ranks
+        self.shared = [
+            shared_bytes(n) for n in (2 * ranks * self.MOST_PUSHED_BYTES, 128 * self.blocks)
+        ]
+        self.tables = [(ctypes.c_void_p * ranks)(*addresses) for _, addresses in self.shared]
+        self.counters = torch.zeros(self.blocks, dtype=torch.int32, device="cuda")
+        self.workspace = struct.pack(
+            "4P2I",
+            *map(ctypes.addressof, self.tables),
+            registered.rank_data.data_ptr(),
+            self.counters.data_ptr(),
+            self.MOST_PUSHED_BYTES,
+            dist.get_rank(),
+        )
+
+    def variants(self, cell, o):
+        first = 0 if o.input.nbytes <= self.MOST_PUSHED_BYTES else 2
+        # Idle warps release the next launch at once, so with PDL two grids of each rank must fit.
+        modes = [(256, False), (1024, False), (256, True), (512, True)]
+        for algorithm, (threads, pdl) in itertools.product(range(first, 4), modes):
+
+            def step(algorithm=algorithm, threads=threads, pdl=pdl):
+                call = [*pointers(o.input, o.out), o.input.nbytes // 16, algorithm]
+                launch = [self.blocks, threads, ctypes.c_bool(pdl), stream()]
+                check(self.library.sglang_all_reduce(self.workspace, cell.ranks, *call, *launch))
+
+            yield Variant(
+                f"{self.ALGORITHMS[algorithm]}, {threads} threads{', PDL' * pdl}", o, step
+            )
+
+
 class Norm:
     """`peers` has the library, the buffer, and the other libraries' workspaces."""
 
@@ -43,10 +84,13 @@ class Norm:
         self.o = Operands.allocate(cell, "cuda")
 
     def contenders(self):
-        return {"commd": commd_variants(self.o, self.call)}
+        return {"commd": [Variant("defaults", self.o, self.call)]}
 
-    def call(self, **options):
-        self.o.run(self.tp, **options)
+    def prepare(self, contender):
+        pass
+
+    def call(self):
+        self.o.run(self.tp)
 
     def load(self, problem):
         problem.load(self.o)
@@ -59,19 +103,28 @@ class Sum(Norm):
     def __init__(self, cell, peers):
         super().__init__(cell, peers)
         registered = peers.vllm.memory[: self.o.input.nbytes]
-        self.o.input = registered.view(torch.bfloat16).view(self.o.input.shape)
+        self.registered = registered.view(torch.bfloat16).view(self.o.input.shape)
+        self.o.input = self.registered
+        self.in_arena = self.tp.empty(self.o.input.shape)
+
+    def prepare(self, contender):
+        self.o.input = self.in_arena if contender == "commd, arena" else self.registered
 
     def contenders(self):
         return super().contenders() | {
+            "commd, arena": super().contenders()["commd"],
+            "SGLang": self.peers.sglang.variants(self.cell, self.o),
             "FlashInfer": self.peers.flashinfer.pattern_variants(self.cell, self.o, 0),
             "vLLM": self.peers.vllm.variants(self.cell, self.o),
         }
 
-    def call(self, **options):
-        self.tp.all_reduce(self.o.input, out=self.o.out, **options)
+    def call(self):
+        self.tp.all_reduce(self.o.input, out=self.o.out)
 
     def error(self, problem):
-        return relative_error(self.o.out, problem.hidden - problem.residual)
+        overwrote = not self.o.input.equal(problem.input)
+        got = self.o.input if overwrote else self.o.out
+        return relative_error(got, problem.hidden - problem.residual)
 
 
 class Quantising(Norm):
@@ -93,10 +146,10 @@ class Quantising(Norm):
         peer = self.peers.flashinfer.pattern_variants(self.cell, self.o, self.code, narrow, GROUP)
         return super().contenders() | {"FlashInfer": peer}
 
-    def call(self, **options):
+    def call(self):
         o = self.o
         outputs = {"quantise": self.how, "out": self.out, "residual_out": o.residual_out}
-        self.tp.all_reduce_rmsnorm(o.input, o.residual, o.weight, EPS, **outputs, **options)
+        self.tp.all_reduce_rmsnorm(o.input, o.residual, o.weight, EPS, **outputs)
 
     def load(self, problem):
         super().load(problem)
@@ -120,16 +173,14 @@ class Sandwich(Norm):
         super().__init__(cell, peers)
         self.post_weight = torch.empty_like(self.o.weight)
 
-    def call(self, **options):
+    def call(self):
         o = self.o
         norms = {
             "post_norm": commd.Norm(self.post_weight, EPS),
             "next_norm": commd.Norm(o.weight, EPS),
         }
         outputs = {"out": o.out, "residual_out": o.residual_out}
-        self.tp.all_reduce_sandwich(
-            o.input, o.residual, scales=self.SCALES, **norms, **outputs, **options
-        )
+        self.tp.all_reduce_sandwich(o.input, o.residual, scales=self.SCALES, **norms, **outputs)
 
     def load(self, problem):
         super().load(problem)
@@ -156,7 +207,7 @@ class Finalize(Norm):
     def contenders(self):
         contenders = super().contenders()
         if self.x.row_map is not None:
-            contenders["commd, unfused"] = commd_variants(self.o, self.unfused)
+            contenders["commd, unfused"] = [Variant("defaults", self.o, self.unfused)]
             if not self.peers.runs_flashinfer_finalize:
                 return contenders
             # The first call after a large one clears much of a slot, and so falls behind its peers.
@@ -166,16 +217,16 @@ class Finalize(Norm):
         peer = self.peers.flashinfer.expert_variants(self.cell, self.o, self.x, TOP_K)
         return contenders | {"FlashInfer": peer}
 
-    def call(self, **options):
+    def call(self):
         o = self.o
         outputs = {"out": o.out, "residual_out": o.residual_out}
-        self.tp.all_reduce_rmsnorm(self.x, o.residual, o.weight, EPS, **outputs, **options)
+        self.tp.all_reduce_rmsnorm(self.x, o.residual, o.weight, EPS, **outputs)
 
-    def unfused(self, **options):
+    def unfused(self):
         tensors = pointers(*self.x[:3], self.o.input)
-        sizes = [self.cell.tokens, self.cell.hidden, ctypes.c_bool(options["pdl"])]
+        sizes = [self.cell.tokens, self.cell.hidden, ctypes.c_bool(True)]
         check(self.peers.library.launch_finalize(*tensors, *sizes, stream()))
-        super().call(**options)
+        super().call()
 
     def load(self, problem):
         super().load(problem)

@@ -14,6 +14,8 @@ from cell import EPS, MAX_HIDDEN, MAX_TOKENS, Operands
 from report import traffic
 
 MAX_BYTES = MAX_TOKENS * MAX_HIDDEN * 2
+OPERANDS = [field.name for field in dataclasses.fields(Operands)]
+PEER_RANKS = (2, 4, 8)  # What most of their kernels are compiled for.
 PDL_MODES = ("", ", PDL", ", PDL with an early release")
 
 
@@ -150,6 +152,8 @@ class TorchSymmetric:
             "two-shot in place": lambda: ops.two_shot_all_reduce_(o.input, "sum", group),
         }
         torch.rms_norm(o.residual + o.residual, [cell.hidden], o.weight, EPS)  # Loads its kernels.
+        if cell.ranks not in PEER_RANKS:
+            reductions = {"one-shot": reductions["one-shot"]}
         for name, reduce in reductions.items():
 
             def step(reduce=reduce):
@@ -160,18 +164,14 @@ class TorchSymmetric:
 
 
 class Commd:
-    def __init__(self, buffer, use_arena):
-        self.buffer = buffer
-        self.use_arena = use_arena
+    """With no options. `in_arena` names the operands that lie there."""
+
+    def __init__(self, buffer, in_arena=()):
+        self.buffer, self.in_arena = buffer, in_arena
 
     def variants(self, cell):
-        o = Operands.allocate(cell, "cuda", self.buffer.empty if self.use_arena else None)
-        yield from commd_variants(o, functools.partial(o.run, self.buffer))
+        o = Operands.allocate(cell, "cuda")
+        for name in self.in_arena:
+            setattr(o, name, self.buffer.empty(getattr(o, name).shape))
+        yield Variant("defaults", o, functools.partial(o.run, self.buffer))
         self.buffer.check()
-
-
-def commd_variants(operands, call):
-    sms = torch.cuda.get_device_properties(0).multi_processor_count
-    for sm_budget, pdl in itertools.product([0, sms], [False, True]):
-        name = f"{'all SMs' if sm_budget else 'default grid'}{', PDL' * pdl}"
-        yield Variant(name, operands, functools.partial(call, sm_budget=sm_budget, pdl=pdl))

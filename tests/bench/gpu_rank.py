@@ -6,7 +6,15 @@ import sys
 
 import commd
 from cell import MAX_HIDDEN, MAX_TOKENS, Problem, grid
-from gpu_contenders import Commd, FlashInfer, Floor, StagingFloor, TorchSymmetric
+from gpu_contenders import (
+    OPERANDS,
+    PEER_RANKS,
+    Commd,
+    FlashInfer,
+    Floor,
+    StagingFloor,
+    TorchSymmetric,
+)
 from timing import capture, line_up, steps_for, time_replays
 
 
@@ -37,14 +45,16 @@ def run(rank, ranks, options):
     contenders = {
         "floor": Floor(library),
         "floor, staging": StagingFloor(library),
-        "commd inline": Commd(inline, use_arena=False),
-        "commd daemon": Commd(daemon, use_arena=True),
-        "commd daemon, staged": Commd(daemon, use_arena=False),
-        "FlashInfer": FlashInfer(library),
+        "commd inline": Commd(inline),
+        "commd inline, arena": Commd(inline, ["input"]),
+        "commd daemon": Commd(daemon, OPERANDS),
+        "commd daemon, staged": Commd(daemon),
         "PyTorch symmetric": TorchSymmetric(),
     }
+    if ranks in PEER_RANKS:
+        contenders["FlashInfer"] = FlashInfer(library)
     rows = []
-    for cell in grid(ranks):
+    for cell in grid(ranks, options):
         problems = [Problem(cell, rank, "cuda", seed) for seed in (1, 2)]
         for name, contender in contenders.items():
             tried = [measure(v, cell, problems, library) for v in contender.variants(cell)]

@@ -39,7 +39,7 @@ def time_calls(step, operands, problem, calls):
     return slowest.item()
 
 
-def run(rank, ranks, _options):
+def run(rank, ranks, options):
     spec = {"rank": rank, "world_size": ranks, "max_tokens": MAX_TOKENS, "hidden": MAX_HIDDEN}
     inline, daemon = (
         commd.connect().all_reduce_buffer(launch, **spec, launch=launch)
@@ -56,7 +56,7 @@ def run(rank, ranks, _options):
         "gloo, sum only": lambda o: dist.all_reduce(o.input),
     }
     rows = []
-    for cell in grid(ranks):
+    for cell in grid(ranks, options):
         problem = Problem(cell, rank, "cpu", seed=1)
         calls = max(15, 500 // cell.tokens)
         for name, (step, empty) in (

@@ -1,7 +1,7 @@
 """Measures MoE dispatch and combine beside FlashInfer's, and writes moe.json.
 
-Ranks are processes that share one GPU under a private MPS server. Each figure is the better
-of two, with and without programmatic dependent launch.
+Ranks are processes that share one GPU under a private MPS server. commd has no options.
+FlashInfer's figure is the better of two, with and without programmatic dependent launch.
 """
 
 import argparse
@@ -38,9 +38,8 @@ def total(count):
 def measure(case, tokens, contender, library):
     def best(*calls):
         steps = 5 if case.tokens > 128 else 40
-        return min(
-            time_replays(graph_of(calls, pdl, steps, library)[0], steps) for pdl in (False, True)
-        )
+        modes = (False, True) if case.contender in contenders.PEERS else (None,)
+        return min(time_replays(graph_of(calls, pdl, steps, library)[0], steps) for pdl in modes)
 
     dispatch, combine = contender.dispatch, contender.combine
     blocks = graph_of([combine], False, 1, library, contender.spinning_kernel)[1]

@@ -1,4 +1,4 @@
-"""Builds FlashInfer's kernels from its installed package, with the benchmarks' own helpers."""
+"""Builds the peers' kernels from their installed packages, with the benchmarks' own helpers."""
 
 import importlib.metadata
 import os
@@ -9,6 +9,10 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1] / "support"))
+
+import engine_parts
+
 SOURCES = Path(__file__).parent / "peers"
 INTERNAL = "csrc/nv_internal"
 # For each benchmark: its own sources, each with any flags, and the package's.
@@ -16,7 +20,7 @@ PARTS = {
     "all_reduce": (["flashinfer.cu", "support.cu"], []),
     "fused": (
         [f"flashinfer.cu -DPATTERN={code}" for code in (0, 2, 4, 8, 9, 10, 11)]
-        + ["flashinfer_experts.cu", "vllm.cu", "finalize.cu", "support.cu"],
+        + ["flashinfer_experts.cu", "vllm.cu", "sglang.cu", "finalize.cu", "support.cu"],
         [],
     ),
     "moe": (
@@ -47,13 +51,23 @@ def include_flags():
     return [flag for folder in folders for flag in ("-isystem", str(package_data() / folder))]
 
 
+def sglang_flags(architecture):
+    jit = engine_parts.SOURCES / "sglang/kernels/jit"
+    folders = [jit / "include", jit / "csrc/distributed", engine_parts.SITE / "tvm_ffi/include"]
+    flags = [flag for folder in folders for flag in ("-isystem", str(folder))]
+    return ["-std=c++20", f"-DSGL_CUDA_ARCH={architecture}0", *flags]
+
+
 def build(benchmark, path, architecture):
     """Compiles with the optimisation flags that FlashInfer's own build uses."""
     nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     stubs = Path(os.path.realpath(nvcc)).parents[1] / "lib64" / "stubs"
     features = [f"-DFLASHINFER_ENABLE_{name}" for name in ("F16", "BF16", "FP8_E4M3", "FP8_E5M2")]
     own, packaged = PARTS[benchmark]
-    sources = [[SOURCES / name, *flags] for name, *flags in map(str.split, own)]
+    sources = [
+        [SOURCES / name, *flags, *sglang_flags(architecture) * (name == "sglang.cu")]
+        for name, *flags in map(str.split, own)
+    ]
     sources += [[package_data() / INTERNAL / name] for name in packaged]
     path.parent.mkdir(parents=True, exist_ok=True)
     command = [nvcc, "-std=c++17", "-O3", "-DNDEBUG", "-use_fast_math", "--expt-relaxed-constexpr"]
@@ -83,6 +97,8 @@ def build(benchmark, path, architecture):
 if __name__ == "__main__":
     if sys.argv[1:] == ["--print-includes"]:
         print("\n".join(include_flags()))
+    elif sys.argv[1:] == ["--print-sglang-flags"]:
+        print("\n".join(sglang_flags(90)))
     elif len(sys.argv) == 4 and sys.argv[1] in PARTS:
         build(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
     else:

@@ -17,7 +17,10 @@ def by_cell(results):
 
 
 def speedup(times):
-    return min(times[peer] for peer in PEERS if peer in times) / times["commd inline"]
+    """commd's input lies in its arena where the fastest peer's lies in symmetric memory."""
+    fastest = min((peer for peer in PEERS if peer in times), key=times.get)
+    own = "commd inline, arena" if fastest == "PyTorch symmetric" else "commd inline"
+    return times[fastest] / times[own]
 
 
 def traffic(ranks, hidden, tokens):
@@ -32,11 +35,15 @@ def markdown(header, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
+def show(times, name):
+    return f"{times[name]:.1f}" if name in times else "cannot run"
+
+
 def tables(results):
     cells = by_cell(results)
-    names = list(next(iter(cells.values())))
+    names = list(max(cells.values(), key=len))
     details = [
-        [*cell, *(f"{times[name]:.1f}" for name in names), f"{speedup(times):.2f}"]
+        [*cell, *(show(times, name) for name in names), f"{speedup(times):.2f}"]
         for cell, times in cells.items()
     ]
     header = ["ranks", "hidden", "tokens", *names, "speed-up"]
@@ -81,7 +88,7 @@ def plot(results, path):
     for row, hidden in zip(axes, hidden_sizes, strict=True):
         for panel, ranks in zip(row, rank_counts, strict=True):
             for name in cells[ranks, hidden, token_counts[0]]:
-                times = [cells[ranks, hidden, tokens][name] for tokens in token_counts]
+                times = [cells[ranks, hidden, tokens].get(name) for tokens in token_counts]
                 style = {"floor": ":", "commd": "o-"}.get(name[:5], "s--")
                 panel.loglog(token_counts, times, style, label=name, markersize=4)
             panel.set_xticks(token_counts, token_counts)

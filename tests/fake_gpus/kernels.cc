@@ -121,7 +121,7 @@ Work act_out(const std::string& kernel, void** arguments, int gpu) {
     if (is("::post<")) return post(args);
     if (is("::finish(")) return finish(args);
   }
-  if (is("AllReduceArgs)")) {
+  if (is("AllReduceArgs)") || is("InPlaceArgs)")) {
     const auto& args = as<AllReduceArgs>(arguments[0]);
     for_each_operand(args.op, [&](const std::byte* data, const Operand& operand) {
       if (data != nullptr && operand.count > 0) require_access(gpu, data, operand.name);

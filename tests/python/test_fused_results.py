@@ -54,6 +54,18 @@ def every_stage_in_every_shape(w):
     check_all(w, [call.but(**shape) for call in MAIN_CALLS for shape in SHAPES])
 
 
+def large_calls_in_the_arena(w):
+    calls = [SANDWICH, Fused(quantise=GROUP), Fused(quantise=TOKEN), FINALIZE.but(top_k=1)]
+    check_all(
+        w,
+        [call.but(tokens=514, hidden=4096) for call in calls],
+        lambda tp: lambda tensor: tp.empty(tensor.shape, tensor.dtype).copy_(tensor),
+        max_tokens=1024,
+        hidden=4096,
+        arena_bytes=64 << 20,
+    )
+
+
 def other_dtypes(w):
     for dtype, first in [("float16", 1), ("float32", 2)]:
         calls = [call.but(**shape) for call in MAIN_CALLS for shape in SHAPES[first::3]]
@@ -221,6 +233,7 @@ def graphs_replay_on_new_data(w):
 
 EVERYTHING = [
     every_stage_in_every_shape,
+    large_calls_in_the_arena,
     other_dtypes,
     every_scale_layout_and_group_size,
     each_sandwich_option,

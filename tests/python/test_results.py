@@ -47,6 +47,7 @@ def options_do_not_change_the_bits(w):
             {"algorithm": "two_shot"},
             {"sm_budget": 3},
             {"sm_budget": 1000},
+            {"pdl": False},
             {"pdl": True},
             {"pdl": "start"},
         ]:
@@ -55,6 +56,18 @@ def options_do_not_change_the_bits(w):
         return
     with w.join(launch="inline" if w.launch == "daemon" else "daemon") as other:
         assert_identical(case.run(other)[0], expected)
+
+
+def a_large_input_in_the_arena_gives_the_same_bits(w):
+    with w.join(max_tokens=520, hidden=4096) as tp:
+        case = w.case(520, 4096)
+        normed, hidden = case.run(tp)
+        case.check_norm(normed, hidden)
+        ordinary, kept = case.x, tp.empty(case.x.shape)
+        for ranks in (range(w.world_size), [0]):
+            case.x = kept.copy_(ordinary) if w.rank in ranks else ordinary.clone()
+            assert_identical(case.run(tp)[0], normed)
+            case.check_sum(tp.all_reduce(case.x, out=case.x))
 
 
 def special_values(w):
@@ -90,9 +103,9 @@ def arena_tensors_on_any_ranks(w):
 
 
 def small_operands_are_staged_whole_and_no_further(w):
-    """Around the sizes at which a GPU's hand-off takes another pass, and then other kernels."""
-    with w.join(max_tokens=64) as tp:
-        for tokens in (1, 4, 5, 8, 9, 24, 25):
+    """Around the sizes at which a GPU's hand-off takes more blocks, passes or kernels."""
+    with w.join(max_tokens=512) as tp:
+        for tokens in (1, 4, 5, 8, 9, 24, 25, 89, 264, 265, 385):
             case = w.case(tokens, 1024)
             room = case.x.new_full((2, tokens + 2, 1024), 7)
             case.check_norm(*case.run(tp, out=room[0, 1:-1], residual_out=room[1, 1:-1]))
@@ -189,6 +202,7 @@ EVERYTHING = [
     any_dtype_and_shape,
     more_tokens_than_the_spec,
     options_do_not_change_the_bits,
+    a_large_input_in_the_arena_gives_the_same_bits,
     special_values,
     unaligned_pointers,
     arena_tensors_on_any_ranks,

@@ -75,7 +75,7 @@ def test_what_is_deleted_beside_the_socket_is_made_again(host, what):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     record = host.socket.with_suffix(".sock.state") / "default.d/kept.json"
     wait_until(lambda: all(path.exists() for path in [*doomed, record]))
-    assert "were deleted" in host.log()
+    wait_until(lambda: "were deleted" in host.log())
     assert_works([join(host, name="new")])
     host.restart(signal.SIGKILL)
     assert_works(group)

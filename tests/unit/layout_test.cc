@@ -13,20 +13,21 @@ namespace {
 using ::testing::ElementsAre;
 
 /// Clients and daemons of different ages share these. A change needs a new layout version.
-TEST(LayoutVersion7, StaysAsItIs) {
+TEST(LayoutVersion8, StaysAsItIs) {
   EXPECT_THAT((std::array{sizeof(RankStatus), sizeof(Fault), sizeof(StatusPage), sizeof(Mailbox),
                           sizeof(Gate), sizeof(MemoryInUse)}),
-              ElementsAre(128, 56, 4352, 384, 42112, 56));
+              ElementsAre(128, 56, 4352, 384, 42240, 56));
   EXPECT_THAT((std::array{offsetof(SharedPage, started), offsetof(SharedPage, change),
                           offsetof(SharedPage, announced), offsetof(SharedPage, memory_in_use),
                           offsetof(SharedPage, mailboxes), offsetof(SharedPage, gates)}),
               ElementsAre(4352, 4416, 4432, 4440, 9600, 15744));
-  EXPECT_THAT((std::array{offsetof(Slot, barrier), offsetof(Slot, headers), offsetof(Slot, steps),
-                          offsetof(Slot, partials), offsetof(Slot, claims)}),
-              ElementsAre(42112, 42752, 43008, 75776, 206848));
+  EXPECT_THAT(
+      (std::array{offsetof(Slot, barrier), offsetof(Slot, headers), offsetof(Slot, steps),
+                  offsetof(Slot, partials), offsetof(Slot, claims), offsetof(Slot, input_offers)}),
+      ElementsAre(42240, 43008, 43264, 76032, 207104, 207360));
   EXPECT_THAT((std::array{sizeof(Offer), sizeof(Signal), offsetof(MoeSlot, signals),
                           offsetof(MoeSlot, counts)}),
-              ElementsAre(48, 64, 207104, 338176));
+              ElementsAre(48, 64, 207616, 338688));
 }
 
 v1::BufferSpec with_arena(std::int64_t mebibytes) {

@@ -6,6 +6,10 @@
 namespace commd::gpu {
 namespace {
 
+int waiting_blocks(const Plan& plan) {
+  return plan.only_tile_packets > 0 ? plan.block_rows * plan.parts : plan.fixed_channels;
+}
+
 void expect_sound(const AllReduceOp& op, const Group& group, const GpuShare& share) {
   const Plan plan = make_plan(op, group, share);
   SCOPED_TRACE(::testing::Message() << group.world_size << " ranks, " << op.tokens << " x "
@@ -36,9 +40,17 @@ void expect_sound(const AllReduceOp& op, const Group& group, const GpuShare& sha
   EXPECT_LT(grid_code(plan), 1U << 20);
 
   const int operations = op.sm_budget == 0 ? 2 : 1;
-  EXPECT_LE(operations * blocks * share.ranks_per_gpu,
+  EXPECT_LE(std::max(operations * waiting_blocks(plan), blocks) * share.ranks_per_gpu,
             share.sm_count * (kThreadsPerSm / (plan.teams * (plan.threads + plan.helper_threads))));
   const std::uint64_t last = plan.row_packets - 1;
+  if (const auto in_place = plan_in_place(op, plan, group.world_size)) {
+    const std::int64_t rows =
+        std::min(plan.rows, kRingTurns * in_place->round_turns * plan.row_step);
+    EXPECT_GE(in_place->round_turns, 1);
+    EXPECT_GE(in_place->segment_packets * group.world_size, plan.row_packets);
+    EXPECT_LE(Slot::kPayloadOffset + rows * in_place->segment_packets * kPacketBytes,
+              extent_bytes(plan));
+  }
   EXPECT_EQ(last * plan.piece_reciprocal >> 32, last / plan.piece_packets);
 }
 
@@ -137,7 +149,7 @@ TEST(Plan, LeavesHalfOfASharedGpuEmptyForALateRanksMatmul) {
           const Group group{.slot_bytes = Slot::kMaxBytes, .world_size = ranks};
           const GpuShare share{kSms, ranks, 0, true};
           const Plan plan = make_plan(op, group, share);
-          ASSERT_LE((ranks - 1) * plan.block_rows * plan.parts, kSms / 2)
+          ASSERT_TRUE((ranks - 1) * waiting_blocks(plan) <= kSms / 2)
               << ranks << " ranks, " << tokens << " x " << hidden;
           expect_sound(op, group, share);
         }

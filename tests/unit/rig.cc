@@ -98,13 +98,14 @@ Gate Rig::read_gate(int rank) const {
   return gate;
 }
 
-void Rig::enqueue(int rank, const AllReduceOp& op) {
+void Rig::enqueue(int rank, const AllReduceOp& op, const PeerArenas& arenas) {
   validate(op);
   queues_.at(rank).push_back({[=, this] {
     if (place_ == Place::kHost) host::run_all_reduce(op, group(rank));
 #ifdef COMMD_CUDA
     if (place_ == Place::kHost) return;
-    gpu::launch_all_reduce(op, group(rank), share_, static_cast<gpu::Stream>(stream(rank)));
+    gpu::launch_all_reduce(op, group(rank), share_, static_cast<gpu::Stream>(stream(rank)), {},
+                           arenas);
 #endif
   }});
 }
@@ -208,6 +209,7 @@ Call::Call(const Rig& rig, const CallSpec& spec, std::vector<Numbers> inputs) : 
               .algorithm = spec.algorithm,
               .sm_budget = spec.sm_budget,
               .programmatic_launch = spec.programmatic_launch,
+              .earliest_release = spec.programmatic_launch ? Release::kAtStart : Release::kAtExit,
               .may_cluster = spec.may_cluster && rig.has_clusters(),
               .tokens = spec.tokens,
               .hidden = spec.hidden,
@@ -216,11 +218,16 @@ Call::Call(const Rig& rig, const CallSpec& spec, std::vector<Numbers> inputs) : 
               .output = own.output.data(),
               .residual_out = own.residual_out.data(),
               .norm = {spec.norm, weight_dtype, kEps, own.weight.data()}};
+    if (includes(spec.in_arena, rank))
+      arenas_.bases[rank] = own.input.data() - kPacketBytes * (rank % 2);
+    arenas_.bytes = own.op.input_bytes() + kPacketBytes;
   }
 }
 
-void Call::enqueue_on_all(Rig& rig) const {
-  for (int rank = 0; rank < rig.world_size(); ++rank) rig.enqueue(rank, op(rank));
+void Call::enqueue_on(Rig& rig, RankSet ranks) const {
+  for (int rank = 0; rank < rig.world_size(); ++rank) {
+    if (includes(ranks, rank)) rig.enqueue(rank, op(rank), arenas_);
+  }
 }
 
 ::testing::AssertionResult Call::is_right() const {

@@ -31,6 +31,8 @@ class Rig {
 
   [[nodiscard]] const PeerArenas& arenas() const { return arenas_; }
 
+  /// Plans as inline ranks do.
+  void expect_late_ranks() { share_.waits_for_late_ranks = true; }
   void add_arenas(std::int64_t bytes);
   /// For an MoE buffer whose ranks can be masked.
   void make_elastic();
@@ -41,7 +43,7 @@ class Rig {
   [[nodiscard]] Gate read_gate(int rank) const;
 
   // Each adds a step to a rank's queue, which run() works through.
-  void enqueue(int rank, const AllReduceOp& op);
+  void enqueue(int rank, const AllReduceOp& op, const PeerArenas& arenas = {});
   /// On the host, the receive does all of a call that is split.
   void enqueue(int rank, const MoeOp& op, Half half = Half::kWhole);
   void reject(int rank);
@@ -98,6 +100,7 @@ struct CallSpec {
   bool programmatic_launch = false;
   bool may_cluster = true;
   int sm_budget = 0;
+  RankSet in_arena = 0;  ///< The ranks whose inputs their peers can read.
   std::uint32_t seed = 1;
 };
 
@@ -109,7 +112,8 @@ class Call {
 
   [[nodiscard]] const AllReduceOp& op(int rank) const { return ranks_.at(rank).op; }
   [[nodiscard]] Numbers output(int rank) const { return ranks_.at(rank).output.read(); }
-  void enqueue_on_all(Rig& rig) const;
+  void enqueue_on(Rig& rig, RankSet ranks) const;
+  void enqueue_on_all(Rig& rig) const { enqueue_on(rig, first_ranks(rig.world_size())); }
 
   [[nodiscard]] ::testing::AssertionResult is_right() const;
   [[nodiscard]] ::testing::AssertionResult is_poisoned(int rank) const;
@@ -123,6 +127,7 @@ class Call {
   CallSpec spec_;
   Numbers sum_;  // With the residual, if there is one.
   Numbers weight_;
+  PeerArenas arenas_;
   std::vector<Operands> ranks_;
 };
 

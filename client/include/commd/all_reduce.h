@@ -39,9 +39,10 @@ struct CallOptions {
   Algorithm algorithm = Algorithm::kAuto;
   /// The most SMs to use. 0 uses half the GPU, which leaves room for a second operation.
   int sm_budget = 0;
-  /// Programmatic dependent launch. It takes effect on sm_90 and later.
-  bool pdl = false;
-  /// With `pdl`: this kernel may start early, but the next one waits until it has ended.
+  /// Programmatic dependent launch, on sm_90 and later. By default this kernel may start early, and
+  /// the next one once every rank's is running. If true, the next one may start at once.
+  std::optional<bool> pdl{};
+  /// Unless `pdl` is false: this kernel may start early, but the next one waits until it has ended.
   bool holds_next_kernel = false;
 };
 

@@ -57,10 +57,10 @@ struct MoeOptions {
   /// The most SMs to use, the same on all ranks. 0 uses at most 32, and at most half the GPU.
   int sm_budget = 0;
   /// Programmatic dependent launch. It takes effect on sm_90 and later.
-  bool pdl = false;
+  std::optional<bool> pdl{};
   /// Only send. The outputs are valid after receive(), and until then the inputs must not change.
   bool hook = false;
-  /// With `pdl`: this kernel may start early, but the next one waits until it has ended.
+  /// Unless `pdl` is false: this kernel may start early, but the next one waits until it has ended.
   bool holds_next_kernel = false;
 };
 

@@ -30,7 +30,7 @@ class AllReduceBuffer(Buffer):
         out: Tensor | None = None,
         algorithm: Algorithm = "auto",
         sm_budget: int = 0,
-        pdl: Pdl = False,
+        pdl: Pdl = None,
     ) -> Tensor:
         """Returns the sum of `x` over the ranks, added in float32 and rank order, and rounded once.
 
@@ -39,9 +39,9 @@ class AllReduceBuffer(Buffer):
             out: Receives the sum, and may be `x`. By default, a new tensor.
             algorithm: "one_shot", "two_shot" or "auto"; the same on all ranks. It changes no bits.
             sm_budget: The most SMs to use, the same on all ranks. 0 uses up to half the GPU.
-            pdl: Programmatic dependent launch. With "start", this kernel may start before the
-                previous one ends. With True, so may the next, which must then wait for this one's
-                outputs itself.
+            pdl: Programmatic dependent launch. By default this kernel may start before the previous
+                one ends, and a next one that is launched likewise once every rank's is running.
+                With True that one may start at once, and with "start" only at the end.
         """
         options = self._options(x, algorithm, sm_budget, pdl)
         result: Tensor = _frameworks.empty_like(x) if out is None else out
@@ -62,7 +62,7 @@ class AllReduceBuffer(Buffer):
         residual_out: Tensor | None = None,
         algorithm: Algorithm = "auto",
         sm_budget: int = 0,
-        pdl: Pdl = False,
+        pdl: Pdl = None,
     ) -> tuple[Any, Tensor]:
         """Sums `x` over the ranks, adds the residual and normalises, in one kernel.
 
@@ -103,7 +103,7 @@ class AllReduceBuffer(Buffer):
         residual_out: Tensor | None = None,
         algorithm: Algorithm = "auto",
         sm_budget: int = 0,
-        pdl: Pdl = False,
+        pdl: Pdl = None,
     ) -> tuple[Any, Tensor]:
         """Like `all_reduce_rmsnorm`, for models that also normalise or scale before the residual.
 
@@ -138,7 +138,7 @@ class AllReduceBuffer(Buffer):
         out: Tensor | Quantised | None = None,
         residual_out: Tensor | None = None,
         sm_budget: int = 0,
-        pdl: Pdl = False,
+        pdl: Pdl = None,
     ) -> tuple[Any, Tensor]:
         """`all_reduce_sandwich`, with `all_gather(x, counts)` in place of the sum.
 
@@ -158,7 +158,7 @@ class AllReduceBuffer(Buffer):
         *,
         out: Tensor | None = None,
         sm_budget: int = 0,
-        pdl: Pdl = False,
+        pdl: Pdl = None,
     ) -> Tensor:
         """Returns every rank's tokens in rank order, as [tokens, hidden].
 
@@ -183,7 +183,7 @@ class AllReduceBuffer(Buffer):
         *,
         out: Tensor | None = None,
         sm_budget: int = 0,
-        pdl: Pdl = False,
+        pdl: Pdl = None,
     ) -> Tensor:
         """Returns this rank's tokens of `all_reduce(x)`, as [tokens, hidden].
 

@@ -87,7 +87,7 @@ class MoeBuffer(ElasticBuffer):
         out: Dispatched | None = None,
         hook: bool = False,
         sm_budget: int = 0,
-        pdl: Pdl = False,
+        pdl: Pdl = None,
     ) -> Dispatched:
         """Sends each token, once, to every rank that has one of its experts.
 
@@ -195,7 +195,7 @@ class MoeBuffer(ElasticBuffer):
         extras: Sequence[Any] = (),
         arena: bool = False,
         out: Dispatched | None = None,
-        pdl: Pdl = False,
+        pdl: Pdl = None,
         num_experts: int | None = None,
         arrange: Callable[[RowCounts], Arranged] | None = None,
         make: Callable[[Outputs, Empty], Outputs] = make_outputs,
@@ -221,16 +221,16 @@ class MoeBuffer(ElasticBuffer):
             column_major_scales,
             [as_rows(extra) for extra in extras],
         )
-        if type(topk_idx) is type(x):
-            id_dtype = topk_idx.dtype
-        else:
-            id_dtype = library.dtype(topk_idx.dtype if handle is None else handle._id_dtype)
         with self._lock:
             if arrange is not None:
                 call.arrange(Arrangement(*arrange(self._begin(call, x, options))))
+            shape = call.shape(buffer)
+            id_dtype = topk_idx.dtype if handle is None else handle._id_dtype
+            if type(topk_idx) is not type(x):
+                id_dtype = library.dtype(id_dtype)
             sizes = describe_outputs(
                 library,
-                call.shape(buffer),
+                shape,
                 ((x.shape[-1],), x.dtype),
                 None if scales is None else row_of(scales),
                 tuple(map(row_of, extras)),
@@ -281,7 +281,7 @@ class MoeBuffer(ElasticBuffer):
         out: Any = None,
         hook: bool = False,
         sm_budget: int = 0,
-        pdl: Pdl = False,
+        pdl: Pdl = None,
     ) -> Any:
         """Sends the experts' results back, and sums each token's on the rank that it came from.
 
@@ -335,7 +335,7 @@ class MoeBuffer(ElasticBuffer):
         alignment: int = 1,
         placement: Any = None,
         sm_budget: int = 0,
-        pdl: Pdl = False,
+        pdl: Pdl = None,
         _num_experts: int | None = None,
     ) -> RowCounts:
         """Returns the counts that a dispatch would bring this rank, and sends no rows.

@@ -79,7 +79,8 @@ class PushDispatch {
   }
 
   /// A later combine polls those places before it has heard from this rank. But either of the other
-  /// transports ends only after a release from every block of every rank, which covers these stores.
+  /// transports ends only after a release from every block of every rank, which covers these
+  /// stores.
   __device__ void retract() const {
 #pragma unroll 1
     for (int item = first_item(plan_); item < items(args_); item += item_step(plan_))
