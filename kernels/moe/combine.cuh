@@ -87,19 +87,10 @@ class Combine {
     const int count = planned.counts[entry];
     if (count == 0) return;
     const int start = plan_.stage_pieces.remainder(piece) * kPieceBytes + lane() * kPacketBytes;
-    PartSum<Format> part(count > 0);
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      const WeightedRow share = planned.shares[entry * op_.top_k + i];
-      part.add(load_input_piece<Rows>(op_, plan_, share.row, start), share.weight);
-    }
-    const Piece piece_of_part = part.rounded();
+    const WeightedRow* shares = planned.shares + entry * op_.top_k;
     auto* record = link_.in_slot<Packet>(op_.rank, planned.records[entry] + start);
-#pragma unroll
-    for (int i = 0; i < kPieceSweeps; ++i) {
-      if (start + i * kSweepBytes < plan_.record_bytes)
-        record[i * kWarpSize] = piece_of_part.packets[i];
-    }
+    count <= 2 ? sum_part<2>(shares, count, start, record)
+               : sum_part<kPullRows>(shares, count, start, record);
   }
 
   /// A warp for each of this rank's tokens, with a lane for each peer.
@@ -151,13 +142,13 @@ class Combine {
   }
 
  private:
-  /// How many parts a lane has in flight.
+  /// How many packets a lane has in flight.
   static constexpr int kPullRows = 8;
 
   struct Staged {
-    WeightedRow shares[kMaxWaveChoices];
-    int counts[kMaxWaveTokens];   // -1 for a part of zeros.
-    int records[kMaxWaveTokens];  // Offsets in the slot.
+    WeightedRow shares[kMaxWaveChoices + kPullRows];  // sum_part() reads some that it does not use.
+    int counts[kMaxWaveTokens];                       // -1 for a part of zeros.
+    int records[kMaxWaveTokens];                      // Offsets in the slot.
   };
 
   struct Pulled {
@@ -171,6 +162,38 @@ class Combine {
   };
 
   static __device__ State& state() { return scratch<State>(); }
+
+  /// A lane's packets of a piece of the part, `kRows` rows at a time. A sum for each packet would
+  /// leave no registers for the loads, which would then wait for each other.
+  template <int kRows>
+  __device__ __forceinline__ void sum_part(const WeightedRow* shares, int count, int start,
+                                           Packet* record) const {
+    constexpr int kSweeps = kPullRows / kRows;
+    const auto load = [&](int nth, int sweep) {
+      const int at = start + sweep * kSweepBytes;
+      return Rows::load(in_row(op_.at[MoeOp::kInput], shares[nth].row, plan_.input_bytes) + at,
+                        nth < count ? plan_.input_bytes - at : 0);
+    };
+#pragma unroll 1
+    for (int first = 0; first < kPieceSweeps; first += kSweeps) {
+      Packet packets[kRows][kSweeps];
+#pragma unroll
+      for (int i = 0; i < kRows * kSweeps; ++i)
+        packets[i / kSweeps][i % kSweeps] = load(i / kSweeps, first + i % kSweeps);
+#pragma unroll
+      for (int j = 0; j < kSweeps; ++j) {
+        Values<Format> sum = begin_sum<Format>(count > 0);
+#pragma unroll
+        for (int nth = 0; nth < kRows && nth < count; ++nth)
+          sum.add(packets[nth][j], shares[nth].weight);
+#pragma unroll 1
+        for (int nth = kRows; kSweeps == 1 && nth < count; ++nth)
+          sum.add(load(nth, first), shares[nth].weight);
+        if (start + (first + j) * kSweepBytes < plan_.record_bytes)
+          record[(first + j) * kWarpSize] = sum.rounded();
+      }
+    }
+  }
 
   [[nodiscard]] __device__ Chunk chunk_of(int peer) const {
     return {OldHandle::tokens(peer), block(), plan_.blocks, plan_.offer.ring_tokens};

@@ -9,6 +9,7 @@
 #include <array>
 #include <iomanip>
 #include <iostream>
+#include <utility>
 
 #include "kernels/all_reduce/cuda.h"
 #include "kernels/all_reduce/launch.cuh"
@@ -21,6 +22,8 @@ constexpr std::uint32_t kOnes = 0x3F803F80;
 constexpr int kHidden = 7168;
 constexpr int kMostRanks = 8;
 constexpr std::int64_t kTensorBytes = std::int64_t{2048} * kHidden * 2;
+
+enum class Pattern : std::uint8_t { kSum, kNorm, kFp8, kSandwich };
 
 void check(cudaError_t result) { check_runtime(result, "run the benchmark"); }
 
@@ -61,20 +64,29 @@ class Bench {
   }
 
   /// Prints microseconds, and blocks.
-  void time(int ranks, int tokens, bool has_norm, bool in_arena) {
+  void time(int ranks, int tokens, Pattern pattern, bool in_arena) {
     group_.world_size = ranks;
-    AllReduceOp op{.kind = has_norm ? OpKind::kAllReduceRmsNorm : OpKind::kAllReduce,
-                   .programmatic_launch = is_sm_90_,
+    AllReduceOp op{.programmatic_launch = is_sm_90_,
                    .earliest_release = Release::kOncePeersRun,
                    .may_cluster = is_sm_90_,
                    .tokens = tokens,
                    .hidden = kHidden,
                    .input = arenas_.bases[0],
                    .output = tensors_};
-    if (has_norm) {
+    if (pattern != Pattern::kSum) {
+      op.kind = OpKind::kAllReduceRmsNorm;
       op.residual = tensors_ + kTensorBytes;
       op.residual_out = tensors_ + 2 * kTensorBytes;
       op.norm = {true, op.dtype, 1e-6F, tensors_ + 3 * kTensorBytes};
+    }
+    if (pattern == Pattern::kFp8) {
+      op.quantiser = {.format = NormQuantisation::kFp8Static,
+                      .all_rows = tokens,
+                      .factor = op.norm.weight,
+                      .codes = std::exchange(op.output, nullptr)};
+    } else if (pattern == Pattern::kSandwich) {
+      op.kind = OpKind::kAllReduceSandwich;
+      op.post_norm = op.norm;
     }
     const AllReduceArgs args = make_args(op, group_, share_, {});
     const Plan& plan = args.plan;
@@ -131,16 +143,18 @@ class Bench {
 }  // namespace commd::gpu
 
 int main() try {
+  using enum commd::gpu::Pattern;
   commd::gpu::Bench bench;
   std::cout << std::fixed << std::setprecision(1)
-            << "| ranks | tokens | sum | norm | sum in place | norm in place |\n"
-            << "| ---: | ---: | ---: | ---: | ---: | ---: |\n";
+            << "| ranks | tokens | input | sum | norm | fp8_static | sandwich |\n"
+            << "| ---: | ---: | :--- | ---: | ---: | ---: | ---: |\n";
   for (const int ranks : {2, 8}) {
-    for (const int tokens : {1, 7, 16, 32, 64, 128, 512, 2048}) {
-      std::cout << "| " << ranks << " | " << tokens;
-      for (const int column : {0, 1, 2, 3}) {
+    for (const int tokens : {1, 16, 64, 128, 512, 2048}) {
+      const bool in_arena = tokens >= 512;
+      std::cout << "| " << ranks << " | " << tokens << (in_arena ? " | arena" : " | ordinary");
+      for (const auto pattern : {kSum, kNorm, kFp8, kSandwich}) {
         std::cout << " | ";
-        bench.time(ranks, tokens, column % 2 == 1, column >= 2);
+        bench.time(ranks, tokens, pattern, in_arena);
       }
       std::cout << " |\n";
     }
