@@ -122,7 +122,7 @@ def test_output_that_cannot_be_written_is_a_failure(host):
         with open("/dev/full", "w") as full:
             result = subprocess.run(
                 [BIN / "commctl", *command],
-                env=host.env,
+                env=os.environ | host.env,
                 stdout=full,
                 stderr=subprocess.PIPE,
                 timeout=20,
