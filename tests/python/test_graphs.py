@@ -107,6 +107,7 @@ def an_operator_grows_it_under_calls_that_end_in_copies(w):
 def a_timeout_is_reset(w):
     with w.join() as tp:
         replay = captured(w, tp)
+        w.meet()
         if w.rank == 0:
             tp.set_timeout(0.2)
             with pytest.raises((AssertionError, commd.DeadlineError)):

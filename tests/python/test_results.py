@@ -66,7 +66,7 @@ def a_large_input_in_the_arena_gives_the_same_bits(w):
         ordinary, kept = case.x, tp.empty(case.x.shape)
         for ranks in (range(w.world_size), [0]):
             case.x = kept.copy_(ordinary) if w.rank in ranks else ordinary.clone()
-            assert_identical(case.run(tp)[0], normed)
+            assert_identical(case.run(tp)[0], normed.cpu())
             case.check_sum(tp.all_reduce(case.x, out=case.x))
 
 
