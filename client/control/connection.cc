@@ -8,6 +8,7 @@
 #include <atomic>
 #include <future>
 #include <mutex>
+#include <thread>
 
 #include "kernels/base/fail.h"
 #include "kernels/base/interruption.h"
@@ -18,6 +19,8 @@
 namespace commd::client {
 
 namespace {
+
+constexpr std::chrono::seconds kCloseTimeout{2};
 
 /// One more than the fork generation that started gRPC; 0 until one has.
 std::atomic<unsigned> grpc_generation{0};
@@ -47,7 +50,16 @@ Connection::Connection(std::string socket_path) : socket_path_(std::move(socket_
   UniqueFd copy(fcntl(socket.get(), F_DUPFD_CLOEXEC, 0));
   if (!copy) fail_errno("watch the daemon's socket");
   watched_ = PrivateFd(std::move(copy));
-  stub_ = v1::BufferService::NewStub(grpc::CreateInsecureChannelFromFd("commd", socket.release()));
+  inode_ = socket_inode(socket.get());
+  grpc_fd_ = socket.release();
+  stub_ = v1::BufferService::NewStub(grpc::CreateInsecureChannelFromFd("commd", grpc_fd_));
+}
+
+Connection::~Connection() {
+  stub_.reset();
+  const auto deadline = std::chrono::steady_clock::now() + kCloseTimeout;
+  while (socket_inode(grpc_fd_) == inode_ && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
 }
 
 void Connection::finish(grpc::ClientContext& context,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <grpcpp/client_context.h>
+#include <sys/types.h>
 
 #include <chrono>
 #include <functional>
@@ -38,6 +39,10 @@ class Connection {
 
   /// Throws kUnavailable if nothing listens at the path.
   explicit Connection(std::string socket_path);
+  /// Returns when the socket is closed: a process with an open one cannot be snapshotted.
+  ~Connection();
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
 
   [[nodiscard]] const std::string& socket_path() const { return socket_path_; }
   [[nodiscard]] Stub& stub() const { return *stub_; }
@@ -65,6 +70,8 @@ class Connection {
 
   std::string socket_path_;
   PrivateFd watched_;
+  int grpc_fd_ = -1;  ///< The same socket. gRPC closes it on a thread of its own.
+  ino_t inode_ = 0;
   std::unique_ptr<Stub> stub_;
 };
 

@@ -98,6 +98,15 @@ def test_it_shares_nothing_and_comes_back_to_a_new_daemon(plain_node, spawn, lau
     assert together(group, "total()") == [2, 2]
 
 
+def test_its_sockets_are_closed_when_the_call_returns(host):
+    before = count_shared(os.getpid())
+    with join(host, 0, 1) as tp:
+        for _ in range(100):
+            tp.checkpoint_prepare()
+            assert count_shared(os.getpid()) <= before
+            tp.checkpoint_restore()
+
+
 def test_a_restore_that_lacks_something_says_what_and_can_be_retried(host, spawn_group):
     group = spawn_group(2, max_tokens=4096)
     size = host.describe()["total_bytes"]
