@@ -150,6 +150,8 @@ TEST_P(MoeTransports, LeaveNothingBehindWhenARankGuessedWrongly) {
 TEST_P(MoeTransports, CountAndDispatchInOneOperationWhateverThePeersDo) {
   std::vector<StepSpec> specs;
   for (const RankSet counted : {1U, 6U, 7U}) {
+    // A rank that counts takes more steps than one that does not.
+    if (Rig::is_in_lockstep() && counted != 7U) continue;
     for (const Transport transport : {Transport::kInbox, Transport::kPull}) {
       StepSpec& spec = specs.emplace_back(step_for(transport));
       spec.counted = counted;

@@ -149,12 +149,13 @@ void Rig::then(int rank, std::function<void()> action) {
   queues_.at(rank).push_back({step, false});
 }
 
+bool Rig::is_in_lockstep() { return secure_getenv("COMMD_TESTS_LOCKSTEP") != nullptr; }
+
 void Rig::run() {
-  const bool in_lockstep = secure_getenv("COMMD_TESTS_LOCKSTEP") != nullptr;
   for (bool launches = false; !std::ranges::all_of(queues_, &std::deque<Step>::empty);
        launches = !launches)
     run_while([=](const Step& step) {
-      return !in_lockstep || step.is_launch.value_or(launches) == launches;
+      return !is_in_lockstep() || step.is_launch.value_or(launches) == launches;
     });
 }
 

@@ -53,6 +53,7 @@ class Rig {
   /// With COMMD_TESTS_LOCKSTEP, no rank does a then() while another's kernel waits for it, which
   /// compute-sanitizer would not let it finish.
   void run();
+  static bool is_in_lockstep();
 
   /// The fault's message, or "" if there is none.
   [[nodiscard]] std::string fault() const;
