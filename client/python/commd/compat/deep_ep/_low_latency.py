@@ -176,7 +176,7 @@ class LowLatencyCalls:
         return self._channel.fit(tokens, rows, size, top_k)
 
     def _make_outputs(self, sizes: Outputs, empty: Empty) -> Outputs:
-        kept = self._received.take(*sizes[: 2 if sizes.scales else 1])
+        kept = self._received.take(*filter(None, (sizes.x, sizes.scales)))
         if kept is None:
             return make_outputs(sizes, empty)
         return Outputs(kept[0], sizes.scales and kept[1], empty(*sizes.words), None, None, None, [])
