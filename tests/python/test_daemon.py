@@ -28,7 +28,7 @@ def test_a_second_daemon_leaves_the_first_alone(host):
 
 
 def test_stopping_removes_the_sockets_and_a_join_waits_only_for_its_timeout(host):
-    waiting = in_background(join, host, 0, 2, join_timeout=2)
+    waiting = in_background(join, host, 0, 2, join_timeout=5)
     wait_until(lambda: host.buffers() == ["tp"])
     assert host.stop() == 0
     with pytest.raises(commd.UnavailableError, match="cannot reach a daemon"):

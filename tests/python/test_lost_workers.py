@@ -39,6 +39,27 @@ def test_survivors_are_told_and_go_on_with_a_replacement(plain_node, launch, spa
         assert plain_node.describe()["generation"] == str(generation)
 
 
+@pytest.mark.parametrize("restart", [None, signal.SIGKILL])
+def test_a_large_sum_reads_a_replacements_arena(plain_node, launch, spawn, spawn_group, restart):
+    def sum_in_place(value):
+        make = f"(x := tp.empty([520, 4096])).__setitem__(..., {value} * (tp.rank + 1))"
+        return together(group, f"{make} or float(tp.all_reduce(x)[-1, -1])")
+
+    spec = {"max_tokens": 520, "hidden": 4096, "dtype": "float16", "launch": launch}
+    group = spawn_group(2, **spec)
+    assert sum_in_place(1) == [3, 3]
+    if restart:
+        plain_node.restart(restart)
+        wait_until(lambda: plain_node.state() == "ready")
+        assert sum_in_place(2) == [6, 6]
+    group[1].kill()
+    wait_until(lambda: plain_node.state() != "ready")
+    group[1] = spawn().begin_join(1, 2, **spec)
+    assert group[0].do("len(tp.reset())") == 1
+    assert group[1].result() is None
+    assert sum_in_place(5) == [15, 15]
+
+
 @pytest.mark.parametrize("plain_node", ["cuda"], indirect=True)
 def test_a_worker_that_only_replays_takes_part_and_exits_on_a_fault(
     plain_node, launch, spawn_group
