@@ -44,9 +44,7 @@ bool load_moe_kernels() {
 void launch_moe(const MoeOp& op, const MoePlan& plan, Half half, const Group& group,
                 const GpuShare& share, const PeerArenas& arenas, Stream stream,
                 const Completion& completion) {
-  // That the peers have sent does not show that their receives have SMs.
-  Release release = choose_release(op.earliest_release, share, completion);
-  if (half == Half::kReceive && release == Release::kOncePeersRun) release = Release::kAtExit;
+  const Release release = choose_release(earliest_release(op, share), share, completion);
   const MoeArgs args{{group, op.signature(plan.blocks.value), completion, new_launch_id(),
                       op.bytes(MoeOp::kInput), plan.extent_bytes, release},
                      op,

@@ -125,6 +125,12 @@ MoePlan plan_records(const MoeOp& op);
 MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
                   const PeerArenas& arenas, bool split);
 
+/// That a peer has sent does not show that its receive has SMs, since any rank may split its call.
+/// On a shared GPU, a dependent kernel could take those.
+inline Release earliest_release(const MoeOp& op, const GpuShare& share) {
+  return share.ranks_per_gpu > 1 ? Release::kAtExit : op.earliest_release;
+}
+
 /// Buffers have this much room beside each row, for its scales and extras.
 inline constexpr std::int64_t kMoeSideBytes = 256;
 

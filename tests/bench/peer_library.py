@@ -102,6 +102,4 @@ if __name__ == "__main__":
     elif len(sys.argv) == 4 and sys.argv[1] in PARTS:
         build(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
     else:
-        sys.exit(
-            "usage: peer_library.py all_reduce|fused|moe FILE.so ARCH | --print-{includes,sglang-flags}"
-        )
+        sys.exit("usage: peer_library.py all_reduce|fused|moe FILE.so ARCH | --print-includes")

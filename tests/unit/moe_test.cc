@@ -166,6 +166,15 @@ TEST(Offers, AreFollowedOnlyIntoMemoryThatIsThere) {
   EXPECT_EQ(follow([](Offer& o) { o.tokens = 41; }), FaultKind::kTooManyTokens);
 }
 
+TEST(MoeCalls, ReleaseTheNextKernelEarlyOnlyOnAGpuOfTheirOwn) {
+  for (const Release asked : {Release::kOncePeersRun, Release::kAtStart}) {
+    MoeOp op;
+    op.earliest_release = asked;
+    EXPECT_EQ(earliest_release(op, {.ranks_per_gpu = 1}), asked);
+    EXPECT_EQ(earliest_release(op, {.ranks_per_gpu = 2}), Release::kAtExit);
+  }
+}
+
 TEST(MoePosts, StayInsideTheArenaWhateverBitsAreFlipped) {
   alignas(256) static std::array<std::byte, 65536> arena;
   MoeOp op{.world_size = 2,
