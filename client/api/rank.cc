@@ -7,6 +7,7 @@
 #include "kernels/base/fail.h"
 #include "kernels/base/text.h"
 #include "kernels/core/fault_report.h"
+#include "kernels/moe/retry.h"
 #include "proto/convert.h"
 
 namespace commd::client {
@@ -101,8 +102,8 @@ CallSequencer::CallGuard Rank::admit_any_size(bool capturing) {
 }
 
 MoeContext Rank::context(const Capacity& capacity) const {
-  return {capacity.shape, memory().rank,      memory().world_size,
-          device_,        attachment_.name(), any_shape_};
+  return {capacity.shape,     memory().rank, memory().world_size, device_,
+          attachment_.name(), any_shape_,    settings().shrinks};
 }
 
 AllReduceContext Rank::all_reduce_context(const Capacity& capacity) const {
@@ -172,8 +173,23 @@ bool Rank::run_hook(void* stream) {
       throw;
     }
   }
-  run(hook.call.op.kind, [&] { return launcher().run(hook.call, Half::kReceive, stream); });
+  run_moe(hook.call, Half::kReceive, stream);
   return true;
+}
+
+/// The daemon launches all members together, so no mask comes in the middle of its operations.
+void Rank::run_moe(const MoeCall& call, Half half, void* stream) {
+  run(call.op.kind, [&] {
+    if (!launcher().run(call, half, stream)) return false;
+    if (!call.op.shrinks || !call.group.elastic || call.handoff || half == Half::kSend) return true;
+    MoeCall next = call;
+    next.op = barrier_after(call.op);
+    next.plan = make_plan(next.op, call.group, memory().share, call.arenas, false);
+    if (!launcher().run(next, Half::kWhole, stream)) return false;
+    next.op = retry_of(call.op);
+    next.plan = call.plan;
+    return launcher().run(next, Half::kWhole, stream);
+  });
 }
 
 void Rank::receive(void* stream) {

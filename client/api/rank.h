@@ -64,9 +64,7 @@ class Rank final : public BufferControl::Calls {
         throw with_context(error);
       }
     }();
-    run(call.op.kind, [&] {
-      return launcher().run(call, options.hook ? Half::kSend : Half::kWhole, options.stream);
-    });
+    run_moe(call, options.hook ? Half::kSend : Half::kWhole, options.stream);
     if (options.hook) hook_ = Hook{call, guard.capacity.generation, capturing};
     return call.op;
   }
@@ -173,6 +171,7 @@ class Rank final : public BufferControl::Calls {
   /// Ends a dispatch whose send half has counted.
   MoeOp give_outputs(const MoeOptions& options,
                      const std::function<MoeOp(const MoeContext&)>& make_op);
+  void run_moe(const MoeCall& call, Half half, void* stream);
   bool run_hook(void* stream);
   void end_split_call(void* stream);
   [[noreturn]] void fail_launch(const Error& error);

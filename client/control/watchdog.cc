@@ -70,9 +70,11 @@ void Watchdog::look() {
   }
   if (status.stops(group.rank)) handle_fault();
   const std::uint64_t late = load_sys(memory_.own_status().late);
-  if (std::exchange(late_logged_, late) != late && late != 0 && !status.aborted()) {
+  // A wait whose late ranks have just been masked misses nobody, and is about to end.
+  const std::uint64_t logged = std::exchange(late_logged_, late);
+  if (late != logged && late != (logged & ~std::uint64_t{first_ranks(kMaxRanks)}) && late != 0 &&
+      !status.aborted())
     log(describe_lateness(status, name_, late));
-  }
   memory_.publish_memory_in_use();
 }
 
@@ -103,8 +105,8 @@ void Watchdog::handle_fault() {
   const bool is_news = !std::exchange(fault_logged_, true);
   const bool is_masked = status.has_masked(memory_.group.rank);
   if (is_masked && mask_watch_.has_asked_to_leave()) return;
-  const bool exits = settings_.on_fault == OnFault::kExit &&
-                     !(is_masked && settings_.outlives_mask) && has_failed_operation();
+  const bool exits = settings_.on_fault == OnFault::kExit && !(is_masked && settings_.shrinks) &&
+                     has_failed_operation();
   if (!is_news && !exits) return;
   if (const auto fault = read_stop(status, memory_.group.rank, name_)) log(fault->what());
   // Not exit(): its handlers would wait for the GPU and for other threads.

@@ -21,9 +21,9 @@ class OpBuilder {
             .dtype = context.dtype,
             .algorithm = call.options.algorithm,
             .sm_budget = call.options.sm_budget,
-            .programmatic_launch = call.options.pdl.value_or(true),
-            .earliest_release = earliest_release(call.options.pdl, call.options.holds_next_kernel),
-            .hidden = 1} {}
+            .hidden = 1} {
+    set_dependent_launch(op_, call.options);
+  }
 
   void take_input(const Tensor& input) {
     take_dtype(input);

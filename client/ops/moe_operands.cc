@@ -102,8 +102,8 @@ class Builder {
   MoeOp finish(const MoeOptions& options) {
     if (options.hook && lends_experts(op.kind)) fail_invalid("{} takes no hook", name_of(op.kind));
     op.sm_budget = options.sm_budget;
-    op.programmatic_launch = options.pdl.value_or(true);
-    op.earliest_release = earliest_release(options.pdl, options.holds_next_kernel);
+    op.shrinks = context_.shrinks && op.layout == Layout::kBatched && op.moves_tokens();
+    set_dependent_launch(op, options);
     validate(op);
     return op;
   }

@@ -18,6 +18,7 @@ struct MoeContext {
   int device;
   std::string_view name;
   bool any_shape;  ///< JoinOptions::any_shape
+  bool shrinks;    ///< JoinOptions::shrinks
 };
 
 /// Its sizes are valid, and it has no outputs yet.

@@ -22,10 +22,12 @@ std::int64_t bytes_of(const Tensor& tensor);
 
 int checked_size(std::string_view name, std::int64_t size, std::int64_t low, std::int64_t high);
 
-/// For those two of a call's options.
-inline Release earliest_release(std::optional<bool> pdl, bool holds_next_kernel) {
-  if (holds_next_kernel || pdl == false) return Release::kAtExit;
-  return pdl.has_value() ? Release::kAtStart : Release::kOncePeersRun;
+/// How far the operation's kernel may overlap those before and after it on the stream.
+template <class Op, class Options>
+void set_dependent_launch(Op& op, const Options& options) {
+  op.programmatic_launch = options.pdl.value_or(true);
+  op.earliest_release = options.pdl.has_value() ? Release::kAtStart : Release::kOncePeersRun;
+  if (options.holds_next_kernel || !op.programmatic_launch) op.earliest_release = Release::kAtExit;
 }
 
 }  // namespace commd::client

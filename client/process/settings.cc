@@ -52,7 +52,7 @@ OnFault on_fault_of(std::optional<OnFault> given) {
 Settings Settings::from(const JoinOptions& options) {
   return {launch_of(options.launch), duration("timeout", options.timeout_s, "COMMD_TIMEOUT"),
           duration("join_timeout", options.join_timeout_s, "COMMD_JOIN_TIMEOUT"),
-          on_fault_of(options.on_fault), options.outlives_mask};
+          on_fault_of(options.on_fault), options.shrinks};
 }
 
 std::string job_name(const JoinOptions& options) {

@@ -15,7 +15,7 @@ struct Settings {
   std::uint64_t timeout_ns = 0;
   std::uint64_t join_timeout_ns = 0;
   OnFault on_fault = OnFault::kRaise;
-  bool outlives_mask = false;
+  bool shrinks = false;
 
   static Settings from(const JoinOptions& options);
 };

@@ -91,7 +91,7 @@ auto join(const Client& client, const Keywords& given) {
     read_items(given, "num_experts", spec.num_experts, "top_k", spec.top_k, "role", spec.role,
                "elastic", spec.elastic, "mask_lost", spec.mask_lost, "shared_arenas",
                spec.shared_arenas, "first_ranks", options.first_ranks, "_any_shape",
-               options.any_shape, "_outlives_mask", options.outlives_mask);
+               options.any_shape, "_shrinks", options.shrinks);
   } else {
     read_items(given, "one_shot_max_bytes", spec.one_shot_max_bytes, "multicast", spec.multicast,
                "any_dtype", options.any_dtype);

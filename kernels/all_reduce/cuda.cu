@@ -49,11 +49,11 @@ bool try_in_place(const AllReduceArgs& call, const PeerArenas& arenas, Stream st
   const Group& group = call.collective.group;
   const std::optional<InPlacePlan> plan = plan_in_place(op, call.plan, group.world_size);
   if (!plan || group.multicast != nullptr || !is_usual(op, call.plan)) return false;
-  const std::int64_t offset = arenas.offset_of(group.rank, op.input, op.input_bytes());
+  const auto offer = InputOffer::at(arenas.offset_of(group.rank, op.input, op.input_bytes()));
   const InPlaceKernel kernel = in_place_kernel(op, call.plan);
-  if (offset < 0 || offset / kPacketBytes + 1 >= UINT32_MAX || kernel == nullptr) return false;
+  if (!offer.is_made() || kernel == nullptr) return false;
   InPlaceArgs args{call, *plan, arenas};
-  args.call.input_offer = static_cast<InputOffer>(offset / kPacketBytes + 1);
+  args.call.input_offer = offer;
   launch_as_planned(kernel, args, call.plan, op, stream);
   return true;
 }

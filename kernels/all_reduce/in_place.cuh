@@ -16,12 +16,13 @@ class PeerInputs {
   static __device__ bool hear(const InPlaceArgs& args, Collective& collective) {
     collective.check_headers();
     const auto peer = static_cast<int>(Collective::thread());
-    InputOffer offer = 1;
+    bool has_offered = true;
     if (peer < collective.world_size() && collective.ok()) {
-      offer = await_offer(collective, peer);
-      if (offer != 0 && collective.ok()) follow(args, collective, peer, offer);
+      const InputOffer offer = await_offer(collective, peer);
+      has_offered = offer.is_made();
+      if (has_offered && collective.ok()) follow(args, collective, peer, offer);
     }
-    return collective.sync() && !barrier_or(offer == 0);
+    return collective.sync() && !barrier_or(!has_offered);
   }
 
   static __device__ const std::byte* of(int rank) { return addresses()[rank]; }
@@ -40,13 +41,13 @@ class PeerInputs {
       offer = load_acquire(word) - (Collective::operation() << 32);
       return offer < UINT32_MAX;
     });
-    return static_cast<InputOffer>(offer);
+    return {static_cast<std::uint32_t>(offer)};
   }
 
   static __device__ void follow(const InPlaceArgs& args, Collective& collective, int peer,
                                 InputOffer offer) {
     const CollectiveArgs& call = args.call.collective;
-    const std::int64_t offset = std::int64_t{offer - 1} * kPacketBytes;
+    const std::int64_t offset = offer.offset_bytes();
     addresses()[peer] = args.arenas.bases[peer] + offset;
     if (!is_mapped(offset, call.input_bytes, args.arenas.bytes,
                    call.group.status->ranks[collective.rank()].mapped_arena_bytes))

@@ -131,7 +131,7 @@ __device__ inline void announce(const AllReduceArgs& args, const Collective& col
   collective.send_header();
   if (Collective::thread() < collective.world_size())
     store_sys(collective.slot(static_cast<int>(threadIdx.x)).input_offers[collective.rank()],
-              Collective::operation() << 32 | args.input_offer);
+              Collective::operation() << 32 | args.input_offer.bits);
 }
 
 template <class ThreadTiles, class Epilogue>

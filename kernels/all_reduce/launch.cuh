@@ -9,8 +9,20 @@
 
 namespace commd::gpu {
 
-/// Where peers may read a rank's input: one more than its offset in the arena, in packets, or 0.
-using InputOffer = std::uint32_t;
+/// Where in its arena peers may read a rank's input. The default offers nothing.
+struct InputOffer {
+  /// Nothing, if the offset is negative or too large to say.
+  static InputOffer at(std::int64_t offset_bytes) {
+    const std::int64_t bits = offset_bytes / kPacketBytes + 1;
+    return {offset_bytes >= 0 && bits < UINT32_MAX ? static_cast<std::uint32_t>(bits) : 0};
+  }
+  [[nodiscard]] COMMD_HOST_DEVICE bool is_made() const { return bits != 0; }
+  [[nodiscard]] COMMD_HOST_DEVICE std::int64_t offset_bytes() const {
+    return std::int64_t{bits - 1} * kPacketBytes;
+  }
+
+  std::uint32_t bits;
+};
 
 struct AllReduceArgs {
   CollectiveArgs collective;

@@ -191,6 +191,7 @@ std::string_view name_of(FaultKind kind) {
 }
 
 std::string describe_call(Signature call) {
+  if (call.kind() == OpKind::kBarrier || call.kind() == OpKind::kMoeBarrier) return "barrier";
   if (is_moe(call.kind())) {
     const Routing routing = call.routing();
     if (call.kind() == OpKind::kPrefetch)
@@ -210,7 +211,6 @@ std::string describe_call(Signature call) {
     return text;
   }
   std::string text(name_of(call.kind()));
-  if (call.kind() == OpKind::kBarrier) return text;
   text += fmt::format(" of {} x {} {}", call.tokens(), call.hidden(), name_of(call.dtype()));
   if (is_split(call.kind())) text += " in all";
   const Stages stages = call.stages();

@@ -75,6 +75,7 @@ struct Gate {
   std::uint64_t swept;        ///< The last that erased what spoiled ones left in the inboxes.
   std::uint64_t agreed;       ///< An operation above its members; see agree_on_members().
   std::uint64_t followed_ns;  ///< When a waiting thread last read the rank mask.
+  std::uint32_t retries;      ///< 1 if the last MoE barrier wants its call made again.
   /// The start of the latest post, for a kernel of the daemon's that lingers.
   alignas(128) std::uint64_t posted[kPostedWords];
   alignas(128) OpHistory history;
@@ -109,6 +110,7 @@ struct Gate {
     store_sys(spoiled, std::uint64_t{0});
     store_sys(swept, std::uint64_t{0});
     store_sys(agreed, std::uint64_t{0});
+    store_sys(retries, 0U);
     for (std::uint64_t& word : posted) store_sys(word, std::uint64_t{0});
     history.clear();
     // A hand-off occupies the gate before it takes a gate state, and may have seen the failure.

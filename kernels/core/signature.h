@@ -20,6 +20,7 @@ enum class OpKind : std::uint8_t {
   kCountRows,    ///< A dispatch that stops once the counts are known.
   kBalance,      ///< Plans a dispatch that gives every rank as many rows.
   kPrefetch,     ///< Copies the weights of experts that such a plan lends to the rank.
+  kMoeBarrier,   ///< Decides whether a call is retried. It is never posted.
   kCountTokens,  ///< Local, and so never numbered or posted.
 };
 

@@ -246,7 +246,7 @@ class Combine {
     if (!link_.hear_offers([] {})) return false;
     const int peer = lane();
     const bool differs =
-        peer < op_.world_size && Link::source(peer).tokens != OldHandle::tokens(peer);
+        link_.collective().has(peer) && Link::source(peer).tokens != OldHandle::tokens(peer);
     if (differs && warp() == 0) refuse(peer);
     return __any_sync(kAllLanes, differs) == 0;
   }

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kMoeThreads)
 
 bool load_moe_kernels() {
   load_kernel(reinterpret_cast<const void*>(count_tokens));
-  load_kernels(kLending);
+  load_kernels(kWithoutTokens);
   load_kernels(kCombines<AnyBytes>);
   load_kernels(kCombines<WholePackets>);
   load_kernels(kDispatches<Quantisation::kNone>);
@@ -44,7 +44,7 @@ bool load_moe_kernels() {
 void launch_moe(const MoeOp& op, const MoePlan& plan, Half half, const Group& group,
                 const GpuShare& share, const PeerArenas& arenas, Stream stream,
                 const Completion& completion) {
-  const Release release = choose_release(earliest_release(op, share), share, completion);
+  const Release release = choose_release(safe_release(op, share), share, completion);
   const MoeArgs args{{group, op.signature(plan.blocks.value), completion, new_launch_id(),
                       op.bytes(MoeOp::kInput), plan.extent_bytes, release},
                      op,

@@ -68,6 +68,7 @@ struct alignas(8) Choice {
 /// The start of an MoE buffer's slot. Peers write only this. Tables and rows follow it.
 struct MoeSlot {
   Slot common;
+  std::uint64_t spoiled[kMaxRanks];  ///< See spoiled_on().
   alignas(256) Signal signals[kMaxMoeBlocks][kMaxRanks];
   /// [source][block][column]: tokens for this rank, and then for each of its experts. A source has
   /// the same part in every operation, since one that has been masked may write late.

@@ -5,8 +5,23 @@
 #include "kernels/core/host_formats.h"
 #include "kernels/moe/host_link.h"
 #include "kernels/moe/outputs.h"
+#include "kernels/moe/retry.h"
 
 namespace commd::host {
+namespace {
+
+void barrier(Link& link) { link.collective.barrier(); }
+
+/// Follows a barrier that has not failed.
+bool is_retry_wanted(const Group& group, const Collective& collective) {
+  fence_system();
+  for (int peer = 0; peer < group.world_size; ++peer) {
+    if (has_asked_for_retry(group, collective.operation(), peer)) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 bool Link::read_expert(int index, int& expert) const {
   std::int64_t seen = 0;
@@ -40,7 +55,8 @@ bool Link::trade_offers() {
 
 bool run_moe(const MoeOp& op, const MoePlan& plan, const Group& group, const PeerArenas& arenas) {
   // In the order of OpKind.
-  constexpr std::array kRuns{dispatch, combine, dispatch, balance, prefetch};
+  constexpr std::array kRuns{dispatch, combine, dispatch, balance, prefetch, barrier};
+  if (op.is_retry && load_sys(group.gate->retries) == 0) return true;
   [[maybe_unused]] const DefaultArithmetic arithmetic;
   Collective collective(group, op.signature(0), op.bytes(MoeOp::kInput), plan.extent_bytes);
   if (collective.ok()) {
@@ -55,7 +71,13 @@ bool run_moe(const MoeOp& op, const MoePlan& plan, const Group& group, const Pee
   const bool spoiled = collective.pass_over();
   if (!collective.ok()) poison_outputs(op);
   if (spoiled) mark_handle_spoiled(op);
-  return collective.ok() || spoiled;
+  for (int peer = 0; spoiled && op.shrinks && peer < group.world_size; ++peer) {
+    if (collective.has(peer)) ask_for_retry(group, collective.operation(), peer);
+  }
+  const bool goes_on = collective.ok() || spoiled;
+  if (op.kind == OpKind::kMoeBarrier)
+    store_sys(group.gate->retries, goes_on && is_retry_wanted(group, collective) ? 1U : 0U);
+  return goes_on;
 }
 
 void poison_outputs(const MoeOp& op) {

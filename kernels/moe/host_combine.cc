@@ -18,6 +18,7 @@ class Combine {
     if (!link_.trade_offers()) return;
     bool any_in_place = false;
     for (int peer = 0; peer < op_.world_size; ++peer) {
+      if (!link_.collective.has(peer)) continue;
       if (link_.sources.at(peer).tokens != tokens_.at(peer)) return refuse(peer);
       any_in_place = any_in_place || link_.sources.at(peer).is_in_place();
     }

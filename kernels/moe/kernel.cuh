@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "kernels/moe/link.cuh"
+#include "kernels/moe/barrier.cuh"
 #include "kernels/moe/outputs.h"
 #include "kernels/moe/push/call.cuh"
 
@@ -122,6 +122,8 @@ __device__ __forceinline__ void give_up(const MoeArgs& args, MoeCollective& coll
   collective.sync();
   if (threadIdx.x == 0) mark_handle_spoiled(args.op);
   collective.pass_over(args.half);
+  if (args.op.shrinks && collective.ok() && warp() == 0 && collective.has(lane()))
+    ask_for_retry(args.collective.group, MoeCollective::operation(), lane());
 }
 
 template <class Pull, class Push = NoPush<>>
@@ -129,6 +131,7 @@ __global__ void __launch_bounds__(kMoeThreads, 1) exchange(const __grid_constant
   // Only then does it overlap the kernel ahead. Otherwise it is sooner to fetch them as needed.
   if (args.collective.release == Release::kAtStart) fetch_parameters(args);
   take_turn(args.collective);
+  if (args.op.is_retry && load_sys(args.collective.group.gate->retries) == 0) return;
   Fields own_word;
   typename Push::Preloaded first{};
   MoeCollective collective(args.collective, args.half, [&] {
@@ -147,6 +150,7 @@ __global__ void __launch_bounds__(kMoeThreads, 1) exchange(const __grid_constant
   if (!is_unusual && ending.leave_if_plain(args.half)) return;
   conclude<Pull>(args, ending, rest);
   if (!ending.ok()) give_up(args, ending, MoeCollective::has_entered());
+  if constexpr (std::is_same_v<Pull, Barrier>) Barrier::decide(args.collective.group, ending);
   ending.leave(args.half);
 }
 

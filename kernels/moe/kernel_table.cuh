@@ -29,7 +29,9 @@ constexpr std::array kDispatches{exchange<Dispatch<WholePackets, FixedWire<kForm
 inline constexpr std::array kAnyDispatch{
     exchange<Dispatch<AnyBytes, AnyWire>, PushDispatch<AnyBytes, AnyWire>>};
 
-inline constexpr std::array kLending{exchange<Balance>, exchange<Prefetch>};
+/// In the order of OpKind.
+inline constexpr std::array kWithoutTokens{exchange<Balance>, exchange<Prefetch>,
+                                           exchange<Barrier>};
 
 /// This may differ between ranks, so it picks the kernel but never changes the plan.
 inline bool has_whole_packets(const MoeOp& op) {
@@ -51,7 +53,8 @@ inline bool has_whole_side_words(const MoeOp& op) {
 }
 
 inline auto kernel_for(const MoeOp& op, const MoePlan& plan) {
-  if (lends_experts(op.kind)) return kLending[op.kind == OpKind::kBalance ? 0 : 1];
+  if (op.kind >= OpKind::kBalance)
+    return kWithoutTokens.at(static_cast<int>(op.kind) - static_cast<int>(OpKind::kBalance));
   const bool whole = has_whole_packets(op);
   if (op.kind == OpKind::kCombine)
     return (whole ? kCombines<WholePackets> : kCombines<AnyBytes>).at(static_cast<int>(op.dtype));

@@ -64,6 +64,9 @@ struct MoeOp {
   bool own_layout = false;
   bool counts_loads = true;  ///< False if ExpertLoads is laid out for another number of experts.
   bool balanced = false;     ///< For a dispatch or a combine: `experts` counts BalancedGroups.
+  /// A mask leaves the call with the remaining ranks' results, and not with poison; see retry.h.
+  bool shrinks = false;
+  bool is_retry = false;
   int sm_budget = 0;
   int rank = 0;
   int world_size = 1;

@@ -166,8 +166,9 @@ MoeOperand describe_operand(const MoeOp& op, int operand) {
 }
 
 void validate_sizes(const MoeOp& op) {
-  if (!is_moe(op.kind) || !is_known(op.kind) || op.kind == OpKind::kCountTokens ||
-      !is_known(op.dtype) || !is_known(op.layout) || !is_known(op.quantisation) ||
+  if (!is_moe(op.kind) || !is_known(op.kind) || op.kind == OpKind::kMoeBarrier ||
+      op.kind == OpKind::kCountTokens || !is_known(op.dtype) || !is_known(op.layout) ||
+      !is_known(op.quantisation) ||
       op.weighting > (op.kind == OpKind::kCombine ? Weighting::kDispatched : Weighting::kGiven)) {
     fail_invalid("the operation, dtype, layout, quantisation or weighting is unknown");
   }

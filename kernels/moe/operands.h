@@ -28,7 +28,7 @@ constexpr void for_each_moe_field(Op& op, Visit visit) {
   visit(32, op.rows);
   visit(1, op.wide_ids, op.column_major_scales, op.balanced);
   visit(2, op.layout);
-  visit(1, op.own_layout, op.counts_loads);
+  visit(1, op.own_layout, op.counts_loads, op.shrinks);
   visit(8 * kMaxPlanes, op.plane_types);
 }
 

@@ -127,7 +127,7 @@ MoePlan make_plan(const MoeOp& op, const Group& group, const GpuShare& share,
 
 /// That a peer has sent does not show that its receive has SMs, since any rank may split its call.
 /// On a shared GPU, a dependent kernel could take those.
-inline Release earliest_release(const MoeOp& op, const GpuShare& share) {
+inline Release safe_release(const MoeOp& op, const GpuShare& share) {
   return share.ranks_per_gpu > 1 ? Release::kAtExit : op.earliest_release;
 }
 

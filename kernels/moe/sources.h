@@ -112,7 +112,8 @@ struct GivenHandle {
   }
 
   [[nodiscard]] COMMD_HOST_DEVICE bool fits(const MoeOp& op, RankSet now) const {
-    return op.at[MoeOp::kOldHandle] == nullptr || (stamp != 0 && members == now);
+    const RankSet needed = op.shrinks ? members & now : members;
+    return op.at[MoeOp::kOldHandle] == nullptr || (stamp != 0 && needed == now);
   }
 
   /// kNone, kStaleHandle, or kMasked if a rank has dropped out since the dispatch began.

@@ -12,7 +12,7 @@
 namespace commd {
 
 /// Of SharedPage, Gate, Slot, MoeSlot, Staging, the order of descriptors and attach.proto.
-inline constexpr std::uint32_t kLayoutVersion = 8;
+inline constexpr std::uint32_t kLayoutVersion = 9;
 
 /// Throws kMismatch, and says which side to upgrade, unless the versions are the same.
 void require_same_layout(std::uint32_t of_client, std::uint32_t of_daemon);

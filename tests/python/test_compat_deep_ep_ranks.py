@@ -105,8 +105,13 @@ def masks_can_be_set_outside_inference_mode(w):
     with torch.inference_mode():
         buffer, t = deep_ep.Buffer(w.group, low_latency_mode=True, enable_shrink=True), Tokens(w, 6)
         t.assert_summed(decode(buffer, t), t.weight_sums())
+        status, counts = (torch.zeros(n, dtype=torch.int32, device=w.device) for n in (3, 4))
+    buffer.low_latency_dispatch(t.x, t.ids, 8, EXPERTS, counts)
+    assert counts.tolist() == [len(rows) for rows in t.received("grouped")]
     buffer.low_latency_clean_mask_buffer()
     buffer.low_latency_update_mask_buffer(2, True)
+    buffer.low_latency_query_mask_buffer(status)
+    assert status.tolist() == [0, 0, 1]
     t.assert_summed(decode(buffer, t), t.weight_sums(t.ids.masked_fill(t.ids >= 8, -1)))
 
 
@@ -181,6 +186,38 @@ def test_a_buffer_has_joined_once_it_is_made(host):
     run_group(host, 2, scenarios, host.process.pid, may_die=[1])
 
 
+def without_rank_2(t):
+    return t.weight_sums(t.ids.masked_fill(t.ids >= 8, -1))
+
+
+def a_rank_dies_in_a_step(w, calls, hook):
+    """It has made `calls` of the step's two."""
+    buffer, t = deep_ep.Buffer(w.group, low_latency_mode=True, enable_shrink=True), Tokens(w, 6)
+    status = torch.empty(3, dtype=torch.int32, device=w.device)
+    t.assert_summed(decode(buffer, t), t.weight_sums())
+
+    def call(number, method, *arguments, **options):
+        if w.rank == 2 and number == calls:
+            w.sync()
+            time.sleep(0.2)  # The others are waiting for it by now.
+            os._exit(1)
+        *results, receive = method(*arguments, return_recv_hook=hook, **options)
+        if hook:
+            receive()
+        return results
+
+    x, _, handle, _ = call(0, buffer.low_latency_dispatch, t.x, t.ids, 8, EXPERTS, use_fp8=False)
+    y, _ = call(1, buffer.low_latency_combine, x, t.ids, t.weights, handle)
+    buffer.low_latency_query_mask_buffer(status)
+    t.assert_summed(y, without_rank_2(t))
+    assert status.tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize(("calls", "hook"), [(0, False), (0, True), (1, False), (1, True)])
+def test_a_step_that_loses_a_rank_has_the_other_experts_sums(plain_node, launch, calls, hook):
+    run_group(plain_node, 3, [a_rank_dies_in_a_step], calls, hook, launch=launch, may_die=[2])
+
+
 def a_stalled_rank_is_back_after_the_masks_are_cleaned(w):
     buffer, t = deep_ep.Buffer(w.group, low_latency_mode=True, enable_shrink=True), Tokens(w, 6)
     status, results = torch.empty(3, dtype=torch.int32, device=w.device), []
@@ -189,12 +226,11 @@ def a_stalled_rank_is_back_after_the_masks_are_cleaned(w):
     for _ in range(2):
         w.meet()
         if w.rank != 2:
-            replay()
-            w.sync()
-            replay()
-            t.assert_summed(results[-1], t.weight_sums(t.ids.masked_fill(t.ids >= 8, -1)))
-            buffer.low_latency_query_mask_buffer(status)
-            assert status.tolist() == [0, 0, 1]
+            for _ in range(2):
+                replay()
+                buffer.low_latency_query_mask_buffer(status)
+                t.assert_summed(results[-1], without_rank_2(t))
+                assert status.tolist() == [0, 0, 1]
         w.meet()
         if w.rank == 2:
             with contextlib.suppress(commd.AbortedError):

@@ -110,7 +110,7 @@ def test_plain_grpc_creates_a_buffer_and_gets_status_codes(host, channel, messag
 JOIN = {
     "key": {"name": "tp"},
     "spec": SPEC,
-    "layout_version": 8,
+    "layout_version": 9,
     "join_timeout_ms": 20000,
     "device": {"uuid": "host"},
 }
@@ -130,10 +130,10 @@ def attach(channel, messages, **fields):
 
 
 def test_client_and_daemon_agree_on_a_layout_or_say_which_to_upgrade(channel, messages):
-    for version, older in [(7, "client"), (9, "daemon")]:
+    for version, older in [(8, "client"), (10, "daemon")]:
         refusal = attach(channel, messages, layout_version=version)
-        assert refusal.endswith(f"version {version} and the daemon 8; upgrade the {older}")
-    assert attach(channel, messages).grant.membership.layout_version == 8
+        assert refusal.endswith(f"version {version} and the daemon 9; upgrade the {older}")
+    assert attach(channel, messages).grant.membership.layout_version == 9
 
 
 def test_a_returning_worker_is_not_taken_at_its_word(host, channel, messages):

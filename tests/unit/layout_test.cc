@@ -13,7 +13,7 @@ namespace {
 using ::testing::ElementsAre;
 
 /// Clients and daemons of different ages share these. A change needs a new layout version.
-TEST(LayoutVersion8, StaysAsItIs) {
+TEST(LayoutVersion9, StaysAsItIs) {
   EXPECT_THAT((std::array{sizeof(RankStatus), sizeof(Fault), sizeof(StatusPage), sizeof(Mailbox),
                           sizeof(Gate), sizeof(MemoryInUse)}),
               ElementsAre(128, 56, 4352, 384, 42240, 56));
@@ -27,7 +27,7 @@ TEST(LayoutVersion8, StaysAsItIs) {
       ElementsAre(42240, 43008, 43264, 76032, 207104, 207360));
   EXPECT_THAT((std::array{sizeof(Offer), sizeof(Signal), offsetof(MoeSlot, signals),
                           offsetof(MoeSlot, counts)}),
-              ElementsAre(48, 64, 207616, 338688));
+              ElementsAre(48, 64, 207872, 338944));
 }
 
 v1::BufferSpec with_arena(std::int64_t mebibytes) {

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kernels/moe/operands.h"
+#include "kernels/moe/retry.h"
 
 namespace commd::testing {
 namespace {
@@ -38,6 +39,7 @@ void MoeStep::make_dispatch(Rank& rank, int number) {
       .quantisation = spec_.quantisation,
       .weighting = Weighting::kGiven,
       .column_major_scales = spec_.column_major_scales,
+      .shrinks = spec_.shrinks,
       .sm_budget = 2,
       .rank = number,
       .world_size = rig_.world_size(),
@@ -85,7 +87,11 @@ void MoeStep::make_combine(Rank& rank) {
   const Bytes negative_zero = encode(op.dtype, {-0.0});
   for (auto row = rank.results.begin(); row != rank.results.end(); row += op.input_bytes(0)) {
     std::ranges::copy(negative_zero, row);
-    if (random_() % 8 == 0) std::fill_n(row + 4, 4, std::byte{0xFF});
+    if (spec_.shrinks) {
+      std::memmove(&*row, rank.results.data(), op.input_bytes(0));
+    } else if (random_() % 8 == 0) {
+      std::fill_n(row + 4, 4, std::byte{0xFF});
+    }
   }
   place(rank, op, MoeOp::kInput);
   place(rank, op, MoeOp::kOutput);
@@ -134,8 +140,12 @@ Bytes MoeStep::read(const MoeOp& op, int operand) const {
 }
 
 void MoeStep::enqueue(const MoeOp& op) {
-  if (!includes(spec_.hooked, op.rank)) return rig_.enqueue(op.rank, op);
-  for (const Half half : {Half::kSend, Half::kReceive}) rig_.enqueue(op.rank, op, half);
+  const bool is_hooked = includes(spec_.hooked, op.rank);
+  if (is_hooked) rig_.enqueue(op.rank, op, Half::kSend);
+  rig_.enqueue(op.rank, op, is_hooked ? Half::kReceive : Half::kWhole);
+  if (!op.shrinks) return;
+  rig_.enqueue(op.rank, barrier_after(op));
+  rig_.enqueue(op.rank, retry_of(op));
 }
 
 void MoeStep::enqueue_counted(Rank& rank) {

@@ -21,6 +21,8 @@ struct StepSpec {
   Weighting weighting = Weighting::kNone;
   DType combined = DType::kBFloat16;
   bool has_bias = false;
+  /// All of a rank's experts then give one row, so a sum does not depend on whose tokens came.
+  bool shrinks = false;
   RankSet in_arena = 0;  ///< The ranks whose rows are there.
   RankSet hooked = 0;    ///< Those that split their calls.
   RankSet counted = 0;   ///< Those that give their dispatches outputs only after the counts.

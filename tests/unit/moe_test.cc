@@ -170,8 +170,8 @@ TEST(MoeCalls, ReleaseTheNextKernelEarlyOnlyOnAGpuOfTheirOwn) {
   for (const Release asked : {Release::kOncePeersRun, Release::kAtStart}) {
     MoeOp op;
     op.earliest_release = asked;
-    EXPECT_EQ(earliest_release(op, {.ranks_per_gpu = 1}), asked);
-    EXPECT_EQ(earliest_release(op, {.ranks_per_gpu = 2}), Release::kAtExit);
+    EXPECT_EQ(safe_release(op, {.ranks_per_gpu = 1}), asked);
+    EXPECT_EQ(safe_release(op, {.ranks_per_gpu = 2}), Release::kAtExit);
   }
 }
 

@@ -14,6 +14,7 @@ using ::testing::HasSubstr;
 
 constexpr int kRanks = 3;
 constexpr RankSet kAllRanks = first_ranks(kRanks);
+constexpr RankSet kSurvivors = kAllRanks & ~only(1);
 constexpr std::array kLayouts{Layout::kFlat, Layout::kBatched, Layout::kGrouped,
                               Layout::kRankMajor};
 
@@ -90,6 +91,24 @@ class MoeTransports : public OnEachBackend {
     const std::uint32_t shut_out = 1;
     copy(GetParam(), &rig->group(rank).slot(1, 0).shut_out, &shut_out, sizeof shut_out);
     copy(GetParam(), &rig->group(rank).gate->masked_ranks, &masked, sizeof masked);
+  }
+
+  /// Runs what is queued, and masks rank 1 at some moment. Only one survivor's GPU is told.
+  void run_and_mask(std::mt19937& random) {
+    const auto pause =
+        std::chrono::microseconds(random() % (GetParam() == Place::kSimt ? 200'000 : 1200));
+    const std::jthread masker([this, pause, told = random() % 2 * 2] {
+      std::this_thread::sleep_for(pause);
+      rig->status().mask(only(1), kRanks);
+      show_mask(static_cast<int>(told));
+    });
+    rig->run();
+  }
+
+  /// With --gtest_shuffle, each repeat has other numbers.
+  static std::mt19937 make_random() {
+    return std::mt19937(::testing::UnitTest::GetInstance()->random_seed() *
+                        GTEST_FLAG_GET(shuffle));
   }
 
   std::unique_ptr<Rig> rig;
@@ -257,7 +276,6 @@ TEST_P(MoeTransports, FailACombineWhoseHandleWasOverwritten) {
 }
 
 TEST_P(MoeTransports, SpoilAPullWhosePeerHadAnOlderMaskAndMeantToPush) {
-  constexpr RankSet kSurvivors = 5;
   for (const RankSet hooked : {0U, kAllRanks}) {
     start(kRanks);
     for (Rig* each : {&*rig, &*host}) {
@@ -275,9 +293,7 @@ TEST_P(MoeTransports, SpoilAPullWhosePeerHadAnOlderMaskAndMeantToPush) {
 }
 
 TEST_P(MoeTransports, GoOnPushingWhereverARankIsMasked) {
-  constexpr RankSet kSurvivors = 5;
-  // With --gtest_shuffle, each repeat is another.
-  std::mt19937 random(::testing::UnitTest::GetInstance()->random_seed() * GTEST_FLAG_GET(shuffle));
+  std::mt19937 random = make_random();
   const auto make_spec = [&](bool may_pull) {
     StepSpec spec{.tokens = {9, 40, 12}, .hidden = 24, .layout = kLayouts.at(random() % 4)};
     if (may_pull && random() % 3 == 0) spec.tokens.at(random() % kRanks) = 700;
@@ -293,22 +309,47 @@ TEST_P(MoeTransports, GoOnPushingWhereverARankIsMasked) {
     // The masked rank lives on, and may store late.
     std::list<MoeStep> spoiled;
     for (int i = 0; i < 3; ++i) spoiled.emplace_back(*rig, make_spec(true)).enqueue_on(kAllRanks);
-    const auto pause =
-        std::chrono::microseconds(random() % (GetParam() == Place::kSimt ? 200'000 : 1200));
-    {
-      const std::jthread masker([&, told = random() % 2 * 2] {
-        std::this_thread::sleep_for(pause);
-        rig->status().mask(only(1), kRanks);
-        show_mask(static_cast<int>(told));
-      });
-      rig->run();
-    }
+    run_and_mask(random);
     host->status().mask(only(1), kRanks);
     // Whatever happened so far, this one learns of the mask.
     spoiled.emplace_back(*rig, make_spec(true)).enqueue_on(kSurvivors);
     rig->run();
     expect_the_hosts_bits({make_spec(false), make_spec(false)}, kSurvivors);
     EXPECT_EQ(last_transports().first, Transport::kInbox);
+  }
+}
+
+TEST_P(MoeTransports, GiveTheRemainingExpertsSumsWhereverARankIsMasked) {
+  std::mt19937 random = make_random();
+  for (int trial = 0; trial < 8; ++trial) {
+    start(kRanks);
+    rig->make_elastic();
+    host->make_elastic();
+    StepSpec spec{.tokens = {9, trial % 4 == 3 ? 700 : 40, 12},
+                  .hidden = 24,
+                  .layout = Layout::kBatched,
+                  .weighting = Weighting::kGiven,
+                  .shrinks = true,
+                  .hooked = trial % 2 == 0 ? 0 : static_cast<RankSet>(random()) & kAllRanks};
+    MoeStep with_all(*host, spec);
+    with_all.enqueue_on(kAllRanks);
+    host->run();
+    host->status().mask(only(1), kRanks);
+    MoeStep without(*host, spec);
+    without.enqueue_on(kSurvivors);
+    host->run();
+
+    std::list<MoeStep> steps;
+    for (int i = 0; i < 2; ++i) steps.emplace_back(*rig, spec).enqueue_on(kAllRanks);
+    run_and_mask(random);
+    steps.emplace_back(*rig, spec).enqueue_on(kSurvivors);
+    rig->run();
+    ASSERT_EQ(rig->fault(), "");
+    for (const MoeStep& step : steps) {
+      const bool is_whole = &step != &steps.back() && identical(step.sums(0), with_all.sums(0));
+      for (const int rank : {0, 2})
+        EXPECT_TRUE(identical(step.sums(rank), (is_whole ? with_all : without).sums(rank)));
+    }
   }
 }
 

@@ -111,7 +111,7 @@ void Rig::enqueue(int rank, const AllReduceOp& op, const PeerArenas& arenas) {
 }
 
 void Rig::enqueue(int rank, const MoeOp& op, Half half) {
-  validate(op);
+  if (op.kind != OpKind::kMoeBarrier) validate(op);
   const MoePlan plan = make_plan(op, group(rank), share_, arenas_, half != Half::kWhole);
   queues_.at(rank).push_back({[=, this] {
     if (place_ == Place::kHost && half != Half::kSend)

@@ -119,9 +119,9 @@ struct JoinOptions {
   std::string group_token{};
   /// If false, the join fails where NCCL would have to carry the traffic.
   bool may_relay = true;
-  /// With OnFault::kExit, being masked does not end the process. For a caller that reads the mask
-  /// after each step.
-  bool outlives_mask = false;
+  /// For a caller that reads the mask after each step. A kBatched dispatch or combine that a mask
+  /// would spoil gives the remaining ranks' results, and being masked does not end the process.
+  bool shrinks = false;
   /// Gives the buffer an alias that lasts, for a caller whose names differ from run to run.
   std::optional<Purpose> purpose{};
 };

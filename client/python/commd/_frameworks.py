@@ -78,8 +78,8 @@ class Framework(ABC):
         """Whether this process has begun to. Asking does not make it."""
         return False
 
-    def outside_inference_mode(self) -> AbstractContextManager[object]:
-        """For making tensors that any later code may change."""
+    def inference_mode(self, is_on: bool) -> AbstractContextManager[object]:
+        """Off, to make tensors that any later code may change. On, to change any tensor."""
         return contextlib.nullcontext()
 
     def is_capturing(self, device: int | None) -> bool:
@@ -157,8 +157,8 @@ class _Torch(_TorchLike):
     def uses_gpu(self) -> bool:
         return bool(self.module.cuda.is_initialized())
 
-    def outside_inference_mode(self) -> AbstractContextManager[object]:
-        return self.module.inference_mode(False) if self._is_torch else contextlib.nullcontext()
+    def inference_mode(self, is_on: bool) -> AbstractContextManager[object]:
+        return self.module.inference_mode(is_on) if self._is_torch else contextlib.nullcontext()
 
 
 class _Paddle(_TorchLike):

@@ -66,6 +66,6 @@ def _gather(library: Any, group: Any, size: int, name: FrameworkName, value: Any
         return [value]
     values = [None] * size if name == "torch" else []
     # Gloo writes the results from a thread of its own, which is not in inference mode.
-    with _frameworks.named(name).outside_inference_mode():
+    with _frameworks.named(name).inference_mode(False):
         library.all_gather_object(values, value, group=group)
     return values

@@ -131,7 +131,7 @@ class Client:
         _may_relay: bool = True,
         _purpose: dict[str, str] | None = None,
         _any_shape: bool = False,
-        _outlives_mask: bool = False,
+        _shrinks: bool = False,
     ) -> MoeBuffer:
         """Creates or joins a buffer for MoE dispatch and combine, and waits for all of its ranks.
 

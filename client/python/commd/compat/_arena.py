@@ -24,7 +24,7 @@ def aligned_bytes(shape: Sequence[int], dtype: object) -> int:
 class _Group:
     def __init__(self, channel: Channel, sizes: tuple[Sizes, ...]) -> None:
         library = channel.library
-        with library.outside_inference_mode():
+        with library.inference_mode(False):
             self.tensors = [library.in_arena(channel.buffer._native, *each) for each in sizes]
         self.is_captured = False
         self._counters: list[Any] = [library.user_counter(tensor) for tensor in self.tensors]

@@ -55,6 +55,11 @@ class Channel:
     def is_capturing(self) -> bool:
         return self.library.is_capturing(self.buffer.device)
 
+    def add_to(self, statistics: Any, counts: Any) -> None:
+        """As a kernel would, in whichever mode the caller made `statistics`."""
+        with self.library.inference_mode(True):
+            statistics.add_(counts)
+
     def barrier(self) -> None:
         """Later work on the stream waits until every rank's has come here."""
         with self.lock:

@@ -72,7 +72,7 @@ class _OneSided:
         if params.max_tokens_per_rank > (most := channel.most_tokens(params.top_k)):
             channel.buffer.close()
             raise UnavailableError(f"commd takes at most {most} tokens of top {params.top_k}")
-        with channel.library.outside_inference_mode():
+        with channel.library.inference_mode(False):
             self._received = channel.buffer.empty(received, "uint8", framework="torch")
             self._results = channel.buffer.empty(results, "uint8", framework="torch")
         self._result_type = importlib.import_module(FLASHINFER_MOE_EP).MoEEpDispatchResult

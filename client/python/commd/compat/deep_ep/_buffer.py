@@ -36,7 +36,7 @@ class Buffer(HighThroughputCalls, LowLatencyCalls):
             objection = "single-batch overlap needs a combine that runs beside the matmul"
         shrinks = bool(given["enable_shrink"])
         timeout = _settings.unless_set("COMMD_TIMEOUT", _SHRINK_SECONDS if shrinks else None)
-        elastic = {"mask_lost": shrinks, "_outlives_mask": shrinks, "timeout": timeout}
+        elastic = {"mask_lost": shrinks, "_shrinks": shrinks, "timeout": timeout}
         made = _joining.make(cls, home, given, objection, **elastic)
         return made or original(*home)(*arguments, **options)
 

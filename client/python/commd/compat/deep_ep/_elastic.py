@@ -211,7 +211,7 @@ class ElasticBuffer:
                 else:
                     got, made = handle.route.send(channel, sent, budget, do_zero_padding), handle
             if statistics is not None:
-                statistics.add_(made.route.expert_rows())
+                self._channel.add_to(statistics, made.route.expert_rows())
             if use_tma_aligned_col_major_sf and scales is not None:
                 got = got._replace(scales=_column_major(got.scales))
             return got.payload(), got.ids, got.weights, made

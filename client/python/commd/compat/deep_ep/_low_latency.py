@@ -156,7 +156,8 @@ class LowLatencyCalls:
     def low_latency_query_mask_buffer(self, mask_status: Any) -> None:
         if tuple(getattr(mask_status, "shape", ())) != (self.group_size,):
             raise InvalidArgumentError(f"mask_status must be a tensor of {self.group_size} values")
-        mask_status[:] = self._need_masks().read()
+        with self._channel.library.inference_mode(True):
+            mask_status[:] = self._need_masks().read()
 
     def low_latency_clean_mask_buffer(self) -> None:
         """A rank that was masked for stalling comes back, if it makes this call too."""
@@ -225,7 +226,7 @@ class LowLatencyCalls:
             counts = got.handle.expert_rows
             received = (got.x, got.scales) if is_fp8 else got.x
             if statistics is not None:
-                got.hook = _after(got.hook, lambda: statistics.add_(counts))
+                got.hook = _after(got.hook, lambda: self._channel.add_to(statistics, counts))
             if quantise == "nvfp4":
                 tiles, fill = _as_tiles(got.scales)
                 received, got.hook = (got.x.permute(1, 2, 0), tiles), _after(got.hook, fill)

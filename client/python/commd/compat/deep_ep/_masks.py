@@ -12,14 +12,14 @@ class Masks:
 
     def __init__(self, channel: Channel) -> None:
         self._channel, buffer = channel, channel.buffer
-        with channel.library.outside_inference_mode():
+        with channel.library.inference_mode(False):
             self._status = channel.library.tensor([0] * buffer.world_size, "int32", buffer.device)
         self._placements: dict[int, Any] = {}
 
     def placement(self, experts: int) -> Any:
         if experts in self._placements:
             return self._placements[experts]
-        with self._channel.library.outside_inference_mode():
+        with self._channel.library.inference_mode(False):
             table = self._make_placement(experts)
         if not self._channel.is_capturing():  # Or else each replay makes it.
             self._placements[experts] = table
