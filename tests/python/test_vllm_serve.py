@@ -13,7 +13,7 @@ from daemon import has_gpu, wait_until
 from engine_parts import SITE
 from manual import run_shell_in
 from programs import free_ports, need
-from vllm_engine import Engine, install_on_host, prompt
+from vllm_engine import NO_FUSION, Engine, install_on_host, prompt
 from worker import torch
 
 pytest.importorskip("transformers")
@@ -21,8 +21,6 @@ pytestmark = pytest.mark.skipif(not SITE.exists(), reason="tests/run fetches vLL
 
 FUSED, CUSTOM = "FlashInfer's fused all-reduce", "vLLM's custom all-reduce"
 ON = {"COMMD_ENABLE": "1"}
-# On a shared GPU, FlashInfer's own kernel hangs.
-NO_FUSION = "-cc.pass_config.fuse_allreduce_rms=false", {"VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
 EXPERTS = "--data-parallel-size 2 --api-server-count 1 --enable-expert-parallel --moe-backend"
 MOST_RANKS_AT_ONCE = 16
 

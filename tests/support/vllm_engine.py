@@ -23,6 +23,7 @@ from mps import Mps
 COMMAND = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 FLAGS = "--host 127.0.0.1 --served-model-name model --disable-uvicorn-access-log"
 FLAGS += " --distributed-executor-backend mp --no-enable-prefix-caching"
+FLAGS += " --worker-extension-cls probe.Probe"
 # So that several fit on a GPU, and none compiles kernels with nvcc.
 FLAGS += " --attention-backend TRITON_ATTN --no-enable-flashinfer-autotune"
 GPU_FLAGS = "--max-model-len 4096 --max-num-seqs 64 --max-num-batched-tokens 2048"
@@ -41,6 +42,8 @@ ONE_GPU_ENV = {"COMMD_TESTS_ONE_GPU": "1", "NCCL_IB_DISABLE": "1"}
 ONE_GPU_ENV |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}  # It needs a multicast address.
 HOST_ENV = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 HOST_ENV |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+# On a shared GPU, FlashInfer's own kernel hangs.
+NO_FUSION = "-cc.pass_config.fuse_allreduce_rms=false", {"VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -78,19 +81,23 @@ def install_on_host(folder):
 
 
 class Engine(contextlib.ExitStack):
-    """`gpus` is how many the machine has. Ranks share the first if that is too few."""
+    """`gpus` is how many the machine has. Ranks share the first if that is too few. With a
+    `daemon`, this is one of several servers, and `flags` name its GPU."""
 
-    def __init__(self, model, folder, ranks, gpus, flags, env):
+    def __init__(self, model, folder, ranks, gpus, flags, env, daemon=None):
         super().__init__()
         self.model, self._log = model, folder / "log"
-        self._mps = self.enter_context(Mps()) if 0 < gpus < ranks else None
-        self.daemon = self.enter_context(Daemon("cuda" if gpus else "host", self._mps, config=""))
+        shares = 0 < gpus < ranks
+        self._mps = self.enter_context(Mps()) if shares and not daemon else None
+        backend = "cuda" if gpus else "host"
+        self.daemon = daemon or self.enter_context(Daemon(backend, self._mps, config=""))
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         flags = f"{FLAGS} {GPU_FLAGS if gpus else HOST_FLAGS} {flags} --port {self._port}"
         env = ENV | self.daemon.env | ({} if gpus else HOST_ENV) | env
+        env = (ONE_GPU_ENV if shares else {}) | env
         if self._mps:
-            flags, env = f"{flags} --device-ids {','.join('0' * ranks)}", ONE_GPU_ENV | env
+            flags += f" --device-ids {','.join('0' * ranks)}"
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [*COMMAND, "serve", model.folder, *flags.split()],
@@ -117,6 +124,11 @@ class Engine(contextlib.ExitStack):
         url, headers = f"http://127.0.0.1:{self._port}{path}", {"Content-Type": "application/json"}
         with _opener.open(urllib.request.Request(url, data, headers), timeout=300) as reply:
             return json.loads(reply.read() or "null")
+
+    def call_workers(self, method, *arguments):
+        """A method of probe.Probe."""
+        body = {"method": method, "args": list(map(str, arguments))}
+        return self.ask("/collective_rpc", body)["results"]
 
     def complete(self, prompts, tokens, **options):
         body = {"model": "model", "prompt": prompts, "max_tokens": tokens, "temperature": 0}
