@@ -19,6 +19,7 @@ add_library(commd_daemon STATIC
   buffer/worker_request.cc
   config/config.cc
   config/config_table.cc
+  executor/device_lock.cc
   executor/executor.cc
   executor/host_runner.cc
   executor/persistent/persistent_kernel.cc
@@ -40,11 +41,14 @@ add_library(commd_daemon STATIC
   registry/newcomers.cc
   registry/recovery.cc
   registry/registry.cc
+  relay/coordinator.cc
   relay/ends.cc
   relay/join_token.cc
   relay/lanes.cc
-  relay/launch_order.cc
+  relay/message_stream.cc
   relay/network.cc
+  relay/node_link.cc
+  relay/node_reports.cc
   relay/ports.cc
   relay/queue.cc
   relay/relay_all_reduce.cc
@@ -52,7 +56,6 @@ add_library(commd_daemon STATIC
   relay/relay_moe.cc
   relay/relayed_buffer.cc
   relay/round.cc
-  relay/witness.cc
   server/backend_choice.cc
   server/calls.cc
   server/connections.cc

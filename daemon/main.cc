@@ -24,8 +24,8 @@ void prepare_process() {
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "20", 1);  // NOLINT(concurrency-mt-unsafe)
   // NCCL's own monitor would keep a port open for good.
   setenv("NCCL_RAS_ENABLE", "0", 0);  // NOLINT(concurrency-mt-unsafe)
-  // A graph must not tie NCCL to memory that a resize replaces.
-  setenv("NCCL_GRAPH_REGISTER", "0", 1);  // NOLINT(concurrency-mt-unsafe)
+  // A call that connects would wait for its peers, and one that blocks cannot be aborted.
+  setenv("NCCL_RUNTIME_CONNECT", "0", 1);  // NOLINT(concurrency-mt-unsafe)
   // A port is open before anyone learns of it, so one that refuses has gone. NCCL would try it for
   // a minute.
   setenv("NCCL_SOCKET_RETRY_CNT", "3", 0);  // NOLINT(concurrency-mt-unsafe)

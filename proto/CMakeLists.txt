@@ -5,7 +5,7 @@ find_program(PROTOC protoc REQUIRED)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
 
 set(protos commd/v1/attach.proto commd/v1/buffer.proto commd/v1/buffer_service.proto
-  commd/v1/record.proto)
+  commd/v1/nodes.proto commd/v1/record.proto)
 list(TRANSFORM protos REPLACE "proto$" "pb.cc" OUTPUT_VARIABLE generated)
 list(APPEND generated commd/v1/buffer_service.grpc.pb.cc)
 list(TRANSFORM generated PREPEND ${CMAKE_CURRENT_BINARY_DIR}/)

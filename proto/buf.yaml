@@ -5,6 +5,7 @@ lint:
 breaking:
   use:
     - FILE
-  # Only a daemon and a client of one layout version speak this.
+  # Only programs of one release speak these.
   ignore:
     - commd/v1/attach.proto
+    - commd/v1/nodes.proto

@@ -11,7 +11,6 @@ add_executable(unit_tests
   unit/gate_test.cc
   unit/large_sum_test.cc
   unit/launch_choice_test.cc
-  unit/launch_order_test.cc
   unit/layout_test.cc
   unit/linger_test.cc
   unit/mailbox_test.cc

@@ -62,14 +62,10 @@ class RelayPath final : public DataPath {
 
   void start(const Loaded& loaded, const v1::Membership& membership, const std::string& join_token,
              Clock::time_point deadline) override {
-    relayed_ = relays_.start(name_, membership, loaded.storage, loaded.lanes, join_token, deadline,
-                             std::exchange(earlier_, {}));
+    relayed_ = relays_.start(name_, membership, loaded.storage, loaded.lanes, join_token, deadline);
   }
 
-  void stop() override {
-    relayed_.reset();
-    earlier_ = {};
-  }
+  void stop() override { relayed_.reset(); }
 
   void agree(Lock& lock, const std::string& topic, Clock::time_point deadline) override {
     if (!relayed_) return;
@@ -79,7 +75,7 @@ class RelayPath final : public DataPath {
 
   /// A reset makes new communicators, so the old ones stop here.
   bool hand_over(Loaded& loaded, bool resets, const Commit& commit) override {
-    if (resets && relayed_) earlier_ = std::exchange(relayed_, nullptr)->stop();
+    if (resets) relayed_.reset();
     if (!relayed_) return commit();
     if (relayed_->hand_over(std::move(loaded.lanes), commit)) return true;
     const Error error(ErrorCode::kTimeout,
@@ -108,7 +104,6 @@ class RelayPath final : public DataPath {
   RelayManager& relays_;
   std::string name_;
   std::shared_ptr<RelayedBuffer> relayed_;
-  RelayedBuffer::Remains earlier_;
 };
 
 }  // namespace

@@ -51,14 +51,16 @@ std::shared_ptr<ServedBuffer> Executor::load(std::shared_ptr<const Storage> stor
                                              std::string label, GpuShare share, const Shape& shape,
                                              const ServedBuffer* earlier) {
   open(storage->devices());
-  const auto paused = pause();
+  const auto paused = pause_devices();
   const std::lock_guard loading(loading_);
   return {new ServedBuffer(platform_, *runner_, std::move(storage), std::move(label), share, shape,
                            earlier, linger_),
           [this](ServedBuffer* buffer) {
-            const auto paused_again = pause();
-            stop_serving(buffer);
-            delete buffer;
+            {
+              const auto paused_again = pause();
+              stop_serving(buffer);
+            }
+            retire([buffer] { delete buffer; });
           }};
 }
 
@@ -94,6 +96,32 @@ void Executor::check_health() {
 
 /// Loading kernels and pinning or unmapping memory may wait for running kernels. That is safe only
 /// while no operation is half launched, with one rank spinning for another that is not yet queued.
+Executor::Pause Executor::pause_devices() {
+  DeviceLock::Hold waits = device_lock_.take(DeviceLock::kDeviceWaits);
+  return Pause([waits = std::move(waits), paused = std::make_shared<Pause>(pause())] {});
+}
+
+void Executor::retire(std::function<void()> free) {
+  if (const DeviceLock::Hold waits = device_lock_.try_take(DeviceLock::kDeviceWaits)) {
+    const auto paused = pause();
+    return free();
+  }
+  const std::lock_guard lock(retiring_);
+  retired_.push_back(std::move(free));
+  has_retired_.notify_one();
+}
+
+void Executor::free_retired(const std::stop_token& stop) {
+  std::unique_lock lock(retiring_);
+  while (has_retired_.wait(lock, stop, [&] { return !retired_.empty(); })) {
+    const auto due = std::exchange(retired_, {});
+    lock.unlock();
+    const auto paused = pause_devices();
+    for (const auto& free : due) free();
+    lock.lock();
+  }
+}
+
 Executor::Pause Executor::pause() {
   ++pausers_;
   mutex_.lock();

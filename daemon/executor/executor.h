@@ -3,6 +3,8 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <atomic>
+#include <condition_variable>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -10,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "daemon/executor/device_lock.h"
 #include "daemon/executor/served_buffer.h"
 
 namespace commd::daemon {
@@ -43,14 +46,28 @@ class Executor {
   void wake() const;
   /// Throws if the daemon must exit.
   void check_health();
-  /// While this is held, no operation is half launched. Any thread may ask for it.
-  Pause pause();
+  /// For driver calls that may wait for a device's kernels. It waits for NCCL's to end, which can
+  /// take as long as a node may be silent, so the caller must hold no lock that others need.
+  Pause pause_devices();
+  /// An object whose making and freeing are such calls. Dropping it never waits for NCCL.
+  template <class T, class... Args>
+  std::shared_ptr<T> make(Args&&... args) {
+    const Pause paused = pause_devices();
+    return {new T(std::forward<Args>(args)...),
+            [this](T* made) { retire([made] { delete made; }); }};
+  }
+  DeviceLock& device_lock() { return device_lock_; }
   /// For what waits for a device and holds up its launches, which harms only ranks that share it.
   /// Those launch nothing while this is held. It never waits for a pause to end, since that may be
   /// waiting for a kernel which the caller is about to abort.
   Pause hold_back_shared_gpus();
 
  private:
+  /// While this is held, no operation is half launched.
+  Pause pause();
+  /// Runs `free` under pause_devices(): now if that needs no wait, and else on another thread.
+  void retire(std::function<void()> free);
+  void free_retired(const std::stop_token& stop);
   void dispatch(const std::stop_token& stop);
   void stop_serving(ServedBuffer* buffer);
 
@@ -65,7 +82,12 @@ class Executor {
   std::atomic<bool> paused_{false};
   std::atomic<int> holders_{0};
   std::vector<ServedBuffer*> buffers_;
+  DeviceLock device_lock_;
+  std::mutex retiring_;  // Guards the next.
+  std::deque<std::function<void()>> retired_;
+  std::condition_variable_any has_retired_;
   std::jthread thread_;
+  std::jthread freeing_{[this](const std::stop_token& stop) { free_retired(stop); }};
 };
 
 }  // namespace commd::daemon

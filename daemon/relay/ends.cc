@@ -14,15 +14,24 @@ std::unique_lock<std::mutex> Ends::lock_if_whole() const {
   return lock;
 }
 
-int Ends::add(const nccl::UniqueId& id, int size, int rank, const Queue& queue) {
-  queue.select();
-  const std::unique_lock lock = lock_if_whole();
-  auto communicator =
-      std::make_unique<nccl::Communicator>(site_.nccl, id, size, rank, queue.stream());
+void Ends::keep(std::unique_ptr<nccl::Communicator> communicator, const Queue& queue) {
   End& end = all_.emplace_back();
   end.communicator = std::move(communicator);
   end.device = queue.device();
-  return static_cast<int>(all_.size()) - 1;
+}
+
+void Ends::add(const nccl::UniqueId& id, int size, int rank, const Queue& queue) {
+  queue.select();
+  const std::unique_lock lock = lock_if_whole();
+  keep(std::make_unique<nccl::Communicator>(site_.nccl, id, size, rank, queue.stream()), queue);
+}
+
+bool Ends::try_add_child(int parent, const Queue& queue) {
+  const std::unique_lock lock = lock_if_whole();
+  auto child = all_.at(parent).communicator->take_child(queue.stream());
+  if (!child) return false;
+  keep(std::move(child), queue);
+  return true;
 }
 
 Ends::Held Ends::hold(int index) const {
@@ -32,9 +41,17 @@ Ends::Held Ends::hold(int index) const {
   return {std::move(own), *end.communicator};
 }
 
-void Ends::watch(std::optional<Clock::time_point> deadline) {
+Clock::time_point Ends::begin_kernels(Clock::duration patience) {
+  DeviceLock::Hold hold = site_.executor.device_lock().take(DeviceLock::kKernels);
   const std::unique_lock lock = lock_if_whole();
-  deadline_ = deadline;
+  kernels_ = std::move(hold);
+  return deadline_.emplace(Clock::now() + patience);
+}
+
+void Ends::end_kernels() {
+  const std::unique_lock lock = lock_if_whole();
+  deadline_.reset();
+  kernels_.reset();
 }
 
 void Ends::abort() {
@@ -51,6 +68,7 @@ void Ends::await_abort() {
     if (asked_.wait_for(lock, std::chrono::milliseconds(100), [&] { return aborting_; })) break;
   }
   aborting_ = true;
+  kernels_.reset();
 }
 
 /// Aborting one can wait for the kernels of the others, so all go at once. It also frees memory,
@@ -58,6 +76,7 @@ void Ends::await_abort() {
 void Ends::run() {
   await_abort();
   if (all_.empty()) return;
+  const auto waits = site_.executor.device_lock().take(DeviceLock::kDeviceWaits);
   const auto held = site_.executor.hold_back_shared_gpus();
   std::vector<std::jthread> threads;
   threads.reserve(all_.size());

@@ -18,22 +18,27 @@ class Ends {
  public:
   struct Held {
     std::unique_lock<std::mutex> lock;
-    const nccl::Communicator& end;
+    nccl::Communicator& end;
   };
 
   explicit Ends(const Site& site);
-  /// Aborts, and waits for that, which needs the graphs of their calls to have gone.
+  /// Aborts, and waits for that, which waits for other buffers' kernels.
   ~Ends();
   Ends(const Ends&) = delete;
   Ends& operator=(const Ends&) = delete;
 
   /// Does not wait. From then on, the other calls throw kUnavailable.
   void abort();
-  /// Unless this is called again, they are aborted a second after `deadline`.
-  void watch(std::optional<Clock::time_point> deadline);
+  /// Around each step that launches kernels, which holds the DeviceLock. Returns its deadline. If
+  /// it has not ended a second after that, they are aborted.
+  Clock::time_point begin_kernels(Clock::duration patience);
+  void end_kernels();
 
-  /// Returns its index. None of their kernels may be running.
-  int add(const nccl::UniqueId& id, int size, int rank, const Queue& queue);
+  // Each takes the next index. None of their kernels may be running.
+  void add(const nccl::UniqueId& id, int size, int rank, const Queue& queue);
+  /// False until the split of end `parent` has made one.
+  bool try_add_child(int parent, const Queue& queue);
+
   /// Keeps it from being aborted, so call no driver with it while its own kernel runs.
   [[nodiscard]] Held hold(int index) const;
   [[nodiscard]] bool is_ready(int index) const { return hold(index).end.is_ready(); }
@@ -46,6 +51,7 @@ class Ends {
   };
 
   [[nodiscard]] std::unique_lock<std::mutex> lock_if_whole() const;
+  void keep(std::unique_ptr<nccl::Communicator> communicator, const Queue& queue);
   void await_abort();
   void run();
 
@@ -54,6 +60,7 @@ class Ends {
   std::condition_variable asked_;
   std::deque<End> all_;  // Only their owner adds to it, and not once they are being aborted.
   std::optional<Clock::time_point> deadline_;
+  DeviceLock::Hold kernels_;
   bool aborting_ = false;
   std::jthread thread_;
 };

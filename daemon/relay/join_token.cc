@@ -28,17 +28,16 @@ v1::JoinToken decode_token(const std::string& text) {
       text.size() > frame &&
       token.ParseFromString(
           absl::HexStringToBytes(text.substr(kTokenPrefix.size(), text.size() - frame))) &&
-      encode_token(token) == text && std::ranges::all_of(token.ids(), [](const std::string& id) {
-        return id.size() == sizeof(nccl::UniqueId);
-      });
+      encode_token(token) == text &&
+      (address_of(token).sin6_family == AF_INET || address_of(token).sin6_family == AF_INET6);
   if (!sound) fail_invalid("the join token is not one that a daemon made, or was not copied whole");
   return token;
 }
 
-nccl::UniqueId id_of(const v1::JoinToken& token, int index) {
-  nccl::UniqueId id{};
-  std::ranges::copy(token.ids(index), id.bytes.begin());
-  return id;
+sockaddr_in6 address_of(const v1::JoinToken& token) {
+  sockaddr_in6 address{};
+  token.address().copy(reinterpret_cast<char*>(&address), sizeof address);
+  return address;
 }
 
 }  // namespace commd::daemon

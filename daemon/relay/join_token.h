@@ -1,15 +1,17 @@
 #pragma once
 
+#include <netinet/in.h>
+
 #include <string>
 
-#include "commd/v1/attach.pb.h"
-#include "proto/platform/nccl.h"
+#include "commd/v1/nodes.pb.h"
 
 namespace commd::daemon {
 
 std::string encode_token(const v1::JoinToken& token);
 /// Throws kInvalidArgument.
 v1::JoinToken decode_token(const std::string& text);
-nccl::UniqueId id_of(const v1::JoinToken& token, int index);
+/// It may be of either family. Both have the family and the port in the same place.
+sockaddr_in6 address_of(const v1::JoinToken& token);
 
 }  // namespace commd::daemon

@@ -67,6 +67,16 @@ Rendezvous::Rendezvous(const nccl::Library& library, int count) {
 
 Rendezvous::~Rendezvous() { std::ranges::for_each(listeners_, close_port); }
 
+std::string Rendezvous::address() const {
+  sockaddr_in6 address{};
+  socklen_t length = sizeof address;
+  if (listeners_.empty() ||
+      getsockname(listeners_.front().get(), reinterpret_cast<sockaddr*>(&address), &length) != 0)
+    throw Error(ErrorCode::kUnavailable,
+                "NCCL has opened no port; unset the daemon's NCCL_COMM_ID");
+  return {reinterpret_cast<char*>(&address), length};
+}
+
 /// An id holds the address that its thread listens on.
 std::vector<UniqueFd> Rendezvous::find_own() const {
   std::vector<UniqueFd> own;

@@ -20,6 +20,8 @@ class Rendezvous {
   Rendezvous& operator=(const Rendezvous&) = delete;
 
   [[nodiscard]] const std::vector<nccl::UniqueId>& ids() const { return ids_; }
+  /// The sockaddr of the first, on the interface that NCCL has chosen.
+  [[nodiscard]] std::string address() const;
 
  private:
   [[nodiscard]] std::vector<UniqueFd> find_own() const;

@@ -20,12 +20,12 @@ std::int64_t in_host_pages(std::int64_t bytes) {
 
 }  // namespace
 
-Queue::Queue([[maybe_unused]] const Platform& platform, int device, [[maybe_unused]] bool urgent)
-    : device_(device) {
+Queue::Queue([[maybe_unused]] const Platform& platform, int device) : device_(device) {
 #ifdef COMMD_CUDA
   if (platform.backend() != v1::BACKEND_CUDA) return;
   const gpu::DeviceScope scope(device);
-  stream_ = urgent ? gpu::make_side_stream() : gpu::make_stream();
+  stream_ = gpu::make_stream();
+  event_ = gpu::make_event();
 #endif
 }
 
@@ -75,36 +75,13 @@ void Queue::copy(std::byte* to, const std::byte* from, std::int64_t bytes) const
   std::memcpy(to, from, bytes);
 }
 
-std::shared_ptr<void> Queue::record([[maybe_unused]] const std::function<void()>& enqueue) const {
+void Queue::follow([[maybe_unused]] const Queue& other) const {
 #ifdef COMMD_CUDA
-  if (!stream_) return nullptr;
+  if (!stream_) return;
+  other.select();
+  gpu::check_runtime(cudaEventRecord(other.event_.get(), other.stream_.get()), "order streams");
   select();
-  gpu::check_runtime(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed),
-                     "capture");
-  std::exception_ptr problem;
-  try {
-    enqueue();
-  } catch (const Error&) {
-    problem = std::current_exception();
-  }
-  cudaGraph_t captured = nullptr;
-  const cudaError_t result = cudaStreamEndCapture(stream_.get(), &captured);
-  const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> graph(captured, cudaGraphDestroy);
-  if (problem) std::rethrow_exception(problem);
-  gpu::check_runtime(result, "capture");
-  cudaGraphExec_t instance = nullptr;
-  gpu::check_runtime(cudaGraphInstantiate(&instance, captured), "instantiate a graph");
-  return gpu::own_on_device(instance, cudaGraphExecDestroy);
-#else
-  return nullptr;
-#endif
-}
-
-void Queue::replay([[maybe_unused]] const std::shared_ptr<void>& graph) const {
-#ifdef COMMD_CUDA
-  select();
-  gpu::check_runtime(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph.get()), stream_.get()),
-                     "replay a graph");
+  gpu::check_runtime(cudaStreamWaitEvent(stream_.get(), other.event_.get()), "order streams");
 #endif
 }
 
@@ -115,17 +92,9 @@ void select_device([[maybe_unused]] const Platform& platform,
 #endif
 }
 
-Pinned::Pinned(const Site& site, std::int64_t bytes)
-    : executor_(site.executor),
-      mapping_(host_platform(), 0, in_host_pages(bytes),
-               host_platform().allocate(0, in_host_pages(bytes))) {
-  const auto paused = executor_.pause();
-  exposed_ = site.platform.expose(site.devices.front(), mapping_.base(), mapping_.bytes());
-}
-
-Pinned::~Pinned() {
-  const auto paused = executor_.pause();
-  exposed_.reset();
-}
+Pinned::Pinned(Platform& platform, int device, std::int64_t bytes)
+    : mapping_(host_platform(), 0, in_host_pages(bytes),
+               host_platform().allocate(0, in_host_pages(bytes))),
+      exposed_(platform.expose(device, mapping_.base(), mapping_.bytes())) {}
 
 }  // namespace commd::daemon

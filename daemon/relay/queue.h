@@ -1,7 +1,6 @@
 // What a relayed buffer needs of either backend.
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "daemon/relay/site.h"
@@ -9,13 +8,14 @@
 #include "kernels/relay/jobs.h"
 #include "proto/platform/mapping.h"
 
+struct CUevent_st;
+
 namespace commd::daemon {
 
 /// A stream. On the host, work is done when its call returns.
 class Queue {
  public:
-  /// An `urgent` one is for small kernels that must not line up behind others.
-  Queue(const Platform& platform, int device, bool urgent);
+  Queue(const Platform& platform, int device);
 
   /// Makes its device the calling thread's.
   void select() const;
@@ -26,14 +26,13 @@ class Queue {
   void run(const relay::Job& job) const;
   void run(const AllReduceOp& op, const Group& group, const GpuShare& share) const;
   void copy(std::byte* to, const std::byte* from, std::int64_t bytes) const;
-
-  /// What `enqueue` puts on the stream, as a graph. On the host it is null, and nothing is called.
-  [[nodiscard]] std::shared_ptr<void> record(const std::function<void()>& enqueue) const;
-  void replay(const std::shared_ptr<void>& graph) const;
+  /// Its later work waits for what `other` has now.
+  void follow(const Queue& other) const;
 
  private:
   int device_;
   std::shared_ptr<CUstream_st> stream_;
+  std::shared_ptr<CUevent_st> event_;
 };
 
 /// Makes a device that is open the calling thread's. This asks nothing of the GPU, and so never
@@ -43,16 +42,12 @@ void select_device(const Platform& platform, int device) noexcept;
 /// Host memory that the node's first device can reach.
 class Pinned {
  public:
-  Pinned(const Site& site, std::int64_t bytes);
-  ~Pinned();
-  Pinned(const Pinned&) = delete;
-  Pinned& operator=(const Pinned&) = delete;
+  Pinned(Platform& platform, int device, std::int64_t bytes);
 
   [[nodiscard]] std::byte* host() const { return mapping_.base(); }
   [[nodiscard]] std::byte* device() const { return static_cast<std::byte*>(exposed_.get()); }
 
  private:
-  Executor& executor_;
   Mapping mapping_;
   std::shared_ptr<void> exposed_;
 };

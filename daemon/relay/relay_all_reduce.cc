@@ -35,7 +35,7 @@ class RelayedAllReduce {
     relay::SumParts job{parts_, op.dtype, 0, tensor(0), topology_.islands};
     for (int node = 0; node < topology_.islands; ++node) job.inputs[node] = trip_.cargo_of(node);
     trip_.queue(0).run(job);
-    trip_.settle();
+    for (int local = 1; local < lanes_.size(); ++local) trip_.queue(local).follow(trip_.queue(0));
   }
 
   void use_rails() {
@@ -121,12 +121,6 @@ class RelayedAllReduce {
     // As over a ring.
     const std::int64_t each = op.tensor_bytes() * (islands - 1) * (op.is_split() ? 1 : 2) / islands;
     const std::int64_t bytes = each * lanes_.size() / topology_.lanes;
-    // A gather's or a scatter's counts seldom recur.
-    const auto key =
-        op.is_split()
-            ? std::nullopt
-            : std::optional<std::uint64_t>((op.tokens * (kMaxHidden + 1) + op.hidden) * 4 +
-                                           static_cast<int>(op.dtype));
     trip_.cross(
         [&](int local, const nccl::Communicator& rail) {
           for (int part = topology_.lane_of(local); part < parts_.count; part += topology_.lanes) {
@@ -138,7 +132,7 @@ class RelayedAllReduce {
             if (!op.is_split()) rail.all_reduce(rows, size, op.dtype);
           }
         },
-        {bytes, bytes}, key);
+        {bytes, bytes});
   }
 
   void deliver(int local) const {

@@ -12,7 +12,7 @@ constexpr int kMaxUnusedTokens = 16;
 
 /// It starts with the version of what daemons say to each other.
 std::string terms_of(const v1::Membership& group) {
-  return fmt::format("{}{}{} (protocol 1)", summarise(group.spec()),
+  return fmt::format("{}{}{} (protocol 2)", summarise(group.spec()),
                      group.spec().no_peer_access() ? ", without peer access" : "",
                      group.suspended() ? ", suspended" : "");
 }
@@ -48,14 +48,14 @@ std::string RelayManager::make_token(uid_t uid, int nodes) {
          kTokenLife.count());
   }
   expect_ports();
-  auto rendezvous = std::make_unique<Rendezvous>(nccl(), nodes);
   v1::JoinToken token;
-  token.set_span_id(random_id());
   token.set_daemon_id(daemon_id_);
-  for (const nccl::UniqueId& id : rendezvous->ids())
-    token.add_ids(id.bytes.data(), id.bytes.size());
+  token.set_nodes(nodes);
+  token.set_address(Rendezvous(nccl(), 1).address());
+  token.set_secret(fmt::format("{:x}{:x}", random_id(), random_id()));
+  auto coordinator = std::make_unique<Coordinator>(token, config_.node_timeout);
   std::string text = encode_token(token);
-  issued_.emplace(text, Issued{uid, Clock::now() + kTokenLife, std::move(rendezvous)});
+  issued_.emplace(text, Issued{uid, Clock::now() + kTokenLife, std::move(coordinator)});
   return text;
 }
 
@@ -71,8 +71,8 @@ void RelayManager::check_token(const std::string& text, uid_t uid, const v1::Buf
                  spec.nodes());
   }
   const v1::JoinToken token = decode_token(text);
-  if (token.ids_size() != spec.nodes())
-    fail_invalid("the join token is for {} nodes, not {}", token.ids_size(), spec.nodes());
+  if (token.nodes() != spec.nodes())
+    fail_invalid("the join token is for {} nodes, not {}", token.nodes(), spec.nodes());
   if (node == 0 && token.daemon_id() != daemon_id_) {
     fail_invalid(
         "the join token is stale or another daemon's; the daemon of node 0 must make a fresh one");
@@ -80,7 +80,7 @@ void RelayManager::check_token(const std::string& text, uid_t uid, const v1::Buf
   if (node != 0 && token.daemon_id() == daemon_id_)
     fail_invalid("this daemon made the join token, and so is node 0, not node {}", node);
   const auto issued = issued_.find(text);
-  if (std::ranges::count(used_, token.span_id()) > 0 || (node == 0 && issued == issued_.end())) {
+  if (std::ranges::count(used_, text) > 0 || (node == 0 && issued == issued_.end())) {
     fail_invalid(
         "the join token is stale: each serves one try, within {} minutes; make a fresh one",
         kTokenLife.count());
@@ -98,7 +98,7 @@ void RelayManager::withdraw_token(const std::string& text, uid_t uid) {
 /// it is done now, under the pause.
 void RelayManager::prepare(int device) {
   if (prepared_.contains(device) || platform_.backend() == v1::BACKEND_HOST) return;
-  Queue queue(platform_, device, false);
+  Queue queue(platform_, device);
   queue.select();
   const Rendezvous rendezvous(nccl(), 1);
   const nccl::Communicator alone(nccl(), rendezvous.ids().front(), 1, 0, queue.stream(), true);
@@ -108,21 +108,21 @@ void RelayManager::prepare(int device) {
 std::shared_ptr<const Lanes> RelayManager::load(const std::shared_ptr<const Storage>& storage,
                                                 const v1::Membership& group, GpuShare share) {
   executor_.open(storage->devices());
-  const auto paused = executor_.pause();
-  const std::lock_guard loading(loading_);
-  for (const int device : storage->devices()) prepare(device);
+  {
+    const auto paused = executor_.pause_devices();
+    const std::lock_guard loading(loading_);
+    for (const int device : storage->devices()) prepare(device);
+  }
   if (group.suspended()) return nullptr;
-  return {new Lanes(platform_, storage, group.spec(), first_rank_of(group), share),
-          [this](const Lanes* lanes) {
-            const auto paused_again = executor_.pause();
-            delete lanes;
-          }};
+  return executor_.make<Lanes>(platform_, storage, group.spec(), first_rank_of(group), share);
 }
 
-std::shared_ptr<RelayedBuffer> RelayManager::start(
-    const std::string& name, const v1::Membership& group,
-    const std::shared_ptr<const Storage>& storage, std::shared_ptr<const Lanes> lanes,
-    const std::string& token, Clock::time_point deadline, RelayedBuffer::Remains earlier) {
+std::shared_ptr<RelayedBuffer> RelayManager::start(const std::string& name,
+                                                   const v1::Membership& group,
+                                                   const std::shared_ptr<const Storage>& storage,
+                                                   std::shared_ptr<const Lanes> lanes,
+                                                   const std::string& token,
+                                                   Clock::time_point deadline) {
   constexpr std::size_t kMaxUsed = 1024;
   expect_ports();
   RelayedBuffer::Start start{
@@ -133,17 +133,13 @@ std::shared_ptr<RelayedBuffer> RelayManager::start(
       terms_of(group),
       storage->page(),
       std::move(lanes),
-      nullptr,
       deadline,
-      std::move(earlier),
       group.revision()};
-  if (token.empty()) start.site.token.set_span_id(random_id());
   if (auto issued = issued_.extract(token))
-    start.rendezvous = std::move(issued.mapped().rendezvous);
+    start.coordinator = std::move(issued.mapped().coordinator);
   if (used_.size() == kMaxUsed) used_.pop_front();
-  used_.push_back(start.site.token.span_id());
-  const auto span =
-      buffers_.emplace_back(std::make_shared<RelayedBuffer>(std::move(start), order_));
+  used_.push_back(token);
+  const auto span = buffers_.emplace_back(std::make_shared<RelayedBuffer>(std::move(start)));
   return {span.get(), [span](RelayedBuffer* /*same*/) { span->stop(); }};
 }
 

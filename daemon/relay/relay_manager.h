@@ -5,11 +5,12 @@
 
 #include "daemon/config/config.h"
 #include "daemon/executor/executor.h"
+#include "daemon/relay/ports.h"
 #include "daemon/relay/relayed_buffer.h"
 
 namespace commd::daemon {
 
-/// What a daemon's relayed buffers have in common: NCCL, join tokens and one launch order. Its
+/// What a daemon's relayed buffers have in common: NCCL and join tokens. Its
 /// caller makes one call at a time, except that load() may overlap any once nccl() has returned.
 class RelayManager {
  public:
@@ -24,7 +25,7 @@ class RelayManager {
   std::string make_token(uid_t uid, int nodes);
   /// Throws unless `uid` can start a span as `node` with it. One node needs none.
   void check_token(const std::string& text, uid_t uid, const v1::BufferSpec& spec, int node);
-  /// Closes the ports of a token of `uid` that will not be used. Any other text does nothing.
+  /// Closes the port of a token of `uid` that will not be used. Any other text does nothing.
   void withdraw_token(const std::string& text, uid_t uid);
 
   /// Null if it is suspended.
@@ -34,8 +35,7 @@ class RelayManager {
   std::shared_ptr<RelayedBuffer> start(const std::string& name, const v1::Membership& group,
                                        const std::shared_ptr<const Storage>& storage,
                                        std::shared_ptr<const Lanes> lanes, const std::string& token,
-                                       Clock::time_point deadline,
-                                       RelayedBuffer::Remains earlier = {});
+                                       Clock::time_point deadline);
 
   /// Ends old tokens, and frees spans that have ended. Throws if a GPU has failed for good.
   void tick();
@@ -44,7 +44,7 @@ class RelayManager {
   struct Issued {
     uid_t uid;
     Clock::time_point expires;
-    std::unique_ptr<Rendezvous> rendezvous;
+    std::unique_ptr<Coordinator> coordinator;
   };
 
   void prepare(int device);
@@ -55,12 +55,11 @@ class RelayManager {
   Executor& executor_;
   std::uint64_t daemon_id_;
   std::unique_ptr<nccl::Library> nccl_;
-  LaunchOrder order_;
   std::mutex loading_;  // Guards the next.
   std::map<int, Queue> prepared_;
   std::optional<PortSweep> sweep_;  // While there is a token or a span.
   std::map<std::string, Issued> issued_;
-  std::deque<std::uint64_t> used_;  // The latest span ids.
+  std::deque<std::string> used_;  // The latest tokens.
   std::vector<std::shared_ptr<RelayedBuffer>> buffers_;
 };
 

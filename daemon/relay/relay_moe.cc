@@ -125,7 +125,7 @@ class RelayedMoe {
           rail.receive(memory + room_.inbox(island, own), bytes, island);
       });
     };
-    trip_.cross(calls, traffic, std::nullopt);
+    trip_.cross(calls, traffic);
   }
 
   void dispatch() {

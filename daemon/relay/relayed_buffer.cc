@@ -2,37 +2,34 @@
 
 #include <spdlog/spdlog.h>
 
+#include <cstring>
+
+#include "daemon/relay/ports.h"
 #include "kernels/base/fail.h"
 #include "kernels/core/fault_report.h"
 #include "kernels/core/host_wait.h"
 #include "kernels/core/names.h"
 
 namespace commd::daemon {
-namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kHeartbeat = 100ms;
-
-}  // namespace
-
-RelayedBuffer::RelayedBuffer(Start start, LaunchOrder& order)
+RelayedBuffer::RelayedBuffer(Start start)
     : start_(std::move(start)),
       site_(start_.site),
       page_(start_.page->shared()),
-      seat_(std::make_unique<LaunchOrder::Seat>(order, site_.token.span_id())),
+      link_(site_, start_.terms),
       round_(site_),
       posts_(site_.ranks()),
       thread_([this] { run(); }) {}
 
 RelayedBuffer::~RelayedBuffer() { stop(); }
 
-RelayedBuffer::Remains RelayedBuffer::stop() {
+void RelayedBuffer::stop() {
   const std::lock_guard lock(mutex_);
-  if (std::exchange(stopped_, true)) return {};
+  if (std::exchange(stopped_, true)) return;
   last_fault_ = read_cause(page_.status);
-  counted_.notify_all();
-  return {weak_from_this().lock(), std::move(start_.lanes)};
+  start_.lanes.reset();
 }
 
 bool RelayedBuffer::hand_over(std::shared_ptr<const Lanes> lanes,
@@ -40,23 +37,32 @@ bool RelayedBuffer::hand_over(std::shared_ptr<const Lanes> lanes,
   const std::lock_guard lock(mutex_);
   if (!decide()) return false;
   start_.lanes.swap(lanes);
-  has_new_lanes_ = true;
   return true;
 }
 
 void RelayedBuffer::run() {
   std::optional<int> closer;
+  const auto give_up = [&](const Error& error) {
+    fail_buffer(error);
+    const Error told(error.code(), fmt::format("node {} reports: {}", site_.node, error.what()));
+    link_.report(
+        [&](v1::NodeReport& own) { *own.mutable_failure() = to_failure(told, operation_); });
+  };
   try {
     link_and_serve();
   } catch (const Closed& closed) {
     closer = closed.node;
+    if (closer == site_.node)
+      link_.report([&](v1::NodeReport& own) { own.set_closed_at(operation_); });
+  } catch (const Error& error) {
+    give_up(error);
   } catch (const std::exception& error) {
-    fail_buffer({ErrorCode::kInternal, error.what()});
+    give_up({ErrorCode::kInternal, error.what()});
   }
-  seat_.reset();
-  start_.rendezvous.reset();
   // It takes a while to go, and a post must not wait for that.
   std::jthread cleaning([this] {
+    link_.leave();
+    start_.coordinator.reset();
     network_.reset();
     in_use_.reset();
   });
@@ -65,130 +71,107 @@ void RelayedBuffer::run() {
   ended_ = true;
 }
 
+/// NCCL does not say who has failed it, so a Cut waits for the coordinator to.
 void RelayedBuffer::link_and_serve() {
   try {
     link();
     serve();
   } catch (const Cut& cut) {
     spdlog::warn("buffer {}: {}", quote(start_.name), cut.what());
-    inquire(std::nullopt, cut);
-  } catch (const Told& error) {
-    fail_buffer(error);
-  } catch (const Error& error) {
-    fail_buffer(error);
-    own_fault_.emplace(error.code(), fmt::format("node {} reports: {}", site_.node, error.what()));
-    try {
-      say_last(Standing::kFailed);
-      if (network_)
-        inquire(own_fault_, {error.what(), Clock::now() + (linked_ ? site_.patience : 0s)});
-    } catch (const Cut& cut) {
-      inquire(own_fault_, cut);
-    } catch (const Told&) {  // NOLINT(bugprone-empty-catch): that was the aim
-    }
-  } catch (const Closed&) {
-    try {
-      say_last(Standing::kClosing);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): there is nobody left to tell
-    }
-    throw;
+    network_->abort();
+    const Clock::time_point now = Clock::now();
+    const Clock::time_point until = std::clamp(cut.deadline, now, now + site_.patience) + 2s;
+    for (; site_.nodes > 1 && Clock::now() < until; std::this_thread::sleep_for(2ms))
+      require_sound();
+    fail(cut.code(), "{}, though no daemon has gone; check the network, then reset the buffer",
+         cut.what());
   }
-}
-
-/// Its last kernels and its aborts could hold up the first round, which has little timeout.
-void RelayedBuffer::outwait_earlier() {
-  const Remains earlier = std::move(start_.earlier);
-  const Clock::time_point until = Clock::now() + (start_.deadline - Clock::now()) / 2;
-  while (earlier.span && !earlier.span->has_ended() && Clock::now() < until)
-    std::this_thread::sleep_for(2ms);
 }
 
 void RelayedBuffer::link() {
-  outwait_earlier();
-  network_ = std::make_unique<Network>(site_, round_.node_bytes(site_.most_cargo_bytes()));
-  network_->gather_nodes(start_.deadline, [&] { require_sound(); });
-  take_turn();
-  seat_->hear(network_->greet(start_.terms, seat_->propose()), 0);
-  end_turn();
-  rounds_next_ = true;
-  start_.rendezvous.reset();
-  for (bool all_linked = false; !all_linked; std::this_thread::sleep_for(1ms)) {
-    require_sound();
-    const bool has_rails = network_->has_rails();
-    if (!try_turn(has_rails || is_heartbeat_due())) continue;
-    open_round(has_rails ? Standing::kWaiting : Standing::kLinking);
-    close_round();
-    end_turn();
-    all_linked = !round_.find(Standing::kLinking);
+  network_ = std::make_unique<Network>(site_, round_.node_bytes(site_.most_cargo_bytes()),
+                                       [this] { keep_waiting(); });
+  NodeLink::View view = await_all([](const v1::NodeReport& node) { return !node.terms().empty(); });
+  for (const v1::NodeReport& node : view->nodes()) {
+    if (node.terms() == view->nodes(0).terms()) continue;
+    fail(ErrorCode::kMismatch, "node 0 has {}, but node {} has {}", plain(view->nodes(0).terms()),
+         node.node(), plain(node.terms()));
   }
-  network_->close_rendezvous();
-  show_stops();
+  const int lanes = site_.topology.lanes;
+  const Rendezvous rendezvous(site_.nccl, site_.node == 0 ? lanes : 0);
+  link_.report([&](v1::NodeReport& own) {
+    for (const nccl::UniqueId& id : rendezvous.ids()) own.add_rail_ids(&id, sizeof id);
+    own.set_stops(own_stops());
+  });
+  view =
+      await_all([&](const auto& node) { return node.node() > 0 || node.rail_ids_size() == lanes; });
+  std::vector<nccl::UniqueId> ids(lanes);
+  for (int lane = 0; nccl::UniqueId& id : ids)
+    view->nodes(0).rail_ids(lane++).copy(id.bytes.data(), id.bytes.size());
+  network_->connect(ids);
+  link_.report([](v1::NodeReport& own) { own.set_linked(true); });
+  show_stops(*await_all(&v1::NodeReport::linked));
   linked_ = true;
 }
 
+/// Once a node has joined, its own steps have deadlines.
+NodeLink::View RelayedBuffer::await_all(
+    const std::function<bool(const v1::NodeReport&)>& has_come) {
+  for (;; std::this_thread::sleep_for(1ms)) {
+    NodeLink::View view = link_.view();
+    if (std::ranges::all_of(view->nodes(), has_come)) return view;
+    require_sound(*view);
+    if (const auto absent = find_absent(*view); absent && Clock::now() >= start_.deadline)
+      fail(ErrorCode::kTimeout, "{} did not join in time", name_node(*absent, site_.ranks()));
+  }
+}
+
+std::string RelayedBuffer::own_stops() const {
+  std::string bytes;
+  for (int local = 0; local < site_.ranks(); ++local) {
+    StopRecord stop = page_.stops[site_.first_rank() + local];
+    if (stop.revision != start_.revision) stop = {};
+    bytes.append(reinterpret_cast<const char*>(&stop), sizeof stop);
+  }
+  return bytes;
+}
+
 /// Each daemon numbers its own revisions.
-void RelayedBuffer::show_stops() {
+void RelayedBuffer::show_stops(const v1::NodesView& view) {
   const std::lock_guard lock(mutex_);
   if (stopped_) return;
-  for (int rank = 0; StopRecord stop : round_.stops()) {
-    if (stop.revision != 0) stop.revision = start_.revision;
-    if (rank / site_.ranks() != site_.node) page_.stops[rank] = stop;
-    ++rank;
+  for (int node = 0; node < site_.nodes; ++node) {
+    std::vector<StopRecord> stops(node == site_.node ? 0 : site_.ranks());
+    view.nodes(node).stops().copy(reinterpret_cast<char*>(stops.data()),
+                                  std::span(stops).size_bytes());
+    for (int rank = node * site_.ranks(); StopRecord stop : stops) {
+      if (stop.revision != 0) stop.revision = start_.revision;
+      page_.stops[rank++] = stop;
+    }
   }
   std::atomic_ref(page_.traded_stops).store(start_.revision);
 }
 
-/// If the other nodes will hear it, this throws as close_round() does.
-void RelayedBuffer::say_last(Standing::State state) {
-  if (!rounds_next_) return;
-  take_turn();
-  open_round(state);
-  close_round();
-}
-
-void RelayedBuffer::inquire(const std::optional<Error>& known, const Cut& cut) {
-  seat_.reset();
-  network_->inquire(known, cut, [&](const Error& verdict) { fail_buffer(verdict); });
-}
-
 void RelayedBuffer::serve() {
   for (Clock::time_point active = Clock::now();;) {
-    require_sound();
-    bool has_ballot = false;
-    {
-      const std::lock_guard lock(mutex_);
-      has_ballot = ballot_ && !ballot_->cast;
-      if (read_posts()) in_use_ = start_.lanes;
-      if (std::exchange(has_new_lanes_, false)) network_->forget_keys();
-    }
+    const NodeLink::View view = link_.view();
+    require_sound(*view);
+    if (const std::lock_guard lock(mutex_); read_posts()) in_use_ = start_.lanes;
     if (in_use_) {
       in_use_->spec.has_moe() ? relay_moe(*this) : relay_all_reduce(*this);
       in_use_.reset();
       active = Clock::now();
-    } else if (const bool is_due = is_heartbeat_due(); try_turn(has_ballot || is_due)) {
-      open_round(Standing::kWaiting);
+    } else if (std::ranges::count(view->nodes(), round_.number() + 1,
+                                  &v1::NodeReport::waiting_round) > 0) {
+      open_round({});
       close_round();
-      end_turn();
-      // Another span has traffic, and will want this one out of its way again.
-      if (Clock::now() - std::exchange(last_pass_, Clock::now()) < kHeartbeat / 4)
-        active = last_pass_;
+      is_late_ = true;
+      cargo_bytes_ = 0;
     } else {
+      if (is_late_) report_standing(false);
       relax(site_.platform, active);
     }
   }
-}
-
-bool RelayedBuffer::is_heartbeat_due() const { return Clock::now() - last_round_ >= kHeartbeat; }
-
-bool RelayedBuffer::try_turn(bool wants) { return in_turn_ = in_turn_ || seat_->try_turn(wants); }
-
-/// The turns before it all have deadlines.
-void RelayedBuffer::take_turn() {
-  for (const Clock::time_point since = Clock::now(); !try_turn(true);) relax(site_.platform, since);
-}
-
-void RelayedBuffer::end_turn() {
-  in_turn_ = false;
-  seat_->end_turn();
 }
 
 /// True if every rank here has posted the same call.
@@ -206,93 +189,85 @@ bool RelayedBuffer::read_posts() {
   return true;
 }
 
-void RelayedBuffer::require_sound() {
+void RelayedBuffer::require_sound(const v1::NodesView& view) {
   const std::lock_guard lock(mutex_);
   if (const auto fault = stopped_ ? last_fault_ : read_cause(page_.status)) throw Error(*fault);
   if (stopped_) throw Closed(site_.node);
+  if (view.has_failure() && view.failure().operation() <= operation_)
+    throw from_failure(view.failure());
+  for (const v1::NodeReport& node : view.nodes()) {
+    if (node.closed_at() == 0 || node.closed_at() > operation_) continue;
+    if (!linked_)
+      fail(ErrorCode::kAborted, "node {} left while the nodes were joining", node.node());
+    throw Closed(node.node());
+  }
 }
 
-void RelayedBuffer::open_round(Standing::State state, std::span<const RankClaim> claims) {
+void RelayedBuffer::report_standing(bool ready) {
   // A rank leaves or rejects a call only after its earlier posts, so those are read last.
-  Standing own{.state = state,
-               .departed = load_sys(page_.status.departed),
-               .next_turn = seat_->propose(),
-               .newcomer = seat_->newcomer()};
+  v1::NodeReport::Standing standing;
+  standing.set_operation(operation_);
+  standing.set_ready(ready);
+  standing.set_departed(load_sys(page_.status.departed));
   for (int local = 0; local < site_.ranks(); ++local) {
-    own.rejections[local] = load_sys(page_.status.ranks[local].rejections);
-    Signature ignored{};
-    if (page_.mailboxes[local].has_reached(operation_, ignored)) own.posted |= only(local);
+    standing.add_rejections(load_sys(page_.status.ranks[local].rejections));
+    if (Signature ignored{}; page_.mailboxes[local].has_reached(operation_, ignored))
+      standing.set_posted(standing.posted() | only(local));
   }
-  {
-    const std::lock_guard lock(mutex_);
-    if (ballot_ && !ballot_->counted) {
-      own.ballot = digest(ballot_->topic) | 1;
-      ballot_->cast = true;
-    }
+  link_.report([&](v1::NodeReport& own) { *own.mutable_standing() = standing; });
+}
+
+void RelayedBuffer::await_late_nodes(Signature call) {
+  const auto is_ready = [&](const v1::NodeReport& node) {
+    return node.standing().operation() == operation_ && node.standing().ready();
+  };
+  report_standing(true);
+  NodeLink::View noted;
+  for (const Clock::time_point since = Clock::now();; relax(site_.platform, since)) {
+    const NodeLink::View view = link_.view();
+    if (std::ranges::all_of(view->nodes(), is_ready)) return write_note("");
+    require_sound(*view);
+    if (std::exchange(noted, view) != view)
+      write_note(describe_missing(site_, *view, call, operation_));
   }
-  rounds_next_ = false;
-  std::vector<StopRecord> stops;
-  for (int local = 0; !linked_ && local < site_.ranks(); ++local) {
-    const StopRecord stop = page_.stops[site_.first_rank() + local];
-    stops.push_back(stop.revision == start_.revision ? stop : StopRecord{});
-  }
-  network_->speak(round_.say(own, claims, network_->cargo_on_host().first(cargo_bytes_), stops));
+}
+
+void RelayedBuffer::open_round(std::span<const RankClaim> claims) {
+  network_->speak(round_.say(claims, network_->cargo_on_host().first(cargo_bytes_)));
+  if (!claims.empty()) waiting_since_ = Clock::now();
 }
 
 void RelayedBuffer::close_round() {
   const bool whole = round_.hear(network_->listen());
-  last_round_ = Clock::now();
-  if (!whole) throw Cut("a node broke off a round", last_round_);
-  for (const Standing& standing : round_.standings())
-    seat_->hear(standing.next_turn, standing.newcomer);
-  if (const auto node = round_.find(Standing::kFailed)) {
-    Note note = Note::of(own_fault_);
-    network_->speak(std::as_bytes(std::span(&note, 1)));
-    const std::span heard = network_->listen().subspan(*node * sizeof note, sizeof note);
-    std::memmove(&note, heard.data(), sizeof note);
-    throw Told(note.read().value_or(Error(ErrorCode::kInternal, "it has failed on another node")));
-  }
-  if (const auto node = round_.find(Standing::kClosing)) throw Closed(*node);
-  rounds_next_ = true;
-  if (!round_.find(Standing::kReady)) cargo_bytes_ = 0;
-  if (round_.standings()[site_.node].ballot != 0) count_ballots();
+  waiting_since_.reset();
+  if (!whole) throw Cut("a node broke off a round", Clock::now());
 }
 
-/// Only this ends a ballot, so that no node counts one that another has taken back.
-void RelayedBuffer::count_ballots() {
-  const std::lock_guard lock(mutex_);
-  if (!ballot_) return;
-  const std::vector<Standing>& all = round_.standings();
-  const std::uint64_t own = all[site_.node].ballot;
-  const auto other = std::ranges::find_if(all, [&](const Standing& standing) {
-    return standing.ballot != own && standing.ballot != 0;
-  });
-  const auto silent = std::ranges::find(all, 0, &Standing::ballot);
-  if (other != all.end()) {
-    ballot_->refusal.emplace(
-        ErrorCode::kMismatch,
-        fmt::format("this node was asked to {}, but node {} for another change", ballot_->topic,
-                    other - all.begin()));
-  } else if (silent != all.end()) {
-    if (Clock::now() < ballot_->deadline) return;
-    ballot_->refusal.emplace(
-        ErrorCode::kTimeout,
-        fmt::format("node {} was not asked to {} in time, or could not; every node must",
-                    silent - all.begin(), ballot_->topic));
-  }
-  ballot_->counted = true;
-  counted_.notify_all();
+/// Ranks are often a little late, and ending the round for that would only add to it.
+void RelayedBuffer::keep_waiting() {
+  require_sound();
+  const auto longest = site_.executor.device_lock().is_wanted() ? 2ms : 100ms;
+  if (!waiting_since_ || Clock::now() - *waiting_since_ < longest) return;
+  waiting_since_.reset();
+  link_.report([&](v1::NodeReport& own) { own.set_waiting_round(round_.number()); });
 }
 
 void RelayedBuffer::meet(const std::string& topic, Clock::time_point deadline) {
-  std::unique_lock lock(mutex_);
-  ballot_ = Ballot{topic, deadline};
-  while (ballot_ && !ballot_->counted && !stopped_ && !closed_by_ && !page_.status.aborted())
-    counted_.wait_for(lock, kHeartbeat);
-  const Ballot ballot = std::exchange(ballot_, std::nullopt).value_or(Ballot());
-  if (ballot.refusal) throw Error(*ballot.refusal);
-  if (!ballot.counted && closed_by_)
-    fail(ErrorCode::kConflict, "node {} has left it, so reset it first", *closed_by_);
+  std::uint64_t number = 0;
+  link_.report([&](v1::NodeReport& own) {
+    v1::NodeReport::Ballot& ballot = *own.mutable_ballot();
+    ballot.set_number(number = ballot.number() + 1);
+    ballot.set_topic(topic);
+    ballot.set_wait_ms(std::clamp<std::int64_t>((deadline - Clock::now()) / 1ms, 0, UINT32_MAX));
+  });
+  for (;; std::this_thread::sleep_for(1ms)) {
+    const std::lock_guard lock(mutex_);
+    const v1::NodesView::Count count = link_.view()->counts(site_.node);
+    if (count.number() == number && count.has_refusal()) throw from_failure(count.refusal());
+    if (count.number() == number || stopped_ || page_.status.aborted()) return;
+    if (closed_by_)
+      fail(ErrorCode::kConflict, "node {} has left it, so reset it first", *closed_by_);
+  }
 }
 
 /// Its own workers may be about to close the buffer too, so only a further call fails it.
@@ -324,8 +299,6 @@ void RelayedBuffer::fail_buffer(const Error& error) {
 }
 
 void RelayedBuffer::settle() {
-  // In a turn, the other nodes' next step is a crossing.
-  if (in_turn_) rounds_next_ = false;
   network_->await_queues();
   pass_on_findings();
 }
@@ -344,34 +317,26 @@ void RelayedBuffer::pass_on_findings() {
 
 std::span<const RankClaim> RelayedBuffer::agree(std::span<const RankClaim> own,
                                                 std::int64_t cargo_bytes) {
-  bool noted = false;
-  for (const Clock::time_point since = Clock::now();; require_sound()) {
-    // A round's kernel spins until the last node comes, so a long wait is spent outside them.
-    if (!try_turn(Clock::now() - since < 1s || is_heartbeat_due())) {
-      relax(site_.platform, since);
-      continue;
-    }
-    open_round(Standing::kReady, own);
+  std::vector claims(own.begin(), own.end());
+  for (int local = 0; RankClaim& claim : claims)
+    claim.rejections = load_sys(page_.status.ranks[local++].rejections);
+  // A round has room for the cargo of the last operation, so one of another size takes two.
+  for (bool has_crossed = false; !has_crossed;) {
+    if (is_late_) await_late_nodes(own.front().signature);
+    open_round(claims);
     close_round();
-    if (round_.is_ready()) {
-      round_.compare_calls(operation_);
-      if (std::exchange(cargo_bytes_, cargo_bytes) == cargo_bytes || cargo_bytes == 0) break;
-      continue;
-    }
-    end_turn();
-    write_note(round_.describe_missing(own.front().signature, operation_));
-    noted = true;
+    is_late_ = !round_.is_ready();
+    if (!is_late_) round_.compare_calls(operation_);
+    const std::int64_t room = std::exchange(cargo_bytes_, is_late_ ? 0 : cargo_bytes);
+    has_crossed = !is_late_ && (room == cargo_bytes || cargo_bytes == 0);
   }
-  if (noted) write_note("");
   sent_bytes_ += cargo_bytes * (site_.nodes - 1);
   return round_.claims();
 }
 
-void RelayedBuffer::cross(const Calls& calls, Traffic traffic, std::optional<std::uint64_t> key) {
+void RelayedBuffer::cross(const Calls& calls, Traffic traffic) {
   constexpr std::int64_t kSlowestBytesPerMs = 100'000;
-  rounds_next_ = false;
-  network_->launch(calls, key, 1ms * ((traffic.sent + traffic.received) / kSlowestBytesPerMs));
-  network_->awaitrails();
+  network_->cross(calls, 1ms * ((traffic.sent + traffic.received) / kSlowestBytesPerMs));
   sent_bytes_ += traffic.sent;
   crossed_ = true;
 }
@@ -392,16 +357,11 @@ void RelayedBuffer::write_outputs(const std::function<void(int)>& write) {
 void RelayedBuffer::deliver(const std::function<void(int)>& write) {
   const auto number = static_cast<std::uint32_t>(operation_);
   const bool confirms = std::exchange(crossed_, false);
-  if (!confirms) end_turn();
-  rounds_next_ = true;
   require_sound();
   try {
-    if (confirms) open_round(Standing::kWaiting);
+    if (confirms) open_round({});
     write_outputs(write);
-    if (confirms) {
-      close_round();
-      end_turn();
-    }
+    if (confirms) close_round();
     const std::lock_guard lock(mutex_);
     pass_on_findings();
     for (int local = 0; local < site_.ranks(); ++local) {

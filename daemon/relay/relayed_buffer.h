@@ -1,40 +1,34 @@
 #pragma once
 
-#include <condition_variable>
 #include <mutex>
 
-#include "daemon/relay/launch_order.h"
+#include "daemon/relay/coordinator.h"
 #include "daemon/relay/network.h"
+#include "daemon/relay/node_link.h"
 #include "daemon/relay/round.h"
 
 namespace commd::daemon {
 
 /// Serves one generation of a relayed buffer on this node, with a thread of its own.
 ///
-/// The daemons meet in rounds: when one has an operation, and else at a heartbeat. So none puts an
-/// operation on the rails that another has not got, and a node that is silent has failed.
+/// A node begins a round as soon as its ranks have posted, so none puts an operation on the rails
+/// that another has not got. If the round lasts, the node asks the others over its NodeLink to end
+/// it, and from then on waits with no kernel until all are ready.
 class RelayedBuffer final : private Trip, public std::enable_shared_from_this<RelayedBuffer> {
  public:
-  /// What is left of one that has been stopped. Freeing the lanes may wait for its kernels.
-  struct Remains {
-    std::shared_ptr<const RelayedBuffer> span;
-    std::shared_ptr<const Lanes> lanes;
-  };
-
   struct Start {
     Site site;
     std::string name;
     /// Words for all that the nodes must agree on.
     std::string terms;
     std::shared_ptr<const Page> page;
-    std::shared_ptr<const Lanes> lanes;  ///< Null while it is suspended.
-    std::unique_ptr<Rendezvous> rendezvous;
-    Clock::time_point deadline;  ///< For the other nodes to join.
-    Remains earlier;             ///< Of the generation before.
-    std::uint64_t revision;      ///< Of the join or reset that starts it.
+    std::shared_ptr<const Lanes> lanes;        ///< Null while it is suspended.
+    Clock::time_point deadline;                ///< For the other nodes to join.
+    std::uint64_t revision;                    ///< Of the join or reset that starts it.
+    std::unique_ptr<Coordinator> coordinator;  ///< On node 0 of several.
   };
 
-  RelayedBuffer(Start start, LaunchOrder& order);
+  explicit RelayedBuffer(Start start);
   /// Blocks unless has_ended().
   ~RelayedBuffer() override;
   RelayedBuffer(const RelayedBuffer&) = delete;
@@ -42,7 +36,7 @@ class RelayedBuffer final : private Trip, public std::enable_shared_from_this<Re
 
   /// From when this returns, it touches neither the page nor any operand. It tells the other nodes
   /// in its own time.
-  Remains stop();
+  void stop();
   [[nodiscard]] bool has_ended() const { return ended_; }
   /// If it never will be, the buffer fails.
   [[nodiscard]] bool is_linked() const { return linked_; }
@@ -56,44 +50,29 @@ class RelayedBuffer final : private Trip, public std::enable_shared_from_this<Re
   void fail_buffer(const Error& error);
 
  private:
-  struct Ballot {
-    std::string topic;
-    Clock::time_point deadline;
-    bool cast = false;
-    bool counted = false;
-    std::optional<Error> refusal{};
-  };
-
-  /// The span ends with no fault, since this node or that one is done with it.
+  /// It ends with no fault, since this node or that one is done with it.
   struct Closed : std::exception {
     explicit Closed(int node) : node(node) {}
     int node;
   };
 
-  /// Every node knows of the fault.
-  struct Told : Error {
-    explicit Told(const Error& error) : Error(error) {}
-  };
-
   void run();
-  void outwait_earlier();
-  void link();
-  void show_stops();
-  void serve();
   void link_and_serve();
+  void link();
+  NodeLink::View await_all(const std::function<bool(const v1::NodeReport&)>& has_come);
+  [[nodiscard]] std::string own_stops() const;
+  void show_stops(const v1::NodesView& view);
+  void serve();
   bool read_posts();
-  [[nodiscard]] bool is_heartbeat_due() const;
-  bool try_turn(bool wants);
-  void take_turn();
-  void end_turn();
-  void open_round(Standing::State state, std::span<const RankClaim> claims = {});
+  void report_standing(bool ready);
+  void await_late_nodes(Signature call);
+  void open_round(std::span<const RankClaim> claims);
   void close_round();
-  void say_last(Standing::State state);
+  void keep_waiting();
   void write_outputs(const std::function<void(int)>& write);
-  void count_ballots();
-  void inquire(const std::optional<Error>& known, const Cut& cut);
   void outlive(int node);
-  void require_sound();
+  void require_sound(const v1::NodesView& view);
+  void require_sound() { require_sound(*link_.view()); }
   void pass_on_findings();
   void write_note(const std::string& text);
 
@@ -108,35 +87,29 @@ class RelayedBuffer final : private Trip, public std::enable_shared_from_this<Re
   [[nodiscard]] const std::byte* cargo_of(int node) const override {
     return network_->heard_on_device() + round_.cargo_offset(node);
   }
-  void cross(const Calls& calls, Traffic traffic, std::optional<std::uint64_t> key) override;
+  void cross(const Calls& calls, Traffic traffic) override;
   void deliver(const std::function<void(int)>& write) override;
 
   Start start_;
   const Site& site_;
   SharedPage& page_;
+  NodeLink link_;
 
   // The thread's own.
-  std::unique_ptr<LaunchOrder::Seat> seat_;
   std::unique_ptr<Network> network_;
   Round round_;
   std::shared_ptr<const Lanes> in_use_;
   std::vector<Post> posts_;
   std::uint64_t operation_ = 1;
-  bool in_turn_ = false;
   std::int64_t cargo_bytes_ = 0;  // Of every node's next round: what the last operation needed.
-  std::optional<Error> own_fault_;
   bool crossed_ = false;
-  bool rounds_next_ = false;  // Whether the other nodes' next step is a round.
-  Clock::time_point last_round_;
-  Clock::time_point last_pass_;  // Of a turn with no operation.
+  bool is_late_ = false;                            // Some node was not ready in the last round.
+  std::optional<Clock::time_point> waiting_since_;  // In a round that another node may be late for.
 
   /// Held for every write to the page or to an operand. It guards these and Start::lanes.
   std::recursive_mutex mutex_;
-  std::condition_variable_any counted_;
   bool stopped_ = false;
-  bool has_new_lanes_ = false;
   std::optional<Error> last_fault_;
-  std::optional<Ballot> ballot_;
   std::optional<int> closed_by_;
 
   std::atomic<bool> linked_ = false;

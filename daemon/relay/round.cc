@@ -13,6 +13,7 @@ namespace commd::daemon {
 namespace {
 
 constexpr std::size_t kSealStep = 64;
+constexpr std::size_t kClaimsOffset = 8;
 
 }  // namespace
 
@@ -20,8 +21,7 @@ Round::Round(const Site& site)
     : site_(site),
       claim_bytes_(offsetof(RankClaim, counts) + site.topology.islands * sizeof(RankClaim::Counts)),
       head_bytes_(round_up<std::int64_t>(
-          static_cast<std::int64_t>(sizeof(Standing) + site.ranks() * claim_bytes_), kPacketBytes)),
-      standings_(site.nodes),
+          static_cast<std::int64_t>(kClaimsOffset + site.ranks() * claim_bytes_), kPacketBytes)),
       claims_(site.topology.world_size()) {}
 
 std::int64_t Round::node_bytes(std::int64_t cargo_bytes) const {
@@ -29,19 +29,15 @@ std::int64_t Round::node_bytes(std::int64_t cargo_bytes) const {
                                 kSealStep);
 }
 
-std::span<const std::byte> Round::say(const Standing& standing, std::span<const RankClaim> claims,
-                                      std::span<const std::byte> cargo,
-                                      std::span<const StopRecord> stops) {
-  static_assert(sizeof(StopRecord) <= offsetof(RankClaim, counts));
+std::span<const std::byte> Round::say(std::span<const RankClaim> claims,
+                                      std::span<const std::byte> cargo) {
   own_.resize(node_bytes(std::ssize(cargo)));
   std::ranges::copy(cargo, own_.begin() + head_bytes_);
-  std::memcpy(own_.data(), &standing, sizeof standing);
-  for (std::size_t at = sizeof standing; const RankClaim& claim : claims) {
+  own_.front() = static_cast<std::byte>(!claims.empty());
+  for (std::size_t at = kClaimsOffset; const RankClaim& claim : claims) {
     std::memcpy(&own_.at(at), &claim, claim_bytes_);
     at += claim_bytes_;
   }
-  std::ranges::copy(std::as_bytes(stops), own_.begin() + sizeof standing);
-  stops_.resize(stops.size() * site_.nodes);
   ++number_;
   const std::uint64_t seal = seal_of(own_);
   std::memcpy(&own_.at(own_.size() - sizeof seal), &seal, sizeof seal);
@@ -64,20 +60,18 @@ std::uint64_t Round::seal_of(std::span<const std::byte> words) const {
 }
 
 bool Round::hear(std::span<const std::byte> all) {
+  is_ready_ = true;
   for (int node = 0; node < site_.nodes; ++node) {
     const std::span words = all.subspan(node * own_.size(), own_.size());
     const std::uint64_t seal = seal_of(words);
     if (std::memcmp(words.last(sizeof seal).data(), &seal, sizeof seal) != 0) return false;
-    std::memcpy(&standings_[node], words.data(), sizeof(Standing));
-    if (stops_.empty()) continue;
-    std::memcpy(&stops_.at(std::size_t{1} * node * site_.ranks()), &words[sizeof(Standing)],
-                site_.ranks() * sizeof(StopRecord));
+    is_ready_ &= words.front() != std::byte{};
   }
   if (!is_ready()) return true;
   for (int rank = 0; RankClaim& claim : claims_) {
     const int node = rank / site_.ranks();
     std::memcpy(&claim,
-                &all[node * own_.size() + sizeof(Standing) + rank++ % site_.ranks() * claim_bytes_],
+                &all[node * own_.size() + kClaimsOffset + rank++ % site_.ranks() * claim_bytes_],
                 claim_bytes_);
     const bool sound =
         claim.first >= 0 && claim.tokens >= 0 &&
@@ -90,39 +84,31 @@ bool Round::hear(std::span<const std::byte> all) {
   return true;
 }
 
-std::optional<int> Round::find(Standing::State state) const {
-  const auto found = std::ranges::find(standings_, state, &Standing::state);
-  if (found == standings_.end()) return std::nullopt;
-  return found - standings_.begin();
-}
-
-bool Round::is_ready() const {
-  return std::ranges::count(standings_, Standing::kReady, &Standing::state) == site_.nodes;
-}
-
-std::string Round::describe_missing(Signature call, std::uint64_t operation) const {
+std::string describe_missing(const Site& site, const v1::NodesView& view, Signature call,
+                             std::uint64_t operation) {
   constexpr int kMostNamed = 3;
   std::string text;
   int nodes = 0;
   int ranks = 0;
-  for (int node = 0; node < site_.nodes; ++node) {
-    const Standing& standing = standings_[node];
-    const RankSet missing = first_ranks(site_.ranks()) & ~standing.posted;
+  for (int node = 0; node < site.nodes; ++node) {
+    const v1::NodeReport::Standing& standing = view.nodes(node).standing();
+    if (standing.operation() != operation) continue;
+    const RankSet missing = first_ranks(site.ranks()) & ~standing.posted();
     RankSet rejected = 0;
-    for (int local = 0; local < site_.ranks(); ++local) {
-      if (static_cast<std::int8_t>(standing.rejections[local] - call.rejections()) > 0)
+    for (int local = 0; local < std::min(standing.rejections_size(), site.ranks()); ++local) {
+      if (static_cast<std::int8_t>(standing.rejections(local) - call.rejections()) > 0)
         rejected |= only(local);
     }
     const auto name = [&](RankSet some) {
-      return fmt::format("{} on node {}", name_ranks(some, node * site_.ranks()), node);
+      return fmt::format("{} on node {}", name_ranks(some, node * site.ranks()), node);
     };
     if ((missing & rejected) != 0) {
       fail(ErrorCode::kMismatch, "{} #{} failed: the call of {} was refused for bad arguments",
            name_of(call.kind()), operation, name(missing & rejected));
     }
-    if ((missing & standing.departed) != 0) {
+    if ((missing & standing.departed()) != 0) {
       fail(ErrorCode::kAborted, "{} #{} failed: {} closed the buffer", name_of(call.kind()),
-           operation, name(missing & standing.departed));
+           operation, name(missing & standing.departed()));
     }
     ranks += std::popcount(missing);
     if (missing != 0 && ++nodes <= kMostNamed) text += (nodes > 1 ? " and " : "") + name(missing);
@@ -136,17 +122,16 @@ void Round::compare_calls(std::uint64_t operation) const {
   const RankClaim& first = claims_.front();
   for (int rank = 0; const RankClaim& claim : claims_) {
     const std::string name = fmt::format("rank {} on node {}", rank, rank / site_.ranks());
-    const Standing& standing = standings_[rank / site_.ranks()];
-    const std::uint32_t refusals = standing.rejections[rank++ % site_.ranks()];
+    ++rank;
     if (!(claim.signature == first.signature)) {
       fail(ErrorCode::kMismatch, "ranks disagree at #{}: {}", operation,
            describe_mismatch(first.signature, claim.signature, "rank 0", name));
     }
     // A signature has only the low bits of this count.
-    if (refusals != standings_.front().rejections[0]) {
+    if (claim.rejections != first.rejections) {
       fail(ErrorCode::kMismatch,
            "ranks disagree at #{}: rank 0 has had {} calls refused for bad arguments, and {} {}",
-           operation, standings_.front().rejections[0], name, refusals);
+           operation, first.rejections, name, claim.rejections);
     }
     if (claim.widths == first.widths) continue;
     fail(ErrorCode::kMismatch, "ranks disagree at #{}: rank 0 and {} {}", operation, name,

@@ -7,6 +7,7 @@
 #include "daemon/executor/executor.h"
 #include "daemon/relay/join_token.h"
 #include "kernels/relay/moe_room.h"
+#include "proto/platform/nccl.h"
 #include "proto/platform/platform.h"
 
 namespace commd::daemon {
@@ -29,7 +30,7 @@ struct Site {
   /// What a node may add to a round. It reaches only the first rank's island.
   [[nodiscard]] std::int64_t most_cargo_bytes() const {
     const bool can_carry = nodes > 1 && nodes <= kMaxRanks && topology.islands == nodes;
-    return can_carry ? 128 * kKiB / nodes / kPacketBytes * kPacketBytes : 0;
+    return can_carry ? 512 * kKiB / nodes / kPacketBytes * kPacketBytes : 0;
   }
 };
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <span>
 
 #include "daemon/relay/lanes.h"
@@ -18,6 +17,7 @@ struct RankClaim {
   std::int32_t max_tokens;
   std::uint32_t stamp;  ///< Of the handle that it was given.
   std::uint32_t new_stamp;
+  std::uint32_t rejections;  ///< Trip::agree() fills this in.
 
   struct Counts {
     std::int32_t own_tokens;
@@ -55,8 +55,7 @@ class Trip {
   /// claim, none of whose numbers is negative. All nodes must judge them alike.
   virtual std::span<const RankClaim> agree(std::span<const RankClaim> own,
                                            std::int64_t cargo_bytes) = 0;
-  /// A `key` stands for all that the calls depend on, and lets them be replayed.
-  virtual void cross(const Calls& calls, Traffic traffic, std::optional<std::uint64_t> key) = 0;
+  virtual void cross(const Calls& calls, Traffic traffic) = 0;
   /// Runs `write(local)` for each rank, and completes the operation. Only this may write operands.
   virtual void deliver(const std::function<void(int)>& write) = 0;
 };

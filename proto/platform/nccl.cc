@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <climits>
 #include <cstdlib>
 
@@ -64,6 +65,7 @@ struct Library::Functions {
   Symbol<const char*(void*)> last_error{library, "ncclGetLastError"};
   Symbol<int(UniqueId*)> make_id{library, "ncclGetUniqueId"};
   Symbol<int(void**, int, UniqueId, int, void*)> init{library, "ncclCommInitRankConfig"};
+  Symbol<int(void*, int, int, void**, void*)> split{library, "ncclCommSplit"};
   Symbol<int(void*)> abort{library, "ncclCommAbort"};
   Symbol<int(void*, int*)> state{library, "ncclCommGetAsyncError"};
   Symbol<int()> group_start{library, "ncclGroupStart"};
@@ -123,14 +125,33 @@ bool Library::takes_host_memory() const {
   return dlsym(api_->library, "commd_takes_host_memory") != nullptr;
 }
 
+Communicator::Communicator(const Library& library, void* handle, void* stream)
+    : library_(library), api_(*library.api_), stream_(stream), handle_(handle) {}
+
 Communicator::Communicator(const Library& library, const UniqueId& id, int size, int rank,
                            void* stream, bool blocking)
-    : library_(library), api_(*library.api_), stream_(stream) {
+    : Communicator(library, nullptr, stream) {
   Settings settings{.blocking = blocking ? 1 : 0};
   library_.check(api_.init.call(&handle_, size, id, rank, &settings));
 }
 
-Communicator::~Communicator() { api_.abort.call(handle_); }
+/// Aborting the parent ends a split.
+Communicator::~Communicator() {
+  if (handle_ != nullptr) api_.abort.call(handle_);
+  if (child_ != nullptr) api_.abort.call(child_);
+}
+
+void Communicator::split(bool joins) {
+  constexpr int kNoColour = -1;
+  Settings settings{.blocking = 1};
+  library_.check(api_.split.call(handle_, joins ? 0 : kNoColour, 0, &child_, &settings));
+}
+
+std::unique_ptr<Communicator> Communicator::take_child(void* stream) {
+  void* child = std::atomic_ref(child_).exchange(nullptr);
+  return std::unique_ptr<Communicator>(
+      child == nullptr ? nullptr : new Communicator(library_, child, stream));
+}
 
 bool Communicator::is_ready() const {
   int state = 0;

@@ -53,6 +53,11 @@ class Communicator {
   /// Whether it has connected, and has put all earlier calls on the stream.
   [[nodiscard]] bool is_ready() const;
 
+  /// All ranks call this, to make a blocking communicator of those that `join`, in their order.
+  void split(bool joins);
+  /// That one, or null if it is not there yet.
+  std::unique_ptr<Communicator> take_child(void* stream);
+
   // These three work in place.
   void all_reduce(void* data, std::int64_t bytes, DType dtype) const;
   void reduce(void* data, std::int64_t bytes, DType dtype, int root) const;
@@ -63,10 +68,13 @@ class Communicator {
   void receive(void* data, std::int64_t bytes, int peer) const;
 
  private:
+  Communicator(const Library& library, void* handle, void* stream);
+
   const Library& library_;
   const Library::Functions& api_;
   void* stream_;
-  void* handle_ = nullptr;
+  void* handle_;
+  void* child_ = nullptr;  // A thread of NCCL's writes this.
 };
 
 /// Whether this process's environment tells NCCL to use no peer access.

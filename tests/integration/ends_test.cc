@@ -30,23 +30,34 @@ class TwoEnds : public testing::Test {
   Executor executor_{host_platform()};
   const Site site_{host_platform(), executor_, library_};
   int word_ = 0;
-  const Queue queue_{host_platform(), 0, false};
+  const Queue queue_{host_platform(), 0};
   Ends silent_{site_};
   Ends waiting_{site_};
 };
 
 TEST_F(TwoEnds, AreAbortedThoughAPauseAndACallOfAnotherAreStuck) {
-  const auto paused = executor_.pause();
-  const Ends::Held other = silent_.hold(silent_.add(library_.make_id(), 1, 0, queue_));
-  silent_.watch(Clock::now());
+  const auto paused = executor_.pause_devices();
+  silent_.add(library_.make_id(), 1, 0, queue_);
+  const Ends::Held other = silent_.hold(1);
+  silent_.abort();
   EXPECT_THAT([&] { look_for(60s); }, ThrowsMessage<Error>(HasSubstr("a peer has gone")));
-  EXPECT_THAT([&] { silent_.watch(std::nullopt); },
+  EXPECT_THAT([&] { silent_.end_kernels(); },
               ThrowsMessage<Error>(HasSubstr("did not finish in time")));
 }
 
+TEST_F(TwoEnds, KeepMemoryFromBeingFreedUntilTheirDeadlineAbortsThem) {
+  const auto token = std::make_shared<int>();
+  auto memory = executor_.make<std::shared_ptr<int>>(token);
+  waiting_.begin_kernels(0s);
+  memory.reset();
+  EXPECT_EQ(token.use_count(), 2);
+  EXPECT_THAT([&] { look_for(60s); }, ThrowsMessage<Error>(HasSubstr("did not finish in time")));
+  while (token.use_count() > 1) std::this_thread::sleep_for(1ms);
+}
+
 TEST_F(TwoEnds, OutlastADeadlineThatWasMet) {
-  silent_.watch(Clock::now());
-  silent_.watch(std::nullopt);
+  silent_.begin_kernels(0s);
+  silent_.end_kernels();
   look_for(1500ms);
   const int sent = 7;
   silent_.hold(0).end.send(&sent, sizeof sent, 1);

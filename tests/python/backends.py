@@ -40,11 +40,11 @@ def start(kind):
 
 
 @contextlib.contextmanager
-def start_cluster(kind, count, config=""):
+def start_cluster(kind, count, config="", switch=None):
     require(kind)
     with contextlib.ExitStack() as stack:
         mps = stack.enter_context(Mps()) if kind == "mps" else None
         backend = "host" if kind == "host" else "cuda"
-        cluster = stack.enter_context(Cluster(backend, count, mps, config))
+        cluster = stack.enter_context(Cluster(backend, count, mps, config, switch))
         yield cluster
         stop_soundly(cluster.nodes)

@@ -46,8 +46,8 @@ def host():
 def make_cluster():
     """Starts `count` daemons of a kind, and gives a way to start scripted workers on them."""
 
-    def make(kind, count, config=""):
-        cluster = stack.enter_context(start_cluster(kind, count, config))
+    def make(kind, count, config="", switch=None):
+        cluster = stack.enter_context(start_cluster(kind, count, config, switch))
 
         def spawn_on(node):
             worker = Scripted(cluster.nodes[node])

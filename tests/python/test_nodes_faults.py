@@ -96,23 +96,6 @@ def test_a_silent_node_is_named(make_cluster, kind):
     reset(cluster, workers)
 
 
-def test_freeing_memory_does_not_keep_a_silent_nodes_kernel_waiting(make_cluster, kind):
-    cluster = make_cluster(kind, 2, "node_timeout_seconds = 3")
-    workers = start(cluster, each=1)
-    local = cluster.spawn(0)
-    assert local.begin_join(name="local", launch="daemon").result() is None
-    cluster.nodes[1].process.send_signal(signal.SIGSTOP)
-    try:
-        time.sleep(0.5)  # Until a heartbeat is waiting for it.
-        local.begin("tp.close()")
-        assert "node 1 (rank 1) does not answer" in workers[0].do("total()")
-        assert local.result() is None
-        assert cluster.nodes[0].buffers() == ["tp"]
-    finally:
-        cluster.nodes[1].process.send_signal(signal.SIGCONT)
-    reset(cluster, workers)
-
-
 def test_a_rank_at_fault_is_named_on_every_node(make_cluster, kind):
     cluster = make_cluster(kind, 2)
     workers = start(cluster)
@@ -227,10 +210,10 @@ def test_a_join_that_cannot_work_says_why_and_leaves_nothing(make_cluster, kind)
     assert_nothing_is_left(cluster)
     answers = join(cluster, workers, options_of=lambda rank: {"hidden": 16 + rank // 2})
     assert_all_say(
-        "8 x 16 float32 (protocol 1), but node 2 has 3 ranks on 3 nodes, 8 x 17", answers
+        "8 x 16 float32 (protocol 2), but node 2 has 3 ranks on 3 nodes, 8 x 17", answers
     )
     token = cluster.token()
-    assert (listening_ports(cluster.nodes[0].process.pid) != []) == (kind == "cuda")
+    wait_until(lambda: len(listening_ports(cluster.nodes[0].process.pid)) == 1)
     answers = join(cluster, workers[:2], 3, join_token=token, join_timeout=4)
     assert_all_say("node 2 (rank 2) did not join in time", answers)
     assert_all_say(

@@ -21,18 +21,20 @@ def nccl_library(backend):
 
 
 class Cluster(contextlib.ExitStack):
-    def __init__(self, backend, count, mps=None, config=""):
+    def __init__(self, backend, count, mps=None, config="", switch=None):
         super().__init__()
         self.backend, self.mps, self.env = backend, mps, mps.env if mps else {}
         config = f'grace_seconds = 0\nnccl_library = "{nccl_library(backend)}"\n{config}'
         preload = nccl_library(backend) if backend == "host" else None
         self.nodes = [Daemon(backend, mps, config, preload) for _ in range(count)]
         self.sockets = [node.socket for node in self.nodes]
+        if switch:
+            switch.plug_in(self.nodes)
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             for index, node in enumerate(self.nodes):
-                node.env |= LOOPBACK | {"NCCL_HOSTID": f"node{index}-{os.getpid()}"}
+                node.env = LOOPBACK | node.env | {"NCCL_HOSTID": f"node{index}-{os.getpid()}"}
                 stack.enter_context(node)
             self.push(stack.pop_all())
         return self

@@ -1,11 +1,14 @@
 // Stands in for NCCL on the host backend, so that buffers can span daemons where there is no GPU.
-// It has the calls that commd makes, over Unix sockets, and like NCCL's they do not block.
+// It has the calls that commd makes, over TCP, and like NCCL's they do not block.
 // Beside the stand-in for the GPUs, they run on their stream.
-// Preloaded, it also makes unmapping wait for the calls that are running, as a GPU's driver may.
+// Preloaded, it also makes unmapping a device's memory wait for the calls that are running, as a
+// GPU's driver may.
 #include <dlfcn.h>
+#include <ifaddrs.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
@@ -15,13 +18,13 @@
 #include <functional>
 #include <map>
 #include <mutex>
-#include <random>
 #include <set>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "kernels/base/unique_fd.h"
 #include "kernels/core/host_formats.h"
 
 namespace {
@@ -30,8 +33,83 @@ constexpr int kRemoteError = 6;
 constexpr int kInProgress = 7;
 
 struct Id {
-  std::array<char, 128> bytes;
+  sockaddr_in root;
+  std::array<char, 128 - sizeof root> unused;
 };
+
+using commd::UniqueFd;
+
+/// A socket for connecting and for blocking transfers, whose waits end at a stop.
+struct Wire {
+  UniqueFd fd{socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)};
+
+  /// On the interface that NCCL_SOCKET_IFNAME names, or else loopback.
+  [[nodiscard]] sockaddr_in listen_somewhere() const {
+    sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+    const char* name = secure_getenv("NCCL_SOCKET_IFNAME");
+    ifaddrs* all = nullptr;
+    if (name != nullptr) getifaddrs(&all);
+    for (const ifaddrs* each = all; each != nullptr; each = each->ifa_next) {
+      if (each->ifa_addr != nullptr && each->ifa_addr->sa_family == AF_INET &&
+          std::strcmp(each->ifa_name, name) == 0)
+        std::memcpy(&address, each->ifa_addr, sizeof address);
+    }
+    freeifaddrs(all);
+    socklen_t length = sizeof address;
+    if (bind(fd.get(), reinterpret_cast<sockaddr*>(&address), length) != 0) return {};
+    listen(fd.get(), SOMAXCONN);
+    getsockname(fd.get(), reinterpret_cast<sockaddr*>(&address), &length);
+    return address;
+  }
+
+  [[nodiscard]] bool await(short event, const std::stop_token& stop) const {
+    pollfd watched{fd.get(), event, 0};
+    while (fd && !stop.stop_requested() && poll(&watched, 1, 10) <= 0) {
+    }
+    return watched.revents != 0;
+  }
+
+  [[nodiscard]] Wire accept_one(const std::stop_token& stop) const {
+    return {UniqueFd(await(POLLIN, stop) ? accept4(fd.get(), nullptr, nullptr, SOCK_CLOEXEC) : -1)};
+  }
+
+  static Wire to(const sockaddr_in& address) {
+    Wire wire;
+    std::ignore =
+        connect(wire.fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address);
+    return wire;
+  }
+
+  // For what fits in one packet.
+  template <class T>
+  [[nodiscard]] bool put(const T& value, const std::stop_token& stop) const {
+    return await(POLLOUT, stop) &&
+           send(fd.get(), &value, sizeof value, MSG_NOSIGNAL) == sizeof value;
+  }
+  template <class T>
+  [[nodiscard]] bool get(T& value, const std::stop_token& stop) const {
+    return await(POLLIN, stop) && read(fd.get(), &value, sizeof value) == sizeof value;
+  }
+};
+
+struct Member {
+  int size;
+  int rank;
+  sockaddr_in address;  ///< Its port is 0 for a rank that stays out of a split.
+};
+
+/// Tells every rank of all, and ends early if its port is shut down.
+void introduce(Wire root) {
+  std::map<int, std::pair<Wire, Member>> ranks;
+  for (Member member{1}; std::ssize(ranks) < member.size;) {
+    Wire wire = root.accept_one({});
+    if (!wire.get(member, {})) return;
+    ranks[member.rank] = {std::move(wire), member};
+  }
+  for (const auto& [rank, to] : ranks) {
+    for (const auto& [other, of] : ranks) std::ignore = to.first.put(of.second, {});
+  }
+}
 
 struct Move {
   std::byte* data;
@@ -96,12 +174,12 @@ using Ask = std::function<void(Batch&)>;
 struct Comm {
   int size;
   int rank;
-  std::vector<int> sockets = std::vector<int>(size, -1);
+  std::vector<Wire> wires{};
   std::atomic<int> state = kInProgress;
   Batch batch{};
   std::jthread thread{};
 
-  // For calls on a stream. A graph may run them again, so they last until the process ends.
+  // For calls on a stream, which may run them after an abort. So they last until the process ends.
   void* stream = nullptr;
   std::vector<Ask> asks{};
   std::deque<std::function<void()>> launched{};
@@ -127,32 +205,48 @@ struct Comm {
         [=, this](const std::stop_token& stop) { state = work(stop) ? 0 : kRemoteError; });
   }
 
-  bool connect_all(const Id& id, const std::stop_token& stop) {
-    const auto open = [&](int owner, auto call) {
-      sockaddr_un address{AF_UNIX};
-      const std::string name = id.bytes.data() + std::to_string(owner);
-      name.copy(address.sun_path + 1, name.size());
-      const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-      if (call(fd, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0) return fd;
-      close(fd);
-      return -1;
-    };
-    const int listener = sockets[rank] = open(rank, bind);
-    if (listen(listener, size) != 0) return false;
+  bool connect_all(const Wire& listener, const std::vector<Member>& members,
+                   const std::stop_token& stop) {
+    wires.resize(size);
     for (int peer = 0; peer < rank; ++peer) {
-      while ((sockets[peer] = open(peer, connect)) < 0 && !stop.stop_requested()) usleep(2000);
-      if (send(sockets[peer], &rank, sizeof rank, MSG_NOSIGNAL) < 0) return false;
+      wires[peer] = Wire::to(members[peer].address);
+      if (!wires[peer].put(rank, stop)) return false;
     }
-    for (int left = size - 1 - rank; left > 0 && !stop.stop_requested();) {
-      pollfd watched{listener, POLLIN, 0};
-      if (poll(&watched, 1, 10) <= 0) continue;
-      const int fd = accept(listener, nullptr, nullptr);
-      int peer = 0;
-      if (read(fd, &peer, sizeof peer) != sizeof peer) return false;
-      sockets.at(peer) = fd;
-      --left;
+    for (int left = size - 1 - rank, peer = 0; left > 0; --left) {
+      Wire wire = listener.accept_one(stop);
+      if (!wire.get(peer, stop)) return false;
+      wires.at(peer) = std::move(wire);
     }
+    const int on = 1;
+    for (const Wire& wire : wires)
+      setsockopt(wire.fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     return true;
+  }
+
+  bool join(const Id& id, const std::stop_token& stop) {
+    const Wire listener;
+    const Wire root = Wire::to(id.root);
+    std::vector<Member> members(size);
+    return root.put(Member{size, rank, listener.listen_somewhere()}, stop) &&
+           std::ranges::all_of(members, [&](Member& member) { return root.get(member, stop); }) &&
+           connect_all(listener, members, stop);
+  }
+
+  bool split(bool joins, Comm** made, const std::stop_token& stop) const {
+    const Wire listener;
+    const Member own{size, rank, joins ? listener.listen_somewhere() : sockaddr_in{}};
+    std::vector<Member> members(size, own);
+    bool ok = true;
+    for_peers([&](int peer) { ok = ok && wires[peer].put(own, stop); });
+    for_peers([&](int peer) { ok = ok && wires[peer].get(members[peer], stop); });
+    if (!ok || !joins) return ok;
+    std::erase_if(members, [](const Member& member) { return member.address.sin_port == 0; });
+    const auto place = std::ranges::find(members, rank, &Member::rank) - members.begin();
+    auto* child = new Comm{static_cast<int>(members.size()), static_cast<int>(place)};
+    ok = child->connect_all(listener, members, stop);
+    child->state = 0;
+    std::atomic_ref(*made).store(child);
+    return ok;
   }
 
   bool move_all(const std::stop_token& stop) {
@@ -163,15 +257,15 @@ struct Comm {
           while (!moves.empty()) {
             Move& move = moves.front();
             const ssize_t done =
-                out ? send(sockets[peer], move.data, move.bytes, MSG_DONTWAIT | MSG_NOSIGNAL)
-                    : recv(sockets[peer], move.data, move.bytes, MSG_DONTWAIT);
+                out ? send(wires[peer].fd.get(), move.data, move.bytes, MSG_DONTWAIT | MSG_NOSIGNAL)
+                    : recv(wires[peer].fd.get(), move.data, move.bytes, MSG_DONTWAIT);
             if (done < 0 && errno == EAGAIN) break;
             if (done <= 0) return false;
             move = {move.data + done, move.bytes - done};
             if (move.bytes == 0) moves.pop_front();
           }
           if (!moves.empty())
-            waits.push_back({sockets[peer], static_cast<short>(out ? POLLOUT : POLLIN), 0});
+            waits.push_back({wires[peer].fd.get(), static_cast<short>(out ? POLLOUT : POLLIN), 0});
         }
       }
       if (waits.empty()) break;
@@ -265,16 +359,21 @@ EXPORT int ncclGetVersion(int* version) {
 }
 
 EXPORT int ncclGetUniqueId(Id* id) {
-  std::random_device random;
-  const std::string name = "commd-" + std::to_string(random()) + std::to_string(random()) + "-";
-  *id = {};
-  name.copy(id->bytes.data(), name.size());
+  Wire root;
+  *id = {root.listen_somewhere()};
+  std::thread(introduce, std::move(root)).detach();
   return 0;
 }
 
 EXPORT int ncclCommInitRankConfig(Comm** made, int size, Id id, int rank, void* /*config*/) {
   Comm* comm = *made = new Comm{size, rank};
-  comm->start([comm, id](const std::stop_token& stop) { return comm->connect_all(id, stop); });
+  comm->start([comm, id](const std::stop_token& stop) { return comm->join(id, stop); });
+  return kInProgress;
+}
+
+/// Ranks keep their order, and have one colour or none. The child does not block either.
+EXPORT int ncclCommSplit(Comm* comm, int colour, int /*key*/, Comm** made, void* /*config*/) {
+  comm->start([=](const std::stop_token& stop) { return comm->split(colour >= 0, made, stop); });
   return kInProgress;
 }
 
@@ -282,7 +381,7 @@ EXPORT int ncclCommAbort(Comm* comm) {
   comm->thread = {};
   comm->aborted.request_stop();
   std::unique_lock lock(comm->running);
-  for (const int fd : comm->sockets) close(fd);
+  comm->wires.clear();
   lock.unlock();
   if (auto* get_device = find_cuda<int(int*)>("cudaGetDevice")) {
     // NCCL selects the communicator's device, and afterwards the thread's own again.
@@ -303,7 +402,7 @@ EXPORT int ncclCommAbort(Comm* comm) {
 EXPORT int munmap(void* start, std::size_t bytes) noexcept {
   static auto* const next =
       reinterpret_cast<int (*)(void*, std::size_t)>(dlsym(RTLD_NEXT, "munmap"));
-  Kernel::await_all();
+  if (bytes >= (2 << 20)) Kernel::await_all();  // A shared page is smaller.
   return next(start, bytes);
 }
 

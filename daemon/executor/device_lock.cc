@@ -1,0 +1,27 @@
+#include "daemon/executor/device_lock.h"
+
+#include <thread>
+
+namespace commd::daemon {
+
+DeviceLock::Hold DeviceLock::try_take(Side side) {
+  for (int holders = holders_; holders * side >= 0;) {
+    if (holders_.compare_exchange_weak(holders, holders + side))
+      return {this, [side](DeviceLock* lock) { lock->holders_ -= side; }};
+  }
+  return nullptr;
+}
+
+DeviceLock::Hold DeviceLock::take(Side side) {
+  constexpr std::chrono::microseconds kPause{100};
+  // The gaps in busy traffic are too short to be found.
+  if (side == kKernels && is_wanted() && holders_ == 0) std::this_thread::sleep_for(3 * kPause);
+  const int wants = side == kDeviceWaits ? 1 : 0;
+  wanted_ += wants;
+  Hold hold;
+  while (!(hold = try_take(side))) std::this_thread::sleep_for(kPause);
+  wanted_ -= wants;
+  return hold;
+}
+
+}  // namespace commd::daemon
