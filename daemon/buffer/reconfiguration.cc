@@ -148,6 +148,9 @@ Blockers Reconfiguration::change_group() {
   const bool can_run = !plan_.record.suspended() && (resets_ || !group->has_failed());
   DataPath::Loaded loaded = path->load(lock_, memory.storage, next, share, can_run);
   buffer_.require_unchanged(group.get());
+  // Loading and freeing wait for any buffer's kernel that a silent node holds up.
+  const auto longest_kernel = services_.config.node_timeout + kNodesLag;
+  agree("prepare the " + change_.label(), Clock::now() + longest_kernel);
   const v1::Dump past = resets_ ? buffer_.dump("it was reset") : v1::Dump();
 
   TwoPhaseCommit workers(group, next, plan_.incoming, services_.tokens, lock_, services_.changed);
@@ -181,6 +184,10 @@ Blockers Reconfiguration::change_group() {
   }
   workers.finish();
   await_link(*group, *path);
+  // Its caller may be about to use the memory that it gives up.
+  for (const auto until = Clock::now() + longest_kernel;
+       services_.executor.is_freeing() && Clock::now() < until;)
+    services_.changed.wait_for(lock_, 1ms);
   return {};
 }
 

@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "kernels/base/clock.h"
+
 namespace commd::daemon {
 
 DeviceLock::Hold DeviceLock::try_take(Side side) {
@@ -10,6 +12,15 @@ DeviceLock::Hold DeviceLock::try_take(Side side) {
       return {this, [side](DeviceLock* lock) { lock->holders_ -= side; }};
   }
   return nullptr;
+}
+
+bool DeviceLock::is_crowded() const {
+  using namespace std::chrono_literals;
+  // A kernel that waits holds two of the GPU's hardware queues, and some must stay free.
+  constexpr int kMostKernels = 6;
+  // Steps may overlap for ever. But one may also be stuck, so the others only pause now and then.
+  return holders_ >= kMostKernels ||
+         (is_wanted() && Clock::now().time_since_epoch() % 125ms < 25ms);
 }
 
 DeviceLock::Hold DeviceLock::take(Side side) {

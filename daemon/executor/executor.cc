@@ -107,6 +107,7 @@ void Executor::retire(std::function<void()> free) {
     return free();
   }
   const std::lock_guard lock(retiring_);
+  ++unfreed_;
   retired_.push_back(std::move(free));
   has_retired_.notify_one();
 }
@@ -118,6 +119,7 @@ void Executor::free_retired(const std::stop_token& stop) {
     lock.unlock();
     const auto paused = pause_devices();
     for (const auto& free : due) free();
+    unfreed_ -= static_cast<int>(due.size());
     lock.lock();
   }
 }

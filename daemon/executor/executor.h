@@ -56,6 +56,8 @@ class Executor {
     return {new T(std::forward<Args>(args)...),
             [this](T* made) { retire([made] { delete made; }); }};
   }
+  /// Whether some such object has been dropped, and is not yet freed.
+  [[nodiscard]] bool is_freeing() const { return unfreed_ > 0; }
   DeviceLock& device_lock() { return device_lock_; }
   /// For what waits for a device and holds up its launches, which harms only ranks that share it.
   /// Those launch nothing while this is held. It never waits for a pause to end, since that may be
@@ -83,6 +85,7 @@ class Executor {
   std::atomic<int> holders_{0};
   std::vector<ServedBuffer*> buffers_;
   DeviceLock device_lock_;
+  std::atomic<int> unfreed_{0};
   std::mutex retiring_;  // Guards the next.
   std::deque<std::function<void()>> retired_;
   std::condition_variable_any has_retired_;

@@ -97,6 +97,8 @@ void RelayManager::withdraw_token(const std::string& text, uid_t uid) {
 /// NCCL loads its kernels with a device's first communicator. That may wait for those that run, so
 /// it is done now, under the pause.
 void RelayManager::prepare(int device) {
+  const auto paused = executor_.pause_devices();
+  const std::lock_guard loading(loading_);
   if (prepared_.contains(device) || platform_.backend() == v1::BACKEND_HOST) return;
   Queue queue(platform_, device);
   queue.select();
@@ -108,10 +110,10 @@ void RelayManager::prepare(int device) {
 std::shared_ptr<const Lanes> RelayManager::load(const std::shared_ptr<const Storage>& storage,
                                                 const v1::Membership& group, GpuShare share) {
   executor_.open(storage->devices());
-  {
-    const auto paused = executor_.pause_devices();
-    const std::lock_guard loading(loading_);
-    for (const int device : storage->devices()) prepare(device);
+  for (const int device : storage->devices()) {
+    prepare(device);
+    // Other buffers' rounds get in between, or their nodes could give up on them.
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   if (group.suspended()) return nullptr;
   return executor_.make<Lanes>(platform_, storage, group.spec(), first_rank_of(group), share);

@@ -161,8 +161,7 @@ void RelayedBuffer::serve() {
       in_use_->spec.has_moe() ? relay_moe(*this) : relay_all_reduce(*this);
       in_use_.reset();
       active = Clock::now();
-    } else if (std::ranges::count(view->nodes(), round_.number() + 1,
-                                  &v1::NodeReport::waiting_round) > 0) {
+    } else if (is_awaited(*view)) {
       open_round({});
       close_round();
       is_late_ = true;
@@ -230,6 +229,17 @@ void RelayedBuffer::await_late_nodes(Signature call) {
     if (std::exchange(noted, view) != view)
       write_note(describe_missing(site_, *view, call, operation_));
   }
+}
+
+bool RelayedBuffer::is_awaited(const v1::NodesView& view) const {
+  return std::ranges::count(view.nodes(), round_.number() + 1, &v1::NodeReport::waiting_round) > 0;
+}
+
+/// A round that another node waits in always begins, so nodes cannot hold each other back for good.
+void RelayedBuffer::await_room() {
+  const DeviceLock& device = site_.executor.device_lock();
+  for (; device.is_crowded() && !is_awaited(*link_.view()); std::this_thread::sleep_for(100us))
+    require_sound();
 }
 
 void RelayedBuffer::open_round(std::span<const RankClaim> claims) {
@@ -323,6 +333,7 @@ std::span<const RankClaim> RelayedBuffer::agree(std::span<const RankClaim> own,
   // A round has room for the cargo of the last operation, so one of another size takes two.
   for (bool has_crossed = false; !has_crossed;) {
     if (is_late_) await_late_nodes(own.front().signature);
+    await_room();
     open_round(claims);
     close_round();
     is_late_ = !round_.is_ready();

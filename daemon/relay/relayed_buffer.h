@@ -66,6 +66,8 @@ class RelayedBuffer final : private Trip, public std::enable_shared_from_this<Re
   bool read_posts();
   void report_standing(bool ready);
   void await_late_nodes(Signature call);
+  [[nodiscard]] bool is_awaited(const v1::NodesView& view) const;
+  void await_room();
   void open_round(std::span<const RankClaim> claims);
   void close_round();
   void keep_waiting();

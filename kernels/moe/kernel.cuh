@@ -122,7 +122,9 @@ __device__ __forceinline__ void give_up(const MoeArgs& args, MoeCollective& coll
   collective.sync();
   if (threadIdx.x == 0) mark_handle_spoiled(args.op);
   collective.pass_over(args.half);
-  if (args.op.shrinks && collective.ok() && warp() == 0 && collective.has(lane()))
+  // Nobody waits for a rank that is out, so its request might reach only some.
+  if (args.op.shrinks && collective.ok() && warp() == 0 && collective.has(lane()) &&
+      includes(read_members(args.collective.group), collective.rank()))
     ask_for_retry(args.collective.group, MoeCollective::operation(), lane());
 }
 

@@ -24,6 +24,7 @@ from daemon import BIN, Daemon
 from fused_patterns import PATTERNS, Sglang, Vllm
 from gpu_contenders import FlashInfer
 from mps import Mps
+from nccl_symmetric import Nccl
 from report import markdown
 from sharing import run_group
 from timing import capture, line_up, steps_for, time_replays
@@ -53,6 +54,7 @@ def rank_main(rank, ranks, options):
         library=library, tp=tp, flashinfer=FlashInfer(library), vllm=Vllm(library)
     )
     peers.sglang = Sglang(library, peers.vllm)
+    peers.nccl = options.nccl_library and Nccl(options.nccl_library)
     peers.runs_flashinfer_finalize = options.flashinfer_finalize
     rows = []
     cells = {
@@ -84,7 +86,7 @@ def table(rows):
     ratios = collections.defaultdict(dict)
     for (pattern, contender, cell), us in times.items():
         if contender != "commd":
-            own = "commd, arena" if contender in ("vLLM", "SGLang") else "commd"
+            own = "commd, arena" if contender in ("vLLM", "SGLang", "NCCL") else "commd"
             ratios[pattern, contender][cell] = us / times[pattern, own, cell]
         elif pattern.startswith(("sandwich", "fp8")) and ("norm", "commd", cell) in times:
             ratios[pattern, "commd's plain norm"][cell] = times["norm", "commd", cell] / us
@@ -105,6 +107,7 @@ def main():
     parser.add_argument("--patterns", nargs="+", choices=PATTERNS, default=list(PATTERNS))
     parser.add_argument("--out", type=Path, default=BIN.parent / "bench")
     parser.add_argument("--peer-library", type=Path, help="one that peer_library.py built earlier")
+    parser.add_argument("--nccl-library", type=Path, help="NCCL 2.30 or later, as a peer in sums")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each rank count")
     parser.add_argument(
         "--flashinfer-finalize",

@@ -105,18 +105,26 @@ class Sum(Norm):
         registered = peers.vllm.memory[: self.o.input.nbytes]
         self.registered = registered.view(torch.bfloat16).view(self.o.input.shape)
         self.o.input = self.registered
-        self.in_arena = self.tp.empty(self.o.input.shape)
+        self.in_arena, self.own_out = self.tp.empty(self.o.input.shape), self.o.out
 
     def prepare(self, contender):
         self.o.input = self.in_arena if contender == "commd, arena" else self.registered
+        self.o.out = self.own_out
+        if contender == "NCCL":
+            self.o.input, self.o.out = self.peers.nccl.operands(self.registered)
 
     def contenders(self):
-        return super().contenders() | {
-            "commd, arena": super().contenders()["commd"],
-            "SGLang": self.peers.sglang.variants(self.cell, self.o),
-            "FlashInfer": self.peers.flashinfer.pattern_variants(self.cell, self.o, 0),
-            "vLLM": self.peers.vllm.variants(self.cell, self.o),
-        }
+        nccl = {"NCCL": self.peers.nccl.variants(self.o)} if self.peers.nccl else {}
+        return (
+            super().contenders()
+            | nccl
+            | {
+                "commd, arena": super().contenders()["commd"],
+                "SGLang": self.peers.sglang.variants(self.cell, self.o),
+                "FlashInfer": self.peers.flashinfer.pattern_variants(self.cell, self.o, 0),
+                "vLLM": self.peers.vllm.variants(self.cell, self.o),
+            }
+        )
 
     def call(self):
         self.tp.all_reduce(self.o.input, out=self.o.out)

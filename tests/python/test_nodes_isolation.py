@@ -87,6 +87,17 @@ def test_a_stalled_node_fails_only_its_own_jobs(make_cluster, kind, tmp_path):
         assert_goes_on(bystanders)
 
 
+def test_a_change_outwaits_another_jobs_stalled_node(make_cluster):
+    cluster = make_cluster("host", 3, "node_timeout_seconds = 7")
+    bystanders, busy = start_jobs(cluster, [0, 1], [0, 2])
+    with stopped(cluster.nodes[2]):
+        busy[0].begin("total()")
+        time.sleep(0.3)  # Until its kernel runs.
+        assert together(bystanders, "tp.resize(max_tokens=4096)") == [None, None]
+        assert_goes_on(bystanders)
+        assert_names(1, busy[0].result())
+
+
 @KINDS
 def test_a_late_rank_keeps_no_kernel_waiting(make_cluster, kind):
     cluster = make_cluster(kind, 3, TIMEOUT)

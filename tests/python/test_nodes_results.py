@@ -133,8 +133,8 @@ def test_three_nodes(pool, kind, scenario):
 
 
 @cases([buffers_whose_calls_come_in_any_order_do_not_deadlock], FAST_KINDS)
-def test_four_buffers_at_once(pool, kind, scenario):
-    run(pool, scenario, kind, 2, 4, **{QUEUES: "4"})
+def test_a_dozen_buffers_at_once(pool, kind, scenario):
+    run(pool, scenario, kind, 2, 4, **{QUEUES: "12"})
 
 
 @pytest.mark.parametrize(
