@@ -115,8 +115,9 @@ Handoff plan_handoff(const RankMemory& memory, const Capacity& capacity, const A
   if (stages_experts) stage_experts(stager, posted);
   handoff.post = Post::encode(posted, call_tokens, stager.regions, memory.waits_on_stream);
   handoff.programmatic_launch = part.programmatic_launch;
-  // They fit beside the daemon's default grid, which takes at most half of the GPU.
-  if (part.sm_budget == 0)
+  // They fit beside the daemon's default grid, which takes at most half of the GPU. NCCL's
+  // blocks need whole SMs, and those of many buffers' waits could leave it none.
+  if (part.sm_budget == 0 && !memory.relay)
     handoff.most_blocks = std::clamp(memory.share.sm_count / 4 / memory.share.ranks_per_gpu, 1, 16);
   handoff.input_bytes = part.input_bytes();
   return handoff;

@@ -14,13 +14,10 @@ DeviceLock::Hold DeviceLock::try_take(Side side) {
   return nullptr;
 }
 
-bool DeviceLock::is_crowded() const {
+/// Kernels may overlap for ever. But one may also be stuck, so the others only pause now and then.
+bool DeviceLock::should_yield() const {
   using namespace std::chrono_literals;
-  // A kernel that waits holds two of the GPU's hardware queues, and some must stay free.
-  constexpr int kMostKernels = 6;
-  // Steps may overlap for ever. But one may also be stuck, so the others only pause now and then.
-  return holders_ >= kMostKernels ||
-         (is_wanted() && Clock::now().time_since_epoch() % 125ms < 25ms);
+  return is_wanted() && Clock::now().time_since_epoch() % 125ms < 25ms;
 }
 
 DeviceLock::Hold DeviceLock::take(Side side) {

@@ -22,8 +22,8 @@ class DeviceLock {
   Hold take(Side side);
   /// Whether a thread is waiting for the kernels to end.
   [[nodiscard]] bool is_wanted() const { return wanted_ > 0; }
-  /// Whether a kernel that no other node is waiting for had better not start yet.
-  [[nodiscard]] bool is_crowded() const;
+  /// Whether kernels that no other node is waiting for should give that thread its turn.
+  [[nodiscard]] bool should_yield() const;
 
  private:
   std::atomic<int> holders_ = 0;  // It has the sign of their side.

@@ -13,7 +13,7 @@ Network::Network(const Site& site, std::int64_t most_bytes, std::function<void()
       round_queue_(site.platform, site.devices.front()),
       most_bytes_(round_up<std::int64_t>(most_bytes, 256)),
       words_(site.executor.make<Pinned>(site.platform, site.devices.front(),
-                                        (1 + site.nodes) * most_bytes_ + site.most_cargo_bytes())),
+                                        (1 + site.nodes) * most_bytes_)),
       ends_(site) {
   for (const int device : site.devices) queues_.emplace_back(site.platform, device);
 }
@@ -68,24 +68,23 @@ void Network::connect(std::span<const nccl::UniqueId> ids) {
   await([&] { return are_rails_ready() && ends_.try_add_child(0, round_queue_); });
 }
 
-void Network::speak(std::span<const std::byte> own) {
-  spoken_ = own;
+void Network::speak(std::int64_t bytes) {
+  spoken_bytes_ = bytes;
   if (site_.nodes == 1) return;
   begin_step(site_.patience);
-  std::ranges::copy(own, words_->host());
   attempt([&] {
     round_queue_.select();
     ends_.hold(site_.ranks())
-        .end.all_gather(words_->device(), words_->device() + most_bytes_, std::ssize(own));
+        .end.all_gather(words_->device(), words_->device() + most_bytes_, bytes);
   });
 }
 
 std::span<const std::byte> Network::listen() {
-  if (site_.nodes == 1) return spoken_;
+  if (site_.nodes == 1) return {own_words(), spoken_bytes_};
   // A failure also ends the kernel, so the last look is for that.
   const auto is_ready = [&] { return ends_.is_ready(site_.ranks()); };
   finish_step([&] { return is_ready() && round_queue_.is_idle() && is_ready(); });
-  return {words_->host() + most_bytes_, site_.nodes * spoken_.size()};
+  return {words_->host() + most_bytes_, site_.nodes * spoken_bytes_};
 }
 
 void Network::cross(const std::function<void(int, const nccl::Communicator&)>& calls,

@@ -31,14 +31,12 @@ class Network {
   void abort() { ends_.abort(); }
 
   /// A round, in two steps, of which the second returns what every node said, in order. All must
-  /// say as much, and `own` must last until then.
-  void speak(std::span<const std::byte> own);
+  /// say as many of their own_words().
+  void speak(std::int64_t bytes);
   std::span<const std::byte> listen();
+  [[nodiscard]] std::byte* own_words() const { return words_->host(); }
+  [[nodiscard]] std::byte* own_on_device() const { return words_->device(); }
   [[nodiscard]] const std::byte* heard_on_device() const { return words_->device() + most_bytes_; }
-  [[nodiscard]] std::span<std::byte> cargo() const { return cargo_in(words_->device()); }
-  [[nodiscard]] std::span<const std::byte> cargo_on_host() const {
-    return cargo_in(words_->host());
-  }
 
   /// Runs `calls(local rank, rail)` for all ranks. They may take `allowance` more than other steps.
   void cross(const std::function<void(int, const nccl::Communicator&)>& calls,
@@ -48,10 +46,6 @@ class Network {
   [[nodiscard]] const Queue& queue(int rank) const { return queues_.at(rank); }
 
  private:
-  [[nodiscard]] std::span<std::byte> cargo_in(std::byte* words) const {
-    return {words + (1 + site_.nodes) * most_bytes_,
-            static_cast<std::size_t>(site_.most_cargo_bytes())};
-  }
   /// Throws its errors as Cut.
   void attempt(const std::function<void()>& step) const;
   void await(const std::function<bool()>& done) const;
@@ -65,8 +59,8 @@ class Network {
   std::vector<Queue> queues_;
   Queue round_queue_;
   std::int64_t most_bytes_;
-  std::shared_ptr<Pinned> words_;  // This node's, every node's, and then room to make cargo in.
-  std::span<const std::byte> spoken_;
+  std::shared_ptr<Pinned> words_;  // This node's, and then every node's.
+  std::size_t spoken_bytes_ = 0;
   Clock::time_point deadline_;
   bool has_crossed_ = false;
   Ends ends_;  // Each rank's rail, and then the daemons'. They go before their kernels' memory.

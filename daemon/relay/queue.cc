@@ -54,11 +54,11 @@ void Queue::run(const relay::Job& job) const {
   relay::run_on_host(job);
 }
 
-void Queue::run(const AllReduceOp& op, const Group& group,
-                [[maybe_unused]] const GpuShare& share) const {
+void Queue::run(const AllReduceOp& op, const Group& group, [[maybe_unused]] const GpuShare& share,
+                [[maybe_unused]] const Completion& completion) const {
 #ifdef COMMD_CUDA
   select();
-  if (stream_) return gpu::launch_all_reduce(op, group, share, stream_.get());
+  if (stream_) return gpu::launch_all_reduce(op, group, share, stream_.get(), completion);
 #endif
   host::run_all_reduce(op, group);
 }

@@ -24,7 +24,8 @@ class Queue {
   [[nodiscard]] bool is_idle() const;
 
   void run(const relay::Job& job) const;
-  void run(const AllReduceOp& op, const Group& group, const GpuShare& share) const;
+  void run(const AllReduceOp& op, const Group& group, const GpuShare& share,
+           const Completion& completion) const;
   void copy(std::byte* to, const std::byte* from, std::int64_t bytes) const;
   /// Its later work waits for what `other` has now.
   void follow(const Queue& other) const;

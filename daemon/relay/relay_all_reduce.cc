@@ -156,7 +156,7 @@ class RelayedAllReduce {
     op.algorithm = Algorithm::kOneShot;
     op.experts = {};
     op.split = {};
-    queue.run(op, lanes_[local].group, lanes_.share);
+    queue.run(op, lanes_[local].group, lanes_.share, trip_.early_completion(local));
   }
 
   Trip& trip_;

@@ -128,7 +128,7 @@ std::shared_ptr<RelayedBuffer> RelayManager::start(const std::string& name,
   constexpr std::size_t kMaxUsed = 1024;
   expect_ports();
   RelayedBuffer::Start start{
-      {platform_, executor_, nccl(), token.empty() ? v1::JoinToken() : decode_token(token),
+      {platform_, executor_, budget_, nccl(), token.empty() ? v1::JoinToken() : decode_token(token),
        group.node(), count_nodes(group.spec()), topology_of(group.spec()), storage->devices(),
        config_.node_timeout},
       name,

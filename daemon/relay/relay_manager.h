@@ -55,6 +55,7 @@ class RelayManager {
   Executor& executor_;
   std::uint64_t daemon_id_;
   std::unique_ptr<nccl::Library> nccl_;
+  QueueBudget budget_;
   std::mutex loading_;  // Guards the next.
   std::map<int, Queue> prepared_;
   std::optional<PortSweep> sweep_;  // While there is a token or a span.

@@ -64,6 +64,7 @@ void RelayedBuffer::run() {
     link_.leave();
     start_.coordinator.reset();
     network_.reset();
+    room_.reset();
     in_use_.reset();
   });
   if (closer) outlive(*closer);
@@ -160,10 +161,12 @@ void RelayedBuffer::serve() {
     if (in_use_) {
       in_use_->spec.has_moe() ? relay_moe(*this) : relay_all_reduce(*this);
       in_use_.reset();
+      room_.reset();
       active = Clock::now();
     } else if (is_awaited(*view)) {
       open_round({});
       close_round();
+      room_.reset();
       is_late_ = true;
       cargo_bytes_ = 0;
     } else {
@@ -220,6 +223,7 @@ void RelayedBuffer::await_late_nodes(Signature call) {
   const auto is_ready = [&](const v1::NodeReport& node) {
     return node.standing().operation() == operation_ && node.standing().ready();
   };
+  room_.reset();
   report_standing(true);
   NodeLink::View noted;
   for (const Clock::time_point since = Clock::now();; relax(site_.platform, since)) {
@@ -235,15 +239,19 @@ bool RelayedBuffer::is_awaited(const v1::NodesView& view) const {
   return std::ranges::count(view.nodes(), round_.number() + 1, &v1::NodeReport::waiting_round) > 0;
 }
 
-/// A round that another node waits in always begins, so nodes cannot hold each other back for good.
-void RelayedBuffer::await_room() {
-  const DeviceLock& device = site_.executor.device_lock();
-  for (; device.is_crowded() && !is_awaited(*link_.view()); std::this_thread::sleep_for(100us))
+void RelayedBuffer::take_room() {
+  for (; !room_; std::this_thread::sleep_for(100us)) {
+    const bool is_wanted = is_awaited(*link_.view());
+    if (is_wanted || !site_.executor.device_lock().should_yield())
+      room_ = site_.budget.try_take(site_.devices, is_wanted);
+    if (room_) return;
     require_sound();
+  }
 }
 
 void RelayedBuffer::open_round(std::span<const RankClaim> claims) {
-  network_->speak(round_.say(claims, network_->cargo_on_host().first(cargo_bytes_)));
+  take_room();
+  network_->speak(round_.say(network_->own_words(), claims, cargo_bytes_));
   if (!claims.empty()) waiting_since_ = Clock::now();
 }
 
@@ -256,8 +264,9 @@ void RelayedBuffer::close_round() {
 /// Ranks are often a little late, and ending the round for that would only add to it.
 void RelayedBuffer::keep_waiting() {
   require_sound();
-  const auto longest = site_.executor.device_lock().is_wanted() ? 2ms : 100ms;
-  if (!waiting_since_ || Clock::now() - *waiting_since_ < longest) return;
+  if (!waiting_since_) return;
+  const bool is_in_the_way = site_.executor.device_lock().is_wanted() || site_.budget.is_wanted();
+  if (Clock::now() - *waiting_since_ < (is_in_the_way ? 2ms : 100ms)) return;
   waiting_since_.reset();
   link_.report([&](v1::NodeReport& own) { own.set_waiting_round(round_.number()); });
 }
@@ -333,7 +342,6 @@ std::span<const RankClaim> RelayedBuffer::agree(std::span<const RankClaim> own,
   // A round has room for the cargo of the last operation, so one of another size takes two.
   for (bool has_crossed = false; !has_crossed;) {
     if (is_late_) await_late_nodes(own.front().signature);
-    await_room();
     open_round(claims);
     close_round();
     is_late_ = !round_.is_ready();
@@ -352,6 +360,11 @@ void RelayedBuffer::cross(const Calls& calls, Traffic traffic) {
   crossed_ = true;
 }
 
+Completion RelayedBuffer::early_completion(int local) const {
+  if (crossed_ || posts_[local].wants_wake()) return {};
+  return {&gate_of(local)->completed};
+}
+
 void RelayedBuffer::write_outputs(const std::function<void(int)>& write) {
   const std::lock_guard lock(mutex_);
   if (stopped_ || !page_.try_start(static_cast<std::uint32_t>(operation_))) return;
@@ -367,12 +380,11 @@ void RelayedBuffer::write_outputs(const std::function<void(int)>& write) {
 /// results count only after a further round, which runs while they are written.
 void RelayedBuffer::deliver(const std::function<void(int)>& write) {
   const auto number = static_cast<std::uint32_t>(operation_);
-  const bool confirms = std::exchange(crossed_, false);
   require_sound();
   try {
-    if (confirms) open_round({});
+    if (crossed_) open_round({});
     write_outputs(write);
-    if (confirms) close_round();
+    if (std::exchange(crossed_, false)) close_round();
     const std::lock_guard lock(mutex_);
     pass_on_findings();
     for (int local = 0; local < site_.ranks(); ++local) {
@@ -381,8 +393,7 @@ void RelayedBuffer::deliver(const std::function<void(int)>& write) {
       if (posts_[local].wants_wake()) {
         store_sys(mailbox.wake, 1U);
       } else {
-        queue(local).run(relay::Complete{reinterpret_cast<Gate*>(lanes()[local].operands.control()),
-                                         operation_});
+        queue(local).run(relay::Complete{gate_of(local), operation_});
       }
     }
     network_->await_queues();

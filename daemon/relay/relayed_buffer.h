@@ -67,7 +67,10 @@ class RelayedBuffer final : private Trip, public std::enable_shared_from_this<Re
   void report_standing(bool ready);
   void await_late_nodes(Signature call);
   [[nodiscard]] bool is_awaited(const v1::NodesView& view) const;
-  void await_room();
+  void take_room();
+  [[nodiscard]] Gate* gate_of(int local) const {
+    return reinterpret_cast<Gate*>(lanes()[local].operands.control());
+  }
   void open_round(std::span<const RankClaim> claims);
   void close_round();
   void keep_waiting();
@@ -85,11 +88,15 @@ class RelayedBuffer final : private Trip, public std::enable_shared_from_this<Re
   void settle() override;
   std::span<const RankClaim> agree(std::span<const RankClaim> own,
                                    std::int64_t cargo_bytes) override;
-  [[nodiscard]] std::span<std::byte> cargo() const override { return network_->cargo(); }
+  [[nodiscard]] std::span<std::byte> cargo() const override {
+    return {network_->own_on_device() + round_.cargo_offset(0),
+            static_cast<std::size_t>(site_.most_cargo_bytes())};
+  }
   [[nodiscard]] const std::byte* cargo_of(int node) const override {
     return network_->heard_on_device() + round_.cargo_offset(node);
   }
   void cross(const Calls& calls, Traffic traffic) override;
+  [[nodiscard]] Completion early_completion(int local) const override;
   void deliver(const std::function<void(int)>& write) override;
 
   Start start_;
@@ -101,6 +108,7 @@ class RelayedBuffer final : private Trip, public std::enable_shared_from_this<Re
   std::unique_ptr<Network> network_;
   Round round_;
   std::shared_ptr<const Lanes> in_use_;
+  std::shared_ptr<void> room_;  // In the QueueBudget.
   std::vector<Post> posts_;
   std::uint64_t operation_ = 1;
   std::int64_t cargo_bytes_ = 0;  // Of every node's next round: what the last operation needed.

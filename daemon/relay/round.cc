@@ -13,7 +13,8 @@ namespace commd::daemon {
 namespace {
 
 constexpr std::size_t kSealStep = 64;
-constexpr std::size_t kClaimsOffset = 8;
+constexpr std::size_t kReadyOffset = 8;
+constexpr std::size_t kClaimsOffset = 16;
 
 }  // namespace
 
@@ -25,35 +26,31 @@ Round::Round(const Site& site)
       claims_(site.topology.world_size()) {}
 
 std::int64_t Round::node_bytes(std::int64_t cargo_bytes) const {
-  return round_up<std::int64_t>(head_bytes_ + cargo_bytes + std::int64_t{sizeof number_},
-                                kSealStep);
+  return round_up<std::int64_t>(head_bytes_ + cargo_bytes, kSealStep);
 }
 
-std::span<const std::byte> Round::say(std::span<const RankClaim> claims,
-                                      std::span<const std::byte> cargo) {
-  own_.resize(node_bytes(std::ssize(cargo)));
-  std::ranges::copy(cargo, own_.begin() + head_bytes_);
-  own_.front() = static_cast<std::byte>(!claims.empty());
-  for (std::size_t at = kClaimsOffset; const RankClaim& claim : claims) {
-    std::memcpy(&own_.at(at), &claim, claim_bytes_);
-    at += claim_bytes_;
-  }
+std::int64_t Round::say(std::byte* words, std::span<const RankClaim> claims,
+                        std::int64_t cargo_bytes) {
+  words[kReadyOffset] = static_cast<std::byte>(!claims.empty());
+  for (std::size_t i = 0; i < claims.size(); ++i)
+    std::memcpy(words + kClaimsOffset + i * claim_bytes_, &claims[i], claim_bytes_);
   ++number_;
-  const std::uint64_t seal = seal_of(own_);
-  std::memcpy(&own_.at(own_.size() - sizeof seal), &seal, sizeof seal);
-  return own_;
+  bytes_ = node_bytes(cargo_bytes);
+  const std::uint64_t seal = seal_of(words);
+  std::memcpy(words, &seal, sizeof seal);
+  return bytes_;
 }
 
-/// Of all but the last word. It follows several chains at once, since there may be 300 KiB.
-std::uint64_t Round::seal_of(std::span<const std::byte> words) const {
+/// Of all but the first word. It follows several chains at once, since there may be 256 KiB.
+std::uint64_t Round::seal_of(const std::byte* words) const {
   const auto mix = [](std::uint64_t seal, std::uint64_t word) {
     return std::rotl((seal ^ word) * 0x9E3779B97F4A7C15, 29);
   };
   std::array<std::uint64_t, kSealStep / sizeof number_> chains{};
-  for (std::size_t at = 0; at < words.size(); at += kSealStep) {
+  for (std::size_t at = 0; at < static_cast<std::size_t>(bytes_); at += kSealStep) {
     decltype(chains) next;
     std::memcpy(next.data(), &words[at], kSealStep);
-    if (at + kSealStep == words.size()) next.back() = number_;
+    if (at == 0) next.front() = number_;
     for (std::size_t i = 0; i < chains.size(); ++i) chains[i] = mix(chains[i], next[i]);
   }
   return std::accumulate(chains.begin(), chains.end(), number_, mix);
@@ -62,16 +59,15 @@ std::uint64_t Round::seal_of(std::span<const std::byte> words) const {
 bool Round::hear(std::span<const std::byte> all) {
   is_ready_ = true;
   for (int node = 0; node < site_.nodes; ++node) {
-    const std::span words = all.subspan(node * own_.size(), own_.size());
+    const std::byte* words = &all[node * bytes_];
     const std::uint64_t seal = seal_of(words);
-    if (std::memcmp(words.last(sizeof seal).data(), &seal, sizeof seal) != 0) return false;
-    is_ready_ &= words.front() != std::byte{};
+    if (std::memcmp(words, &seal, sizeof seal) != 0) return false;
+    is_ready_ &= words[kReadyOffset] != std::byte{};
   }
   if (!is_ready()) return true;
   for (int rank = 0; RankClaim& claim : claims_) {
     const int node = rank / site_.ranks();
-    std::memcpy(&claim,
-                &all[node * own_.size() + kClaimsOffset + rank++ % site_.ranks() * claim_bytes_],
+    std::memcpy(&claim, &all[node * bytes_ + kClaimsOffset + rank++ % site_.ranks() * claim_bytes_],
                 claim_bytes_);
     const bool sound =
         claim.first >= 0 && claim.tokens >= 0 &&

@@ -17,12 +17,10 @@ class Round {
   [[nodiscard]] std::uint64_t number() const { return number_; }
   [[nodiscard]] std::int64_t node_bytes(std::int64_t cargo_bytes) const;
   /// In what all nodes have said.
-  [[nodiscard]] std::int64_t cargo_offset(int node) const {
-    return node * std::ssize(own_) + head_bytes_;
-  }
-  /// A node that is not ready has no `claims`. Every node must have as much `cargo`.
-  std::span<const std::byte> say(std::span<const RankClaim> claims,
-                                 std::span<const std::byte> cargo);
+  [[nodiscard]] std::int64_t cargo_offset(int node) const { return node * bytes_ + head_bytes_; }
+  /// Puts a head before the cargo in `words`, and returns the size of both. A node that is not
+  /// ready has no `claims`. Every node must have as much cargo.
+  std::int64_t say(std::byte* words, std::span<const RankClaim> claims, std::int64_t cargo_bytes);
   /// False if a node's words are not whole, or not of this round. A kernel that is aborted may pass
   /// on anything. Throws if a node has said what none could.
   [[nodiscard]] bool hear(std::span<const std::byte> all);
@@ -34,13 +32,13 @@ class Round {
   void compare_calls(std::uint64_t operation) const;
 
  private:
-  [[nodiscard]] std::uint64_t seal_of(std::span<const std::byte> words) const;
+  [[nodiscard]] std::uint64_t seal_of(const std::byte* words) const;
 
   const Site& site_;
   std::size_t claim_bytes_;
   std::int64_t head_bytes_;
   std::uint64_t number_ = 0;
-  std::vector<std::byte> own_;  // Whether it is ready, the claims, any cargo, and a seal.
+  std::int64_t bytes_ = 0;  // Of each node: a seal, whether it is ready, the claims and any cargo.
   bool is_ready_ = false;
   std::vector<RankClaim> claims_;
 };

@@ -6,6 +6,7 @@
 
 #include "daemon/executor/executor.h"
 #include "daemon/relay/join_token.h"
+#include "daemon/relay/queue_budget.h"
 #include "kernels/relay/moe_room.h"
 #include "proto/platform/nccl.h"
 #include "proto/platform/platform.h"
@@ -16,6 +17,7 @@ namespace commd::daemon {
 struct Site {
   Platform& platform;
   Executor& executor;
+  QueueBudget& budget;
   const nccl::Library& nccl;
   v1::JoinToken token;
   int node;

@@ -56,6 +56,8 @@ class Trip {
   virtual std::span<const RankClaim> agree(std::span<const RankClaim> own,
                                            std::int64_t cargo_bytes) = 0;
   virtual void cross(const Calls& calls, Traffic traffic) = 0;
+  /// For a rank's last kernel in deliver(), by which its worker may go on a little sooner.
+  [[nodiscard]] virtual Completion early_completion(int local) const = 0;
   /// Runs `write(local)` for each rank, and completes the operation. Only this may write operands.
   virtual void deliver(const std::function<void(int)>& write) = 0;
 };

@@ -11,7 +11,8 @@ constexpr std::array kQuantising{with_narrow<BFloat16, ReadInput, QuantisingNorm
                                  kAligned<Float16, ReadInput, QuantisingNorm>};
 constexpr std::array kFinalizing{with_narrow<BFloat16, FinalizeInput, SandwichNorm>(),
                                  kAligned<Float16, FinalizeInput, SandwichNorm>};
-constexpr std::array kSandwich{with_narrow<BFloat16, ReadInput, SandwichNorm>(), kFinalizing[1]};
+constexpr std::array kSandwich{with_narrow<BFloat16, ReadInput, SandwichNorm>(),
+                               with_narrow<Float16, ReadInput, SandwichNorm>()};
 constexpr std::array kGeneral{kRagged<BFloat16, Outlined, FinalizeInput, AnyNorm>,
                               kRagged<Float16, Outlined, FinalizeInput, AnyNorm>,
                               kRagged<Float32, Outlined, FinalizeInput, AnyNorm>};

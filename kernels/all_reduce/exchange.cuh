@@ -202,13 +202,11 @@ COMMD_ALL_REDUCE_KERNEL exchange_rows(const __grid_constant__ AllReduceArgs args
   Exchange exchange(args, share);
 
   Collective collective(args.collective);
+  if (collective.ok() && Collective::block() == 0) collective.send_header();
   if (collective.ok() && is_helper) {
     pace_ring(collective, share.channel(), turns + 1, turns > kRingTurns);
   } else if (collective.ok()) {
-    if (Collective::block() == 0) {
-      collective.send_header();
-      claim_tokens(collective, args.op);
-    }
+    if (Collective::block() == 0) claim_tokens(collective, args.op);
     for (int step = 0; step <= turns; ++step) {
       if (step < turns) exchange.send_row(collective, share.row(step));
       if (step == 0) {

@@ -96,11 +96,13 @@ class BasicCollective {
 
   /// Tells every peer what this call is. One block of the launch does this, before any wait.
   __device__ void send_header() const {
-    if (thread() >= world_size()) return;
+    // In the same warp, keeping the history would delay the headers.
+    const bool records = thread() == (kMaskable ? rank() : blockDim.x * blockDim.y - 1);
+    if (thread() >= world_size() && !records) return;
     const Waiter self = waiter(args_);
     if (is_peer_thread()) {
       slot(static_cast<int>(threadIdx.x)).headers[rank()].write(self.operation, self.signature);
-    } else if (!kMaskable || thread() == rank()) {
+    } else if (records) {
       args_.group.gate->history.begin(self.operation, self.signature, args_.input_bytes, now_ns());
       state().sent_header = true;
     }

@@ -28,7 +28,8 @@ class TwoEnds : public testing::Test {
 
   const nccl::Library library_{COMMD_HOST_NCCL};
   Executor executor_{host_platform()};
-  const Site site_{host_platform(), executor_, library_};
+  QueueBudget budget_;
+  const Site site_{host_platform(), executor_, budget_, library_};
   int word_ = 0;
   const Queue queue_{host_platform(), 0};
   Ends silent_{site_};
