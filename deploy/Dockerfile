@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t commd:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t commd:0.2.0 .
 # The image holds the daemon, commctl, and the client for Python 3.10 and later, in /opt/commd.
 
 # Only its toolkit is used. CUDA 13 needs driver 580 on the nodes; sm_100 and sm_120 need CUDA 12.8 or later.

@@ -190,7 +190,8 @@ std::vector<double> time_plain_nccl(const SelfTest& self_test, AllReduceBuffer& 
   absl::HexStringToBytes(id_text).copy(id.bytes.data(), id.bytes.size());
   // NCCL would wait for ever for a rank that has failed.
   alarm(2 * static_cast<unsigned>(kTimeoutS));
-  const nccl::Communicator world(library, id, self_test.world_size, rank, stream.get(), true);
+  const nccl::Communicator world(library, id, self_test.world_size, rank, stream.get(),
+                                 {.blocking = true});
   std::vector<double> times;
   for (const std::int64_t tokens : self_test.tokens) {
     const Operand values(buffer, platform, tokens);

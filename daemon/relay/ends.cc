@@ -20,10 +20,11 @@ void Ends::keep(std::unique_ptr<nccl::Communicator> communicator, const Queue& q
   end.device = queue.device();
 }
 
-void Ends::add(const nccl::UniqueId& id, int size, int rank, const Queue& queue) {
+void Ends::add(const nccl::UniqueId& id, int size, int rank, const Queue& queue, nccl::Mode mode) {
   queue.select();
   const std::unique_lock lock = lock_if_whole();
-  keep(std::make_unique<nccl::Communicator>(site_.nccl, id, size, rank, queue.stream()), queue);
+  keep(std::make_unique<nccl::Communicator>(site_.nccl, id, size, rank, queue.stream(), mode),
+       queue);
 }
 
 bool Ends::try_add_child(int parent, const Queue& queue) {

@@ -35,7 +35,7 @@ class Ends {
   void end_kernels();
 
   // Each takes the next index. None of their kernels may be running.
-  void add(const nccl::UniqueId& id, int size, int rank, const Queue& queue);
+  void add(const nccl::UniqueId& id, int size, int rank, const Queue& queue, nccl::Mode mode = {});
   /// False until the split of end `parent` has made one.
   bool try_add_child(int parent, const Queue& queue);
 

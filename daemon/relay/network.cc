@@ -46,26 +46,36 @@ void Network::finish_step(const std::function<bool()>& done) {
 }
 
 bool Network::are_rails_ready() const {
-  const auto is_ready = [&](int local) { return ends_.is_ready(local); };
+  const auto is_ready = [&](int local) { return ends_.is_ready(first_rail_ + local); };
   return std::ranges::count_if(std::views::iota(0, site_.ranks()), is_ready) == site_.ranks();
 }
 
-/// A communicator that does not block starts a thread for each call, which is too slow for rounds.
-/// One that blocks cannot be aborted while it connects, unless it is split from another.
-void Network::connect(std::span<const nccl::UniqueId> ids) {
+/// A communicator that does not block starts a thread for each call, which is slow. One that blocks
+/// cannot be aborted while it connects. So it must be split from another, and can have no sends,
+/// for which NCCL connects at the first.
+void Network::connect(std::span<const nccl::UniqueId> ids, bool sends) {
   const relay::Topology& topology = site_.topology;
+  const bool splits_rails = !sends && topology.islands == site_.nodes;
+  const auto split = [&](int local, bool joins, nccl::Mode mode) {
+    queues_[local].select();
+    attempt([&] { ends_.hold(local).end.split(joins, mode); });
+  };
   deadline_ = Clock::now() + kConnecting;
   for (int rank = site_.first_rank(); const Queue& queue : queues_) {
-    ends_.add(ids[topology.lane_of(rank)], topology.islands, topology.island_of(rank), queue);
+    ends_.add(ids[topology.lane_of(rank)], topology.islands, topology.island_of(rank), queue,
+              {.is_small = splits_rails});
     ++rank;
   }
   await([&] { return are_rails_ready(); });
   if (site_.nodes == 1) return;
-  for (int local = 0; local < site_.ranks(); local += topology.lanes) {
-    queues_[local].select();
-    attempt([&] { ends_.hold(local).end.split(local == 0); });
-  }
+  for (int local = 0; local < site_.ranks(); local += topology.lanes)
+    split(local, local == 0, {.blocking = true, .is_small = true});
   await([&] { return are_rails_ready() && ends_.try_add_child(0, round_queue_); });
+  if (!splits_rails) return;
+  for (int local = 0; local < site_.ranks(); ++local) split(local, true, {.blocking = true});
+  for (int local = 0; local < site_.ranks(); ++local)
+    await([&] { return ends_.is_ready(local) && ends_.try_add_child(local, queues_[local]); });
+  first_rail_ = site_.ranks() + 1;
 }
 
 void Network::speak(std::int64_t bytes) {
@@ -101,8 +111,10 @@ void Network::cross(const std::function<void(int, const nccl::Communicator&)>& c
     if (std::ranges::count(earlier, site_.devices[first]) > 0)
       await([&] { return are_rails_ready(); });
     attempt([&] {
+      queues_[first].select();
       std::deque<Ends::Held> held;
-      for (int local = first; local < first + ends; ++local) held.push_back(ends_.hold(local));
+      for (int local = first; local < first + ends; ++local)
+        held.push_back(ends_.hold(first_rail_ + local));
       site_.nccl.group([&] {
         for (int local = first; const Ends::Held& rail : held) calls(local++, rail.end);
       });

@@ -25,8 +25,8 @@ class Network {
   /// `go_on`, which may throw to give up.
   Network(const Site& site, std::int64_t most_bytes, std::function<void()> go_on);
 
-  /// All nodes call this at once, with an id for each lane.
-  void connect(std::span<const nccl::UniqueId> ids);
+  /// All nodes call this at once, with an id for each lane. MoE needs `sends`.
+  void connect(std::span<const nccl::UniqueId> ids, bool sends);
   /// Cuts off all that runs, without waiting.
   void abort() { ends_.abort(); }
 
@@ -63,7 +63,10 @@ class Network {
   std::size_t spoken_bytes_ = 0;
   Clock::time_point deadline_;
   bool has_crossed_ = false;
-  Ends ends_;  // Each rank's rail, and then the daemons'. They go before their kernels' memory.
+  int first_rail_ = 0;
+  /// Each rank's, the daemons', and any rails that were split from the first. They go before their
+  /// kernels' memory.
+  Ends ends_;
 };
 
 }  // namespace commd::daemon

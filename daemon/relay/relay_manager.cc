@@ -103,7 +103,8 @@ void RelayManager::prepare(int device) {
   Queue queue(platform_, device);
   queue.select();
   const Rendezvous rendezvous(nccl(), 1);
-  const nccl::Communicator alone(nccl(), rendezvous.ids().front(), 1, 0, queue.stream(), true);
+  const nccl::Communicator alone(nccl(), rendezvous.ids().front(), 1, 0, queue.stream(),
+                                 {.blocking = true});
   prepared_.emplace(device, std::move(queue));
 }
 
@@ -133,6 +134,7 @@ std::shared_ptr<RelayedBuffer> RelayManager::start(const std::string& name,
        config_.node_timeout},
       name,
       terms_of(group),
+      group.spec().has_moe(),
       storage->page(),
       std::move(lanes),
       deadline,

@@ -109,7 +109,7 @@ void RelayedBuffer::link() {
   std::vector<nccl::UniqueId> ids(lanes);
   for (int lane = 0; nccl::UniqueId& id : ids)
     view->nodes(0).rail_ids(lane++).copy(id.bytes.data(), id.bytes.size());
-  network_->connect(ids);
+  network_->connect(ids, start_.has_moe);
   link_.report([](v1::NodeReport& own) { own.set_linked(true); });
   show_stops(*await_all(&v1::NodeReport::linked));
   linked_ = true;

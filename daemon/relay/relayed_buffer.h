@@ -21,6 +21,7 @@ class RelayedBuffer final : private Trip, public std::enable_shared_from_this<Re
     std::string name;
     /// Words for all that the nodes must agree on.
     std::string terms;
+    bool has_moe;
     std::shared_ptr<const Page> page;
     std::shared_ptr<const Lanes> lanes;        ///< Null while it is suspended.
     Clock::time_point deadline;                ///< For the other nodes to join.

@@ -32,6 +32,11 @@ struct Settings {
   int traffic_class = INT_MIN;
 };
 
+Settings settings_for(Mode mode) {
+  const int blocks = mode.is_small ? 1 : INT_MIN;
+  return {.blocking = mode.blocking ? 1 : 0, .min_ctas = blocks, .max_ctas = blocks};
+}
+
 int type_of(DType dtype) {
   constexpr std::array kTypes{9, 6, 7};
   return kTypes.at(static_cast<std::size_t>(dtype));
@@ -129,9 +134,9 @@ Communicator::Communicator(const Library& library, void* handle, void* stream)
     : library_(library), api_(*library.api_), stream_(stream), handle_(handle) {}
 
 Communicator::Communicator(const Library& library, const UniqueId& id, int size, int rank,
-                           void* stream, bool blocking)
+                           void* stream, Mode mode)
     : Communicator(library, nullptr, stream) {
-  Settings settings{.blocking = blocking ? 1 : 0};
+  Settings settings = settings_for(mode);
   library_.check(api_.init.call(&handle_, size, id, rank, &settings));
 }
 
@@ -141,9 +146,9 @@ Communicator::~Communicator() {
   if (child_ != nullptr) api_.abort.call(child_);
 }
 
-void Communicator::split(bool joins) {
+void Communicator::split(bool joins, Mode mode) {
   constexpr int kNoColour = -1;
-  Settings settings{.blocking = 1};
+  Settings settings = settings_for(mode);
   library_.check(api_.split.call(handle_, joins ? 0 : kNoColour, 0, &child_, &settings));
 }
 

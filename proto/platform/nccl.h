@@ -39,12 +39,16 @@ class Library {
   std::unique_ptr<Functions> api_;
 };
 
-/// One rank's end, on the device that is current. Unless it is `blocking`, only the destructor
-/// blocks, and each call needs is_ready(). Failures throw kUnavailable.
+struct Mode {
+  bool blocking = false;  ///< If not, only the destructor blocks, and each call needs is_ready().
+  bool is_small = false;  ///< It has one block, and so little memory.
+};
+
+/// One rank's end, on the device that is current. Failures throw kUnavailable.
 class Communicator {
  public:
   Communicator(const Library& library, const UniqueId& id, int size, int rank, void* stream,
-               bool blocking = false);
+               Mode mode);
   /// Cuts off whatever is running.
   ~Communicator();
   Communicator(const Communicator&) = delete;
@@ -53,8 +57,8 @@ class Communicator {
   /// Whether it has connected, and has put all earlier calls on the stream.
   [[nodiscard]] bool is_ready() const;
 
-  /// All ranks call this, to make a blocking communicator of those that `join`, in their order.
-  void split(bool joins);
+  /// All ranks call this, to make a communicator of those that `join`, in their order.
+  void split(bool joins, Mode mode);
   /// That one, or null if it is not there yet.
   std::unique_ptr<Communicator> take_child(void* stream);
 

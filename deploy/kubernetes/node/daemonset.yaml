@@ -32,7 +32,7 @@ spec:
       initContainers:
         # The kubelet makes the folder for root, and fsGroup does not apply to a hostPath.
         - name: own-folder
-          image: commd:0.1.0
+          image: commd:0.2.0
           command: [chown, "65532:65532", /run/commd]
           securityContext:
             runAsUser: 0
@@ -46,7 +46,7 @@ spec:
 
       containers:
         - name: commd
-          image: commd:0.1.0
+          image: commd:0.2.0
           args: [--config, /etc/commd/commd.toml]
           env:
             # This takes no GPU from the scheduler. commd allocates only on those of its workers.

@@ -33,7 +33,7 @@ spec:
 
       initContainers:
         - name: commd-client
-          image: commd:0.1.0
+          image: commd:0.2.0
           command: [cp, -R, /opt/commd/., /client]
           securityContext: &least-privilege
             runAsUser: 65532
@@ -48,7 +48,7 @@ spec:
             - {name: commd-client, mountPath: /client}
 
         - name: commd
-          image: commd:0.1.0
+          image: commd:0.2.0
           restartPolicy: Always
           args: [--config, /etc/commd/commd.toml]
           env:
