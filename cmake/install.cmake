@@ -7,7 +7,9 @@ if(SKBUILD)
 endif()
 
 include(CMakePackageConfigHelpers)
-set_target_properties(commd PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+# Before 1.0, a minor version may change the ABI.
+set_target_properties(commd PROPERTIES VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 set_target_properties(commd commd_main commctl PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
 install(TARGETS commd_main commctl)
 install(TARGETS commd EXPORT commd LIBRARY DESTINATION lib INCLUDES DESTINATION include)

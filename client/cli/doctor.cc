@@ -114,8 +114,8 @@ class Checkup {
   }
 
   void check_shared_memory() {
-    // About what NCCL takes for its channels when it has no peer access.
-    const std::int64_t needed_bytes = 20 * kMiB * std::max(daemon_.devices_size(), 8);
+    // About what NCCL takes for its rings and trees when it has no peer access.
+    const std::int64_t needed_bytes = 60 * kMiB * std::max(daemon_.devices_size(), 8);
     const bool is_enough = daemon_.shm_free_bytes() >= needed_bytes;
     note("shared memory", is_enough ? "ok" : "warn", "the daemon has {} free in /dev/shm{}",
          human_bytes(daemon_.shm_free_bytes()),

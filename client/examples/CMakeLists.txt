@@ -4,7 +4,7 @@ cmake_minimum_required(VERSION 3.25)
 project(commd_examples LANGUAGES CXX)
 
 if(PROJECT_IS_TOP_LEVEL)
-  find_package(commd 0.1 REQUIRED)
+  find_package(commd 0.2 REQUIRED)
 endif()
 
 add_executable(all_reduce_example all_reduce.cc)

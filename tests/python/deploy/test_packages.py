@@ -41,7 +41,7 @@ def test_a_separate_project_builds_against_find_package(prefix, host, tmp_path):
     source, build = shutil.copytree(ROOT / "client/examples", tmp_path / "src"), tmp_path / "build"
     run("cmake", "-S", source, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", build)
-    assert f"libcommd.so.0 => {prefix}/lib/" in run("ldd", build / "all_reduce_example")
+    assert f"libcommd.so.0.2 => {prefix}/lib/" in run("ldd", build / "all_reduce_example")
     command = "./all_reduce_example 0 2 >/dev/null & ./all_reduce_example 1 2 && wait"
     output = run("sh", "-c", command, cwd=build, env=os.environ | host.env)
     assert output == "rank 1: residual 13, normed 2\n"
