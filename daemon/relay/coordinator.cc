@@ -29,8 +29,6 @@ Coordinator::Coordinator(v1::JoinToken& token, Clock::duration patience)
 }
 
 void Coordinator::run(const std::stop_token& stop) {
-  constexpr std::size_t kMostVisitors = kMaxIslands;
-  constexpr std::size_t kMostReportBytes = 8 * kKiB;
   const std::stop_callback waking(stop, [this] { eventfd_write(wake_.get(), 1); });
   for (std::string shown; !stop.stop_requested();) {
     std::vector<pollfd> watched{{wake_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
@@ -40,12 +38,7 @@ void Coordinator::run(const std::stop_token& stop) {
     }
     poll(watched.data(), watched.size(), MessageStream::kHeartbeat.count());
 
-    if (UniqueFd socket{accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}; socket) {
-      if (visitors_.size() == kMostVisitors) visitors_.pop_front();
-      visitors_.emplace_back(std::move(socket), kMostReportBytes, patience_);
-    } else if (errno == EMFILE || errno == ENFILE) {
-      std::this_thread::sleep_for(MessageStream::kHeartbeat);
-    }
+    if (listener_) accept_visitor();
     visitors_.remove_if([&](MessageStream& visitor) { return admit(visitor); });
     if (!find_absent(view_)) listener_ = {}, visitors_.clear();
     for (int node = 0; node < std::ssize(nodes_); ++node) hear(node);
@@ -54,6 +47,17 @@ void Coordinator::run(const std::stop_token& stop) {
     for (Node& node : nodes_) {
       if (node.stream) node.stream->send(shown);
     }
+  }
+}
+
+void Coordinator::accept_visitor() {
+  constexpr std::size_t kMostVisitors = kMaxIslands;
+  constexpr std::size_t kMostReportBytes = 8 * kKiB;
+  if (UniqueFd socket{accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}; socket) {
+    if (visitors_.size() == kMostVisitors) visitors_.pop_front();
+    visitors_.emplace_back(std::move(socket), kMostReportBytes, patience_);
+  } else if (errno == EMFILE || errno == ENFILE) {
+    std::this_thread::sleep_for(MessageStream::kHeartbeat);
   }
 }
 

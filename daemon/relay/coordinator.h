@@ -22,6 +22,7 @@ class Coordinator {
   };
 
   void run(const std::stop_token& stop);
+  void accept_visitor();
   /// True when there is no more to do for this visitor.
   bool admit(MessageStream& visitor);
   void hear(int node);
