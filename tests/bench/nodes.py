@@ -139,20 +139,12 @@ def rank_main(rank, sockets, store):
     return results
 
 
-def projection():
-    """Bytes that a node of 8 GPUs sends for 128 tokens."""
-    for nodes in (2, 4, 16, 64):
-        dispatch, combine = moe_bytes(nodes, 8, 128)
-        total = 2 * (nodes - 1) / nodes * 128 * HIDDEN * 2
-        yield {"nodes": nodes, "all_reduce": total, "dispatch": dispatch, "combine": combine}
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=BIN.parent / "bench")
     parser.add_argument("--nodes", type=int, nargs="+", default=[2, 3])
     options = parser.parse_args()
-    results = {"all_reduce": [], "moe": [], "projection": list(projection())}
+    results = {"all_reduce": [], "moe": []}
     for nodes in options.nodes:
         with (
             Mps() as mps,
