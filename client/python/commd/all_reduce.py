@@ -20,6 +20,7 @@ class AllReduceBuffer(Buffer):
 
     @property
     def one_shot_max_bytes(self) -> int | None:
+        """The largest input that is summed in one shot, or None if commd chooses."""
         return self._native.spec().one_shot_max_bytes
 
     @operation

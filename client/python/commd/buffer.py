@@ -72,6 +72,7 @@ class Buffer:
 
     @property
     def max_tokens(self) -> int:
+        """With `hidden` and `dtype`, what the memory is now sized for."""
         return self._native.spec().max_tokens
 
     @property
@@ -80,6 +81,7 @@ class Buffer:
 
     @property
     def dtype(self) -> str:
+        """Its name, such as "bfloat16"."""
         return self._native.spec().dtype
 
     def empty(

@@ -26,6 +26,7 @@ class ElasticBuffer(Buffer):
 
     @property
     def num_experts(self) -> int:
+        """Over all ranks, members or not."""
         return self._native.spec().num_experts
 
     @property
