@@ -221,7 +221,9 @@ def generate_sharded(
                     pick = decoder.decode
                     if (len(text) - len(prompt)) % 10 == 0:
                         say(f"{len(text) - len(prompt)} tokens")
-                break
+                if options.slow_rank is None or tp.stops:
+                    break
+                text = list(prompt)
             except commd.AbortedError as error:
                 say(f"{error}; waiting for a replacement")
                 tp.reset(step=len(text))
@@ -255,13 +257,9 @@ def run_workers(prompt: list[int], options: argparse.Namespace) -> list[list[int
 
 def generate_whole(model: Any, prompt: list[int], count: int) -> list[int]:
     """With Transformers' own forward pass, which shares nothing with the code above."""
-    tokens, cache, generated = torch.tensor([prompt]), None, []
-    for _ in range(count):
-        with torch.no_grad():
-            output = model(tokens, past_key_values=cache, use_cache=True)
-        tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
-        generated.append(int(tokens))
-    return generated
+    model.generation_config = transformers.GenerationConfig()  # Greedy, and no token ends it.
+    text = model.generate(torch.tensor([prompt]), max_new_tokens=count)[0]
+    return [int(token) for token in text[len(prompt) :]]
 
 
 def main() -> int:
@@ -275,7 +273,7 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, default=3)
     parser.add_argument("--launch", choices=["auto", "daemon", "inline"], default="auto")
     parser.add_argument("--name", default=f"example-{os.getpid()}", help="the buffer's")
-    parser.add_argument("--slow-rank", type=int, help="its first worker is late for every token")
+    parser.add_argument("--slow-rank", type=int, help="late; the job repeats until it is killed")
     options = parser.parse_args()
 
     commd.connect()
