@@ -84,7 +84,7 @@ std::unique_ptr<Lease> open_lease(const std::string& socket) {
   }
 }
 
-int choose_device(const Platform& platform, std::optional<int> wanted, int rank) {
+int choose_device(const Platform& platform, std::optional<int> wanted, [[maybe_unused]] int rank) {
   if (platform.backend() == v1::BACKEND_HOST) {
     if (!wanted || *wanted == kHostDevice) return 0;
     fail_invalid("cuda:{} was asked for, but the daemon runs the host backend", *wanted);
