@@ -28,6 +28,7 @@ add_library(commd_proto STATIC
   ipc/segments.cc
   ipc/shared_page.cc
   ipc/sockets.cc
+  ipc/wakeup.cc
   platform/host_platform.cc
   platform/nccl.cc
   platform/platform.cc)

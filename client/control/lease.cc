@@ -1,10 +1,5 @@
 #include "client/control/lease.h"
 
-#include <poll.h>
-#include <sys/eventfd.h>
-
-#include <array>
-
 #include "kernels/base/fail.h"
 #include "kernels/base/interruption.h"
 #include "kernels/base/text.h"
@@ -14,21 +9,18 @@ namespace commd::client {
 Lease::Lease(const std::string& socket_path)
     : connection_(socket_path),
       stream_(connection_.stub().Attach(&context_)),
-      news_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (!news_) fail_errno("create an eventfd");
-  reader_ = std::jthread([this] { read(); });
-}
+      reader_([this] { read(); }) {}
 
 Lease::~Lease() { context_.TryCancel(); }
 
 void Lease::read() {
-  for (v1::AttachResponse answer; stream_->Read(&answer); eventfd_write(news_.get(), 1)) {
+  for (v1::AttachResponse answer; stream_->Read(&answer); news_.notify()) {
     const std::lock_guard lock(mutex_);
     answers_.push_back(answer);
   }
   const std::lock_guard lock(mutex_);
   status_ = stream_->Finish();
-  eventfd_write(news_.get(), 1);
+  news_.notify();
 }
 
 /// A write must not overlap Finish. It does not block: a lease sends only small answers to what the
@@ -44,10 +36,7 @@ std::optional<v1::AttachResponse> Lease::receive(Clock::time_point deadline,
                                                  const std::stop_token& stop) {
   using std::chrono::milliseconds;
   constexpr milliseconds kLastWords{250};
-  const std::stop_callback wake(stop, [&] { eventfd_write(news_.get(), 1); });
   while (true) {
-    eventfd_t ignored = 0;
-    eventfd_read(news_.get(), &ignored);
     if (const std::lock_guard lock(mutex_); !answers_.empty()) {
       v1::AttachResponse answer = std::move(answers_.front());
       answers_.pop_front();
@@ -59,9 +48,8 @@ std::optional<v1::AttachResponse> Lease::receive(Clock::time_point deadline,
     const milliseconds nap = std::min<milliseconds>(
         std::chrono::ceil<milliseconds>(deadline - now),
         last_words_until_ ? kLastWords : milliseconds(std::chrono::hours(1)));
-    std::array<pollfd, 2> watched{{{news_.get(), POLLIN, 0}, {connection_.socket(), POLLRDHUP, 0}}};
-    poll(watched.data(), last_words_until_ ? 1 : 2, static_cast<int>(nap.count()));
-    if (watched[1].revents != 0) last_words_until_ = Clock::now() + kLastWords;
+    const pollfd hang_up{last_words_until_ ? -1 : connection_.socket(), POLLRDHUP, 0};
+    if (news_.wait({hang_up}, nap, stop)) last_words_until_ = Clock::now() + kLastWords;
   }
 }
 

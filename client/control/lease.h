@@ -9,6 +9,7 @@
 
 #include "client/control/connection.h"
 #include "kernels/base/clock.h"
+#include "proto/ipc/wakeup.h"
 
 namespace commd::client {
 
@@ -42,7 +43,7 @@ class Lease {
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientReaderWriter<v1::AttachRequest, v1::AttachResponse>> stream_;
   std::mutex mutex_;
-  UniqueFd news_;  // An eventfd.
+  Wakeup news_;
   std::deque<v1::AttachResponse> answers_;
   std::optional<grpc::Status> status_;
   std::optional<Clock::time_point> last_words_until_;

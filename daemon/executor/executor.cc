@@ -94,8 +94,6 @@ void Executor::check_health() {
   if (const std::unique_lock idle(loading_, std::try_to_lock); idle) runner_->check_health();
 }
 
-/// Loading kernels and pinning or unmapping memory may wait for running kernels. That is safe only
-/// while no operation is half launched, with one rank spinning for another that is not yet queued.
 Executor::Pause Executor::pause_devices() {
   DeviceLock::Hold waits = device_lock_.take(DeviceLock::kDeviceWaits);
   return Pause([waits = std::move(waits), paused = std::make_shared<Pause>(pause())] {});
@@ -124,6 +122,8 @@ void Executor::free_retired(const std::stop_token& stop) {
   }
 }
 
+/// Loading kernels and pinning or unmapping memory may wait for running kernels. That is safe only
+/// while no operation is half launched, with one rank spinning for another that is not yet queued.
 Executor::Pause Executor::pause() {
   ++pausers_;
   mutex_.lock();

@@ -1,7 +1,6 @@
 #include "daemon/relay/coordinator.h"
 
 #include <netinet/in.h>
-#include <sys/eventfd.h>
 #include <sys/socket.h>
 
 #include "daemon/relay/join_token.h"
@@ -11,16 +10,13 @@
 namespace commd::daemon {
 
 Coordinator::Coordinator(v1::JoinToken& token, Clock::duration patience)
-    : secret_(token.secret()),
-      patience_(patience),
-      wake_(eventfd(0, EFD_CLOEXEC)),
-      nodes_(token.nodes()) {
+    : secret_(token.secret()), patience_(patience), nodes_(token.nodes()) {
   sockaddr_in6 address = address_of(token);
   address.sin6_port = 0;
   auto* any = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof address;
   listener_ = UniqueFd(socket(any->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (!wake_ || !listener_ || bind(listener_.get(), any, length) != 0 ||
+  if (!listener_ || bind(listener_.get(), any, length) != 0 ||
       listen(listener_.get(), SOMAXCONN) != 0 || getsockname(listener_.get(), any, &length) != 0)
     fail_errno("open a port for the other nodes");
   token.set_address(&address, sizeof address);
@@ -29,14 +25,13 @@ Coordinator::Coordinator(v1::JoinToken& token, Clock::duration patience)
 }
 
 void Coordinator::run(const std::stop_token& stop) {
-  const std::stop_callback waking(stop, [this] { eventfd_write(wake_.get(), 1); });
   for (std::string shown; !stop.stop_requested();) {
-    std::vector<pollfd> watched{{wake_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
+    std::vector<pollfd> watched{{listener_.get(), POLLIN, 0}};
     for (const MessageStream& visitor : visitors_) watched.push_back(visitor.watched());
     for (const Node& node : nodes_) {
       if (node.stream) watched.push_back(node.stream->watched());
     }
-    poll(watched.data(), watched.size(), MessageStream::kHeartbeat.count());
+    wakeup_.wait(std::move(watched), MessageStream::kHeartbeat, stop);
 
     if (listener_) accept_visitor();
     visitors_.remove_if([&](MessageStream& visitor) { return admit(visitor); });

@@ -5,6 +5,7 @@
 
 #include "daemon/relay/message_stream.h"
 #include "daemon/relay/node_reports.h"
+#include "proto/ipc/wakeup.h"
 
 namespace commd::daemon {
 
@@ -32,7 +33,7 @@ class Coordinator {
   std::string secret_;
   Clock::duration patience_;
   UniqueFd listener_;
-  UniqueFd wake_;
+  Wakeup wakeup_;
   std::list<MessageStream> visitors_;
   std::vector<Node> nodes_;
   v1::NodesView view_;

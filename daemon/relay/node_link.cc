@@ -1,14 +1,12 @@
 #include "daemon/relay/node_link.h"
 
-#include <sys/eventfd.h>
 #include <sys/socket.h>
 
 #include "daemon/relay/message_stream.h"
 
 namespace commd::daemon {
 
-NodeLink::NodeLink(const Site& site, const std::string& terms)
-    : site_(site), wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+NodeLink::NodeLink(const Site& site, const std::string& terms) : site_(site) {
   auto empty = std::make_shared<v1::NodesView>();
   for (int node = 0; node < site.nodes; ++node) empty->add_nodes(), empty->add_counts();
   view_ = empty;
@@ -26,7 +24,7 @@ void NodeLink::report(const std::function<void(v1::NodeReport&)>& change) {
   const std::string before = own_.SerializeAsString();
   change(own_);
   if (own_.SerializeAsString() == before) return;
-  eventfd_write(wake_.get(), 1);
+  wakeup_.notify();
   if (site_.nodes > 1) return;
   auto alone = std::make_shared<v1::NodesView>(*view_);
   *alone->mutable_nodes(0) = own_;
@@ -53,7 +51,6 @@ void NodeLink::leave() {
 }
 
 void NodeLink::run(const std::stop_token& stop) {
-  const std::stop_callback waking(stop, [this] { eventfd_write(wake_.get(), 1); });
   const sockaddr_in6 address = address_of(site_.token);
   UniqueFd socket(::socket(address.sin6_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   // If this fails, so does the first read.
@@ -81,10 +78,7 @@ void NodeLink::run(const std::stop_token& stop) {
       }
       if (std::exchange(sent, own_.SerializeAsString()) != sent) stream.send(sent);
     }
-    std::array watched{stream.watched(), pollfd{wake_.get(), POLLIN, 0}};
-    poll(watched.data(), watched.size(), MessageStream::kHeartbeat.count());
-    eventfd_t ignored = 0;
-    eventfd_read(wake_.get(), &ignored);
+    wakeup_.wait({stream.watched()}, MessageStream::kHeartbeat, stop);
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "daemon/relay/node_reports.h"
 #include "daemon/relay/site.h"
+#include "proto/ipc/wakeup.h"
 
 namespace commd::daemon {
 
@@ -28,7 +29,7 @@ class NodeLink {
   void run(const std::stop_token& stop);
 
   const Site& site_;
-  UniqueFd wake_;
+  Wakeup wakeup_;
   mutable std::mutex mutex_;
   v1::NodeReport own_;
   View view_;

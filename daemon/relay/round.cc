@@ -116,21 +116,21 @@ std::string describe_missing(const Site& site, const v1::NodesView& view, Signat
 
 void Round::compare_calls(std::uint64_t operation) const {
   const RankClaim& first = claims_.front();
-  for (int rank = 0; const RankClaim& claim : claims_) {
-    const std::string name = fmt::format("rank {} on node {}", rank, rank / site_.ranks());
-    ++rank;
+  for (int rank = 1; rank < std::ssize(claims_); ++rank) {
+    const RankClaim& claim = claims_[rank];
+    const auto name = [&] { return fmt::format("rank {} on node {}", rank, rank / site_.ranks()); };
     if (!(claim.signature == first.signature)) {
       fail(ErrorCode::kMismatch, "ranks disagree at #{}: {}", operation,
-           describe_mismatch(first.signature, claim.signature, "rank 0", name));
+           describe_mismatch(first.signature, claim.signature, "rank 0", name()));
     }
     // A signature has only the low bits of this count.
     if (claim.rejections != first.rejections) {
       fail(ErrorCode::kMismatch,
            "ranks disagree at #{}: rank 0 has had {} calls refused for bad arguments, and {} {}",
-           operation, first.rejections, name, claim.rejections);
+           operation, first.rejections, name(), claim.rejections);
     }
     if (claim.widths == first.widths) continue;
-    fail(ErrorCode::kMismatch, "ranks disagree at #{}: rank 0 and {} {}", operation, name,
+    fail(ErrorCode::kMismatch, "ranks disagree at #{}: rank 0 and {} {}", operation, name(),
          is_moe(first.signature.kind())
              ? "dispatched rows, scales or extras of different widths or dtypes"
              : "have buffers of different sizes");
