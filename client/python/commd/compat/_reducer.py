@@ -87,11 +87,11 @@ def row_values(count: int) -> int:
 
 def as_rows(name: str, tensor: Any, width: int) -> Any:
     """A view, or an error. A copy would not receive the results."""
-    if tensor is None or (tensor.ndim == 2 and tensor.shape[1] == width):
+    if tensor is None or (len(shape := tensor.shape) == 2 and shape[1] == width):
         return tensor
-    count = math.prod(tensor.shape)
+    count = math.prod(shape)
     if width < 1 or count % width:
-        raise InvalidArgumentError(f"{name} of shape {list(tensor.shape)} is not rows of {width}")
+        raise InvalidArgumentError(f"{name} of shape {list(shape)} is not rows of {width}")
     if count and not tensor.is_contiguous():
         raise InvalidArgumentError(f"{name} must be contiguous")
     return tensor.reshape([count // width, width])
