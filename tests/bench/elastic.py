@@ -21,13 +21,13 @@ import commd
 import elastic_steps
 import moe_contenders as contenders
 from daemon import BIN, Daemon
-from moe_contenders import EXPERTS, HIDDEN, MAX_TOKENS, TOP_K
+from moe_contenders import EXPERTS, HIDDEN, MAX_TOKENS, RANKS, TOP_K
 from mps import Mps
 from scripted import Scripted, together
 from sharing import run_group
 from timing import graph_of, time_replays
 
-RANKS, SMS = 8, 16
+SMS = 16
 PADDING, SLOTS, EXPERT_VALUES = 128, 4, 2048 * HIDDEN
 
 

@@ -45,9 +45,9 @@ def measure_changes(group, launch, repeats):
         show(f"`{launch}`: {name}", seconds)
 
 
-def measure_kills(daemon, group, launch, repeats):
+def measure_kills(group, spares, launch):
     times = []
-    for _ in range(repeats):
+    for spare in spares:
         for survivor in group[1:]:
             survivor.begin("total()")
         time.sleep(0.1)
@@ -56,7 +56,7 @@ def measure_kills(daemon, group, launch, repeats):
         assert all("went away" in survivor.result() for survivor in group[1:])
         times.append(time.monotonic() - start)
         group[0].kill()
-        group[0] = Scripted(daemon).begin_join(0, RANKS, **SPEC)
+        group[0] = spare.begin_join(0, RANKS, **SPEC)
         assert [*together(group[1:], "tp.reset() and None"), group[0].result()] == [None] * RANKS
     show(f"`{launch}`: from a kill until every survivor has its error", times)
 
@@ -118,15 +118,17 @@ def main():
                 Scripted(daemon).begin_join(rank, RANKS, launch=launch, **SPEC)
                 for rank in range(RANKS)
             ]
+            spares = [Scripted(daemon) for _ in range(repeats)]
             try:
                 assert [worker.result() for worker in group] == [None] * RANKS
+                together(spares, "'has started'")
                 measure_changes(group, launch, repeats)
-                measure_kills(daemon, group, launch, repeats)
+                measure_kills(group, spares, launch)
                 measure_restarts(daemon, group, launch, repeats)
                 if not options.no_overheads:
                     idle[f"one `{launch}` buffer"] = idle_share(daemon)
             finally:
-                for worker in group:
+                for worker in group + spares:
                     worker.kill()
     if options.no_overheads:
         return

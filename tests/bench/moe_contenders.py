@@ -9,10 +9,11 @@ import torch.distributed as dist
 from commd.compat import deep_ep
 from gpu_contenders import check, shared_bytes, stream
 
-HIDDEN, EXPERTS, TOP_K = 7168, 256, 8
+RANKS, HIDDEN, EXPERTS, TOP_K = 8, 7168, 256, 8
 MAX_TOKENS = 4096
 # FlashInfer as its kernels are at their fastest, and as its Python class runs them.
 PEERS = ("FlashInfer", "FlashInfer, marked")
+SHRINKING = "DeepEP drop-in, enable_shrink"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Case:
     input: str = "fp8"
     tensors: str = "arena"
     routing: str = "uniform"
-    ranks: int = 8
+    ranks: int = RANKS
     hidden: int = HIDDEN
     experts: int = EXPERTS
     sms: int = 0
@@ -48,6 +49,7 @@ def cases():
         yield from (
             Case("DeepEP drop-in", "batched", tokens, "bf16", t) for t in ("arena", "ordinary")
         )
+    yield from (Case(SHRINKING, "batched", tokens, "bf16", "ordinary") for tokens in (1, 16))
     yield Case("inline", "batched", 128, "bf16", sms=16)
     yield Case("daemon", "batched", 128, sms=16)
     for place in ("arena", "ordinary"):
@@ -150,7 +152,9 @@ class LowLatency:
 
     def __init__(self, case, tokens):
         self.case, self.tokens = case, tokens
-        self.buffer = deep_ep.Buffer(dist.group.WORLD, low_latency_mode=True)
+        self.buffer = deep_ep.Buffer(
+            dist.group.WORLD, low_latency_mode=True, enable_shrink=case.contender == SHRINKING
+        )
         self.dispatch(True)
         self.results = self.buffer.get_next_low_latency_combine_buffer(self.handle)
         if case.tensors == "ordinary":
