@@ -76,6 +76,10 @@ bool Collective::refuse(FaultKind kind, RankSet culprits, std::int64_t first, st
 }
 
 bool Collective::spoil() {
+  // Peers with the same members would wait at the first barrier in vain.
+  for (int peer = 0; barriers_ == 0 && peer < group_.world_size; ++peer) {
+    if (has(peer)) store_sys(slot(peer).barrier.views[group_.rank], RankSet{0});
+  }
   spoiled_ = true;
   return ok_ = false;
 }
@@ -102,7 +106,7 @@ RankSet Collective::current_members() const {
          ~(group_.elastic ? group_.status->rank_mask().masked_ranks() : group_.masked_ranks);
 }
 
-/// False if the rank mask has changed, or a peer began under another.
+/// False if the rank mask has changed, or a peer began under another or has given up.
 bool Collective::keeps_members() const {
   Signature other{};
   for (int peer = 0; group_.elastic && peer < group_.world_size; ++peer) {

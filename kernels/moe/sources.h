@@ -46,7 +46,10 @@ COMMD_HOST_DEVICE inline FaultKind compare_offer(const MoeOp& op, const MoePlan&
   if (offer.members != members) return group.elastic ? FaultKind::kMasked : FaultKind::kBadOffer;
   if (offer.planes != plan.offer.planes)
     return op.kind == OpKind::kPrefetch ? FaultKind::kOtherWeights : FaultKind::kOtherPayload;
-  if (offer.stamp != stamp) return FaultKind::kStaleHandle;
+  // A peer whose handle is unfit judges that itself; its dispatch may have been spoiled in a retry.
+  if (offer.stamp != stamp)
+    return op.shrinks && group.elastic && offer.stamp == 0 ? FaultKind::kMasked
+                                                           : FaultKind::kStaleHandle;
   if (offer.tokens <= op.max_tokens) return FaultKind::kNone;
   return op.kind == OpKind::kCombine ? FaultKind::kStaleHandle : FaultKind::kTooManyTokens;
 }

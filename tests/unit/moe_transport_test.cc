@@ -353,5 +353,35 @@ TEST_P(MoeTransports, GiveTheRemainingExpertsSumsWhereverARankIsMasked) {
   }
 }
 
+/// As if a second rank had dropped out of the retry, having served only rank 0.
+TEST_P(MoeTransports, SpoilAShrinkingCombineIfOnlyAPeersDispatchWasSpoiled) {
+  for (const int tokens : {4, 700}) {
+    start(kRanks);
+    for (Rig* each : {&*rig, &*host}) {
+      each->make_elastic();
+      each->status().mask(only(1), kRanks);
+    }
+    show_mask(0), show_mask(2);
+    const StepSpec spec{.tokens = {tokens, 2, 3},
+                        .hidden = 24,
+                        .layout = Layout::kBatched,
+                        .weighting = Weighting::kGiven,
+                        .shrinks = true};
+    for (Rig* each : {&*rig, &*host}) {
+      MoeStep step(*each, spec);
+      for (const int rank : {0, 2}) step.enqueue_dispatch(rank);
+      each->then(2, [&] {
+        const HandleHead spoiled{.members = HandleHead::kSpoiled};
+        copy(each->place(), step.dispatch(2).at[MoeOp::kHandle], &spoiled, sizeof spoiled);
+      });
+      for (const int rank : {0, 2}) step.enqueue_combine(rank);
+      each->run();
+      ASSERT_EQ(each->fault(), "");
+      EXPECT_TRUE(all_nan(step.sums(0)) && all_nan(step.sums(2)));
+    }
+    expect_the_hosts_bits({spec}, kSurvivors);
+  }
+}
+
 }  // namespace
 }  // namespace commd::testing
