@@ -102,6 +102,7 @@ class Replays : public ::testing::TestWithParam<Launch> {
 
   void TearDown() override {
     workers = {};
+    if (daemon == 0) return;  // Or the signal would go to the whole process group.
     kill(daemon, SIGTERM);
     int status = -1;
     waitpid(daemon, &status, 0);

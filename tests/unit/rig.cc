@@ -152,11 +152,14 @@ void Rig::then(int rank, std::function<void()> action) {
 bool Rig::is_in_lockstep() { return secure_getenv("COMMD_TESTS_LOCKSTEP") != nullptr; }
 
 void Rig::run() {
-  for (bool launches = false; !std::ranges::all_of(queues_, &std::deque<Step>::empty);
-       launches = !launches)
+  // At least once, since a test may have launched on the streams itself.
+  bool launches = false;
+  do {
     run_while([=](const Step& step) {
       return !is_in_lockstep() || step.is_launch.value_or(launches) == launches;
     });
+    launches = !launches;
+  } while (!std::ranges::all_of(queues_, &std::deque<Step>::empty));
 }
 
 void Rig::run_while(const std::function<bool(const Step&)>& wanted) {
