@@ -146,12 +146,13 @@ class Commd:
 
 class LowLatency:
     """With "arena" tensors, the experts write to the buffer that the drop-in offers. With
-    "ordinary" ones it is called as vLLM calls it, and so the dispatch has a hook."""
+    "ordinary" ones it is called as vLLM calls it, and so both calls have a hook."""
 
     spinning_kernel = None
 
     def __init__(self, case, tokens):
         self.case, self.tokens = case, tokens
+        self.hooks = case.tensors == "ordinary"
         self.buffer = deep_ep.Buffer(
             dist.group.WORLD, low_latency_mode=True, enable_shrink=case.contender == SHRINKING
         )
@@ -164,7 +165,7 @@ class LowLatency:
         self.got = None
         t, case = self.tokens, self.case
         self.got, _, self.handle, _, hook = self.buffer.low_latency_dispatch(
-            t.x, t.ids, case.tokens, case.experts, return_recv_hook=case.tensors == "ordinary"
+            t.x, t.ids, case.tokens, case.experts, return_recv_hook=self.hooks
         )
         if hook:
             hook()
@@ -174,7 +175,11 @@ class LowLatency:
 
     def combine(self, _pdl):
         t = self.tokens
-        self.buffer.low_latency_combine(self.results, t.ids, t.weights, self.handle, out=t.out)
+        *_, hook = self.buffer.low_latency_combine(
+            self.results, t.ids, t.weights, self.handle, return_recv_hook=self.hooks, out=t.out
+        )
+        if hook:
+            hook()
 
 
 class Exchange(ctypes.Structure):

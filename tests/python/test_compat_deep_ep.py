@@ -166,6 +166,29 @@ def low_latency(w):
         t.assert_summed(y, t.weight_sums(ids))
 
 
+def a_hook_reads_no_input_and_only_it_writes_out(w):
+    """With these sizes, rank 0 learns in its hook that it must send another way. And the combine
+    is larger than a slot."""
+    buffer, t = deep_ep.Buffer(w.group), Tokens(w, [2, 0, 900], 8192)
+    x, ids, weights = t.x.clone(), t.ids.clone(), t.weights.clone()
+    rows, counts, handle, _, hook = buffer.low_latency_dispatch(
+        x, ids, 900, EXPERTS, use_fp8=False, return_recv_hook=True
+    )
+    x.fill_(7), ids.fill_(0)
+    hook()
+    check_batched(t, rows, counts)
+
+    ids.copy_(t.ids)
+    y, _, hook = buffer.low_latency_combine(
+        rows, ids, weights, handle, return_recv_hook=True, out=x
+    )
+    rows.fill_(7), ids.fill_(0), weights.fill_(0)
+    assert (x == 7).all()
+    hook()
+    assert y is x
+    t.assert_summed(y, t.weight_sums())
+
+
 def a_handle_or_hook_does_not_keep_the_rows(w):
     buffer, t = deep_ep.Buffer(w.group), Tokens(w, 6)
     if w.rank == 1:
@@ -396,6 +419,9 @@ def what_cannot_be_honoured_is_named(w):
     ):
         with refused(next(iter(options))):
             buffer.low_latency_combine(x, t.ids, t.weights, handle, **options)
+    for out in (t.x.float(), t.x[:1], "out"):
+        with refused("out"):
+            buffer.low_latency_combine(x, t.ids, t.weights, handle, return_recv_hook=True, out=out)
     with refused("6 tokens, but num_max_dispatch_tokens_per_rank is 4"):
         buffer.low_latency_dispatch(t.x, t.ids, 4, EXPERTS)
     with refused("not one that commd's dispatch returned"):
@@ -425,6 +451,7 @@ SCENARIOS = [
     high_throughput,
     scales_worst_case_rows_and_routing_by_rank,
     low_latency,
+    a_hook_reads_no_input_and_only_it_writes_out,
     a_handle_or_hook_does_not_keep_the_rows,
     results_stay_for_as_long_as_they_are_held,
     masks_reach_captured_graphs,

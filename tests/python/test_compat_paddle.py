@@ -124,8 +124,9 @@ def mixed_role(paddle, group, rank):
                 handle = tokens_there, ranges, most, None, experts
             assert len(handle) == 5
             rows = paddle.to_tensor(rows.round().astype(np.float32)).astype("bfloat16")
+            out = paddle.empty_like(x) if fp8 else None
             y, _, hook = buffer.low_latency_combine(
-                rows, ids.clone(), weights, handle, async_finish=False, return_recv_hook=True
+                rows, ids.clone(), weights, handle, return_recv_hook=True, out=out
             )
             hook()
             np.testing.assert_array_equal(floats(y), whole)

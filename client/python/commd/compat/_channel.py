@@ -55,6 +55,11 @@ class Channel:
     def is_capturing(self) -> bool:
         return self.library.is_capturing(self.buffer.device)
 
+    def follow(self) -> None:
+        """Later work on the current stream waits for the buffer's last operation."""
+        device = self.buffer.device
+        self.buffer._native.follow(0 if device is None else self.library.stream(device))
+
     def add_to(self, statistics: Any, counts: Any) -> None:
         """As a kernel would, in whichever mode the caller made `statistics`."""
         with self.library.inference_mode(True):

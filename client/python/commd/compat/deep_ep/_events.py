@@ -103,6 +103,13 @@ class Overlap:
             tensor.record_stream(caller)
         return result, EventOverlap(event)
 
+    def use_here(self, *tensors: Any) -> None:
+        """Keeps their memory from reuse until the current stream is done with it."""
+        if self._stream is not None:
+            stream = self.library.module.cuda.current_stream()
+            for tensor in _tensors_in(tensors):
+                tensor.record_stream(stream)
+
 
 def _tensors_in(value: Any) -> Iterator[Any]:
     if hasattr(value, "record_stream"):

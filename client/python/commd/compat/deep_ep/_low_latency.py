@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from commd import _frameworks
 from commd._arguments import Quantisation
 from commd._outputs import Empty, Outputs, make_outputs
 from commd.compat._arena import TensorRing
@@ -116,17 +117,30 @@ class LowLatencyCalls:
         def call() -> Any:
             need_rows("x", x)
             native = found.route.handle
-            options = {"topk_idx": topk_idx, "out": out, "hook": return_recv_hook, "pdl": PDL}
+            sums = out
+            if return_recv_hook and out is not None:
+                sums = _frameworks.of("out", out).module.empty_like(out)
             with channel.lock:
                 buffer = self._fit(
                     native.max_tokens, found.sizes[-1], row_bytes(x), found.route.top_k
                 )
-                return buffer.combine(x, native, topk_weights, **options)
+                return buffer.combine(x, native, topk_weights, topk_idx=topk_idx, out=sums, pdl=PDL)
 
+        # It is never split. Its first half would wait for its peers' weights anyway, and its second
+        # could read inputs that DeepEP's callers are free to overwrite by then.
         inputs = x, topk_idx, topk_weights, found
-        result, event = self._overlap.run(call, inputs, None, async_finish)
-        summed, hook = result if return_recv_hook else (result, None)
-        return summed, event, hook
+        summed, event = self._overlap.run(call, inputs, None, async_finish)
+        if not return_recv_hook:
+            return summed, event, None
+        if out is None:
+            return summed, event, channel.follow
+
+        def deliver() -> None:
+            self._overlap.use_here(summed)
+            with channel.library.inference_mode(True):
+                out[:] = summed
+
+        return out, event, _after(channel.follow, deliver)
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Any:
         found = find_handle(handle, BatchedHandle)
@@ -135,8 +149,7 @@ class LowLatencyCalls:
         with self._channel.lock:
             kept = self._combine_inputs.take((shape, found.dtype))
             if kept:  # The last combine may be reading it on another stream.
-                buffer = self._channel.buffer
-                buffer._native.follow(buffer._stream("the handle", words))
+                self._channel.follow()
         self._combine_input = kept[0] if kept else words.new_empty(shape, dtype=found.dtype)
         return self._combine_input
 
@@ -205,6 +218,8 @@ class LowLatencyCalls:
         if async_finish and hook:
             raise InvalidArgumentError("return_recv_hook excludes async_finish")
         is_fp8 = quantise is not None and quantise.startswith("fp8_block")
+        if hook:  # The second half reads them again if the ranks choose another transport.
+            x, topk_idx, factors = map(_copy, (x, topk_idx, factors))
 
         def call() -> tuple[Any, ...]:
             with self._channel.lock:
@@ -225,6 +240,8 @@ class LowLatencyCalls:
                 )
             counts = got.handle.expert_rows
             received = (got.x, got.scales) if is_fp8 else got.x
+            if hook:
+                got.hook = _after(got.hook, lambda: self._overlap.use_here(x, topk_idx, factors))
             if statistics is not None:
                 got.hook = _after(got.hook, lambda: self._channel.add_to(statistics, counts))
             if quantise == "nvfp4":
@@ -243,6 +260,10 @@ class LowLatencyCalls:
 
 def _no_wait_stats(name: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{name} is not supported; `commctl describe` shows who is late")
+
+
+def _copy(tensor: Any) -> Any:
+    return tensor.clone() if hasattr(tensor, "clone") else tensor
 
 
 def _after(hook: Callable[[], None] | None, work: Callable[[], None]) -> Callable[[], None] | None:
