@@ -15,11 +15,11 @@ from daemon import wait_until
 from pod import OVERLAYS, Pod
 from programs import need, run
 
-pytestmark = pytest.mark.timeout(3600)
+pytestmark = pytest.mark.timeout(300, func_only=True)  # Its fixtures may build a wheel.
 
 # It sums a value on two ranks for each line that it reads, and once more when told to stop.
 ENGINE = """#!/usr/bin/env python3
-import os, signal, sys
+import os, select, signal, sys
 from concurrent.futures import ThreadPoolExecutor
 sys.path.append("/site")
 import commd, deep_ep, numpy as np
@@ -36,8 +36,10 @@ def step(value):
     totals = ranks.map(lambda tp: tp.all_reduce(np.full((1, 8), value, "float32")), group)
     print(os.getuid(), *{int(total.max()) for total in totals}, flush=True)
 try:
-    for line in sys.stdin:
-        step(int(line))
+    while True:
+        # Python would leave a signal unhandled if it came just before a blocking read.
+        if select.select([sys.stdin], [], [], 0.1)[0]:
+            step(int(input()))
 finally:
     step(50)
 """
