@@ -1,5 +1,6 @@
 """Failures are loud, name their cause, and leave no process waiting."""
 
+import json
 import os
 import signal
 import time
@@ -137,10 +138,16 @@ def die_with_a_forked_child_alive(w):
     if w.rank == 0:
         tp.set_timeout(5)
         return expect_failure(w, tp, x, commd.AbortedError, r"rank 1 \(pid \d+\) went away")
+
+    def operations_of_rank_0():
+        described = json.loads(commctl("--json", "describe", "tp").stdout)
+        return described["buffer"]["ranks"][0]["operation"]
+
+    # A call that came after the death would be refused, and leave its output alone.
+    wait_until(lambda: operations_of_rank_0() == "1")
     if os.fork() == 0:
         time.sleep(7)
         os._exit(0)
-    time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
