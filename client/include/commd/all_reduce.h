@@ -126,9 +126,12 @@ class COMMD_API AllReduceBuffer : public Buffer {
  public:
   using Buffer::Buffer;
 
-  /// `out` may be the same memory as `input`.
+  /// `out` gets the sum over the ranks, added in float32 and rank order, and rounded once. It may
+  /// be the same memory as `input`.
   void all_reduce(const Tensor& input, const Tensor& out, const CallOptions& options = {});
+  /// That sum, then the residual, then an RMS norm of each token.
   void all_reduce_rmsnorm(const RmsNormOperands& operands, const CallOptions& options = {});
+  /// That sum, then the steps that SandwichOperands lists.
   void all_reduce_sandwich(const SandwichOperands& operands, const CallOptions& options = {});
 
   // In these, a tensor of this rank's tokens may be its own slice of a tensor of all tokens.

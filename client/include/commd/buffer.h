@@ -170,7 +170,7 @@ class COMMD_API Buffer {
 
   /// Any one rank may grow the buffer, under traffic, and gets at least the sizes that it asks for.
   /// To shrink it, or change its dtype, experts or role, every rank must call this between the same
-  /// two calls.
+  /// two calls. If NCCL relays the buffer, that holds for growing it too.
   void resize(const NewSizes& sizes);
   /// Every rank calls it. Returns all memory but the control words; arena tensors lose their values
   /// and read as NaN until resume().
@@ -195,6 +195,8 @@ class COMMD_API Buffer {
   void checkpoint_prepare();
   /// Every rank calls it. Joins again, at this daemon or a new one, with the sizes and addresses
   /// that it had, so graphs stay valid. If it throws, nothing has changed, and it can be retried.
+  /// It throws kUnavailable with no daemon, kTimeout if a rank does not come, kOutOfMemory, or
+  /// kMismatch if its kernels would be launched differently from those in its graphs.
   void checkpoint_restore(const RestoreOptions& options = {});
 
   /// Waits for this process's GPU work, then leaves. A graph that is replayed afterwards gives

@@ -25,7 +25,8 @@ struct ClientOptions {
 /// A daemon's address. Buffers do not depend on the Client that made them.
 class COMMD_API Client {
  public:
-  /// Throws kUnavailable if no daemon answers in time.
+  /// Throws kUnavailable if no daemon answers in time, or kPermissionDenied if this user may not
+  /// use the socket.
   explicit Client(ClientOptions options = {});
 
   [[nodiscard]] Backend backend() const { return backend_; }
@@ -43,12 +44,15 @@ class COMMD_API Client {
   [[nodiscard]] MoeBuffer moe_buffer(const std::string& name, const MoeSpec& spec,
                                      const JoinOptions& options) const;
 
-  /// For a buffer that spans `nodes`, from the client of rank 0. It serves one join or reset.
+  /// For a buffer that spans `nodes`, from the client of rank 0. It serves one join or reset,
+  /// within 10 minutes. Throws kUnavailable without NCCL, or kOutOfMemory if this user has 16
+  /// unused tokens.
   [[nodiscard]] std::string make_join_token(int nodes) const;
-  /// Tells the daemon that is running now from any other. `wait_s` overrides the option.
+  /// Tells the daemon that is running now from any other. `wait_s` overrides the option, and must
+  /// be above 0. Throws kUnavailable if no daemon answers in time.
   [[nodiscard]] std::uint64_t daemon_id(std::optional<double> wait_s = {}) const;
 
-  /// True if the buffer existed. One in use is refused, unless `force` fails its workers.
+  /// True if the buffer existed. Throws kConflict if it has workers, unless `force` fails them.
   bool destroy(const std::string& name, bool force = false) const;
 
  private:

@@ -198,7 +198,7 @@ struct TokenCounts {
 
 class COMMD_API MoeBuffer : public Buffer {
  public:
-  /// The int32 words that count_rows() takes.
+  /// The size of the int32 `words` in which count_rows() and begin_dispatch() leave their counts.
   static constexpr std::int64_t kCountWords = 2 * kMaxExperts + 64;
 
   using Buffer::Buffer;
@@ -206,7 +206,8 @@ class COMMD_API MoeBuffer : public Buffer {
   /// Pass its arrangement to the dispatch, in case the buffer grows meanwhile.
   [[nodiscard]] DispatchShape shape_of(const DispatchInputs& inputs) const;
 
-  /// Sends each token, once, to every rank that has one of its experts.
+  /// Sends each token, once, to every rank that has one of its experts. shape_of() gives the sizes
+  /// of `outputs`. Returns the handle that combine() takes.
   MoeHandle dispatch(const DispatchInputs& inputs, const DispatchOutputs& outputs,
                      const MoeOptions& options = {});
 
@@ -249,8 +250,9 @@ class COMMD_API MoeBuffer : public Buffer {
   void prefetch(const PrefetchOperands& operands, const MoeOptions& options = {});
 
   /// The memory of `rank` that lies in its arena as the `bytes` at `own` do in this rank's. Its
-  /// address lasts, but nothing may read it while that rank is no member or the buffer is
-  /// suspended.
+  /// address lasts. It reads as NaN while that rank is no member, and nothing may read it while the
+  /// buffer is suspended. Throws kInvalidArgument if `own` is outside the arena, if NCCL relays the
+  /// buffer, or under daemon launch without `shared_arenas`.
   std::shared_ptr<std::byte> view_peer(int rank, const void* own, std::int64_t bytes);
 
   /// Never blocks.
@@ -269,6 +271,7 @@ class COMMD_API MoeBuffer : public Buffer {
   void readmit(double wait_s = 30);
 
   /// Any one rank drops `ranks` at once, itself too if it likes. That may spoil a running step.
+  /// Throws kInvalidArgument if no member would be left.
   void mask(const std::vector<int>& ranks);
 
   /// Writes 1 in an int32 vector for each rank that is no member when `stream` gets there, else 0.

@@ -1,5 +1,5 @@
 // Choosing experts for tokens. Routers need no daemon: they run where `logits` is, on a GPU in
-// `stream`. Include commd/commd.h.
+// `stream`. They throw kInvalidArgument for a wrong dtype, device or shape. Include commd/commd.h.
 #pragma once
 
 #include <optional>

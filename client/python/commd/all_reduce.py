@@ -40,9 +40,10 @@ class AllReduceBuffer(Buffer):
             out: Receives the sum, and may be `x`. By default, a new tensor.
             algorithm: "one_shot", "two_shot" or "auto"; the same on all ranks. It changes no bits.
             sm_budget: The most SMs to use, the same on all ranks. 0 uses up to half the GPU.
-            pdl: Programmatic dependent launch. By default this kernel may start before the previous
-                one ends, and a next one that is launched likewise once every rank's is running.
-                With True that one may start at once, and with "start" only at the end.
+            pdl: Programmatic dependent launch. False is a plain launch. Otherwise this kernel may
+                start before the previous one ends. The next kernel, if it is a dependent launch
+                too, may start once every rank's kernel is running (None), at once (True), or only
+                when this one ends ("start").
         """
         options = self._options(x, algorithm, sm_budget, pdl)
         result: Tensor = _frameworks.empty_like(x) if out is None else out
@@ -222,7 +223,8 @@ class AllReduceBuffer(Buffer):
         """Changes the sizes that are given. Addresses stay the same, so graphs stay valid.
 
         Any one rank may grow the buffer, under traffic, and gets at least what it asks for. To
-        shrink it or change its dtype, every rank must call this between the same two calls.
+        shrink it or change its dtype, every rank must call this between the same two calls. If
+        NCCL relays the buffer, that holds for growing it too.
 
         Raises:
             OutOfMemoryError: There is no room. Nothing has changed.

@@ -115,7 +115,10 @@ class Buffer:
         )
 
     def make_arena_pool(self) -> ArenaPool:
-        """A new PyTorch memory pool, through which a matmul writes straight into the arena."""
+        """A new PyTorch memory pool, through which a matmul writes straight into the arena.
+
+        Use it in a `with`, where a full arena raises OutOfMemoryError.
+        """
         weakref.finalize(self, retire_pools, self._native)
         return ArenaPool(self._native, self.name)
 
@@ -129,7 +132,10 @@ class Buffer:
         self._native.check()
 
     def set_timeout(self, seconds: float) -> None:
-        """Changes this rank's deadline, for running and captured operations too."""
+        """Changes this rank's deadline, for running and captured operations too.
+
+        Raises InvalidArgumentError unless `seconds` is above 0.
+        """
         self._native.set_timeout(_arguments.real("timeout", seconds))
 
     def suspend(self) -> None:

@@ -67,11 +67,14 @@ class ElasticBuffer(Buffer):
         self._native.readmit(real("wait", wait))
 
     def mask(self, ranks: Iterable[int]) -> None:
-        """Any one rank drops `ranks` at once, itself too if it likes. That may spoil a step."""
+        """Any one rank drops `ranks` at once, itself too if it likes. That may spoil a step.
+
+        Raises InvalidArgumentError if no member would be left.
+        """
         self._native.mask(integers("ranks", ranks, 32))
 
     def read_mask(self, out: Any) -> Any:
-        """Fills an int32 [world_size], on the stream, with 1 for each rank that is no member."""
+        """Returns `out`, an int32 [world_size], with 1 for each non-member, on the stream."""
         self._native.read_mask(out, self._stream("out", out))
         return out
 
@@ -121,9 +124,10 @@ class ExpertTables:
         self.replace(replicas)
 
     def replace(self, replicas: Sequence[Sequence[int]]) -> None:
-        """On the current stream. If a replica is on no member, it raises and changes nothing.
+        """Rewrites the tables on the current stream. `replicas` is as in `expert_tables`.
 
-        An expert whose only replica is -1 gets no tokens.
+        If a replica is on no member, it raises and changes nothing. An expert whose only replica is
+        -1 gets no tokens.
         """
         wanted = _lists(replicas)
         self._write(wanted)

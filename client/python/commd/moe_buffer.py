@@ -455,7 +455,7 @@ class MoeBuffer(ElasticBuffer):
 
         Any one rank may grow the buffer, under traffic, and gets at least what it asks for. To
         shrink it, or change its dtype, experts or role, every rank must call this between the same
-        two calls.
+        two calls. If NCCL relays the buffer, that holds for growing it too.
 
         Raises:
             OutOfMemoryError: There is no room. Nothing has changed.

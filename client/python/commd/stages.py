@@ -24,7 +24,10 @@ class ExpertRows(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """An RMS norm. `weight` has the input's dtype or float32; None means ones."""
+    """An RMS norm. `weight` has the input's dtype or float32.
+
+    With None, neither a weight nor the call's `weight_bias` is applied.
+    """
 
     weight: Any = None
     eps: float = 1e-6

@@ -111,7 +111,7 @@ def wire_format(backend: str, quant: QuantConfig | None) -> Quantisation:
 def bytes_per_token(
     backend: str, hidden: int, quant: QuantConfig | None = None, dtype: object = "bfloat16"
 ) -> tuple[int, int]:
-    """Of the payload, and of its scales."""
+    """Returns `(payload, scales)`: the bytes that `backend` sends for one token under `quant`."""
     sent = wire_format(backend, quant)
     if quant is None or sent == "none":
         return hidden * item_bytes((quant and quant.input_dtype) or dtype), 0

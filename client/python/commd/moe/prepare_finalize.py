@@ -214,7 +214,9 @@ class PrepareFinalize:
 
     @_collective
     def finalize(self, expert_output: Any, prepared: Prepared, *, out: Any = None) -> Any:
-        """Sums each token's results on its own rank.
+        """Returns the sum of each of this rank's tokens, as [tokens, hidden], in `out` if given.
+
+        `prepared` is what `prepare` returned. The errors are those of `MoeBuffer.combine`.
 
         For "batched" rows it applies the weights. Otherwise the experts have, unless they give a
         result for each of `topk_idx`, with zeros for other ranks' experts.
@@ -240,12 +242,15 @@ class PrepareFinalize:
         return self.buffer.combine(expert_output, prepared.handle, out=out)
 
     def connect_ranks(self, ranks: Sequence[int]) -> None:
-        """For "nixl_ep": all ranks call it between two steps, while `ranks` make their own."""
+        """For "nixl_ep": lets `ranks` in. The errors are those of `MoeBuffer.change_members`.
+
+        Every member calls it between two steps, while those ranks call `make_prepare_finalize`.
+        """
         self.buffer.change_members(add=ranks)
         self._follow_members()
 
     def disconnect_ranks(self, ranks: Sequence[int]) -> None:
-        """Likewise, those that go too. They can then only close."""
+        """Removes `ranks`. Every member calls it, those too, which can then only close."""
         self.buffer.change_members(remove=ranks)
         self._follow_members()
 
@@ -269,6 +274,7 @@ class PrepareFinalize:
             table[:] = self._library.tensor(values, "int32", self.buffer.device)
 
     def close(self) -> None:
+        """Leaves the buffer, as `MoeBuffer.close` does."""
         self.buffer.close()
 
     def _check_tensors(self, x: Any, topk_idx: Any, topk_weights: Any, extras: object) -> None:

@@ -73,7 +73,10 @@ class ExpertParallel:
             self._buffer = None
 
     def recreate(self) -> None:
-        """All ranks call it."""
+        """Frees any buffer, and joins a new one. All ranks call it.
+
+        The errors are those of `Client.moe_buffer`.
+        """
         self.clear()
         layer = self.layer
         prefill_tokens = 0 if self.role == "decode" else layer.max_tokens
@@ -95,7 +98,11 @@ class _Runner:
         self._owner = owner
 
     def select(self, logits: Any, router: Router | None = None) -> tuple[Any, ...]:
-        """Returns `(topk_idx, topk_weights)`."""
+        """Returns `(topk_idx, topk_weights)`, chosen by `router` or else by softmax.
+
+        `logits` is float32 [tokens, experts]. Raises InvalidArgumentError if it does not fit the
+        layer.
+        """
         if not isinstance(router, Router | None):
             raise InvalidArgumentError(f"router is a {type(router).__name__}, not a Router")
         options = dict(vars(router or Router()))
@@ -126,14 +133,21 @@ class PrefillRunner(_Runner):
         scales: Any = None,
         quantise: Quantisation | None = None,
     ) -> Dispatched:
-        """Exactly a row for each token that has an expert here. It waits for the GPU."""
+        """Exactly a row for each token that has an expert here. It waits for the GPU.
+
+        The arguments, result and errors are those of `MoeBuffer.dispatch`.
+        """
         return self._owner.buffer.dispatch(
             x, topk_idx, topk_weights, rows="exact", scales=scales, quantise=quantise
         )
 
     @_collective
     def combine(self, expert_output: Any, dispatched: Dispatched) -> Any:
-        """The experts have applied the weights."""
+        """Returns each token's sum, as [tokens, hidden].
+
+        `expert_output` has a row for each of `dispatched`, to which the experts have applied the
+        weights. The errors are those of `MoeBuffer.combine`.
+        """
         return self._owner.buffer.combine(expert_output, dispatched.handle)
 
 
@@ -149,7 +163,10 @@ class DecodeRunner(_Runner):
         factors: Any = None,
         hook: bool = False,
     ) -> Dispatched:
-        """Rows by expert, in fixed shapes, so it can be captured."""
+        """Rows by expert, in fixed shapes, so it can be captured.
+
+        The arguments, result and errors are those of `MoeBuffer.dispatch`.
+        """
         return self._owner.buffer.dispatch(
             x,
             topk_idx,
@@ -163,5 +180,9 @@ class DecodeRunner(_Runner):
 
     @_collective
     def combine(self, expert_output: Any, dispatched: Dispatched, *, hook: bool = False) -> Any:
-        """Applies the weights."""
+        """Returns each token's weighted sum, as [tokens, hidden]; with `hook`, that and the hook.
+
+        `expert_output` has a row for each of `dispatched`. The errors are those of
+        `MoeBuffer.combine`.
+        """
         return self._owner.buffer.combine(expert_output, dispatched.handle, "dispatched", hook=hook)

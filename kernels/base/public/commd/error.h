@@ -11,11 +11,11 @@ namespace commd {
 enum class ErrorCode : std::uint8_t {
   kInvalidArgument,   ///< The request can never succeed as written.
   kNotFound,          ///< No such buffer or device.
-  kConflict,          ///< Clashes with what exists: another spec, a taken rank, a buffer in use.
+  kConflict,          ///< Clashes with what exists: a taken rank, another job, a buffer in use.
   kUnavailable,       ///< No daemon, no driver, or no path between the GPUs.
   kOutOfMemory,       ///< Or past one of the daemon's limits.
   kTimeout,           ///< A rank did not arrive before the deadline.
-  kMismatch,          ///< Ranks made different calls.
+  kMismatch,          ///< Ranks gave different specs, or made different calls.
   kAborted,           ///< A rank or the daemon went away, or the buffer was destroyed or closed.
   kPermissionDenied,  ///< The buffer or the GPU is another user's.
   kInternal,          ///< The operating system or the driver failed.
