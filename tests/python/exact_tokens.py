@@ -40,3 +40,13 @@ class Tokens(Traffic):
 
     def weight_sums(self, ids=None):
         return (self.weights * ((self.ids if ids is None else ids) >= 0)).sum(-1).cpu()
+
+
+def check_batched(t, x, counts, masked=()):
+    runs = [[row for row in run if (row[0], t.rank) not in masked] for run in t.received("batched")]
+    assert counts.tolist() == [len(run) for run in runs]
+    for rows, run in zip(x, runs, strict=True):
+        torch.testing.assert_close(
+            rows[: len(run)].cpu().float(), t.rows_of(run).float(), rtol=0.07, atol=0
+        )
+    return runs

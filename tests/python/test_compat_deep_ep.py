@@ -3,7 +3,6 @@
 import itertools
 import os
 import threading
-import weakref
 
 import pytest
 
@@ -11,7 +10,7 @@ import commd
 from backends import FAST_KINDS
 from commd.compat import deep_ep
 from daemon import shared_bytes, wait_until
-from exact_tokens import EXPERTS, Tokens
+from exact_tokens import EXPERTS, Tokens, check_batched
 from moe_reference import assert_same
 from pool import cases, run_group
 from worker import torch
@@ -104,16 +103,6 @@ def scales_worst_case_rows_and_routing_by_rank(w):
     new.assert_summed(results[2], new.in_rank().sum(-1))
 
 
-def check_batched(t, x, counts, masked=()):
-    runs = [[row for row in run if (row[0], t.rank) not in masked] for run in t.received("batched")]
-    assert counts.tolist() == [len(run) for run in runs]
-    for rows, run in zip(x, runs, strict=True):
-        torch.testing.assert_close(
-            rows[: len(run)].cpu().float(), t.rows_of(run).float(), rtol=0.07, atol=0
-        )
-    return runs
-
-
 def low_latency(w):
     hint = deep_ep.Buffer.get_low_latency_rdma_size_hint(8, 512, 3, EXPERTS)
     buffer = deep_ep.Buffer(w.group, 0, hint, low_latency_mode=True)
@@ -164,43 +153,6 @@ def low_latency(w):
         hook() if "return_recv_hook" in mode else event.current_stream_wait()
         assert y is out
         t.assert_summed(y, t.weight_sums(ids))
-
-
-def a_hook_reads_no_input_and_only_it_writes_out(w):
-    """With these sizes, rank 0 learns in its hook that it must send another way. And the combine
-    is larger than a slot."""
-    buffer, t = deep_ep.Buffer(w.group), Tokens(w, [2, 0, 900], 8192)
-    x, ids, weights = t.x.clone(), t.ids.clone(), t.weights.clone()
-    rows, counts, handle, _, hook = buffer.low_latency_dispatch(
-        x, ids, 900, EXPERTS, use_fp8=False, return_recv_hook=True
-    )
-    x.fill_(7), ids.fill_(0)
-    hook()
-    check_batched(t, rows, counts)
-
-    ids.copy_(t.ids)
-    y, _, hook = buffer.low_latency_combine(
-        rows, ids, weights, handle, return_recv_hook=True, out=x
-    )
-    rows.fill_(7), ids.fill_(0), weights.fill_(0)
-    assert (x == 7).all()
-    hook()
-    assert y is x
-    t.assert_summed(y, t.weight_sums())
-
-
-def a_handle_or_hook_does_not_keep_the_rows(w):
-    buffer, t = deep_ep.Buffer(w.group), Tokens(w, 6)
-    if w.rank == 1:
-        assert_same(buffer.get_dispatch_layout(t.ids, EXPERTS)[3], t.in_rank())
-    x, _, _handle, _, hook = buffer.low_latency_dispatch(
-        t.x, t.ids, 8, EXPERTS, use_fp8=False, return_recv_hook=True
-    )
-    hook()
-    rows = weakref.ref(x)
-    del x
-    assert rows() is None
-    w.sync()
 
 
 def results_stay_for_as_long_as_they_are_held(w):
@@ -451,8 +403,6 @@ SCENARIOS = [
     high_throughput,
     scales_worst_case_rows_and_routing_by_rank,
     low_latency,
-    a_hook_reads_no_input_and_only_it_writes_out,
-    a_handle_or_hook_does_not_keep_the_rows,
     results_stay_for_as_long_as_they_are_held,
     masks_reach_captured_graphs,
     the_rest_go_on_without_a_lost_rank,
@@ -477,10 +427,19 @@ def test_size_hints_are_deep_eps():
 
 def dropping_a_buffer_frees_it(w):
     t = Tokens(w, 6)
-    for _ in range(20):
+    statistics, out = torch.zeros(EXPERTS // 2, dtype=torch.int32), torch.empty_like(t.x)
+    for calls_hooks in [True, False] * 10:
         buffer = deep_ep.Buffer(w.group, 4 << 30, 4 << 30, low_latency_mode=True)
-        kept = buffer.low_latency_dispatch(t.x, t.ids, 8, EXPERTS, return_recv_hook=True)
-        kept[4]()
+        rows, _, handle, _, hook = buffer.low_latency_dispatch(
+            t.x, t.ids, 8, EXPERTS, statistics, use_fp8=False, return_recv_hook=True
+        )
+        if calls_hooks:
+            hook()
+        _, _, hook = buffer.low_latency_combine(
+            rows, t.ids, t.weights, handle, return_recv_hook=True, out=out
+        )
+        if calls_hooks:
+            hook()
         assert 0 < shared_bytes(os.getpid()) < 160 << 20
         del buffer
         assert shared_bytes(os.getpid()) == 0

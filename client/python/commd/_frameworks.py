@@ -99,6 +99,10 @@ class Framework(ABC):
         """The calling thread's, as the library's own object."""
         return self.module.cuda.current_stream(device)
 
+    def use_stream(self, stream: Any) -> Any:
+        """A context in which that object is the current stream."""
+        return self.module.cuda.stream(stream)
+
     def dtype(self, dtype: object) -> Any:
         """This library's, from a name or any library's."""
         return getattr(self.module, _known_name(dtype))
@@ -174,6 +178,9 @@ class _Paddle(_TorchLike):
 
     def current_stream(self, device: int) -> Any:
         return self.module.device.current_stream(f"gpu:{device}")
+
+    def use_stream(self, stream: Any) -> Any:
+        return self.module.device.stream_guard(stream)
 
     def stream(self, device: int) -> int:
         return int(self.current_stream(device).stream_base.cuda_stream)

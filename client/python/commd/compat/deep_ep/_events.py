@@ -103,12 +103,28 @@ class Overlap:
             tensor.record_stream(caller)
         return result, EventOverlap(event)
 
-    def use_here(self, *tensors: Any) -> None:
-        """Keeps their memory from reuse until the current stream is done with it."""
-        if self._stream is not None:
-            stream = self.library.module.cuda.current_stream()
-            for tensor in _tensors_in(tensors):
-                tensor.record_stream(stream)
+    def pin(self, hook: Callable[[], None]) -> Callable[[], None]:
+        """Makes a hook work on the stream that is current now, as DeepEP's do.
+
+        A stream from which it is called instead waits for that work. A hook works only once; after
+        that it just makes its caller's stream wait.
+        """
+        library, device = self.library, self.device
+        if device is None:
+            return hook
+        stream, handle, is_due = library.current_stream(device), library.stream(device), True
+
+        def pinned() -> None:
+            nonlocal is_due
+            if is_due and library.stream(device) != handle:
+                with library.use_stream(stream):
+                    hook()
+                library.current_stream(device).wait_stream(stream)
+            else:
+                hook()
+            is_due = False
+
+        return pinned
 
 
 def _tensors_in(value: Any) -> Iterator[Any]:

@@ -136,11 +136,10 @@ class LowLatencyCalls:
             return summed, event, channel.follow
 
         def deliver() -> None:
-            self._overlap.use_here(summed)
             with channel.library.inference_mode(True):
                 out[:] = summed
 
-        return out, event, _after(channel.follow, deliver)
+        return out, event, self._overlap.pin(_after(channel.follow, deliver))
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Any:
         found = find_handle(handle, BatchedHandle)
@@ -218,19 +217,26 @@ class LowLatencyCalls:
         if async_finish and hook:
             raise InvalidArgumentError("return_recv_hook excludes async_finish")
         is_fp8 = quantise is not None and quantise.startswith("fp8_block")
-        if hook:  # The second half reads them again if the ranks choose another transport.
-            x, topk_idx, factors = map(_copy, (x, topk_idx, factors))
+        channel = self._channel  # A hook that held `self` would keep the buffer's memory.
+        copies: list[Any] = []
+
+        def own(tensor: Any) -> Any:
+            """The second half reads its inputs again if the ranks choose another transport."""
+            if not (hook and hasattr(tensor, "clone")):
+                return tensor
+            copies.append(tensor.clone())
+            return copies[-1]
 
         def call() -> tuple[Any, ...]:
-            with self._channel.lock:
+            with channel.lock:
                 got = self._fit(tokens, experts, row_bytes(x), top_k)._dispatch(
-                    x,
-                    topk_idx,
+                    own(x),
+                    own(topk_idx),
                     None,
                     ("batched", tokens, 1, None),
-                    placement=self._masks and self._masks.placement(experts),
+                    placement=own(self._masks and self._masks.placement(experts)),
                     quantise=quantise,
-                    factors=factors,
+                    factors=own(factors),
                     column_major_scales=is_fp8,
                     hook=hook,
                     pdl=PDL,
@@ -240,13 +246,20 @@ class LowLatencyCalls:
                 )
             counts = got.handle.expert_rows
             received = (got.x, got.scales) if is_fp8 else got.x
-            if hook:
-                got.hook = _after(got.hook, lambda: self._overlap.use_here(x, topk_idx, factors))
+            steps: list[Callable[[], None]] = []  # For when the rows have been received.
             if statistics is not None:
-                got.hook = _after(got.hook, lambda: self._channel.add_to(statistics, counts))
+                steps.append(lambda: channel.add_to(statistics, counts))
             if quantise == "nvfp4":
                 tiles, fill = _as_tiles(got.scales)
-                received, got.hook = (got.x.permute(1, 2, 0), tiles), _after(got.hook, fill)
+                received = got.x.permute(1, 2, 0), tiles
+                steps.append(fill)
+            if got.hook is None:
+                for step in steps:
+                    step()
+            else:
+                # A later call may run the second half on its own stream. The copies can be freed
+                # only once the hook has made this stream wait for that.
+                got.hook = self._overlap.pin(_after(got.hook, *steps, copies.clear))
             made = BatchedHandle(Route(got.handle), got.hook)
             made.sizes = sizes
             made.hidden, made.dtype = x.shape[-1], x.dtype
@@ -262,21 +275,14 @@ def _no_wait_stats(name: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{name} is not supported; `commctl describe` shows who is late")
 
 
-def _copy(tensor: Any) -> Any:
-    return tensor.clone() if hasattr(tensor, "clone") else tensor
-
-
-def _after(hook: Callable[[], None] | None, work: Callable[[], None]) -> Callable[[], None] | None:
-    """Does the work now, or once, when the rows have been received."""
-    if hook is None:
-        work()
-        return None
-    due = [work]
+def _after(hook: Callable[[], None], *steps: Callable[[], None]) -> Callable[[], None]:
+    """A hook that also takes these steps, the first time."""
+    due = list(steps)
 
     def receive() -> None:
         hook()
-        if due:
-            due.pop()()
+        while due:
+            due.pop(0)()
 
     return receive
 
