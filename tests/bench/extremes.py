@@ -4,7 +4,6 @@ Ranks are processes that share one GPU under a private MPS server.
 """
 
 import dataclasses
-import json
 import statistics
 import sys
 import time
@@ -19,7 +18,7 @@ import commd
 import moe
 import moe_contenders
 from cell import MAX_HIDDEN, Cell, Operands, Problem
-from daemon import commctl
+from daemon import commctl_json
 from gpu_contenders import OPERANDS, Commd, Variant
 from report import markdown
 from sharing import run_sharing_a_gpu
@@ -56,7 +55,7 @@ def time_all_reduce(tokens):
         us = time_replays(capture(variant, 3, None)[0], 3)
         for part in parts:
             problem.error(part)
-        memory = json.loads(commctl("--json", "describe", tp.name).stdout)["buffer"]["memory"]
+        memory = commctl_json("describe", tp.name)["buffer"]["memory"]
         line_up()
     return us, int(memory["protocol_bytes"]) / 2**20
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import commd
 from cell import EPS, MAX_TOKENS, TOKEN_COUNTS, Cell, Operands, Problem
 from cluster import LOOPBACK, Cluster
-from daemon import BIN, commctl
+from daemon import BIN, commctl_json
 from mps import Mps
 from ranks import run_ranks
 from timing import capture, line_up, time_replays
@@ -40,7 +40,7 @@ def bytes_sent(name, step):
 
     def counters():
         line_up()
-        relay = json.loads(commctl("--json", "describe", name).stdout)["buffer"]["relay"]
+        relay = commctl_json("describe", name)["buffer"]["relay"]
         lines = Path("/proc/net/dev").read_text().splitlines()
         wire = sum(int(line.split()[1]) for line in lines if line.split()[0] == "lo:")
         line_up()

@@ -1,6 +1,5 @@
 """Failures are loud, name their cause, and leave no process waiting."""
 
-import json
 import os
 import signal
 import time
@@ -8,7 +7,7 @@ import time
 import pytest
 
 import commd
-from daemon import commctl, wait_until
+from daemon import commctl, commctl_json, wait_until
 from pool import cases, run_workers
 from worker import torch
 
@@ -140,8 +139,7 @@ def die_with_a_forked_child_alive(w):
         return expect_failure(w, tp, x, commd.AbortedError, r"rank 1 \(pid \d+\) went away")
 
     def operations_of_rank_0():
-        described = json.loads(commctl("--json", "describe", "tp").stdout)
-        return described["buffer"]["ranks"][0]["operation"]
+        return commctl_json("describe", "tp")["buffer"]["ranks"][0]["operation"]
 
     # A call that came after the death would be refused, and leave its output alone.
     wait_until(lambda: operations_of_rank_0() == "1")

@@ -163,9 +163,7 @@ class Daemon:
         return commctl(*args, env=self.env, programs=self.programs)
 
     def json(self, *args):
-        result = self.ctl("--json", *args)
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)
+        return commctl_json(*args, env=self.env, programs=self.programs)
 
     def refusal(self, *args):
         result = self.ctl(*args)
@@ -195,3 +193,9 @@ def commctl(*args, env=None, programs=BIN):
         timeout=300,
         check=False,
     )
+
+
+def commctl_json(*args, **options):
+    result = commctl("--json", *args, **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)

@@ -48,8 +48,8 @@ class Framework(ABC):
         """A tensor over the memory of an object that has __dlpack__."""
 
     @abstractmethod
-    def stream(self, device: int) -> int:
-        """The calling thread's current CUDA stream."""
+    def stream(self, device: int | None) -> int:
+        """The calling thread's current CUDA stream, or 0 for the host."""
 
     @abstractmethod
     def device(self, tensor: Any) -> int | None:
@@ -145,7 +145,9 @@ class _Torch(_TorchLike):
             raise BufferError("it is a conjugated or negated view; clone it")
         return super().export(tensor)
 
-    def stream(self, device: int) -> int:
+    def stream(self, device: int | None) -> int:
+        if device is None:
+            return 0
         if self._raw_stream is not None:
             return self._raw_stream(device)
         return int(self.current_stream(device).cuda_stream)
@@ -182,8 +184,8 @@ class _Paddle(_TorchLike):
     def use_stream(self, stream: Any) -> Any:
         return self.module.device.stream_guard(stream)
 
-    def stream(self, device: int) -> int:
-        return int(self.current_stream(device).stream_base.cuda_stream)
+    def stream(self, device: int | None) -> int:
+        return 0 if device is None else int(self.current_stream(device).stream_base.cuda_stream)
 
 
 class _NumPy(Framework):
@@ -198,7 +200,7 @@ class _NumPy(Framework):
                 f"NumPy cannot hold bfloat16 or GPU memory: {error}"
             ) from None
 
-    def stream(self, device: int) -> int:
+    def stream(self, device: int | None) -> int:
         return 0
 
     def device(self, tensor: Any) -> int | None:

@@ -209,8 +209,7 @@ class AllReduceBuffer(Buffer):
 
         The stream is that of `framework`, whose default is as in `empty`. On the host, it blocks.
         """
-        library = _frameworks.named(framework)
-        self._native.barrier(CallOptions(0 if self.device is None else library.stream(self.device)))
+        self._native.barrier(CallOptions(_frameworks.named(framework).stream(self.device)))
 
     def resize(
         self,

@@ -202,8 +202,7 @@ class MoeBuffer(ElasticBuffer):
     ) -> Dispatched:
         """The drop-ins start here. `arrange` gives the final arrangement, from the counts."""
         library, buffer = _frameworks.of("x", x), self._native
-        stream = 0 if self.device is None else library.stream(self.device)
-        options = MoeOptions(stream, sm_budget, pdl, hook)
+        options = MoeOptions(library.stream(self.device), sm_budget, pdl, hook)
         quantise, column_major_scales = quantise or "none", bool(column_major_scales)
         if scales is not None:
             scales = _frameworks.of("scales", scales).contiguous(scales)
@@ -490,7 +489,7 @@ class MoeBuffer(ElasticBuffer):
         library = _frameworks.of("x", x)
 
         def receive() -> None:
-            stream = 0 if self.device is None else library.stream(self.device)
+            stream = library.stream(self.device)
             with self._lock:
                 if call == self._calls and self._unreceived is not None:
                     self._native.receive(stream)

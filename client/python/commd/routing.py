@@ -108,8 +108,7 @@ def _route(
     shape = [*logits.shape[:-1], top_k]
     ids, weights = (library.empty(shape, library.dtype(n), logits) for n in ("int64", "float32"))
     all_weights = library.empty(logits.shape, library.dtype("float32"), logits) if dense else None
-    device = library.device(logits)
-    stream = 0 if device is None else library.stream(device)
+    stream = library.stream(library.device(logits))
     _native.route(
         logits, bias, ids, weights, all_weights, bool(normalise), grouping, *tables, stream
     )

@@ -57,8 +57,7 @@ class Channel:
 
     def follow(self) -> None:
         """Later work on the current stream waits for the buffer's last operation."""
-        device = self.buffer.device
-        self.buffer._native.follow(0 if device is None else self.library.stream(device))
+        self.buffer._native.follow(self.library.stream(self.buffer.device))
 
     def add_to(self, statistics: Any, counts: Any) -> None:
         """As a kernel would, in whichever mode the caller made `statistics`."""
