@@ -32,6 +32,7 @@ MainLoop::MainLoop(Registry& registry, const UniqueFd& signals, std::chrono::mil
       duties_(std::move(duties)),
       stop_(eventfd(0, EFD_CLOEXEC)) {
   if (!stop_) fail_errno("create an eventfd");
+  duties_.on_ready();
   thread_ = std::jthread([this](const std::stop_token& stop) {
     const int signal = tick_until([&] { return stop.stop_requested(); });
     duties_.on_stopping();

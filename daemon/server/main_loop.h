@@ -18,6 +18,7 @@ UniqueFd catch_signals();
 class MainLoop {
  public:
   struct Duties {
+    std::function<void()> on_ready;     ///< Once it is set up, and before any other duty.
     std::function<void()> on_stopping;  ///< At the first signal to stop.
     std::function<void()> on_hang_up;
     std::function<void()> every_second;

@@ -83,12 +83,9 @@ class Server {
   Server& operator=(const Server&) = delete;
 
   void run(const std::function<Config()>& load_config, const UniqueFd& signals) {
-    spdlog::info("commd {} is serving {} on the {} backend", COMMD_VERSION, config_.socket,
-                 backend_name(platform_.backend()));
-    listener_.note_workers(true);
-    notify_supervisor("READY=1");
     const MainLoop main_loop(registry_, signals, config_.drain,
-                             {.on_stopping = [this] { mark_draining(); },
+                             {.on_ready = [this] { mark_ready(); },
+                              .on_stopping = [this] { mark_draining(); },
                               .on_hang_up = [&] { reload(load_config); },
                               .every_second =
                                   [this] {
@@ -119,6 +116,13 @@ class Server {
   /// If the folder was emptied, it may be another daemon's by now.
   void mend_records() {
     if (listener_.holds_lock()) registry_.mend();
+  }
+
+  void mark_ready() {
+    listener_.note_workers(true);
+    spdlog::info("commd {} is serving {} on the {} backend", COMMD_VERSION, config_.socket,
+                 backend_name(platform_.backend()));
+    notify_supervisor("READY=1");
   }
 
   void mark_draining() {
