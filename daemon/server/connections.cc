@@ -1,7 +1,6 @@
 #include "daemon/server/connections.h"
 
 #include <poll.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
@@ -65,7 +64,7 @@ Connections::Connections(const Config& config, Allowance& descriptors)
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, stop_.get(), &event) != 0)
     fail_errno("watch connections");
   configure(config);
-  thread_ = std::jthread([this](const std::stop_token& stop) { pass_bytes(stop); });
+  thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
 }
 
 Connections::~Connections() {
@@ -92,6 +91,7 @@ void Connections::require_room(uid_t uid, const Counts& counts) const {
 UniqueFd Connections::add(UniqueFd client) {
   const Caller caller = Caller::of_socket(client.get());
   const std::lock_guard lock(mutex_);
+  remove_closed();
   Counts& counts = counts_[caller.uid];
   std::optional<Error> refusal;
   try {
@@ -153,22 +153,48 @@ void Connections::remove(const Link& link) {
   links_.erase(std::uint64_t{link.id});
 }
 
-void Connections::pass_bytes(const std::stop_token& stop) {
-  while (!stop.stop_requested()) {
-    std::array<epoll_event, 64> events{};
-    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), -1);
-    const std::lock_guard lock(mutex_);
-    for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
-      const auto found = links_.find(std::uint64_t{event.data.u64});
-      if (found == links_.end()) continue;
-      Link& link = *found->second;
-      const bool is_open =
-          link.client.pass_to(link.server, &link.cap) && link.server.pass_to(link.client, nullptr);
-      // With one end closed, it is not worth waiting for the other to make room.
-      const bool is_stuck = (event.events & (EPOLLHUP | EPOLLERR)) != 0 &&
-                            !(link.client.unsent.empty() && link.server.unsent.empty());
-      is_open && !is_stuck ? watch(link, EPOLL_CTL_MOD) : remove(link);
+std::span<epoll_event> Connections::wait(std::span<epoll_event> room, int timeout_ms) const {
+  const int count =
+      epoll_wait(epoll_.get(), room.data(), static_cast<int>(room.size()), timeout_ms);
+  return room.first(std::max(count, 0));
+}
+
+/// True if a link that has a closed end is left, since that end's last bytes are still to pass.
+bool Connections::pass_bytes(std::span<const epoll_event> events) {
+  bool is_any_closing = false;
+  for (const epoll_event& event : events) {
+    const auto found = links_.find(std::uint64_t{event.data.u64});
+    if (found == links_.end()) continue;
+    Link& link = *found->second;
+    const bool is_closing = (event.events & (EPOLLHUP | EPOLLERR)) != 0;
+    const bool has_more =
+        link.client.pass_to(link.server, &link.cap) && link.server.pass_to(link.client, nullptr);
+    // With one end closed, it is not worth waiting for the other to make room.
+    const bool is_stuck = is_closing && !(link.client.unsent.empty() && link.server.unsent.empty());
+    if (has_more && !is_stuck) {
+      watch(link, EPOLL_CTL_MOD);
+      is_any_closing |= is_closing;
+    } else {
+      remove(link);
     }
+  }
+  return is_any_closing;
+}
+
+/// A client may close one connection and open the next before the thread has run. The closed one
+/// must not count against its limits.
+void Connections::remove_closed() {
+  std::vector<epoll_event> room(2 * links_.size() + 1);
+  while (pass_bytes(wait(room, 0))) {
+  }
+}
+
+void Connections::run(const std::stop_token& stop) {
+  std::array<epoll_event, 64> room{};
+  while (!stop.stop_requested()) {
+    const std::span events = wait(room, -1);
+    const std::lock_guard lock(mutex_);
+    pass_bytes(events);
   }
 }
 

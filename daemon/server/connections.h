@@ -1,10 +1,13 @@
 #pragma once
 
+#include <sys/epoll.h>
+
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <set>
+#include <span>
 #include <thread>
 
 #include "daemon/auth/caller.h"
@@ -48,7 +51,10 @@ class Connections {
   };
 
   void require_room(uid_t uid, const Counts& counts) const;
-  void pass_bytes(const std::stop_token& stop);
+  void run(const std::stop_token& stop);
+  std::span<epoll_event> wait(std::span<epoll_event> room, int timeout_ms) const;
+  bool pass_bytes(std::span<const epoll_event> events);
+  void remove_closed();
   void watch(Link& link, int operation) const;
   void remove(const Link& link);
 

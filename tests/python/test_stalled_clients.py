@@ -149,6 +149,13 @@ def test_a_user_at_the_limit_of_connections_can_reset_and_destroy(host):
         host.json("destroy", "tp", "--force")
 
 
+def test_a_closed_connection_makes_room_at_once(host):
+    host.restart(config="[limits]\nconnections_per_uid = 1")
+    for number in range(100):
+        with join(host, name=f"b{number}") as tp:
+            assert_works([tp])
+
+
 def test_reflection_cannot_take_all_threads(host):
     hard = resource.prlimit(host.process.pid, resource.RLIMIT_NPROC)[1]
     if os.getuid() != 0:
