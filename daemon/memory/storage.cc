@@ -95,7 +95,7 @@ void Storage::allocate(const v1::Layout& next, RankSet renewed) {
         ranks_[rank].control = make(rank, layout_.control_bytes());
     }
   } catch (const Error& error) {
-    fail(error.code(), "no room for {} x {} on {}: {}; lower max_tokens or arena_bytes",
+    fail(error.code(), "no room for {} x {} (set by max_tokens and arena_bytes) on {}: {}",
          std::ssize(ranks_) - std::popcount(next.absent_ranks()), human_bytes(rank_bytes()),
          platform_.devices().at(device).uuid(), error.what());
   }

@@ -125,7 +125,7 @@ def test_running_out_of_descriptors_midway_leaks_none(host):
     _, hard = resource.prlimit(host.process.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(host.process.pid, resource.RLIMIT_NOFILE, (before + 20, hard))
     result = host.ctl("create", "tp", "--world-size=16", "--max-tokens=8", "--hidden=16")
-    assert "Too many open files" in result.stderr
+    assert result.stderr.rstrip().endswith("Too many open files")
     wait_until(lambda: host.open_files() <= before)
 
 
