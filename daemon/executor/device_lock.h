@@ -20,6 +20,7 @@ class DeviceLock {
   /// Null if the other side is held.
   Hold try_take(Side side);
   Hold take(Side side);
+  [[nodiscard]] bool is_held(Side side) const { return holders_ * side > 0; }
   /// Whether a thread is waiting for the kernels to end.
   [[nodiscard]] bool is_wanted() const { return wanted_ > 0; }
   /// Whether kernels that no other node is waiting for should give that thread its turn.

@@ -49,6 +49,11 @@ Clock::time_point Ends::begin_kernels(Clock::duration patience) {
   return deadline_.emplace(Clock::now() + patience);
 }
 
+void Ends::postpone(Clock::time_point deadline) {
+  const std::lock_guard lock(mutex_);
+  if (deadline_) deadline_ = deadline;
+}
+
 void Ends::end_kernels() {
   const std::unique_lock lock = lock_if_whole();
   deadline_.reset();

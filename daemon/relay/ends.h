@@ -32,6 +32,8 @@ class Ends {
   /// Around each step that launches kernels, which holds the DeviceLock. Returns its deadline. If
   /// it has not ended a second after that, they are aborted.
   Clock::time_point begin_kernels(Clock::duration patience);
+  /// Gives the step that is under way, if any, a later deadline.
+  void postpone(Clock::time_point deadline);
   void end_kernels();
 
   // Each takes the next index. None of their kernels may be running.

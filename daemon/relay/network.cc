@@ -6,6 +6,7 @@
 namespace commd::daemon {
 
 constexpr std::chrono::seconds kConnecting{60};
+constexpr int kMostExtraTimeouts = 5;
 
 Network::Network(const Site& site, std::int64_t most_bytes, std::function<void()> go_on)
     : site_(site),
@@ -38,6 +39,12 @@ void Network::await(const std::function<bool()>& done) const {
 
 void Network::begin_step(Clock::duration patience) {
   attempt([&] { deadline_ = ends_.begin_kernels(patience); });
+  latest_deadline_ = deadline_ + kMostExtraTimeouts * site_.patience;
+}
+
+void Network::allow_for_pause() {
+  deadline_ = std::max(deadline_, std::min(Clock::now() + site_.patience, latest_deadline_));
+  ends_.postpone(deadline_);
 }
 
 void Network::finish_step(const std::function<bool()>& done) {

@@ -29,6 +29,9 @@ class Network {
   void connect(std::span<const nccl::UniqueId> ids, bool sends);
   /// Cuts off all that runs, without waiting.
   void abort() { ends_.abort(); }
+  /// Restarts the timeout of the step that is under way, while another node is paused. That has a
+  /// limit, since a step that waits keeps this daemon from mapping and freeing memory.
+  void allow_for_pause();
 
   /// A round, in two steps, of which the second returns what every node said, in order. All must
   /// say as many of their own_words().
@@ -62,6 +65,7 @@ class Network {
   std::shared_ptr<Pinned> words_;  // This node's, and then every node's.
   std::size_t spoken_bytes_ = 0;
   Clock::time_point deadline_;
+  Clock::time_point latest_deadline_;  // That allow_for_pause() may give the step.
   bool has_crossed_ = false;
   int first_rail_ = 0;
   /// Each rank's, the daemons', and any rails that were split from the first. They go before their

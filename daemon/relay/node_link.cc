@@ -76,6 +76,8 @@ void NodeLink::run(const std::stop_token& stop) {
         view_ = heard;
         return;
       }
+      // The buffer's own thread cannot say this, since the driver may be holding it up.
+      own_.set_paused(site_.executor.device_lock().is_held(DeviceLock::kDeviceWaits));
       if (std::exchange(sent, own_.SerializeAsString()) != sent) stream.send(sent);
     }
     wakeup_.wait({stream.watched()}, MessageStream::kHeartbeat, stop);

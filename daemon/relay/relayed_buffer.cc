@@ -263,7 +263,9 @@ void RelayedBuffer::close_round() {
 
 /// Ranks are often a little late, and ending the round for that would only add to it.
 void RelayedBuffer::keep_waiting() {
-  require_sound();
+  const NodeLink::View view = link_.view();
+  require_sound(*view);
+  if (std::ranges::any_of(view->nodes(), &v1::NodeReport::paused)) network_->allow_for_pause();
   if (!waiting_since_) return;
   const bool is_in_the_way = site_.executor.device_lock().is_wanted() || site_.budget.is_wanted();
   if (Clock::now() - *waiting_since_ < (is_in_the_way ? 2ms : 100ms)) return;

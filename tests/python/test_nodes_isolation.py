@@ -1,6 +1,7 @@
 """A node or a link that fails harms only the jobs that use it. On a GPU, NCCL is the real one."""
 
 import contextlib
+import os
 import random
 import signal
 import socket
@@ -96,6 +97,36 @@ def test_a_change_outwaits_another_jobs_stalled_node(make_cluster):
         assert together(bystanders, "tp.resize(max_tokens=4096)") == [None, None]
         assert_goes_on(bystanders)
         assert_names(1, busy[0].result())
+
+
+@contextlib.contextmanager
+def slowly_closing_a_job(cluster, fifo):
+    """Node 0 launches no NCCL kernel until this ends. Gives another job's workers."""
+    cluster.nodes[0].env["HOST_NCCL_ABORT_FIFO"] = str(fifo)
+    cluster.nodes[0].restart()
+    bystanders, closing = start_jobs(cluster, [0, 1], [1, 0], timeout=300)
+    os.mkfifo(fifo)
+    together(closing, "tp.close()")
+    with fifo.open("w"):
+        fifo.unlink()
+        yield bystanders
+
+
+def test_a_job_outwaits_a_node_that_is_slow_to_close_another(make_cluster, tmp_path):
+    cluster = make_cluster("host", 2, "node_timeout_seconds = 2")
+    with slowly_closing_a_job(cluster, tmp_path / "fifo") as bystanders:
+        for worker in bystanders:
+            worker.begin("total()")
+        time.sleep(5)
+    assert [worker.result() for worker in bystanders] == [2, 2]
+    assert_goes_on(bystanders)
+
+
+def test_a_node_that_never_finishes_closing_a_job_is_given_up(make_cluster, tmp_path):
+    cluster = make_cluster("host", 2, "node_timeout_seconds = 2")
+    with slowly_closing_a_job(cluster, tmp_path / "fifo") as bystanders:
+        bystanders[0].begin("total()")
+        assert "NCCL did not finish in time" in str(bystanders[1].do("total()"))
 
 
 @KINDS

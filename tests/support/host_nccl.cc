@@ -2,7 +2,7 @@
 // It has the calls that commd makes, over TCP, and like NCCL's they do not block.
 // Beside the stand-in for the GPUs, they run on their stream.
 // Preloaded, it also makes unmapping a device's memory wait for the calls that are running, as a
-// GPU's driver may.
+// GPU's driver may. An abort waits for the writer of the FIFO that HOST_NCCL_ABORT_FIFO names.
 #include <dlfcn.h>
 #include <ifaddrs.h>
 #include <netinet/in.h>
@@ -15,6 +15,7 @@
 #include <atomic>
 #include <cstring>
 #include <deque>
+#include <fstream>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -378,6 +379,7 @@ EXPORT int ncclCommSplit(Comm* comm, int colour, int /*key*/, Comm** made, void*
 }
 
 EXPORT int ncclCommAbort(Comm* comm) {
+  if (const char* fifo = secure_getenv("HOST_NCCL_ABORT_FIFO")) std::ifstream(fifo).get();
   comm->thread = {};
   comm->aborted.request_stop();
   std::unique_lock lock(comm->running);
