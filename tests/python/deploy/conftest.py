@@ -1,3 +1,4 @@
+import fcntl
 import os
 import re
 import shutil
@@ -45,8 +46,15 @@ def clean_env():
 
 
 @pytest.fixture(scope="session")
-def wheel(checkout, clean_env):
-    run(checkout / "deploy/wheel", sys.executable, env=clean_env)
-    shutil.rmtree(checkout / "build-wheel")
-    (made,) = (checkout / "dist").iterdir()
+def wheel(checkout, clean_env, tmp_path_factory, worker_id):
+    """It takes minutes to build, so the workers of a parallel run share one."""
+    own = tmp_path_factory.getbasetemp()
+    dist = (own if worker_id == "master" else own.parent) / "dist"
+    with dist.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not dist.exists():
+            run(checkout / "deploy/wheel", sys.executable, env=clean_env)
+            shutil.rmtree(checkout / "build-wheel")
+            (checkout / "dist").rename(dist)
+    (made,) = dist.iterdir()
     return made
